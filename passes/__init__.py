@@ -1,0 +1,1 @@
+"""All contact with compilers, and the running of what they produce."""

@@ -1,0 +1,1 @@
+"""The MLIR backend: recognition, kernels, lowering and linking."""

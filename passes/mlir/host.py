@@ -1,0 +1,33 @@
+"""Detects the CPU that this process runs on."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+from tilestep.passes.mlir.llvm import host_cpu
+from tilestep.schedules.errors import TilestepError
+from tilestep.schedules.target import INSTRUCTION_SETS, Target
+
+
+@cache
+def host_target() -> Target:
+    architecture, cpu, features = host_cpu()
+    for isa in INSTRUCTION_SETS.values():
+        if isa.architecture == architecture and features.issuperset(isa.features):
+            return Target(cpu, isa, model=_model_name(), **_cache_sizes())
+    raise TilestepError(f"tilestep generates code for x86_64 and aarch64, not {architecture}")
+
+
+def _cache_sizes() -> dict[str, int]:
+    """Some virtual machines describe no caches; the target's modest defaults then hold."""
+    sizes = {}
+    for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        level, kind = (size.with_name(name).read_text().strip() for name in ("level", "type"))
+        if kind != "Instruction" and level in "123":
+            sizes[f"l{level}"] = int(size.read_text().strip().removesuffix("K")) << 10
+    return sizes
+
+
+def _model_name() -> str:
+    found = re.search(r"^model name\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[1].strip() if found else ""

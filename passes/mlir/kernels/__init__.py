@@ -1,0 +1,1 @@
+"""Kernel generators. Each reads like the loop nest that it emits."""

@@ -1,0 +1,201 @@
+"""A thin layer over MLIR's builders: index arithmetic that folds, loops and branches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import scf
+
+from tilestep.schedules.elements import is_float
+from tilestep.schedules.target import InstructionSet
+
+Value = Any
+Values = list[Value]
+
+
+@dataclass
+class Frame:
+    """The block being filled. `native` code goes to our own LLVM pipeline, the rest to users."""
+
+    block: Any
+    isa: InstructionSet
+    native: bool
+    callees: dict[str, Any] = field(default_factory=dict)
+    constants: dict[tuple[str, str, int], Value] = field(default_factory=dict)
+
+
+_frame: ContextVar[Frame] = ContextVar("frame")
+current_frame = _frame.get
+
+
+@contextmanager
+def emitting(frame: Frame, before: Any) -> Iterator[None]:
+    token = _frame.set(frame)
+    try:
+        with ir.InsertionPoint(before):
+            yield
+    finally:
+        _frame.reset(token)
+
+
+def op(name: str, result: Any, *operands: Value, **attributes: Any) -> Value:
+    """Emit one op. `result` is its type, or None if it has no result."""
+    results = [] if result is None else [result]
+    created = ir.Operation.create(name, results, operands, attributes)
+    return created.result if results else None
+
+
+def type_of(element: str, lanes: int = 0) -> Any:
+    scalar = ir.Type.parse(element)
+    return ir.VectorType.get([lanes], scalar) if lanes else scalar
+
+
+def integer(value: int, element: str = "i64") -> Any:
+    return ir.IntegerAttr.get(type_of(element), value)
+
+
+def constant(number: float | int, element: str, lanes: int = 0) -> Value:
+    """A scalar or a splat, emitted once for each block."""
+    frame, key = current_frame(), (repr(number), element, lanes)
+    if key not in frame.constants:
+        attribute = (ir.FloatAttr if is_float(element) else ir.IntegerAttr).get(
+            type_of(element), float(number) if is_float(element) else int(number)
+        )
+        if lanes:
+            attribute = ir.DenseElementsAttr.get_splat(type_of(element, lanes), attribute)
+        with ir.InsertionPoint.at_block_begin(frame.block):
+            frame.constants[key] = op("arith.constant", type_of(element, lanes), value=attribute)
+    return frame.constants[key]
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """`base + offset`. The constant stays apart, so that it ends up in an addressing mode."""
+
+    base: Value
+    offset: int = 0
+
+    def __add__(self, other: "Ix") -> "Index":
+        if isinstance(other, int):
+            return Index(self.base, self.offset + other)
+        return Index(_binary("addi", self.base, other.base), self.offset + other.offset)
+
+    def __mul__(self, other: "Ix") -> "Ix":
+        if isinstance(other, Index):
+            return Index(_binary("muli", value_of(self), value_of(other)))
+        if other in (0, 1):
+            return self if other else 0
+        return Index(_binary("muli", self.base, value_of(other)), self.offset * other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __sub__(self, other: "Ix") -> "Ix":
+        if isinstance(other, int):
+            return self + -other
+        if other.base is self.base:
+            return self.offset - other.offset
+        return Index(_binary("subi", self.base, other.base), self.offset - other.offset)
+
+    def __rsub__(self, other: int) -> "Index":
+        return Index(_binary("subi", value_of(other - self.offset), self.base))
+
+    def __floordiv__(self, divisor: int) -> "Index":
+        """Of a number that is not negative."""
+        if divisor == 1:
+            return self
+        return Index(_binary("divui", value_of(self), value_of(divisor)))
+
+    def __mod__(self, divisor: int) -> "Ix":
+        return 0 if divisor == 1 else Index(_binary("remui", value_of(self), value_of(divisor)))
+
+
+Ix = int | Index
+Condition = bool | Value
+
+
+def _binary(name: str, a: Value, b: Value) -> Value:
+    return op(f"arith.{name}", a.type, a, b)
+
+
+def value_of(index: Ix) -> Value:
+    if isinstance(index, int):
+        return constant(index, "index")
+    return _binary("addi", index.base, value_of(index.offset)) if index.offset else index.base
+
+
+def least(a: Ix, b: Ix) -> Ix:
+    if isinstance(a, int) and isinstance(b, int):
+        return min(a, b)
+    return Index(_binary("minsi", value_of(a), value_of(b)))
+
+
+def most(a: Ix, b: Ix) -> Ix:
+    if isinstance(a, int) and isinstance(b, int):
+        return max(a, b)
+    return Index(_binary("maxsi", value_of(a), value_of(b)))
+
+
+def is_less(a: Ix, b: Ix) -> Condition:
+    if isinstance(a, int) and isinstance(b, int):
+        return a < b
+    return op("arith.cmpi", type_of("i1"), value_of(a), value_of(b), predicate=integer(2))
+
+
+def both(a: Condition, b: Condition) -> Condition:
+    if isinstance(a, bool) or isinstance(b, bool):
+        return (b if a else False) if isinstance(a, bool) else (a if b else False)
+    return _binary("andi", a, b)
+
+
+def choose(condition: Condition, yes: Ix, no: Ix) -> Ix:
+    if isinstance(condition, bool) or yes == no:
+        return no if condition is False else yes
+    return Index(op("arith.select", type_of("index"), condition, value_of(yes), value_of(no)))
+
+
+def loop(start: Ix, stop: Ix, step: int = 1) -> Iterator[Ix]:
+    """`for i in loop(0, n): ...` emits one loop. One known to run once emits only its body."""
+    if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
+        yield from range(start, stop, step)
+        return
+    emitted = scf.ForOp(value_of(start), value_of(stop), value_of(step))
+    with ir.InsertionPoint(emitted.body):
+        yield Index(emitted.induction_variable)
+        scf.YieldOp([])
+
+
+def fold(
+    start: Ix, stop: Ix, step: int, carried: Values, body: Callable[[Ix, Values], Values]
+) -> Values:
+    """A loop that carries values in registers from one trip to the next."""
+    if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
+        return body(start, carried) if start < stop else carried
+    emitted = scf.ForOp(value_of(start), value_of(stop), value_of(step), carried)
+    with ir.InsertionPoint(emitted.body):
+        scf.YieldOp(body(Index(emitted.induction_variable), list(emitted.inner_iter_args)))
+    return list(emitted.results)
+
+
+def when(condition: Condition) -> Iterator[None]:
+    """`for _ in when(c): ...` emits a branch, or settles it now if it can."""
+    if isinstance(condition, bool):
+        yield from [None] * condition
+        return
+    with ir.InsertionPoint(scf.IfOp(condition).then_block):
+        yield
+        scf.YieldOp([])
+
+
+def either(condition: Condition, yes: Callable[[], Values], no: Sequence[Value]) -> Values:
+    if isinstance(condition, bool):
+        return yes() if condition else list(no)
+    branch = scf.IfOp(condition, [value.type for value in no], has_else=True)
+    with ir.InsertionPoint(branch.then_block):
+        scf.YieldOp(yes())
+    with ir.InsertionPoint(branch.else_block):
+        scf.YieldOp(list(no))
+    return list(branch.results)

@@ -1,0 +1,81 @@
+"""A whole convolution under a plan: pack what must be packed, multiply, and unpack."""
+
+from math import prod
+
+from tilestep.passes.mlir.kernels import packing, winograd
+from tilestep.passes.mlir.kernels.direct import direct
+from tilestep.passes.mlir.kernels.elementwise import copy, elementwise
+from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.routine import in_parallel
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.formula import identity
+from tilestep.schedules.plan import Plan
+from tilestep.schedules.problem import round_up
+
+# Raise this whenever a schedule comes to mean other code: records of other versions are not used.
+GENERATOR_VERSION = 1
+
+
+def scratch_parts(plan: Plan) -> dict[str, int]:
+    """Elements of the compute type that each temporary needs, in whole cache lines."""
+    problem, parts = plan.problem, {}
+    if plan.packs_image:
+        parts["image"] = prod(plan.packed_image_extents.values())
+    if plan.packs_weights and not problem.constant_weights:
+        parts["weights"] = prod(packing.weight_blocks(plan)[0].values())
+        if plan.nest.is_winograd:
+            parts["transformed"] = packing.packed_weight_count(plan)
+    if plan.packs_output:
+        parts["output"] = prod(problem.output_extents.values())
+    if plan.nest.is_winograd:
+        parts["winograd"] = plan.workers * winograd.Workspace(plan).size
+    return {name: round_up(size, 16) for name, size in parts.items()}
+
+
+def buffer_types(plan: Plan) -> list[str]:
+    """Of the buffers that `convolution` takes: image, weights, output, extras, scratch."""
+    problem = plan.problem
+    operands = (problem.image, problem.weights or problem.image, problem.output, *problem.extras)
+    return [operand.type for operand in operands] + [problem.compute]
+
+
+def convolution(plan: Plan, buffers: list[View]) -> None:
+    """Constant weights arrive as `prepack_weights` made them."""
+    problem = plan.problem
+    image, source_weights, output, *others, scratch = buffers
+    image, output = image.laid_out(problem.image.strides), output.laid_out(problem.output.strides)
+    extras = [view.laid_out(x.strides) for view, x in zip(others, problem.extras, strict=True)]
+    temporaries = {}
+    for name, size in scratch_parts(plan).items():
+        temporaries[name], scratch = scratch, scratch + size
+
+    if plan.packs_image:
+        source, image = image, temporaries["image"].laid_out(plan.packed_image.strides)
+        packing.pack_image(plan, source, extras, image)
+
+    weights = None
+    if problem.weights is not None:
+        weights = temporaries.get("weights", source_weights).laid_out(packing.blocked_strides(plan))
+        if "weights" in temporaries:
+            source = source_weights.laid_out(problem.weights.strides)
+            packing.pack_weights(plan, source, extras, weights)
+
+    sums, epilogue = output, Epilogue.of(problem.epilogue, extras)
+    if plan.packs_output:
+        sums = temporaries["output"].laid_out(plan.packed_output.strides)
+        epilogue = Epilogue(identity(problem.compute), {})
+        if problem.accumulate:
+            copy(problem.output_extents, sums, output, plan.workers)
+
+    if weights is not None and plan.nest.is_winograd:
+        block = packing.packed_weight_count(plan) // plan.covers["k"].count
+        transformed = temporaries.get("transformed", weights).laid_out({"K": block})
+        if "transformed" in temporaries:
+            in_parallel(plan.workers, winograd.transform_weights, plan, weights, transformed)
+        arguments = image, transformed, sums, epilogue, temporaries["winograd"]
+        in_parallel(plan.workers, winograd.winograd, plan, *arguments)
+    else:
+        in_parallel(plan.workers, direct, plan, image, weights, sums, epilogue)
+
+    if plan.packs_output:
+        elementwise(problem.output_extents, output, problem.epilogue, [sums, *extras], plan.workers)

@@ -1,0 +1,116 @@
+"""Copies of the image and the weights, laid out as a plan reads them."""
+
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from tilestep.passes.mlir.kernels.elementwise import elementwise
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.cover import Cover
+from tilestep.schedules.elements import DTYPES, Array
+from tilestep.schedules.formula import bind_first_input
+from tilestep.schedules.plan import Plan
+from tilestep.schedules.problem import SPATIAL_AXES, ceil_div, dense_strides, round_up
+from tilestep.schedules.winograd import phases_at
+
+
+def pack_image(plan: Plan, image: View, extras: list[View], packed: View) -> None:
+    """Widen the image into the middle of its copy, and fill the border that is left."""
+    problem, threads = plan.problem, plan.workers
+    extents = plan.packed_image_extents
+    border = bind_first_input(problem.widen_image, problem.pad_value)
+    for axis, source, window in zip(SPATIAL_AXES, problem.windows, plan.windows, strict=True):
+        before = min(source.pad - window.pad, window.size)
+        inside = min(source.size, window.size - before)
+        for start, stop in ((0, before), (before + inside, window.size)):
+            slab = extents | {axis: stop - start}
+            elementwise(slab, packed.at({axis: start}), border, [image, *extras], threads)
+        extents[axis], packed = inside, packed.at({axis: before})
+    elementwise(extents, packed, problem.widen_image, [image, *extras], threads)
+
+
+def weight_blocks(plan: Plan) -> tuple[dict[str, int], str]:
+    """The extents and axis order of packed weights. `G`, `K` and `C` count blocks of `g`, `k`, `c`."""
+    problem = plan.problem
+    assert problem.weights is not None
+    extents = problem.weight_extents | {"G": 1, "C": 1}
+    for axis in "gk":
+        if cover := plan.covers.get(axis):
+            padded = round_up(cover.size, plan.lanes if axis == plan.vector else 1)
+            extents |= {axis: padded, axis.upper(): cover.count}
+    if not problem.constant_weights:
+        # Keeping the source's order makes packing one plain transposition.
+        taps = sorted("qrsc", key=problem.weights.stride, reverse=True)
+        return extents, "GKC" + "".join(taps) + "kg"
+    extents |= {"c": plan.channel_block, "C": ceil_div(problem.channels, plan.channel_block)}
+    loops = [tile.axis for tile in plan.tiles] + list(plan.order)
+    after_channels = loops[loops.index("c") :] if "c" in loops else []
+    filters_follow = "k" in after_channels and plan.inner_trips("k") > 1
+    return extents, ("GCK" if filters_follow else "GKC") + "qrsckg"
+
+
+def blocked_strides(plan: Plan) -> dict[str, int]:
+    """Strides of the weights as the kernel reads them, packed or in place."""
+    assert plan.problem.weights is not None
+    if plan.packs_weights:
+        extents, order = weight_blocks(plan)
+        strides = {a: s for a, s in dense_strides(extents, order).items() if extents[a] > 1}
+    else:
+        strides = plan.problem.weights.strides
+        strides |= {a.upper(): strides.get(a, 0) * plan.covers[a].size for a in "gk"}
+    if not plan.problem.constant_weights:
+        strides["C"] = strides.get("c", 0) * plan.channel_block
+    return strides
+
+
+def pack_weights(plan: Plan, weights: View, extras: list[View], packed: View) -> None:
+    """In the call. The lanes past the last filter are left as they are, and never read."""
+    problem = plan.problem
+    covers = {axis: plan.covers.get(axis, Cover.blocks(1, 1)) for axis in "gk"}
+    between = {axis.upper(): weights.stride(axis) * covers[axis].size for axis in "gk"}
+    source = weights.laid_out({**weights.strides, **between})
+    for parts in product(*(enumerate(cover.parts) for cover in covers.values())):
+        extents, first = problem.weight_extents, {}
+        for (axis, cover), (is_tail, (size, count)) in zip(covers.items(), parts, strict=True):
+            extents |= {axis: size, axis.upper(): count}
+            first[axis.upper()] = cover.full * is_tail
+        sources = [source.at(first), *extras]
+        elementwise(extents, packed.at(first), problem.widen_weights, sources, plan.workers)
+
+
+def prepack_weights(plan: Plan, weights: Array) -> Array:
+    """At compile time. `weights` has the axes g, k, c, q, r, s; the result is flat."""
+    extents, order = weight_blocks(plan)
+    split = "GgKkCcqrs"
+    padding = [
+        (0, extents[axis.upper()] * extents[axis] - size)
+        for axis, size in zip("gkc", weights.shape[:3], strict=True)
+    ]
+    if any(after for _, after in padding):
+        weights = np.pad(weights, [*padding, *[(0, 0)] * 3])
+    blocks = weights.reshape([extents[axis] for axis in split])
+    packed = np.ascontiguousarray(blocks.transpose([split.index(axis) for axis in order]))
+    if plan.nest.is_winograd:
+        taps = packed.reshape(extents["K"], plan.problem.taps, -1)
+        packed = _filter_transform(plan).astype(DTYPES[plan.problem.compute]) @ taps
+    return packed.reshape(-1)
+
+
+def packed_weight_count(plan: Plan) -> int:
+    extents, _ = weight_blocks(plan)
+    return prod(extents.values()) // plan.problem.taps * plan.nest.products
+
+
+def _filter_transform(plan: Plan) -> Array:
+    """One row for each product of a Winograd tile, over all taps of the filter."""
+    rows, columns = plan.nest.filterings
+    down = [np.array(rows.phase_matrix(phase), float) for phase in range(rows.phases)]
+    across = [np.array(columns.phase_matrix(phase), float) for phase in range(columns.phases)]
+    return np.array(
+        [
+            np.outer(down[a][i], across[b][j]).ravel()
+            for i, j in product(range(rows.points), range(columns.points))
+            for a, b in phases_at(rows, columns, i, j)
+        ]
+    )

@@ -1,0 +1,234 @@
+"""The register tile: a block of outputs that stays in registers through its whole reduction."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import product
+from typing import NamedTuple
+
+from tilestep.passes.mlir.kernels import arithmetic
+from tilestep.passes.mlir.kernels.builder import (
+    Ix,
+    Value,
+    Values,
+    constant,
+    either,
+    fold,
+    is_less,
+    op,
+)
+from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.elements import is_float, size_of
+from tilestep.schedules.formula import Formula, inputs_of
+from tilestep.schedules.problem import SPATIAL_AXES, TAP_OF
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class TapRun:
+    """Evenly spaced taps along one axis, under which the same pixels of the tile have an input."""
+
+    first: int
+    count: int  # 0: given at run time
+    pixels: tuple[tuple[int, int], ...]  # each one's position, and its input under the first tap
+    tap_step: int = 1
+    input_step: int = 1
+
+
+@dataclass(frozen=True)
+class TileShape:
+    compute: str
+    vector: str
+    lanes: int
+    sizes: dict[str, int]  # along n, g, k, d, h, w
+    taps: dict[str, tuple[TapRun, ...]]  # along d, h, w
+    unroll: dict[str, int] = field(default_factory=dict)
+    combine: str = "sum"
+    padded_weights: bool = True  # so their last vector needs no mask
+
+    def valid_lanes(self, position: int) -> int:
+        return min(self.lanes, self.sizes[self.vector] - position)
+
+
+class Operands(NamedTuple):
+    image: View
+    weights: View | None
+    ahead: View | None = None  # memory to prefetch, which advances with the reduction
+
+    def at(self, axis: str, inputs: Ix, taps: Ix) -> "Operands":
+        tap = {TAP_OF.get(axis, axis): taps}
+        weights, ahead = (view and view.at(tap) for view in (self.weights, self.ahead))
+        return Operands(self.image.at({axis: inputs}), weights, ahead)
+
+
+class Epilogue(NamedTuple):
+    formula: Formula
+    extras: dict[int, View]  # by the formula's input number
+
+    @staticmethod
+    def of(formula: Formula, extras: list[View]) -> "Epilogue":
+        return Epilogue(formula, {i: extras[i - 1] for i in inputs_of(formula) if i})
+
+    def at(self, position: Mapping[str, Ix]) -> "Epilogue":
+        return Epilogue(self.formula, {i: view.at(position) for i, view in self.extras.items()})
+
+    def apply(self, total: Value, axis: str, valid: int) -> Value:
+        lanes = total.type.shape[0]
+        return arithmetic.emit_formula(
+            self.formula, lambda i: self.extras[i].load(axis, lanes, valid) if i else total, lanes
+        )
+
+
+# Taps that are unrolled into one step: for each axis, the tap and the pixels that it meets.
+_Jam = dict[str, list[tuple[int, tuple[tuple[int, int], ...]]]]
+_Slots = dict[tuple[int, ...], int]
+_AXES = "gndhwk"
+
+
+@routine
+def register_tile(
+    shape: TileShape,
+    operands: Operands,
+    counts: dict[str, Ix],
+    output: View,
+    epilogue: Epilogue,
+    resumes: Ix,
+    finishes: Ix,
+) -> None:
+    """`counts` holds the channels, and the taps of each axis that is cut short at run time.
+
+    A tile that `resumes` adds to the output. Only one that `finishes` applies the epilogue.
+    """
+    steps = (range(0, shape.sizes.get(a, 1), shape.lanes if a == shape.vector else 1) for a in _AXES)
+    slots = {place: slot for slot, place in enumerate(product(*steps))}
+    positions = [dict(zip(_AXES, place, strict=True)) for place in slots]
+    valid = [shape.valid_lanes(position[shape.vector]) for position in positions]
+    places = list(zip(positions, valid, strict=True))
+
+    neutral = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}[shape.combine]
+    sums = either(
+        is_less(0, resumes),
+        lambda: [output.at(at).load(shape.vector, shape.lanes, n) for at, n in places],
+        [constant(neutral, shape.compute, shape.lanes)] * len(slots),
+    )
+    sums = _reduce(shape, slots, SPATIAL_AXES, {}, operands, counts, sums)
+
+    def finish(slot: int) -> Value:
+        return epilogue.at(positions[slot]).apply(sums[slot], shape.vector, valid[slot])
+
+    if not isinstance(finishes, int):
+        sums = either(is_less(0, finishes), lambda: [finish(s) for s in slots.values()], sums)
+    for slot, (position, lanes) in enumerate(places):
+        value = finish(slot) if finishes == 1 else sums[slot]
+        output.at(position).store(value, shape.vector, lanes)
+
+
+def _reduce(
+    shape: TileShape,
+    slots: _Slots,
+    axes: str,
+    jam: _Jam,
+    operands: Operands,
+    counts: dict[str, Ix],
+    sums: Values,
+) -> Values:
+    """Loop over the taps of each axis in turn, and innermost over the channels."""
+    if not axes:
+
+        def channels(first: Ix, count: int, sums: Values) -> Values:
+            return _accumulate(shape, slots, jam, count, operands.at("c", first, first), sums)
+
+        return _unrolled(counts["c"], shape.unroll.get("c", 1), sums, channels)
+
+    axis, runs = axes[0], shape.taps[axes[0]]
+    factor = shape.unroll.get(TAP_OF[axis], 1)
+    if all(run.count for run in runs) and factor >= sum(run.count for run in runs) > 0:
+        taps = [tap for run in runs for tap in _first_taps(run, run.count)]
+        return _reduce(shape, slots, axes[1:], jam | {axis: taps}, operands, counts, sums)
+    for run in runs:
+
+        def some_taps(first: Ix, count: int, sums: Values, run: TapRun = run) -> Values:
+            moved = operands.at(axis, first * run.input_step, first * run.tap_step)
+            inner = jam | {axis: _first_taps(run, count)}
+            return _reduce(shape, slots, axes[1:], inner, moved, counts, sums)
+
+        sums = _unrolled(run.count or counts[axis], factor, sums, some_taps)
+    return sums
+
+
+def _first_taps(run: TapRun, count: int) -> list[tuple[int, tuple[tuple[int, int], ...]]]:
+    return [
+        (run.first + i * run.tap_step, tuple((p, at + i * run.input_step) for p, at in run.pixels))
+        for i in range(count)
+    ]
+
+
+def _unrolled(
+    count: Ix, factor: int, sums: Values, body: Callable[[Ix, int, Values], Values]
+) -> Values:
+    whole = count // factor * factor
+    sums = fold(0, whole, factor, sums, lambda first, sums: body(first, factor, sums))
+    if isinstance(count, int) and isinstance(whole, int):
+        return body(whole, count - whole, sums) if count > whole else sums
+    return fold(whole, count, 1, sums, lambda at, sums: body(at, 1, sums)) if factor > 1 else sums
+
+
+def _accumulate(
+    shape: TileShape, slots: _Slots, jam: _Jam, channels: int, operands: Operands, sums: Values
+) -> Values:
+    """One trip of the innermost loop: each input is loaded once, and meets all of its weights."""
+    image, weights, ahead = operands
+    vector, lanes = shape.vector, shape.lanes
+    along = {axis: sorted({place[_AXES.index(axis)] for place in slots}) for axis in "gnk"}
+    pixel_count = len(slots) // len(along["g"]) // len(along["k"])
+    streams_pixels = pixel_count >= len(along["k"])
+    products = []
+    for step, (c, *taps) in enumerate(product(range(channels), *(jam[a] for a in SPATIAL_AXES))):
+        (q, depths), (r, rows), (s, columns) = taps
+        for g, n, (d, z), (h, y), (w, x), k in product(
+            along["g"], along["n"], depths, rows, columns, along["k"]
+        ):
+            if (slot := slots.get((g, n, d, h, w, k))) is None:
+                continue
+            pixel = image.at(n=n, g=g, c=c, d=z, h=y, w=x)
+            weight = weights and weights.at(g=g, k=k, c=c, q=q, r=r, s=s)
+            valid = shape.valid_lanes({"g": g, "k": k, "w": w}[vector])
+            if vector == "g":
+                order = (c, g, n, z, y, x, k)
+            else:
+                order = (step, g, n, z, y, x, k) if streams_pixels else (step, g, k, n, z, y, x)
+            products.append((order, slot, pixel, weight, valid))
+
+    if ahead is not None:
+        line = CACHE_LINE // size_of(ahead.type)
+        for (q, _), (r, _), (s, _) in product(*(jam[axis] for axis in SPATIAL_AXES)):
+            for offset in range(0, channels * ahead.stride("c"), line):
+                (ahead.at(q=q, r=r, s=s) + offset).prefetch()
+
+    loaded: dict[tuple[object, ...], Value] = {}
+
+    def load(view: View, origin: View, valid: int) -> Value:
+        key = (origin is image, view.offset - origin.offset, valid * bool(view.stride(vector)))
+        if key not in loaded:
+            loaded[key] = view.load(vector, lanes, valid)
+        return loaded[key]
+
+    sums = list(sums)
+    for _, slot, pixel, weight, valid in sorted(products, key=lambda entry: entry[0]):
+        factors = [load(pixel, image, valid)]
+        if weights is not None and weight is not None:
+            factors.append(load(weight, weights, lanes if shape.padded_weights else valid))
+        sums[slot] = _combine(shape, factors, sums[slot])
+    return sums
+
+
+def _combine(shape: TileShape, factors: Values, total: Value) -> Value:
+    if shape.combine != "sum":
+        return arithmetic.extreme(shape.combine, factors[0], total)
+    if not is_float(shape.compute):
+        term = op("arith.muli", total.type, *factors) if len(factors) == 2 else factors[0]
+        return op("arith.addi", total.type, term, total)
+    if len(factors) == 1:
+        return arithmetic.add(factors[0], total)
+    return arithmetic.fma(factors[0], factors[1], total)

@@ -1,0 +1,151 @@
+"""Turns a Python function that emits code into an MLIR function of its own.
+
+Views and run-time indices among the arguments become parameters. All other arguments are
+compile-time facts, and their hash names the function. So equal pieces of two kernels are one
+function, compiled once: a new loop order around a known register tile costs only its loops.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
+
+from mlir import ir
+from mlir.dialects import func, scf
+
+from tilestep.passes.mlir.kernels.builder import (
+    Frame,
+    Index,
+    Ix,
+    Value,
+    Values,
+    current_frame,
+    emitting,
+    op,
+    type_of,
+    value_of,
+)
+from tilestep.passes.mlir.kernels.view import View, buffer_type
+from tilestep.schedules.target import InstructionSet
+
+_P = ParamSpec("_P")
+
+
+@dataclass(frozen=True)
+class _Parameter:
+    """Stands for a view of this type and these strides or, with no type, for an index."""
+
+    type: str = ""
+    strides: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Routine:
+    name: str
+    parameters: tuple[str, ...]  # the element type of each buffer, "" for each index
+    body: Callable[..., None] = field(compare=False)
+    arguments: tuple[Any, ...] = field(compare=False)
+    # If set, this only starts `body`'s routine on that many threads. Native code alone has these.
+    forks: "tuple[Routine, int] | None" = field(default=None, compare=False)
+
+    def declare(self, native: bool) -> Any:
+        types = [buffer_type(p, native) if p else type_of("index") for p in self.parameters]
+        function = func.FuncOp(self.name, (types, []), visibility="private")
+        if native:
+            function.attributes["llvm.bareptr"] = ir.UnitAttr.get()
+        return function
+
+    def define(self, isa: InstructionSet, native: bool) -> list["Routine"]:
+        """Emit the function at the insertion point. Returns the routines that it calls."""
+        function = self.declare(native)
+        if not native:
+            function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
+            function.attributes["no_inline"] = ir.UnitAttr.get()
+        frame = Frame(function.add_entry_block(), isa, native)
+        with ir.InsertionPoint(frame.block):
+            end = func.ReturnOp([])
+        with emitting(frame, before=end):
+            self.body(*_bind(self.arguments, iter(frame.block.arguments)))
+        return list(frame.callees.values())
+
+
+def routine(body: Callable[_P, None]) -> Callable[_P, None]:
+    """Calling the decorated function emits a call. Its arguments must all be positional."""
+
+    @wraps(body)
+    def call(*arguments: _P.args, **_: _P.kwargs) -> None:
+        emit_call(*specialise(body, arguments))
+
+    return call
+
+
+def in_parallel(
+    workers: int, body: Callable[Concatenate[Ix, _P], None], *arguments: _P.args, **_: _P.kwargs
+) -> None:
+    """Run `body(worker, *arguments)` once for each worker."""
+    if workers == 1:
+        emit_call(*specialise(body, (0, *arguments)))
+    elif current_frame().native:
+        share, operands = specialise(body, (Index(value_of(0)), *arguments))
+        name = f"{share.name}_on_{workers}"
+        emit_call(Routine(name, share.parameters[1:], body, (), (share, workers)), operands[1:])
+    else:
+        forall = scf.ForallOp([0], [workers], [1])
+        with ir.InsertionPoint(forall.body):
+            emit_call(*specialise(body, (Index(forall.body.arguments[0]), *arguments)))
+            scf.InParallelOp()
+
+
+def emit_call(callee: Routine, operands: Values) -> None:
+    current_frame().callees[callee.name] = callee
+    op("func.call", None, *operands, callee=ir.FlatSymbolRefAttr.get(callee.name))
+
+
+def specialise(body: Callable[..., None], arguments: tuple[Any, ...]) -> tuple[Routine, Values]:
+    passed: list[View | Index] = []
+    described = describe(body, arguments, passed)
+    operands: Values = []
+    for item in passed:
+        if isinstance(item, View):
+            operands += [item.buffer, value_of(item.offset)]
+        else:
+            operands.append(value_of(item))
+    return described, operands
+
+
+def describe(
+    body: Callable[..., None], arguments: tuple[Any, ...], passed: list[View | Index]
+) -> Routine:
+    """The routine for these arguments. Emits nothing; collects what must be passed at run time."""
+    template = _abstract(arguments, passed)
+    digest = hashlib.blake2b(repr(template).encode(), digest_size=8).hexdigest()
+    parameters = (p for item in passed for p in ((item.type, "") if isinstance(item, View) else [""]))
+    return Routine(f"tilestep_{body.__name__.strip('_')}_{digest}", tuple(parameters), body, template)
+
+
+def _abstract(argument: Any, passed: list[View | Index]) -> Any:
+    if isinstance(argument, View):
+        passed.append(argument)
+        strides = sorted(pair for pair in argument.strides.items() if pair[1])
+        return _Parameter(argument.type, tuple(strides))
+    if isinstance(argument, Index):
+        passed.append(argument)
+        return _Parameter()
+    return _map_over(argument, lambda item: _abstract(item, passed))
+
+
+def _bind(argument: Any, values: Iterator[Value]) -> Any:
+    if not isinstance(argument, _Parameter):
+        return _map_over(argument, lambda item: _bind(item, values))
+    if not argument.type:
+        return Index(next(values))
+    return View(next(values), argument.type, Index(next(values)), dict(argument.strides))
+
+
+def _map_over(container: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(container, dict):
+        return {key: function(item) for key, item in container.items()}
+    if isinstance(container, list | tuple):
+        return getattr(container, "_make", type(container))([function(item) for item in container])
+    return container

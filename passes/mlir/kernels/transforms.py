@@ -1,0 +1,198 @@
+"""Winograd's transforms of one tile, with vectors along the channels."""
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from itertools import combinations, product
+
+from tilestep.passes.mlir.kernels.arithmetic import add, fma, like, multiply, subtract
+from tilestep.passes.mlir.kernels.builder import (
+    Condition,
+    Ix,
+    Value,
+    Values,
+    both,
+    constant,
+    is_less,
+    least,
+    loop,
+    most,
+    op,
+    type_of,
+    when,
+)
+from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.elements import size_of
+from tilestep.schedules.winograd import Filtering, Matrix, phases_at
+
+Filterings = tuple[Filtering, Filtering]
+
+
+@routine
+def transform_input(
+    filterings: Filterings,
+    image: View,
+    corner: tuple[Ix, Ix],
+    lanes: int,
+    valid: int,
+    vectors: int,
+    result: View,
+    last_column: View,
+) -> None:
+    """One phase of the tile whose first input is at `corner`. What lies outside reads as zero."""
+    rows, columns = (_Edge(f, start) for f, start in zip(filterings, corner, strict=True))
+    offsets = [
+        [row * image.stride("h") for row in rows.inputs],
+        [column * image.stride("w") for column in columns.inputs],
+    ]
+    keep_row, keep_column = (edge.masks(image.type, lanes) for edge in (rows, columns))
+    last_i, last_j = (filtering.points - 1 for filtering in filterings)
+    for c in loop(0, vectors * lanes, lanes):
+        lines = [image.at(c=c) + offset for offset in offsets[0]]
+        halfway = []
+        for j, offset in enumerate(offsets[1]):
+            inputs = [(line + offset).load("c", lanes, valid) for line in lines]
+            inputs = [keep(value) for keep, value in zip(keep_row, inputs, strict=True)]
+            halfway.append([keep_column[j](v) for v in apply(filterings[0].input_matrix, inputs)])
+        for i, row in enumerate(zip(*halfway, strict=True)):
+            for j, value in enumerate(apply(filterings[1].input_matrix, row)):
+                view = last_column if j == last_j and i < last_i else result
+                view.at(c=c, i=i, j=j).store(value, "c", valid)
+
+
+class _Edge:
+    """The inputs of a tile along one axis. Only those that can fall outside are guarded."""
+
+    def __init__(self, filtering: Filtering, start: Ix) -> None:
+        window = filtering.window
+        last_start = (filtering.tiles - 1) * filtering.outputs * window.stride - window.pad
+        self.inputs: list[Ix] = []
+        self._inside: list[Condition] = []
+        for step in range(0, filtering.points * window.stride, window.stride):
+            at, inside = start + step, True
+            if step < window.pad:
+                at, inside = most(at, 0), is_less(-1, at)
+            if last_start + filtering.phases - 1 + step >= window.size:
+                at, inside = least(at, window.size - 1), both(inside, is_less(at, window.size))
+            self.inputs.append(at)
+            self._inside.append(inside)
+
+    def masks(self, element: str, lanes: int) -> list[Callable[[Value], Value]]:
+        bits = f"i{8 * size_of(element)}"
+
+        def mask(inside: Condition) -> Callable[[Value], Value]:
+            if isinstance(inside, bool):
+                return lambda value: value if inside else constant(0, element, lanes)
+            wide = type_of(bits, lanes)
+            ones = op("vector.broadcast", wide, op("arith.extsi", type_of(bits), inside))
+            return lambda value: op(
+                "arith.bitcast",
+                value.type,
+                op("arith.andi", wide, op("arith.bitcast", wide, value), ones),
+            )
+
+        return [mask(inside) for inside in self._inside]
+
+
+@routine
+def transform_output(
+    filterings: Filterings,
+    products: View,
+    remaining: tuple[Ix, Ix],
+    lanes: int,
+    valid: int,
+    vectors: Ix,
+    output: View,
+    epilogue: Epilogue,
+    accumulates: bool,
+) -> None:
+    """`remaining` is how many rows and columns the output has from this tile on."""
+    rows, columns = filterings
+    exists = [
+        [i <= (f.window.out - 1) % f.outputs or is_less(i, left) for i in range(f.outputs)]
+        for f, left in zip(filterings, remaining, strict=True)
+    ]
+    for k in loop(0, vectors * lanes, lanes):
+        sums, place, finish = products.at(k=k), output.at(k=k), epilogue.at({"k": k})
+        halfway = [
+            apply(rows.output_matrix, [sums.at(i=i, j=j).load("k", lanes, lanes) for i in range(rows.points)])
+            for j in range(columns.points)
+        ]
+        for h, row in enumerate(zip(*halfway, strict=True)):
+            for _ in when(exists[0][h]):
+                for w, total in enumerate(apply(columns.output_matrix, row)):
+                    for _ in when(exists[1][w]):
+                        pixel = place.at(h=h, w=w)
+                        if accumulates:
+                            total = add(total, pixel.load("k", lanes, valid))
+                        pixel.store(finish.at({"h": h, "w": w}).apply(total, "k", valid), "k", valid)
+
+
+@routine
+def transform_filters(
+    filterings: Filterings, taps: View, channels: int, lanes: int, count: int, result: View
+) -> None:
+    """The first `count` filters of one block. In `result`, `p` counts the products of a tile."""
+    rows, columns = filterings
+    points = product(range(rows.points), range(columns.points))
+    places = [(i, j, phase) for i, j in points for phase in phases_at(rows, columns, i, j)]
+    whole = count // lanes * lanes
+    for c in loop(0, channels):
+        for start, stop, valid in ((0, whole, lanes), (whole, count, count - whole)):
+            for k in loop(start, stop, lanes):
+                source, target = taps.at(c=c, k=k), result.at(c=c, k=k)
+                loaded = [
+                    [source.at(r=r, s=s).load("k", lanes, valid) for r in range(rows.window.kernel)]
+                    for s in range(columns.window.kernel)
+                ]
+                for a, b in product(range(rows.phases), range(columns.phases)):
+                    halfway = [apply(rows.phase_matrix(a), column) for column in loaded]
+                    for i, row in enumerate(zip(*halfway, strict=True)):
+                        for j, value in enumerate(apply(columns.phase_matrix(b), row)):
+                            if (i, j, (a, b)) in places:
+                                place = target.at(p=places.index((i, j, (a, b))))
+                                place.store(value, "k", lanes)
+
+
+def apply(matrix: Matrix, values: Sequence[Value]) -> Values:
+    """`matrix × values`, sharing the work of rows or columns that differ only in signs."""
+    rows, values = [list(row) for row in matrix], list(values)
+    if len(rows) < len(values):
+        for a, b in _mirrored([list(column) for column in zip(*rows, strict=True)]):
+            values[a], values[b] = add(values[a], values[b]), subtract(values[a], values[b])
+            for row in rows:
+                row[a], row[b] = (row[a] + row[b]) / 2, (row[a] - row[b]) / 2
+    results: dict[int, Value] = {}
+    for a, b in _mirrored(rows):
+        even = _combination([(x + y) / 2 for x, y in zip(rows[a], rows[b], strict=True)], values)
+        odd = [(x - y) / 2 for x, y in zip(rows[a], rows[b], strict=True)]
+        scale = next(x for x in reversed(odd) if x)
+        rest = _combination([x / scale for x in odd], values)
+        results[a], results[b] = (_combination([1, s], [even, rest]) for s in (scale, -scale))
+    return [results[i] if i in results else _combination(row, values) for i, row in enumerate(rows)]
+
+
+def _mirrored(lines: list[list[Fraction]]) -> list[tuple[int, int]]:
+    pairs: list[tuple[int, int]] = []
+    for a, b in combinations(range(len(lines)), 2):
+        is_taken = any({a, b} & set(pair) for pair in pairs)
+        is_trivial = lines[a] in (lines[b], [-x for x in lines[b]])
+        if not is_taken and not is_trivial and [*map(abs, lines[a])] == [*map(abs, lines[b])]:
+            pairs.append((a, b))
+    return pairs
+
+
+def _combination(coefficients: Sequence[Fraction | int], values: Sequence[Value]) -> Value:
+    terms = [(c, value) for c, value in zip(coefficients, values, strict=True) if c]
+    if not terms:
+        return like(values[0], 0)
+    (first, total), *others = sorted(terms, key=lambda term: (term[0] != 1, abs(term[0]) == 1))
+    if first != 1:
+        total = multiply(total, like(total, float(first)))
+    for coefficient, value in others:
+        if abs(coefficient) == 1:
+            total = (add if coefficient == 1 else subtract)(total, value)
+        else:
+            total = fma(value, like(value, float(coefficient)), total)
+    return total

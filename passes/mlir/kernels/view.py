@@ -1,0 +1,139 @@
+"""A position in a flat buffer with named axes, and vector access along one of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from tilestep.passes.mlir.kernels.builder import (
+    Ix,
+    Value,
+    constant,
+    current_frame,
+    integer,
+    op,
+    type_of,
+    value_of,
+)
+from tilestep.schedules.plan import MAX_SHUFFLED_STRIDE
+
+# LLVM gets a bare pointer only for a memref of static size.
+_UNBOUNDED = 1 << 40
+
+
+def buffer_type(element: str, native: bool) -> Any:
+    size = _UNBOUNDED if native else ir.ShapedType.get_dynamic_size()
+    return ir.MemRefType.get([size], type_of(element))
+
+
+def shuffle(a: Value, b: Value, picks: list[int]) -> Value:
+    result = ir.VectorType.get([len(picks)], a.type.element_type)
+    return op("vector.shuffle", result, a, b, mask=ir.DenseI64ArrayAttr.get(picks))
+
+
+def pick(vectors: list[Value], places: list[tuple[int, int]]) -> Value:
+    """A vector whose lanes are the given (vector, lane) places."""
+    lanes = len(places)
+    first, *others = dict.fromkeys(source for source, _ in places)
+    result, held = vectors[first], [lane for _, lane in places]
+    for source in others:
+        picks = [lanes + lane if s == source else held[i] for i, (s, lane) in enumerate(places)]
+        result, held = shuffle(result, vectors[source], picks), list(range(lanes))
+    return result if others else shuffle(result, result, held)
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    buffer: Value
+    type: str
+    offset: Ix = 0
+    strides: Mapping[str, int] = field(default_factory=dict)
+
+    def stride(self, axis: str) -> int:
+        return self.strides.get(axis, 0)
+
+    def at(self, position: Mapping[str, Ix] | None = None, **more: Ix) -> "View":
+        offset = self.offset
+        for axis, index in {**(position or {}), **more}.items():
+            offset = offset + index * self.stride(axis)
+        return View(self.buffer, self.type, offset, self.strides)
+
+    def __add__(self, elements: Ix) -> "View":
+        return View(self.buffer, self.type, self.offset + elements, self.strides)
+
+    def laid_out(self, strides: Mapping[str, int]) -> "View":
+        return replace(self, strides=strides)
+
+    def scalar(self) -> Value:
+        return op("memref.load", type_of(self.type), self.buffer, value_of(self.offset))
+
+    def load(self, axis: str, lanes: int, valid: int) -> Value:
+        """A vector along `axis`. No memory past its `valid` first lanes is touched."""
+        stride = self.stride(axis)
+        if stride == 0:
+            return op("vector.broadcast", type_of(self.type, lanes), self.scalar())
+        if stride == 1:
+            return self._contiguous(lanes, valid)
+        if stride > MAX_SHUFFLED_STRIDE:
+            return self.gather(_lane_offsets(lanes, stride), valid)
+        span = (valid - 1) * stride + 1
+        starts = [max(0, min(start, span - lanes)) for start in range(0, span, lanes)]
+        pieces = [(self + start)._contiguous(lanes, min(lanes, span)) for start in starts]
+        wanted = [min(lane, valid - 1) * stride for lane in range(lanes)]
+        return pick(pieces, [(at // lanes, at - starts[at // lanes]) for at in wanted])
+
+    def gather(self, offsets: Value, valid: int) -> Value:
+        lanes = offsets.type.shape[0]
+        operands = self._address, offsets, _mask(lanes, valid), constant(0, self.type, lanes)
+        return op("vector.gather", type_of(self.type, lanes), self.buffer, *operands)
+
+    def store(self, vector: Value, axis: str, valid: int) -> None:
+        lanes, stride = vector.type.shape[0], self.stride(axis)
+        if stride > 1:
+            for lane in range(valid):
+                position = ir.DenseI64ArrayAttr.get([lane])
+                scalar = op("vector.extract", type_of(self.type), vector, static_position=position)
+                op("memref.store", None, scalar, self.buffer, (self + lane * stride)._address)
+        elif _is_masked(lanes, valid):
+            op("vector.maskedstore", None, self.buffer, self._address, _mask(lanes, valid), vector)
+        else:
+            kept = vector if valid == lanes else shuffle(vector, vector, list(range(valid)))
+            op("vector.store", None, kept, self.buffer, self._address)
+
+    def prefetch(self, level: int = 2) -> None:
+        """Ask for this line in the given cache level. Any address is safe."""
+        flags = {"isWrite": ir.BoolAttr.get(False), "isDataCache": ir.BoolAttr.get(True)}
+        locality = integer(4 - level, "i32")
+        op("memref.prefetch", None, self.buffer, self._address, localityHint=locality, **flags)
+
+    @property
+    def _address(self) -> Value:
+        return value_of(self.offset)
+
+    def _contiguous(self, lanes: int, valid: int) -> Value:
+        if _is_masked(lanes, valid):
+            operands = self._address, _mask(lanes, valid), constant(0, self.type, lanes)
+            return op("vector.maskedload", type_of(self.type, lanes), self.buffer, *operands)
+        loaded = op("vector.load", type_of(self.type, valid), self.buffer, self._address)
+        if valid == lanes:
+            return loaded
+        return shuffle(loaded, constant(0, self.type, valid), [min(i, valid) for i in range(lanes)])
+
+
+def _is_masked(lanes: int, valid: int) -> bool:
+    """Without mask registers, a short vector is moved in power-of-two pieces instead."""
+    return valid < lanes and valid & (valid - 1) != 0 and current_frame().isa.has_masks
+
+
+def _mask(lanes: int, valid: int) -> Value:
+    sizes = ir.DenseI64ArrayAttr.get([valid])
+    return op("vector.constant_mask", type_of("i1", lanes), mask_dim_sizes=sizes)
+
+
+def _lane_offsets(lanes: int, stride: int) -> Value:
+    element = "i32" if lanes * stride < 1 << 31 else "i64"
+    offsets = (np.arange(lanes) * stride).astype(f"int{element[1:]}")
+    attribute = ir.DenseElementsAttr.get(offsets, type=type_of(element, lanes))
+    return op("arith.constant", attribute.type, value=attribute)

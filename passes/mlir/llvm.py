@@ -1,0 +1,137 @@
+"""LLVM's C interface: object code for any CPU, and the loading of it without a linker.
+
+MLIR's ExecutionEngine compiles for the host only, with a fixed optimiser whose unroller
+disturbs kernels that are already scheduled, and cannot load an object that it made earlier.
+"""
+
+import ctypes
+import weakref
+from collections.abc import Iterable, Mapping
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from tilestep.schedules.errors import TilestepError
+from tilestep.schedules.target import Target
+
+_POINTER = c_void_p
+_RESULTS = {
+    "ContextCreate CreateMemoryBufferWithMemoryRangeCopy CreateTargetMachine RunPasses "
+    "CreatePassBuilderOptions GetBufferStart GetFirstFunction GetNextFunction "
+    "CreateTargetDataLayout OrcCreateLLJIT OrcLLJITGetMainJITDylib OrcLLJITAddObjectFile "
+    "OrcLLJITLookup OrcDisposeLLJIT OrcLLJITMangleAndIntern OrcAbsoluteSymbols "
+    "OrcJITDylibDefine": _POINTER,
+    "GetHostCPUName GetHostCPUFeatures GetErrorMessage GetDefaultTargetTriple": c_char_p,
+    "GetBufferSize": c_size_t,
+}
+_BACKENDS = {"x86_64": "X86", "aarch64": "AArch64"}
+_DEFAULT_LEVEL, _POSITION_INDEPENDENT, _DEFAULT_CODE_MODEL, _ASSEMBLY, _OBJECT = 2, 2, 0, 0, 1
+
+
+class CompileError(TilestepError):
+    """MLIR or LLVM could not compile or link the code."""
+
+
+@cache
+def _library() -> Any:
+    library = ctypes.CDLL(str(files("llvm") / "lib" / "libLLVM.so"))
+    for names, result in _RESULTS.items():
+        for name in names.split():
+            getattr(library, f"LLVM{name}").restype = result
+    for backend in _BACKENDS.values():
+        for part in ("TargetInfo", "Target", "TargetMC", "AsmPrinter"):
+            getattr(library, f"LLVMInitialize{backend}{part}")()
+    return library
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    function = getattr(_library(), f"LLVM{name}")
+    result = function(*(a.encode() if isinstance(a, str) else a for a in arguments))
+    return _POINTER(result) if function.restype is _POINTER else result
+
+
+def _check(error: c_void_p) -> None:
+    if error:
+        raise CompileError(_call("GetErrorMessage", error).decode())
+
+
+def _buffer(data: bytes) -> Any:
+    return _call("CreateMemoryBufferWithMemoryRangeCopy", data, c_size_t(len(data)), "tilestep")
+
+
+def host_cpu() -> tuple[str, str, set[str]]:
+    """The architecture, the core's name and the features that it has."""
+    features = _call("GetHostCPUFeatures").decode().split(",")
+    architecture = _call("GetDefaultTargetTriple").decode().split("-")[0]
+    enabled = {feature[1:] for feature in features if feature.startswith("+")}
+    return architecture, _call("GetHostCPUName").decode(), enabled
+
+
+def _triple(target: Target) -> str:
+    return f"{target.isa.architecture}-unknown-linux-gnu"
+
+
+@cache
+def _machine(target: Target) -> Any:
+    backend, message = _POINTER(), c_char_p()
+    if _call("GetTargetFromTriple", _triple(target), byref(backend), byref(message)):
+        raise CompileError((message.value or b"").decode())
+    options = map(c_int, (_DEFAULT_LEVEL, _POSITION_INDEPENDENT, _DEFAULT_CODE_MODEL))
+    return _call("CreateTargetMachine", backend, _triple(target), target.isa.baseline, "", *options)
+
+
+def compile_ir(text: str, target: Target, passes: str, *, assembly: bool = False) -> bytes:
+    """Only the instruction set's own features are used, so the code runs on any CPU with them."""
+    machine, context = _machine(target), _call("ContextCreate")
+    options = _call("CreatePassBuilderOptions")
+    module, message, output = _POINTER(), c_char_p(), _POINTER()
+    layout = _call("CreateTargetDataLayout", machine)
+    try:
+        if _call("ParseIRInContext", context, _buffer(text.encode()), byref(module), byref(message)):
+            raise CompileError((message.value or b"").decode())
+        _call("SetTarget", module, _triple(target))
+        _call("SetModuleDataLayout", module, layout)
+        function = _call("GetFirstFunction", module)
+        while function:
+            _call("AddTargetDependentFunctionAttr", function, "tune-cpu", target.cpu)
+            function = _call("GetNextFunction", function)
+        _check(_call("RunPasses", module, passes, machine, options))
+        kind = c_int(_ASSEMBLY if assembly else _OBJECT)
+        arguments = machine, module, kind, byref(message), byref(output)
+        if _call("TargetMachineEmitToMemoryBuffer", *arguments):
+            raise CompileError((message.value or b"").decode())
+        return ctypes.string_at(_call("GetBufferStart", output), _call("GetBufferSize", output))
+    finally:
+        _call("DisposeMemoryBuffer", output)
+        _call("DisposeTargetData", layout)
+        _call("DisposePassBuilderOptions", options)
+        _call("ContextDispose", context)
+
+
+class _Symbol(ctypes.Structure):
+    _fields_ = (("name", _POINTER), ("address", c_uint64), ("flags", ctypes.c_uint8 * 2))
+
+
+class LoadedObjects:
+    """Objects linked into this process, for as long as this lives."""
+
+    def __init__(self, objects: Iterable[bytes], symbols: Mapping[str, int]) -> None:
+        self._jit = _POINTER()
+        _check(_call("OrcCreateLLJIT", byref(self._jit), None))
+        weakref.finalize(self, _call, "OrcDisposeLLJIT", self._jit).atexit = False
+        library = _call("OrcLLJITGetMainJITDylib", self._jit)
+        table = (_Symbol * len(symbols))()
+        for entry, (name, address) in zip(table, symbols.items(), strict=True):
+            entry.name = _call("OrcLLJITMangleAndIntern", self._jit, name)
+            entry.address, entry.flags[0] = address, 1  # exported
+        if symbols:
+            definitions = _call("OrcAbsoluteSymbols", table, c_size_t(len(table)))
+            _check(_call("OrcJITDylibDefine", library, definitions))
+        for code in objects:
+            _check(_call("OrcLLJITAddObjectFile", self._jit, library, _buffer(code)))
+
+    def address(self, name: str) -> int:
+        found = c_uint64()
+        _check(_call("OrcLLJITLookup", self._jit, byref(found), name))
+        return found.value

@@ -1,0 +1,148 @@
+"""Compiles each routine to an object of its own, once, and loads sets of them."""
+
+import ctypes
+from collections.abc import Iterable, Mapping
+from functools import cache, lru_cache
+from importlib.metadata import files
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import llvm as llvm_dialect
+from mlir.passmanager import PassManager
+
+from tilestep.passes.mlir import llvm
+from tilestep.passes.mlir.kernels.routine import Routine
+from tilestep.schedules.errors import TilestepError
+from tilestep.schedules.target import Target
+
+# Few CPUs convert bf16, and no C library is sure to have LLVM's helper for it.
+EXPAND_BF16 = (
+    "arith-emulate-unsupported-floats{source-types=bf16 target-type=f32},"
+    "arith-expand{include-bf16=true}"
+)
+_TO_LLVM = "convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts"
+# The kernels arrive scheduled: they need tidying, not optimising.
+_TIDY = "function(early-cse,loop-mssa(loop-rotate,licm),simplifycfg)"
+
+# libgomp may grant fewer threads than were asked for, so each takes every `size`-th worker.
+_FORK = """
+declare void @GOMP_parallel(ptr, ptr, i32, i32)
+declare i32 @omp_get_thread_num()
+declare i32 @omp_get_num_threads()
+declare void @{share}(i64, {types})
+define internal void @member(ptr %frame) {{
+start:
+  %number = call i32 @omp_get_thread_num()
+  %team = call i32 @omp_get_num_threads()
+  %first = zext i32 %number to i64
+  %size = zext i32 %team to i64
+  %all = load {{{types}}}, ptr %frame
+  {unpack}
+  br label %work
+work:
+  %worker = phi i64 [%first, %start], [%next, %work]
+  call void @{share}(i64 %worker, {arguments})
+  %next = add i64 %worker, %size
+  %more = icmp ult i64 %next, {workers}
+  br i1 %more, label %work, label %done
+done:
+  ret void
+}}
+define void @{name}({arguments}) {{
+  %frame = alloca {{{types}}}
+  {pack}
+  call void @GOMP_parallel(ptr @member, ptr %frame, i32 {workers}, i32 0)
+  ret void
+}}
+"""
+_OPENMP_SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+
+
+def new_context() -> Any:
+    context = ir.Context()
+    context.enable_multithreading(False)
+    return context
+
+
+@lru_cache(maxsize=1)
+def _shared_context(generation: int) -> Any:
+    return new_context()
+
+
+def run_passes(module: Any, pipeline: str) -> None:
+    try:
+        PassManager.parse(f"builtin.module({pipeline})", module.context).run(module.operation)
+    except ir.MLIRError as error:
+        raise llvm.CompileError(str(error)) from None
+
+
+def to_llvm_ir(routine: Routine, target: Target) -> tuple[str, list[Routine]]:
+    """The routine's text, and the routines that it calls."""
+    if routine.forks:
+        return _fork_ir(routine, *routine.forks), [routine.forks[0]]
+    # A context never frees a type or an attribute, so it is replaced now and then.
+    with _shared_context(_compile.cache_info().misses // 256), ir.Location.unknown():
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            callees = routine.define(target.isa, native=True)
+            for callee in callees:
+                callee.declare(native=True)
+        uses_bf16 = "bf16" in repr(routine.arguments)
+        run_passes(module, f"{EXPAND_BF16},{_TO_LLVM}" if uses_bf16 else _TO_LLVM)
+        return llvm_dialect.translate_module_to_llvmir(module.operation), callees
+
+
+def _fork_ir(routine: Routine, share: Routine, workers: int) -> str:
+    types = ["ptr" if parameter else "i64" for parameter in routine.parameters]
+    frame = "{" + ", ".join(types) + "}"
+    return _FORK.format(
+        name=routine.name,
+        share=share.name,
+        workers=workers,
+        types=", ".join(types),
+        arguments=", ".join(f"{kind} %a{i}" for i, kind in enumerate(types)),
+        unpack="\n".join(f"%a{i} = extractvalue {frame} %all, {i}" for i in range(len(types))),
+        pack="\n".join(
+            f"%p{i} = getelementptr {frame}, ptr %frame, i32 0, i32 {i}\nstore {kind} %a{i}, ptr %p{i}"
+            for i, kind in enumerate(types)
+        ),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _compile(routine: Routine, target: Target, assembly: bool) -> tuple[bytes, list[Routine]]:
+    text, callees = to_llvm_ir(routine, target)
+    return llvm.compile_ir(text, target, _TIDY, assembly=assembly), callees
+
+
+def compile_routines(
+    roots: Iterable[Routine], target: Target, *, assembly: bool = False
+) -> dict[str, bytes]:
+    """The code of these routines and of all that they call, by name."""
+    compiled: dict[str, bytes] = {}
+    pending = list(roots)
+    while pending:
+        routine = pending.pop()
+        if routine.name not in compiled:
+            compiled[routine.name], callees = _compile(routine, target, assembly)
+            pending += callees
+    return compiled
+
+
+def needs_openmp(objects: Iterable[bytes]) -> bool:
+    return any(b"GOMP_parallel" in code for code in objects)
+
+
+def load_objects(objects: list[bytes], data: Mapping[str, int]) -> llvm.LoadedObjects:
+    return llvm.LoadedObjects(objects, {**data, **(_openmp() if needs_openmp(objects) else {})})
+
+
+@cache
+def _openmp() -> dict[str, int]:
+    """scikit-learn's wheel carries libgomp, so threads work on a machine with no compiler."""
+    bundled = [f.locate() for f in files("scikit-learn") or () if f.name.startswith("libgomp")]
+    try:
+        library = ctypes.CDLL(str(bundled[0]) if bundled else "libgomp.so.1")
+    except OSError as error:
+        raise TilestepError(f"threads need the GNU OpenMP runtime: {error}") from None
+    return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _OPENMP_SYMBOLS}

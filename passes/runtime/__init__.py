@@ -1,0 +1,1 @@
+"""Runs compiled code: the worker, timing, the reference check and saved libraries."""

@@ -1,0 +1,109 @@
+"""A long-lived, pinned process that compiles and runs code, so that a fault costs one call."""
+
+import fcntl
+import os
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from tilestep.passes.runtime.cores import claim_cores
+from tilestep.schedules.measurement import Failed
+
+_Result = TypeVar("_Result")
+
+
+class Worker:
+    """Starts on first use, and again after a crash or a hang."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    def start(self) -> subprocess.Popen[bytes]:
+        if self._process is None:
+            self._connection, theirs = Pipe()
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
+            environment = os.environ | {
+                "OPENBLAS_NUM_THREADS": "1",
+                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            }
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(self._threads)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the tuner
+            )
+            theirs.close()
+            self._stop = weakref.finalize(self, _kill, self._process, self._connection, self._log)
+        return self._process
+
+    def call(self, limit: float, function: Callable[..., _Result], *args: Any) -> _Result | Failed:
+        """Run a module-level function in the worker, for `limit` seconds at most."""
+        process = self.start()
+        try:
+            self._connection.send((function, args))
+            if self._connection.poll(limit):
+                result: _Result | Failed = self._connection.recv()
+                return result
+            failure = Failed("hang", f"no answer in {limit:.0f} s")
+        except (EOFError, ConnectionError):
+            code = process.wait()
+            self._log.seek(0)
+            cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+            last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+            failure = Failed("crash", ": ".join([cause, *last_words]))
+        except BaseException:
+            self.close()  # its late answer must not be taken for the next call's
+            raise
+        self.close()
+        return failure
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._stop()
+            self._process = None
+
+
+def _kill(process: subprocess.Popen[bytes], *files: Any) -> None:
+    process.kill()
+    process.communicate()
+    for file in files:
+        file.close()
+
+
+def _serve(connection: Connection, threads: int) -> None:
+    # Standard input is a pipe that closes when the tuner dies. The signal ends even a hung kernel.
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+    cores = claim_cores(threads)
+    os.sched_setaffinity(0, cores)
+    os.environ["GOMP_CPU_AFFINITY"] = " ".join(map(str, cores))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    while True:
+        try:
+            function, args = connection.recv()
+        except EOFError:
+            return
+        try:
+            result = function(*args)
+        except Exception as error:
+            result = Failed("compile", f"{type(error).__name__}: {error}")
+        connection.send(result)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]))

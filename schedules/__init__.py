@@ -1,0 +1,1 @@
+"""Plain data: problems, decisions, schedules and their space. No compiler is imported."""

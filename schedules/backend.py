@@ -1,0 +1,43 @@
+"""What the tuner needs from a compiler."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tilestep.schedules.measurement import Measurement
+from tilestep.schedules.problem import Task
+from tilestep.schedules.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Rival:
+    """The best schedule so far. It is timed beside a candidate, to cancel the machine's drift."""
+
+    schedule: Schedule
+    seconds: float
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> int:
+        """Of the code generator. Records of another version describe other code."""
+
+    def peak(self, task: Task) -> float:
+        """Measured operations a second of one core, in the task's compute type."""
+
+    def probe(self, task: Task, schedule: Schedule) -> Measurement:
+        """Run only what is decided, and scale its time to the whole op."""
+
+    def measure(self, task: Task, schedule: Schedule, rival: Rival | None = None) -> Measurement:
+        """Finish by the default rules, time the whole op, and verify it if it may win."""
+
+    def race(self, task: Task, schedules: Sequence[Schedule], seconds: float) -> list[Measurement]:
+        """Time verified schedules in alternating rounds."""
+
+    def is_vectorised(self, task: Task, schedule: Schedule) -> bool:
+        """Whether the machine code computes in vector instructions."""
+
+    def close(self) -> None: ...

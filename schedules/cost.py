@@ -1,0 +1,158 @@
+"""A one-shot model of a plan's time. It orders the first trials; measurement corrects it."""
+
+from dataclasses import dataclass
+from math import prod
+
+from tilestep.schedules.elements import size_of
+from tilestep.schedules.plan import Plan
+from tilestep.schedules.problem import SPATIAL_AXES, ceil_div
+from tilestep.schedules.registers import TRANSPOSE_COST, tile_cost
+
+# Nominal figures of a server core near 3 GHz. Seconds for each byte, from L2, L3 and memory.
+_L2, _L3, _MEMORY = 1 / 100e9, 1 / 55e9, 1 / 20e9
+_FORK = 2e-6
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Seconds on the busiest thread."""
+
+    products: float  # the register tiles, on resident data
+    transforms: float  # packing and Winograd's transforms
+    near: float  # traffic from L2
+    far: float  # traffic of activations from further away
+    weights: float  # and of weights
+    is_prefetched: bool
+
+    @property
+    def seconds(self) -> float:
+        exposed = 0.12 * self.near + 0.45 * self.far
+        exposed += (0.2 if self.is_prefetched else 0.6) * self.weights
+        busy = max(self.products + exposed, self.near, 1.1 * (self.far + self.weights))
+        return busy + self.transforms
+
+
+def estimate(plan: Plan) -> Cost:
+    problem, task = plan.problem, plan.nest.task
+    target, element = task.target, size_of(problem.compute)
+    slot = 0.3e-9 if target.isa.vector_bytes == 64 else 0.16e-9
+    lanes = target.lanes(problem.compute)
+    rounds = ceil_div(prod(plan.shares.values()), plan.workers)
+    counts = {axis: cover.count for axis, cover in plan.covers.items()}
+    share = rounds * prod(ceil_div(counts[a], n) / counts[a] for a, n in plan.shares.items())
+
+    products = tile_cost(plan.nest, plan.vector, plan.lanes, plan.registers) * share * slot
+    if plan.lanes < lanes and target.isa.vector_bytes == 64:
+        products *= 0.7  # narrower vectors issue on more ports
+    image = prod(problem.image_extents.values())
+    output = prod(problem.output_extents.values())
+    weights = problem.weight_bytes // element // problem.taps * plan.nest.products
+    copied = image * plan.packs_image + output * plan.packs_output
+    copied += weights * (plan.packs_weights and not problem.constant_weights)
+    copy_cost = TRANSPOSE_COST * slot / lanes + element * _L3 * (copied * element > target.l2)
+    transforms = copied * copy_cost / plan.workers + _FORK * (plan.workers > 1)
+
+    if plan.nest.is_winograd:
+        transforms += _transform_slots(plan) * slot * share
+        near, far, streamed = _winograd_traffic(plan)
+    else:
+        products *= prod(_live_share(plan, axis) for axis in SPATIAL_AXES)
+        near = sum(traffic(plan, target.l1).values())
+        *activations, streamed = traffic(plan, target.l2).values()
+        far = sum(activations)
+    resident = (image + output + weights) * element / plan.workers < 0.75 * target.l2
+    source = _MEMORY if (image + output) * element > target.l3 / 2 else _L3
+    is_cold = task.cold or weights * element > target.l3 / 2
+    own_weights = weights * element / plan.shares.get("k", 1) / plan.shares.get("g", 1)
+    # Weights that L3 cannot hold come from memory on every pass, the others only on the first.
+    from_memory = streamed if weights * element > target.l3 else own_weights * is_cold
+    return Cost(
+        products,
+        transforms,
+        near * _L2,
+        0 if resident else far * source,
+        (0 if resident else streamed * _L3) + from_memory * (_MEMORY - _L3),
+        "weights" in plan.prefetches,
+    )
+
+
+def traffic(plan: Plan, capacity: int) -> dict[str, float]:
+    """Bytes of each operand that one share moves into a fully associative cache of this size.
+
+    Loops are taken from the inside out while their data fits. Consecutive trips of the first loop
+    that overflows still reuse all that they have in common; the loops outside it reuse nothing.
+    """
+    sizes = {axis: cover.size for axis, cover in plan.covers.items()} | {"c": plan.channel_block}
+    footprint, repeats = _footprints(plan, sizes), 1.0
+    for axis, size in _loops_outwards(plan):
+        if sum(footprint.values()) <= 0.75 * capacity:
+            footprint = _footprints(plan, sizes | {axis: size})
+        else:
+            repeats *= size / sizes[axis]
+        sizes[axis] = size
+    return {operand: size * repeats for operand, size in footprint.items()}
+
+
+def _loops_outwards(plan: Plan) -> list[tuple[str, int]]:
+    """Each loop's axis, and the extent that all its trips cover."""
+    extents = {a: ceil_div(n, plan.shares.get(a, 1)) for a, n in plan.nest.extents.items()}
+    extents["c"] = plan.problem.channels
+    loops = []
+    for tile in plan.tiles:
+        loops.append((tile.axis, extents[tile.axis]))
+        extents[tile.axis] = min(tile.size, extents[tile.axis])
+    loops += [(axis, extents[axis]) for axis in plan.order if plan.covers[axis].count > 1]
+    return loops[::-1]
+
+
+def _footprints(plan: Plan, sizes: dict[str, int]) -> dict[str, float]:
+    problem, element = plan.problem, size_of(plan.problem.compute)
+    pixels = prod(
+        min(w.size, (sizes[axis] - 1) * min(w.stride, w.kernel) + w.kernel)
+        for axis, w in zip(SPATIAL_AXES, plan.windows, strict=True)
+    )
+    return {
+        "image": element * sizes["n"] * sizes["g"] * sizes["c"] * pixels,
+        "output": element * prod(sizes[axis] for axis in "ngkdhw"),
+        "weights": element * sizes["g"] * sizes["k"] * sizes["c"] * problem.taps,
+    }
+
+
+def _live_share(plan: Plan, axis: str) -> float:
+    """Of all taps, those that are not skipped as padding or as inserted zeros."""
+    window = plan.windows[SPATIAL_AXES.index(axis)]
+    skipped = window.pad * (window.pad + 1) / window.stride / window.dilation
+    return max(0.5, 1 - skipped / (window.out * window.kernel)) / window.spread
+
+
+def _transform_slots(plan: Plan) -> float:
+    rows, columns = plan.nest.filterings
+    problem, lanes = plan.problem, plan.nest.task.target.lanes(plan.problem.compute)
+    points = rows.points * columns.points
+    per_point = 2.5 + 0.2 * (rows.points + columns.points)
+    inputs = rows.phases * columns.phases * ceil_div(problem.channels, lanes)
+    inputs *= plan.shares.get("k", 1)
+    outputs = ceil_div(problem.filters, plan.lanes)
+    return plan.nest.extents["t"] * (points * per_point * (inputs + 0.8 * outputs) + 100)
+
+
+def _winograd_traffic(plan: Plan) -> tuple[float, float, float]:
+    """Bytes from L2, activations from further away, and weights from further away."""
+    problem, nest, element = plan.problem, plan.nest, size_of(plan.problem.compute)
+    cover, target = plan.covers["t"], nest.task.target
+    tiles, filters = (nest.extents[axis] / plan.shares.get(axis, 1) for axis in "tk")
+    block = plan.inner_trips("t") * cover.size
+    blocks = ceil_div(ceil_div(cover.count, plan.shares.get("t", 1)), plan.inner_trips("t"))
+    width = next((tile.size for tile in plan.tiles if tile.axis == "k"), plan.covers["k"].size)
+    points = prod(f.points for f in nest.filterings)
+    weights = nest.products * problem.channels * filters * element
+    inputs, sums = nest.products * problem.channels * element, points * element
+    between = block * (inputs + sums * width)
+    panel = problem.channels * plan.covers["k"].size * element
+    near = weights * (blocks if panel < target.l1 / 2 else tiles / cover.size)
+    near += tiles * (inputs * (1 + filters / width) + 2 * sums * filters)
+    spilled = min(1.0, max(0.0, between / target.l2 - 0.5))
+    far = spilled * tiles * (inputs * (1 + filters / width) + sums * filters)
+    activations = prod(problem.image_extents.values()) + prod(problem.output_extents.values())
+    far += activations * element / plan.workers
+    return near, far, weights * (1 if weights + between < 0.8 * target.l2 else blocks)

@@ -1,0 +1,99 @@
+"""Elementwise arithmetic as plain data: the epilogue of a convolution, or a widening cast."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tilestep.schedules.elements import is_float, size_of
+
+
+@dataclass(frozen=True)
+class Step:
+    """An MLIR scalar op on earlier steps, or one of the leaves `input` and `const`.
+
+    `literal` holds an input's position, a constant's value or a comparison's predicate.
+    """
+
+    op: str
+    type: str
+    args: tuple[int, ...] = ()
+    literal: str = ""
+
+    @property
+    def number(self) -> float | int:
+        return float(self.literal) if is_float(self.type) else int(self.literal)
+
+
+# The last step is the result.
+Formula = tuple[Step, ...]
+
+
+def identity(element: str) -> Formula:
+    return (Step("input", element, literal="0"),)
+
+
+def constant(element: str, value: float | int | str) -> Formula:
+    return (Step("const", element, literal=str(value)),)
+
+
+def inputs_of(formula: Formula) -> list[int]:
+    return [int(step.literal) for step in formula if step.op == "input"]
+
+
+class FormulaBuilder:
+    """Collects steps, each distinct one once, and refers to them by position."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._positions: dict[Step, int] = {}
+
+    def add(self, op: str, element: str, *args: int, literal: object = "") -> int:
+        step = Step(op, element, args, str(literal))
+        if step not in self._positions:
+            self._positions[step] = len(self.steps)
+            self.steps.append(step)
+        return self._positions[step]
+
+    def input(self, element: str, position: int) -> int:
+        return self.add("input", element, literal=position)
+
+    def cast(self, value: int, element: str) -> int:
+        """Convert between two float types or two signed integer types."""
+        source = self.steps[value].type
+        if source == element:
+            return value
+        direction = "ext" if size_of(element) > size_of(source) else "trunc"
+        suffix = "f" if is_float(element) else "si" if direction == "ext" else "i"
+        return self.add(f"arith.{direction}{suffix}", element, value)
+
+    def inline(self, formula: Formula, inputs: Sequence[int]) -> int:
+        """Append `formula` with its inputs bound to the given steps."""
+        placed: list[int] = []
+        for step in formula:
+            if step.op == "input":
+                placed.append(inputs[int(step.literal)])
+            else:
+                args = (placed[arg] for arg in step.args)
+                placed.append(self.add(step.op, step.type, *args, literal=step.literal))
+        return placed[-1]
+
+    def finish(self, result: int) -> Formula:
+        """The steps that `result` needs, and no others."""
+        needed = {result}
+        for position in range(result, -1, -1):
+            if position in needed:
+                needed.update(self.steps[position].args)
+        order = {old: new for new, old in enumerate(sorted(needed))}
+        return tuple(
+            replace(self.steps[old], args=tuple(order[arg] for arg in self.steps[old].args))
+            for old in order
+        )
+
+
+def bind_first_input(formula: Formula, value: str) -> Formula:
+    """`formula` with input 0 fixed to a constant."""
+    return tuple(
+        Step("const", step.type, literal=value)
+        if step.op == "input" and step.literal == "0"
+        else step
+        for step in formula
+    )

@@ -1,0 +1,36 @@
+"""What running a candidate can come to."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FailureKind = Literal["compile", "crash", "hang", "wrong"]
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    # Against the f64 reference, as a share of the largest output. None if it was not checked,
+    # as for a probe or a candidate too slow to win.
+    error: float | None = None
+
+    @property
+    def verified(self) -> bool:
+        return self.error is not None
+
+
+@dataclass(frozen=True)
+class Failed:
+    kind: FailureKind
+    detail: str
+
+    @property
+    def seconds(self) -> float:
+        """Infinite, so that a failure loses any comparison."""
+        return float("inf")
+
+    @property
+    def verified(self) -> bool:
+        return False
+
+
+Measurement = Timed | Failed

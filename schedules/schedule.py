@@ -1,0 +1,87 @@
+"""A sequence of decisions, and its one-line text form."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tilestep.schedules import decisions as d
+from tilestep.schedules.decisions import Decision
+from tilestep.schedules.errors import InputError
+
+_Kind = TypeVar("_Kind")
+
+_NAME, _NUMBER = "[a-z]+", "[0-9]{1,9}"
+_SIZES = f"{_NAME}={_NUMBER}(,{_NAME}={_NUMBER})*"
+# For each word: its decision, the arguments that it takes, and an example.
+_SYNTAX: dict[str, tuple[Any, str, str]] = {
+    "direct": (d.Direct, "", "direct"),
+    "matmul": (d.Matmul, "", "matmul"),
+    "winograd": (d.Winograd, f"{_NUMBER},{_NUMBER}", "winograd(4,4)"),
+    "vectorize": (d.Vectorize, f"{_NAME}(,{_NUMBER})?", "vectorize(k,8)"),
+    "registers": (d.RegisterTile, f"({_SIZES})?", "registers(k=16,w=6)"),
+    "parallel": (d.Parallel, f"({_SIZES})?", "parallel(h=2)"),
+    "unroll": (d.Unroll, f"{_NAME},{_NUMBER}", "unroll(c,4)"),
+    "tile": (d.Tile, f"{_NAME},{_NUMBER}", "tile(k,32)"),
+    "reorder": (d.Reorder, f"({_NAME}(,{_NAME})*)?", "reorder(k,h,w)"),
+    "pack": (d.Pack, _NAME, "pack(image)"),
+    "prefetch": (d.Prefetch, f"({_NAME})?", "prefetch(weights)"),
+}
+_TOKEN = re.compile(r"(\w+)(?:\s*\(([^()]*)\))?|[^\s;,]")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    decisions: tuple[Decision, ...] = ()
+
+    @staticmethod
+    def parse(text: str) -> "Schedule":
+        """Read what `str(schedule)` writes. Letter case and spacing are free."""
+        return Schedule(tuple(map(_parse_decision, _TOKEN.finditer(text.lower()))))
+
+    def then(self, *decisions: Decision) -> "Schedule":
+        return Schedule((*self.decisions, *decisions))
+
+    def all(self, kind: type[_Kind]) -> list[_Kind]:
+        return [decision for decision in self.decisions if isinstance(decision, kind)]
+
+    def first(self, kind: type[_Kind]) -> _Kind | None:
+        return next(iter(self.all(kind)), None)
+
+    @property
+    def algorithm(self) -> d.Algorithm | None:
+        return next((x for x in self.decisions if isinstance(x, d.Algorithm)), None)
+
+    @property
+    def family(self) -> str:
+        """The name of the algorithm, as `--algorithms` spells it."""
+        return "winograd" if self.first(d.Winograd) else "direct"
+
+    def __iter__(self) -> Iterator[Decision]:
+        return iter(self.decisions)
+
+    def __len__(self) -> int:
+        return len(self.decisions)
+
+    def __str__(self) -> str:
+        return " ".join(map(str, self.decisions))
+
+
+def _parse_decision(token: re.Match[str]) -> Decision:
+    where = f"schedule, column {token.start() + 1}"
+    if token[1] not in _SYNTAX:
+        raise InputError(f"{where}: {token[0]!r} is no decision; use {', '.join(_SYNTAX)}")
+    kind, pattern, example = _SYNTAX[token[1]]
+    arguments = "".join((token[2] or "").split())
+    if not re.fullmatch(pattern, arguments):
+        raise InputError(f"{where}: cannot read {token[0]!r}; write it like {example}")
+    words = arguments.split(",") if arguments else []
+    decision: Decision
+    if "=" in arguments:
+        sizes = {axis: int(size) for axis, size in (word.split("=") for word in words)}
+        if len(sizes) < len(words) or "self" in sizes:
+            raise InputError(f"{where}: {token[0]!r} must name each of its axes once")
+        decision = kind(**sizes)
+    else:
+        decision = kind(*(int(word) if word.isdigit() else word for word in words))
+    return decision

@@ -1,0 +1,1 @@
+"""Models that predict the time of a schedule."""

@@ -1,0 +1,68 @@
+"""A random forest that learns how far measurements lie from the one-shot model."""
+
+from collections.abc import Sequence
+from math import log
+from typing import Any
+
+import numpy as np
+
+from tilestep.schedules.elements import Array
+from tilestep.schedules.space import Candidate
+from tilestep.search.models.features import features
+
+_TREES = 16
+_LEAST_SAMPLES = 4
+_OWN_SAMPLES, _OTHER_SAMPLES = 250, 150
+_OWN_WEIGHT = 5.0
+
+Sample = tuple[list[float], float]
+
+
+class Forest:
+    """One task's model. `shared` holds the samples of all tasks of the run, which it learns too."""
+
+    def __init__(self, seed: int, shared: list[tuple["Forest", Sample]]) -> None:
+        self._seed, self._shared = seed, shared
+        self._own: dict[Candidate, Sample] = {}
+        self._features: dict[Candidate, list[float]] = {}
+        self._trees: list[Any] = []
+        self._fitted_on = 0
+
+    def learn(self, candidate: Candidate, seconds: float) -> None:
+        sample = (self._features_of(candidate), log(seconds / candidate.prior))
+        self._own[candidate] = sample
+        self._shared.append((self, sample))
+        del self._shared[: -4 * _OTHER_SAMPLES]
+
+    def predict(self, candidates: Sequence[Candidate]) -> tuple[Array, Array]:
+        """The logarithm of each one's seconds, and the trees' disagreement about it."""
+        self._refit()
+        priors = np.log([candidate.prior for candidate in candidates])
+        if not self._trees:
+            residuals = [residual for _, residual in self._own.values()]
+            return priors + (np.mean(residuals) if residuals else 0), np.zeros(len(priors))
+        rows = np.array([self._features_of(candidate) for candidate in candidates], np.float32)
+        votes = np.array([tree.predict(rows, check_input=False) for tree in self._trees])
+        return priors + votes.mean(0), votes.std(0)
+
+    def _features_of(self, candidate: Candidate) -> list[float]:
+        if candidate not in self._features:
+            if len(self._features) > 20_000:
+                self._features.clear()
+            self._features[candidate] = features(candidate)
+        return self._features[candidate]
+
+    def _refit(self) -> None:
+        """Less often as samples grow, so that the model's share of the time stays small."""
+        if len(self._own) <= self._fitted_on * 1.08:
+            return
+        others = [sample for owner, sample in self._shared if owner is not self][-_OTHER_SAMPLES:]
+        own = list(self._own.values())[-_OWN_SAMPLES:]
+        if len(own) + len(others) < _LEAST_SAMPLES:
+            return
+        from sklearn.ensemble import RandomForestRegressor  # a second's import, so not up front
+
+        rows, residuals = zip(*own, *others, strict=True)
+        forest = RandomForestRegressor(_TREES, max_features=0.5, random_state=self._seed)
+        forest.fit(rows, residuals, [_OWN_WEIGHT] * len(own) + [1.0] * len(others))
+        self._trees, self._fitted_on = forest.estimators_, len(self._own)

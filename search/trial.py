@@ -1,0 +1,89 @@
+"""Trials, and what one task's trials add up to."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tilestep.schedules.defaults import resolve
+from tilestep.schedules.errors import IllegalDecision
+from tilestep.schedules.measurement import Failed, Measurement, Timed
+from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import REGISTER_STAGE, Candidate, Space
+
+# A register tile below this share of the peak, or of the best tile if none gets there, is dropped.
+_WORTHY = 0.85
+
+TrialKind = Literal["probe", "measure", "race"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A `race` entry is a finalist's second timing. It does not count as a trial."""
+
+    kind: TrialKind
+    schedule: Schedule
+    outcome: Measurement
+    cost: float = 0.0  # wall seconds
+
+
+class History:
+    def __init__(self, space: Space, peak: float = 0.0) -> None:
+        self.space = space
+        self.peak = peak  # operations a second of all threads
+        self.trials: list[Trial] = []
+        self.count = 0
+        self.measured: dict[Candidate, Measurement] = {}
+        self.best: tuple[Candidate, Timed] | None = None
+        self.since_gain = 0  # whole measurements since the best improved by 1%
+        self._rates: dict[Schedule, float] = {}
+
+    def add(self, trial: Trial) -> None:
+        try:
+            candidate = self.space.complete(trial.schedule)
+        except IllegalDecision:
+            return  # a record that was imported, or made for another instruction set
+        if not self.space.allows(trial.schedule):
+            return
+        starts_race = trial.kind == "race" and not (self.trials and self.trials[-1].kind == "race")
+        self.trials.append(trial)
+        self.count += trial.kind != "race"
+        if trial.kind == "probe":
+            plan = resolve(self.space.task, trial.schedule)
+            self._rates[trial.schedule] = plan.nest.flops / trial.outcome.seconds
+            return
+        self.measured[candidate] = outcome = trial.outcome
+        before = self.best[1].seconds if self.best else float("inf")
+        if trial.kind == "measure":
+            self.since_gain = 0 if outcome.seconds < 0.99 * before else self.since_gain + 1
+        # A race is the better evidence: its times replace those from before it.
+        if isinstance(outcome, Timed) and outcome.verified:
+            if starts_race or outcome.seconds < before:
+                self.best = candidate, outcome
+        elif isinstance(outcome, Failed) and self.best and self.best[0] == candidate:
+            timed = ((c, m) for c, m in self.ranked() if m.verified)
+            self.best = next(timed, None)
+
+    def ranked(self) -> list[tuple[Candidate, Timed]]:
+        """The whole measurements that did not fail: the best, then the others by time."""
+        timed = [(c, m) for c, m in self.measured.items() if isinstance(m, Timed)]
+        return sorted(timed, key=lambda pair: (pair != self.best, pair[1].seconds))
+
+    @property
+    def needs_race(self) -> bool:
+        return self.best is not None and self.trials[-1].kind != "race"
+
+    def tile_rate(self, candidate: Candidate) -> float | None:
+        """Operations a second of its register tile, if that was probed."""
+        return self._rates.get(candidate.prefix(REGISTER_STAGE + 1))
+
+    def is_pruned(self, candidate: Candidate) -> bool:
+        rate = self.tile_rate(candidate)
+        if rate is None:
+            return False
+        # Tiles of another algorithm do other work, so they set no standard for this one.
+        family = candidate.parts[0]
+        best = max(r for prefix, r in self._rates.items() if prefix.decisions[:1] == family)
+        bar = self.peak if best >= _WORTHY * self.peak > 0 else best
+        return rate == 0 or rate < _WORTHY * bar
+
+    def is_open(self, candidate: Candidate) -> bool:
+        return candidate not in self.measured and not self.is_pruned(candidate)

@@ -1,0 +1,114 @@
+"""Tunes one task: walks each candidate through nested transactions, and races the finalists."""
+
+import time
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any
+
+from tilestep.schedules.backend import Backend, Rival
+from tilestep.schedules.measurement import Measurement
+from tilestep.schedules.problem import Task
+from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import REGISTER_STAGE, Candidate, Space
+from tilestep.schedules.transaction import Savepoint, Transaction
+from tilestep.search.store import Store
+from tilestep.search.strategies import Context, Strategy
+from tilestep.search.trial import History, Trial, TrialKind
+
+_FINALISTS = 5
+_WITHIN_REACH = 1.08
+
+
+def recorded_history(task: Task, families: Sequence[str], backend: Backend, store: Store) -> History:
+    history = History(Space(task, families))
+    for trial in store.trials(task, backend.name, backend.version):
+        history.add(trial)
+    return history
+
+
+class Tuner:
+    def __init__(
+        self,
+        history: History,
+        backend: Backend,
+        store: Store,
+        make_strategy: Callable[[Context], Strategy],
+        seed: int,
+        shared: dict[str, Any],
+    ) -> None:
+        self.history, self.task = history, history.space.task
+        self._backend, self._store = backend, store
+        # Resuming with the same seed must not draw the recorded candidates again.
+        random = Random(f"{seed} {history.count}")
+        self.strategy = make_strategy(Context(history, random, shared))
+        for candidate, outcome in history.measured.items():
+            self.strategy.tell(candidate, outcome)
+        self.is_exhausted = False
+        self._root = Savepoint(self.task, backend, str)
+        self._open: list[tuple[Transaction, object]] = []  # one for each stage decided
+
+    def step(self, budget_left: float, trials_left: float) -> None:
+        """Try one candidate: one whole measurement, or a probe that may spare it."""
+        history, started = self.history, time.perf_counter()
+        history.space.forget()
+        candidate = self.strategy.ask(budget_left)
+        if candidate is None:
+            self.is_exhausted = True
+            return
+        # Until there is a kernel to show, and on the last trial, a probe would be wasted.
+        if self.strategy.probes and history.best and trials_left > 1 and history.tile_rate(candidate) is None:
+            history.peak = self._backend.peak(self.task) * self.task.threads
+            step = self._descend(candidate, REGISTER_STAGE + 1)
+            self._record("probe", step.schedule, step.probe(), started)
+            if history.is_pruned(candidate):
+                return
+            started = time.perf_counter()
+        step = self._descend(candidate, len(candidate.parts))
+        rival = Rival(history.best[0].schedule, history.best[1].seconds) if history.best else None
+        outcome = step.measure(rival)
+        self._record("measure", step.schedule, outcome, started)
+        self.strategy.tell(candidate, outcome)
+
+    def finalists(self) -> list[Candidate]:
+        ranked = self.history.ranked()[:_FINALISTS]
+        return [c for c, timed in ranked if timed.seconds <= _WITHIN_REACH * ranked[0][1].seconds]
+
+    def race(self, seconds: float) -> None:
+        """One lucky timing must not pick the winner."""
+        finalists = [candidate.schedule for candidate in self.finalists()]
+        outcomes = self._backend.race(self.task, finalists, seconds)
+        self.record_race(list(zip(finalists, outcomes, strict=True)))
+
+    def record_race(self, results: list[tuple[Schedule, Measurement]]) -> None:
+        results = sorted(results, key=lambda result: result[1].seconds)
+        self._keep([Trial("race", schedule, outcome) for schedule, outcome in results])
+
+    def commit(self) -> Schedule:
+        """Go back down to the winner, and commit its decisions."""
+        if self.history.best:
+            self._descend(self.history.best[0], len(self.history.best[0].parts))
+            while self._open:
+                self._open.pop()[0].commit()
+        return self._root.schedule
+
+    def _descend(self, candidate: Candidate, stages: int) -> Transaction:
+        """Roll back to the last savepoint that the candidate shares, and decide on from there."""
+        parts = candidate.parts[:stages]
+        shared = 0
+        while shared < min(len(self._open), stages) and self._open[shared][1] == parts[shared]:
+            shared += 1
+        while len(self._open) > shared:
+            self._open.pop()[0].rollback()
+        for part in parts[shared:]:
+            step = self._root.transaction()
+            step.apply(*part)
+            self._open.append((step, part))
+        return self._open[-1][0]
+
+    def _record(self, kind: TrialKind, schedule: Schedule, outcome: Measurement, since: float) -> None:
+        self._keep([Trial(kind, schedule, outcome, time.perf_counter() - since)])
+
+    def _keep(self, trials: list[Trial]) -> None:
+        self._store.add(self.task, self._backend.name, self._backend.version, trials)
+        for trial in trials:
+            self.history.add(trial)
