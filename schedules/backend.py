@@ -1,10 +1,10 @@
 """What the tuner needs from a compiler."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilestep.schedules.measurement import Measurement
+from tilestep.schedules.measurement import Failed, Measurement
 from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
 
@@ -34,8 +34,13 @@ class Backend(Protocol):
     def measure(self, task: Task, schedule: Schedule, rival: Rival | None = None) -> Measurement:
         """Finish by the default rules, time the whole op, and verify it if it may win."""
 
-    def race(self, task: Task, schedules: Sequence[Schedule], seconds: float) -> list[Measurement]:
-        """Time verified schedules in alternating rounds."""
+    def verify(self, task: Task, schedule: Schedule) -> float | Failed:
+        """The error against an independent reference, as a share of the largest output."""
+
+    def race(
+        self, network: Sequence[Task], finalists: Mapping[Task, Sequence[Schedule]], seconds: float
+    ) -> dict[Task, list[float]] | Failed:
+        """Time each task's finalists in alternating rounds, each round a pass over `network`."""
 
     def is_vectorised(self, task: Task, schedule: Schedule) -> bool:
         """Whether the machine code computes in vector instructions."""

@@ -30,7 +30,9 @@ def algorithm_objection(problem: Problem, algorithm: d.Algorithm) -> str | None:
     for window, outputs in zip(windows, (algorithm.height, algorithm.width), strict=True):
         if outputs < 1 or Filtering(window, outputs).points > MAX_POINTS:
             most = MAX_POINTS + 1 - Filtering(window, 1).points
-            return f"with this filter a tile holds 1 to {most} outputs a side within the error bound"
+            return (
+                f"with this filter a tile holds 1 to {most} outputs a side within the error bound"
+            )
     return None
 
 

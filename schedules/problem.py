@@ -21,6 +21,11 @@ WEIGHT_AXES = "gkcqrs"
 OUTPUT_AXES = "ngkdhw"
 SPATIAL_AXES = "dhw"
 TAP_OF = {"d": "q", "h": "r", "w": "s"}
+# The value that leaves each kind of reduction as it is.
+NEUTRAL = {"sum": "0", "max": "-inf", "min": "inf"}
+
+# Of one operand. The reference holds a few copies of it in f64.
+MOST_ELEMENTS = 1 << 29
 
 Extents = Mapping[str, int]
 
@@ -162,15 +167,16 @@ class Problem:
     @cached_property
     def may_skip_padding(self) -> bool:
         """Whether leaving out the padded taps changes nothing. It would for `0 × inf`."""
-        neutral = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}[self.combine]
-        if len(self.widen_image) > 1 or float(self.pad_value) != neutral:
+        if len(self.widen_image) > 1 or float(self.pad_value) != float(NEUTRAL[self.combine]):
             return False
         return self.weights is None or self.constant_weights
 
     @cached_property
     def as_matmul(self) -> "Problem | None":
         """The same 1×1 convolution with its pixels in one row, if the layouts allow that."""
-        if any(w.kernel > 1 or w.stride > 1 or w.size != w.out or w.is_padded for w in self.windows):
+        if any(
+            w.kernel > 1 or w.stride > 1 or w.size != w.out or w.is_padded for w in self.windows
+        ):
             return None
         if any(w.spread > 1 for w in self.windows):
             return None
@@ -202,6 +208,13 @@ class Problem:
     def key(self) -> str:
         """Canonical JSON: equal problems, and only they, have equal keys."""
         return msgspec.json.encode(self).decode()
+
+    @property
+    def sizes_key(self) -> str:
+        """Equal for problems that differ only in layouts, init and epilogue."""
+        sizes = (self.batch, self.groups, self.channels, self.filters, self.windows)
+        kind = (self.compute, self.combine, self.weights is None, self.constant_weights)
+        return msgspec.json.encode((sizes, kind)).decode()
 
     def __hash__(self) -> int:
         return hash(self.key)

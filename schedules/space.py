@@ -84,7 +84,10 @@ class Space:
     def alternatives(self, candidate: Candidate, stage: int) -> list[Candidate]:
         """Each option at one stage, with the earlier decisions kept and the later ones adapted."""
         if (candidate, stage) not in self._alternatives:
-            found = (self.substitute(candidate, stage, o) for o in STAGES[stage].options(self, candidate.plan))
+            found = (
+                self.substitute(candidate, stage, o)
+                for o in STAGES[stage].options(self, candidate.plan)
+            )
             self._alternatives[candidate, stage] = list(dict.fromkeys(filter(None, found)))
         return self._alternatives[candidate, stage]
 
@@ -102,6 +105,17 @@ class Space:
         starts = self.alternatives(self.complete(Schedule((self.algorithms[0],))), 0)
         return min(map(refine, sorted(starts, key=lambda c: c.prior)[:2]), key=lambda c: c.prior)
 
+    def adopt(self, schedule: Schedule) -> Candidate | None:
+        """A schedule that was made for other layouts, if its vectors suit these too."""
+        try:
+            candidate = self.complete(
+                Schedule(tuple(x for x in schedule if not isinstance(x, d.Pack)))
+            )
+        except IllegalDecision:
+            return None
+        is_suited = candidate.plan.vector == registers.vector_options(candidate.plan.nest)[0].axis
+        return candidate if is_suited and candidate.plan.nest.algorithm in self.algorithms else None
+
     def forget(self) -> None:
         """Bound the memory of a long search. Candidates already handed out stay usable."""
         if len(self._candidates) > 20_000:
@@ -116,7 +130,9 @@ class Space:
         later = [decision for part in candidate.parts[stage + 1 :] for decision in part]
         if stage < REGISTER_STAGE:
             # Sizes chosen for other axes mean nothing here.
-            is_streamed = self.task.cold or self.task.problem.weight_bytes > self.task.target.l2 // 8
+            is_streamed = (
+                self.task.cold or self.task.problem.weight_bytes > self.task.target.l2 // 8
+            )
             later = [d.Prefetch()] if is_streamed and self.task.problem.constant_weights else []
         elif stage == REGISTER_STAGE:
             later = [x for x in later if not isinstance(x, d.Unroll)]
@@ -167,7 +183,10 @@ def _unrolls(space: Space, plan: Plan) -> Iterator[Option]:
         options += [{"c": factor} for factor in (2, 4) if extents["c"] % factor == 0]
     elif not plan.nest.is_winograd and extents["s"] <= 7:
         row = {"c": extents["c"], "s": extents["s"]}
-        options += [row, *([row | {"r": extents["r"]}] if prod(row.values()) * extents["r"] <= 49 else [])]
+        options += [
+            row,
+            *([row | {"r": extents["r"]}] if prod(row.values()) * extents["r"] <= 49 else []),
+        ]
     for option in options:
         yield tuple(d.Unroll(axis, factor) for axis, factor in option.items())
 

@@ -1,10 +1,13 @@
 """Spends one budget across many tasks, where the expected gain in total time is largest."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from tilestep.schedules.backend import Backend
+from tilestep.schedules.measurement import Failed
+from tilestep.schedules.problem import Task
 from tilestep.search.tuner import Tuner
 
 SECONDS_A_TASK = 10.0
@@ -24,12 +27,20 @@ class Budget:
 Observer = Callable[[Tuner, float], None]
 
 
-def spend(budget: Budget, counts: Mapping[Tuner, float], observe: Observer) -> None:
-    """`counts` says how often each task runs in one pass over the models."""
+def spend(
+    budget: Budget,
+    counts: Mapping[Tuner, float],
+    networks: Sequence[Sequence[Task]],
+    backend: Backend,
+    observe: Observer,
+) -> None:
+    """`counts` says how often each task runs. Each network lists tasks that run one after another."""
     started = time.perf_counter()
     is_open_ended = budget == Budget()
     seconds = SECONDS_A_TASK * len(counts) if is_open_ended else budget.seconds
-    race_seconds = min(_LONGEST_RACE * len(counts), _RACE_SHARE * (seconds or 3.0 * len(counts)))
+    race_seconds = min(
+        _LONGEST_RACE * len(counts) ** 0.5, _RACE_SHARE * (seconds or 3.0 * len(counts))
+    )
     trials = float("inf") if budget.trials is None else budget.trials
 
     def spent() -> float:
@@ -37,7 +48,7 @@ def spend(budget: Budget, counts: Mapping[Tuner, float], observe: Observer) -> N
         if seconds is None:
             return by_trials
         # A race takes longer than it times: its finalists must be verified first.
-        search_seconds = seconds - 1.5 * race_seconds
+        search_seconds = max(seconds / 2, seconds - 1.2 * race_seconds - 0.1 * len(counts))
         return max(by_trials, (time.perf_counter() - started) / search_seconds)
 
     def is_active(tuner: Tuner) -> bool:
@@ -50,7 +61,9 @@ def spend(budget: Budget, counts: Mapping[Tuner, float], observe: Observer) -> N
         if history.best is None:
             return history.count < 8, counts[tuner] * tuner.task.problem.flops * (history.count < 8)
         cost = 0.05 + min(0.5, fmean(trial.cost for trial in history.trials[-8:]))
-        return False, counts[tuner] * history.best[1].seconds * tuner.strategy.expected_gain() / cost
+        return False, counts[tuner] * history.best[
+            1
+        ].seconds * tuner.strategy.expected_gain() / cost
 
     is_first = True
     while (active := list(filter(is_active, counts))) and (is_first or spent() < 1):
@@ -61,8 +74,14 @@ def spend(budget: Budget, counts: Mapping[Tuner, float], observe: Observer) -> N
                 tuner.step(max(0, 1 - spent()), trials - tuner.history.count)
                 observe(tuner, min(1, spent()))
 
-    racing = {t: t.history.best[1].seconds * counts[t] for t in counts if t.history.best}
-    for tuner, weight in racing.items():
-        if tuner.history.needs_race:
-            tuner.race(min(_LONGEST_RACE, race_seconds * weight / sum(racing.values())))
-            observe(tuner, 1)
+    # One lucky timing must not pick the winner, so the finalists are timed again.
+    tuners = {tuner.task: tuner for tuner in counts if tuner.history.best}
+    for network in networks:
+        ready = [task for task in network if task in tuners]
+        if any(tuners[task].history.needs_race for task in ready):
+            finalists = {task: tuners[task].finalists() for task in ready}
+            schedules = {task: [c.schedule for c in each] for task, each in finalists.items()}
+            times = backend.race(ready, schedules, race_seconds * len(finalists) / len(counts))
+            for task, candidates in finalists.items():
+                tuners[task].settle(candidates, times if isinstance(times, Failed) else times[task])
+                observe(tuners[task], 1)

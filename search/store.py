@@ -4,6 +4,7 @@ import sqlite3
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -21,8 +22,9 @@ _SCHEMA = (
     """CREATE TABLE tasks (
         id INTEGER PRIMARY KEY,
         problem TEXT NOT NULL, cpu TEXT NOT NULL, threads INTEGER NOT NULL, cold INTEGER NOT NULL,
-        backend TEXT NOT NULL, generator INTEGER NOT NULL,
+        backend TEXT NOT NULL, generator INTEGER NOT NULL, sizes TEXT NOT NULL,
         UNIQUE (problem, cpu, threads, cold, backend, generator))""",
+    "CREATE INDEX tasks_by_sizes ON tasks (sizes)",
     """CREATE TABLE trials (
         id INTEGER PRIMARY KEY,
         task INTEGER NOT NULL REFERENCES tasks,
@@ -94,11 +96,39 @@ class Store:
         key = task.problem.key, task.target.key, task.threads, task.cold, backend, generator
         return [record.trial for record in self._select(f"WHERE {_IS_TASK}", key)]
 
+    def siblings(self, task: Task, backend: str, generator: int) -> list[Task]:
+        """Recorded tasks of the same sizes, those of the same coldness first."""
+        with self._guarded():
+            rows = self._database.execute(
+                "SELECT problem, cold FROM tasks WHERE (sizes, cpu, threads, backend, generator) "
+                "= (?, ?, ?, ?, ?) ORDER BY cold != ?, problem",
+                (
+                    task.problem.sizes_key,
+                    task.target.key,
+                    task.threads,
+                    backend,
+                    generator,
+                    task.cold,
+                ),
+            )
+            return [
+                replace(task, problem=msgspec.json.decode(key, type=Problem), cold=bool(cold))
+                for key, cold in rows
+            ]
+
     def add(self, task: Task, backend: str, generator: int, trials: Iterable[Trial]) -> None:
         """All of them or none: a race is stored whole."""
         head = task.problem, task.target.key, task.threads, task.cold, backend, generator
         self.merge(
-            Record(FORMAT_VERSION, *head, t.kind, str(t.schedule), *_columns(t.outcome), t.cost, time.time())
+            Record(
+                FORMAT_VERSION,
+                *head,
+                t.kind,
+                str(t.schedule),
+                *_columns(t.outcome),
+                t.cost,
+                time.time(),
+            )
             for t in trials
         )
 
@@ -111,8 +141,8 @@ class Store:
         with self._guarded(), self._writing():
             for record in records:
                 self._database.execute(
-                    f"INSERT OR IGNORE INTO tasks ({_TASK_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)",
-                    record.task_key,
+                    f"INSERT OR IGNORE INTO tasks ({_TASK_COLUMNS}, sizes) VALUES (?, ?, ?, ?, ?, ?, ?)",
+                    (*record.task_key, record.problem.sizes_key),
                 )
                 added += self._database.execute(
                     f"INSERT OR IGNORE INTO trials (task, {_TRIAL_COLUMNS}) "
@@ -172,7 +202,9 @@ class Store:
             ) from None
 
 
-def _columns(outcome: Measurement) -> tuple[Literal["ok"] | FailureKind, float | None, float | None, str]:
+def _columns(
+    outcome: Measurement,
+) -> tuple[Literal["ok"] | FailureKind, float | None, float | None, str]:
     if isinstance(outcome, Failed):
         return outcome.kind, None, None, outcome.detail
     return "ok", outcome.seconds, outcome.error, ""

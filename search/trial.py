@@ -50,7 +50,13 @@ class History:
             plan = resolve(self.space.task, trial.schedule)
             self._rates[trial.schedule] = plan.nest.flops / trial.outcome.seconds
             return
-        self.measured[candidate] = outcome = trial.outcome
+        outcome, earlier = trial.outcome, self.measured.get(candidate)
+        if starts_race and isinstance(outcome, Timed) and isinstance(earlier, Timed):
+            # The race sets a new pace. Keep those that were not in it comparable.
+            for other, timed in self.ranked():
+                seconds = timed.seconds * outcome.seconds / earlier.seconds
+                self.measured[other] = Timed(max(seconds, outcome.seconds), timed.error)
+        self.measured[candidate] = outcome
         before = self.best[1].seconds if self.best else float("inf")
         if trial.kind == "measure":
             self.since_gain = 0 if outcome.seconds < 0.99 * before else self.since_gain + 1

@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from tilestep.schedules.backend import Backend, Rival
-from tilestep.schedules.measurement import Measurement
+from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import REGISTER_STAGE, Candidate, Space
@@ -16,14 +16,25 @@ from tilestep.search.strategies import Context, Strategy
 from tilestep.search.trial import History, Trial, TrialKind
 
 _FINALISTS = 5
-_WITHIN_REACH = 1.08
+_WITHIN_REACH = 1.12
 
 
-def recorded_history(task: Task, families: Sequence[str], backend: Backend, store: Store) -> History:
+def recorded_history(
+    task: Task, families: Sequence[str], backend: Backend, store: Store
+) -> History:
     history = History(Space(task, families))
     for trial in store.trials(task, backend.name, backend.version):
         history.add(trial)
     return history
+
+
+def borrow(space: Space, backend: Backend, store: Store) -> Candidate | None:
+    """The winner of a recorded problem of the same sizes, in another layout or epilogue."""
+    for sibling in store.siblings(space.task, backend.name, backend.version):
+        best = recorded_history(sibling, space.families, backend, store).best
+        if best is not None and (candidate := space.adopt(best[0].schedule)):
+            return candidate
+    return None
 
 
 class Tuner:
@@ -51,12 +62,18 @@ class Tuner:
         """Try one candidate: one whole measurement, or a probe that may spare it."""
         history, started = self.history, time.perf_counter()
         history.space.forget()
-        candidate = self.strategy.ask(budget_left)
+        borrowed = None if history.trials else borrow(history.space, self._backend, self._store)
+        candidate = borrowed or self.strategy.ask(budget_left)
         if candidate is None:
             self.is_exhausted = True
             return
         # Until there is a kernel to show, and on the last trial, a probe would be wasted.
-        if self.strategy.probes and history.best and trials_left > 1 and history.tile_rate(candidate) is None:
+        if (
+            self.strategy.probes
+            and history.best
+            and trials_left > 1
+            and history.tile_rate(candidate) is None
+        ):
             history.peak = self._backend.peak(self.task) * self.task.threads
             step = self._descend(candidate, REGISTER_STAGE + 1)
             self._record("probe", step.schedule, step.probe(), started)
@@ -70,18 +87,27 @@ class Tuner:
         self.strategy.tell(candidate, outcome)
 
     def finalists(self) -> list[Candidate]:
-        ranked = self.history.ranked()[:_FINALISTS]
-        return [c for c, timed in ranked if timed.seconds <= _WITHIN_REACH * ranked[0][1].seconds]
+        """The fastest few, and the fastest of other algorithms, which a colder cache may favour."""
+        ranked = self.history.ranked()
+        close = [c for c, timed in ranked if timed.seconds <= _WITHIN_REACH * ranked[0][1].seconds]
+        leaders = sorted({c.parts[0]: c for c in reversed(close)}.values(), key=close.index)
+        return list(dict.fromkeys([*close[:3], *leaders, *close]))[:_FINALISTS]
 
-    def race(self, seconds: float) -> None:
-        """One lucky timing must not pick the winner."""
-        finalists = [candidate.schedule for candidate in self.finalists()]
-        outcomes = self._backend.race(self.task, finalists, seconds)
-        self.record_race(list(zip(finalists, outcomes, strict=True)))
-
-    def record_race(self, results: list[tuple[Schedule, Measurement]]) -> None:
-        results = sorted(results, key=lambda result: result[1].seconds)
-        self._keep([Trial("race", schedule, outcome) for schedule, outcome in results])
+    def settle(self, finalists: Sequence[Candidate], times: Sequence[float] | Failed) -> None:
+        """Record a race. Its winner is the fastest finalist that proves right."""
+        if isinstance(times, Failed):
+            return  # the earlier measurements stand
+        entries: list[Trial] = []
+        for seconds, candidate in sorted(
+            zip(times, finalists, strict=True), key=lambda pair: pair[0]
+        ):
+            earlier = self.history.measured[candidate]
+            error: float | Failed | None = earlier.error if isinstance(earlier, Timed) else None
+            if error is None and not any(entry.outcome.verified for entry in entries):
+                error = self._backend.verify(self.task, candidate.schedule)
+            outcome = error if isinstance(error, Failed) else Timed(seconds, error)
+            entries.append(Trial("race", candidate.schedule, outcome))
+        self._keep(sorted(entries, key=lambda entry: entry.outcome.seconds))
 
     def commit(self) -> Schedule:
         """Go back down to the winner, and commit its decisions."""
@@ -105,7 +131,9 @@ class Tuner:
             self._open.append((step, part))
         return self._open[-1][0]
 
-    def _record(self, kind: TrialKind, schedule: Schedule, outcome: Measurement, since: float) -> None:
+    def _record(
+        self, kind: TrialKind, schedule: Schedule, outcome: Measurement, since: float
+    ) -> None:
         self._keep([Trial(kind, schedule, outcome, time.perf_counter() - since)])
 
     def _keep(self, trials: list[Trial]) -> None:

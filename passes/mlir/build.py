@@ -10,7 +10,12 @@ import numpy as np
 from tilestep.passes.mlir import objects
 from tilestep.passes.mlir.kernels import arithmetic, packing
 from tilestep.passes.mlir.kernels.builder import Index, Ix, constant, fold, loop
-from tilestep.passes.mlir.kernels.convolution import GENERATOR_VERSION, buffer_types, convolution, scratch_parts
+from tilestep.passes.mlir.kernels.convolution import (
+    GENERATOR_VERSION,
+    buffer_types,
+    convolution,
+    scratch_parts,
+)
 from tilestep.passes.mlir.kernels.routine import Routine, describe
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.runtime.backend import Compiler
@@ -43,7 +48,9 @@ def build_kernel(task: Task, schedule: Schedule) -> Kernel:
 
 def assembly(task: Task, schedule: Schedule) -> dict[str, str]:
     """The machine code of each routine, by name. The target need not be this machine."""
-    compiled = objects.compile_routines([_entry(resolve(task, schedule))], task.target, assembly=True)
+    compiled = objects.compile_routines(
+        [_entry(resolve(task, schedule))], task.target, assembly=True
+    )
     return {name: code.decode() for name, code in compiled.items()}
 
 

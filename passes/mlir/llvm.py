@@ -88,7 +88,9 @@ def compile_ir(text: str, target: Target, passes: str, *, assembly: bool = False
     module, message, output = _POINTER(), c_char_p(), _POINTER()
     layout = _call("CreateTargetDataLayout", machine)
     try:
-        if _call("ParseIRInContext", context, _buffer(text.encode()), byref(module), byref(message)):
+        if _call(
+            "ParseIRInContext", context, _buffer(text.encode()), byref(module), byref(message)
+        ):
             raise CompileError((message.value or b"").decode())
         _call("SetTarget", module, _triple(target))
         _call("SetModuleDataLayout", module, layout)

@@ -145,4 +145,6 @@ def _openmp() -> dict[str, int]:
         library = ctypes.CDLL(str(bundled[0]) if bundled else "libgomp.so.1")
     except OSError as error:
         raise TilestepError(f"threads need the GNU OpenMP runtime: {error}") from None
-    return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _OPENMP_SYMBOLS}
+    return {
+        name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _OPENMP_SYMBOLS
+    }

@@ -1,10 +1,10 @@
 """The Backend protocol on top of a worker, for any compiler that can build a kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tilestep.passes.runtime import trials
+from tilestep.passes.runtime import network_race, trials
 from tilestep.passes.runtime.kernel import Builder
 from tilestep.passes.runtime.worker import Worker
 from tilestep.schedules.backend import Rival
@@ -34,7 +34,7 @@ class Compiler:
 class LocalBackend:
     def __init__(self, compiler: Compiler, threads: int, patience: float = _PATIENCE) -> None:
         self.name, self.version = compiler.name, compiler.version
-        self.worker = Worker(threads)
+        self.worker = Worker(threads, compiler.build.__module__)
         self._compiler, self._patience = compiler, patience
         self._peaks: dict[str, float] = {}
         self._probes: dict[tuple[Task, Schedule], Measurement] = {}
@@ -59,15 +59,19 @@ class LocalBackend:
     def measure(self, task: Task, schedule: Schedule, rival: Rival | None = None) -> Measurement:
         return self._call(trials.measure, task, schedule, rival)
 
-    def race(self, task: Task, schedules: Sequence[Schedule], seconds: float) -> list[Measurement]:
-        errors = {schedule: self._call(trials.verify, task, schedule) for schedule in schedules}
-        outcomes: dict[Schedule, Measurement] = {}
-        right = {s: error for s, error in errors.items() if not isinstance(error, Failed)}
-        times = self._call(trials.race, task, list(right), seconds, extra=seconds) if right else []
-        for position, (schedule, error) in enumerate(right.items()):
-            outcomes[schedule] = times if isinstance(times, Failed) else Timed(times[position], error)
-        outcomes |= {s: error for s, error in errors.items() if isinstance(error, Failed)}
-        return [outcomes[schedule] for schedule in schedules]
+    def verify(self, task: Task, schedule: Schedule) -> float | Failed:
+        return self._call(trials.verify, task, schedule)
+
+    def race(
+        self, network: Sequence[Task], finalists: Mapping[Task, Sequence[Schedule]], seconds: float
+    ) -> dict[Task, list[float]] | Failed:
+        limit = (
+            self._patience * len(finalists)
+            + seconds
+            + sum(t.problem.flops for t in network) / _CRAWL
+        )
+        race = trials.race if len(network) == 1 else network_race.race
+        return self.worker.call(limit, race, self._compiler.build, network, finalists, seconds)
 
     def is_vectorised(self, task: Task, schedule: Schedule) -> bool:
         return self.worker.call(_PATIENCE, self._compiler.is_vectorised, task, schedule) is True
@@ -75,8 +79,6 @@ class LocalBackend:
     def close(self) -> None:
         self.worker.close()
 
-    def _call(
-        self, function: Callable[..., _Result], task: Task, *args: Any, extra: float = 0
-    ) -> _Result | Failed:
-        limit = self._patience + extra + task.problem.flops / _CRAWL
+    def _call(self, function: Callable[..., _Result], task: Task, *args: Any) -> _Result | Failed:
+        limit = self._patience + task.problem.flops / _CRAWL
         return self.worker.call(limit, function, self._compiler.build, task, *args)

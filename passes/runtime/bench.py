@@ -25,6 +25,10 @@ class _WeightPool:
         self._memory = Fenced(0, "f32")
         self._cursor = 0
 
+    @property
+    def address(self) -> int:
+        return self._memory.address
+
     def reserve(self, size: int) -> None:
         if self._memory.array.nbytes < size:
             self._memory = Fenced(0, "f32")  # frees the old pool first
@@ -39,7 +43,7 @@ class _WeightPool:
         return self._memory.address + start
 
 
-_pool = _WeightPool()
+weight_pool = _WeightPool()
 _MOST_COLD_BYTES = 256 << 20
 
 
@@ -63,13 +67,13 @@ class Bench:
         problem, task = self.task.problem, self.task
         size = kernel.packed_size * size_of(problem.compute)
         is_cold = task.cold and size > 0
-        _pool.reserve(max(size, min(3 * task.target.l3, _MOST_COLD_BYTES) * is_cold))
+        weight_pool.reserve(max(size, min(3 * task.target.l3, _MOST_COLD_BYTES) * is_cold))
         if self._scratch.array.size < kernel.scratch:
             self._scratch = Fenced(kernel.scratch, problem.compute)
 
         def seconds_a_call(calls: int) -> float:
             runs = [
-                self._addresses(_pool.take(size, is_cold) if size else None, self._scratch)
+                self._addresses(weight_pool.take(size, is_cold) if size else None, self._scratch)
                 for _ in range(calls if is_cold else 1)
             ]
             start = time.perf_counter()
@@ -126,7 +130,9 @@ class Bench:
         if not (self._output.is_untouched_outside(output) and scratch.is_untouched_outside()):
             return Failed("wrong", "it wrote outside its buffers")
         if error > reference.bound:
-            return Failed("wrong", f"error {error:.2g} of the largest output, over {reference.bound:g}")
+            return Failed(
+                "wrong", f"error {error:.2g} of the largest output, over {reference.bound:g}"
+            )
         return error
 
     @cached_property

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilestep.schedules.elements import DTYPES, Array, error_bound, is_float
 from tilestep.schedules.evaluate import evaluate
-from tilestep.schedules.problem import Problem
+from tilestep.schedules.problem import NEUTRAL, Problem
 
 
 class Reference:
@@ -76,17 +76,18 @@ def _largest(values: Array) -> float:
 
 
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
-_NEUTRAL = {"sum": 0, "max": -np.inf, "min": np.inf}
 
 
-def _reduce(problem: Problem, image: Array, weights: Array | None, extras: Sequence[Array]) -> Array:
+def _reduce(
+    problem: Problem, image: Array, weights: Array | None, extras: Sequence[Array]
+) -> Array:
     wide = np.float64 if is_float(problem.compute) else np.int64
     padded = evaluate(problem.widen_image, [_pad(problem, image), *extras], exact=True)
     padded = np.ascontiguousarray(padded.transpose(1, 0, 3, 4, 5, 2), wide)  # g n d h w c
     if weights is not None:
         weights = evaluate(problem.widen_weights, [weights, *extras], exact=True)
     shape = [problem.extents[axis] for axis in "gndhwk"]
-    sums = np.full(shape, _NEUTRAL[problem.combine], wide)
+    sums = np.full(shape, float(NEUTRAL[problem.combine]), wide)
     for taps in product(*(range(window.kernel) for window in problem.windows)):
         under = [
             slice(tap * w.dilation, tap * w.dilation + (w.out - 1) * w.stride + 1, w.stride)

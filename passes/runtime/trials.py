@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from math import prod
 from statistics import median
@@ -16,9 +16,9 @@ from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
 
 _TRIAL_SECONDS = 0.025
-_MOST_ROUNDS = 9
+_MOST_ROUNDS = 15
 # After so many rounds, a candidate this much slower than its rival is cut short.
-_CUTOFFS = {1: 1.3, 2: 1.12, 4: 1.04}
+_CUTOFFS = {1: 1.5, 2: 1.15, 4: 1.04, 7: 0.0}
 _KEPT_ELEMENTS = 12 << 20
 
 _benches: OrderedDict[Task, Bench] = OrderedDict()
@@ -65,11 +65,15 @@ def measure(builder: Builder, task: Task, schedule: Schedule, rival: Rival | Non
         rival_timer = bench.timer(_kernel(builder, task, rival.schedule))
         expected = min(timer(1), 4 * rival.seconds)
         ratios: list[float] = []
-        deadline = time.perf_counter() + _TRIAL_SECONDS
+        started = time.perf_counter()
         while len(ratios) < _MOST_ROUNDS:
             ratios.append(one_round(timer, expected) / one_round(rival_timer, rival.seconds))
-            is_late = time.perf_counter() > deadline and (len(ratios) >= 3 or min(ratios) > 1)
-            if is_late or min(ratios) > _CUTOFFS.get(len(ratios), float("inf")):
+            elapsed = time.perf_counter() - started
+            # One that is ahead must stay ahead for longer: a lucky lead would skew all later times.
+            if median(ratios) < 1:
+                if elapsed > 3 * _TRIAL_SECONDS and len(ratios) >= 3:
+                    break
+            elif elapsed > _TRIAL_SECONDS or min(ratios) > _CUTOFFS.get(len(ratios), float("inf")):
                 break
         seconds = median(ratios) * rival.seconds
         if seconds >= rival.seconds:
@@ -82,6 +86,12 @@ def verify(builder: Builder, task: Task, schedule: Schedule) -> float | Failed:
     return _checked(builder, task, schedule)
 
 
-def race(builder: Builder, task: Task, schedules: Sequence[Schedule], seconds: float) -> list[float]:
-    bench = _bench(task)
-    return alternate([bench.timer(_kernel(builder, task, s)) for s in schedules], seconds)
+def race(
+    builder: Builder,
+    network: Sequence[Task],
+    finalists: Mapping[Task, Sequence[Schedule]],
+    seconds: float,
+) -> dict[Task, list[float]]:
+    (task,) = network
+    timers = [_bench(task).timer(_kernel(builder, task, s)) for s in finalists[task]]
+    return {task: alternate(timers, seconds)}

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable
+from importlib import import_module
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -22,8 +23,9 @@ _Result = TypeVar("_Result")
 class Worker:
     """Starts on first use, and again after a crash or a hang."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    def __init__(self, threads: int, preload: str = __name__) -> None:
+        """`preload` names a module to import while the tuner is still busy with its input."""
+        self._arguments = str(threads), preload
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -39,7 +41,7 @@ class Worker:
                 "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             }
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(self._threads)],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._arguments],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
@@ -85,7 +87,7 @@ def _kill(process: subprocess.Popen[bytes], *files: Any) -> None:
         file.close()
 
 
-def _serve(connection: Connection, threads: int) -> None:
+def _serve(connection: Connection, threads: int, preload: str) -> None:
     # Standard input is a pipe that closes when the tuner dies. The signal ends even a hung kernel.
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
@@ -93,6 +95,7 @@ def _serve(connection: Connection, threads: int) -> None:
     os.sched_setaffinity(0, cores)
     os.environ["GOMP_CPU_AFFINITY"] = " ".join(map(str, cores))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    import_module(preload)
     while True:
         try:
             function, args = connection.recv()
@@ -106,4 +109,4 @@ def _serve(connection: Connection, threads: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3])

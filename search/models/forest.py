@@ -1,7 +1,10 @@
 """A random forest that learns how far measurements lie from the one-shot model."""
 
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
 from math import log
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,12 @@ _OWN_WEIGHT = 5.0
 Sample = tuple[list[float], float]
 
 
+@cache
+def _import_early() -> None:
+    """scikit-learn takes a second to import: do that while the first trials run."""
+    Thread(target=import_module, args=["sklearn.ensemble"]).start()
+
+
 class Forest:
     """One task's model. `shared` holds the samples of all tasks of the run, which it learns too."""
 
@@ -27,6 +36,7 @@ class Forest:
         self._features: dict[Candidate, list[float]] = {}
         self._trees: list[Any] = []
         self._fitted_on = 0
+        _import_early()
 
     def learn(self, candidate: Candidate, seconds: float) -> None:
         sample = (self._features_of(candidate), log(seconds / candidate.prior))
@@ -60,7 +70,7 @@ class Forest:
         own = list(self._own.values())[-_OWN_SAMPLES:]
         if len(own) + len(others) < _LEAST_SAMPLES:
             return
-        from sklearn.ensemble import RandomForestRegressor  # a second's import, so not up front
+        from sklearn.ensemble import RandomForestRegressor
 
         rows, residuals = zip(*own, *others, strict=True)
         forest = RandomForestRegressor(_TREES, max_features=0.5, random_state=self._seed)

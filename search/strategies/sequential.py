@@ -43,7 +43,10 @@ class Sequential(Strategy):
         changed, candidate = backed_up
         # One surprise a trial: the later decisions are made by prediction more than by curiosity.
         for stage in range(changed + 1, len(STAGES)):
-            options = [candidate, *filter(self.history.is_open, self.space.alternatives(candidate, stage))]
+            options = [
+                candidate,
+                *filter(self.history.is_open, self.space.alternatives(candidate, stage)),
+            ]
             candidate = options[int(np.argmin(self._bounds(options, boldness / 4)))]
         self._gain = self._expected_improvement(candidate)
         return candidate

@@ -1,1 +1,82 @@
-"""tilestep"""
+"""Autotunes linalg convolutions by transactional partial lowering.
+
+Names are imported on first use, so that `tilestep.load` never brings in a compiler.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tilestep.passes.runtime.model import Model, load
+    from tilestep.plugin.api import apply, tune
+    from tilestep.plugin.lowering import Lowering
+    from tilestep.plugin.pipeline import ApplyPass, LowerPass, TunePass, pass_manager
+    from tilestep.plugin.result import Result
+    from tilestep.schedules.decisions import (
+        Direct,
+        Matmul,
+        Pack,
+        Parallel,
+        Prefetch,
+        RegisterTile,
+        Reorder,
+        Tile,
+        Unroll,
+        Vectorize,
+        Winograd,
+    )
+    from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
+    from tilestep.schedules.measurement import Failed, Timed
+    from tilestep.schedules.schedule import Schedule
+
+__all__ = [
+    "ApplyPass",
+    "Direct",
+    "Failed",
+    "IllegalDecision",
+    "InputError",
+    "LowerPass",
+    "Lowering",
+    "Matmul",
+    "Model",
+    "Pack",
+    "Parallel",
+    "Prefetch",
+    "RegisterTile",
+    "Reorder",
+    "Result",
+    "Schedule",
+    "Tile",
+    "TilestepError",
+    "Timed",
+    "TunePass",
+    "Unroll",
+    "Vectorize",
+    "Winograd",
+    "apply",
+    "load",
+    "pass_manager",
+    "tune",
+]
+
+_HOMES = {
+    "passes.runtime.model": "Model load",
+    "plugin.api": "apply tune",
+    "plugin.lowering": "Lowering",
+    "plugin.pipeline": "ApplyPass LowerPass TunePass pass_manager",
+    "plugin.result": "Result",
+    "schedules.errors": "IllegalDecision InputError TilestepError",
+    "schedules.measurement": "Failed Timed",
+    "schedules.schedule": "Schedule",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tilestep' has no attribute {name!r}")
+    homes = (home for home, names in _HOMES.items() if name in names.split())
+    return getattr(import_module(f"tilestep.{next(homes, 'schedules.decisions')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -133,7 +133,9 @@ def _erf(x: Value) -> Value:
         """Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7."""
         t = _reciprocal(_polynomial(a, 1, 0.3275911))
         terms = (0, -0.254829592, 0.284496736, -1.421413741, 1.453152027, -1.061405429)
-        return fma(_polynomial(t, *terms), _exp(multiply(a, op("arith.negf", a.type, a))), like(a, 1))
+        return fma(
+            _polynomial(t, *terms), _exp(multiply(a, op("arith.negf", a.type, a))), like(a, 1)
+        )
 
     series = tuple(term * 2 / math.sqrt(math.pi) for term in (1, -1 / 3, 1 / 10, -1 / 42))
     return _odd_function(x, series, far)

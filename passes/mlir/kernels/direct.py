@@ -46,10 +46,14 @@ def direct(
             walk(plan.order, ranges, {})
 
 
-def _register_tiles(stretches: list[_Stretch], start: Ix, stop: Ix) -> Iterator[tuple[Ix, _Stretch]]:
+def _register_tiles(
+    stretches: list[_Stretch], start: Ix, stop: Ix
+) -> Iterator[tuple[Ix, _Stretch]]:
     for stretch in stretches:
         is_whole = len(stretches) == 1
-        bounds = (start, stop) if is_whole else (most(start, stretch.first), least(stop, stretch.stop))
+        bounds = (
+            (start, stop) if is_whole else (most(start, stretch.first), least(stop, stretch.stop))
+        )
         for index in loop(*bounds):
             yield index, stretch
 
@@ -133,7 +137,9 @@ def _run_tile(
 
     image = operands.image.at(n=position["n"], g=position["g"], c=chunk * block)
     weights = operands.weights and operands.weights.at(G=chosen["g"][0], K=chosen["k"][0], C=chunk)
-    ahead = _ahead(plan, weights, ranges, chosen) if weights and "weights" in plan.prefetches else None
+    ahead = (
+        _ahead(plan, weights, ranges, chosen) if weights and "weights" in plan.prefetches else None
+    )
     operands = Operands(image, weights and _within_block(weights), ahead)
     for axis, window in zip(SPATIAL_AXES, plan.windows, strict=True):
         if _is_cut_at_run_time(plan, axis, window):
@@ -164,7 +170,9 @@ def _within_block(weights: View) -> View:
     return replace(weights, strides={a: s for a, s in weights.strides.items() if a.islower()})
 
 
-def _ahead(plan: Plan, weights: View, ranges: Ranges, chosen: dict[str, tuple[Ix, _Stretch]]) -> View:
+def _ahead(
+    plan: Plan, weights: View, ranges: Ranges, chosen: dict[str, tuple[Ix, _Stretch]]
+) -> View:
     """Each tile that uses this block of weights fetches an equal part of the next."""
     reusers: list[str] = []
     for axis in reversed(plan.order):

@@ -95,12 +95,16 @@ def _elementwise(
     if across and extents[inner] > extents[across]:
         order[-2:] = inner, across
     counts = {axis: ceil_div(extents[axis], steps.get(axis, 1)) for axis in order}
-    shared = next((a for a in order if counts[a] >= 4 * workers), max(order, key=counts.__getitem__))
+    shared = next(
+        (a for a in order if counts[a] >= 4 * workers), max(order, key=counts.__getitem__)
+    )
 
     def positions(axis: str) -> Iterator[Ix]:
         step, count = steps.get(axis, 1), counts[axis]
-        start, stop = (0, count) if axis != shared else (
-            worker * count // workers, (worker + 1) * count // workers
+        start, stop = (
+            (0, count)
+            if axis != shared
+            else (worker * count // workers, (worker + 1) * count // workers)
         )
         for index in loop(start, stop):
             overlaps = extents[axis] % step

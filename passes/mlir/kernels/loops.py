@@ -32,4 +32,6 @@ def cache_tiles(plan: Plan, tiles: Sequence[Tile], ranges: Ranges) -> Iterator[R
     start, stop = ranges[tile.axis]
     step = 1 if tile.axis == "c" else plan.tile_step(tile)
     for first in loop(start, stop, step):
-        yield from cache_tiles(plan, inner, ranges | {tile.axis: (first, least(first + step, stop))})
+        yield from cache_tiles(
+            plan, inner, ranges | {tile.axis: (first, least(first + step, stop))}
+        )

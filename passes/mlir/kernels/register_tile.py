@@ -20,7 +20,7 @@ from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.elements import is_float, size_of
 from tilestep.schedules.formula import Formula, inputs_of
-from tilestep.schedules.problem import SPATIAL_AXES, TAP_OF
+from tilestep.schedules.problem import NEUTRAL, SPATIAL_AXES, TAP_OF
 
 CACHE_LINE = 64
 
@@ -100,17 +100,18 @@ def register_tile(
 
     A tile that `resumes` adds to the output. Only one that `finishes` applies the epilogue.
     """
-    steps = (range(0, shape.sizes.get(a, 1), shape.lanes if a == shape.vector else 1) for a in _AXES)
+    steps = (
+        range(0, shape.sizes.get(a, 1), shape.lanes if a == shape.vector else 1) for a in _AXES
+    )
     slots = {place: slot for slot, place in enumerate(product(*steps))}
     positions = [dict(zip(_AXES, place, strict=True)) for place in slots]
     valid = [shape.valid_lanes(position[shape.vector]) for position in positions]
     places = list(zip(positions, valid, strict=True))
 
-    neutral = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}[shape.combine]
     sums = either(
         is_less(0, resumes),
         lambda: [output.at(at).load(shape.vector, shape.lanes, n) for at, n in places],
-        [constant(neutral, shape.compute, shape.lanes)] * len(slots),
+        [constant(float(NEUTRAL[shape.combine]), shape.compute, shape.lanes)] * len(slots),
     )
     sums = _reduce(shape, slots, SPATIAL_AXES, {}, operands, counts, sums)
 

@@ -120,8 +120,12 @@ def describe(
     """The routine for these arguments. Emits nothing; collects what must be passed at run time."""
     template = _abstract(arguments, passed)
     digest = hashlib.blake2b(repr(template).encode(), digest_size=8).hexdigest()
-    parameters = (p for item in passed for p in ((item.type, "") if isinstance(item, View) else [""]))
-    return Routine(f"tilestep_{body.__name__.strip('_')}_{digest}", tuple(parameters), body, template)
+    parameters = (
+        p for item in passed for p in ((item.type, "") if isinstance(item, View) else [""])
+    )
+    return Routine(
+        f"tilestep_{body.__name__.strip('_')}_{digest}", tuple(parameters), body, template
+    )
 
 
 def _abstract(argument: Any, passed: list[View | Index]) -> Any:

@@ -116,7 +116,10 @@ def transform_output(
     for k in loop(0, vectors * lanes, lanes):
         sums, place, finish = products.at(k=k), output.at(k=k), epilogue.at({"k": k})
         halfway = [
-            apply(rows.output_matrix, [sums.at(i=i, j=j).load("k", lanes, lanes) for i in range(rows.points)])
+            apply(
+                rows.output_matrix,
+                [sums.at(i=i, j=j).load("k", lanes, lanes) for i in range(rows.points)],
+            )
             for j in range(columns.points)
         ]
         for h, row in enumerate(zip(*halfway, strict=True)):
@@ -126,7 +129,9 @@ def transform_output(
                         pixel = place.at(h=h, w=w)
                         if accumulates:
                             total = add(total, pixel.load("k", lanes, valid))
-                        pixel.store(finish.at({"h": h, "w": w}).apply(total, "k", valid), "k", valid)
+                        pixel.store(
+                            finish.at({"h": h, "w": w}).apply(total, "k", valid), "k", valid
+                        )
 
 
 @routine

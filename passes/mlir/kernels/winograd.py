@@ -30,6 +30,7 @@ from tilestep.schedules.problem import ceil_div, round_up
 from tilestep.schedules.winograd import Filtering, phases_at
 
 import os
+
 LAYOUT = os.environ.get("LAYOUT", "pp")
 
 
@@ -42,7 +43,9 @@ class Workspace:
     @cached_property
     def filterings(self) -> tuple[Filtering, Filtering]:
         rows, columns = self.plan.nest.filterings
-        return Filtering(self.plan.windows[1], rows.outputs), Filtering(self.plan.windows[2], columns.outputs)
+        return Filtering(self.plan.windows[1], rows.outputs), Filtering(
+            self.plan.windows[2], columns.outputs
+        )
 
     def block(self, axis: str) -> Tile:
         tiles = (tile for tile in self.plan.tiles if tile.axis == axis)
@@ -55,11 +58,15 @@ class Workspace:
     @cached_property
     def inputs(self) -> tuple[dict[str, int], int]:
         rows, columns = self.filterings
-        return self._layout("c", rows.phases * columns.phases * self.plan.problem.channels, LAYOUT[0])
+        return self._layout(
+            "c", rows.phases * columns.phases * self.plan.problem.channels, LAYOUT[0]
+        )
 
     @cached_property
     def products(self) -> tuple[dict[str, int], int]:
-        return self._layout("k", self.plan.tile_step(self.block("k")) * self.filter_width, LAYOUT[1])
+        return self._layout(
+            "k", self.plan.tile_step(self.block("k")) * self.filter_width, LAYOUT[1]
+        )
 
     @property
     def size(self) -> int:
@@ -139,7 +146,9 @@ def _transform_tile(space: Workspace, t: Ix, image: View, result: View) -> None:
     rows, columns = space.filterings
     problem, at = space.plan.problem, _first_output(space, t)
     channels = problem.channels
-    lanes = min(space.plan.nest.task.target.lanes(problem.compute), 1 << (channels - 1).bit_length())
+    lanes = min(
+        space.plan.nest.task.target.lanes(problem.compute), 1 << (channels - 1).bit_length()
+    )
     whole = channels // lanes * lanes
     for a in loop(0, rows.phases):
         for b in loop(0, columns.phases):
@@ -153,7 +162,9 @@ def _transform_tile(space: Workspace, t: Ix, image: View, result: View) -> None:
                 if valid and vectors:
                     usual, last = (result.at(c=slot * channels + c) for slot in slots)
                     source = image.at(n=at["n"], c=c)
-                    transform_input(space.filterings, source, corner, lanes, valid, vectors, usual, last)
+                    transform_input(
+                        space.filterings, source, corner, lanes, valid, vectors, usual, last
+                    )
 
 
 def _multiply(
@@ -191,7 +202,9 @@ def _multiply(
                 )
                 target = target.laid_out({"w": result.stride("t"), "k": 1})
                 as_is = Epilogue(identity(plan.problem.compute), {})
-                register_tile(_shape(plan, size, filters), operands, {"c": depth}, target, as_is, 0, 1)
+                register_tile(
+                    _shape(plan, size, filters), operands, {"c": depth}, target, as_is, 0, 1
+                )
 
 
 def _shape(plan: Plan, tiles: int, filters: int) -> TileShape:

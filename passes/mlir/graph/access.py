@@ -1,0 +1,157 @@
+"""How a loop nest indexes a value: each dimension as a linear function of the loop axes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from tilestep.schedules.elements import DTYPES, Array
+
+DYNAMIC: int = ir.ShapedType.get_dynamic_size()
+
+
+class Unsupported(Exception):
+    """An op stays as it is, for this reason."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    terms: Mapping[str, int] = field(default_factory=dict)
+    offset: int = 0
+
+    @staticmethod
+    def of(axis: str) -> "Linear":
+        return Linear({axis: 1})
+
+    def __add__(self, other: "Linear | int") -> "Linear":
+        if isinstance(other, int):
+            return Linear(self.terms, self.offset + other)
+        axes = {**self.terms, **other.terms}
+        terms = {a: self.terms.get(a, 0) + other.terms.get(a, 0) for a in axes}
+        return Linear({a: n for a, n in terms.items() if n}, self.offset + other.offset)
+
+    def __mul__(self, factor: int) -> "Linear":
+        return Linear(
+            {a: n * factor for a, n in self.terms.items() if factor}, self.offset * factor
+        )
+
+    def substitute(self, axes: Mapping[str, "Linear"]) -> "Linear":
+        """Axes that are not named become 0."""
+        return sum(
+            (axes[a] * n for a, n in self.terms.items() if a in axes), Linear({}, self.offset)
+        )
+
+    @property
+    def axis(self) -> str | None:
+        """The axis, if this is nothing but one."""
+        is_plain = list(self.terms.values()) == [1] and not self.offset
+        return next(iter(self.terms)) if is_plain else None
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    value: Any  # an MLIR value, or an array of constants
+    type: str
+    dims: tuple[Linear, ...]
+    # For a dimension that is read through a table: the axis that indexes the table, and the table.
+    tables: Mapping[int, tuple[str, Array]] = field(default_factory=dict)
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.value, np.ndarray)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape) if self.is_constant else shape_of(self.value)
+
+    @property
+    def axes(self) -> set[str]:
+        return {axis for dim in self.dims for axis in dim.terms}
+
+    def substitute(self, axes: Mapping[str, Linear]) -> "Access":
+        return replace(self, dims=tuple(dim.substitute(axes) for dim in self.dims))
+
+    def flattened(self, strides: Sequence[int]) -> Linear:
+        return sum((dim * stride for dim, stride in zip(self.dims, strides, strict=True)), Linear())
+
+    def along(self, extents: Mapping[str, int]) -> Array:
+        """The constants, with one dimension an axis. Where they do not vary, its length is 1."""
+        array: Array = self.value
+        flat = self.flattened(array.strides)
+        shape = [extent if flat.terms.get(axis) else 1 for axis, extent in extents.items()]
+        start = array[(*(slice(dim.offset, None) for dim in self.dims), ...)]
+        strides = [flat.terms.get(axis, 0) for axis in extents]
+        raw = start.view(f"u{array.itemsize}")  # NumPy's striding does not know bf16
+        return np.lib.stride_tricks.as_strided(raw, shape, strides, writeable=False).view(
+            array.dtype
+        )
+
+
+def constant_access(array: Array, element: str, axes: Sequence[str]) -> Access:
+    """Of an array with one dimension an axis, as `along` gives it."""
+    dims = (Linear.of(a) if n > 1 else Linear() for a, n in zip(axes, array.shape, strict=True))
+    return Access(array, element, tuple(dims))
+
+
+def whole(value: Any) -> tuple[Access, dict[str, int]]:
+    """The access with one axis a dimension, and the extents of those axes."""
+    extents = {str(i): size for i, size in enumerate(shape_of(value))}
+    dims = (Linear() if size == 1 else Linear.of(axis) for axis, size in extents.items())
+    return Access(value, element_of(value), tuple(dims)), extents
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    if not isinstance(value.type, ir.ShapedType):
+        return ()
+    if not isinstance(value.type, ir.RankedTensorType | ir.MemRefType):
+        raise Unsupported(f"it has an operand of type {value.type}")
+    return tuple(value.type.shape)
+
+
+def element_of(value: Any) -> str:
+    kind = value.type
+    element = str(kind.element_type if isinstance(kind, ir.ShapedType) else kind)
+    if element not in DTYPES or getattr(kind, "encoding", None) is not None:
+        raise Unsupported(f"it works on {kind}")
+    return element
+
+
+def producer(value: Any) -> Any:
+    """The op that defines an MLIR value, or None for an argument or a constant array."""
+    is_result = isinstance(value, ir.Value) and not isinstance(value.owner, ir.Block)
+    return value.owner.operation if is_result else None
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def merge_dims(dims: Sequence[Linear], sizes: Sequence[int]) -> Linear | None:
+    """The index into the one dimension that these are collapsed to."""
+    if DYNAMIC in sizes[1:]:
+        return None
+    return sum((d * stride for d, stride in zip(dims, row_major(sizes), strict=True)), Linear())
+
+
+def split_dim(
+    index: Linear, sizes: Sequence[int], extents: Mapping[str, int]
+) -> list[Linear] | None:
+    """The indices into the dimensions that one is expanded to, if no axis straddles two."""
+    if DYNAMIC in sizes[1:] or 0 in sizes:
+        return None
+    terms, offset, dims = dict(index.terms), index.offset, []
+    for size, stride in zip(sizes, row_major(sizes), strict=True):
+        own = {
+            a: terms.pop(a) // stride for a in list(terms) if size != 1 and terms[a] % stride == 0
+        }
+        start, offset = divmod(offset, stride)
+        if size != DYNAMIC:
+            if any(extents[axis] == DYNAMIC for axis in own):
+                return None
+            if start + sum(n * (extents[axis] - 1) for axis, n in own.items()) >= size:
+                return None
+        dims.append(Linear(own, start))
+    return None if terms else dims

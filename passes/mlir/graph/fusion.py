@@ -1,0 +1,223 @@
+"""Pulls elementwise consumers into the node before them, and folds batch norm into weights."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tilestep.passes.mlir.graph.access import (
+    Access,
+    Unsupported,
+    constant_access,
+)
+from tilestep.passes.mlir.graph.nodes import Convolution, Node
+from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, literal_of
+from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, is_addressable, loops_of, reshaped
+from tilestep.schedules.elements import Array
+from tilestep.schedules.formula import Formula, FormulaBuilder, Step, inputs_of
+from tilestep.schedules.problem import WEIGHT_AXES
+
+# A longer epilogue would be emitted once for each register of each tile.
+_MOST_STEPS = 32
+
+
+class Arithmetic:
+    """Formulas over one set of axes, and what they read. Input i is `sources[i - first]`."""
+
+    def __init__(self, tracer: Tracer, extents: Mapping[str, int], first: int = 1) -> None:
+        self.tracer, self.extents, self.first = tracer, extents, first
+        self.steps = FormulaBuilder()
+        self.sources: list[Access] = []
+
+    def read(self, access: Access) -> int:
+        access = self.tracer.trace(access, self.extents)
+        if access.is_constant:
+            values = access.along(self.extents)
+            if values.size == 1:
+                return self.steps.add("const", access.type, literal=literal_of(values, access.type))
+        if access.type in ("i1", "index") or not is_addressable(access, self.extents):
+            raise Unsupported(f"it reads a tensor of {access.type}, or one of dynamic shape")
+        self.sources.append(access)
+        return self.steps.input(access.type, self.first + len(self.sources) - 1)
+
+
+@dataclass(frozen=True)
+class Fused:
+    ops: list[Any]
+    step: int
+    result: Access
+
+
+def fuse_consumers(node: Node, arithmetic: Arithmetic, step: int, read: Container[Any]) -> Fused:
+    """The longest run of elementwise ops from which only the last result is seen outside.
+
+    `read` holds the values that other nodes read, and which must therefore exist.
+    """
+    values = {node.result.value: (step, node.result)}
+    ops = list(node.ops)
+    best = Fused(list(ops), step, node.result)
+    while len(arithmetic.steps.steps) < _MOST_STEPS:
+        users = _users_outside(values, ops)
+        if not users or any(user.block != ops[0].block for user in users):
+            break
+        user = users[0]
+        for other in users[1:]:
+            user = other if other.is_before_in_block(user) else user
+        try:
+            absorbed = (
+                None if user in arithmetic.tracer.owned else _absorb(user, values, arithmetic)
+            )
+        except Unsupported:
+            absorbed = None
+        if absorbed is None or not is_addressable(absorbed[1], node.extents):
+            break
+        ops.append(user)
+        is_closed = not _users_outside(values, ops) and not any(value in read for value in values)
+        if is_closed and absorbed[1].type not in ("i1", "index"):
+            best = Fused(list(ops), *absorbed)
+        values[user.result] = absorbed
+    return best
+
+
+def _users_outside(values: Mapping[Any, object], ops: list[Any]) -> list[Any]:
+    users = (use.owner.operation for value in values for use in value.uses)
+    return [user for user in users if user not in ops]
+
+
+def _absorb(
+    op: Any, values: Mapping[Any, tuple[int, Access]], arithmetic: Arithmetic
+) -> tuple[int, Access] | None:
+    if op.name in RESHAPES:
+        step, access = values[op.operands[0]]
+        moved = reshaped(op, access, op.result, arithmetic.extents)
+        return None if moved is None else (step, moved)
+    if op.name == "tensor.cast":
+        step, access = values[op.operands[0]]
+        return step, replace(access, value=op.result)
+    if (
+        not is_structured(op)
+        or len(op.results) != 1
+        or not (structured := Structured(op)).is_elementwise
+    ):
+        return None
+    operand = next(i for i, value in enumerate(structured.operands) if value in values)
+    loops = loops_of(structured, operand, values[structured.operands[operand]][1])
+    if loops is None or set(loops) != structured.access(-1).axes:
+        return None
+    body = Body(structured, arithmetic.tracer.constants)
+    formula, inputs = body.formula, []
+    for position, source in enumerate(body.sources):
+        access = source.substitute(loops)
+        if position not in inputs_of(formula):
+            inputs.append(-1)
+        elif source.tables:
+            return None
+        elif access.is_constant or access.value not in values:
+            inputs.append(arithmetic.read(access))
+            traced = arithmetic.sources[-1:]
+            if traced and not traced[0].is_constant and traced[0].value in values:
+                return None
+        elif access.dims == values[access.value][1].dims:
+            inputs.append(values[access.value][0])
+        else:
+            return None
+    result = replace(structured.access(-1).substitute(loops), value=op.result)
+    return arithmetic.steps.inline(formula, inputs), result
+
+
+def fuse_epilogue(node: Convolution, tracer: Tracer, read: Container[Any]) -> None:
+    problem = node.problem
+    arithmetic = Arithmetic(tracer, node.extents)
+    arithmetic.sources = list(node.extras)
+    steps = arithmetic.steps
+    types = [problem.compute, *(extra.type for extra in node.extras)]
+    total = steps.inline(problem.epilogue, [steps.input(t, i) for i, t in enumerate(types)])
+    fused = fuse_consumers(node, arithmetic, total, read)
+    node.ops, node.result, node.extras = fused.ops, fused.result, arithmetic.sources
+    node.problem = replace(problem, epilogue=steps.finish(fused.step))
+    if problem.constant_weights and problem.compute in ("f32", "f64"):
+        _fold_scale(node)
+    problem = node.problem
+    formulas, node.extras = drop_unused(
+        [problem.widen_image, problem.widen_weights, problem.epilogue], node.extras, first=1
+    )
+    node.problem = replace(
+        problem, widen_image=formulas[0], widen_weights=formulas[1], epilogue=formulas[2]
+    )
+
+
+def drop_unused(
+    formulas: list[Formula], sources: list[Access], first: int
+) -> tuple[list[Formula], list[Access]]:
+    """Number the inputs that are read in order, so that equal layers become equal problems."""
+    used = dict.fromkeys(i for formula in formulas for i in inputs_of(formula) if i >= first)
+    numbers = {str(old): str(new) for new, old in enumerate(used, first)}
+
+    def renumbered(step: Step) -> Step:
+        is_input = step.op == "input"
+        return replace(step, literal=numbers.get(step.literal, step.literal)) if is_input else step
+
+    renamed = [tuple(map(renumbered, formula)) for formula in formulas]
+    return renamed, [sources[i - first] for i in used]
+
+
+def _fold_scale(node: Convolution) -> None:
+    """While the epilogue scales and shifts each filter by constants, do that to weights and bias."""
+    assert node.weights is not None
+    formula, compute = node.problem.epilogue, node.problem.compute
+    filters = {axis: node.extents[axis] for axis in "gk"}
+
+    def per_filter(step: Step) -> Array | None:
+        if step.op == "const":
+            return np.full((1, 1), step.number)
+        extra = (
+            node.extras[int(step.literal) - 1]
+            if step.op == "input" and step.literal != "0"
+            else None
+        )
+        if extra is None or not extra.is_constant or not extra.axes <= set(filters):
+            return None
+        return extra.along(filters).astype(np.float64)
+
+    if 0 not in inputs_of(formula):
+        return
+    current = formula.index(Step("input", compute, literal="0"))
+    scale, shift, folded = np.ones((1, 1)), np.zeros((1, 1)), 0
+    while len(users := [i for i, step in enumerate(formula) if current in step.args]) == 1:
+        step = formula[users[0]]
+        is_first = step.args[0] == current
+        other = per_filter(formula[step.args[is_first]]) if len(step.args) == 2 else None
+        if other is None or not np.isfinite(other).all():
+            break
+        if step.op == "arith.addf" or (step.op == "arith.subf" and is_first):
+            shift = shift + (other if step.op == "arith.addf" else -other)
+        elif step.op == "arith.mulf" or (step.op == "arith.divf" and is_first and other.all()):
+            factor = other if step.op == "arith.mulf" else 1 / other
+            scale, shift = scale * factor, shift * factor
+        else:
+            break
+        current, folded = users[0], folded + 1
+    if not folded:
+        return
+    weights = node.weights.value
+    if (scale != 1).any():
+        with np.errstate(over="ignore"):
+            weights = weights * scale.astype(weights.dtype)[:, :, None, None, None, None]
+        if not np.isfinite(weights).all():
+            return
+    node.weights = constant_access(weights, compute, WEIGHT_AXES)
+    bias = np.broadcast_to(shift, tuple(filters.values())).astype(weights.dtype)
+    node.extras.append(constant_access(bias, compute, "gk"))
+    steps = FormulaBuilder()
+    sums = steps.input(compute, 0)
+    biased = steps.add("arith.addf", compute, sums, steps.input(compute, len(node.extras)))
+    placed: list[int] = []
+    for position, step in enumerate(formula):
+        args = (placed[arg] for arg in step.args)
+        placed.append(
+            biased
+            if position == current
+            else steps.add(step.op, step.type, *args, literal=step.literal)
+        )
+    node.problem = replace(node.problem, epilogue=steps.finish(placed[-1]))

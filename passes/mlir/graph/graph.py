@@ -1,0 +1,213 @@
+"""A module as a graph of kernels, with the ops that stay as they are around it."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import networkx as nx
+from mlir import ir
+
+from tilestep.passes.mlir.graph.access import (
+    DYNAMIC,
+    Access,
+    Unsupported,
+    producer,
+    whole,
+)
+from tilestep.passes.mlir.graph.constants import Constants
+from tilestep.passes.mlir.graph.fusion import Arithmetic, drop_unused, fuse_consumers, fuse_epilogue
+from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise
+from tilestep.passes.mlir.graph.recognise import is_product, recognise
+from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, operations_in
+from tilestep.passes.mlir.graph.views import Tracer, is_addressable, reshaped
+from tilestep.schedules.elements import Array
+from tilestep.schedules.formula import identity, inputs_of
+
+_FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A convolution that stays as it was."""
+
+    op: str
+    location: str
+    reason: str
+
+
+def location_of(op: Any) -> str:
+    """The name that an importer gave the op, else its place in a file."""
+    location = op.location
+    if location.is_a_name():
+        return str(location.name_str)
+    found = _FILE_LOCATION.search(str(location))
+    return ":".join(found.groups()) if found else "unknown location"
+
+
+class Graph:
+    """With `everything`, pooling and elementwise ops become kernels too, not only convolutions."""
+
+    def __init__(
+        self, module: Any, resources: dict[str, Array], *, everything: bool, only: Any = None
+    ) -> None:
+        """`only` restricts it to the convolution that is this op."""
+        self.module = module
+        self.constants = Constants(module, resources)
+        self.skipped: list[Skipped] = []
+        self._owner: dict[Any, Node] = {}
+        self._read: set[Any] = set()
+        self._tracer = Tracer(self.constants, self._owner)
+        self._ops = list(operations_in(module))
+
+        # Convolutions first, so that they get the first claim on the ops that follow them.
+        for op in filter(is_structured, self._ops):
+            if only is None or op == only:
+                self._take_convolution(op, everything)
+        for finder in (self._arithmetic, self._movement) if everything else ():
+            for op in self._ops:
+                if op not in self._owner and len(op.results) == 1:
+                    try:
+                        self._add(finder(op))
+                    except Unsupported:
+                        continue
+
+        self.obsolete: dict[Any, None] = {}  # ops to erase, users before their producers
+        self.nodes = self._live_nodes()
+        self.producer_of = {n.result.value: n for n in self.nodes if n.ops[-1].results}
+        self.flow = nx.DiGraph()
+        self.flow.add_nodes_from(self.nodes)
+        for node in self.nodes:
+            values = (access.value for access in node.reads if not access.is_constant)
+            self.flow.add_edges_from(
+                (self.producer_of[v], node) for v in values if v in self.producer_of
+            )
+
+    @property
+    def convolutions(self) -> list[Convolution]:
+        return [node for node in self.nodes if isinstance(node, Convolution)]
+
+    def position_of(self, node: Node) -> int:
+        return self._ops.index(node.ops[0])
+
+    def escapes(self, value: Any) -> bool:
+        """Whether an op that stays needs it as an ordinary tensor."""
+        return any(not self._is_gone(use.owner.operation) for use in value.uses)
+
+    def _add(self, node: Node | None) -> None:
+        if node is None:
+            return
+        axis = node.dynamic_axis
+        knows_size = any(access.dims and access.dims[0].axis == axis for access in node.reads)
+        if axis and not (knows_size and list(node.extents.values()).count(DYNAMIC) == 1):
+            raise Unsupported("the size of its dynamic batch cannot be read from its operands")
+        self._owner.update(dict.fromkeys(node.ops, node))
+        self._read.update(access.value for access in node.reads if not access.is_constant)
+
+    def _take_convolution(self, op: Any, with_pooling: bool) -> None:
+        is_wanted = "conv" in op.name or "matmul" in op.name
+        try:
+            structured = Structured(op)
+            is_wanted = is_product(structured)
+            is_reduction = structured.axes_of(-1) != set(structured.axes)
+            if op not in self._owner and (
+                is_wanted or (with_pooling and is_reduction and op.results)
+            ):
+                node = recognise(structured, self._tracer)
+                if op.results:
+                    fuse_epilogue(node, self._tracer, self._read)
+                self._add(node)
+        except Unsupported as reason:
+            if is_wanted:
+                self.skipped.append(Skipped(op.name, location_of(op), str(reason)))
+
+    def _arithmetic(self, op: Any) -> Node | None:
+        if not is_structured(op) or (structured := Structured(op)).copied_operand() is not None:
+            return None
+        return self._pointwise(structured, fuses=True)
+
+    def _movement(self, op: Any) -> Node | None:
+        """Copies that the kernels after them could not do in passing. Unread ones are dropped."""
+        if is_structured(op):
+            structured = Structured(op)
+            operand = structured.copied_operand()
+            moves_data = operand is not None and structured.axes_of(operand)
+            return self._pointwise(structured, fuses=False) if moves_data else None
+        if op.name == "tensor.collapse_shape" and op.result in self._read:
+            source, extents = whole(op.operands[0])
+            result = reshaped(op, source, op.result, extents)
+            copy = result and self._copy(op, source, result, extents)
+            return copy if copy and producer(copy.sources[0].value) in self._owner else None
+        if op.name == "tensor.concat" and self.constants(op.result) is None:
+            result, extents = whole(op.result)
+            dim, start, parts = op.attributes["dim"].value, 0, []
+            for value in op.operands:
+                source, sizes = whole(value)
+                dims = tuple(d + start * (i == dim) for i, d in enumerate(source.dims))
+                if sizes[str(dim)] == DYNAMIC or sizes | {str(dim): 0} != extents | {str(dim): 0}:
+                    return None
+                parts.append(self._copy(op, source, replace(result, dims=dims), sizes))
+                start += sizes[str(dim)]
+            return Concat([op], extents, result, parts)
+        return None
+
+    def _copy(self, op: Any, source: Access, result: Access, extents: dict[str, int]) -> Pointwise:
+        source = self._tracer.trace(source, extents)
+        self._require_plain(extents, source, result)
+        return Pointwise([op], extents, result, identity(result.type), [source])
+
+    def _pointwise(self, structured: Structured, *, fuses: bool) -> Node | None:
+        op, extents = structured.op, structured.extents
+        if not structured.is_elementwise or self.constants(op.result) is not None:
+            return None
+        result = replace(structured.access(-1), value=op.result)
+        self._require_plain(extents, result)
+        body, arithmetic = (
+            Body(structured, self.constants),
+            Arithmetic(self._tracer, extents, first=0),
+        )
+        formula = body.formula
+        used = inputs_of(formula)
+        inputs = [arithmetic.read(s) if i in used else -1 for i, s in enumerate(body.sources)]
+        step = arithmetic.steps.inline(formula, inputs)
+        node = Pointwise([op], extents, result, formula, [])
+        if fuses:
+            fused = fuse_consumers(node, arithmetic, step, self._read)
+            node.ops, node.result, step = fused.ops, fused.result, fused.step
+        (node.formula,), node.sources = drop_unused(
+            [arithmetic.steps.finish(step)], arithmetic.sources, 0
+        )
+        return node
+
+    @staticmethod
+    def _require_plain(extents: dict[str, int], *accesses: Access) -> None:
+        for access in accesses:
+            is_plain = access.type not in ("i1", "index") and 0 not in access.shape
+            if not is_plain or not is_addressable(access, extents):
+                raise Unsupported("it works on booleans, indices, or an empty or dynamic shape")
+
+    def _live_nodes(self) -> list[Node]:
+        """From the back: the nodes whose results are needed, and the ops that no longer are."""
+        nodes, needed = [], set()
+        for op in reversed(self._ops):
+            node = self._owner.get(op)
+            if node is not None:
+                self.obsolete[op] = None
+                value = node.result.value
+                is_live = isinstance(node, Convolution) or value in needed or self.escapes(value)
+                if op == node.ops[-1] and is_live:
+                    nodes.append(node)
+                    needed.update(access.value for access in node.reads if not access.is_constant)
+            elif _is_pure(op) and any(list(result.uses) for result in op.results):
+                if not any(result in needed or self.escapes(result) for result in op.results):
+                    self.obsolete[op] = None
+        return nodes[::-1]
+
+    def _is_gone(self, op: Any) -> bool:
+        return op in self.obsolete or op.parent in self.obsolete
+
+
+def _is_pure(op: Any) -> bool:
+    on_values = not any(isinstance(value.type, ir.MemRefType) for value in op.operands)
+    return on_values and op.name.startswith(
+        ("linalg.", "tensor.", "arith.constant", "memref.get_global")
+    )

@@ -1,0 +1,128 @@
+"""Memref operands: their layouts, and whether they may overlap."""
+
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import func, memref
+
+from tilestep.passes.mlir.graph.access import DYNAMIC, Unsupported, element_of, producer
+from tilestep.passes.mlir.kernels.builder import Index, Ix, both, is_less, op, type_of
+from tilestep.passes.mlir.objects import run_passes
+from tilestep.schedules.elements import size_of
+
+_VIEWS = ("subview", "cast", "reinterpret_cast", "expand_shape", "collapse_shape", "transpose")
+_ALLOCATIONS = ("memref.alloc", "memref.alloca")
+
+
+def strides_of(value: Any) -> tuple[list[int], int]:
+    """The strides and the offset, which may be DYNAMIC."""
+    try:
+        strides, offset = value.type.get_strides_and_offset()
+    except RuntimeError:
+        raise Unsupported(f"{value.type} has no strided layout") from None
+    if value.type.memory_space is not None or any(stride <= 0 for stride in strides):
+        raise Unsupported(
+            f"{value.type} has a memory space, or strides that are not static and positive"
+        )
+    return strides, offset
+
+
+def check_memrefs(output: Any, inputs: list[Any]) -> None:
+    strides, _ = strides_of(output)
+    reach = 0
+    for stride, size in sorted(zip(strides, output.type.shape, strict=True)):
+        if size != 1 and stride <= reach:
+            raise Unsupported("elements of its result share memory")
+        reach += stride * (size - 1)
+    for value in inputs:
+        strides_of(value)
+        if (
+            _root(value) == _root(output)
+            and (a := _static_range(value))
+            and (b := _static_range(output))
+        ):
+            if a[0] < b[1] and b[0] < a[1]:
+                raise Unsupported(
+                    "its result overlaps an operand, so the order of its loops matters"
+                )
+
+
+def _root(value: Any) -> Any:
+    while (view := producer(value)) is not None and view.name.removeprefix("memref.") in _VIEWS:
+        value = view.operands[0]
+    return value
+
+
+def _static_range(value: Any) -> tuple[int, int] | None:
+    strides, offset = strides_of(value)
+    if DYNAMIC in (offset, *value.type.shape):
+        return None
+    return offset, offset + 1 + sum(
+        s * (n - 1) for s, n in zip(strides, value.type.shape, strict=True)
+    )
+
+
+def may_overlap(output: Any, value: Any) -> bool:
+    """Arguments may: a caller is free to pass two views of one buffer."""
+    roots = [_root(output), _root(value)]
+    if roots[0] == roots[1]:
+        return not (_static_range(output) and _static_range(value))
+
+    def is_local(root: Any) -> bool:
+        return producer(root) is not None and producer(root).name in _ALLOCATIONS
+
+    def is_known(root: Any) -> bool:
+        origin = producer(root) or root.owner.owner.operation
+        return origin.name in (*_ALLOCATIONS, "memref.get_global", "func.func")
+
+    return not (any(map(is_local, roots)) and all(map(is_known, roots)))
+
+
+def base_and_offset(value: Any) -> tuple[Any, Ix, Ix]:
+    """The underlying buffer, and where the view starts and ends in it."""
+    metadata = memref.ExtractStridedMetadataOp(value)
+    strides, offset = strides_of(value)
+    start: Ix = Index(metadata.offset) if offset == DYNAMIC else offset
+    end = start + 1
+    for stride, size, dynamic in zip(strides, value.type.shape, metadata.sizes, strict=True):
+        end = end + ((Index(dynamic) if size == DYNAMIC else size) - 1) * stride
+    return metadata.base_buffer, start, end
+
+
+def overlaps(output: Any, inputs: list[Any]) -> Any:
+    """Emit the test whether the output shares memory with one of the inputs."""
+
+    def byte_range(value: Any) -> tuple[Ix, Ix]:
+        _, start, end = base_and_offset(value)
+        address = Index(op("memref.extract_aligned_pointer_as_index", type_of("index"), value))
+        size = size_of(element_of(value))
+        return address + start * size, address + end * size
+
+    first, last = byte_range(output)
+    tests = [
+        both(is_less(first, end), is_less(start, last)) for start, end in map(byte_range, inputs)
+    ]
+    return tests[0] if len(tests) == 1 else op("arith.ori", type_of("i1"), *tests)
+
+
+def as_loops(source_op: Any, parent: Any) -> tuple[Any, list[Any]]:
+    """Add to the module `parent` a function that runs the op as upstream lowers it."""
+    body = source_op.regions[0].blocks[0]
+    defined = {*body.arguments, *(result for inner in body.operations for result in inner.results)}
+    captured = (v for inner in body.operations for v in inner.operands if v not in defined)
+    arguments = list(dict.fromkeys([*source_op.operands, *captured]))
+    module = ir.Module.create()
+    with ir.InsertionPoint(module.body):
+        function = func.FuncOp(
+            "tilestep_overlapping", ([v.type for v in arguments], []), visibility="private"
+        )
+    with ir.InsertionPoint(function.add_entry_block()):
+        copy = source_op.clone().operation
+        func.ReturnOp([])
+    for user in (copy, *copy.regions[0].blocks[0].operations):
+        for value, argument in zip(arguments, function.arguments, strict=True):
+            user.operation.replace_uses_of_with(value, argument)
+    run_passes(module, "convert-linalg-to-loops")
+    return module.body.operations[0].clone(
+        ir.InsertionPoint(parent.regions[0].blocks[0])
+    ), arguments

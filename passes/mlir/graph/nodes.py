@@ -1,0 +1,62 @@
+"""The nodes of a graph. Each replaces a run of ops by one kernel."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilestep.passes.mlir.graph.access import DYNAMIC, Access
+from tilestep.schedules.formula import Formula
+from tilestep.schedules.problem import Problem
+
+
+@dataclass(eq=False)
+class Node:
+    ops: list[Any]  # in program order; the kernel takes the place of the last
+    extents: dict[str, int]
+    result: Access
+
+    @property
+    def reads(self) -> list[Access]:
+        raise NotImplementedError
+
+    @property
+    def dynamic_axis(self) -> str | None:
+        return next((axis for axis, extent in self.extents.items() if extent == DYNAMIC), None)
+
+    @property
+    def static_extents(self) -> dict[str, int]:
+        """Of one trip of the loop over a dynamic batch."""
+        return {axis: 1 if extent == DYNAMIC else extent for axis, extent in self.extents.items()}
+
+
+@dataclass(eq=False)
+class Pointwise(Node):
+    formula: Formula
+    sources: list[Access]
+
+    @property
+    def reads(self) -> list[Access]:
+        return self.sources
+
+
+@dataclass(eq=False)
+class Concat(Node):
+    parts: list[Pointwise]  # copies into stretches of the result
+
+    @property
+    def reads(self) -> list[Access]:
+        return [part.sources[0] for part in self.parts]
+
+
+@dataclass(eq=False)
+class Convolution(Node):
+    """Also a matrix product or a pooling. `problem` gets its layouts when the graph has them."""
+
+    problem: Problem
+    image: Access
+    weights: Access | None
+    extras: list[Access]
+    loops: dict[str, int] = field(default_factory=dict)  # each axis's loop in the source op
+
+    @property
+    def reads(self) -> list[Access]:
+        return [self.image, *filter(None, [self.weights]), *self.extras]

@@ -1,0 +1,230 @@
+"""Reads any linalg op as indexing maps and a formula, whatever its name."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from mlir import ir
+from mlir.dialects import linalg
+
+from tilestep.passes.mlir.graph.access import (
+    DYNAMIC,
+    Access,
+    Linear,
+    Unsupported,
+    constant_access,
+    element_of,
+    shape_of,
+)
+from tilestep.schedules.elements import Array, is_float
+from tilestep.schedules.evaluate import FOLDED_OPS, VECTOR_OPS, evaluate_step
+from tilestep.schedules.formula import Formula, FormulaBuilder, Step
+
+# The value of an MLIR value if it is known at compile time, else None.
+ConstantLookup = Callable[[Any], Array | None]
+
+
+def operations_in(op: Any) -> Iterator[Any]:
+    """All ops inside `op` in program order, without the scalar bodies of linalg and tensor ops."""
+    for region in op.regions:
+        for block in region:
+            for inner in list(block.operations):
+                yield inner.operation
+                if not inner.operation.name.startswith(("linalg.", "tensor.")):
+                    yield from operations_in(inner)
+
+
+def is_structured(op: Any) -> bool:
+    return bool(op.name.startswith("linalg.") and len(op.regions) and linalg.get_indexing_maps(op))
+
+
+class Structured:
+    """Loop axes are named "0", "1" and so on. The last operand is the one result."""
+
+    def __init__(self, op: Any) -> None:
+        self.op = op
+        self.operands = list(op.operands)
+        self.block = op.regions[0].blocks[0]
+        self.yielded = list(self.block.operations[len(self.block.operations) - 1].operands)
+        maps = [attribute.value for attribute in linalg.get_indexing_maps(op)]
+        self.axes = [str(i) for i in range(maps[0].n_dims)]
+        self.maps = [tuple(map(_linear, each.results)) for each in maps]
+        if len(self.yielded) != 1:
+            raise Unsupported("it has several results")
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        extents = dict.fromkeys(self.axes, DYNAMIC)
+        for operand, dims in zip(self.operands, self.maps, strict=True):
+            for dim, size in zip(dims, shape_of(operand), strict=True):
+                if dim.axis and size != DYNAMIC:
+                    extents[dim.axis] = size
+        return extents
+
+    def axes_of(self, operand: int) -> set[str]:
+        return {axis for dim in self.maps[operand] for axis in dim.terms}
+
+    @property
+    def is_elementwise(self) -> bool:
+        axes = [dim.axis for dim in self.maps[-1] if dim != Linear()]
+        reduced = (axis for axis in self.axes if axis not in axes)
+        is_permutation = None not in axes and len(set(axes)) == len(axes)
+        return is_permutation and all(self.extents[axis] == 1 for axis in reduced)
+
+    def access(self, operand: int) -> Access:
+        """Axes of extent 1 are left out."""
+        value = self.operands[operand]
+        live = {axis: Linear.of(axis) for axis, extent in self.extents.items() if extent != 1}
+        return Access(value, element_of(value), self.maps[operand]).substitute(live)
+
+    def copied_operand(self) -> int | None:
+        """The operand that it only moves, as a transpose, a broadcast or a fill does."""
+        arguments = list(self.block.arguments)[: len(self.operands) - 1]
+        is_copy = self.is_elementwise and len(self.block.operations) == 1
+        return (
+            arguments.index(self.yielded[0]) if is_copy and self.yielded[0] in arguments else None
+        )
+
+
+def _linear(expression: Any) -> Linear:
+    expression = expression.maybe_downcast()
+    if isinstance(expression, ir.AffineDimExpr):
+        return Linear.of(str(expression.position))
+    if isinstance(expression, ir.AffineConstantExpr) and expression.value >= 0:
+        return Linear({}, expression.value)
+    if isinstance(expression, ir.AffineAddExpr):
+        return _linear(expression.lhs) + _linear(expression.rhs)
+    if isinstance(expression, ir.AffineMulExpr) and not (factor := _linear(expression.rhs)).terms:
+        return _linear(expression.lhs) * factor.offset
+    raise Unsupported(f"the index {expression} is not linear with positive factors")
+
+
+class Body:
+    """The op's scalar body, with all that is known at compile time folded into constants.
+
+    `sources[i]` is input i of the formula. The first ones are the `kept` operands, never folded.
+    """
+
+    def __init__(self, structured: Structured, known: ConstantLookup, kept: tuple[int, ...] = ()):
+        self.sources = [structured.access(operand) for operand in kept]
+        self.steps = FormulaBuilder()
+        self._structured, self._known = structured, known
+        self._values: dict[Any, Array | int] = {}  # a constant over the loop axes, or a step
+        self._operands = {argument: i for i, argument in enumerate(structured.block.arguments)}
+        for position, operand in enumerate(kept):
+            argument = structured.block.arguments[operand]
+            self._values[argument] = self.steps.input(self.sources[position].type, position)
+        for inner in list(structured.block.operations)[:-1]:
+            self._read_op(inner.operation)
+        self._result = self._read(structured.yielded[0])
+
+    @property
+    def constant(self) -> Array | None:
+        """The result over the loop axes, if it is known."""
+        return None if isinstance(self._result, int) else self._result
+
+    @property
+    def result_step(self) -> int:
+        return self._step(self._structured.yielded[0])
+
+    @property
+    def formula(self) -> Formula:
+        return self.steps.finish(self.result_step)
+
+    def _read(self, value: Any) -> Array | int:
+        if value not in self._values:
+            structured = self._structured
+            is_operand = value in self._operands
+            if not is_operand and shape_of(value):
+                raise Unsupported(f"its body works on {value.type}")
+            access = (
+                structured.access(self._operands[value])
+                if is_operand
+                else Access(value, element_of(value), ())
+            )
+            array = self._known(access.value)
+            if array is None or any(structured.extents[axis] == DYNAMIC for axis in access.axes):
+                self._values[value] = self._source(access)
+            else:
+                self._values[value] = Access(array, access.type, access.dims).along(
+                    structured.extents
+                )
+        return self._values[value]
+
+    def _source(self, access: Access) -> int:
+        self.sources.append(access)
+        return self.steps.input(access.type, len(self.sources) - 1)
+
+    def _step(self, value: Any) -> int:
+        read, element = self._read(value), element_of(value)
+        if isinstance(read, int):
+            return read
+        if read.size == 1:
+            return self.steps.add("const", element, literal=literal_of(read, element))
+        step = self._values[value] = self._source(
+            constant_access(read, element, self._structured.axes)
+        )
+        return step
+
+    def _read_op(self, op: Any) -> None:
+        extents = self._structured.extents
+        if op.name == "cf.assert":
+            condition = self._read(op.operands[0])
+            if isinstance(condition, int) or not condition.all():
+                raise Unsupported("its body holds an assertion")
+        elif op.name == "arith.constant" and (value := self._known(op.result)) is not None:
+            self._values[op.result] = value.reshape([1] * len(extents))
+        elif op.name == "linalg.index" and extents[axis := str(op.attributes["dim"].value)] >= 0:
+            shape = [extents[a] if a == axis else 1 for a in extents]
+            self._values[op.result] = np.arange(extents[axis]).reshape(shape)
+        elif op.name == "tensor.extract":
+            self._values[op.result] = self._extract(*op.operands)
+        elif op.name in FOLDED_OPS:
+            predicate = op.attributes["predicate"].value if "cmp" in op.name else ""
+            step = Step(op.name, element_of(op.result), literal=str(predicate))
+            operands = [self._read(operand) for operand in op.operands]
+            arrays = [operand for operand in operands if not isinstance(operand, int)]
+            if len(arrays) == len(operands):
+                self._values[op.result] = evaluate_step(step, arrays)
+            elif op.name in VECTOR_OPS and (op.name, step.type) != ("math.erf", "f64"):
+                args = map(self._step, op.operands)
+                self._values[op.result] = self.steps.add(
+                    op.name, step.type, *args, literal=predicate
+                )
+            else:
+                raise Unsupported(f"its body holds {op.name}")
+        else:
+            raise Unsupported(f"its body holds {op.name}")
+
+    def _extract(self, tensor: Any, *index_values: Any) -> Array | int:
+        """Indices that depend on the loop position alone become tables."""
+        axes, shape = self._structured.axes, shape_of(tensor)
+        indices = [np.asarray(index) for index in map(self._read, index_values)]
+        if any(isinstance(self._read(value), int) for value in index_values):
+            raise Unsupported("its body reads a tensor at a position that depends on data")
+        for index, size in zip(indices, shape, strict=True):
+            if index.size == 0 or index.min() < 0 or index.max() >= size:
+                raise Unsupported("its body may read a tensor out of bounds")
+        if (array := self._known(tensor)) is not None:
+            return np.asarray(array[tuple(indices)]).reshape(
+                np.broadcast_shapes([1] * len(axes), *(index.shape for index in indices))
+            )
+        dims, tables = [], {}
+        for dim, index in enumerate(indices):
+            varying = [axis for axis, n in zip(axes, index.shape, strict=True) if n > 1]
+            if len(varying) > 1:
+                raise Unsupported("its body reads a tensor at a position that mixes loops")
+            table = index.ravel()
+            steps = np.unique(np.diff(table))
+            if len(steps) > 1 or (steps < 0).any():
+                tables[dim] = (varying[0], table)
+                dims.append(Linear())
+            else:
+                terms = {axis: int(steps[0]) for axis in varying if steps[0]}
+                dims.append(Linear(terms, int(table[0])))
+        return self._source(Access(tensor, element_of(tensor), tuple(dims), tables))
+
+
+def literal_of(array: Array, element: str) -> str:
+    return str((float if is_float(element) else int)(array.flat[0]))

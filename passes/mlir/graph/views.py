@@ -1,0 +1,168 @@
+"""Follows an access through ops that only re-index: reshapes, slices, transposes and padding."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mlir import ir
+
+from tilestep.passes.mlir.graph.access import (
+    DYNAMIC,
+    Access,
+    Linear,
+    Unsupported,
+    merge_dims,
+    producer,
+    shape_of,
+    split_dim,
+)
+from tilestep.passes.mlir.graph.constants import Constants, static_slice
+from tilestep.passes.mlir.graph.structured import Structured, is_structured, literal_of
+from tilestep.schedules.elements import Array
+from tilestep.schedules.problem import Window
+
+RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
+
+
+def is_addressable(access: Access, extents: Mapping[str, int]) -> bool:
+    """Whether its strides are static: only the first dimension may be dynamic, and only alone."""
+    if DYNAMIC in access.shape[1:]:
+        return False
+    for position, dim in enumerate(access.dims):
+        if any(extents[axis] == DYNAMIC for axis in dim.terms) and (position or not dim.axis):
+            return False
+    return True
+
+
+def reshaped(op: Any, access: Access, to: Any, extents: Mapping[str, int]) -> Access | None:
+    """The same elements in `to`, which is on the other side of a reshape."""
+    groups = [[index.value for index in group] for group in op.attributes["reassociation"]]
+    shape, dims = shape_of(to), []
+    if not groups:
+        return Access(to, access.type, (Linear(),) * len(shape))
+    for position, group in enumerate(groups):
+        if len(shape) > len(access.dims):
+            parts = split_dim(access.dims[position], [shape[i] for i in group], extents)
+        else:
+            merged = merge_dims([access.dims[i] for i in group], [access.shape[i] for i in group])
+            parts = None if merged is None else [merged]
+        if parts is None:
+            return None
+        dims += parts
+    return Access(to, access.type, tuple(dims))
+
+
+def loops_of(structured: Structured, operand: int, access: Access) -> dict[str, Linear] | None:
+    """The op's loop axes in terms of `access`, if the operand's map is a permutation."""
+    pairs = list(zip(structured.access(operand).dims, access.dims, strict=True))
+    loops = {own.axis: dim for own, dim in pairs if own.axis}
+    is_permutation = len(loops) == sum(own != Linear() for own, _ in pairs)
+    return loops if is_permutation and all(o.axis or d == Linear() for o, d in pairs) else None
+
+
+@dataclass(frozen=True)
+class Tracer:
+    constants: Constants
+    owned: Container[Any]  # ops that a kernel has taken over: their results are final
+
+    def trace(self, access: Access, extents: Mapping[str, int]) -> Access:
+        """Back to the value that really holds the data, or to constants."""
+        while not access.is_constant and not access.tables:
+            if (array := self.constants(access.value)) is not None:
+                known = replace(access, value=array)
+                return known if all(extents[a] != DYNAMIC for a in known.axes) else access
+            op = producer(access.value)
+            try:
+                before = None if op is None or op in self.owned else _before(op, access, extents)
+                if before is None or not is_addressable(before, extents):
+                    break
+            except Unsupported:
+                break
+            access = before
+        return access
+
+    def scalar(self, value: Any) -> Array | None:
+        """The one constant that a value is filled with."""
+        shape = shape_of(value)
+        extents = {str(i): size for i, size in enumerate(shape)}
+        traced = self.trace(Access(value, "", tuple(map(Linear.of, extents))), extents)
+        values = traced.along(extents) if traced.is_constant else None
+        return values if values is not None and values.size == 1 else None
+
+    def unpad(
+        self,
+        image: Access,
+        windows: dict[str, Window],
+        extents: Mapping[str, int],
+        may_spread: bool,
+    ) -> tuple[Access, dict[str, Window], str]:
+        """The image before its padding, the windows over that, and the padding's value."""
+        sizes = {axis: window.size for axis, window in windows.items()}
+        image = self.trace(image, {**extents, **sizes})
+        op = producer(image.value)
+        found = self._padding(op, may_spread) if op is not None and op not in self.owned else None
+        if found is None:
+            return image, windows, "0"
+        source, fill, layout = found
+        dims, inner = list(image.dims), dict(windows)
+        for position, (size, (before, spread)) in enumerate(
+            zip(shape_of(source), layout, strict=True)
+        ):
+            dim = dims[position]
+            if (before, spread, size) == (0, 1, image.shape[position]):
+                continue
+            axis = Linear(dim.terms).axis
+            if axis not in windows or dim.offset > before or size < 1:
+                return image, windows, "0"
+            inner[axis] = replace(windows[axis], size=size, pad=before - dim.offset, spread=spread)
+            dims[position] = Linear.of(axis)
+        sizes = {axis: window.size for axis, window in inner.items()}
+        unpadded = Access(source, image.type, tuple(dims))
+        if not is_addressable(unpadded, {**extents, **sizes}):
+            return image, windows, "0"
+        return self.trace(unpadded, {**extents, **sizes}), inner, literal_of(fill, image.type)
+
+    def _padding(
+        self, op: Any, may_spread: bool
+    ) -> tuple[Any, Array, list[tuple[int, int]]] | None:
+        """The source, the fill, and for each dimension where the source starts and its stride."""
+        if op.name == "tensor.pad" and len(op.operands) == 1:
+            body = list(op.regions[0].blocks[0].operations)
+            fill = self.constants(body[-1].operands[0])
+            layout = [(before, 1) for before in op.attributes["static_low"]]
+            if min(op.attributes["static_high"], default=0) < 0:
+                return None
+        elif op.name == "tensor.insert_slice":
+            fill = self.scalar(op.operands[1])
+            layout = [(offset, stride) for offset, _, stride in static_slice(op)]
+            is_spread = any(stride > 1 for _, stride in layout)
+            if is_spread and (not may_spread or fill is None or fill.any()):
+                return None
+        else:
+            return None
+        is_plain = len(layout) == len(shape_of(op.operands[0]))
+        if fill is None or not is_plain or any(start < 0 or step < 1 for start, step in layout):
+            return None
+        return op.operands[0], fill, layout
+
+
+def _before(op: Any, access: Access, extents: Mapping[str, int]) -> Access | None:
+    if not isinstance(access.value.type, ir.RankedTensorType):
+        return None
+    if op.name in RESHAPES:
+        return reshaped(op, access, op.operands[0], extents)
+    if op.name == "tensor.cast":
+        return replace(access, value=op.operands[0])
+    if op.name == "tensor.extract_slice":
+        kept, dims = list(zip(access.shape, access.dims, strict=True)), []
+        for offset, size, stride in static_slice(op):
+            if offset < 0 or stride < 1:
+                return None
+            # Dimensions of size 1 may have been dropped; their index is 0 either way.
+            index = kept.pop(0)[1] if kept and kept[0][0] == size else Linear()
+            dims.append(index * stride + offset)
+        return None if kept else Access(op.operands[0], access.type, tuple(dims))
+    if is_structured(op) and (operand := (copy := Structured(op)).copied_operand()) is not None:
+        pairs = zip(copy.maps[-1], access.dims, strict=True)
+        return copy.access(operand).substitute({own.axis: dim for own, dim in pairs if own.axis})
+    return None

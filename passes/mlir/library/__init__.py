@@ -1,0 +1,1 @@
+"""Turns a rewritten module into objects, and objects into a shared library."""

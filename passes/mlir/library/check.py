@@ -1,0 +1,75 @@
+"""Runs a whole program beside the stock lowering of its source. This happens in the worker."""
+
+from dataclasses import dataclass
+from math import prod, sqrt
+
+import numpy as np
+
+from tilestep.passes.mlir.library.program import Program
+from tilestep.passes.runtime.buffers import random_values
+from tilestep.passes.runtime.model import Model
+from tilestep.passes.runtime.reference import relative_error
+from tilestep.passes.runtime.signature import Parameter
+from tilestep.passes.runtime.timing import alternate, timer_of
+from tilestep.schedules.elements import DTYPES, Array, is_float
+
+# For each function, the sets of input shapes to try.
+Cases = list[tuple[str, list[tuple[int, ...]]]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    float_error: float
+    integers_match: bool
+    seconds: float | None
+
+
+def run_cases(program: Program, cases: Cases) -> list[list[Array]]:
+    model = program.load()
+    return [_outputs(model, name, shapes) for name, shapes in cases]
+
+
+def compare(program: Program, cases: Cases, expected: list[list[Array]], timed: bool) -> Comparison:
+    model = program.load()
+    floats, integers_match = [0.0], True
+    for (name, shapes), wanted in zip(cases, expected, strict=True):
+        for actual, right in zip(_outputs(model, name, shapes), wanted, strict=True):
+            error = relative_error(actual, right) if actual.shape == right.shape else float("inf")
+            if actual.dtype.kind in "iub":
+                integers_match &= error == 0
+            else:
+                floats.append(error)
+    seconds = None
+    if timed and len(model.functions) == 1:
+        name, shapes = cases[0]
+        inputs = _inputs(model[name].inputs, shapes)
+        (seconds,) = alternate([timer_of(lambda: model(*inputs))], 0.2)
+    return Comparison(max(floats), integers_match, seconds)
+
+
+def _outputs(model: Model, name: str, shapes: list[tuple[int, ...]]) -> list[Array]:
+    function = model[name]
+    inputs = _inputs(function.inputs, shapes)
+    results = function(*inputs)
+    returned = [] if results is None else list(results) if isinstance(results, tuple) else [results]
+    in_place = [a for a, p in zip(inputs, function.inputs, strict=True) if p.kind == "memref"]
+    return [np.array(array) for array in returned + in_place]
+
+
+def _inputs(parameters: tuple[Parameter, ...], shapes: list[tuple[int, ...]]) -> list[Array]:
+    """Scaled so that a network whose weights are arguments stays finite, and its variances positive."""
+    rng, inputs = np.random.default_rng(0), []
+    for position, (parameter, shape) in enumerate(zip(parameters, shapes, strict=True)):
+        dtype = DTYPES[parameter.type]
+        if is_float(parameter.type):
+            values = random_values(rng, shape, "f64")
+            if len(shape) < 2:
+                values = 0.75 + values / 4
+            elif position:
+                values *= sqrt(3 / max(1, prod(shape[1:])))
+        elif dtype.itemsize < 4:
+            values = random_values(rng, shape, parameter.type)
+        else:
+            values = rng.integers(0, 2, shape)  # it may be used as an index
+        inputs.append(np.array(values, dtype))
+    return inputs

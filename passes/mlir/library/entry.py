@@ -1,0 +1,114 @@
+"""The C calling convention of a library's functions, as LLVM IR around MLIR's own."""
+
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from mlir import ir
+
+from tilestep.passes.mlir.graph.access import DYNAMIC
+from tilestep.passes.runtime.signature import OUT_OF_MEMORY, Function, Parameter
+from tilestep.schedules.elements import DTYPES
+from tilestep.schedules.errors import InputError
+from tilestep.schedules.problem import round_up
+
+_SCALARS = {"f64": "double", "f32": "float", "f16": "half", "bf16": "bfloat", "index": "i64"}
+_HUGE_PAGE = 2 << 20
+
+
+def parameter_of(kind: Any, name: str, function: str) -> Parameter:
+    is_shaped = isinstance(kind, ir.RankedTensorType | ir.MemRefType)
+    element = str(kind.element_type if is_shaped else kind)
+    if element not in DTYPES:
+        raise InputError(f"@{function}: a library cannot pass {kind}; write .mlir instead")
+    if not is_shaped:
+        return Parameter(name, "scalar", element, ())
+    shape = tuple(None if size == DYNAMIC else size for size in kind.shape)
+    if isinstance(kind, ir.RankedTensorType):
+        return Parameter(name, "tensor", element, shape)
+    if not isinstance(kind.layout, ir.StridedLayoutAttr):
+        return Parameter(name, "memref", element, shape)
+    strides = tuple(None if stride == DYNAMIC else stride for stride in kind.layout.strides)
+    return Parameter(name, "memref", element, shape, strides, max(0, kind.layout.offset))
+
+
+def runtime_ir(functions: list[Function], arena_bytes: int) -> str:
+    alignment = _HUGE_PAGE if arena_bytes > _HUGE_PAGE // 8 else 4096
+    arena = Template((files(__package__) / "arena.ll").read_text())
+    text = arena.substitute(alignment=alignment, size=round_up(max(arena_bytes, 1), alignment))
+    return text + "".join(_entry(number, function) for number, function in enumerate(functions))
+
+
+def _entry(number: int, function: Function) -> str:
+    parameters: list[str] = []
+    lines: list[str] = []
+    arguments: list[str] = []
+
+    def take(kind: str) -> str:
+        parameters.append(f"{kind} %p{len(parameters)}")
+        return f"%p{len(parameters) - 1}"
+
+    def emit(instruction: str) -> str:
+        lines.append(f"%v{len(lines)} = {instruction}")
+        return f"%v{len(lines) - 1}"
+
+    def pass_in(parameter: Parameter) -> None:
+        pointer, element = take("ptr"), _SCALARS.get(parameter.type, parameter.type)
+        if parameter.kind == "scalar":
+            arguments.append(f"{element} {emit(f'load {element}, ptr {pointer}')}")
+            return
+        sizes = [take("i64") if size is None else str(size) for size in parameter.shape]
+        strides, running = [], "1"
+        for size in reversed(sizes):
+            strides.insert(0, running)
+            running = emit(f"mul i64 {running}, {size}")
+        if parameter.strides is not None:
+            strides = [take("i64") if s is None else str(s) for s in parameter.strides]
+        base = emit(f"getelementptr {element}, ptr {pointer}, i64 {-parameter.offset}")
+        numbers = (parameter.offset, *sizes, *strides)
+        arguments.extend([f"ptr {base}", f"ptr {base}", *(f"i64 {n}" for n in numbers)])
+
+    for parameter in function.inputs:
+        pass_in(parameter)
+    returned: list[tuple[str, str, str | None, int]] = []
+    for result in function.results:
+        rank = len(result.shape)
+        if result.kind == "scalar":
+            returned.append((_SCALARS.get(result.type, result.type), take("ptr"), None, 0))
+        elif result.is_static:
+            pass_in(result)
+        else:
+            descriptor = f"{{ptr, ptr, i64, [{rank} x i64], [{rank} x i64]}}"
+            returned.append((descriptor, take("ptr"), take("ptr"), rank))
+
+    kinds = ", ".join(kind for kind, *_ in returned)
+    kind = "void" if not returned else kinds if len(returned) == 1 else f"{{{kinds}}}"
+    call = f"call {kind} @tilestep_body_{number}({', '.join(arguments)})"
+    value = emit(call) if returned else ""
+    lines += [] if returned else [call]
+    for position, (own, pointer, shape, rank) in enumerate(returned):
+        item = value if len(returned) == 1 else emit(f"extractvalue {kind} {value}, {position}")
+        if shape is None:
+            lines.append(f"store {own} {item}, ptr {pointer}")
+        else:
+            data, sizes = (emit(f"extractvalue {own} {item}, {field}") for field in (1, 3))
+            lines += [
+                f"store ptr {data}, ptr {pointer}",
+                f"store [{rank} x i64] {sizes}, ptr {shape}",
+            ]
+    body = "\n  ".join(lines)
+    return f"""
+declare {kind} @tilestep_body_{number}({", ".join(argument.split()[0] for argument in arguments)})
+define i32 @tilestep_entry_{number}({", ".join(parameters)}) {{
+start:
+  %arena = call ptr @tilestep_acquire()
+  %failed = icmp eq ptr %arena, null
+  br i1 %failed, label %refuse, label %run
+refuse:
+  ret i32 {OUT_OF_MEMORY}
+run:
+  call void @tilestep_release(ptr %arena)
+  {body}
+  ret i32 0
+}}
+"""

@@ -1,0 +1,154 @@
+"""Plans a bufferised function's memory: results go to the caller's, the rest to one arena."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import arith, func, linalg, memref
+
+from tilestep.passes.mlir.graph.access import DYNAMIC, producer
+from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
+from tilestep.schedules.elements import DTYPES, size_of
+from tilestep.schedules.problem import round_up
+
+_RESHAPES = (
+    "memref.reinterpret_cast",
+    "memref.collapse_shape",
+    "memref.expand_shape",
+    "memref.cast",
+)
+_PAGE = 4096
+ARENA = "tilestep.arena"  # marks the allocation and the release of an arena
+
+
+def is_static_buffer(kind: Any) -> bool:
+    return isinstance(kind, ir.MemRefType) and DYNAMIC not in kind.shape
+
+
+def pass_results_in(function: Any) -> None:
+    """Static results become trailing arguments, which the kernels write to directly."""
+    entry = function.entry_block
+    exits = [block.operations[len(block.operations) - 1] for block in function.body]
+    exits = [op for op in exits if isinstance(op, func.ReturnOp)]
+    results = list(function.type.results)
+    outputs = {
+        position: entry.add_argument(kind, function.location)
+        for position, kind in enumerate(results)
+        if is_static_buffer(kind)
+    }
+    for end in exits:
+        for position, output in outputs.items():
+            allocation = _allocation_of(end.operands[position])
+            if allocation is not None and len(exits) == 1 and allocation.block == entry:
+                with ir.InsertionPoint(allocation):
+                    kind = allocation.result.type
+                    allocation.result.replace_all_uses_with(
+                        reinterpret(output, kind, list(kind.shape))
+                    )
+                allocation.erase()
+            else:
+                with ir.InsertionPoint(end):
+                    memref.CopyOp(end.operands[position], output)
+        with ir.InsertionPoint(end):
+            func.ReturnOp([value for i, value in enumerate(end.operands) if i not in outputs])
+        end.erase()
+    kept = [kind for position, kind in enumerate(results) if position not in outputs]
+    signature = ir.FunctionType.get([argument.type for argument in entry.arguments], kept)
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+    for name in ("arg_attrs", "res_attrs"):
+        if name in function.attributes:
+            del function.attributes[name]
+
+
+def _allocation_of(value: Any) -> Any:
+    count = prod(value.type.shape)
+    while (op := producer(value)) is not None and op.name in _RESHAPES:
+        value = op.operands[0]
+    is_whole = op is not None and op.name == "memref.alloc" and _bytes(value.type) is not None
+    return op if is_whole and prod(value.type.shape) == count else None
+
+
+def expand_copies(op: Any) -> None:
+    """A strided `memref.copy` would call MLIR's runtime, which a library must not need."""
+    with op.location, ir.InsertionPoint(op):
+        if any(isinstance(value.type.layout, ir.StridedLayoutAttr) for value in op.operands):
+            linalg.copy(op.operands[0], outs=[op.operands[1]])
+            op.erase()
+
+
+@dataclass
+class _Buffer:
+    allocation: Any
+    size: int
+    first: int  # the positions in the block of its first and last use
+    last: int
+    offset: int = 0
+
+
+def plan_arena(function: Any) -> int:
+    """Buffers that are never alive together share bytes of one allocation. Returns its size."""
+    if len(function.body.blocks) != 1:
+        return 0
+    ops = [op.operation for op in function.entry_block.operations]
+    positions = {op: position for position, op in enumerate(ops)}
+    found = (_lifetime(op, positions) for op in ops if op.name == "memref.alloc")
+    buffers = sorted(filter(None, found), key=lambda buffer: -buffer.size)
+    if not buffers:
+        return 0
+    for count, buffer in enumerate(buffers):
+        alive = (b for b in buffers[:count] if b.first <= buffer.last and buffer.first <= b.last)
+        for other in sorted(alive, key=lambda b: b.offset):
+            if buffer.offset + buffer.size <= other.offset:
+                break
+            buffer.offset = max(buffer.offset, other.offset + other.size)
+    total = max(buffer.offset + buffer.size for buffer in buffers)
+    with ir.InsertionPoint(ops[0]):
+        arena = memref.AllocOp(ir.MemRefType.get([total], ir.IntegerType.get_signless(8)), [], [])
+    with ir.InsertionPoint(ops[-1]):
+        release = memref.DeallocOp(arena)
+    for op in (arena, release):
+        op.attributes[MANUAL] = op.attributes[ARENA] = ir.UnitAttr.get()
+    for buffer in buffers:
+        with ir.InsertionPoint(buffer.allocation):
+            old, offset = (
+                buffer.allocation.result,
+                arith.constant(ir.IndexType.get(), buffer.offset),
+            )
+            old.replace_all_uses_with(memref.ViewOp(old.type, arena, offset, []).result)
+        buffer.allocation.erase()
+    return total
+
+
+def _bytes(kind: Any) -> int | None:
+    is_plain = is_static_buffer(kind) and not isinstance(kind.layout, ir.StridedLayoutAttr)
+    if not is_plain or kind.memory_space is not None or str(kind.element_type) not in DTYPES:
+        return None
+    return prod(kind.shape) * size_of(str(kind.element_type))
+
+
+def _lifetime(allocation: Any, positions: dict[Any, int]) -> _Buffer | None:
+    """None if the buffer may outlive the call, or is freed by the source itself."""
+    size = _bytes(allocation.result.type)
+    if size is None:
+        return None
+    aliases, used = [allocation.result], []
+    seen = set(aliases)
+    while aliases:
+        for use in aliases.pop().uses:
+            user = top = use.owner.operation
+            if user.name in ("func.return", "memref.dealloc"):
+                return None
+            while top not in positions:
+                top = top.parent
+            # Whatever memref comes out of an op that takes this one in may be this one.
+            results = [
+                r for op in {user, top} for r in op.results if isinstance(r.type, ir.MemRefType)
+            ]
+            aliases += [result for result in results if result not in seen]
+            seen.update(results)
+            if user.name not in (*_RESHAPES, "memref.subview") or top != user:
+                used.append(positions[top])
+    # Buffers a whole number of pages apart would fight over the same cache sets.
+    padded = round_up(max(size, 1), 64) + (0 if size < _PAGE else 5 * 64)
+    return _Buffer(allocation, padded, min(used, default=0), max(used, default=0))

@@ -1,0 +1,135 @@
+"""A source read as tasks to tune, and lowered once they have schedules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from mlir import ir
+
+from tilestep.passes.mlir import objects, partial
+from tilestep.passes.mlir.graph.graph import Graph, location_of
+from tilestep.passes.mlir.graph.layout import Layout
+from tilestep.passes.mlir.graph.nodes import Convolution
+from tilestep.passes.mlir.graph.rewrite import Rewriter
+from tilestep.passes.mlir.library.program import Program, compile_program, signatures
+from tilestep.passes.mlir.source import Source
+from tilestep.schedules.defaults import resolve
+from tilestep.schedules.errors import InputError
+from tilestep.schedules.problem import Task
+from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.target import Target
+
+Chooser = Callable[["Site"], Schedule]
+# Reads sizes from the arguments, so that asking for one does not keep a whole tensor alive.
+_PREPARE = "func.func(resolve-shaped-type-result-dims,canonicalize,cse)"
+
+
+@dataclass(frozen=True)
+class Site:
+    """One convolution, product or pooling of a network."""
+
+    task: Task
+    location: str
+    function: str
+    count: int
+
+
+class Network:
+    """`native` is for a library: every op that can be becomes a kernel. Lowering uses it up."""
+
+    def __init__(
+        self,
+        source: Source,
+        target: Target,
+        threads: int,
+        *,
+        native: bool,
+        in_place: bool = False,
+        only: int | None = None,
+    ):
+        """`only` picks one convolution by its position, and leaves the others as they are."""
+        self.source, self.native = source, native
+        self._target, self._threads = target, threads
+        self.module = source.module if in_place else source.copy()
+        with self.module.context, ir.Location.unknown():
+            if native:
+                self.functions = signatures(self.module, (source.input_names, source.result_names))
+                if any(not p.is_static for function in self.functions for p in function.inputs):
+                    objects.run_passes(self.module, _PREPARE)
+            self.graph = Graph(self.module, source.resources, everything=native)
+            if only is not None:
+                found = sorted(self.graph.convolutions, key=self.graph.position_of)
+                if not 0 <= only < len(found):
+                    reasons = "".join(
+                        f"; {s.op} at {s.location}: {s.reason}" for s in self.graph.skipped
+                    )
+                    raise InputError(
+                        f"{source.name}: no convolution number {only}, as it has {len(found)}{reasons}"
+                    )
+                self.graph = Graph(
+                    self.module, source.resources, everything=False, only=found[only].ops[0]
+                )
+            self._layout = Layout(self.graph)
+        functions = {node: _function_of(node.ops[0]) for node in self.graph.convolutions}
+        counts = {node: source.counts.get(name, 1) for node, name in functions.items()}
+        weights = sum(node.problem.weight_bytes * count for node, count in counts.items())
+        self._sites: dict[Convolution, Site] = {}
+        for node, name in functions.items():
+            # Transformed weights are a few times larger, and the cache also holds activations.
+            is_evicted = 3 * (weights - node.problem.weight_bytes) > target.l3
+            task = Task(node.problem, target, threads, is_evicted and node.problem.constant_weights)
+            self._sites[node] = Site(task, location_of(node.ops[0]), name, counts[node])
+
+    @property
+    def sequences(self) -> list[list[tuple[Task, int]]]:
+        """For each function, its tasks in the order in which they run, with their counts."""
+        by_function = groupby(self.sites, key=lambda site: site.function)
+        return [[(site.task, site.count) for site in sites] for _, sites in by_function]
+
+    @property
+    def sites(self) -> list[Site]:
+        return list(self._sites.values())
+
+    def lower(self, choose: Chooser) -> Any:
+        """The module with its convolutions replaced, in upstream dialects."""
+        self._rewrite(choose)
+        return self.module
+
+    def lower_partly(self, schedule: Schedule) -> Any:
+        """The module with each convolution lowered as far as the schedule goes."""
+        if partial.needs_kernel(schedule):
+            return self.lower(lambda _: schedule)
+        with self.module.context, ir.Location.unknown():
+            for node, site in self._sites.items():
+                resolve(site.task, schedule)
+                partial.tile_in_place(self.module, node, schedule)
+        return self.module
+
+    def compile(self, choose: Chooser) -> Program:
+        rewriter = self._rewrite(choose)
+        parts = rewriter.routines.values(), rewriter.data, self.source.resources
+        return compile_program(self.module, self.functions, *parts, self._target)
+
+    def _rewrite(self, choose: Chooser) -> Rewriter:
+        rewriter = Rewriter(self.graph, self._layout, self._target, self._threads, self.native)
+        with self.module.context, ir.Location.unknown():
+            rewriter.rewrite(
+                lambda node: resolve(self._sites[node].task, choose(self._sites[node]))
+            )
+        self.module.verify()
+        return rewriter
+
+
+def _function_of(op: Any) -> str:
+    while op.parent is not None and op.name != "func.func":
+        op = op.parent
+    return str(op.attributes["sym_name"].value) if op.name == "func.func" else ""
+
+
+def stock_program(source: Source, target: Target) -> Program:
+    """The source as upstream's passes alone lower it: slow, and independent of our kernels."""
+    module = source.copy()
+    with module.context, ir.Location.unknown():
+        functions = signatures(module, (source.input_names, source.result_names))
+    return compile_program(module, functions, [], {}, source.resources, target, plans_memory=False)

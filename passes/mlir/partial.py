@@ -1,0 +1,70 @@
+"""The IR of a convolution that is lowered only part of the way.
+
+Until a register tile is decided the arithmetic stays a linalg op, inside loops that upstream's
+tiling makes. The decisions so far stand on it as the attribute `tilestep.schedule`.
+"""
+
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import transform
+from mlir.dialects.transform import interpreter, structured
+
+from tilestep.passes.mlir.graph.nodes import Convolution
+from tilestep.schedules import decisions as d
+from tilestep.schedules.problem import ceil_div
+from tilestep.schedules.schedule import Schedule
+
+ATTRIBUTE = "tilestep.schedule"
+_TARGET = "tilestep.target"
+
+
+def needs_kernel(schedule: Schedule) -> bool:
+    return schedule.first(d.RegisterTile) is not None
+
+
+def tile_in_place(module: Any, node: Convolution, schedule: Schedule) -> None:
+    if not schedule:
+        return
+    op, ranks = node.ops[0], 1 + max(node.loops.values())
+    op.attributes[ATTRIBUTE] = ir.StringAttr.get(str(schedule))
+    op.attributes[_TARGET] = ir.UnitAttr.get()
+    # Other algorithms number their pixels in ways that the source op has no loop for.
+    shared = node.loops if schedule.algorithm in (None, d.Direct()) else "gkc"
+    loops = {axis: loop for axis, loop in node.loops.items() if axis in shared}
+
+    def sizes(**along: int) -> list[int]:
+        by_loop = {loops[axis]: size for axis, size in along.items() if axis in loops}
+        return [by_loop.get(loop, 0) for loop in range(ranks)]
+
+    script, handle_type = ir.Module.create(), transform.AnyOpType.get()
+    script.operation.attributes["transform.with_named_sequence"] = ir.UnitAttr.get()
+    with ir.InsertionPoint(script.body):
+        sequence = transform.NamedSequenceOp(
+            "__transform_main",
+            [handle_type],
+            [],
+            arg_attrs=[{"transform.readonly": ir.UnitAttr.get()}],
+        )
+    with ir.InsertionPoint(sequence.body):
+        marked = ir.DictAttr.get({_TARGET: ir.UnitAttr.get()})
+        handle = structured.MatchOp(handle_type, sequence.bodyTarget, op_attrs=marked).result
+        for parallel in schedule.all(d.Parallel):
+            shares = sizes(
+                **{a: ceil_div(node.static_extents.get(a, 1), n) for a, n in parallel.sizes}
+            )
+            if any(shares):
+                handle = structured.TileUsingForallOp(handle, tile_sizes=shares).tiled_op
+        for tile in schedule.all(d.Tile):
+            if tile.axis in loops:
+                tiling = structured.TileUsingForOp(handle, sizes=sizes(**{tile.axis: tile.size}))
+                handle = tiling.tiled_linalg_op
+        transform.YieldOp()
+    interpreter.apply_named_sequence(module, sequence, script)
+
+    def unmark(inner: Any) -> Any:
+        if _TARGET in inner.attributes:
+            del inner.attributes[_TARGET]
+        return ir.WalkResult.ADVANCE
+
+    module.walk(unmark)

@@ -1,0 +1,86 @@
+"""A module that a user gave, and what its importer knew about it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import arith
+
+from tilestep.passes.mlir.objects import new_context
+from tilestep.schedules.elements import Array
+from tilestep.schedules.errors import InputError
+
+_BYTECODE = b"ML\xefR"
+_PLACE = re.compile(r'"[^"]*":(\d+):(\d+)')
+
+
+@dataclass
+class Source:
+    name: str
+    module: Any  # a builtin.module operation, which is never changed
+    resources: dict[str, Array] = field(default_factory=dict)  # blobs already read, by name
+    input_names: Sequence[str] = ()
+    result_names: Sequence[str] = ()
+    counts: dict[str, int] = field(default_factory=dict)  # how often a table's function runs
+
+    def copy(self) -> Any:
+        return self.module.clone(False).operation
+
+
+def parse_mlir(data: bytes, name: str) -> Source:
+    """Text or bytecode. Ops of unknown dialects pass through if they are in generic form."""
+    context = new_context()
+    context.allow_unregistered_dialects = True
+    try:
+        text = data if data.startswith(_BYTECODE) else decode(data, name)
+        module = _parse(text, name, context)
+    except ir.MLIRError as error:
+        diagnostic = error.error_diagnostics[0] if error.error_diagnostics else None
+        place = _PLACE.search(str(diagnostic.location)) if diagnostic else None
+        cause = " ".join((diagnostic.message if diagnostic else error.message).split())
+        raise InputError(
+            f"{':'.join([name, *(place.groups() if place else ())])}: {cause}"
+        ) from None
+    return Source(name, module)
+
+
+def _parse(text: str | bytes, name: str, context: Any) -> Any:
+    """Only a parse of one op can name its source, so loose functions are put in a module first."""
+    if isinstance(text, str):
+        try:
+            op = ir.Operation.parse(text, source_name=name, context=context).operation
+            if op.name == "builtin.module":
+                return op
+        except ir.MLIRError:
+            pass
+    return ir.Module.parse(text, context).operation
+
+
+def decode(data: bytes, name: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{name}: byte {error.start} is not UTF-8; save the file as UTF-8"
+        ) from None
+
+
+def bind_arguments(source: Source, function: Any, arrays: Sequence[Array]) -> None:
+    """Make the last arguments of a function constants, without copying or printing their data."""
+    first = len(function.arguments) - len(arrays)
+    with source.module.context, function.location:
+        for argument, array in zip(list(function.arguments)[first:], arrays, strict=True):
+            name = f"weights_{len(source.resources)}"
+            source.resources[name] = array
+            raw = array.reshape(-1).view(f"u{array.itemsize}")
+            value = ir.DenseResourceElementsAttr.get_from_buffer(
+                raw, name, argument.type, alignment=array.itemsize
+            )
+            with ir.InsertionPoint.at_block_begin(function.entry_block):
+                argument.replace_all_uses_with(arith.ConstantOp(argument.type, value).result)
+        for _ in arrays:
+            function.entry_block.erase_argument(first)
+        signature = ir.FunctionType.get(list(function.type.inputs)[:first], function.type.results)
+        function.attributes["function_type"] = ir.TypeAttr.get(signature)

@@ -1,0 +1,41 @@
+"""What a library says about itself. This is a stored format."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FORMAT_VERSION = 1
+UNSUPPORTED_CPU, OUT_OF_MEMORY = 1, 2
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: Literal["tensor", "memref", "scalar"]
+    type: str
+    shape: tuple[int | None, ...]  # None: dynamic
+    strides: tuple[int | None, ...] | None = None  # in elements; None: row-major
+    offset: int = 0
+
+    @property
+    def is_static(self) -> bool:
+        return None not in self.shape
+
+    def __str__(self) -> str:
+        return "x".join([*("?" if size is None else str(size) for size in self.shape), self.type])
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    inputs: tuple[Parameter, ...]
+    results: tuple[Parameter, ...]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    prefix: str
+    instruction_set: str
+    features: tuple[str, ...]
+    functions: list[Function]
+    symbols: list[str]

@@ -1,0 +1,69 @@
+"""Reads every kind of input as an MLIR module."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from mlir import ir
+
+from tilestep.passes.mlir.graph.shapes import specialise
+from tilestep.passes.mlir.source import Source, decode, parse_mlir
+from tilestep.plugin.importers.descriptor import parse_descriptor
+from tilestep.plugin.importers.layers import layers_as_source
+from tilestep.plugin.importers.table import parse_table
+from tilestep.plugin.options import Options
+from tilestep.schedules.errors import InputError
+
+_DESCRIPTOR = re.compile(r"(g|mb|[io][cdhw])[0-9]+[^./]*(n.*)?", re.IGNORECASE)
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def read_input(given: Any, options: Options) -> Source:
+    """A path, `-`, a benchdnn descriptor, an `mlir.ir.Module` or an `onnx.ModelProto`."""
+    source = _read(given, options)
+    if options.shapes:
+        source.module = source.copy()
+        with source.module.context:
+            specialise(source.module, options.shapes, source.input_names)
+    return source
+
+
+def _read(given: Any, options: Options) -> Source:
+    if isinstance(given, ir.Module | ir.Operation | ir.OpView):
+        if given.operation.name != "builtin.module":
+            raise InputError(f"the input is a {given.operation.name}, not a module")
+        return Source("module", given.operation.clone(False).operation)
+    if type(given).__name__ == "ModelProto":
+        from tilestep.plugin.importers.onnx_model import import_onnx
+
+        return import_onnx(given.SerializeToString(), "model", Path.cwd())
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(
+            f"the input must be a path, an MLIR module or an ONNX model, not {type(given).__name__}"
+        )
+    name, path = os.fspath(given), Path(given)
+    if name == "-":
+        return parse_mlir(sys.stdin.buffer.read(), "<stdin>")
+    if _DESCRIPTOR.fullmatch(name) and not os.path.exists(name):
+        return layers_as_source([parse_descriptor(name)], name, options)
+    data = read_file(path)
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        from tilestep.plugin.importers.onnx_model import import_onnx
+
+        return import_onnx(data, name, path.parent)
+    if suffix in (".csv", ".tsv"):
+        return layers_as_source(parse_table(decode(data, name), name), name, options)
+    return parse_mlir(data, name)
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
+    if data.startswith(_LFS_POINTER):
+        raise InputError(f"{path}: this is a Git LFS pointer, not the file; run `git lfs pull`")
+    return data

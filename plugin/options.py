@@ -1,0 +1,113 @@
+"""The options that the command line, the Python API and the passes share."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilestep.schedules.errors import InputError
+
+ALGORITHMS = ("direct", "winograd")
+_MOST_THREADS = 1024
+_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_DURATION_PART = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(ms|sec|s|min|m|h|$)")
+
+
+@dataclass(frozen=True)
+class Options:
+    time: float | None = None
+    trials: int | None = None
+    threads: int = 1
+    algorithms: tuple[str, ...] = ALGORITHMS
+    strategy: str = "sequential"
+    backend: str = "mlir"
+    db: Path | None = None
+    seed: int = 0
+    shapes: tuple[str, ...] = ()
+    layout: str = "nhwc"
+    weights: str = "constant"
+
+    @staticmethod
+    def of(**given: Any) -> "Options":
+        """From values or their text. None stands for the default."""
+        if unknown := [name for name in given if name not in _READERS]:
+            raise InputError(f"there is no option {unknown[0]!r}; use {', '.join(_READERS)}")
+        read = {name: _READERS[name](value) for name, value in given.items() if value is not None}
+        return Options(**read)
+
+    @property
+    def store_path(self) -> Path:
+        from platformdirs import user_cache_path
+
+        default = os.environ.get("TILESTEP_DB") or user_cache_path("tilestep") / "records.db"
+        return Path(self.db or default).expanduser()
+
+
+def parse_duration(value: str | float) -> float:
+    """Seconds, from a number or from text such as `90`, `90s`, `2m` or `1m30s`."""
+    seconds = value if isinstance(value, int | float) else math.nan
+    if isinstance(value, str):
+        text = re.sub(r"(?<=[a-z]) +| +(?=[a-z])", "", value.strip().lower())
+        parts = _DURATION_PART.findall(text)
+        if "".join(number + unit for number, unit in parts) == text:
+            seconds = sum(float(number) * _UNITS.get(unit, 1) for number, unit in parts)
+    if not 0 < seconds < math.inf:
+        raise InputError(f"time must be a positive duration such as 90, 90s or 2m, not {value!r}")
+    return seconds
+
+
+def _whole(name: str, value: Any, least: int, most: int = 1 << 62) -> int:
+    text = str(value).strip()
+    if not re.fullmatch("[0-9]{1,19}", text) or not least <= int(text) <= most:
+        limit = f"from {least} to {most}" if most < 1 << 62 else f"of at least {least}"
+        raise InputError(f"{name} must be a whole number {limit}, not {value!r}")
+    return int(text)
+
+
+def _threads(value: Any) -> int:
+    if str(value).lower() == "all":
+        return len(os.sched_getaffinity(0))
+    return _whole("threads, unless 'all',", value, 1, _MOST_THREADS)
+
+
+def _one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    word = str(value).strip().lower()
+    if word not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return word
+
+
+def _algorithms(value: str | Sequence[str]) -> tuple[str, ...]:
+    words = value.split(",") if isinstance(value, str) else list(value) or [""]
+    chosen = {_one_of("each algorithm", word, (*ALGORITHMS, "all")) for word in words}
+    return tuple(name for name in ALGORITHMS if chosen & {name, "all"})
+
+
+def _shapes(value: Any) -> tuple[str, ...]:
+    """Each entry is text, a sequence of sizes, or a mapping from input names to sizes."""
+
+    def text(entry: Any) -> str:
+        if isinstance(entry, dict):
+            return ",".join(f"{name}={text(sizes)}" for name, sizes in entry.items())
+        return entry if isinstance(entry, str) else "x".join(map(str, entry))
+
+    is_single = isinstance(value, str | dict) or any(isinstance(entry, int) for entry in value)
+    return tuple(map(text, [value] if is_single else value))
+
+
+_READERS: dict[str, Any] = {
+    "time": parse_duration,
+    "trials": lambda value: _whole("trials", value, 1),
+    "threads": _threads,
+    "algorithms": _algorithms,
+    "strategy": lambda value: str(value).strip().lower(),
+    "backend": lambda value: _one_of("backend", value, ("mlir",)),
+    "db": Path,
+    "seed": lambda value: _whole("seed", value, 0),
+    "shapes": _shapes,
+    "layout": lambda value: _one_of("layout", value, ("nhwc", "nchw")),
+    "weights": lambda value: _one_of("weights", value, ("constant", "argument")),
+}

@@ -1,0 +1,102 @@
+"""The live display on standard error, and the table at the end."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from tilestep.search.budget import Observer
+from tilestep.search.tuner import Tuner
+
+if TYPE_CHECKING:
+    from tilestep.plugin.result import Result
+
+
+@contextmanager
+def showing_progress() -> Iterator[Observer]:
+    if not sys.stderr.isatty():
+        yield lambda tuner, spent: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    # It redraws between trials only: a thread that did so would disturb the timings.
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, auto_refresh=False
+    ) as display:
+        bar = display.add_task("starting", total=1)
+        trials: dict[Tuner, int] = {}
+
+        def observe(tuner: Tuner, spent: float) -> None:
+            trials[tuner], problem, best = (
+                tuner.history.count,
+                tuner.task.problem,
+                tuner.history.best,
+            )
+            speed = (
+                f"{problem.flops / best[1].seconds / 1e9:.0f} GFLOP/s" if best else "no kernel yet"
+            )
+            text = f"{sum(trials.values())} trials | {problem}: {speed}"
+            display.update(bar, completed=spent, description=text, refresh=True)
+
+        display.refresh()
+        yield observe
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def print_table(headings: list[str], rows: list[list[str]], left: tuple[str, ...]) -> None:
+    """Columns in `left` are text; the others are numbers. Piped output is never wrapped."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = (
+        Column(
+            title,
+            justify="left" if title in left else "right",
+            no_wrap=title not in left,
+            overflow="fold",
+        )
+        for title in headings
+    )
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(
+        markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000
+    )
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_result(result: "Result") -> None:
+    rows = [
+        [
+            layer.problem,
+            str(layer.count),
+            duration(layer.seconds),
+            "-" if layer.gflops is None else f"{layer.gflops:.1f}",
+            "-" if layer.share_of_peak is None else f"{layer.share_of_peak:.0%}",
+            "-" if layer.error is None else f"{layer.error:.0e}",
+            str(layer.trials),
+            layer.schedule + ("" if layer.origin == "measured" else f"  [{layer.origin}]"),
+        ]
+        for layer in result.layers
+    ]
+    print(f"{result.name}:" if rows else f"{result.name}: no convolution to tune")
+    if rows:
+        headings = ["layer", "count", "time", "GFLOP/s", "of peak", "error", "trials", "schedule"]
+        print_table(headings, rows, left=("layer", "schedule"))
+    if result.seconds is not None and sum(layer.count for layer in result.layers) > 1:
+        print(f"total of these layers: {duration(result.seconds)}")
+    for skipped in result.skipped:
+        print(f"not tuned: {skipped.op} at {skipped.location}: {skipped.reason}")
+    if proof := result.proof:
+        timing = f"{duration(proof.seconds)} a call, " if proof.seconds else ""
+        print(f"whole module: {timing}within {proof.error:.0e} of the stock lowering")

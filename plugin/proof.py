@@ -1,0 +1,91 @@
+"""Checks a whole compiled module against an independent run, before it is handed over."""
+
+import warnings
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+from tilestep.passes.mlir.graph.shapes import parse_shapes, typical_sizes
+from tilestep.passes.mlir.library import check
+from tilestep.passes.mlir.library.program import Program
+from tilestep.passes.mlir.network import stock_program
+from tilestep.passes.mlir.source import Source
+from tilestep.passes.runtime.worker import Worker
+from tilestep.plugin.options import Options
+from tilestep.schedules.elements import error_bound
+from tilestep.schedules.errors import TilestepError
+from tilestep.schedules.measurement import Failed
+
+# Errors add up from layer to layer, and the stock lowering has its own.
+_MODEL_SLACK = 10
+_PATIENCE = 600.0
+_BATCH = 2
+
+
+@dataclass(frozen=True)
+class Proof:
+    error: float  # as a share of the largest output
+    seconds: float | None  # of one call
+
+
+def prove(source: Source, program: Program, options: Options, *, timed: bool) -> Proof | None:
+    """Raises TilestepError if they disagree. None if the source cannot run on random data."""
+    cases = _cases(source, program, options)
+    if not cases:
+        warnings.warn(
+            f"{source.name}: not checked as a whole; name its sizes with --shape", stacklevel=1
+        )
+        return None
+    with closing(Worker(options.threads, check.__name__)) as worker:
+        worker.start()
+        expected = worker.call(
+            _PATIENCE, check.run_cases, stock_program(source, program.target), cases
+        )
+        if isinstance(expected, Failed):
+            warnings.warn(
+                f"{source.name}: not checked as a whole, as the source itself does not run on "
+                f"random data ({expected.detail})",
+                stacklevel=1,
+            )
+            return None
+        found = worker.call(_PATIENCE, check.compare, program, cases, expected, timed)
+    if isinstance(found, Failed):
+        raise TilestepError(
+            f"{source.name}: the compiled module fails ({found.kind}: {found.detail})"
+        )
+    types = {p.type for function in program.functions for p in function.inputs + function.results}
+    bound = _MODEL_SLACK * max(map(error_bound, types), default=0)
+    if types & {"f16", "bf16"}:
+        # The stock lowering rounds to 16 bits after every product, so it is the less exact one.
+        bound = max(bound, 0.5)
+    if found.float_error > max(bound, _MODEL_SLACK * error_bound("f32") * (bound == 0)) or not (
+        found.integers_match or bound
+    ):
+        raise TilestepError(
+            f"{source.name}: the result differs from the stock lowering's by {found.float_error:.2g} "
+            "of the largest output; nothing was written. --algorithms direct rounds least"
+        )
+    if not found.integers_match:
+        warnings.warn(
+            f"{source.name}: integer results differ, as rounding can make them", stacklevel=1
+        )
+    return Proof(found.float_error, found.seconds)
+
+
+def _cases(source: Source, program: Program, options: Options) -> check.Cases:
+    """Each typical shape, and a small batch where only the batch is dynamic."""
+    cases: check.Cases = []
+    for function in program.functions:
+        declared = [parameter.shape for parameter in function.inputs]
+        variants = []
+        for text in options.shapes:
+            with suppress(LookupError):
+                variants.append(
+                    typical_sizes(declared, [p.name for p in function.inputs], parse_shapes(text))
+                )
+        for shapes in (*variants, declared):
+            if not any(None in shape[1:] for shape in shapes):
+                sizes = [
+                    tuple(_BATCH if size is None else size for size in shape) for shape in shapes
+                ]
+                cases.append((function.name, sizes))
+    return cases

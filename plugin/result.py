@@ -1,0 +1,164 @@
+"""What `tune` and `apply` return: the layers' schedules, and the code that they make."""
+
+import io
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tilestep.passes.mlir.graph.graph import Skipped
+from tilestep.passes.mlir.library.link import link
+from tilestep.passes.mlir.library.program import Program
+from tilestep.passes.mlir.network import Network, Site
+from tilestep.passes.runtime.model import Model
+from tilestep.plugin import files
+from tilestep.plugin.options import Options
+from tilestep.plugin.proof import Proof, prove
+from tilestep.plugin.tuning import network_of, recorded_choices
+from tilestep.schedules.problem import Task
+from tilestep.schedules.schedule import Schedule
+from tilestep.search.choice import Choice
+
+JSON_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One distinct convolution. The measured fields are None where nothing was measured."""
+
+    name: str
+    problem: str
+    count: int
+    locations: list[str]
+    algorithm: str
+    schedule: str
+    origin: str  # "measured", "borrowed" from a problem of the same sizes, or "guessed"
+    trials: int
+    seconds: float | None
+    gflops: float | None  # of the plain sum of products, so Winograd can pass the peak
+    share_of_peak: float | None
+    error: float | None
+
+
+class Result:
+    def __init__(
+        self,
+        network: Network,
+        options: Options,
+        choices: Mapping[Task, Choice],
+        peaks: Mapping[Task, float],
+        *,
+        was_interrupted: bool = False,
+    ) -> None:
+        self.name = network.source.name
+        self.interrupted = was_interrupted
+        self.skipped: list[Skipped] = network.graph.skipped
+        self.proof: Proof | None = None  # set once the whole module has been checked
+        self._source, self._options, self._choices = network.source, options, dict(choices)
+        self._unused: Network | None = network
+        self._is_timed = bool(peaks)
+        by_task: dict[Task, list[Site]] = {}
+        for site in network.sites:
+            by_task.setdefault(site.task, []).append(site)
+        layers = (self._layer(sites, peaks.get(task)) for task, sites in by_task.items())
+        self.layers = sorted(layers, key=lambda layer: -(layer.seconds or 0) * layer.count)
+
+    @property
+    def seconds(self) -> float | None:
+        """Of all tuned layers together, each as often as it runs."""
+        times = [layer.seconds * layer.count for layer in self.layers if layer.seconds]
+        return sum(times) if times and len(times) == len(self.layers) else None
+
+    def compile(self) -> Model:
+        """The whole module as a callable on NumPy arrays. It is checked first."""
+        return self._program.load()
+
+    def lower(self) -> Any:
+        """A new MLIR module operation, with its convolutions lowered."""
+        return self._network(native=False).lower(self._schedule_of)
+
+    @property
+    def ir(self) -> str:
+        return str(self.lower())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.mlir`, `.mlirbc`, or `.so` with a C header beside it."""
+        path = Path(path)
+        files.check_output(path)
+        if path.suffix.lower() == ".so":
+            program = self._program
+            with files.staging(path) as folder:
+                library, header = link(program, path.stem, folder)
+                header.replace(path.with_suffix(".h").resolve())
+                library.replace(path.resolve())
+        elif path.suffix.lower() == ".mlirbc":
+            self.lower().write_bytecode(stream := io.BytesIO())
+            files.write_atomically(path, stream.getvalue())
+        else:
+            files.write_atomically(path, self.ir.encode())
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "input": self.name,
+            "seconds": self.seconds,
+            "layers": [asdict(layer) for layer in self.layers],
+            "skipped": [asdict(skipped) for skipped in self.skipped],
+            "check": self.proof and asdict(self.proof),
+        }
+
+    @cached_property
+    def _program(self) -> Program:
+        network = self._network(native=True)
+        program = network.compile(self._schedule_of)
+        if not self._source.counts:
+            self.proof = prove(self._source, program, self._options, timed=self._is_timed)
+        elif self._options.weights == "constant":
+            warnings.warn(
+                f"{self.name}: it has no weights, so random ones are built in; "
+                "use --weights argument to pass your own",
+                stacklevel=1,
+            )
+        return program
+
+    def _network(self, *, native: bool) -> Network:
+        network, self._unused = self._unused, None
+        if network is None or network.native != native:
+            network = network_of(self._source, self._options, native)
+        unseen = [site.task for site in network.sites if site.task not in self._choices]
+        self._choices |= recorded_choices(unseen, self._options)
+        return network
+
+    def _schedule_of(self, site: Site) -> Schedule:
+        return self._choices[site.task].schedule
+
+    def _layer(self, sites: list[Site], peak: float | None) -> Layer:
+        task = sites[0].task
+        choice = self._choices[task]
+        layer = Layer(
+            name=sites[0].location,
+            problem=str(task.problem),
+            count=sum(site.count for site in sites),
+            locations=[site.location for site in sites],
+            algorithm=choice.schedule.family,
+            schedule=str(choice.schedule),
+            origin=choice.origin,
+            trials=choice.trials,
+            seconds=None,
+            gflops=None,
+            share_of_peak=None,
+            error=None,
+        )
+        if choice.timed is None:
+            return layer
+        rate = task.problem.flops / choice.timed.seconds
+        share = rate / peak if peak else None
+        return replace(
+            layer,
+            seconds=choice.timed.seconds,
+            gflops=rate / 1e9,
+            share_of_peak=share,
+            error=choice.timed.error,
+        )
