@@ -191,6 +191,18 @@ def import_records(file: BinaryIO, db: str | None) -> None:
     print(f"imported {added} of {total} trials; the store had the other {total - added}")
 
 
+@tilestep.command("plugin-path")
+@click.option(
+    "--mlir-opt", metavar="PATH", help="The tool to build for. [default: the bundled one]"
+)
+@click.option("--tool", is_flag=True, help="Print the path of the bundled mlir-opt instead.")
+def plugin_path(mlir_opt: str | None, tool: bool) -> None:
+    """Print the pass plugin for an mlir-opt. It is built on first use."""
+    from tilestep.plugin.mlir_opt import build
+
+    print(build.bundled_tool() if tool else build.plugin_path(mlir_opt))
+
+
 @tilestep.command()
 def doctor() -> None:
     """Show the CPU, the toolchain and the measured peak, and run a tiny tune."""

@@ -167,11 +167,25 @@ def _split(text: str, separators: str) -> Iterator[str]:
 
 def pass_manager(pipeline: str, context: Any = None) -> Any:
     """Like `PassManager.parse`, but the pipeline may name our passes too."""
-    manager = PassManager("builtin.module", context or ir.Context.current)
-    for step in parse_pipeline(pipeline):
+    return manager_of(parse_pipeline(pipeline), context or ir.Context.current)
+
+
+def manager_of(steps: Sequence[_Pass | str], context: Any) -> Any:
+    manager = PassManager("builtin.module", context)
+    for step in steps:
         try:
-            manager.add(step)
+            manager.add(step if isinstance(step, _Pass) else _anchored(step, context))
         except ValueError as error:
             cause = next(line for line in str(error).splitlines() if line).split("error: ")[-1]
             raise InputError(f"pipeline: {cause}") from None
     return manager
+
+
+def _anchored(step: str, context: Any) -> str:
+    """A pass that runs only on functions is nested, as mlir-opt does for its flags."""
+    try:
+        PassManager.parse(f"builtin.module({step})", context)
+    except ValueError as error:
+        if "restricted to 'func.func'" in str(error):
+            return f"func.func({step})"
+    return step

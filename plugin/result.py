@@ -74,7 +74,7 @@ class Result:
 
     def compile(self) -> Model:
         """The whole module as a callable on NumPy arrays. It is checked first."""
-        return self._program.load()
+        return self.program.load()
 
     def lower(self) -> Any:
         """A new MLIR module operation, with its convolutions lowered."""
@@ -89,7 +89,7 @@ class Result:
         path = Path(path)
         files.check_output(path)
         if path.suffix.lower() == ".so":
-            program = self._program
+            program = self.program
             with files.staging(path) as folder:
                 library, header = link(program, path.stem, folder)
                 header.replace(path.with_suffix(".h").resolve())
@@ -110,7 +110,8 @@ class Result:
         }
 
     @cached_property
-    def _program(self) -> Program:
+    def program(self) -> Program:
+        """The module's objects and data, checked as a whole."""
         network = self._network(native=True)
         program = network.compile(self._schedule_of)
         if not self._source.counts:

@@ -22,13 +22,11 @@ class Cost:
     near: float  # traffic from L2
     far: float  # traffic of activations from further away
     weights: float  # and of weights
-    is_prefetched: bool
+    exposed: float  # the part of all that traffic that the products wait for
 
     @property
     def seconds(self) -> float:
-        exposed = 0.12 * self.near + 0.45 * self.far
-        exposed += (0.2 if self.is_prefetched else 0.6) * self.weights
-        busy = max(self.products + exposed, self.near, 1.1 * (self.far + self.weights))
+        busy = max(self.products + self.exposed, self.near, 1.1 * (self.far + self.weights))
         return busy + self.transforms
 
 
@@ -66,14 +64,17 @@ def estimate(plan: Plan) -> Cost:
     own_weights = weights * element / plan.shares.get("k", 1) / plan.shares.get("g", 1)
     # Weights that L3 cannot hold come from memory on every pass, the others only on the first.
     from_memory = streamed if weights * element > target.l3 else own_weights * is_cold
-    return Cost(
-        products,
-        transforms,
-        near * _L2,
-        0 if resident else far * source,
-        (0 if resident else streamed * _L3) + from_memory * (_MEMORY - _L3),
-        "weights" in plan.prefetches,
+    near *= _L2
+    far *= 0 if resident else source
+    streamed = (0 if resident else streamed * _L3) + from_memory * (_MEMORY - _L3)
+    fetched = (
+        image * ("image" in plan.prefetches) + output * ("output" in plan.prefetches) / 2
+    ) / (image + output)
+    exposed = (
+        0.12 * near + 0.45 * (1 - 0.6 * fetched) * far + 0.004 * len(plan.prefetches) * products
     )
+    exposed += (0.2 if "weights" in plan.prefetches else 0.6) * streamed
+    return Cost(products, transforms, near, far, streamed, exposed)
 
 
 def traffic(plan: Plan, capacity: int) -> dict[str, float]:
@@ -129,7 +130,7 @@ def _transform_slots(plan: Plan) -> float:
     rows, columns = plan.nest.filterings
     problem, lanes = plan.problem, plan.nest.task.target.lanes(plan.problem.compute)
     points = rows.points * columns.points
-    per_point = 2.5 + 0.2 * (rows.points + columns.points)
+    per_point = 1.5 + 0.3 * (rows.points + columns.points)
     inputs = rows.phases * columns.phases * ceil_div(problem.channels, lanes)
     inputs *= plan.shares.get("k", 1)
     outputs = ceil_div(problem.filters, plan.lanes)

@@ -127,7 +127,7 @@ class Pack:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Fetch the next block of `weights` while this one is used, or the `image` ahead of use."""
+    """Fetch the `weights`, the `image` or the `output` into the cache ahead of their use."""
 
     operand: str = "weights"
 

@@ -40,8 +40,8 @@ def resolve(task: Task, schedule: Schedule) -> Plan:
         dict(parallel.sizes) if parallel else share_options(nest, sizes)[0],
         tiles,
         (*(axis for axis in nest.extents if axis not in named), *named),
-        frozenset(x.operand for x in schedule.all(d.Pack)),
-        frozenset(x.operand for x in schedule.all(d.Prefetch)),
+        tuple(sorted(x.operand for x in schedule.all(d.Pack))),
+        tuple(sorted(x.operand for x in schedule.all(d.Prefetch))),
     )
     legality.check_plan(plan)
     return plan
@@ -64,7 +64,7 @@ def spell_out(plan: Plan) -> Schedule:
         *([d.Parallel(**shares)] if shares or plan.nest.task.threads > 1 else []),
         *([d.Reorder(*order)] if len(order) > 1 and not plan.nest.is_winograd else []),
         *filter(None, (_rounded(plan, tile) for tile in plan.tiles)),
-        *map(d.Prefetch, sorted(plan.prefetches)),
+        *map(d.Prefetch, plan.prefetches),
     )
 
 

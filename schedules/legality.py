@@ -113,8 +113,7 @@ def _objection(nest: Nest, decision: d.Decision) -> str | None:
                 return "it names an axis twice"
             return _size_objection(nest.extents, dict.fromkeys(axes, 1))
         case d.Pack(operand) | d.Prefetch(operand):
-            known = ["image", *(["weights"] if problem.weights else [])]
-            known += ["output"] if isinstance(decision, d.Pack) else []
+            known = ["image", *(["weights"] if problem.weights else []), "output"]
             return None if operand in known else f"the operand is one of {', '.join(known)}"
     return algorithm_objection(nest.task.problem, decision)
 

@@ -85,8 +85,8 @@ class Plan:
     shares: dict[str, int]
     tiles: tuple[Tile, ...]
     order: tuple[str, ...]
-    packs: frozenset[str]  # those asked for; see the `packs_` properties for those made
-    prefetches: frozenset[str]
+    packs: tuple[str, ...]  # those asked for; see the `packs_` properties for those made
+    prefetches: tuple[str, ...]
 
     @property
     def problem(self) -> Problem:

@@ -134,6 +134,7 @@ class Space:
                 self.task.cold or self.task.problem.weight_bytes > self.task.target.l2 // 8
             )
             later = [d.Prefetch()] if is_streamed and self.task.problem.constant_weights else []
+            later += [x for x in candidate.parts[-1] if x != d.Prefetch()]
         elif stage == REGISTER_STAGE:
             later = [x for x in later if not isinstance(x, d.Unroll)]
         for schedule in (start.then(*later), start):
@@ -277,7 +278,17 @@ def _winograd_tiles(plan: Plan) -> Iterator[Option]:
 
 
 def _prefetches(space: Space, plan: Plan) -> Iterator[Option]:
-    operands = ["image"] + ["weights"] * plan.packs_weights
+    """Only what does not stay in L2 from one call to the next is worth fetching."""
+    problem, target, element = plan.problem, space.task.target, size_of(plan.problem.compute)
+    weights = problem.weight_bytes // problem.taps * plan.nest.products
+    activations = element * sum(
+        prod(e.values()) for e in (problem.image_extents, problem.output_extents)
+    )
+    operands = []
+    if plan.packs_weights and (space.task.cold or weights > target.l2 // 8):
+        operands.append("weights")
+    if plan.vector == "k" and activations + weights > target.l2 // 2:
+        operands += ["image"] * (plan.packs_image or problem.image.stride("c") == 1) + ["output"]
     for chosen in product((False, True), repeat=len(operands)):
         yield tuple(d.Prefetch(name) for name, on in zip(operands, chosen, strict=True) if on)
 

@@ -36,6 +36,8 @@ class CompileError(TilestepError):
 @cache
 def _library() -> Any:
     library = ctypes.CDLL(str(files("llvm") / "lib" / "libLLVM.so"))
+    # Loaded code finds f16 conversions here, on a CPU without instructions for them.
+    ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)
     for names, result in _RESULTS.items():
         for name in names.split():
             getattr(library, f"LLVM{name}").restype = result
@@ -97,6 +99,8 @@ def compile_ir(text: str, target: Target, passes: str, *, assembly: bool = False
         function = _call("GetFirstFunction", module)
         while function:
             _call("AddTargetDependentFunctionAttr", function, "tune-cpu", target.cpu)
+            # Else LLVM spills vectors unaligned, and each spill straddles two cache lines.
+            _call("AddTargetDependentFunctionAttr", function, "stackrealign", "")
             function = _call("GetNextFunction", function)
         _check(_call("RunPasses", module, passes, machine, options))
         kind = c_int(_ASSEMBLY if assembly else _OBJECT)

@@ -13,22 +13,19 @@ def main() -> None:
     from iree.compiler import ir, passmanager
     from iree.compiler.extras import onnx_importer
 
+    class Importer(onnx_importer.NodeImporter):  # type: ignore[misc]
+        def import_node(self, node: onnx.NodeProto) -> None:
+            try:
+                super().import_node(node)
+            except Exception as error:
+                sys.exit(f'"{node.name}": {error}')
+
     model = onnx.load_model_from_string(sys.stdin.buffer.read())
     model.graph.name = "main"
     with ir.Context() as context:
         info = onnx_importer.ModelInfo(model)
         module = info.create_module(context=context).operation
-        importer = onnx_importer.NodeImporter.define_function(info.main_graph, module)
-        import_node = importer.import_node
-
-        def import_or_name(node: onnx.NodeProto) -> None:
-            try:
-                import_node(node)
-            except Exception as error:
-                sys.exit(f'"{node.name}": {error}')
-
-        importer.import_node = import_or_name
-        importer.import_all()
+        Importer.define_function(info.main_graph, module).import_all()
         passmanager.PassManager.parse(_PIPELINE).run(module)
         # Text, since an older MLIR cannot read a newer one's bytecode; locations name the nodes.
         sys.stdout.buffer.write(

@@ -84,8 +84,7 @@ class Constants:
         self, op: Any, name: str, element: str, shape: tuple[int, ...]
     ) -> Array | None:
         attribute, dtype = op.attributes[name], DTYPES[element]
-        if isinstance(attribute, ir.DenseResourceElementsAttr):
-            key = _RESOURCE_NAME.findall(str(attribute))[0]
+        if (key := resource_name(attribute)) is not None:
             if key not in self._resources:
                 # The bindings show a blob only as text, after its four bytes of alignment.
                 self._resources[key] = _printed_bytes(op)[4:]
@@ -104,6 +103,12 @@ class Constants:
         if isinstance(attribute, ir.FloatAttr | ir.IntegerAttr | ir.BoolAttr):
             return np.array(attribute.value).astype(dtype)
         return None
+
+
+def resource_name(attribute: Any) -> str | None:
+    """The bindings give a `dense_resource` no class of its own, so it is known by its text."""
+    found = type(attribute) is ir.Attribute and _RESOURCE_NAME.match(str(attribute))
+    return found[1] if found else None
 
 
 def _printed_bytes(op: Any) -> Array:

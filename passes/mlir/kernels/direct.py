@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
-from math import prod
 
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop, most
 from tilestep.passes.mlir.kernels.loops import Ranges, cache_tiles, shares_of
+from tilestep.passes.mlir.kernels.prefetch import direct_streams
 from tilestep.passes.mlir.kernels.register_tile import (
     Epilogue,
     Operands,
@@ -137,16 +137,18 @@ def _run_tile(
 
     image = operands.image.at(n=position["n"], g=position["g"], c=chunk * block)
     weights = operands.weights and operands.weights.at(G=chosen["g"][0], K=chosen["k"][0], C=chunk)
-    ahead = (
-        _ahead(plan, weights, ranges, chosen) if weights and "weights" in plan.prefetches else None
-    )
-    operands = Operands(image, weights and _within_block(weights), ahead)
+    origins = {a: _origin(w, position[a]) for a, w in zip(SPATIAL_AXES, plan.windows, strict=True)}
+    ahead: list[View] = []
+    if plan.prefetches:
+        turns = {axis: index - ranges[axis][0] for axis, (index, _) in chosen.items()}
+        ahead = direct_streams(plan, image.at(origins), weights, turns)
+    operands = Operands(image, weights and _within_block(weights), tuple(ahead))
     for axis, window in zip(SPATIAL_AXES, plan.windows, strict=True):
         if _is_cut_at_run_time(plan, axis, window):
             first, source, counts[axis] = _live_taps(window, position[axis])
             operands = operands.at(axis, source, first)
         else:
-            operands = operands.at(axis, _origin(window, position[axis]), 0)
+            operands = operands.at(axis, origins[axis], 0)
 
     shape = TileShape(
         problem.compute,
@@ -157,6 +159,8 @@ def _run_tile(
         plan.unroll,
         problem.combine,
         problem.constant_weights,
+        "output" in plan.prefetches,
+        plan.windows[2].stride if plan.vector == "w" else 1,
     )
     finishes = choose(is_less(chunk, chunks - 1), 0, 1) if len(epilogue.formula) > 1 else 1
     resumes = 1 if problem.accumulate else chunk
@@ -168,23 +172,3 @@ def _run_tile(
 def _within_block(weights: View) -> View:
     """Without the strides between blocks, which would tell equal tiles apart."""
     return replace(weights, strides={a: s for a, s in weights.strides.items() if a.islower()})
-
-
-def _ahead(
-    plan: Plan, weights: View, ranges: Ranges, chosen: dict[str, tuple[Ix, _Stretch]]
-) -> View:
-    """Each tile that uses this block of weights fetches an equal part of the next."""
-    reusers: list[str] = []
-    for axis in reversed(plan.order):
-        if axis in "gk" and plan.inner_trips(axis) > 1:
-            break
-        reusers += [axis] * (axis not in "gk")
-    turn: Ix = 0
-    for axis in reversed(reusers):
-        turn = turn * plan.inner_trips(axis) + (chosen[axis][0] - ranges[axis][0])
-    turns = prod(plan.inner_trips(axis) for axis in reusers)
-    reduction = {a: weights.stride(a) for a in "qrsc"}
-    step = min(stride for stride in reduction.values() if stride) if any(reduction.values()) else 1
-    steps, part = plan.problem.taps * plan.channel_block, ceil_div(step, turns)
-    strides = {axis: stride // step * part for axis, stride in reduction.items()}
-    return (weights + steps * step + turn * (steps * part)).laid_out(strides)

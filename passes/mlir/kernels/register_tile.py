@@ -46,6 +46,8 @@ class TileShape:
     unroll: dict[str, int] = field(default_factory=dict)
     combine: str = "sum"
     padded_weights: bool = True  # so their last vector needs no mask
+    fetches_output: bool = False  # and what the epilogue reads, before the reduction begins
+    pixel_step: int = 1  # between the inputs of neighbouring lanes, for vectors along w
 
     def valid_lanes(self, position: int) -> int:
         return min(self.lanes, self.sizes[self.vector] - position)
@@ -54,12 +56,12 @@ class TileShape:
 class Operands(NamedTuple):
     image: View
     weights: View | None
-    ahead: View | None = None  # memory to prefetch, which advances with the reduction
+    ahead: tuple[View, ...] = ()  # streams to prefetch
 
     def at(self, axis: str, inputs: Ix, taps: Ix) -> "Operands":
         tap = {TAP_OF.get(axis, axis): taps}
-        weights, ahead = (view and view.at(tap) for view in (self.weights, self.ahead))
-        return Operands(self.image.at({axis: inputs}), weights, ahead)
+        ahead = tuple(stream.at(tap) for stream in self.ahead)
+        return Operands(self.image.at({axis: inputs}), self.weights and self.weights.at(tap), ahead)
 
 
 class Epilogue(NamedTuple):
@@ -108,6 +110,11 @@ def register_tile(
     valid = [shape.valid_lanes(position[shape.vector]) for position in positions]
     places = list(zip(positions, valid, strict=True))
 
+    for view in (output, *epilogue.extras.values()) if shape.fetches_output else ():
+        line = CACHE_LINE // size_of(view.type)
+        offsets = {sum(view.stride(a) * n for a, n in at.items()) // line for at in positions}
+        for offset in sorted(offsets) if view.stride("w") else ():
+            (view + offset * line).prefetch()
     sums = either(
         is_less(0, resumes),
         lambda: [output.at(at).load(shape.vector, shape.lanes, n) for at, n in places],
@@ -201,18 +208,21 @@ def _accumulate(
                 order = (step, g, n, z, y, x, k) if streams_pixels else (step, g, k, n, z, y, x)
             products.append((order, slot, pixel, weight, valid))
 
-    if ahead is not None:
-        line = CACHE_LINE // size_of(ahead.type)
+    for stream in ahead:
+        line = CACHE_LINE // size_of(stream.type)
         for (q, _), (r, _), (s, _) in product(*(jam[axis] for axis in SPATIAL_AXES)):
-            for offset in range(0, channels * ahead.stride("c"), line):
-                (ahead.at(q=q, r=r, s=s) + offset).prefetch()
+            for offset in range(0, channels * stream.stride("c"), line):
+                (stream.at(q=q, r=r, s=s) + offset).prefetch()
 
     loaded: dict[tuple[object, ...], Value] = {}
 
     def load(view: View, origin: View, valid: int) -> Value:
         key = (origin is image, view.offset - origin.offset, valid * bool(view.stride(vector)))
         if key not in loaded:
-            loaded[key] = view.load(vector, lanes, valid)
+            step = shape.pixel_step if origin is image else 1
+            loaded[key] = view.laid_out({vector: step * view.stride(vector)}).load(
+                vector, lanes, valid
+            )
         return loaded[key]
 
     sums = list(sums)

@@ -7,6 +7,7 @@ from functools import cached_property
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop, most
 from tilestep.passes.mlir.kernels.loops import cache_tiles, shares_of
 from tilestep.passes.mlir.kernels.packing import weight_blocks
+from tilestep.passes.mlir.kernels.prefetch import along_rows
 from tilestep.passes.mlir.kernels.register_tile import (
     CACHE_LINE,
     Epilogue,
@@ -28,10 +29,6 @@ from tilestep.schedules.formula import identity
 from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import ceil_div, round_up
 from tilestep.schedules.winograd import Filtering, phases_at
-
-import os
-
-LAYOUT = os.environ.get("LAYOUT", "pp")
 
 
 @dataclass(frozen=True)
@@ -58,35 +55,23 @@ class Workspace:
     @cached_property
     def inputs(self) -> tuple[dict[str, int], int]:
         rows, columns = self.filterings
-        return self._layout(
-            "c", rows.phases * columns.phases * self.plan.problem.channels, LAYOUT[0]
-        )
+        return self._layout("c", rows.phases * columns.phases * self.plan.problem.channels)
 
     @cached_property
     def products(self) -> tuple[dict[str, int], int]:
-        return self._layout(
-            "k", self.plan.tile_step(self.block("k")) * self.filter_width, LAYOUT[1]
-        )
+        return self._layout("k", self.plan.tile_step(self.block("k")) * self.filter_width)
 
     @property
     def size(self) -> int:
         return self.inputs[1] + self.products[1]
 
-    def _layout(self, axis: str, length: int, kind: str) -> tuple[dict[str, int], int]:
+    def _layout(self, axis: str, length: int) -> tuple[dict[str, int], int]:
         """Strides and size. An odd count of cache lines keeps rows out of each other's sets."""
         rows, columns = self.filterings
         line = CACHE_LINE // size_of(self.plan.problem.compute)
         tiles = self.plan.inner_trips("t") * self.plan.covers["t"].size
-
-        def odd_lines(elements: int) -> int:
-            return (ceil_div(elements, line) | 1) * line
-
-        if kind == "t":
-            row = length if length % (8 * line) else length + line
-            tile = odd_lines(rows.points * columns.points * row)
-            return {"t": tile, "i": columns.points * row, "j": row, axis: 1}, tiles * tile
         row = length if length % (16 * line) else length + line
-        point = odd_lines(tiles * row)
+        point = (ceil_div(tiles * row, line) | 1) * line
         strides = {"i": columns.points * point, "j": point, "t": row, axis: 1}
         return strides, rows.points * columns.points * point
 
@@ -114,7 +99,8 @@ def winograd(
                 k_first, k_stop = ranges["k"]
                 for k, size in _tiles_in(filters, k_first, k_stop):
                     columns = products + (k - k_first) * space.filter_width
-                    _multiply(space, block["t"], size, inputs, weights.at(K=k), columns)
+                    streams = _activations(space, image, output, epilogue, first, k - share["k"][0])
+                    _multiply(space, block["t"], size, inputs, weights.at(K=k), columns, streams)
                 k = k_first * filters.size
                 count = least(k_stop * filters.size, plan.problem.filters) - k
                 for t in loop(first, stop):
@@ -167,8 +153,38 @@ def _transform_tile(space: Workspace, t: Ix, image: View, result: View) -> None:
                     )
 
 
+def _activations(
+    space: Workspace, image: View, output: View, epilogue: Epilogue, first: Ix, turn: Ix
+) -> list[View]:
+    """The transforms wait for memory and the products do not, so the products fetch for them."""
+    plan, (rows, columns) = space.plan, space.filterings
+    block = plan.inner_trips("t") * plan.covers["t"].size
+    steps = plan.nest.products * plan.problem.channels * plan.inner_trips("t")
+    share = block / steps / ceil_div(plan.covers["k"].count, plan.shares.get("k", 1))
+    streams = []
+    if "image" in plan.prefetches:
+        window = rows.window
+        lowest = image.at(h=window.kernel - window.stride - window.pad)
+        start = first + block + columns.tiles
+        streams.append(
+            along_rows(lowest, rows.outputs * window.stride, columns.tiles, start, share)
+        )
+    for view in (output, *epilogue.extras.values()) if "output" in plan.prefetches else ():
+        if view.stride("h") > view.stride("k") > 0:
+            streams.append(
+                along_rows(view, rows.outputs, columns.tiles, first + columns.tiles, share)
+            )
+    return [stream.at(c=turn * steps) for stream in streams]
+
+
 def _multiply(
-    space: Workspace, tiles: tuple[Ix, Ix], filters: int, inputs: View, weights: View, result: View
+    space: Workspace,
+    tiles: tuple[Ix, Ix],
+    filters: int,
+    inputs: View,
+    weights: View,
+    result: View,
+    streams: list[View],
 ) -> None:
     """For each point, tiles × channels by channels × filters. The weights stream by in order."""
     plan, width = space.plan, space.filter_width
@@ -186,19 +202,20 @@ def _multiply(
         inner, end = choose(is_upper, usual, below), choose(is_upper, at_end, corner)
         for j in loop(0, columns.points):
             depth = choose(is_less(j, last_j), inner, end) * channels
-            panel = weights + (i * (last_j * usual + at_end) + j * inner) * (channels * width)
+            done = (i * (last_j * usual + at_end) + j * inner) * channels
+            panel = weights + done * width
             for index, size in _tiles_in(cover, *tiles):
                 t = _start(cover, index) - first
-                ahead = None
+                turn = (index - tiles[0]) * depth
+                ahead = [s.at(c=done * plan.inner_trips("t") + turn) for s in streams]
                 if "weights" in plan.prefetches:
-                    turn = (index - tiles[0]) * (depth * part)
-                    distance = max(usual * channels * width, int(os.environ.get("DIST", 0)))
-                    ahead = (panel + distance + turn).laid_out({"c": part})
+                    following = panel + usual * channels * width
+                    ahead.append(following.laid_out({"c": part}).at(c=turn))
                 source, target = (view.at(i=i, j=j, t=t) for view in (inputs, result))
                 operands = Operands(
                     source.laid_out({"w": inputs.stride("t"), "c": 1}),
                     panel.laid_out({"c": width, "k": 1}),
-                    ahead,
+                    tuple(ahead),
                 )
                 target = target.laid_out({"w": result.stride("t"), "k": 1})
                 as_is = Epilogue(identity(plan.problem.compute), {})

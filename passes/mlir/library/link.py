@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from importlib.resources import files
 from pathlib import Path
 
 import msgspec
@@ -84,6 +85,35 @@ def c_compiler() -> list[str]:
 
 def link(program: Program, stem: str, folder: Path) -> tuple[Path, Path]:
     """Build the library and its header in `folder`. Their C names start with `stem`."""
+    inputs, exported = _write_sources(program, stem, folder)
+    (folder / "exports").write_text(
+        f"{{ global: tilestep_manifest; {'; '.join(exported)}; local: *; }};\n"
+    )
+    flags = ["-shared", "-s", "-Wl,--version-script=exports,-Bsymbolic,-z,defs"]
+    libraries = ["-lm", *(["-l:libgomp.so.1"] if needs_openmp(program.objects) else [])]
+    _run([*c_compiler(), "-O2", "-fPIC", *flags, *inputs, "-o", "library.so", *libraries], folder)
+    return folder / "library.so", folder / "library.h"
+
+
+def link_object(program: Program, stem: str, folder: Path, threading: str) -> Path:
+    """One object for another build to link. `threading` is C that stands in for OpenMP."""
+    inputs, exported = _write_sources(program, stem, folder)
+    (folder / "threading.c").write_text(threading)
+    flags = ["-O2", "-fPIC", "-r", "-nostdlib"]
+    _run([*c_compiler(), *flags, *inputs, "threading.c", "-o", "library.o"], folder)
+    kept = (f"--keep-global-symbol={symbol}" for symbol in exported)
+    _run([str(files("llvm") / "bin" / "llvm-objcopy"), *kept, "library.o"], folder)
+    return folder / "library.o"
+
+
+def _run(command: list[str], folder: Path) -> None:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise TilestepError(f"linking failed: {' '.join(done.stderr.strip().splitlines()[:3])}")
+
+
+def _write_sources(program: Program, stem: str, folder: Path) -> tuple[list[str], list[str]]:
+    """The files to link, and the functions that the header declares."""
     prefix = _identifier(stem.removeprefix("lib") or stem)
     symbols = _symbols(prefix, program.functions)
     isa = program.target.isa
@@ -116,21 +146,11 @@ def link(program: Program, stem: str, folder: Path) -> tuple[Path, Path]:
     (folder / "shim.c").write_text(
         _SHIM.format(manifest=text, prefix=prefix, check=check) + definitions
     )
-    exported = "; ".join(
-        ["tilestep_manifest", f"{prefix}_is_supported", f"{prefix}_trim", *symbols]
-    )
-    (folder / "exports").write_text(f"{{ global: {exported}; local: *; }};\n")
     inputs = ["shim.c", _write_data(program, folder)]
     for number, code in enumerate(program.objects):
         inputs.append(f"{number}.o")
         (folder / inputs[-1]).write_bytes(code)
-    flags = ["-O2", "-fPIC", "-shared", "-s", "-Wl,--version-script=exports,-Bsymbolic,-z,defs"]
-    libraries = ["-lm", *(["-l:libgomp.so.1"] if needs_openmp(program.objects) else [])]
-    command = [*c_compiler(), *flags, *inputs, "-o", "library.so", *libraries]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise TilestepError(f"linking failed: {' '.join(done.stderr.strip().splitlines()[:3])}")
-    return folder / "library.so", header
+    return inputs, [f"{prefix}_is_supported", f"{prefix}_trim", *symbols]
 
 
 def _write_data(program: Program, folder: Path) -> str:

@@ -10,7 +10,7 @@ from mlir.dialects import func
 from mlir.dialects import llvm as llvm_dialect
 
 from tilestep.passes.mlir import llvm, objects
-from tilestep.passes.mlir.graph.constants import Constants
+from tilestep.passes.mlir.graph.constants import Constants, resource_name
 from tilestep.passes.mlir.graph.rewrite import reinterpret
 from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.graph.structured import operations_in
@@ -153,7 +153,7 @@ def _take_constants(module: Any, resources: dict[str, Array]) -> dict[str, Array
             continue
         kind = attributes["type"].value
         element, shape = str(kind.element_type), tuple(kind.shape)
-        is_resource = isinstance(attributes["initial_value"], ir.DenseResourceElementsAttr)
+        is_resource = resource_name(attributes["initial_value"]) is not None
         if (
             element not in DTYPES
             or element == "i1"

@@ -1,0 +1,65 @@
+"""What a register tile fetches for later ones while it multiplies.
+
+A stream is a view that advances with the reduction. Its requests are spread over the FMAs, which
+hide them; in a burst they would fill the queue of cache misses and stall the tile's own loads.
+"""
+
+from collections.abc import Mapping
+from math import ceil, prod
+
+from tilestep.passes.mlir.kernels.builder import Ix
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.plan import Plan
+from tilestep.schedules.problem import ceil_div, dense_strides
+
+_TILES_AHEAD = 2
+
+
+def direct_streams(
+    plan: Plan, image: View, weights: View | None, turns: Mapping[str, Ix]
+) -> list[View]:
+    """`turns` says which register tile of its cache tile this is, along each axis."""
+    streams = []
+    if weights is not None and "weights" in plan.prefetches:
+        streams.append(_next_weights(plan, weights, turns))
+    if "image" in plan.prefetches and plan.vector == "k" and image.stride("c") == 1:
+        streams.append(_next_pixels(plan, image))
+    return streams
+
+
+def _next_weights(plan: Plan, weights: View, turns: Mapping[str, Ix]) -> View:
+    """Each tile that uses this block of weights fetches an equal part of the next."""
+    reusers: list[str] = []
+    for axis in reversed(plan.order):
+        if axis in "gk" and plan.inner_trips(axis) > 1:
+            break
+        reusers += [axis] * (axis not in "gk")
+    turn: Ix = 0
+    for axis in reversed(reusers):
+        turn = turn * plan.inner_trips(axis) + turns[axis]
+    reduction = {axis: weights.stride(axis) for axis in "qrsc" if weights.stride(axis)}
+    step = min(reduction.values(), default=1)
+    steps = plan.problem.taps * plan.channel_block
+    part = ceil_div(step, prod(plan.inner_trips(axis) for axis in reusers))
+    strides = {axis: stride // step * part for axis, stride in reduction.items()}
+    return (weights + steps * step + turn * (steps * part)).laid_out(strides)
+
+
+def _next_pixels(plan: Plan, image: View) -> View:
+    """Further along the lowest row under the filter. The rows above it have been read before."""
+    _, rows, columns = plan.windows
+    pixels = plan.covers["w"].size * columns.stride
+    reduction = plan.problem.weight_extents | {"c": plan.channel_block}
+    part = ceil_div(pixels * image.stride("w"), plan.problem.taps * plan.channel_block)
+    strides = {axis: n * part for axis, n in dense_strides(reduction, "qrsc").items()}
+    start = image.at(h=(rows.kernel - 1) * rows.dilation, w=_TILES_AHEAD * pixels)
+    return start.laid_out(strides)
+
+
+def along_rows(view: View, rows_a_tile_row: int, tiles_a_row: int, first: Ix, share: float) -> View:
+    """For Winograd: the memory of a channels-last view, in step with the tiles from `first` on.
+
+    Each step of the reduction stands for `share` tiles.
+    """
+    tile = ceil_div(rows_a_tile_row * view.stride("h"), tiles_a_row)
+    return (view + first * tile).laid_out({"c": ceil(tile * share)})

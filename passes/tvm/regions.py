@@ -1,0 +1,98 @@
+"""Finds the runs of a Relax function that hold convolutions, and puts calls in their place."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import relax, te, tirx
+
+from tilestep.passes.tvm.to_onnx import CONVOLUTIONS, Untranslatable, Writer, op_name, static_shape
+
+
+@dataclass(eq=False)
+class Region:
+    """Consecutive bindings that become one call, so that layouts and epilogues span all of them."""
+
+    writer: Writer = field(default_factory=Writer)
+    bindings: list[Any] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+
+
+def find_regions(function: Any) -> list[Region]:
+    everything = [binding for block in function.body.blocks for binding in block.bindings]
+    readers: dict[Any, list[Any]] = {}
+    for reader, value in [*((b.var, b.value) for b in everything), (None, function.body.body)]:
+        for variable in relax.analysis.free_vars(value):
+            readers.setdefault(variable, []).append(reader)
+    regions = []
+    for region in (run for block in function.body.blocks for run in _runs(block)):
+        inside = dict.fromkeys(binding.var for binding in region.bindings)
+        region.outputs = [v for v in inside if any(r not in inside for r in readers.get(v, ()))]
+        names = {op_name(binding.value) for binding in region.bindings}
+        if region.outputs and region.writer.inputs and names & {*CONVOLUTIONS, "matmul"}:
+            regions.append(region)
+    return regions
+
+
+def _runs(block: Any) -> Iterator[Region]:
+    region = Region()
+    for binding in block.bindings:
+        try:
+            region.writer.add(binding)
+            region.bindings.append(binding)
+        except Untranslatable as reason:
+            if "conv" in (name := op_name(binding.value)):
+                warnings.warn(f"not tuned: {name} at {binding.var.name}: {reason}", stacklevel=1)
+            yield region
+            region = Region()
+    yield region
+
+
+def replace_regions(builder: Any, function: Any, symbols: Mapping[Region, str]) -> Any:
+    """Each region becomes a call of the C function of that name."""
+    region_of = {binding.var: region for region in symbols for binding in region.bindings}
+    blocks = []
+    for block in function.body.blocks:
+        bindings = []
+        for binding in block.bindings:
+            region = region_of.get(binding.var)
+            if region is None:
+                bindings.append(binding)
+            elif binding.var.same_as(region.bindings[-1].var):
+                bindings += _call(builder, region, symbols[region])
+        blocks.append(type(block)(bindings))
+    body = relax.SeqExpr(blocks, function.body.body)
+    return builder.normalize(
+        relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+    )
+
+
+def _call(builder: Any, region: Region, symbol: str) -> list[Any]:
+    inputs = [
+        te.placeholder(static_shape(variable), "float32") for variable in region.writer.inputs
+    ]
+
+    def body(sources: list[Any], results: list[Any]) -> Any:
+        status = tirx.call_extern(
+            "int32", symbol, *(buffer.data for buffer in (*sources, *results))
+        )
+        message = tirx.StringImm(
+            "tilestep: this CPU lacks the kernels' instructions, or memory ran out"
+        )
+        return tirx.AssertStmt(tirx.StringImm("RuntimeError"), status == 0, [message])
+
+    shapes = [static_shape(variable) for variable in region.outputs]
+    made = te.extern(shapes, inputs, body, name=symbol, dtype=["float32"] * len(shapes))
+    outputs = list(made) if len(shapes) > 1 else [made]
+    wrapper = te.create_prim_func([*inputs, *outputs]).without_attr("global_symbol")
+    callee = builder.add_func(wrapper.with_attr("tirx.is_scheduled", True), f"call_{symbol}")
+    kinds = [variable.ty for variable in region.outputs]
+    call = builder.normalize(
+        relax.call_tir(callee, region.writer.inputs, kinds if len(kinds) > 1 else kinds[0])
+    )
+    if len(kinds) == 1:
+        return [relax.VarBinding(region.outputs[0], call)]
+    results = relax.Var(symbol, call.ty)
+    items = (builder.normalize(relax.TupleGetItem(results, i)) for i in range(len(kinds)))
+    return [relax.VarBinding(results, call), *map(relax.VarBinding, region.outputs, items)]

@@ -1,0 +1,45 @@
+"""A plain schedule for the ops that stay with TVM, which would otherwise be scalar loops."""
+
+from contextlib import suppress
+from typing import Any
+
+from tvm import s_tir, tirx
+
+
+def schedule_the_rest(module: Any, lanes: int, threads: int) -> Any:
+    for name, function in list(module.functions_items()):
+        if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_scheduled"):
+            # A function that TVM refuses to schedule, such as an opaque one, stays as it is.
+            with suppress(s_tir.ScheduleError, ValueError):
+                module[name] = _scheduled(function, lanes, threads)
+    return module
+
+
+def _scheduled(function: Any, lanes: int, threads: int) -> Any:
+    schedule = s_tir.Schedule(function)
+    for block in schedule.get_child_blocks(schedule.get_sblock("root")):
+        loops = list(schedule.get_loops(block))
+        kinds = [variable.iter_type for variable in schedule.get(block).iter_vars]
+        if len(loops) != len(kinds):
+            continue
+        spatial = [
+            loop for loop, kind in zip(loops, kinds, strict=True) if kind == tirx.IterVar.DataPar
+        ]
+        reductions = [loop for loop in loops if loop not in spatial]
+        if not spatial:
+            continue
+        *outer, row = spatial
+        extent = getattr(schedule.get(row).extent, "value", 1)
+        width = max(n for n in range(1, 4 * lanes + 1) if extent % n == 0)
+        strips, vector = schedule.split(row, [None, width])
+        schedule.reorder(*outer, strips, *reductions, vector)
+        if threads > 1:
+            schedule.parallel(schedule.fuse(*outer, strips))
+        if width > 1:
+            schedule.vectorize(vector)
+        if reductions and schedule.get(block).init is not None:
+            schedule.decompose_reduction(block, reductions[0])
+    scheduled = schedule.mod["main"]
+    return (
+        scheduled if "global_symbol" in function.attrs else scheduled.without_attr("global_symbol")
+    )

@@ -1,0 +1,31 @@
+"""Sends random pairs of problem and schedule against the reference: differential.py [COUNT [FIRST]]"""
+
+import sys
+from contextlib import closing
+from random import Random
+
+from generators import random_schedule, random_task
+
+from tilestep.passes.mlir.build import MLIR
+from tilestep.passes.runtime.backend import LocalBackend
+from tilestep.schedules.measurement import Failed
+
+
+def mismatches(seeds):
+    """Each runs in the worker, on buffers that fault when they are overrun."""
+    with closing(LocalBackend(MLIR, 1)) as backend:
+        for seed in seeds:
+            random = Random(seed)
+            task = random_task(random)
+            schedule = random_schedule(random, task)
+            if isinstance(outcome := backend.verify(task, schedule), Failed):
+                yield f"seed {seed}: {task.problem} on {task.target.isa.name}, {schedule}: {outcome}"
+
+
+if __name__ == "__main__":
+    count, first = [*map(int, sys.argv[1:]), *(5000, 0)[len(sys.argv) - 1 :]]
+    failed = sum(
+        print(line, flush=True) is None for line in mismatches(range(first, first + count))
+    )
+    print(f"{count - failed} passed, {failed} failed")
+    sys.exit(failed > 0)

@@ -1,0 +1,182 @@
+"""Random problems and random legal schedules, from one source of randomness."""
+
+from dataclasses import replace
+
+from tilestep.passes.mlir.host import host_target
+from tilestep.schedules import decisions as d
+from tilestep.schedules.defaults import nest_of, resolve
+from tilestep.schedules.elements import compute_type, is_float
+from tilestep.schedules.errors import IllegalDecision
+from tilestep.schedules.formula import FormulaBuilder, identity
+from tilestep.schedules.problem import (
+    IMAGE_AXES,
+    NEUTRAL,
+    OUTPUT_AXES,
+    WEIGHT_AXES,
+    Operand,
+    Problem,
+    Task,
+    Window,
+)
+from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.target import INSTRUCTION_SETS
+
+_TYPES = [("f32", "f32")] * 8 + [("f64", "f64"), ("f16", "f16"), ("bf16", "bf16"), ("f16", "f32")]
+_TYPES += [("i8", "i32"), ("i8", "i8"), ("i16", "i64")]
+
+
+def runnable_targets():
+    host = host_target()
+    sets = INSTRUCTION_SETS.values()
+    same = (isa for isa in sets if isa.architecture == host.isa.architecture)
+    return [replace(host, isa=isa) for isa in same if set(isa.features) <= set(host.isa.features)]
+
+
+def random_window(random, largest, plain):
+    kernel, stride = random.choice([1, 2, 3, 3, 3, 4, 5, 7]), random.choice([1, 1, 1, 2, 2, 3])
+    dilation, spread = (1 if plain else random.choice([1, 1, 1, 2, 3]) for _ in range(2))
+    size, before, after = random.randint(1, largest), random.randint(0, 3), random.randint(0, 3)
+    room = before + (size - 1) * spread + after - (kernel - 1) * dilation
+    return Window(size, max(0, room) // stride + 1, kernel, stride, dilation, before, spread)
+
+
+def random_operand(random, element, extents, usual):
+    """A usual order or any other, sometimes with gaps as in a view."""
+    order = random.choice([*usual, "".join(random.sample(usual[0], len(usual[0])))])
+    strides, running = {}, random.choice([1] * 12 + [2, 5])
+    for axis in reversed(order):
+        strides[axis] = running
+        running *= extents[axis] + (random.random() < 0.1)
+    return Operand.of(element, extents, strides)
+
+
+def random_task(random):
+    is_winograd = random.random() < 0.35
+    source, result = random.choice(_TYPES[:11] if is_winograd else _TYPES)
+    compute, rank = compute_type(result), random.choice([1, 2, 2, 2] + [3] * (not is_winograd))
+    windows = [random_window(random, (40, 15, 5)[rank - 1], is_winograd) for _ in range(rank)]
+    if random.random() < 0.1:
+        windows = [Window(w.size, w.size) for w in windows]
+    windows = (*[Window()] * (3 - rank), *windows)
+    groups = 1 if is_winograd else random.choice([1, 1, 2, 3, 17, 32])
+    sizes = [1, 1, 2, 3, 4] if groups > 3 else [1, 3, 4, 8, 16, 17, 34, 48]
+    channels, filters = random.choice(sizes), random.choice(sizes)
+    combine, is_pooling = "sum", not is_winograd and is_float(source) and random.random() < 0.1
+    if is_pooling:
+        channels, filters, combine = 1, 1, random.choice(list(NEUTRAL))
+    is_spread = any(w.spread > 1 for w in windows)
+    unset = Operand(compute, ())
+    sized = Problem(
+        random.choice([1, 1, 2, 3]), groups, channels, filters, windows, unset, unset, unset
+    )
+
+    steps, extras = FormulaBuilder(), []
+
+    def extra(element, axes):
+        extents = {a: n if a in axes else 1 for a, n in sized.output_extents.items()}
+        extras.append(random_operand(random, element, extents, ["ndhwgk", OUTPUT_AXES]))
+        return steps.input(element, len(extras))
+
+    def widening(has_zero_point):
+        value = steps.input(source, 0)
+        is_unsigned = not is_float(source) and random.random() < 0.3
+        value = (
+            steps.add("arith.extui", compute, value) if is_unsigned else steps.cast(value, compute)
+        )
+        if has_zero_point and not is_float(source):
+            value = steps.add("arith.subi", compute, value, extra(compute, ""))
+        return steps.finish(value)
+
+    is_constant = not is_pooling and random.random() < 0.5
+    widen_image = widening(not is_spread and random.random() < 0.5)
+    widen_weights = identity(compute) if is_constant else widening(random.random() < 0.5)
+    total = steps.cast(steps.input(compute, 0), result)
+    accumulate = not is_pooling and random.random() < 0.2
+    if not accumulate:
+        for axes in random.sample(["gk", OUTPUT_AXES, "hw"], random.randint(0, 2)):
+            total = steps.add(
+                "arith.addf" if is_float(result) else "arith.addi",
+                result,
+                total,
+                extra(result, axes),
+            )
+        if is_float(result) and random.random() < 0.4:
+            total = steps.add(
+                "arith.maximumf", result, total, steps.add("const", result, literal=0.0)
+            )
+    weights = random_operand(
+        random, source, sized.weight_extents, [WEIGHT_AXES, "qrscgk", "gkqrsc"]
+    )
+    if is_constant:
+        weights = Operand.dense(compute, sized.weight_extents, WEIGHT_AXES)
+    pad_value = NEUTRAL[combine] if is_spread or random.random() < 0.85 else "2"
+    problem = replace(
+        sized,
+        image=random_operand(random, source, sized.image_extents, ["ndhwgc", IMAGE_AXES]),
+        weights=None if is_pooling else weights,
+        output=random_operand(random, result, sized.output_extents, ["ndhwgk", OUTPUT_AXES]),
+        constant_weights=is_constant,
+        combine=combine,
+        pad_value=pad_value,
+        accumulate=accumulate,
+        widen_image=widen_image,
+        widen_weights=widen_weights,
+        epilogue=steps.finish(total),
+        extras=tuple(extras),
+    )
+    return Task(problem, random.choice(runnable_targets()), random.choice([1, 1, 2, 3]))
+
+
+def random_decision(random, task, schedule):
+    extents = nest_of(task, schedule.algorithm or d.Direct()).extents
+    every = {**task.problem.extents, **extents}
+    live = [axis for axis in extents if extents[axis] > 1] or ["k"]
+
+    def some(most):
+        axes = random.sample(live, random.randint(1, min(3, len(live))))
+        return {axis: random.randint(1, min(most, extents[axis])) for axis in axes}
+
+    def registers():
+        plan = resolve(task, schedule)
+        width = min(extents[plan.vector], plan.lanes * random.randint(1, 3))
+        return d.RegisterTile(**some(6) | {plan.vector: width})
+
+    def along(kind, axes, most):
+        axis = random.choice(axes)
+        return kind(axis, random.randint(1, min(most, every[axis])))
+
+    return random.choice(
+        [
+            lambda: d.Vectorize(random.choice("kgw"), random.choice([0, 0, 2, 4, 8])),
+            registers,
+            registers,
+            lambda: along(d.Unroll, "ccqrs", 3),
+            lambda: along(d.Tile, [*live, "c"], 40),
+            lambda: along(d.Tile, [*live, "c"], 8),
+            lambda: d.Parallel(**some(3)),
+            lambda: d.Reorder(*random.sample(live, len(live))),
+            lambda: d.Pack(random.choice(["image", "weights", "output"])),
+            lambda: d.Prefetch(random.choice(["image", "weights"])),
+        ]
+    )()
+
+
+def random_schedule(random, task, attempts=8):
+    """Any legal decisions, in any order: far more than the search space holds."""
+    schedule = Schedule()
+    algorithms = [
+        d.Winograd(random.randint(1, 6), random.randint(1, 6))
+        for _ in range(random.choice([0, 6, 6]))
+    ]
+    algorithms += [d.Winograd(1, 2)] * bool(algorithms) + [d.Matmul(), d.Direct()]
+    for attempt in range(len(algorithms) + attempts):
+        is_first = attempt < len(algorithms)
+        longer = schedule.then(
+            algorithms[attempt] if is_first else random_decision(random, task, schedule)
+        )
+        try:
+            resolve(task, longer)
+        except IllegalDecision:
+            continue
+        schedule = longer
+    return schedule

@@ -1,0 +1,69 @@
+"""Generated kernels against the f64 reference, and their machine code."""
+
+import re
+
+import pytest
+from differential import mismatches
+from support import dense_task
+
+from tilestep.passes.mlir.build import assembly, build_kernel, is_vectorised
+from tilestep.passes.runtime.bench import Bench
+from tilestep.schedules.cover import Cover
+from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import Space
+from tilestep.schedules.target import INSTRUCTION_SETS, Target
+
+TARGETS = {
+    "avx512": (
+        Target("icelake-server", INSTRUCTION_SETS["avx512"]),
+        r"vfmadd\d+ps.*%zmm",
+        "%[re][sb]p",
+    ),
+    "avx2": (Target("znver3", INSTRUCTION_SETS["avx2"]), r"vfmadd\d+ps.*%ymm", "%[re][sb]p"),
+    "neon": (Target("neoverse-n1", INSTRUCTION_SETS["neon"]), r"fmla\s+v\d+\.4s", r"\[sp"),
+}
+
+
+@pytest.mark.parametrize("first", range(0, 160, 20))
+def test_random_problems_under_random_schedules(first):
+    assert list(mismatches(range(first, first + 20))) == []
+
+
+@pytest.mark.parametrize("tile", ["2,2", "4,4", "6,6", "3,5"])
+def test_winograd_keeps_the_error_bound_on_a_deep_layer(tile):
+    task = dense_task(512, 64, 17, 3)
+    error = Bench(task).check(build_kernel(task, Schedule.parse(f"winograd({tile})")))
+    assert 0 < error < 1e-4
+
+
+def test_tiles_are_composed_to_cover_an_extent_exactly():
+    assert Cover.even(34, 6).parts == [(6, 4), (5, 2)]
+    assert Cover.blocks(28269, 64).parts == [(64, 441), (45, 1)]
+
+
+def innermost_loops(code):
+    """The instructions of each block that jumps back to its own label."""
+    blocks = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*)", code, re.MULTILINE | re.DOTALL)
+    loops = (re.match(rf"(.*?\s{re.escape(label)}\b)", body, re.DOTALL) for label, body in blocks)
+    return [loop[1] for loop in loops if loop]
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("families", [["direct"], ["winograd"]])
+def test_the_inner_loop_is_vector_fmas_without_spills(name, families):
+    target, fma, stack = TARGETS[name]
+    task = dense_task(64, 64, 28, 3, target=target)
+    schedule = Space(task, families).first_guess().schedule
+    tiles = [
+        code for routine, code in assembly(task, schedule).items() if "register_tile" in routine
+    ]
+    loops = [loop for code in tiles for loop in innermost_loops(code) if re.search(fma, loop)]
+    assert max(len(re.findall(fma, loop)) for loop in loops) >= 12
+    vector_spill = rf"^.*(mm\d.*\({stack}\)|\({stack}\).*mm\d|q\d+, {stack}).*$"
+    assert [line for loop in loops for line in re.findall(vector_spill, loop, re.MULTILINE)] == []
+
+
+def test_scalar_machine_code_is_noticed():
+    task = dense_task(8, 8, 6, 3)
+    assert is_vectorised(task, Schedule())
+    assert not is_vectorised(task, Schedule.parse("vectorize(k,1) registers(w=1)"))

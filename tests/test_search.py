@@ -1,0 +1,171 @@
+"""The optimiser, the budget and the worker."""
+
+import math
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import saboteurs
+from support import dense_task
+
+from tilestep.passes.mlir.build import MLIR
+from tilestep.passes.runtime.backend import LocalBackend
+from tilestep.schedules.defaults import resolve
+from tilestep.schedules.measurement import Failed, Timed
+from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import FAMILIES, REGISTER_STAGE, Space
+from tilestep.schedules.target import INSTRUCTION_SETS, Target
+from tilestep.search.budget import Budget, spend
+from tilestep.search.store import Store
+from tilestep.search.strategies import STRATEGIES, Strategy
+from tilestep.search.tuner import Tuner, recorded_history
+
+TARGET = Target("znver4", INSTRUCTION_SETS["avx512"], l2=1 << 20, l3=32 << 20)
+
+
+class Simulated:
+    """A machine that differs from the one-shot model in ways that only trials can find."""
+
+    name, version = "simulated", 1
+
+    def __init__(self):
+        self.spaces = {}
+
+    def true_time(self, task, schedule):
+        candidate = self.spaces.setdefault(task, Space(task)).complete(schedule)
+        plan = candidate.plan
+        penalties = [1.6 * (plan.registers["k"] < 48), 1.2 * (plan.unroll.get("c") != 4)]
+        return candidate.prior * math.prod(penalty or 1 for penalty in penalties)
+
+    def peak(self, task):
+        return 1e11
+
+    def probe(self, task, schedule):
+        plan = resolve(task, schedule)
+        return Timed(plan.nest.flops / 1e11 * (1.6 if plan.registers["k"] < 48 else 1))
+
+    def measure(self, task, schedule, rival=None):
+        return Timed(self.true_time(task, schedule), 0.0)
+
+    def verify(self, task, schedule):
+        return 0.0
+
+    def race(self, network, finalists, seconds):
+        return {task: [self.true_time(task, s) for s in each] for task, each in finalists.items()}
+
+
+def search(tasks, backend, budget, strategy=STRATEGIES["sequential"], seed=0, store=None):
+    store, shared = store or Store(None), {}
+    tuners = {
+        Tuner(
+            recorded_history(task, FAMILIES, backend, store), backend, store, strategy, seed, shared
+        ): count
+        for task, count in tasks.items()
+    }
+    spend(budget, tuners, [[task] for task in tasks], backend, lambda *_: None)
+    return list(tuners)
+
+
+def test_the_sequential_optimiser_beats_pure_random():
+    task = dense_task(128, 128, 28, 3, target=TARGET)
+
+    def typical_best(name):
+        runs = (
+            search({task: 1}, Simulated(), Budget(trials=30), STRATEGIES[name], seed)
+            for seed in range(5)
+        )
+        return sorted(tuner.history.best[1].seconds for (tuner,) in runs)[2]
+
+    assert typical_best("sequential") < 0.97 * typical_best("random")
+
+
+def test_a_slow_register_tile_is_probed_and_not_built_upon():
+    (tuner,) = search({dense_task(64, 96, 28, 1, target=TARGET): 1}, Simulated(), Budget(trials=60))
+    trials, space = tuner.history.trials, tuner.history.space
+    slow = [
+        i
+        for i, t in enumerate(trials)
+        if t.kind == "probe" and tuner.history.is_pruned(space.complete(t.schedule))
+    ]
+    fast = next(i for i, t in enumerate(trials) if t.kind == "probe" and i not in slow)
+    assert slow
+    for position in slow:
+        later = (t for t in trials[max(position, fast) :] if t.kind == "measure")
+        assert trials[position].schedule not in {
+            space.complete(t.schedule).prefix(REGISTER_STAGE + 1) for t in later
+        }
+
+
+def test_the_winner_is_what_the_transactions_commit():
+    (tuner,) = search({dense_task(32, 64, 14, 3, target=TARGET): 1}, Simulated(), Budget(trials=12))
+    assert tuner.history.count == 12
+    assert tuner.commit() == tuner.history.best[0].schedule
+
+
+def test_a_race_overrules_a_lucky_timing():
+    class Lucky(Simulated):
+        def measure(self, task, schedule, rival=None):
+            return Timed(1.0 if rival is None else 1.01, 0.0)
+
+    (tuner,) = search(
+        {dense_task(64, 64, 14, 3, target=TARGET): 1}, backend := Lucky(), Budget(trials=20)
+    )
+    raced = [t.schedule for t in tuner.history.trials if t.kind == "race"]
+    assert tuner.history.best[0].schedule == min(
+        raced, key=lambda s: backend.true_time(tuner.task, s)
+    )
+    assert tuner.history.best[0].schedule != tuner.history.trials[0].schedule
+
+
+def test_the_budget_goes_where_the_time_is():
+    small, large = (
+        dense_task(16, 64, 7, 1, target=TARGET),
+        dense_task(256, 256, 56, 3, target=TARGET),
+    )
+    order = []
+
+    class Watched(Simulated):
+        def measure(self, task, schedule, rival=None):
+            order.append(task)
+            return super().measure(task, schedule)
+
+    search({small: 1, large: 3}, Watched(), Budget(trials=12))
+    assert order[:2] == [large, small]
+    assert set(order[2:6]) == {large}
+
+
+def test_a_problem_of_the_same_sizes_starts_from_the_recorded_winner():
+    warm, store = dense_task(64, 64, 14, 3, target=TARGET), Store(None)
+    (first,) = search({warm: 1}, Simulated(), Budget(trials=25), store=store)
+    (second,) = search({replace(warm, cold=True): 1}, Simulated(), Budget(trials=1), store=store)
+    assert (
+        second.history.trials[0].schedule
+        == first.history.best[0].schedule
+        != first.history.trials[0].schedule
+    )
+
+
+@pytest.mark.parametrize(
+    ("saboteur", "kind"),
+    [
+        (saboteurs.wrong, "wrong"),
+        (saboteurs.crashing, "crash"),
+        (saboteurs.hanging, "hang"),
+        (saboteurs.overrunning, "crash"),
+    ],
+)
+def test_a_faulty_kernel_loses_without_ending_the_run(saboteur, kind):
+    class Scripted(Strategy):
+        def ask(self, budget_left):
+            factor = (1, 2, 4)[self.history.count]
+            return self.space.complete(Schedule.parse(f"direct unroll(c,{factor})"))
+
+    compiler = replace(MLIR, build=saboteur)
+    with closing(LocalBackend(compiler, 1, patience=8)) as backend:
+        (tuner,) = search({dense_task(16, 16, 8, 3): 1}, backend, Budget(trials=3), Scripted)
+    first, faulty, last = (trial.outcome for trial in tuner.history.trials[:3])
+    assert isinstance(faulty, Failed)
+    assert faulty.kind == kind
+    assert isinstance(first, Timed)
+    assert isinstance(last, Timed)
+    assert not saboteurs.is_spoiled(tuner.history.best[0].schedule)

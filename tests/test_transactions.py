@@ -1,0 +1,194 @@
+"""Lowering a step at a time: the IR after each kind of decision, commits and rollbacks."""
+
+from random import Random
+
+import pytest
+from generators import random_schedule
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import (
+    INPUTS,
+    assert_close,
+    filecheck,
+    parse,
+    random_arguments,
+    run_stock,
+    single_op,
+    tensor,
+    window,
+)
+
+import tilestep
+from tilestep import Pack, RegisterTile, Tile, Unroll, Vectorize, Winograd
+from tilestep.schedules.transaction import TransactionError
+
+CONV = INPUTS / "tosa_conv2d_bias.mlir"
+TILE = "vectorize(k,4) registers(w=2,k=8)"
+CHECKS = {
+    "tile(k,8)": """
+        CHECK: scf.for {{.*}} step %c8
+        CHECK:   linalg.conv_2d_nhwc_fhwc
+        CHECK-SAME: -> tensor<1x14x14x8xf32>""",
+    "tile(h,7) tile(c,4)": """
+        CHECK: scf.for {{.*}} step %c7
+        CHECK:   scf.for {{.*}} step %c4
+        CHECK:     linalg.conv_2d_nhwc_fhwc {{.*}} : tensor<1x9x16x4xf32>, tensor<32x3x3x4xf32>""",
+    "parallel(h=2)": """
+        CHECK: scf.forall ({{.*}}) = (0) to (14) step (7)
+        CHECK:   linalg.conv_2d_nhwc_fhwc""",
+    "vectorize(k,4)": """
+        CHECK: linalg.conv_2d_nhwc_fhwc
+        CHECK-SAME: tilestep.schedule = "vectorize(k,4)"
+        CHECK-NOT: vector.""",
+    TILE: """
+        CHECK-NOT: linalg.conv
+        CHECK-LABEL: func.func private @tilestep_register_tile
+        CHECK: scf.for {{.*}} -> (vector<4xf32>, vector<4xf32>, vector<4xf32>, vector<4xf32>)
+        CHECK-COUNT-4: vector.fma
+        CHECK-NOT: vector.fma
+        CHECK: scf.yield""",
+    f"{TILE} unroll(c,4)": """
+        CHECK-LABEL: func.func private @tilestep_register_tile
+        CHECK: scf.for {{.*}} to %c16 step %c4
+        CHECK-COUNT-16: vector.fma""",
+    f"{TILE} reorder(w,k,h)": """
+        CHECK-LABEL: func.func private @tilestep_direct
+        CHECK: scf.for {{.*}} to %c7
+        CHECK-NEXT: scf.for {{.*}} to %c4
+        CHECK-NEXT: scf.for {{.*}} to %c14""",
+    f"{TILE} tile(k,16) reorder(h,w,k)": """
+        CHECK-LABEL: func.func private @tilestep_direct
+        CHECK: scf.for {{.*}} to %c4 step %c2
+        CHECK: scf.for {{.*}} to %c14""",
+    f"{TILE} pack(output)": """
+        CHECK-LABEL: func.func private @tilestep_convolution
+        CHECK: call @tilestep_direct
+        CHECK: call @tilestep_elementwise""",
+    f"{TILE} prefetch(weights)": """
+        CHECK-LABEL: func.func private @tilestep_register_tile
+        CHECK: memref.prefetch""",
+    "winograd(4,4) vectorize(k,4) registers(t=2,k=8)": """
+        CHECK-LABEL: func.func private @tilestep_winograd
+        CHECK: call @tilestep_transform_input
+        CHECK: call @tilestep_register_tile
+        CHECK: call @tilestep_transform_output""",
+}
+
+
+@pytest.mark.parametrize("schedule", CHECKS)
+def test_the_ir_after_each_kind_of_decision(schedule, tmp_path):
+    with tilestep.Lowering(CONV).transaction() as step:
+        step.apply(schedule)
+        filecheck(step.ir, CHECKS[schedule], tmp_path)
+
+
+def random_source(random):
+    sizes = {"n": random.randint(1, 2), "c": random.choice([1, 3, 8]), "f": random.choice([2, 17])}
+    image, weights = random.choice([("nhwc", "hwcf"), ("nhwc", "fhwc"), ("nchw", "fchw")])
+    strides, dilations = ([random.choice([1, 1, 2]) for _ in "hw"] for _ in range(2))
+    kernel, out = (
+        {axis: random.choice(choices) for axis in "hw"} for choices in ([1, 3, 3], [4, 5, 9])
+    )
+    low, high = ({axis: random.randint(0, 1) for axis in "hw"} for _ in range(2))
+    size = {
+        a: (out[a] - 1) * s + (kernel[a] - 1) * d + 1 - low[a] - high[a]
+        for a, s, d in zip("hw", strides, dilations, strict=True)
+    }
+    layouts = (image, size), (weights, kernel), (image.replace("c", "f"), out)
+    return single_op(
+        f"conv_2d_{image}_{weights}",
+        *(tensor(*((sizes | spatial)[letter] for letter in layout)) for layout, spatial in layouts),
+        attributes=window(strides, dilations),
+        pads=[[pads.get(letter, 0) for letter in image] for pads in (low, high)],
+    )
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 1 << 32))
+def test_every_prefix_is_right_and_rollback_restores_every_byte(seed):
+    random = Random(seed)
+    text = random_source(random)
+    arguments = random_arguments(text)
+    expected = run_stock(text, *(argument.copy() for argument in arguments))
+    lowering = tilestep.Lowering(parse(text), threads=random.randint(1, 2))
+    opened = []
+    for decision in random_schedule(random, lowering.task):
+        before = opened[-1][0].ir if opened else lowering.ir
+        step = lowering.transaction()
+        step.apply(decision)
+        opened.append((step, before))
+        assert_close(run_stock(step.ir, *(argument.copy() for argument in arguments)), expected)
+    for step, before in reversed(opened):
+        step.rollback()
+        assert step.ir == before
+    assert lowering.ir == str(parse(text))
+
+
+def test_only_a_commit_changes_the_lowering():
+    lowering = tilestep.Lowering(CONV)
+    untouched = lowering.ir
+    with lowering.transaction() as step:
+        step.apply(Tile("k", 16))
+        assert step.ir != untouched
+    with pytest.raises(ZeroDivisionError), lowering.transaction() as step:
+        step.apply(Tile("k", 16))
+        step.commit()
+        raise ZeroDivisionError
+    assert lowering.ir == untouched
+    with lowering.transaction() as step:
+        step.apply(Tile("k", 16))
+        step.commit()
+    assert (str(lowering.schedule), lowering.ir) == ("tile(k,16)", step.ir)
+
+
+def test_an_outer_rollback_undoes_an_inner_commit():
+    lowering = tilestep.Lowering(CONV)
+    with lowering.transaction() as outer:
+        with outer.transaction() as inner:
+            inner.apply(Tile("h", 2))
+            with pytest.raises(TransactionError, match="still open"):
+                outer.commit()
+            inner.commit()
+        assert str(outer.schedule) == "tile(h,2)"
+    assert len(lowering.schedule) == 0
+    with pytest.raises(TransactionError, match="has ended"):
+        outer.apply(Tile("h", 2))
+
+
+@pytest.mark.parametrize(
+    ("decisions", "reason"),
+    [
+        ([Tile("x", 4)], "none of the axes"),
+        ([Tile("k", 0)], "from 1 to its extent, 32"),
+        ([Tile("k", 8), Tile("k", 16)], "does not fit inside"),
+        ([Vectorize("c")], "vectors lie along"),
+        ([Vectorize("k", 3)], "power of two"),
+        ([Vectorize("k", 4), RegisterTile(k=6)], "whole vectors"),
+        ([RegisterTile(h=4, w=14, k=32)], "registers and the CPU has"),
+        ([Unroll("c", 2), Unroll("c", 4)], "has decided this already"),
+        ([Winograd(8, 8)], "within the error bound"),
+        ([Winograd(2, 2), Tile("h", 2)], "none of the axes"),
+        ([tilestep.Matmul()], "needs a 1x1 filter"),
+        ([Pack("bias")], "one of image, weights, output"),
+        ([42], "is no decision"),
+    ],
+)
+def test_an_illegal_decision_is_refused_with_the_reason(decisions, reason):
+    with tilestep.Lowering(CONV).transaction() as step:
+        step.apply(*decisions[:-1])
+        before = step.ir
+        with pytest.raises(tilestep.IllegalDecision, match=reason):
+            step.apply(decisions[-1])
+        assert step.ir == before
+
+
+@pytest.mark.parametrize(
+    "schedule", ["", TILE, f"{TILE} tile(h,2) tile(c,8)", "winograd(2,2) tile(t,7)"]
+)
+def test_a_measurement_is_verified_and_a_probe_is_not(schedule):
+    with tilestep.Lowering(CONV) as lowering, lowering.transaction() as step:
+        step.apply(schedule)
+        probed, measured = step.probe(), step.measure()
+    assert isinstance(probed, tilestep.Timed)
+    assert not probed.verified
+    assert 0 < measured.error < 1e-4
