@@ -61,9 +61,7 @@ def spend(
         if history.best is None:
             return history.count < 8, counts[tuner] * tuner.task.problem.flops * (history.count < 8)
         cost = 0.05 + min(0.5, fmean(trial.cost for trial in history.trials[-8:]))
-        return False, counts[tuner] * history.best[
-            1
-        ].seconds * tuner.strategy.expected_gain() / cost
+        return False, counts[tuner] * history.best[1].seconds * tuner.expected_gain() / cost
 
     is_first = True
     while (active := list(filter(is_active, counts))) and (is_first or spent() < 1):

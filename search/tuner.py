@@ -6,6 +6,7 @@ from random import Random
 from typing import Any
 
 from tilestep.schedules.backend import Backend, Rival
+from tilestep.schedules.defaults import nest_of
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
@@ -85,6 +86,17 @@ class Tuner:
         outcome = step.measure(rival)
         self._record("measure", step.schedule, outcome, started)
         self.strategy.tell(candidate, outcome)
+
+    def expected_gain(self) -> float:
+        """The strategy's hope for one more trial, less where the best is close to the peak."""
+        history = self.history
+        assert history.best is not None
+        least_work = min(
+            nest_of(self.task, algorithm).flops for algorithm in history.space.algorithms
+        )
+        peak = self._backend.peak(self.task) * self.task.threads
+        headroom = 1 - least_work / peak / history.best[1].seconds
+        return self.strategy.expected_gain() * min(0.5, max(0.03, headroom - 0.04))
 
     def finalists(self) -> list[Candidate]:
         """The fastest few, and the fastest of other algorithms, which a colder cache may favour."""

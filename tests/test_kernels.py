@@ -1,14 +1,18 @@
 """Generated kernels against the f64 reference, and their machine code."""
 
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from differential import mismatches
 from support import dense_task
 
 from tilestep.passes.mlir.build import assembly, build_kernel, is_vectorised
 from tilestep.passes.runtime.bench import Bench
+from tilestep.passes.runtime.reference import Reference
 from tilestep.schedules.cover import Cover
+from tilestep.schedules.formula import FormulaBuilder
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
 from tilestep.schedules.target import INSTRUCTION_SETS, Target
@@ -34,6 +38,19 @@ def test_winograd_keeps_the_error_bound_on_a_deep_layer(tile):
     task = dense_task(512, 64, 17, 3)
     error = Bench(task).check(build_kernel(task, Schedule.parse(f"winograd({tile})")))
     assert 0 < error < 1e-4
+
+
+@pytest.mark.parametrize("damage", [np.nan, np.inf, 0.0])
+def test_the_reference_refuses_a_wrong_value_under_an_epilogue(damage):
+    steps = FormulaBuilder()
+    squashed = steps.finish(steps.add("math.tanh", "f32", steps.input("f32", 0)))
+    problem = replace(dense_task(1, 1, 4, 1).problem, epilogue=squashed)
+    image = np.ones((1, 1, 1, 1, 4, 4), np.float32)
+    reference = Reference(problem, image, image[..., :1, :1], [])
+    actual = np.tanh(image)
+    assert reference.error_of(actual) < 1e-6
+    actual[..., 2, 3] = damage
+    assert reference.error_of(actual) > 0.5
 
 
 def test_tiles_are_composed_to_cover_an_extent_exactly():

@@ -1,7 +1,6 @@
 """Whole models from ONNX and from torch-mlir, against ONNX Runtime and the stock lowering."""
 
 import sys
-import warnings
 
 import numpy as np
 import onnx
@@ -239,16 +238,11 @@ def test_a_full_addend_is_not_taken_for_a_bias():
 
 
 def backend_cases():
+    """Importing a module of the suite registers its cases."""
     from onnx.backend.test.case import node
+    from onnx.backend.test.case.node import conv, convtranspose  # noqa: F401
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = node.collect_testcases(None)
-    return [
-        case
-        for case in cases
-        if [n.op_type for n in case.model.graph.node] in (["Conv"], ["ConvTranspose"])
-    ]
+    return node._NodeTestCases
 
 
 def test_the_convolutions_of_onnxs_backend_suite():

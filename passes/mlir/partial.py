@@ -7,10 +7,12 @@ tiling makes. The decisions so far stand on it as the attribute `tilestep.schedu
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import transform
-from mlir.dialects.transform import interpreter, structured
+from mlir.dialects import builtin, transform
+from mlir.dialects.transform import structured
 
 from tilestep.passes.mlir.graph.nodes import Convolution
+from tilestep.passes.mlir.graph.structured import operations_in
+from tilestep.passes.mlir.objects import run_passes
 from tilestep.schedules import decisions as d
 from tilestep.schedules.problem import ceil_div
 from tilestep.schedules.schedule import Schedule
@@ -37,7 +39,9 @@ def tile_in_place(module: Any, node: Convolution, schedule: Schedule) -> None:
         by_loop = {loops[axis]: size for axis, size in along.items() if axis in loops}
         return [by_loop.get(loop, 0) for loop in range(ranks)]
 
-    script, handle_type = ir.Module.create(), transform.AnyOpType.get()
+    # The interpreter's Python entry empties a module that has no parent, so its pass is used.
+    with ir.InsertionPoint(module.regions[0].blocks[0]):
+        script, handle_type = builtin.ModuleOp(), transform.AnyOpType.get()
     script.operation.attributes["transform.with_named_sequence"] = ir.UnitAttr.get()
     with ir.InsertionPoint(script.body):
         sequence = transform.NamedSequenceOp(
@@ -60,11 +64,8 @@ def tile_in_place(module: Any, node: Convolution, schedule: Schedule) -> None:
                 tiling = structured.TileUsingForOp(handle, sizes=sizes(**{tile.axis: tile.size}))
                 handle = tiling.tiled_linalg_op
         transform.YieldOp()
-    interpreter.apply_named_sequence(module, sequence, script)
-
-    def unmark(inner: Any) -> Any:
+    run_passes(module, "transform-interpreter")
+    script.erase()
+    for inner in operations_in(module):
         if _TARGET in inner.attributes:
             del inner.attributes[_TARGET]
-        return ir.WalkResult.ADVANCE
-
-    module.walk(unmark)

@@ -32,7 +32,12 @@ class Reference:
     def error_of(self, actual: Array) -> float:
         """The largest error, as a share of the largest output."""
         error = relative_error(actual, self.expected)
-        if error <= self.bound or not is_float(self._problem.compute):
+        has_epilogue = len(self._problem.epilogue) > 1 and is_float(self._problem.compute)
+        if (
+            error <= self.bound
+            or not has_epilogue
+            or (actual.dtype.kind != "i" and np.isinf(error))
+        ):
             return error
         # An epilogue may shrink the outputs or jump at a threshold: blame only the sums' error.
         largest = _largest(self._sums)

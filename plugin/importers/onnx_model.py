@@ -53,6 +53,7 @@ def import_onnx(data: bytes, name: str, folder: Path) -> Source:
             f"{name}: ONNX cannot prepare it: {' '.join(str(error).split())}"
         ) from None
     make_padding_explicit(model)
+    model = onnx.shape_inference.infer_shapes(model, data_prop=True)
 
     source = _to_linalg(model, name)
     (function,) = public_functions(source.module)

@@ -1,8 +1,9 @@
-"""Spells out `auto_pad` and `output_shape`, which the importer gets wrong or refuses."""
+"""Spells out `auto_pad`, `output_shape` and uneven pads, which the importer gets wrong or refuses."""
 
 from typing import Any
 
-from onnx import helper
+import numpy as np
+from onnx import helper, numpy_helper
 
 from tilestep.schedules.problem import ceil_div
 
@@ -17,6 +18,31 @@ def make_padding_explicit(model: Any) -> None:
             sizes, kernel = (shapes.get(name, [])[2:] for name in node.input[:2])
             if sizes and len(sizes) == len(kernel) and 0 not in (*sizes, *kernel):
                 _rewrite(node, sizes, kernel)
+    for position, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "ConvTranspose" and (crop := _even_out(graph, node)):
+            graph.node.insert(position + 1, crop)
+
+
+def _even_out(graph: Any, node: Any) -> Any:
+    """The importer takes equal pads only. Returns the slice that removes the rest, if any."""
+    pads = next((attribute.ints for attribute in node.attribute if attribute.name == "pads"), [])
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    if before == after:
+        return None
+    shared = list(map(min, before, after))
+    result, node.output[0] = node.output[0], f"{node.output[0]}_uncropped"
+    bounds = {
+        "starts": [pad - both for pad, both in zip(before, shared, strict=True)],
+        "ends": [both - pad or 1 << 62 for pad, both in zip(after, shared, strict=True)],
+        "axes": list(range(2, 2 + len(shared))),
+    }
+    pads[:] = shared * 2
+    for name, values in bounds.items():
+        graph.initializer.append(
+            numpy_helper.from_array(np.array(values, np.int64), f"{result}_{name}")
+        )
+    inputs = [node.output[0], *(f"{result}_{name}" for name in bounds)]
+    return helper.make_node("Slice", inputs, [result], f"{node.name}_crop")
 
 
 def _rewrite(node: Any, sizes: list[int], kernel: list[int]) -> None:

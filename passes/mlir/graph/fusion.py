@@ -176,9 +176,11 @@ def _fold_scale(node: Convolution) -> None:
             if step.op == "input" and step.literal != "0"
             else None
         )
-        if extra is None or not extra.is_constant or not extra.axes <= set(filters):
+        if extra is None or not extra.is_constant:
             return None
-        return extra.along(filters).astype(np.float64)
+        values = extra.along(filters | node.static_extents)
+        is_per_filter = values.size == values.shape[0] * values.shape[1]
+        return values.reshape(values.shape[:2]).astype(np.float64) if is_per_filter else None
 
     if 0 not in inputs_of(formula):
         return
