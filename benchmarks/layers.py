@@ -64,8 +64,11 @@ def measure(layer, arguments, folder):
 
     runners = {}
     rows = layer.windows[0]
-    has_winograd = layer.groups == 1 and rows.kernel > rows.stride
-    if has_winograd and not arguments.scaling:
+    is_large_product = (
+        rows.kernel == rows.stride == 1 and min(layer.in_channels, layer.out_channels) >= 96
+    )
+    has_other_algorithms = layer.groups == 1 and (rows.kernel > rows.stride or is_large_product)
+    if has_other_algorithms and not arguments.scaling:
         _, runners["direct"] = tuned(layer, arguments, folder, image, output, algorithms="direct")
     found, runners["tilestep"] = tuned(layer, arguments, folder, image, output)
     runners["oneDNN"] = peers.onednn(layer, layout, image, weights, output, threads)
@@ -96,7 +99,7 @@ def measure(layer, arguments, folder):
     return found, {"direct": times["tilestep"]} | times
 
 
-def summarise(rows):
+def summarise(rows, scaling):
     def show(title, ratios):
         if ratios:
             print(f"{title}: geomean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
@@ -106,12 +109,12 @@ def summarise(rows):
         is_dense = layer.groups == 1 and min(layer.in_channels, layer.out_channels) >= 32
         return is_dense and (window.kernel, window.stride) == (3, 1) and window.size >= 14
 
-    if "one thread" in rows[0].times:
+    if scaling == "threads":
         long = [row.times for row in rows if row.times["one thread"] > 1e-3]
         show(
             "against one thread, layers over 1 ms", [t["one thread"] / t["tilestep"] for t in long]
         )
-    elif "batch 1" in rows[0].times:
+    elif scaling == "batch":
         ratios = [r.times["batch 1"] * r.layer.batch / r.times["tilestep"] for r in rows]
         show("against batch 1, time an image", ratios)
     else:
@@ -133,10 +136,8 @@ def summarise(rows):
         best, direct = (
             peer / sum(r.times[k] * r.layer.count for r in own) for k in ("tilestep", "direct")
         )
-        print(
-            f"  {table}, weighted by count: {best:.2f}"
-            + ("" if len(own[0].times) > 4 else f" (direct only {direct:.2f})")
-        )
+        beside = "" if scaling else f" (direct only {direct:.2f})"
+        print(f"  {table}, weighted by count: {best:.2f}{beside}")
 
 
 def main():
@@ -157,10 +158,12 @@ def main():
     warnings.filterwarnings("ignore", ".*random ones are built in")
 
     print(
-        f"{host_target().key}, {arguments.threads} thread(s), batch {arguments.batch}, {arguments.layout}\n"
+        f"{host_target().key}, {arguments.threads} thread(s), "
+        f"batch {arguments.batch}, {arguments.layout}\n"
     )
     print(
-        "| layer | tilestep µs | oneDNN µs | ORT µs | ratio | direct ÷ oneDNN | direct, of peak | error | algorithm |"
+        "| layer | tilestep µs | oneDNN µs | ORT µs | ratio "
+        "| direct ÷ oneDNN | direct, of peak | error | algorithm |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|---|")
     rows = []
@@ -189,7 +192,7 @@ def main():
             ]
             print(f"| {' | '.join(cells)} |", flush=True)
     print()
-    summarise(rows)
+    summarise(rows, arguments.scaling)
 
 
 if __name__ == "__main__":

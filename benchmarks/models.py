@@ -30,8 +30,12 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 _RUN = {
     "tilestep": "import sys, numpy, tilestep; run = tilestep.load(sys.argv[1])",
-    "ORT": "import sys, numpy, onnxruntime as o; s = o.SessionOptions(); s.intra_op_num_threads = 1;"
-    "s = o.InferenceSession(sys.argv[1], s); run = lambda x: s.run(None, {s.get_inputs()[0].name: x})",
+    "ORT": """
+import sys, numpy, onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = 1
+session = onnxruntime.InferenceSession(sys.argv[1], options)
+run = lambda image: session.run(None, {session.get_inputs()[0].name: image})""",
 }
 
 
@@ -93,7 +97,8 @@ def main():
     arguments = parser.parse_args()
     print(f"{host_target().key}\n")
     print(
-        "| model | threads | tuning | tilestep ms | ORT ms | OpenVINO ms | ratio | largest logit error | import and build | running MB, ours / ORT |"
+        "| model | threads | tuning | tilestep ms | ORT ms | OpenVINO ms | ratio "
+        "| largest logit error | import and build | running MB, ours / ORT |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|")
     for name in arguments.models:

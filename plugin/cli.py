@@ -45,7 +45,7 @@ def _code_options(command: _Command) -> _Command:
         ),
         click.option(
             "--algorithms",
-            metavar="direct,winograd",
+            metavar="direct,winograd,strassen",
             help="Algorithms to choose from. [default: all]",
         ),
         click.option(
@@ -138,9 +138,7 @@ def _finish(results: list["Result"], options: Options, output: str | None, as_js
     if output == "-":
         sys.stdout.write(results[0].ir)
         for skipped in results[0].skipped:
-            warnings.warn(
-                f"not tuned: {skipped.op} at {skipped.location}: {skipped.reason}", stacklevel=1
-            )
+            warnings.warn(str(skipped), stacklevel=1)
         return
     if output:
         results[0].save(output)

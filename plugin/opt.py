@@ -44,7 +44,7 @@ _SPLIT = "// -----"
 def tilestep_opt(
     words: tuple[str, ...], output: str, pass_pipeline: str | None, **flags: bool
 ) -> None:
-    """Run passes on an MLIR module: upstream's, tilestep-tune, tilestep-apply and tilestep-lower."""
+    """Run upstream's passes and tilestep-tune, tilestep-apply and tilestep-lower on a module."""
     from tilestep.passes.mlir.source import decode
     from tilestep.plugin import files
     from tilestep.plugin.importers import read_file

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilestep.schedules.errors import InputError
 
-ALGORITHMS = ("direct", "winograd")
+ALGORITHMS = ("direct", "winograd", "strassen")
 _MOST_THREADS = 1024
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION_PART = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(ms|sec|s|min|m|h|$)")

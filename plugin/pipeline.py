@@ -52,9 +52,7 @@ class _Pass:
                 specialise(module, options.shapes, ())
         network = network_of(Source("module", module), options, False, in_place=True)
         for skipped in network.graph.skipped:
-            warnings.warn(
-                f"not tuned: {skipped.op} at {skipped.location}: {skipped.reason}", stacklevel=1
-            )
+            warnings.warn(str(skipped), stacklevel=1)
         self._lower(network, options)
 
     def _options(self) -> Options:

@@ -96,7 +96,7 @@ def print_result(result: "Result") -> None:
     if result.seconds is not None and sum(layer.count for layer in result.layers) > 1:
         print(f"total of these layers: {duration(result.seconds)}")
     for skipped in result.skipped:
-        print(f"not tuned: {skipped.op} at {skipped.location}: {skipped.reason}")
+        print(skipped)
     if proof := result.proof:
         timing = f"{duration(proof.seconds)} a call, " if proof.seconds else ""
         print(f"whole module: {timing}within {proof.error:.0e} of the stock lowering")

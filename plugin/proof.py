@@ -1,5 +1,6 @@
 """Checks a whole compiled module against an independent run, before it is handed over."""
 
+import re
 import warnings
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from tilestep.schedules.measurement import Failed
 
 # Errors add up from layer to layer, and the stock lowering has its own.
 _MODEL_SLACK = 10
+_COARSE_BOUND = 0.5
+_ROUNDING = re.compile(r"\b(arith\.fpto[su]i|math\.(round|floor|ceil|trunc))")
 _PATIENCE = 600.0
 _BATCH = 2
 
@@ -52,23 +55,35 @@ def prove(source: Source, program: Program, options: Options, *, timed: bool) ->
         raise TilestepError(
             f"{source.name}: the compiled module fails ({found.kind}: {found.detail})"
         )
-    types = {p.type for function in program.functions for p in function.inputs + function.results}
+    _judge(source, found)
+    return Proof(found.float_error, found.seconds)
+
+
+def _judge(source: Source, found: check.Comparison) -> None:
+    text = source.module.get_asm(
+        large_elements_limit=0, large_resource_limit=0, assume_verified=True
+    )
+    types = set(re.findall(r"(?<![a-wyz])b?f(?:16|32|64)\b", text))
+    # Where a module rounds coarsely, two right runs can differ by a whole step of the rounding.
+    is_coarse = bool(types & {"f16", "bf16"} or _ROUNDING.search(text))
     bound = _MODEL_SLACK * max(map(error_bound, types), default=0)
-    if types & {"f16", "bf16"}:
-        # The stock lowering rounds to 16 bits after every product, so it is the less exact one.
-        bound = max(bound, 0.5)
-    if found.float_error > max(bound, _MODEL_SLACK * error_bound("f32") * (bound == 0)) or not (
-        found.integers_match or bound
+    difference = (
+        f"differs from the stock lowering's by {found.float_error:.2g} of the largest output"
+    )
+    if found.float_error > max(bound, _COARSE_BOUND * is_coarse) or not (
+        found.integers_match or types
     ):
         raise TilestepError(
-            f"{source.name}: the result differs from the stock lowering's by {found.float_error:.2g} "
-            "of the largest output; nothing was written. --algorithms direct rounds least"
+            f"{source.name}: the result {difference if found.integers_match else 'is wrong'}; "
+            "nothing was written. --algorithms direct rounds least"
         )
-    if not found.integers_match:
+    if found.float_error > bound or not found.integers_match:
+        finding = difference if found.integers_match else "differs in some integers"
+        warnings.warn(f"{source.name}: the result {finding}, as its rounding allows", stacklevel=1)
+    if found.is_all_nan:
         warnings.warn(
-            f"{source.name}: integer results differ, as rounding can make them", stacklevel=1
+            f"{source.name}: random data gives only NaN, so the check shows little", stacklevel=1
         )
-    return Proof(found.float_error, found.seconds)
 
 
 def _cases(source: Source, program: Program, options: Options) -> check.Cases:

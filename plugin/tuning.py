@@ -92,6 +92,11 @@ class Search:
             for tuner in tuners:
                 self.peaks[tuner.task] = backend.peak(tuner.task) * options.threads
                 self._review(tuner)
+            if untried := sum(tuner.history.best is None for tuner in tuners):
+                message = (
+                    f"the budget ended before {untried} layers were tried; they get a first guess"
+                )
+                warnings.warn(message, stacklevel=1)
         except KeyboardInterrupt:
             self.was_interrupted = True
         self.choices = {tuner.task: choose(tuner.history, backend, store) for tuner in tuners}
@@ -100,12 +105,9 @@ class Search:
         history, problem = tuner.history, tuner.task.problem
         failures = [t.outcome for t in history.trials if isinstance(t.outcome, Failed)]
         if history.best is None and failures:
-            raise TilestepError(
-                f"{problem}: every candidate failed, the last by {failures[-1].kind}: {failures[-1].detail}"
-            )
-        if history.best is None:
-            warnings.warn(f"{problem}: the budget ended before its first trial", stacklevel=1)
-        elif not self.backend.is_vectorised(tuner.task, tuner.commit()):
+            last = f"{failures[-1].kind}: {failures[-1].detail}"
+            raise TilestepError(f"{problem}: every candidate failed, the last by {last}")
+        if history.best and not self.backend.is_vectorised(tuner.task, tuner.commit()):
             warnings.warn(f"{problem}: the winner's machine code is scalar", stacklevel=1)
         if failures:
             kinds = ", ".join(

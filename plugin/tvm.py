@@ -40,7 +40,7 @@ def tune_pass(*, measure: bool = True, **options: Any) -> Any:
 
 
 def pipeline(*, measure: bool = True, **options: Any) -> Any:
-    """A whole `relax_pipeline`: `tune_pass`, a plain schedule for the other ops, and TVM's build."""
+    """A whole `relax_pipeline`: `tune_pass`, a plain schedule for other ops, TVM's build."""
     lanes, threads = host_target().lanes("f32"), Options.of(**options).threads
     steps = relax.transform
     return tvm.transform.Sequential(

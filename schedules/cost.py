@@ -9,7 +9,7 @@ from tilestep.schedules.problem import SPATIAL_AXES, ceil_div
 from tilestep.schedules.registers import TRANSPOSE_COST, tile_cost
 
 # Nominal figures of a server core near 3 GHz. Seconds for each byte, from L2, L3 and memory.
-_L2, _L3, _MEMORY = 1 / 100e9, 1 / 55e9, 1 / 20e9
+_L2, _L3, _MEMORY = 1 / 100e9, 1 / 55e9, 1 / 22e9
 _FORK = 2e-6
 
 
@@ -18,7 +18,7 @@ class Cost:
     """Seconds on the busiest thread."""
 
     products: float  # the register tiles, on resident data
-    transforms: float  # packing and Winograd's transforms
+    transforms: float  # packing, and the transforms of Winograd and Strassen
     near: float  # traffic from L2
     far: float  # traffic of activations from further away
     weights: float  # and of weights
@@ -44,17 +44,19 @@ def estimate(plan: Plan) -> Cost:
         products *= 0.7  # narrower vectors issue on more ports
     image = prod(problem.image_extents.values())
     output = prod(problem.output_extents.values())
-    weights = problem.weight_bytes // element // problem.taps * plan.nest.products
+    weights = plan.nest.weight_bytes // element
     copied = image * plan.packs_image + output * plan.packs_output
     copied += weights * (plan.packs_weights and not problem.constant_weights)
     copy_cost = TRANSPOSE_COST * slot / lanes + element * _L3 * (copied * element > target.l2)
     transforms = copied * copy_cost / plan.workers + _FORK * (plan.workers > 1)
 
-    if plan.nest.is_winograd:
+    if plan.nest.is_transformed:
         transforms += _transform_slots(plan) * slot * share
-        near, far, streamed = _winograd_traffic(plan)
+        near, far, streamed = _transformed_traffic(plan)
     else:
         products *= prod(_live_share(plan, axis) for axis in SPATIAL_AXES)
+        # Each further block of channels takes the sums out to memory and back.
+        products *= 1 + 5 * (1 / plan.channel_block - 1 / problem.channels) / problem.taps
         near = sum(traffic(plan, target.l1).values())
         *activations, streamed = traffic(plan, target.l2).values()
         far = sum(activations)
@@ -64,6 +66,7 @@ def estimate(plan: Plan) -> Cost:
     own_weights = weights * element / plan.shares.get("k", 1) / plan.shares.get("g", 1)
     # Weights that L3 cannot hold come from memory on every pass, the others only on the first.
     from_memory = streamed if weights * element > target.l3 else own_weights * is_cold
+    from_memory *= plan.workers**0.6  # the cores share the way to memory
     near *= _L2
     far *= 0 if resident else source
     streamed = (0 if resident else streamed * _L3) + from_memory * (_MEMORY - _L3)
@@ -71,7 +74,7 @@ def estimate(plan: Plan) -> Cost:
         image * ("image" in plan.prefetches) + output * ("output" in plan.prefetches) / 2
     ) / (image + output)
     exposed = (
-        0.12 * near + 0.45 * (1 - 0.6 * fetched) * far + 0.004 * len(plan.prefetches) * products
+        0.05 * near + 0.7 * (1 - 0.8 * fetched) * far + 0.004 * len(plan.prefetches) * products
     )
     exposed += (0.2 if "weights" in plan.prefetches else 0.6) * streamed
     return Cost(products, transforms, near, far, streamed, exposed)
@@ -127,17 +130,15 @@ def _live_share(plan: Plan, axis: str) -> float:
 
 
 def _transform_slots(plan: Plan) -> float:
-    rows, columns = plan.nest.filterings
-    problem, lanes = plan.problem, plan.nest.task.target.lanes(plan.problem.compute)
-    points = rows.points * columns.points
-    per_point = 1.5 + 0.3 * (rows.points + columns.points)
-    inputs = rows.phases * columns.phases * ceil_div(problem.channels, lanes)
-    inputs *= plan.shares.get("k", 1)
-    outputs = ceil_div(problem.filters, plan.lanes)
-    return plan.nest.extents["t"] * (points * per_point * (inputs + 0.8 * outputs) + 100)
+    nest, lanes = plan.nest, plan.nest.task.target.lanes(plan.problem.compute)
+    per_point = 1.5 + 0.3 * sum(nest.points)
+    inputs = nest.phases(0, 0) * ceil_div(nest.channels, lanes)
+    inputs *= 1 if plan.shares_inputs else plan.shares.get("k", 1)
+    outputs = ceil_div(nest.extents["k"], plan.lanes)
+    return nest.extents["t"] * (prod(nest.points) * per_point * (inputs + 0.8 * outputs) + 100)
 
 
-def _winograd_traffic(plan: Plan) -> tuple[float, float, float]:
+def _transformed_traffic(plan: Plan) -> tuple[float, float, float]:
     """Bytes from L2, activations from further away, and weights from further away."""
     problem, nest, element = plan.problem, plan.nest, size_of(plan.problem.compute)
     cover, target = plan.covers["t"], nest.task.target
@@ -145,11 +146,11 @@ def _winograd_traffic(plan: Plan) -> tuple[float, float, float]:
     block = plan.inner_trips("t") * cover.size
     blocks = ceil_div(ceil_div(cover.count, plan.shares.get("t", 1)), plan.inner_trips("t"))
     width = next((tile.size for tile in plan.tiles if tile.axis == "k"), plan.covers["k"].size)
-    points = prod(f.points for f in nest.filterings)
-    weights = nest.products * problem.channels * filters * element
-    inputs, sums = nest.products * problem.channels * element, points * element
+    points = prod(nest.points)
+    weights = nest.depth * filters * element
+    inputs, sums = nest.depth * element, points * element
     between = block * (inputs + sums * width)
-    panel = problem.channels * plan.covers["k"].size * element
+    panel = nest.channels * plan.covers["k"].size * element
     near = weights * (blocks if panel < target.l1 / 2 else tiles / cover.size)
     near += tiles * (inputs * (1 + filters / width) + 2 * sums * filters)
     spilled = min(1.0, max(0.0, between / target.l2 - 0.5))

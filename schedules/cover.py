@@ -24,7 +24,7 @@ class Cover:
 
     @staticmethod
     def blocks(extent: int, size: int) -> "Cover":
-        """Whole blocks and one tail, as packed weights and vectors need: 34 under 16 is 2×16 + 2."""
+        """Whole blocks and one tail, as vectors need: 34 under 16 is 2×16 + 2."""
         size = min(size, extent)
         full, tail = divmod(extent, size)
         return Cover(size, full, tail, int(tail > 0))

@@ -34,6 +34,17 @@ class Winograd:
 
 
 @dataclass(frozen=True)
+class Strassen:
+    """Compute a 1×1 convolution with 7/8 of the multiplications.
+
+    Pairs of pixels are numbered along the axis `t`, and `k` runs over half of the filters.
+    """
+
+    def __str__(self) -> str:
+        return "strassen"
+
+
+@dataclass(frozen=True)
 class Vectorize:
     """Lay vector lanes along filters `k`, groups `g` or pixels `w`. 0 lanes is a full register."""
 
@@ -135,7 +146,7 @@ class Prefetch:
         return f"prefetch({self.operand})"
 
 
-Algorithm = Direct | Matmul | Winograd
+Algorithm = Direct | Matmul | Winograd | Strassen
 Decision = (
     Algorithm | Vectorize | RegisterTile | Parallel | Unroll | Tile | Reorder | Pack | Prefetch
 )

@@ -29,7 +29,7 @@ def resolve(task: Task, schedule: Schedule) -> Plan:
     unroll = {x.axis: x.factor for x in schedule.all(d.Unroll)}
     parallel, reorder = schedule.first(d.Parallel), schedule.first(d.Reorder)
     named = reorder.axes if reorder else default_order(nest, vector)
-    if nest.is_winograd and not any(tile.axis == "t" for tile in tiles):
+    if nest.is_transformed and not any(tile.axis == "t" for tile in tiles):
         tiles = (d.Tile("t", default_tile_block(nest, sizes)), *tiles)
     plan = Plan(
         nest,
@@ -62,7 +62,7 @@ def spell_out(plan: Plan) -> Schedule:
         *(unrolls or [d.Unroll("c", 1)]),
         *(d.Pack(operand) for operand, is_made in made.items() if is_made),
         *([d.Parallel(**shares)] if shares or plan.nest.task.threads > 1 else []),
-        *([d.Reorder(*order)] if len(order) > 1 and not plan.nest.is_winograd else []),
+        *([d.Reorder(*order)] if len(order) > 1 and not plan.nest.is_transformed else []),
         *filter(None, (_rounded(plan, tile) for tile in plan.tiles)),
         *map(d.Prefetch, plan.prefetches),
     )
@@ -74,7 +74,7 @@ def _rounded(plan: Plan, tile: d.Tile) -> d.Tile | None:
         return tile if tile.size < plan.problem.channels else None
     cover, step = plan.covers[tile.axis], plan.tile_step(tile)
     if step >= cover.count:
-        return d.Tile(tile.axis, plan.nest.extents[tile.axis]) if plan.nest.is_winograd else None
+        return d.Tile(tile.axis, plan.nest.extents[tile.axis]) if plan.nest.is_transformed else None
     return d.Tile(tile.axis, step * cover.size)
 
 
@@ -109,7 +109,7 @@ def _default_registers(
 def default_order(nest: Nest, vector: str) -> tuple[str, ...]:
     """Stream the larger of image and weights past the smaller."""
     problem = nest.problem
-    if nest.is_winograd:
+    if nest.is_transformed:
         return "t", "k"
     if vector == "g":
         return tuple("ndhwgk")
@@ -121,7 +121,7 @@ def default_order(nest: Nest, vector: str) -> tuple[str, ...]:
 def default_unroll(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -> dict[str, int]:
     """Unroll what is too short to be a loop, or what lets neighbouring pixels share a load."""
     problem = nest.problem
-    if problem.channels == 1 and not nest.is_winograd:
+    if problem.channels == 1 and not nest.is_transformed:
         return {"s": min(problem.extents["s"], 7)}
     if problem.channels <= 4:
         return {"c": problem.channels}
@@ -130,11 +130,11 @@ def default_unroll(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -
 
 
 def default_tile_block(nest: Nest, sizes: dict[str, int]) -> int:
-    """Winograd tiles to transform at a time: what L2 holds, or enough to pay for the weights."""
+    """Tiles to transform at a time: what L2 holds, or enough to pay for the weights."""
     problem, row = nest.problem, sizes.get("t", 1)
     element = size_of(problem.compute)
-    per_tile = nest.products * (problem.channels + sizes.get("k", 1)) * element
-    weights = nest.products * problem.channels * problem.filters * element
+    per_tile = nest.products * (nest.channels + sizes.get("k", 1)) * element
+    weights = nest.weight_bytes
     least = 12 if weights < nest.task.target.l2 else 24 if weights < nest.task.target.l3 / 4 else 48
     tiles = ceil_div(nest.extents["t"], row)
     blocks = max(1, tiles // ceil_div(max(least, nest.task.target.l2 // 4 // per_tile), row))
@@ -154,7 +154,7 @@ def share_options(nest: Nest, sizes: dict[str, int]) -> list[dict[str, int]]:
                 shares = {a: min(n, counts[a]) for a, n in wanted.items() if min(n, counts[a]) > 1}
                 if shares not in options:
                     options.append(shares)
-    weights = nest.products * problem.channels * problem.filters * problem.groups
+    weights = nest.weight_bytes // size_of(problem.compute)
     image = prod(problem.image_extents.values())
 
     def cost(shares: dict[str, int]) -> float:

@@ -7,6 +7,7 @@ from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.plan import MAX_SHUFFLED_STRIDE, Nest, Plan, registers_needed, vectors_in
 from tilestep.schedules.problem import Problem
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.strassen import ALIGNMENT
 from tilestep.schedules.winograd import MAX_POINTS, Filtering
 
 MAX_UNROLLED_PRODUCTS = 2048
@@ -14,8 +15,18 @@ MAX_TILE_LEVELS = 12
 
 
 def algorithm_objection(problem: Problem, algorithm: d.Algorithm) -> str | None:
-    if isinstance(algorithm, d.Matmul) and problem.as_matmul is None:
+    flat = problem.as_matmul
+    if isinstance(algorithm, d.Matmul | d.Strassen) and flat is None:
         return "it needs a 1x1 filter, stride 1, no padding and rows without gaps"
+    if isinstance(algorithm, d.Strassen) and flat is not None:
+        if not problem.constant_weights or problem.compute not in ("f32", "f64"):
+            return "it needs constant floating-point weights"
+        if problem.accumulate or any(flat.extents[axis] > 1 for axis in "ngdh"):
+            return "it needs one matrix product, on tensors"
+        if problem.channels % (2 * ALIGNMENT) or problem.filters < 2 * ALIGNMENT:
+            return (
+                f"it needs channels in multiples of {2 * ALIGNMENT}, and that many filters at least"
+            )
     if not isinstance(algorithm, d.Winograd):
         return None
     depth, *windows = problem.windows
@@ -37,8 +48,8 @@ def algorithm_objection(problem: Problem, algorithm: d.Algorithm) -> str | None:
 
 
 def vector_objection(nest: Nest, axis: str) -> str | None:
-    if axis not in (("k",) if nest.is_winograd else ("k", "g", "w")):
-        return "vectors lie along k" + ("" if nest.is_winograd else ", g or w")
+    if axis not in (("k",) if nest.is_transformed else ("k", "g", "w")):
+        return "vectors lie along k" + ("" if nest.is_transformed else ", g or w")
     window = nest.problem.window("w")
     if axis == "w" and (window.spread > 1 or window.stride > MAX_SHUFFLED_STRIDE):
         return "the inputs of neighbouring pixels are too far apart"
@@ -62,7 +73,7 @@ def check_decisions(nest: Nest, schedule: Schedule) -> None:
         raise IllegalDecision(f"{tiles[-1]}: a schedule has {MAX_TILE_LEVELS} cache tiles at most")
     for position, tile in enumerate(tiles):
         for outer in tiles[:position]:
-            if outer.axis == tile.axis and (nest.is_winograd or tile.size > outer.size):
+            if outer.axis == tile.axis and (nest.is_transformed or tile.size > outer.size):
                 raise IllegalDecision(f"{tile}: it does not fit inside {outer}")
 
 
@@ -76,6 +87,9 @@ def check_plan(plan: Plan) -> None:
     available = plan.nest.task.target.isa.registers
     if needed > available:
         raise IllegalDecision(f"{tile}: it needs {needed} registers and the CPU has {available}")
+    is_channels_last = plan.packs_image or plan.problem.image.stride("c") <= 1
+    if "image" in plan.prefetches and not (plan.vector == "k" and is_channels_last):
+        raise IllegalDecision("prefetch(image): it needs vectors along k, and channels last")
     sums = vectors_in(plan.registers, "ngkdhwt", plan.vector, plan.lanes)
     if sums * prod(plan.unroll.values()) > MAX_UNROLLED_PRODUCTS:
         raise IllegalDecision(f"{tile}: unrolled, it has over {MAX_UNROLLED_PRODUCTS} products")
@@ -83,7 +97,7 @@ def check_plan(plan: Plan) -> None:
 
 def _subject(decision: d.Decision) -> object:
     match decision:
-        case d.Direct() | d.Matmul() | d.Winograd():
+        case d.Direct() | d.Matmul() | d.Winograd() | d.Strassen():
             return "algorithm"
         case d.Unroll(axis=axis) | d.Tile(axis="c" as axis):
             return type(decision), axis
@@ -103,14 +117,16 @@ def _objection(nest: Nest, decision: d.Decision) -> str | None:
         case d.RegisterTile(sizes=sizes) | d.Parallel(sizes=sizes):
             return _size_objection(nest.extents, dict(sizes))
         case d.Tile(axis, size):
-            channels = {} if nest.is_winograd else {"c": problem.channels}
+            channels = {} if nest.is_transformed else {"c": problem.channels}
             return _size_objection(nest.extents | channels, {axis: size})
         case d.Unroll(axis, factor):
-            reductions = {a: problem.extents[a] for a in ("c" if nest.is_winograd else "cqrs")}
+            reductions = {a: problem.extents[a] for a in ("c" if nest.is_transformed else "cqrs")}
             return _size_objection(reductions, {axis: factor})
         case d.Reorder(axes):
             if len(set(axes)) < len(axes):
                 return "it names an axis twice"
+            if nest.is_transformed and axes not in ((), ("k",), ("t", "k")):
+                return "tiles are transformed once for all filters, so t lies outside k"
             return _size_objection(nest.extents, dict.fromkeys(axes, 1))
         case d.Pack(operand) | d.Prefetch(operand):
             known = ["image", *(["weights"] if problem.weights else []), "output"]

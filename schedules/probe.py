@@ -8,8 +8,17 @@ from tilestep.schedules.defaults import resolve
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import identity
 from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import SPATIAL_AXES, Operand, Problem, Task, Window, ceil_div
+from tilestep.schedules.problem import (
+    SPATIAL_AXES,
+    Operand,
+    Problem,
+    Task,
+    Window,
+    ceil_div,
+    round_up,
+)
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.strassen import ALIGNMENT
 
 _DEEP = 16  # channels from which the taps no longer matter to a register tile
 
@@ -36,10 +45,10 @@ def _register_tile(plan: Plan) -> Part:
     sizes = {axis.replace("t", "w"): cover.size for axis, cover in plan.covers.items()}
     windows, unroll = problem.windows, plan.unroll
     channels = min(problem.channels, _DEEP)
-    if nest.is_winograd or problem.channels >= _DEEP:
+    if nest.is_transformed or problem.channels >= _DEEP:
         step = (sizes["k"] + sizes["w"]) * sizes.get("g", 1) * size_of(problem.compute)
         resident = max(_DEEP, nest.task.target.l1 * 3 // 4 // step // _DEEP * _DEEP)
-        channels = min(resident, problem.channels * (1 if nest.is_winograd else problem.taps))
+        channels = min(resident, nest.channels if nest.is_transformed else nest.depth)
         windows, unroll = (Window(),) * 3, {"c": min(channels, unroll.get("c", 1))}
     part = _shrunk(plan, sizes | {"c": channels}, windows)
     decisions = Schedule().then(
@@ -61,13 +70,15 @@ def _cache_tile(plan: Plan) -> Part:
     sizes = {a: min(n, plan.inner_trips(a) * plan.covers[a].size) for a, n in nest.extents.items()}
     share = prod(nest.extents.values()) / prod(sizes.values())
     registers = {axis: min(size, sizes[axis]) for axis, size in plan.registers.items()}
-    if nest.is_winograd:
+    if nest.is_strassen:
+        sizes |= {"w": 2 * sizes.pop("t"), "k": round_up(2 * sizes["k"], 2 * ALIGNMENT)}
+    elif nest.is_transformed:
         rows, columns = nest.filterings
         tiles = sizes.pop("t")
         sizes |= {"h": rows.outputs, "w": tiles * columns.outputs}
     part = _shrunk(plan, sizes | {"c": plan.channel_block}, plan.problem.windows)
     decisions = Schedule().then(
-        nest.algorithm if nest.is_winograd else d.Direct(),
+        nest.algorithm if nest.is_transformed else d.Direct(),
         d.Vectorize(plan.vector, plan.lanes),
         d.RegisterTile(**registers),
         *(d.Unroll(a, min(n, part.extents[a])) for a, n in plan.unroll.items()),

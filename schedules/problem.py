@@ -28,6 +28,7 @@ NEUTRAL = {"sum": "0", "max": "-inf", "min": "inf"}
 MOST_ELEMENTS = 1 << 29
 
 Extents = Mapping[str, int]
+_PLAIN_F32 = identity("f32")
 
 
 def dense_strides(extents: Extents, order: str) -> dict[str, int]:
@@ -118,9 +119,9 @@ class Problem:
     combine: Literal["sum", "max", "min"] = "sum"
     pad_value: str = "0"
     accumulate: bool = False  # the output buffer holds the init, as on memrefs
-    widen_image: Formula = identity("f32")
-    widen_weights: Formula = identity("f32")
-    epilogue: Formula = identity("f32")
+    widen_image: Formula = _PLAIN_F32
+    widen_weights: Formula = _PLAIN_F32
+    epilogue: Formula = _PLAIN_F32
     extras: tuple[Operand, ...] = ()
 
     @property

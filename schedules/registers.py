@@ -66,7 +66,7 @@ def tile_options(nest: Nest, vector: str, lanes: int) -> list[dict[str, int]]:
     axes = {vector: 6, "k" if vector == "w" else row: 16}
     if vector == "g":
         axes["k"] = 4
-    if not nest.is_winograd and (nest.problem.channels == 1 or extents["w"] <= 8):
+    if not nest.is_transformed and (nest.problem.channels == 1 or extents["w"] <= 8):
         axes["h"] = 4 if nest.problem.channels == 1 else 2
     tiles = [
         dict(zip(axes, sizes, strict=True))
@@ -83,9 +83,10 @@ def tile_cost(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -> flo
         (Cover.blocks if axis in ("g", "k", vector) else Cover.even)(nest.extents[axis], size).parts
         for axis, size in sizes.items()
     ]
-    steps = nest.products * problem.channels
-    calls = prod(f.points for f in nest.filterings) if nest.is_winograd else 1
+    steps = nest.depth
+    calls = prod(nest.points)
     available = nest.task.target.isa.registers
+    stores = 4 if nest.is_transformed else 2  # transformed products go out to L2 and come back
     total = 0.0
     for combination in product(*parts):
         shape = {axis: size for axis, (size, _) in zip(sizes, combination, strict=True)}
@@ -103,5 +104,7 @@ def tile_cost(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -> flo
         step = max(sums, loads, 2.5 * wide, _LATENCY) + 0.06 * (wide + narrow) + 0.3
         if shape.get("h", 1) > 1 and problem.window("h").is_padded:
             step *= 1.05  # its many edge cases are slow to compile
-        total += prod(count for _, count in combination) * (steps * step + calls * (2 * sums + 25))
+        total += prod(count for _, count in combination) * (
+            steps * step + calls * (stores * sums + 25)
+        )
     return total * prod(n for axis, n in nest.extents.items() if axis not in sizes)

@@ -1,9 +1,9 @@
 """A sequence of decisions, and its one-line text form."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tilestep.schedules import decisions as d
 from tilestep.schedules.decisions import Decision
@@ -14,10 +14,11 @@ _Kind = TypeVar("_Kind")
 _NAME, _NUMBER = "[a-z]+", "[0-9]{1,9}"
 _SIZES = f"{_NAME}={_NUMBER}(,{_NAME}={_NUMBER})*"
 # For each word: its decision, the arguments that it takes, and an example.
-_SYNTAX: dict[str, tuple[Any, str, str]] = {
+_SYNTAX: dict[str, tuple[Callable[..., Decision], str, str]] = {
     "direct": (d.Direct, "", "direct"),
     "matmul": (d.Matmul, "", "matmul"),
     "winograd": (d.Winograd, f"{_NUMBER},{_NUMBER}", "winograd(4,4)"),
+    "strassen": (d.Strassen, "", "strassen"),
     "vectorize": (d.Vectorize, f"{_NAME}(,{_NUMBER})?", "vectorize(k,8)"),
     "registers": (d.RegisterTile, f"({_SIZES})?", "registers(k=16,w=6)"),
     "parallel": (d.Parallel, f"({_SIZES})?", "parallel(h=2)"),
@@ -55,7 +56,13 @@ class Schedule:
     @property
     def family(self) -> str:
         """The name of the algorithm, as `--algorithms` spells it."""
-        return "winograd" if self.first(d.Winograd) else "direct"
+        return (
+            "winograd"
+            if self.first(d.Winograd)
+            else "strassen"
+            if self.first(d.Strassen)
+            else "direct"
+        )
 
     def __iter__(self) -> Iterator[Decision]:
         return iter(self.decisions)
@@ -76,12 +83,8 @@ def _parse_decision(token: re.Match[str]) -> Decision:
     if not re.fullmatch(pattern, arguments):
         raise InputError(f"{where}: cannot read {token[0]!r}; write it like {example}")
     words = arguments.split(",") if arguments else []
-    decision: Decision
-    if "=" in arguments:
-        sizes = {axis: int(size) for axis, size in (word.split("=") for word in words)}
-        if len(sizes) < len(words) or "self" in sizes:
-            raise InputError(f"{where}: {token[0]!r} must name each of its axes once")
-        decision = kind(**sizes)
-    else:
-        decision = kind(*(int(word) if word.isdigit() else word for word in words))
-    return decision
+    values = [int(word) if word.isdigit() else word for word in words if "=" not in word]
+    sizes = {axis: int(size) for axis, size in (word.split("=") for word in words if "=" in word)}
+    if len(values) + len(sizes) < len(words) or "self" in sizes:
+        raise InputError(f"{where}: {token[0]!r} must name each of its axes once")
+    return kind(*values, **sizes)

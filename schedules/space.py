@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations, product
 from math import prod
+from typing import get_args
 
 from tilestep.schedules import decisions as d
 from tilestep.schedules import registers
@@ -25,9 +26,10 @@ from tilestep.schedules.problem import Task, ceil_div
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.winograd import MAX_POINTS, Filtering
 
-FAMILIES = ("direct", "winograd")
+FAMILIES = ("direct", "winograd", "strassen")
 Option = tuple[d.Decision, ...]
 _MOST_WINOGRAD_TILES = 10
+_STRASSEN_SIDE = 96
 
 
 @dataclass(frozen=True)
@@ -93,17 +95,24 @@ class Space:
 
     def first_guess(self) -> Candidate:
         """What knowledge of the hardware alone would choose."""
+        return self.first_guesses()[0]
+
+    def first_guesses(self) -> list[Candidate]:
+        """The best guess of each family of algorithms, the best first."""
 
         def refine(candidate: Candidate) -> Candidate:
             for stage in range(VECTOR_STAGE, len(STAGES)):
                 options = [candidate, *self.alternatives(candidate, stage)]
                 best = min(options, key=lambda c: c.prior)
-                # The default rules know things that the model does not: leave them for a clear gain.
+                # The default rules know what the model does not: leave them for a clear gain only.
                 candidate = best if best.prior < 0.99 * candidate.prior else candidate
             return candidate
 
         starts = self.alternatives(self.complete(Schedule((self.algorithms[0],))), 0)
-        return min(map(refine, sorted(starts, key=lambda c: c.prior)[:2]), key=lambda c: c.prior)
+        starts = sorted(starts, key=lambda c: c.prior)
+        leaders = {c.schedule.family: c for c in reversed(starts)}.values()
+        refined = sorted(map(refine, dict.fromkeys([*starts[:2], *leaders])), key=lambda c: c.prior)
+        return sorted({c.schedule.family: c for c in reversed(refined)}.values(), key=refined.index)
 
     def adopt(self, schedule: Schedule) -> Candidate | None:
         """A schedule that was made for other layouts, if its vectors suit these too."""
@@ -147,10 +156,20 @@ class Space:
 
 def _algorithms(task: Task, families: Sequence[str]) -> list[d.Algorithm]:
     """Direct stays in where no chosen family applies."""
-    problem = task.problem
+    problem, is_forced = task.problem, "direct" not in families
     direct: d.Algorithm = d.Direct() if problem.as_matmul is None else d.Matmul()
-    if "winograd" not in families:
-        return [direct]
+    others = _winograd_algorithms(task, is_forced) if "winograd" in families else []
+    if "strassen" in families and not algorithm_objection(problem, d.Strassen()):
+        # Its sums are saved for each pixel, channel and filter, so all three must be many.
+        is_large = min(problem.channels, problem.filters) >= _STRASSEN_SIDE
+        others += [d.Strassen()] * (
+            is_forced or (is_large and nest_of(task, d.Strassen()).flops < problem.flops)
+        )
+    return others if is_forced and others else [direct, *others]
+
+
+def _winograd_algorithms(task: Task, is_forced: bool) -> list[d.Algorithm]:
+    problem = task.problem
     sides = [
         [m for m in range(1, min(w.out + 1, MAX_POINTS)) if Filtering(w, m).points <= MAX_POINTS]
         if w.kernel > w.stride
@@ -172,8 +191,7 @@ def _algorithms(task: Task, families: Sequence[str]) -> list[d.Algorithm]:
             kept.append(tile)
     if len(kept) > _MOST_WINOGRAD_TILES:
         kept.sort(key=lambda tile: estimate(resolve(task, Schedule((tile,)))).seconds)
-    kept = kept[:_MOST_WINOGRAD_TILES] if kept or "direct" in families else list(by_work[:1])
-    return [direct, *kept] if "direct" in families or not kept else kept
+    return kept[:_MOST_WINOGRAD_TILES] if kept or not is_forced else list(by_work[:1])
 
 
 def _unrolls(space: Space, plan: Plan) -> Iterator[Option]:
@@ -182,7 +200,7 @@ def _unrolls(space: Space, plan: Plan) -> Iterator[Option]:
     options = [default, {"c": 1}]
     if extents["c"] > 4:
         options += [{"c": factor} for factor in (2, 4) if extents["c"] % factor == 0]
-    elif not plan.nest.is_winograd and extents["s"] <= 7:
+    elif not plan.nest.is_transformed and extents["s"] <= 7:
         row = {"c": extents["c"], "s": extents["s"]}
         options += [
             row,
@@ -197,7 +215,7 @@ def _packs(space: Space, plan: Plan) -> Iterator[Option]:
     optional = []
     is_scattered = plan.vector == "k" and problem.image.stride("c") > 1
     if is_scattered or any(w.is_padded for w in problem.windows):
-        optional += ["image"] * (not plan.nest.is_winograd)
+        optional += ["image"] * (not plan.nest.is_transformed)
     if problem.weights and not problem.constant_weights:
         optional.append("weights")
     for chosen in product((False, True), repeat=len(optional)):
@@ -211,12 +229,12 @@ def _shares(space: Space, plan: Plan) -> Iterator[Option]:
     for shares in options:
         yield (d.Parallel(**shares),)
     for axis, count in options[0].items():
-        if 4 * count <= plan.covers[axis].count:
+        if 4 * count <= plan.covers[axis].count and not plan.nest.is_transformed:
             yield (d.Parallel(**options[0] | {axis: 4 * count}),)
 
 
 def _orders(space: Space, plan: Plan) -> Iterator[Option]:
-    if plan.nest.is_winograd:
+    if plan.nest.is_transformed:
         return
     live = [axis for axis in "gkndhw" if plan.covers[axis].count > 1]
     for order in permutations(live):
@@ -227,8 +245,8 @@ def _orders(space: Space, plan: Plan) -> Iterator[Option]:
 
 
 def _tiles(space: Space, plan: Plan) -> Iterator[Option]:
-    if plan.nest.is_winograd:
-        yield from _winograd_tiles(plan)
+    if plan.nest.is_transformed:
+        yield from _tile_blocks(plan)
         return
     problem, target = plan.problem, space.task.target
     element, covers = size_of(problem.compute), plan.covers
@@ -265,7 +283,7 @@ def _even_tile(plan: Plan, axis: str, limit: float) -> list[d.Tile]:
     return [d.Tile(axis, ceil_div(count, blocks) * cover.size)] if blocks > 1 else []
 
 
-def _winograd_tiles(plan: Plan) -> Iterator[Option]:
+def _tile_blocks(plan: Plan) -> Iterator[Option]:
     extents, row, width = plan.nest.extents, plan.covers["t"].size, plan.covers["k"].size
     usual = default_tile_block(plan.nest, plan.registers)
     limits = [row, 2 * row, 3 * row, usual / 2, usual, usual * 1.5, usual * 2, usual * 4]
@@ -280,7 +298,7 @@ def _winograd_tiles(plan: Plan) -> Iterator[Option]:
 def _prefetches(space: Space, plan: Plan) -> Iterator[Option]:
     """Only what does not stay in L2 from one call to the next is worth fetching."""
     problem, target, element = plan.problem, space.task.target, size_of(plan.problem.compute)
-    weights = problem.weight_bytes // problem.taps * plan.nest.products
+    weights = plan.nest.weight_bytes
     activations = element * sum(
         prod(e.values()) for e in (problem.image_extents, problem.output_extents)
     )
@@ -299,7 +317,7 @@ def _register_tiles(space: Space, plan: Plan) -> list[Option]:
 
 
 STAGES = (
-    Stage("algorithm", (d.Direct, d.Matmul, d.Winograd), lambda s, _: [(a,) for a in s.algorithms]),
+    Stage("algorithm", get_args(d.Algorithm), lambda s, _: [(a,) for a in s.algorithms]),
     Stage("vector", (d.Vectorize,), lambda _, p: [(v,) for v in registers.vector_options(p.nest)]),
     Stage("registers", (d.RegisterTile,), _register_tiles),
     Stage("unroll", (d.Unroll,), _unrolls),

@@ -16,8 +16,16 @@ Matrix = tuple[tuple[Fraction, ...], ...]
 # More points than this miss the f32 error bound.
 MAX_POINTS = 8
 # The finite points for each count. Pairs of opposite sign share most of their arithmetic.
-_FINITE_POINTS = ("", "0", "1 -1", "0 1 -1", "0 1 -1 2", "0 1 -1 2 -2", "1 -1 2 -2 1/2 -1/2")
-_FINITE_POINTS += ("0 1 -1 2 -2 1/2 -1/2",)
+_FINITE_POINTS = (
+    "",
+    "0",
+    "1 -1",
+    "0 1 -1",
+    "0 1 -1 2",
+    "0 1 -1 2 -2",
+    "1 -1 2 -2 1/2 -1/2",
+    "0 1 -1 2 -2 1/2 -1/2",
+)
 
 
 @dataclass(frozen=True)
@@ -57,8 +65,10 @@ class Filtering:
 
     @cached_property
     def input_matrix(self) -> Matrix:
-        rows = [[*_polynomial([q for q in self._finite if q != p]), 0] for p in self._finite]
-        return tuple(tuple(map(Fraction, row)) for row in [*rows, _polynomial(self._finite)])
+        rows = [
+            [*_polynomial([q for q in self._finite if q != p]), Fraction(0)] for p in self._finite
+        ]
+        return tuple(map(tuple, [*rows, _polynomial(self._finite)]))
 
     @cached_property
     def filter_matrix(self) -> Matrix:
@@ -99,5 +109,7 @@ def _polynomial(roots: list[Fraction]) -> list[Fraction]:
     """Coefficients of the monic polynomial with these roots, lowest power first."""
     terms = [Fraction(1)]
     for root in roots:
-        terms = [a - root * b for a, b in zip([Fraction(0), *terms], [*terms, 0], strict=True)]
+        terms = [
+            a - root * b for a, b in zip([Fraction(0), *terms], [*terms, Fraction(0)], strict=True)
+        ]
     return terms

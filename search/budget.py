@@ -34,7 +34,7 @@ def spend(
     backend: Backend,
     observe: Observer,
 ) -> None:
-    """`counts` says how often each task runs. Each network lists tasks that run one after another."""
+    """`counts` says how often each task runs. A network lists tasks in the order they run."""
     started = time.perf_counter()
     is_open_ended = budget == Budget()
     seconds = SECONDS_A_TASK * len(counts) if is_open_ended else budget.seconds

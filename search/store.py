@@ -89,8 +89,6 @@ class Store:
                 with self._writing():
                     for statement in _SCHEMA if self._version() is None else ():
                         self._database.execute(statement)
-            # A killed process loses nothing either way; waiting for the disk would slow each trial.
-            self._database.execute("PRAGMA synchronous = NORMAL")
 
     def trials(self, task: Task, backend: str, generator: int) -> list[Trial]:
         key = task.problem.key, task.target.key, task.threads, task.cold, backend, generator
@@ -141,7 +139,8 @@ class Store:
         with self._guarded(), self._writing():
             for record in records:
                 self._database.execute(
-                    f"INSERT OR IGNORE INTO tasks ({_TASK_COLUMNS}, sizes) VALUES (?, ?, ?, ?, ?, ?, ?)",
+                    f"INSERT OR IGNORE INTO tasks ({_TASK_COLUMNS}, sizes) "
+                    "VALUES (?, ?, ?, ?, ?, ?, ?)",
                     (*record.task_key, record.problem.sizes_key),
                 )
                 added += self._database.execute(

@@ -65,8 +65,7 @@ class History:
             if starts_race or outcome.seconds < before:
                 self.best = candidate, outcome
         elif isinstance(outcome, Failed) and self.best and self.best[0] == candidate:
-            timed = ((c, m) for c, m in self.ranked() if m.verified)
-            self.best = next(timed, None)
+            self.best = next((pair for pair in self.ranked() if pair[1].verified), None)
 
     def ranked(self) -> list[tuple[Candidate, Timed]]:
         """The whole measurements that did not fail: the best, then the others by time."""

@@ -13,7 +13,7 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import REGISTER_STAGE, Candidate, Space
 from tilestep.schedules.transaction import Savepoint, Transaction
 from tilestep.search.store import Store
-from tilestep.search.strategies import Context, Strategy
+from tilestep.search.strategies.base import Context, Strategy
 from tilestep.search.trial import History, Trial, TrialKind
 
 _FINALISTS = 5

@@ -61,6 +61,10 @@ def random_task(random):
     groups = 1 if is_winograd else random.choice([1, 1, 2, 3, 17, 32])
     sizes = [1, 1, 2, 3, 4] if groups > 3 else [1, 3, 4, 8, 16, 17, 34, 48]
     channels, filters = random.choice(sizes), random.choice(sizes)
+    if random.random() < 0.08:  # a large matrix product
+        pixels = random.randint(1, 40)
+        windows, groups = (Window(), Window(), Window(pixels, pixels)), 1
+        channels, filters = random.choice([32, 96]), random.randint(32, 100)
     combine, is_pooling = "sum", not is_winograd and is_float(source) and random.random() < 0.1
     if is_pooling:
         channels, filters, combine = 1, 1, random.choice(list(NEUTRAL))
@@ -168,7 +172,7 @@ def random_schedule(random, task, attempts=8):
         d.Winograd(random.randint(1, 6), random.randint(1, 6))
         for _ in range(random.choice([0, 6, 6]))
     ]
-    algorithms += [d.Winograd(1, 2)] * bool(algorithms) + [d.Matmul(), d.Direct()]
+    algorithms += [d.Winograd(1, 2)] * bool(algorithms) + [d.Strassen(), d.Matmul(), d.Direct()]
     for attempt in range(len(algorithms) + attempts):
         is_first = attempt < len(algorithms)
         longer = schedule.then(

@@ -8,7 +8,7 @@ import pytest
 from differential import mismatches
 from support import dense_task
 
-from tilestep.passes.mlir.build import assembly, build_kernel, is_vectorised
+from tilestep.passes.mlir.build import build_kernel, is_vectorised, tile_assemblies
 from tilestep.passes.runtime.bench import Bench
 from tilestep.passes.runtime.reference import Reference
 from tilestep.schedules.cover import Cover
@@ -38,6 +38,12 @@ def test_winograd_keeps_the_error_bound_on_a_deep_layer(tile):
     task = dense_task(512, 64, 17, 3)
     error = Bench(task).check(build_kernel(task, Schedule.parse(f"winograd({tile})")))
     assert 0 < error < 1e-4
+
+
+@pytest.mark.parametrize(("filters", "size"), [(32, 1), (77, 5), (128, 6)])
+def test_strassen_on_odd_and_even_halves(filters, size):
+    task = dense_task(64, filters, size, 1, threads=2)
+    assert 0 < Bench(task).check(build_kernel(task, Schedule.parse("strassen"))) < 1e-5
 
 
 @pytest.mark.parametrize("damage", [np.nan, np.inf, 0.0])
@@ -71,9 +77,7 @@ def test_the_inner_loop_is_vector_fmas_without_spills(name, families):
     target, fma, stack = TARGETS[name]
     task = dense_task(64, 64, 28, 3, target=target)
     schedule = Space(task, families).first_guess().schedule
-    tiles = [
-        code for routine, code in assembly(task, schedule).items() if "register_tile" in routine
-    ]
+    tiles = tile_assemblies(task, schedule)
     loops = [loop for code in tiles for loop in innermost_loops(code) if re.search(fma, loop)]
     assert max(len(re.findall(fma, loop)) for loop in loops) >= 12
     vector_spill = rf"^.*(mm\d.*\({stack}\)|\({stack}\).*mm\d|q\d+, {stack}).*$"

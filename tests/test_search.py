@@ -17,7 +17,8 @@ from tilestep.schedules.space import FAMILIES, REGISTER_STAGE, Space
 from tilestep.schedules.target import INSTRUCTION_SETS, Target
 from tilestep.search.budget import Budget, spend
 from tilestep.search.store import Store
-from tilestep.search.strategies import STRATEGIES, Strategy
+from tilestep.search.strategies import STRATEGIES
+from tilestep.search.strategies.base import Strategy
 from tilestep.search.tuner import Tuner, recorded_history
 
 TARGET = Target("znver4", INSTRUCTION_SETS["avx512"], l2=1 << 20, l3=32 << 20)

@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -21,8 +21,8 @@ from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.runtime.backend import Compiler
 from tilestep.passes.runtime.kernel import Kernel
 from tilestep.passes.runtime.timing import timer_of
-from tilestep.schedules.elements import DTYPES
 from tilestep.schedules.defaults import resolve
+from tilestep.schedules.elements import DTYPES
 from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
@@ -46,17 +46,15 @@ def build_kernel(task: Task, schedule: Schedule) -> Kernel:
     )
 
 
-def assembly(task: Task, schedule: Schedule) -> dict[str, str]:
-    """The machine code of each routine, by name. The target need not be this machine."""
-    compiled = objects.compile_routines(
-        [_entry(resolve(task, schedule))], task.target, assembly=True
-    )
-    return {name: code.decode() for name, code in compiled.items()}
+def tile_assemblies(task: Task, schedule: Schedule) -> Iterator[str]:
+    """The machine code of each register tile. The target need not be this machine."""
+    for routine in objects.compile_routines([_entry(resolve(task, schedule))], task.target):
+        if routine.body.__name__ == "register_tile":
+            yield objects.assembly_of(routine, task.target)
 
 
 def is_vectorised(task: Task, schedule: Schedule) -> bool:
-    tiles = [code for name, code in assembly(task, schedule).items() if "register_tile" in name]
-    return any(_VECTOR_ARITHMETIC.search(code) for code in tiles)
+    return any(map(_VECTOR_ARITHMETIC.search, tile_assemblies(task, schedule)))
 
 
 def measure_peak(target: Target, element: str) -> float:

@@ -59,17 +59,8 @@ class Network:
                     objects.run_passes(self.module, _PREPARE)
             self.graph = Graph(self.module, source.resources, everything=native)
             if only is not None:
-                found = sorted(self.graph.convolutions, key=self.graph.position_of)
-                if not 0 <= only < len(found):
-                    reasons = "".join(
-                        f"; {s.op} at {s.location}: {s.reason}" for s in self.graph.skipped
-                    )
-                    raise InputError(
-                        f"{source.name}: no convolution number {only}, as it has {len(found)}{reasons}"
-                    )
-                self.graph = Graph(
-                    self.module, source.resources, everything=False, only=found[only].ops[0]
-                )
+                chosen = self._convolution_number(only)
+                self.graph = Graph(self.module, source.resources, everything=False, only=chosen)
             self._layout = Layout(self.graph)
         functions = {node: _function_of(node.ops[0]) for node in self.graph.convolutions}
         counts = {node: source.counts.get(name, 1) for node, name in functions.items()}
@@ -110,6 +101,16 @@ class Network:
         rewriter = self._rewrite(choose)
         parts = rewriter.routines.values(), rewriter.data, self.source.resources
         return compile_program(self.module, self.functions, *parts, self._target)
+
+    def _convolution_number(self, number: int) -> Any:
+        found = sorted(self.graph.convolutions, key=self.graph.position_of)
+        if not 0 <= number < len(found):
+            causes = [
+                f"no convolution number {number}, as it has {len(found)}",
+                *self.graph.skipped,
+            ]
+            raise InputError(f"{self.source.name}: {'; '.join(map(str, causes))}")
+        return found[number].ops[0]
 
     def _rewrite(self, choose: Chooser) -> Rewriter:
         rewriter = Rewriter(self.graph, self._layout, self._target, self._threads, self.native)

@@ -103,30 +103,33 @@ def _fork_ir(routine: Routine, share: Routine, workers: int) -> str:
         arguments=", ".join(f"{kind} %a{i}" for i, kind in enumerate(types)),
         unpack="\n".join(f"%a{i} = extractvalue {frame} %all, {i}" for i in range(len(types))),
         pack="\n".join(
-            f"%p{i} = getelementptr {frame}, ptr %frame, i32 0, i32 {i}\nstore {kind} %a{i}, ptr %p{i}"
+            f"%p{i} = getelementptr {frame}, ptr %frame, i32 0, i32 {i}\n"
+            f"store {kind} %a{i}, ptr %p{i}"
             for i, kind in enumerate(types)
         ),
     )
 
 
 @lru_cache(maxsize=4096)
-def _compile(routine: Routine, target: Target, assembly: bool) -> tuple[bytes, list[Routine]]:
+def _compile(routine: Routine, target: Target) -> tuple[bytes, list[Routine]]:
     text, callees = to_llvm_ir(routine, target)
-    return llvm.compile_ir(text, target, _TIDY, assembly=assembly), callees
+    return llvm.compile_ir(text, target, _TIDY), callees
 
 
-def compile_routines(
-    roots: Iterable[Routine], target: Target, *, assembly: bool = False
-) -> dict[str, bytes]:
-    """The code of these routines and of all that they call, by name."""
-    compiled: dict[str, bytes] = {}
+def compile_routines(roots: Iterable[Routine], target: Target) -> dict[Routine, bytes]:
+    """The objects of these routines and of all that they call."""
+    compiled: dict[Routine, bytes] = {}
     pending = list(roots)
     while pending:
         routine = pending.pop()
-        if routine.name not in compiled:
-            compiled[routine.name], callees = _compile(routine, target, assembly)
+        if routine not in compiled:
+            compiled[routine], callees = _compile(routine, target)
             pending += callees
     return compiled
+
+
+def assembly_of(routine: Routine, target: Target) -> str:
+    return llvm.compile_ir(to_llvm_ir(routine, target)[0], target, _TIDY, assembly=True).decode()
 
 
 def needs_openmp(objects: Iterable[bytes]) -> bool:

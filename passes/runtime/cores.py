@@ -21,7 +21,8 @@ def usable_cores() -> list[int]:
 
 def claim_cores(count: int) -> list[int]:
     """Prefer cores that no other worker holds. The claim ends with this process."""
-    usable, claimed = usable_cores(), []
+    usable = usable_cores()
+    claimed: list[int] = []
     for cpu in usable:
         if len(claimed) < count:
             with suppress(OSError):

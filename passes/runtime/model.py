@@ -165,7 +165,7 @@ def _adopt(record: Array, parameter: Parameter) -> Array:
     dtype = DTYPES[parameter.type]
     memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address)
     weakref.finalize(memory, _free, address)
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory).cast("B") if len(memory) else b"", dtype).reshape(shape)
 
 
 class Model:

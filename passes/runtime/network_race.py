@@ -1,4 +1,4 @@
-"""Times finalists inside their network: each kernel finds the caches as its forerunner left them."""
+"""Times finalists inside their network, on the caches that the layer before has left."""
 
 import time
 from collections.abc import Mapping, Sequence

@@ -100,7 +100,11 @@ def _reduce(
         ]
         term = padded[:, :, *under]
         if weights is not None:
-            matrix = weights[..., *taps].astype(wide, copy=False).transpose(0, 2, 1)  # g c k
+            matrix = (
+                weights[:, :, :, taps[0], taps[1], taps[2]]
+                .astype(wide, copy=False)
+                .transpose(0, 2, 1)
+            )  # g c k
             rows = term.reshape(problem.groups, -1, problem.channels)
             term = (rows * matrix if problem.channels == 1 else rows @ matrix).reshape(shape)
         _COMBINE[problem.combine](sums, term, out=sums)
@@ -112,5 +116,5 @@ def _pad(problem: Problem, image: Array) -> Array:
     number = float(problem.pad_value) if is_float(problem.image.type) else int(problem.pad_value)
     padded = np.full([*image.shape[:3], *sizes], number, image.dtype)
     places = [slice(w.pad, w.pad + (w.size - 1) * w.spread + 1, w.spread) for w in problem.windows]
-    padded[..., *places] = image
+    padded[:, :, :, places[0], places[1], places[2]] = image
     return padded

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import relax, te, tirx
+from tvm.ir.expr import StringImm
 
 from tilestep.passes.tvm.to_onnx import CONVOLUTIONS, Untranslatable, Writer, op_name, static_shape
 
@@ -77,10 +78,8 @@ def _call(builder: Any, region: Region, symbol: str) -> list[Any]:
         status = tirx.call_extern(
             "int32", symbol, *(buffer.data for buffer in (*sources, *results))
         )
-        message = tirx.StringImm(
-            "tilestep: this CPU lacks the kernels' instructions, or memory ran out"
-        )
-        return tirx.AssertStmt(tirx.StringImm("RuntimeError"), status == 0, [message])
+        message = StringImm("tilestep: this CPU lacks the kernels' instructions, or memory ran out")
+        return tirx.AssertStmt(status == 0, StringImm("RuntimeError"), [message])
 
     shapes = [static_shape(variable) for variable in region.outputs]
     made = te.extern(shapes, inputs, body, name=symbol, dtype=["float32"] * len(shapes))

@@ -133,9 +133,11 @@ func.func @"{name}"(%image: {_tensor(image)}, %weights: {_tensor(weights)}) -> {
   %w = tensor.expand_shape %weights {pairing(0)} output_shape {split_weights}
     : {_tensor(weights)} into {_tensor(split_weights)}
   %empty = tensor.empty() : {_tensor(split_output)}
-  %init = linalg.fill ins(%zero : f32) outs(%empty : {_tensor(split_output)}) -> {_tensor(split_output)}
+  %init = linalg.fill ins(%zero : f32)
+    outs(%empty : {_tensor(split_output)}) -> {_tensor(split_output)}
   %y = linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}}
-    ins(%x, %w : {_tensor(split_image)}, {_tensor(split_weights)}) outs(%init : {_tensor(split_output)}) {{
+    ins(%x, %w : {_tensor(split_image)}, {_tensor(split_weights)})
+    outs(%init : {_tensor(split_output)}) {{
   ^bb0(%pixel: f32, %weight: f32, %sum: f32):
     %product = arith.mulf %pixel, %weight : f32
     %next = arith.addf %sum, %product : f32

@@ -81,7 +81,7 @@ def _take_weights(model: Any, name: str, folder: Path) -> dict[str, Array]:
         if array.size < _WEIGHT_ELEMENTS or tensor.data_type in _SEEN_TYPES:
             small.append(numpy_helper.from_array(array, tensor.name))
         else:
-            weights[tensor.name] = np.require(array, requirements="CA")
+            weights[tensor.name] = np.require(array, requirements=["C", "A"])
             inputs.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, array.shape))
     for field, kept in (("input", inputs), ("initializer", small)):
         copies = [type(item).FromString(item.SerializeToString()) for item in kept]

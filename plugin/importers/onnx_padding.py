@@ -1,4 +1,4 @@
-"""Spells out `auto_pad`, `output_shape` and uneven pads, which the importer gets wrong or refuses."""
+"""Spells out `auto_pad`, `output_shape` and uneven pads, which the importer refuses."""
 
 from typing import Any
 
@@ -25,7 +25,9 @@ def make_padding_explicit(model: Any) -> None:
 
 def _even_out(graph: Any, node: Any) -> Any:
     """The importer takes equal pads only. Returns the slice that removes the rest, if any."""
-    pads = next((attribute.ints for attribute in node.attribute if attribute.name == "pads"), [])
+    pads: list[int] = next(
+        (attribute.ints for attribute in node.attribute if attribute.name == "pads"), []
+    )
     before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
     if before == after:
         return None

@@ -30,7 +30,7 @@ def parse_table(text: str, name: str) -> list[Layer]:
         t.strip() for t, column in zip(titles, header, strict=True) if t.strip() and not column
     ]:
         warnings.warn(f"{name}:{line}: ignoring the columns {', '.join(unknown)}", stacklevel=1)
-    layers = []
+    layers: list[Layer] = []
     for line, row in rows[start + 1 :]:
         is_blank = not any(cell.strip() for cell in row) or row[0].lstrip().startswith("#")
         if is_blank or list(map(_column, row)) == header:

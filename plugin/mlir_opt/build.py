@@ -82,7 +82,7 @@ def _include_flags(tool: Path) -> list[str]:
             remedy = (
                 "install tilestep with its extra `mlir-opt` (1.5 GB), or use tilestep-opt"
                 if is_bundled
-                else "install the MLIR and LLVM headers of that build (on Debian, libmlir-22-dev and llvm-22-dev)"
+                else "install that build's headers (on Debian, libmlir-22-dev and llvm-22-dev)"
             )
             raise TilestepError(f"the plugin for {tool} needs the header {header}: {remedy}")
     return [f"-I{folder}" for folder in folders]
@@ -92,7 +92,8 @@ def _cxx_compiler() -> list[str]:
     command = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(command[0]) is None:
         raise TilestepError(
-            f"the plugin needs a C++ compiler, and {command[0]!r} was not found; install one, set CXX, or use tilestep-opt"
+            f"the plugin needs a C++ compiler, and {command[0]!r} was not found; "
+            "install one, set CXX, or use tilestep-opt"
         )
     return command
 

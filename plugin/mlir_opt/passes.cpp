@@ -2,6 +2,7 @@
 // the answer back. Options travel as separate arguments: no shell is involved.
 #include <unistd.h>
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FileUtilities.h"
 #include "llvm/Support/MemoryBuffer.h"
@@ -110,7 +111,7 @@ struct PythonPass : PassWrapper<Derived, OperationPass<ModuleOp>> {
 #define OPTION(name, help) Text name{*this, #name, llvm::cl::desc(help)}
 #define CODE_OPTIONS                                              \
   OPTION(threads, "Threads of the generated code, or all");       \
-  OPTION(algorithms, "Algorithms to choose from: direct,winograd"); \
+  OPTION(algorithms, "Algorithms to choose from, with commas"); \
   OPTION(db, "The record store");                                 \
   OPTION(shape, "Typical sizes of dynamic inputs; ; separates several")
 #define PASS(Class, argument, description)                   \

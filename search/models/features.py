@@ -10,7 +10,7 @@ def features(candidate: Candidate) -> list[float]:
     plan, cost = candidate.plan, candidate.cost
     problem, nest, target = plan.problem, plan.nest, plan.nest.task.target
     sizes, row = plan.registers, nest.row_axis
-    rows, columns = (f.outputs for f in nest.filterings) if nest.is_winograd else (0, 0)
+    rows, columns = nest.points
     live = [axis for axis in plan.order if plan.covers[axis].count > 1]
     tiled = {tile.axis: tile.size for tile in plan.tiles}
     terms = (cost.products, cost.transforms, cost.near, cost.far, cost.weights)
@@ -32,7 +32,7 @@ def features(candidate: Candidate) -> list[float]:
         plan.shares.get("k", 1) * plan.shares.get("g", 1),
         prod(plan.shares.values()) / plan.workers,
         next((i for i, axis in enumerate(reversed(live)) if axis in "gk"), -1),
-        log(plan.inner_trips(row) * (1 if nest.is_winograd else plan.inner_trips("h"))),
+        log(plan.inner_trips(row) * (1 if nest.is_transformed else plan.inner_trips("h"))),
         log(tiled.get("k", tiled.get("g", 1))),
         log(problem.channels / plan.channel_block),
         log(plan.channel_block * nest.products * plan.covers["k"].size / target.l1),

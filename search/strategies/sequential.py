@@ -19,6 +19,7 @@ from tilestep.search.strategies.random import draw
 _SURPRISE = {"algorithm": 0.10, "vector": 0.10, "pack": 0.06, "parallel": 0.06, "prefetch": 0.06}
 _USUAL_SURPRISE = 0.03
 _ANCHORS = 3
+_RIVAL_FAMILY = 1.6
 
 
 class Sequential(Strategy):
@@ -31,10 +32,11 @@ class Sequential(Strategy):
         self._options: dict[Candidate, list[tuple[object, ...]]] = {}
         self._surprises = np.array([_SURPRISE.get(s.name, _USUAL_SURPRISE) for s in STAGES])
         self._gain = 0.1
+        self._guesses: list[Candidate] | None = None
 
     def ask(self, budget_left: float) -> Candidate | None:
-        if not self.history.measured:
-            return self.space.first_guess()
+        if guess := self._untried_guess():
+            return guess
         boldness = 0.5 + 1.5 * budget_left
         backed_up = self._back_up(boldness)
         if backed_up is None:
@@ -60,6 +62,16 @@ class Sequential(Strategy):
 
     def expected_gain(self) -> float:
         return (self._gain + super().expected_gain()) / 2
+
+    def _untried_guess(self) -> Candidate | None:
+        """The first guess of each family that may compete: the model compares families poorly."""
+        tried = {candidate.schedule.family for candidate in self.history.measured}
+        if self._guesses is None:
+            self._guesses = self.space.first_guesses()
+        close = (c for c in self._guesses if c.prior < _RIVAL_FAMILY * self._guesses[0].prior)
+        return next(
+            (c for c in close if c.schedule.family not in tried and self.history.is_open(c)), None
+        )
 
     def _back_up(self, boldness: float) -> tuple[int, Candidate] | None:
         """Among the good schedules, the savepoint with the most promising untried decision."""

@@ -82,9 +82,9 @@ class Access:
         array: Array = self.value
         flat = self.flattened(array.strides)
         shape = [extent if flat.terms.get(axis) else 1 for axis, extent in extents.items()]
-        start = array[(*(slice(dim.offset, None) for dim in self.dims), ...)]
+        cuts: Any = (*(slice(dim.offset, None) for dim in self.dims), ...)
         strides = [flat.terms.get(axis, 0) for axis in extents]
-        raw = start.view(f"u{array.itemsize}")  # NumPy's striding does not know bf16
+        raw = array[cuts].view(f"u{array.itemsize}")  # NumPy's striding does not know bf16
         return np.lib.stride_tricks.as_strided(raw, shape, strides, writeable=False).view(
             array.dtype
         )

@@ -163,7 +163,7 @@ def drop_unused(
 
 
 def _fold_scale(node: Convolution) -> None:
-    """While the epilogue scales and shifts each filter by constants, do that to weights and bias."""
+    """Move constant scales and shifts of each filter from the epilogue to weights and bias."""
     assert node.weights is not None
     formula, compute = node.problem.epilogue, node.problem.compute
     filters = {axis: node.extents[axis] for axis in "gk"}

@@ -34,6 +34,9 @@ class Skipped:
     location: str
     reason: str
 
+    def __str__(self) -> str:
+        return f"not tuned: {self.op} at {self.location}: {self.reason}"
+
 
 def location_of(op: Any) -> str:
     """The name that an importer gave the op, else its place in a file."""
@@ -187,7 +190,8 @@ class Graph:
 
     def _live_nodes(self) -> list[Node]:
         """From the back: the nodes whose results are needed, and the ops that no longer are."""
-        nodes, needed = [], set()
+        nodes: list[Node] = []
+        needed: set[Any] = set()
         for op in reversed(self._ops):
             node = self._owner.get(op)
             if node is not None:
@@ -198,7 +202,8 @@ class Graph:
                     nodes.append(node)
                     needed.update(access.value for access in node.reads if not access.is_constant)
             elif _is_pure(op) and any(list(result.uses) for result in op.results):
-                if not any(result in needed or self.escapes(result) for result in op.results):
+                is_live = any(result in needed or self.escapes(result) for result in op.results)
+                if not is_live:
                     self.obsolete[op] = None
         return nodes[::-1]
 

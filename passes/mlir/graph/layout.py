@@ -129,7 +129,7 @@ class Layout:
         def operand(access: Access, extents: Mapping[str, int]) -> Operand:
             return Operand.of(access.type, extents, self.address(access).terms)
 
-        weights = node.weights and operand(node.weights, problem.weight_extents)
+        weights = None if node.weights is None else operand(node.weights, problem.weight_extents)
         if problem.constant_weights:
             weights = Operand.dense(problem.compute, problem.weight_extents, WEIGHT_AXES)
         return replace(

@@ -35,16 +35,9 @@ def check_memrefs(output: Any, inputs: list[Any]) -> None:
             raise Unsupported("elements of its result share memory")
         reach += stride * (size - 1)
     for value in inputs:
-        strides_of(value)
-        if (
-            _root(value) == _root(output)
-            and (a := _static_range(value))
-            and (b := _static_range(output))
-        ):
-            if a[0] < b[1] and b[0] < a[1]:
-                raise Unsupported(
-                    "its result overlaps an operand, so the order of its loops matters"
-                )
+        a, b = _static_range(value), _static_range(output)
+        if _root(value) == _root(output) and a and b and a[0] < b[1] and b[0] < a[1]:
+            raise Unsupported("its result overlaps an operand, so the order of its loops matters")
 
 
 def _root(value: Any) -> Any:

@@ -109,7 +109,7 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
         filters=extents["k"],
         windows=(windows["d"], windows["h"], windows["w"]),
         image=unset,
-        weights=weights and unset,
+        weights=None if weights is None else unset,
         output=unset,
         constant_weights=weights is not None and widened is not None,
         combine=combine,

@@ -208,7 +208,7 @@ class Rewriter:
 
     def _constant(self, values: Array, element: str) -> View:
         flat = np.ascontiguousarray(values).reshape(-1)
-        digest = hashlib.sha256(flat.view(np.uint8)).hexdigest()[:16]
+        digest = hashlib.sha256(flat.view(np.uint8).data).hexdigest()[:16]
         name, kind = (
             f"tilestep_{element}_{digest}",
             ir.MemRefType.get([flat.size], type_of(element)),

@@ -2,12 +2,14 @@
 
 from math import prod
 
-from tilestep.passes.mlir.kernels import packing, winograd
+from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.direct import direct
 from tilestep.passes.mlir.kernels.elementwise import copy, elementwise
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import in_parallel
+from tilestep.passes.mlir.kernels.transformed import Workspace, transform_together, transformed
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.passes.mlir.kernels.winograd import transform_weights
 from tilestep.schedules.formula import identity
 from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import round_up
@@ -23,12 +25,12 @@ def scratch_parts(plan: Plan) -> dict[str, int]:
         parts["image"] = prod(plan.packed_image_extents.values())
     if plan.packs_weights and not problem.constant_weights:
         parts["weights"] = prod(packing.weight_blocks(plan)[0].values())
-        if plan.nest.is_winograd:
+        if plan.nest.is_transformed:
             parts["transformed"] = packing.packed_weight_count(plan)
     if plan.packs_output:
         parts["output"] = prod(problem.output_extents.values())
-    if plan.nest.is_winograd:
-        parts["winograd"] = plan.workers * winograd.Workspace(plan).size
+    if plan.nest.is_transformed:
+        parts["workspace"] = plan.workers * Workspace(plan).size
     return {name: round_up(size, 16) for name, size in parts.items()}
 
 
@@ -67,13 +69,15 @@ def convolution(plan: Plan, buffers: list[View]) -> None:
         if problem.accumulate:
             copy(problem.output_extents, sums, output, plan.workers)
 
-    if weights is not None and plan.nest.is_winograd:
+    if weights is not None and plan.nest.is_transformed:
         block = packing.packed_weight_count(plan) // plan.covers["k"].count
-        transformed = temporaries.get("transformed", weights).laid_out({"K": block})
+        streamed = temporaries.get("transformed", weights).laid_out({"K": block})
         if "transformed" in temporaries:
-            in_parallel(plan.workers, winograd.transform_weights, plan, weights, transformed)
-        arguments = image, transformed, sums, epilogue, temporaries["winograd"]
-        in_parallel(plan.workers, winograd.winograd, plan, *arguments)
+            in_parallel(plan.workers, transform_weights, plan, weights, streamed)
+        if plan.shares_inputs:
+            in_parallel(plan.workers, transform_together, plan, image, temporaries["workspace"])
+        arguments = image, streamed, sums, epilogue, temporaries["workspace"]
+        in_parallel(plan.workers, transformed, plan, *arguments)
     else:
         in_parallel(plan.workers, direct, plan, image, weights, sums, epilogue)
 

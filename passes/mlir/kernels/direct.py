@@ -73,7 +73,10 @@ def _stretches(plan: Plan, axis: str) -> list[_Stretch]:
     ]
     heads = [next(group) for _, group in groupby(starts, key=lambda start: start[1:])]
     stops = [*(first for first, _, _ in heads[1:]), cover.count]
-    return [_Stretch(first, stop, *code) for (first, *code), stop in zip(heads, stops, strict=True)]
+    return [
+        _Stretch(first, stop, size, taps)
+        for (first, size, taps), stop in zip(heads, stops, strict=True)
+    ]
 
 
 def _is_cut_at_run_time(plan: Plan, axis: str, window: Window) -> bool:

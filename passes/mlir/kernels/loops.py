@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from tilestep.passes.mlir.kernels.builder import Ix, least, loop
+from tilestep.passes.mlir.kernels.builder import Ix, least, loop, most
+from tilestep.schedules.cover import Cover
 from tilestep.schedules.decisions import Tile
 from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import ceil_div
@@ -35,3 +36,17 @@ def cache_tiles(plan: Plan, tiles: Sequence[Tile], ranges: Ranges) -> Iterator[R
         yield from cache_tiles(
             plan, inner, ranges | {tile.axis: (first, least(first + step, stop))}
         )
+
+
+def start_of(cover: Cover, index: Ix) -> Ix:
+    shortfall = most(0, index - cover.full) * (cover.size - cover.short_size) if cover.short else 0
+    return index * cover.size - shortfall
+
+
+def tiles_in(cover: Cover, start: Ix, stop: Ix) -> Iterator[tuple[Ix, int]]:
+    """A loop over the tiles of each size. Gives the index and the size."""
+    for index in loop(start, least(stop, cover.full)):
+        yield index, cover.size
+    if cover.short:
+        for index in loop(most(start, cover.full), stop):
+            yield index, cover.short_size

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilestep.passes.mlir.kernels.elementwise import elementwise
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules import strassen
 from tilestep.schedules.cover import Cover
 from tilestep.schedules.elements import DTYPES, Array
 from tilestep.schedules.formula import bind_first_input
@@ -31,7 +32,7 @@ def pack_image(plan: Plan, image: View, extras: list[View], packed: View) -> Non
 
 
 def weight_blocks(plan: Plan) -> tuple[dict[str, int], str]:
-    """The extents and axis order of packed weights. `G`, `K` and `C` count blocks of `g`, `k`, `c`."""
+    """The extents and axis order of packed weights. `G`, `K` and `C` count blocks."""
     problem = plan.problem
     assert problem.weights is not None
     extents = problem.weight_extents | {"G": 1, "C": 1}
@@ -43,7 +44,8 @@ def weight_blocks(plan: Plan) -> tuple[dict[str, int], str]:
         # Keeping the source's order makes packing one plain transposition.
         taps = sorted("qrsc", key=problem.weights.stride, reverse=True)
         return extents, "GKC" + "".join(taps) + "kg"
-    extents |= {"c": plan.channel_block, "C": ceil_div(problem.channels, plan.channel_block)}
+    block = plan.nest.channels if plan.nest.is_transformed else plan.channel_block
+    extents |= {"c": block, "C": ceil_div(plan.nest.channels, block)}
     loops = [tile.axis for tile in plan.tiles] + list(plan.order)
     after_channels = loops[loops.index("c") :] if "c" in loops else []
     filters_follow = "k" in after_channels and plan.inner_trips("k") > 1
@@ -82,6 +84,9 @@ def pack_weights(plan: Plan, weights: View, extras: list[View], packed: View) ->
 def prepack_weights(plan: Plan, weights: Array) -> Array:
     """At compile time. `weights` has the axes g, k, c, q, r, s; the result is flat."""
     extents, order = weight_blocks(plan)
+    if plan.nest.is_strassen:
+        weights = _quarters(weights)
+        extents |= {"r": 2, "s": 2}
     split = "GgKkCcqrs"
     padding = [
         (0, extents[axis.upper()] * extents[axis] - size)
@@ -91,8 +96,8 @@ def prepack_weights(plan: Plan, weights: Array) -> Array:
         weights = np.pad(weights, [*padding, *[(0, 0)] * 3])
     blocks = weights.reshape([extents[axis] for axis in split])
     packed = np.ascontiguousarray(blocks.transpose([split.index(axis) for axis in order]))
-    if plan.nest.is_winograd:
-        taps = packed.reshape(extents["K"], plan.problem.taps, -1)
+    if plan.nest.is_transformed:
+        taps = packed.reshape(extents["K"], prod(weights.shape[3:]), -1)
         packed = _filter_transform(plan).astype(DTYPES[plan.problem.compute]) @ taps
     return packed.reshape(-1)
 
@@ -102,8 +107,18 @@ def packed_weight_count(plan: Plan) -> int:
     return prod(extents.values()) // plan.problem.taps * plan.nest.products
 
 
+def _quarters(weights: Array) -> Array:
+    """The channel half and the filter half become the two taps `r` and `s`."""
+    filters, channels = weights.shape[1:3]
+    half = strassen.first_half(filters)
+    padded = np.pad(weights.reshape(filters, channels), [(0, 2 * half - filters), (0, 0)])
+    return padded.reshape(2, half, 2, channels // 2).transpose(1, 3, 2, 0)[None, :, :, None]
+
+
 def _filter_transform(plan: Plan) -> Array:
-    """One row for each product of a Winograd tile, over all taps of the filter."""
+    """One row for each product of a tile, over all taps of the filter."""
+    if plan.nest.is_strassen:
+        return np.array(strassen.FILTER_MATRIX, float)
     rows, columns = plan.nest.filterings
     down = [np.array(rows.phase_matrix(phase), float) for phase in range(rows.phases)]
     across = [np.array(columns.phase_matrix(phase), float) for phase in range(columns.phases)]

@@ -5,7 +5,7 @@ hide them; in a burst they would fill the queue of cache misses and stall the ti
 """
 
 from collections.abc import Mapping
-from math import ceil, prod
+from math import prod
 
 from tilestep.passes.mlir.kernels.builder import Ix
 from tilestep.passes.mlir.kernels.view import View
@@ -22,7 +22,7 @@ def direct_streams(
     streams = []
     if weights is not None and "weights" in plan.prefetches:
         streams.append(_next_weights(plan, weights, turns))
-    if "image" in plan.prefetches and plan.vector == "k" and image.stride("c") == 1:
+    if "image" in plan.prefetches:
         streams.append(_next_pixels(plan, image))
     return streams
 
@@ -54,12 +54,3 @@ def _next_pixels(plan: Plan, image: View) -> View:
     strides = {axis: n * part for axis, n in dense_strides(reduction, "qrsc").items()}
     start = image.at(h=(rows.kernel - 1) * rows.dilation, w=_TILES_AHEAD * pixels)
     return start.laid_out(strides)
-
-
-def along_rows(view: View, rows_a_tile_row: int, tiles_a_row: int, first: Ix, share: float) -> View:
-    """For Winograd: the memory of a channels-last view, in step with the tiles from `first` on.
-
-    Each step of the reduction stands for `share` tiles.
-    """
-    tile = ceil_div(rows_a_tile_row * view.stride("h"), tiles_a_row)
-    return (view + first * tile).laid_out({"c": ceil(tile * share)})

@@ -192,8 +192,8 @@ def _accumulate(
     pixel_count = len(slots) // len(along["g"]) // len(along["k"])
     streams_pixels = pixel_count >= len(along["k"])
     products = []
-    for step, (c, *taps) in enumerate(product(range(channels), *(jam[a] for a in SPATIAL_AXES))):
-        (q, depths), (r, rows), (s, columns) = taps
+    steps = product(range(channels), jam["d"], jam["h"], jam["w"])
+    for step, (c, (q, depths), (r, rows), (s, columns)) in enumerate(steps):
         for g, n, (d, z), (h, y), (w, x), k in product(
             along["g"], along["n"], depths, rows, columns, along["k"]
         ):

@@ -21,6 +21,7 @@ Cases = list[tuple[str, list[tuple[int, ...]]]]
 class Comparison:
     float_error: float
     integers_match: bool
+    is_all_nan: bool
     seconds: float | None
 
 
@@ -44,7 +45,8 @@ def compare(program: Program, cases: Cases, expected: list[list[Array]], timed: 
         name, shapes = cases[0]
         inputs = _inputs(model[name].inputs, shapes)
         (seconds,) = alternate([timer_of(lambda: model(*inputs))], 0.2)
-    return Comparison(max(floats), integers_match, seconds)
+    is_all_nan = any(array.size and (array != array).all() for each in expected for array in each)
+    return Comparison(max(floats), integers_match, is_all_nan, seconds)
 
 
 def _outputs(model: Model, name: str, shapes: list[tuple[int, ...]]) -> list[Array]:
@@ -57,7 +59,7 @@ def _outputs(model: Model, name: str, shapes: list[tuple[int, ...]]) -> list[Arr
 
 
 def _inputs(parameters: tuple[Parameter, ...], shapes: list[tuple[int, ...]]) -> list[Array]:
-    """Scaled so that a network whose weights are arguments stays finite, and its variances positive."""
+    """Scaled so that weights passed as arguments keep a network finite, with positive variances."""
     rng, inputs = np.random.default_rng(0), []
     for position, (parameter, shape) in enumerate(zip(parameters, shapes, strict=True)):
         dtype = DTYPES[parameter.type]

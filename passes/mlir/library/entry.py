@@ -58,7 +58,8 @@ def _entry(number: int, function: Function) -> str:
             arguments.append(f"{element} {emit(f'load {element}, ptr {pointer}')}")
             return
         sizes = [take("i64") if size is None else str(size) for size in parameter.shape]
-        strides, running = [], "1"
+        strides: list[str] = []
+        running = "1"
         for size in reversed(sizes):
             strides.insert(0, running)
             running = emit(f"mul i64 {running}, {size}")

@@ -123,7 +123,10 @@ def _write_sources(program: Program, stem: str, folder: Path) -> tuple[list[str]
         parameters = _c_parameters(function)
         listed = ", ".join(kind + name for kind, name in parameters) or "void"
         shapes = "".join(f" *   {_describe(p)}\n" for p in function.inputs + function.results)
-        declarations += f"\n/* Returns TILESTEP_OK, or an error before any result is written.\n{shapes} */\nint {symbol}({listed});\n"
+        declarations += (
+            "\n/* Returns TILESTEP_OK, or an error before any result is written.\n"
+            f"{shapes} */\nint {symbol}({listed});\n"
+        )
         definitions += (
             f"int tilestep_entry_{number}({listed});\nint {symbol}({listed}) {{\n"
             f"  if (!{prefix}_is_supported()) return TILESTEP_UNSUPPORTED_CPU;\n"

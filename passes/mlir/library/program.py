@@ -11,7 +11,7 @@ from mlir.dialects import llvm as llvm_dialect
 
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
-from tilestep.passes.mlir.graph.rewrite import reinterpret
+from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
 from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.graph.structured import operations_in
 from tilestep.passes.mlir.kernels.routine import Routine
@@ -28,7 +28,10 @@ _BUFFERISE = (
     "symbol-dce,convert-elementwise-to-linalg,one-shot-bufferize{bufferize-function-boundaries "
     "function-boundary-type-conversion=identity-layout-map}"
 )
-_DEALLOCATE = "buffer-deallocation-pipeline,convert-bufferization-to-memref,func.func(optimize-allocation-liveness)"
+_DEALLOCATE = (
+    "buffer-deallocation-pipeline,convert-bufferization-to-memref,"
+    "func.func(optimize-allocation-liveness)"
+)
 _TO_LLVM = (
     "scf-forall-to-for,convert-linalg-to-loops,convert-vector-to-scf,expand-strided-metadata,"
     "func.func(math-expand-ops{ops=fpowi,round,roundeven}),arith-expand,lower-affine,"
@@ -99,7 +102,7 @@ def compile_program(
                 memory.pass_results_in(function)
             arena = max(arena, memory.plan_arena(function) if plans_memory else 0)
         if not any(
-            op.name == "memref.dealloc" and memory.MANUAL not in op.attributes
+            op.name == "memref.dealloc" and MANUAL not in op.attributes
             for op in operations_in(module)
         ):
             objects.run_passes(module, _DEALLOCATE)

@@ -1,0 +1,77 @@
+"""Strassen's sums of a pair of pixels, before and after the seven products."""
+
+from dataclasses import dataclass
+
+from tilestep.passes.mlir.kernels.builder import Ix, is_less, least, loop, most, when
+from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.transforms import apply
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.plan import Plan
+from tilestep.schedules.strassen import INPUT_MATRIX, OUTPUT_MATRIX
+
+
+@dataclass(frozen=True)
+class StrassenPairs:
+    plan: Plan
+
+    def transform(self, t: Ix, image: View, result: View) -> None:
+        plan = self.plan
+        # An odd last pixel is its own partner.
+        first, second = (
+            image.at(w=least(2 * t + i, plan.problem.extents["w"] - 1)) for i in (0, 1)
+        )
+        lanes = plan.nest.task.target.lanes(plan.problem.compute)
+        _sum_inputs(first, second, plan.nest.channels, lanes, result)
+
+    def finish(
+        self, t: Ix, k: Ix, count: Ix, products: View, output: View, epilogue: Epilogue
+    ) -> None:
+        problem, lanes = self.plan.problem, self.plan.lanes
+        pixels = least(2, problem.extents["w"] - 2 * t) if problem.extents["w"] % 2 else 2
+        for half in (0, 1):
+            start = k + half * self.plan.nest.extents["k"]
+            filters = most(0, least(count, problem.filters - start))
+            whole = filters // lanes
+            parts: list[tuple[Ix, int, Ix]] = [(0, lanes, whole)]
+            if half and (tail := problem.filters % lanes):
+                parts.append((whole * lanes, tail, least(1, filters % lanes)))
+            for offset, valid, vectors in parts:
+                place = {"w": 2 * t, "k": start + offset}
+                arguments = products.at(k=offset), output.at(place), epilogue.at(place)
+                _sum_outputs(half, pixels, lanes, valid, vectors, *arguments)
+
+    def footprint(self, view: View, is_input: bool) -> tuple[View, int]:
+        return view, 2 * view.stride("w")
+
+
+@routine
+def _sum_inputs(first: View, second: View, half: int, lanes: int, result: View) -> None:
+    for c in loop(0, half, lanes):
+        quarters = [
+            pixel.at(c=c + at).load("c", lanes, lanes)
+            for pixel in (first, second)
+            for at in (0, half)
+        ]
+        for j, value in enumerate(apply(INPUT_MATRIX, quarters)):
+            result.at(j=j, c=c).store(value, "c", lanes)
+
+
+@routine
+def _sum_outputs(
+    half: int,
+    pixels: Ix,
+    lanes: int,
+    valid: int,
+    vectors: Ix,
+    products: View,
+    output: View,
+    epilogue: Epilogue,
+) -> None:
+    for k in loop(0, vectors * lanes, lanes):
+        loaded = [products.at(j=j, k=k).load("k", lanes, lanes) for j in range(len(INPUT_MATRIX))]
+        for w in (0, 1):
+            for _ in when(w == 0 or is_less(w, pixels)):
+                (total,) = apply((OUTPUT_MATRIX[2 * w + half],), loaded)
+                place = {"w": w, "k": k}
+                output.at(place).store(epilogue.at(place).apply(total, "k", valid), "k", valid)
