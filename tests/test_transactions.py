@@ -34,8 +34,8 @@ CHECKS = {
         CHECK:   scf.for {{.*}} step %c4
         CHECK:     linalg.conv_2d_nhwc_fhwc {{.*}} : tensor<1x9x16x4xf32>, tensor<32x3x3x4xf32>""",
     "parallel(h=2)": """
-        CHECK: scf.forall ({{.*}}) = (0) to (14) step (7)
-        CHECK:   linalg.conv_2d_nhwc_fhwc""",
+        CHECK: scf.forall ({{.*}}) in (2)
+        CHECK:   linalg.conv_2d_nhwc_fhwc {{.*}} -> tensor<1x7x14x32xf32>""",
     "vectorize(k,4)": """
         CHECK: linalg.conv_2d_nhwc_fhwc
         CHECK-SAME: tilestep.schedule = "vectorize(k,4)"
@@ -43,9 +43,8 @@ CHECKS = {
     TILE: """
         CHECK-NOT: linalg.conv
         CHECK-LABEL: func.func private @tilestep_register_tile
-        CHECK: scf.for {{.*}} -> (vector<4xf32>, vector<4xf32>, vector<4xf32>, vector<4xf32>)
+        CHECK: scf.for {{.*}} to %c16 {{.*}} -> (vector<4xf32>, vector<4xf32>, vector<4xf32>, vector<4xf32>)
         CHECK-COUNT-4: vector.fma
-        CHECK-NOT: vector.fma
         CHECK: scf.yield""",
     f"{TILE} unroll(c,4)": """
         CHECK-LABEL: func.func private @tilestep_register_tile

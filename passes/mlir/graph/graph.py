@@ -16,7 +16,7 @@ from tilestep.passes.mlir.graph.access import (
 )
 from tilestep.passes.mlir.graph.constants import Constants
 from tilestep.passes.mlir.graph.fusion import Arithmetic, drop_unused, fuse_consumers, fuse_epilogue
-from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise
+from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise, is_in_loop
 from tilestep.passes.mlir.graph.recognise import is_product, recognise
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, operations_in
 from tilestep.passes.mlir.graph.views import Tracer, is_addressable, reshaped
@@ -59,6 +59,7 @@ class Graph:
         self.skipped: list[Skipped] = []
         self._owner: dict[Any, Node] = {}
         self._read: set[Any] = set()
+        self._destinations: set[Any] = set()
         self._tracer = Tracer(self.constants, self._owner)
         self._ops = list(operations_in(module))
 
@@ -68,7 +69,7 @@ class Graph:
                 self._take_convolution(op, everything)
         for finder in (self._arithmetic, self._movement) if everything else ():
             for op in self._ops:
-                if op not in self._owner and len(op.results) == 1:
+                if op not in self._owner and len(op.results) == 1 and not is_in_loop(op):
                     try:
                         self._add(finder(op))
                     except Unsupported:
@@ -94,7 +95,8 @@ class Graph:
 
     def escapes(self, value: Any) -> bool:
         """Whether an op that stays needs it as an ordinary tensor."""
-        return any(not self._is_gone(use.owner.operation) for use in value.uses)
+        is_used = any(not self._is_gone(use.owner.operation) for use in value.uses)
+        return is_used or value in self._destinations
 
     def _add(self, node: Node | None) -> None:
         if node is None:
@@ -103,6 +105,9 @@ class Graph:
         knows_size = any(access.dims and access.dims[0].axis == axis for access in node.reads)
         if axis and not (knows_size and list(node.extents.values()).count(DYNAMIC) == 1):
             raise Unsupported("the size of its dynamic batch cannot be read from its operands")
+        if node.destination is not None:
+            self._destinations.add(node.destination)
+            self._read.add(node.destination)
         self._owner.update(dict.fromkeys(node.ops, node))
         self._read.update(access.value for access in node.reads if not access.is_constant)
 
@@ -116,7 +121,7 @@ class Graph:
                 is_wanted or (with_pooling and is_reduction and op.results)
             ):
                 node = recognise(structured, self._tracer)
-                if op.results:
+                if op.results and not is_in_loop(op):
                     fuse_epilogue(node, self._tracer, self._read)
                 self._add(node)
         except Unsupported as reason:

@@ -8,6 +8,13 @@ from tilestep.schedules.formula import Formula
 from tilestep.schedules.problem import Problem
 
 
+def is_in_loop(op: Any) -> bool:
+    while (op := op.parent) is not None:
+        if op.name in ("scf.for", "scf.while", "scf.forall", "affine.for"):
+            return True
+    return False
+
+
 @dataclass(eq=False)
 class Node:
     ops: list[Any]  # in program order; the kernel takes the place of the last
@@ -17,6 +24,12 @@ class Node:
     @property
     def reads(self) -> list[Access]:
         raise NotImplementedError
+
+    @property
+    def destination(self) -> Any:
+        """The tensor that the result must end up in, if any: a loop yields the buffers it got."""
+        op = self.ops[0]
+        return op.operands[len(op.operands) - 1] if op.results and is_in_loop(op) else None
 
     @property
     def dynamic_axis(self) -> str | None:

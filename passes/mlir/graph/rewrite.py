@@ -98,6 +98,10 @@ class Rewriter:
             kind = ir.MemRefType.get(list(shape_of(value)), value.type.element_type)
             shaped = reinterpret(self._buffers[value][0], kind, sizes)
             result = bufferization.ToTensorOp(value.type, shaped, restrict=True, writable=True)
+            if node.destination is not None:
+                result = bufferization.MaterializeInDestinationOp(
+                    value.type, result, node.destination
+                )
             self._replacements.append((value, result.result))
 
     def _guarded(self, node: Convolution, emit: Callable[[], None]) -> None:

@@ -147,7 +147,12 @@ def _reduce(
         def channels(first: Ix, count: int, sums: Values) -> Values:
             return _accumulate(shape, slots, jam, count, operands.at("c", first, first), sums)
 
-        return _unrolled(counts["c"], shape.unroll.get("c", 1), sums, channels)
+        factor = shape.unroll.get("c", 1)
+        # At an edge idle sums fill the registers, and LLVM spills if it is given steps to reorder.
+        is_edge = all(len(pixels) < shape.sizes["w"] for _, pixels in jam["w"])
+        return _unrolled(
+            counts["c"], 1 if is_edge and counts["c"] != factor else factor, sums, channels
+        )
 
     axis, runs = axes[0], shape.taps[axes[0]]
     factor = shape.unroll.get(TAP_OF[axis], 1)

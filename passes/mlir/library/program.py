@@ -26,7 +26,7 @@ from tilestep.schedules.target import Target
 
 _BUFFERISE = (
     "symbol-dce,convert-elementwise-to-linalg,one-shot-bufferize{bufferize-function-boundaries "
-    "function-boundary-type-conversion=identity-layout-map}"
+    "function-boundary-type-conversion=identity-layout-map allow-return-allocs-from-loops}"
 )
 _DEALLOCATE = (
     "buffer-deallocation-pipeline,convert-bufferization-to-memref,"
