@@ -225,6 +225,12 @@ def test_dilation_with_same_upper():
     assert_matches_onnx_runtime(explicit.model(), tilestep.apply(add.model()).compile())
 
 
+def test_a_depthwise_transposed_convolution_with_a_bias_and_uneven_pads():
+    add = Builder(x=[1, 20, 5, 5])
+    add("ConvTranspose", "x", (20, 1, 4, 4), (20,), group=20, strides=[2, 2], pads=[1, 0, 2, 1])
+    assert_matches_onnx_runtime(add.model(), tilestep.apply(add.model()).compile())
+
+
 def test_pads_in_onnx_order():
     add = Builder(x=[1, 2, 7, 7])
     add("Conv", "x", (4, 2, 3, 3), pads=[0, 1, 2, 3])

@@ -129,8 +129,8 @@ def _function_of(op: Any) -> str:
 
 
 def stock_program(source: Source, target: Target) -> Program:
-    """The source as upstream's passes alone lower it: slow, and independent of our kernels."""
+    """The source as upstream's passes lower it: slow, and independent of our kernels."""
     module = source.copy()
     with module.context, ir.Location.unknown():
         functions = signatures(module, (source.input_names, source.result_names))
-    return compile_program(module, functions, [], {}, source.resources, target, plans_memory=False)
+    return compile_program(module, functions, [], {}, source.resources, target, objects.TIDY)

@@ -22,7 +22,7 @@ EXPAND_BF16 = (
 )
 _TO_LLVM = "convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts"
 # The kernels arrive scheduled: they need tidying, not optimising.
-_TIDY = "function(early-cse,loop-mssa(loop-rotate,licm),simplifycfg)"
+TIDY = "function(early-cse,loop-mssa(loop-rotate,licm),simplifycfg)"
 
 # libgomp may grant fewer threads than were asked for, so each takes every `size`-th worker.
 _FORK = """
@@ -113,7 +113,7 @@ def _fork_ir(routine: Routine, share: Routine, workers: int) -> str:
 @lru_cache(maxsize=4096)
 def _compile(routine: Routine, target: Target) -> tuple[bytes, list[Routine]]:
     text, callees = to_llvm_ir(routine, target)
-    return llvm.compile_ir(text, target, _TIDY), callees
+    return llvm.compile_ir(text, target, TIDY), callees
 
 
 def compile_routines(roots: Iterable[Routine], target: Target) -> dict[Routine, bytes]:
@@ -129,7 +129,7 @@ def compile_routines(roots: Iterable[Routine], target: Target) -> dict[Routine, 
 
 
 def assembly_of(routine: Routine, target: Target) -> str:
-    return llvm.compile_ir(to_llvm_ir(routine, target)[0], target, _TIDY, assembly=True).decode()
+    return llvm.compile_ir(to_llvm_ir(routine, target)[0], target, TIDY, assembly=True).decode()
 
 
 def needs_openmp(objects: Iterable[bytes]) -> bool:

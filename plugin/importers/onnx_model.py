@@ -13,7 +13,7 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.source import Source, bind_arguments, parse_mlir
-from tilestep.plugin.importers.onnx_padding import make_padding_explicit
+from tilestep.plugin.importers.onnx_convolutions import respell_convolutions
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 
@@ -52,7 +52,7 @@ def import_onnx(data: bytes, name: str, folder: Path) -> Source:
         raise InputError(
             f"{name}: ONNX cannot prepare it: {' '.join(str(error).split())}"
         ) from None
-    make_padding_explicit(model)
+    respell_convolutions(model)
     model = onnx.shape_inference.infer_shapes(model, data_prop=True)
 
     source = _to_linalg(model, name)

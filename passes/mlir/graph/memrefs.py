@@ -3,9 +3,10 @@
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import func, memref
+from mlir.dialects import memref
 
 from tilestep.passes.mlir.graph.access import DYNAMIC, Unsupported, element_of, producer
+from tilestep.passes.mlir.graph.outline import outlined
 from tilestep.passes.mlir.kernels.builder import Index, Ix, both, is_less, op, type_of
 from tilestep.passes.mlir.objects import run_passes
 from tilestep.schedules.elements import size_of
@@ -100,22 +101,8 @@ def overlaps(output: Any, inputs: list[Any]) -> Any:
 
 def as_loops(source_op: Any, parent: Any) -> tuple[Any, list[Any]]:
     """Add to the module `parent` a function that runs the op as upstream lowers it."""
-    body = source_op.regions[0].blocks[0]
-    defined = {*body.arguments, *(result for inner in body.operations for result in inner.results)}
-    captured = (v for inner in body.operations for v in inner.operands if v not in defined)
-    arguments = list(dict.fromkeys([*source_op.operands, *captured]))
     module = ir.Module.create()
-    with ir.InsertionPoint(module.body):
-        function = func.FuncOp(
-            "tilestep_overlapping", ([v.type for v in arguments], []), visibility="private"
-        )
-    with ir.InsertionPoint(function.add_entry_block()):
-        copy = source_op.clone().operation
-        func.ReturnOp([])
-    for user in (copy, *copy.regions[0].blocks[0].operations):
-        for value, argument in zip(arguments, function.arguments, strict=True):
-            user.operation.replace_uses_of_with(value, argument)
+    _, arguments = outlined(source_op, "tilestep_overlapping", module.operation)
     run_passes(module, "convert-linalg-to-loops")
-    return module.body.operations[0].clone(
-        ir.InsertionPoint(parent.regions[0].blocks[0])
-    ), arguments
+    end = ir.InsertionPoint(parent.regions[0].blocks[0])
+    return module.body.operations[0].clone(end), arguments

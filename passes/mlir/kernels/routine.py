@@ -61,13 +61,19 @@ class Routine:
         function = self.declare(native)
         if not native:
             function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
-            function.attributes["no_inline"] = ir.UnitAttr.get()
+            keep_out_of_line(function)
         frame = Frame(function.add_entry_block(), isa, native)
         with ir.InsertionPoint(frame.block):
             end = func.ReturnOp([])
         with emitting(frame, before=end):
             self.body(*_bind(self.arguments, iter(frame.block.arguments)))
         return list(frame.callees.values())
+
+
+def keep_out_of_line(function: Any) -> None:
+    """MLIR's inliner reads the first attribute, and LLVM's the second."""
+    function.attributes["no_inline"] = ir.UnitAttr.get()
+    function.attributes["passthrough"] = ir.ArrayAttr.get([ir.StringAttr.get("noinline")])
 
 
 def routine(body: Callable[_P, None]) -> Callable[_P, None]:

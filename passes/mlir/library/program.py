@@ -11,6 +11,7 @@ from mlir.dialects import llvm as llvm_dialect
 
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
+from tilestep.passes.mlir.graph.outline import outline_all
 from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
 from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.graph.structured import operations_in
@@ -88,8 +89,7 @@ def compile_program(
     data: dict[str, Array],
     resources: dict[str, Array],
     target: Target,
-    *,
-    plans_memory: bool = True,
+    passes: str = "default<O2>",
 ) -> Program:
     """Consumes the module. `routines` and `data` are what it declares without defining."""
     with module.context, ir.Location.unknown():
@@ -100,17 +100,18 @@ def compile_program(
         for function in _defined_functions(module):
             if function.name.value.startswith("tilestep_body_"):
                 memory.pass_results_in(function)
-            arena = max(arena, memory.plan_arena(function) if plans_memory else 0)
+            arena = max(arena, memory.plan_arena(function))
         if not any(
             op.name == "memref.dealloc" and MANUAL not in op.attributes
             for op in operations_in(module)
         ):
             objects.run_passes(module, _DEALLOCATE)
         _call_runtime(module)
+        outline_all(module)
         objects.run_passes(module, _TO_LLVM)
         text = llvm_dialect.translate_module_to_llvmir(module.operation)
     compiled = [
-        llvm.compile_ir(text, target, "default<O2>" if plans_memory else "default<O1>"),
+        llvm.compile_ir(text, target, passes),
         llvm.compile_ir(runtime_ir(functions, arena), target, "default<O1>"),
         *objects.compile_routines(routines, target).values(),
     ]
