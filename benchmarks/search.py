@@ -54,9 +54,8 @@ def start(folder):
     ):
         store, started = folder / f"start_{number}.db", time.time()
         tune(store, source, "--trials", 1).communicate()
-        print(
-            f"from command to first kernel, {Path(source).name}: {trials_in(store)[0].at - started:.2f} s"
-        )
+        seconds = trials_in(store)[0].at - started
+        print(f"from command to first kernel, {Path(source).name}: {seconds:.2f} s")
 
 
 def seeds(folder):
@@ -81,8 +80,8 @@ def memory(folder):
         return int(status["VmRSS"].split()[0]) / 1024 + sum(map(megabytes, children))
 
     store = folder / "memory.db"
-    process = tune(store, "mb1ic64ih28oc64kh3ph1", "--trials", 2100)
-    for mark in (100, 500, 1000, 1500, 2000):
+    process = tune(store, "mb1ic32ih14oc64kh3ph1", "--trials", 2100)
+    for mark in (250, 500, 1000, 1500, 2000):
         while process.poll() is None and len(trials_in(store)) < mark:
             time.sleep(1)
         print(f"tuner and worker after {mark} trials: {megabytes(process.pid):.0f} MB", flush=True)

@@ -1,28 +1,31 @@
 """Element types, under their MLIR names, and the accuracy promised for each."""
 
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "f64": np.dtype(np.float64),
-    "f32": np.dtype(np.float32),
-    "f16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "i64": np.dtype(np.int64),
-    "i32": np.dtype(np.int32),
-    "i16": np.dtype(np.int16),
-    "i8": np.dtype(np.int8),
-    "i1": np.dtype(np.bool_),
-    "index": np.dtype(np.int64),
+_NUMPY_NAMES = {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
+_NUMPY_NAMES |= {f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)} | {
+    "i1": "bool",
+    "index": "int64",
 }
+ELEMENTS = (*_NUMPY_NAMES, "bf16")
 
 # Relative to the largest output. The 16-bit bounds allow a few roundings of the stored result.
 _FLOAT_BOUNDS = {"f64": 1e-12, "f32": 1e-4, "f16": 4e-3, "bf16": 3e-2}
+
+
+@cache
+def dtype_of(element: str) -> np.dtype[Any]:
+    if element == "bf16":
+        from ml_dtypes import bfloat16  # most of a second to import
+
+        return np.dtype(bfloat16)
+    return np.dtype(_NUMPY_NAMES[element])
 
 
 def is_float(element: str) -> bool:
@@ -30,7 +33,7 @@ def is_float(element: str) -> bool:
 
 
 def size_of(element: str) -> int:
-    return DTYPES[element].itemsize
+    return dtype_of(element).itemsize
 
 
 def error_bound(element: str) -> float:

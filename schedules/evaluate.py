@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestep.schedules.elements import DTYPES, Array, is_float
+from tilestep.schedules.elements import Array, dtype_of, is_float
 from tilestep.schedules.formula import Formula, Step
 
 
@@ -107,9 +107,9 @@ FOLDED_OPS: dict[str, Callable[..., Any]] = VECTOR_OPS | {
 
 def evaluate_step(step: Step, args: Sequence[Array], *, exact: bool = False) -> Array:
     """With `exact`, floats stay in f64 whatever the step's type."""
-    dtype = np.dtype(np.float64) if exact and is_float(step.type) else DTYPES[step.type]
+    dtype = np.dtype(np.float64) if exact and is_float(step.type) else dtype_of(step.type)
     if step.op == "const":
-        return np.asarray(step.number).astype(DTYPES[step.type]).astype(dtype)
+        return np.asarray(step.number).astype(dtype_of(step.type)).astype(dtype)
     with np.errstate(all="ignore"):
         result = FOLDED_OPS[step.op](*([int(step.literal)] if step.literal else []), *args)
         if step.op == "arith.trunci" and step.type == "i1":

@@ -21,13 +21,15 @@ from tilestep.schedules.defaults import (
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.legality import algorithm_objection
-from tilestep.schedules.plan import Plan
+from tilestep.schedules.plan import Nest, Plan
 from tilestep.schedules.problem import Task, ceil_div
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.winograd import MAX_POINTS, Filtering
 
 FAMILIES = ("direct", "winograd", "strassen")
 Option = tuple[d.Decision, ...]
+# Candidates that a cache may hold before it is emptied: a long search must not grow.
+MOST_REMEMBERED = 4000
 _MOST_WINOGRAD_TILES = 10
 _STRASSEN_SIDE = 96
 
@@ -127,7 +129,7 @@ class Space:
 
     def forget(self) -> None:
         """Bound the memory of a long search. Candidates already handed out stay usable."""
-        if len(self._candidates) > 20_000:
+        if len(self._candidates) > MOST_REMEMBERED:
             self._candidates.clear()
             self._alternatives.clear()
 
@@ -178,6 +180,7 @@ def _winograd_algorithms(task: Task, is_forced: bool) -> list[d.Algorithm]:
     ]
     tiles = [d.Winograd(h, w) for h, w in product(*sides) if h * w > 1]
     tiles = [tile for tile in tiles if not algorithm_objection(problem, tile)]
+    tiles = [tile for tile in tiles if _is_accurate(nest_of(task, tile))]
     # Of a tile and its mirror image on a square problem, the wide one reads longer rows.
     is_square = problem.windows[1] == problem.windows[2]
     tiles = [tile for tile in tiles if not is_square or tile.width >= tile.height]
@@ -192,6 +195,11 @@ def _winograd_algorithms(task: Task, is_forced: bool) -> list[d.Algorithm]:
     if len(kept) > _MOST_WINOGRAD_TILES:
         kept.sort(key=lambda tile: estimate(resolve(task, Schedule((tile,)))).seconds)
     return kept[:_MOST_WINOGRAD_TILES] if kept or not is_forced else list(by_work[:1])
+
+
+def _is_accurate(nest: Nest) -> bool:
+    """With room to spare: a first guess is not measured, and other data may round worse."""
+    return all(nest.phases(0, 0) * nest.channels <= f.safe_depth for f in nest.filterings)
 
 
 def _unrolls(space: Space, plan: Plan) -> Iterator[Option]:

@@ -59,6 +59,11 @@ class Filtering:
     def products(self) -> int:
         return (self.points - 1) * self.phases + self.long_phases
 
+    @property
+    def safe_depth(self) -> int:
+        """Rounding grows with the channels summed. Up to this many it takes half the f32 bound."""
+        return {7: 256, 6: 1024}.get(self.outputs, 4096) if self.points == MAX_POINTS else 4096
+
     @cached_property
     def _finite(self) -> list[Fraction]:
         return [Fraction(point) for point in _FINITE_POINTS[self.points - 1].split()]

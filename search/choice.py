@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tilestep.schedules.backend import Backend
-from tilestep.schedules.measurement import Timed
+from tilestep.schedules.errors import TilestepError
+from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.store import Store
 from tilestep.search.trial import History
@@ -22,6 +23,11 @@ class Choice:
 def choose(history: History, backend: Backend, store: Store) -> Choice:
     if history.best is not None:
         return Choice(history.best[0].schedule, "measured", history.best[1], history.count)
-    if borrowed := borrow(history.space, backend, store):
+    space = history.space
+    borrowed = borrow(space, backend, store)
+    if borrowed and borrowed not in history.measured:
         return Choice(borrowed.schedule, "borrowed", None, history.count)
-    return Choice(history.space.first_guess().schedule, "guessed", None, history.count)
+    for guess in space.first_guesses():
+        if not isinstance(history.measured.get(guess), Failed):
+            return Choice(guess.schedule, "guessed", None, history.count)
+    raise TilestepError(f"{space.task.problem}: its first guesses are recorded as failed; tune it")

@@ -16,7 +16,7 @@ import tilestep
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import parse_mlir
-from tilestep.schedules.elements import DTYPES, is_float
+from tilestep.schedules.elements import dtype_of, is_float
 from tilestep.schedules.problem import Operand, Problem, Task, Window
 from tilestep.schedules.space import Space
 
@@ -50,7 +50,7 @@ def run_stock(text, *arrays):
         module = ir.Module.parse(text)
         main = ir.SymbolTable(module.operation)["main"]
         main.attributes["llvm.emit_c_interface"] = ir.UnitAttr.get()
-        kinds = [(kind.rank, DTYPES[str(kind.element_type)]) for kind in main.type.results]
+        kinds = [(kind.rank, dtype_of(str(kind.element_type))) for kind in main.type.results]
         PassManager.parse(" ".join(STOCK_PIPELINE.split())).run(module.operation)
         utilities = [str(MLIR_HOME / "lib" / "libmlir_c_runner_utils.so")]
         engine = ExecutionEngine(module, 1, utilities)
@@ -78,7 +78,7 @@ def random_arguments(text, dynamic=3):
     for kind in ir.SymbolTable(module.operation)["main"].type.inputs:
         shape, element = [dynamic if n < 0 else n for n in kind.shape], str(kind.element_type)
         values = rng.uniform(-1, 1, shape) if is_float(element) else rng.integers(-128, 128, shape)
-        arrays.append(values.astype(DTYPES[element]))
+        arrays.append(values.astype(dtype_of(element)))
     return arrays
 
 

@@ -19,7 +19,7 @@ from support import (
 )
 
 import tilestep
-from tilestep.schedules.elements import DTYPES
+from tilestep.schedules.elements import dtype_of
 
 NAMED = sorted(
     op.OPERATION_NAME.removeprefix("linalg.")
@@ -88,7 +88,7 @@ def test_16_bit_floats_are_summed_in_f32(element, bound):
     arguments = random_arguments(text)
     expected = run_stock(named_op("conv_2d_nchw_fchw"), *(a.astype(np.float32) for a in arguments))
     actual = tilestep.apply(parse(text)).compile()(*arguments)
-    assert actual.dtype == DTYPES[element]
+    assert actual.dtype == dtype_of(element)
     assert_close(actual, expected, bound)
 
 
@@ -189,7 +189,7 @@ def test_what_is_not_tuned_stays_and_is_listed_with_the_reason():
     }"""
     result = tilestep.apply(parse(text))
     (skipped,) = result.skipped
-    assert (skipped.location, skipped.reason) == ("-:2:12", "its body is no sum of products")
+    assert (skipped.location, skipped.reason) == ("module:2:12", "its body is no sum of products")
     assert result.ir == str(parse(text))
 
 

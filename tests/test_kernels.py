@@ -40,6 +40,12 @@ def test_winograd_keeps_the_error_bound_on_a_deep_layer(tile):
     assert 0 < error < 1e-4
 
 
+def test_the_space_offers_no_tile_that_comes_near_the_bound():
+    task = dense_task(512, 16, 28, 3, 2)
+    largest = max(Space(task, ["winograd"]).algorithms, key=lambda tile: tile.height * tile.width)
+    assert Bench(task).check(build_kernel(task, Schedule((largest,)))) < 6e-5
+
+
 @pytest.mark.parametrize(("filters", "size"), [(32, 1), (77, 5), (128, 6)])
 def test_strassen_on_odd_and_even_halves(filters, size):
     task = dense_task(64, filters, size, 1, threads=2)

@@ -27,6 +27,12 @@ module attributes {model.version = 3 : i32} {
 }
 {-# dialect_resources: {builtin: {filter_1: "0x040000000000803F00000040", table: "0x040000000000404000008040"}} #-}
 """
+ON_MEMREFS = """
+func.func @main(%x: memref<34xf32>, %w: memref<3xf32>, %y: memref<32xf32>) {
+  linalg.conv_1d ins(%x, %w : memref<34xf32>, memref<3xf32>) outs(%y : memref<32xf32>)
+  return
+}
+"""
 needs_headers = pytest.mark.skipif(
     not (bundled_tool().parents[1] / "include" / "mlir").exists() and "CI" not in os.environ,
     reason="needs the extra `mlir-opt`",
@@ -55,6 +61,23 @@ def test_passes_in_pythons_pass_manager():
         again.operation
     )
     assert str(again) == str(module)
+
+
+@pytest.mark.parametrize(
+    ("step", "text"),
+    [
+        ('tilestep-lower{schedule="tile(k,8)"}', CONV.read_text()),
+        ("tilestep-apply{shape=2x16x14x14}", (INPUTS / "torch_dynbatch.mlir").read_text()),
+        ("tilestep-apply", ON_MEMREFS),
+    ],
+)
+def test_passes_that_run_upstream_passes_inside(step, text):
+    module = parse(text)
+    tilestep.pass_manager(f"builtin.module({step})", module.context).run(module.operation)
+    assert "tilestep" in str(module)
+    ours, theirs = random_arguments(text, 2), random_arguments(text, 2)
+    actual, expected = run_stock(str(module), *ours), run_stock(text, *theirs)
+    assert_close(*((ours[-1], theirs[-1]) if expected is None else (actual, expected)))
 
 
 def test_a_failing_pass_is_a_diagnostic():

@@ -16,9 +16,11 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import FAMILIES, REGISTER_STAGE, Space
 from tilestep.schedules.target import INSTRUCTION_SETS, Target
 from tilestep.search.budget import Budget, spend
+from tilestep.search.choice import choose
 from tilestep.search.store import Store
 from tilestep.search.strategies import STRATEGIES
 from tilestep.search.strategies.base import Strategy
+from tilestep.search.trial import History, Trial
 from tilestep.search.tuner import Tuner, recorded_history
 
 TARGET = Target("znver4", INSTRUCTION_SETS["avx512"], l2=1 << 20, l3=32 << 20)
@@ -116,6 +118,13 @@ def test_a_race_overrules_a_lucky_timing():
         raced, key=lambda s: backend.true_time(tuner.task, s)
     )
     assert tuner.history.best[0].schedule != tuner.history.trials[0].schedule
+
+
+def test_a_guess_that_is_recorded_as_wrong_is_never_applied():
+    history = History(Space(dense_task(64, 64, 28, 3, target=TARGET)))
+    guess = choose(history, Simulated(), Store(None)).schedule
+    history.add(Trial("measure", guess, Failed("wrong", "")))
+    assert choose(history, Simulated(), Store(None)).schedule != guess
 
 
 def test_the_budget_goes_where_the_time_is():

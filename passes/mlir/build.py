@@ -22,7 +22,7 @@ from tilestep.passes.runtime.backend import Compiler
 from tilestep.passes.runtime.kernel import Kernel
 from tilestep.passes.runtime.timing import timer_of
 from tilestep.schedules.defaults import resolve
-from tilestep.schedules.elements import DTYPES
+from tilestep.schedules.elements import dtype_of
 from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
@@ -61,7 +61,7 @@ def measure_peak(target: Target, element: str) -> float:
     """Operations a second of one core that runs nothing but independent FMAs."""
     lanes = target.lanes(element)
     run = _load(describe(_multiply_in_place, (Index(None), View(None, element), lanes), []), target)
-    sums = np.ones(_PEAK_SUMS * lanes, DTYPES[element])
+    sums = np.ones(_PEAK_SUMS * lanes, dtype_of(element))
     timer = timer_of(lambda: run(_PEAK_CALLS, [sums.ctypes.data]))
     return 2 * sums.size * _PEAK_STEPS * _PEAK_CALLS / min(timer(1) for _ in range(40))
 

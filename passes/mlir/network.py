@@ -8,7 +8,7 @@ from typing import Any
 from mlir import ir
 
 from tilestep.passes.mlir import objects, partial
-from tilestep.passes.mlir.graph.graph import Graph, location_of
+from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.layout import Layout
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.rewrite import Rewriter
@@ -57,10 +57,10 @@ class Network:
                 self.functions = signatures(self.module, (source.input_names, source.result_names))
                 if any(not p.is_static for function in self.functions for p in function.inputs):
                     objects.run_passes(self.module, _PREPARE)
-            self.graph = Graph(self.module, source.resources, everything=native)
+            self.graph = Graph(self.module, source, everything=native)
             if only is not None:
                 chosen = self._convolution_number(only)
-                self.graph = Graph(self.module, source.resources, everything=False, only=chosen)
+                self.graph = Graph(self.module, source, everything=False, only=chosen)
             self._layout = Layout(self.graph)
         functions = {node: _function_of(node.ops[0]) for node in self.graph.convolutions}
         counts = {node: source.counts.get(name, 1) for node, name in functions.items()}
@@ -70,7 +70,7 @@ class Network:
             # Transformed weights are a few times larger, and the cache also holds activations.
             is_evicted = 3 * (weights - node.problem.weight_bytes) > target.l3
             task = Task(node.problem, target, threads, is_evicted and node.problem.constant_weights)
-            self._sites[node] = Site(task, location_of(node.ops[0]), name, counts[node])
+            self._sites[node] = Site(task, self.graph.location_of(node.ops[0]), name, counts[node])
 
     @property
     def sequences(self) -> list[list[tuple[Task, int]]]:

@@ -81,7 +81,7 @@ def to_llvm_ir(routine: Routine, target: Target) -> tuple[str, list[Routine]]:
     if routine.forks:
         return _fork_ir(routine, *routine.forks), [routine.forks[0]]
     # A context never frees a type or an attribute, so it is replaced now and then.
-    with _shared_context(_compile.cache_info().misses // 256), ir.Location.unknown():
+    with _shared_context(_compile.cache_info().misses // 128), ir.Location.unknown():
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
             callees = routine.define(target.isa, native=True)
@@ -110,7 +110,7 @@ def _fork_ir(routine: Routine, share: Routine, workers: int) -> str:
     )
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _compile(routine: Routine, target: Target) -> tuple[bytes, list[Routine]]:
     text, callees = to_llvm_ir(routine, target)
     return llvm.compile_ir(text, target, TIDY), callees

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from tilestep.schedules.elements import DTYPES, Array, is_float
+from tilestep.schedules.elements import Array, dtype_of, is_float
 from tilestep.schedules.problem import Extents, Operand, round_up
 
 _LINE = 64
@@ -22,7 +22,7 @@ class Fenced:
     """`count` elements of poison that end within a cache line of an unreadable page."""
 
     def __init__(self, count: int, element: str) -> None:
-        size = count * DTYPES[element].itemsize
+        size = count * dtype_of(element).itemsize
         inside = round_up(max(size, 1), _HUGE_PAGE if size > _HUGE_PAGE // 8 else mmap.PAGESIZE)
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         region = mmap.mmap(-1, inside + 2 * _FENCE + _HUGE_PAGE, flags)
@@ -38,7 +38,7 @@ class Fenced:
         self._bytes = memory[first + max(0, start - _FENCE) : first + inside]
         self._bytes[:] = _POISON
         self._start = min(start, _FENCE)
-        self.array: Array = self._bytes[self._start : self._start + size].view(DTYPES[element])
+        self.array: Array = self._bytes[self._start : self._start + size].view(dtype_of(element))
         self.address: int = self._bytes.ctypes.data + self._start
 
     def poison(self) -> None:
@@ -62,7 +62,7 @@ def logical_view(flat: Array, operand: Operand, extents: Extents) -> Array:
 
 def random_values(rng: np.random.Generator, shape: tuple[int, ...], element: str) -> Array:
     """Floats from -1 to 1, or integers over their whole range."""
-    dtype = DTYPES[element]
+    dtype = dtype_of(element)
     if is_float(element):
         values = rng.random(shape, np.float64 if element == "f64" else np.float32)
         values *= 2

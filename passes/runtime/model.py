@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from tilestep.passes.runtime.signature import FORMAT_VERSION, Function, Manifest, Parameter
-from tilestep.schedules.elements import DTYPES, Array
+from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.errors import InputError, TilestepError
 
 _LINE = 64
@@ -57,10 +57,10 @@ class CompiledFunction:
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * words)(address)
         # What lets an argument through with no further look.
         self._usual = [
-            (p.shape, DTYPES[p.type]) if p.kind == "tensor" and p.is_static else None
+            (p.shape, dtype_of(p.type)) if p.kind == "tensor" and p.is_static else None
             for p in self.inputs
         ]
-        self._outputs = [(p.shape, DTYPES[p.type]) if p.is_static else None for p in self.results]
+        self._outputs = [(p.shape, dtype_of(p.type)) if p.is_static else None for p in self.results]
 
     def __call__(self, *arrays: Any, **named: Any) -> Any:
         if named or len(arrays) != len(self.inputs):
@@ -117,7 +117,7 @@ class CompiledFunction:
         return (*arrays, *(named[name] for name in rest))
 
     def _checked(self, given: Any, parameter: Parameter) -> Array:
-        dtype = DTYPES[parameter.type]
+        dtype = dtype_of(parameter.type)
         is_number = parameter.kind == "scalar" and isinstance(given, int | float)
         array = np.asarray(given, dtype if is_number else None)
         if parameter.kind == "memref" and not isinstance(given, np.ndarray):
@@ -162,7 +162,7 @@ def _laid_out(array: Array, parameter: Parameter) -> Array:
 def _adopt(record: Array, parameter: Parameter) -> Array:
     """A result that the call allocated. `record` holds its address and its shape."""
     address, *shape = map(int, record)
-    dtype = DTYPES[parameter.type]
+    dtype = dtype_of(parameter.type)
     memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address)
     weakref.finalize(memory, _free, address)
     return np.frombuffer(memoryview(memory).cast("B") if len(memory) else b"", dtype).reshape(shape)

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from tilestep.schedules.elements import DTYPES, Array, error_bound, is_float
+from tilestep.schedules.elements import Array, dtype_of, error_bound, is_float
 from tilestep.schedules.evaluate import evaluate
 from tilestep.schedules.problem import NEUTRAL, Problem
 
@@ -26,7 +26,7 @@ class Reference:
             sums = _reduce(problem, image, weights, extras)
             if init is not None:
                 sums = _COMBINE[problem.combine](sums, init.astype(sums.dtype))
-        self._sums = sums if is_float(problem.compute) else sums.astype(DTYPES[problem.compute])
+        self._sums = sums if is_float(problem.compute) else sums.astype(dtype_of(problem.compute))
         self.expected = self._finish(self._sums)
 
     def error_of(self, actual: Array) -> float:
@@ -80,6 +80,7 @@ def _largest(values: Array) -> float:
     return largest if np.isfinite(largest) else _largest(values[np.isfinite(values)])
 
 
+_FILTERS_AT_A_TIME = 2048  # bounds the memory of their copy in f64
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
@@ -89,8 +90,7 @@ def _reduce(
     wide = np.float64 if is_float(problem.compute) else np.int64
     padded = evaluate(problem.widen_image, [_pad(problem, image), *extras], exact=True)
     padded = np.ascontiguousarray(padded.transpose(1, 0, 3, 4, 5, 2), wide)  # g n d h w c
-    if weights is not None:
-        weights = evaluate(problem.widen_weights, [weights, *extras], exact=True)
+    scalars = [extra[0, 0, 0, :1, :1, :1] for extra in extras]  # widening reads only zero points
     shape = [problem.extents[axis] for axis in "gndhwk"]
     sums = np.full(shape, float(NEUTRAL[problem.combine]), wide)
     for taps in product(*(range(window.kernel) for window in problem.windows)):
@@ -99,15 +99,16 @@ def _reduce(
             for tap, w in zip(taps, problem.windows, strict=True)
         ]
         term = padded[:, :, *under]
-        if weights is not None:
-            matrix = (
-                weights[:, :, :, taps[0], taps[1], taps[2]]
-                .astype(wide, copy=False)
-                .transpose(0, 2, 1)
-            )  # g c k
-            rows = term.reshape(problem.groups, -1, problem.channels)
-            term = (rows * matrix if problem.channels == 1 else rows @ matrix).reshape(shape)
-        _COMBINE[problem.combine](sums, term, out=sums)
+        if weights is None:
+            _COMBINE[problem.combine](sums, term, out=sums)
+            continue
+        rows = term.reshape(problem.groups, -1, problem.channels)
+        for k in range(0, problem.filters, _FILTERS_AT_A_TIME):
+            some = weights[:, k : k + _FILTERS_AT_A_TIME, :, taps[0], taps[1], taps[2]]
+            widened = evaluate(problem.widen_weights, [some, *scalars], exact=True)
+            matrix = widened.astype(wide, copy=False).transpose(0, 2, 1)  # g c k
+            products = rows * matrix if problem.channels == 1 else rows @ matrix
+            sums[..., k : k + _FILTERS_AT_A_TIME] += products.reshape(*shape[:-1], -1)
     return sums.transpose(1, 0, 5, 2, 3, 4)
 
 

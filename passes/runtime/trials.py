@@ -41,7 +41,7 @@ def _kernel(builder: Builder, task: Task, schedule: Schedule) -> Kernel:
     return builder(task, schedule)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _checked(builder: Builder, task: Task, schedule: Schedule) -> float | Failed:
     return _bench(task).check(_kernel(builder, task, schedule))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Measurement, Timed
-from tilestep.schedules.space import STAGES, Candidate
+from tilestep.schedules.space import MOST_REMEMBERED, STAGES, Candidate
 from tilestep.search.models.forest import Forest
 from tilestep.search.strategies.base import Context, Strategy
 from tilestep.search.strategies.random import draw
@@ -106,7 +106,7 @@ class Sequential(Strategy):
 
     def _options_of(self, candidate: Candidate) -> list[tuple[object, ...]]:
         if candidate not in self._options:
-            if len(self._options) > 20_000:
+            if len(self._options) > MOST_REMEMBERED:
                 self._options.clear()
             family = candidate.schedule.family
             self._options[candidate] = [(family, i, str(p)) for i, p in enumerate(candidate.parts)]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from tilestep.schedules.elements import DTYPES, Array
+from tilestep.schedules.elements import ELEMENTS, Array
 
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
 
@@ -114,7 +114,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
 def element_of(value: Any) -> str:
     kind = value.type
     element = str(kind.element_type if isinstance(kind, ir.ShapedType) else kind)
-    if element not in DTYPES or getattr(kind, "encoding", None) is not None:
+    if element not in ELEMENTS or getattr(kind, "encoding", None) is not None:
         raise Unsupported(f"it works on {kind}")
     return element
 

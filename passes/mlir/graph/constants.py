@@ -14,7 +14,7 @@ from tilestep.passes.mlir.graph.access import (
     shape_of,
 )
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, operations_in
-from tilestep.schedules.elements import DTYPES, Array
+from tilestep.schedules.elements import Array, dtype_of
 
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "tensor.reshape")
 _RESOURCE_NAME = re.compile(r"dense_resource<(.*)> :")
@@ -83,7 +83,7 @@ class Constants:
     def read_attribute(
         self, op: Any, name: str, element: str, shape: tuple[int, ...]
     ) -> Array | None:
-        attribute, dtype = op.attributes[name], DTYPES[element]
+        attribute, dtype = op.attributes[name], dtype_of(element)
         if (key := resource_name(attribute)) is not None:
             if key not in self._resources:
                 # The bindings show a blob only as text, after its four bytes of alignment.

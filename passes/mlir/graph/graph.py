@@ -20,7 +20,7 @@ from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwis
 from tilestep.passes.mlir.graph.recognise import is_product, recognise
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, operations_in
 from tilestep.passes.mlir.graph.views import Tracer, is_addressable, reshaped
-from tilestep.schedules.elements import Array
+from tilestep.passes.mlir.source import Source
 from tilestep.schedules.formula import identity, inputs_of
 
 _FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
@@ -38,24 +38,14 @@ class Skipped:
         return f"not tuned: {self.op} at {self.location}: {self.reason}"
 
 
-def location_of(op: Any) -> str:
-    """The name that an importer gave the op, else its place in a file."""
-    location = op.location
-    if location.is_a_name():
-        return str(location.name_str)
-    found = _FILE_LOCATION.search(str(location))
-    return ":".join(found.groups()) if found else "unknown location"
-
-
 class Graph:
     """With `everything`, pooling and elementwise ops become kernels too, not only convolutions."""
 
-    def __init__(
-        self, module: Any, resources: dict[str, Array], *, everything: bool, only: Any = None
-    ) -> None:
+    def __init__(self, module: Any, source: Source, *, everything: bool, only: Any = None) -> None:
         """`only` restricts it to the convolution that is this op."""
         self.module = module
-        self.constants = Constants(module, resources)
+        self.constants = Constants(module, source.resources)
+        self._source_name = source.name
         self.skipped: list[Skipped] = []
         self._owner: dict[Any, Node] = {}
         self._read: set[Any] = set()
@@ -89,6 +79,15 @@ class Graph:
     @property
     def convolutions(self) -> list[Convolution]:
         return [node for node in self.nodes if isinstance(node, Convolution)]
+
+    def location_of(self, op: Any) -> str:
+        """The name that an importer gave the op, else its place in a file."""
+        if op.location.is_a_name():
+            return str(op.location.name_str)
+        found = _FILE_LOCATION.search(str(op.location))
+        if found is None:
+            return self._source_name
+        return f"{self._source_name if found[1] == '-' else found[1]}:{found[2]}:{found[3]}"
 
     def position_of(self, node: Node) -> int:
         return self._ops.index(node.ops[0])
@@ -126,7 +125,7 @@ class Graph:
                 self._add(node)
         except Unsupported as reason:
             if is_wanted:
-                self.skipped.append(Skipped(op.name, location_of(op), str(reason)))
+                self.skipped.append(Skipped(op.name, self.location_of(op), str(reason)))
 
     def _arithmetic(self, op: Any) -> Node | None:
         if not is_structured(op) or (structured := Structured(op)).copied_operand() is not None:

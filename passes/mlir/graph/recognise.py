@@ -43,6 +43,10 @@ _COMBINERS: dict[str, Literal["sum", "max", "min"]] = {
     "arith.maximumf": "max",
     "arith.minimumf": "min",
 }
+_CASTS = (
+    "input",
+    *(f"arith.{x}" for x in ["extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp"]),
+)
 _MOST_TAPS = 1 << 16
 
 
@@ -91,7 +95,7 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
         check_memrefs(init.value, [a.value for a in filter(None, (image, weights))])
 
     # Skipping inserted zeros is right only while they are still zeros after widening.
-    may_spread = combine == "sum" and all(len(step.args) <= 1 for step in widen_image)
+    may_spread = combine == "sum" and all(step.op in _CASTS for step in widen_image)
     image, windows, pad_value = tracer.unpad(image, windows, extents, may_spread)
     if weights is not None:
         weights = tracer.trace(weights, extents)
@@ -258,8 +262,8 @@ def _split_body(body: Body, operands: int) -> tuple[Literal["sum", "max", "min"]
         mixes = any(i < operands and i != position + 1 for i in inputs_of(factor))
         if mixes or any(source.axes or source.tables for source in others):
             raise Unsupported("its body is no sum of products")
-    if any(source.type == "i1" for source in body.sources):
-        raise Unsupported("it works on i1")
+    if any(source.type in ("i1", "index") for source in body.sources):
+        raise Unsupported("it works on booleans or indices")
     return _COMBINERS[last.op], factors
 
 

@@ -9,7 +9,7 @@ from tilestep.passes.mlir.kernels.elementwise import elementwise
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules import strassen
 from tilestep.schedules.cover import Cover
-from tilestep.schedules.elements import DTYPES, Array
+from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.formula import bind_first_input
 from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import SPATIAL_AXES, ceil_div, dense_strides, round_up
@@ -98,7 +98,7 @@ def prepack_weights(plan: Plan, weights: Array) -> Array:
     packed = np.ascontiguousarray(blocks.transpose([split.index(axis) for axis in order]))
     if plan.nest.is_transformed:
         taps = packed.reshape(extents["K"], prod(weights.shape[3:]), -1)
-        packed = _filter_transform(plan).astype(DTYPES[plan.problem.compute]) @ taps
+        packed = _filter_transform(plan).astype(dtype_of(plan.problem.compute)) @ taps
     return packed.reshape(-1)
 
 

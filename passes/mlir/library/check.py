@@ -11,7 +11,7 @@ from tilestep.passes.runtime.model import Model
 from tilestep.passes.runtime.reference import relative_error
 from tilestep.passes.runtime.signature import Parameter
 from tilestep.passes.runtime.timing import alternate, timer_of
-from tilestep.schedules.elements import DTYPES, Array, is_float
+from tilestep.schedules.elements import Array, dtype_of, is_float
 
 # For each function, the sets of input shapes to try.
 Cases = list[tuple[str, list[tuple[int, ...]]]]
@@ -62,7 +62,7 @@ def _inputs(parameters: tuple[Parameter, ...], shapes: list[tuple[int, ...]]) ->
     """Scaled so that weights passed as arguments keep a network finite, with positive variances."""
     rng, inputs = np.random.default_rng(0), []
     for position, (parameter, shape) in enumerate(zip(parameters, shapes, strict=True)):
-        dtype = DTYPES[parameter.type]
+        dtype = dtype_of(parameter.type)
         if is_float(parameter.type):
             values = random_values(rng, shape, "f64")
             if len(shape) < 2:

@@ -8,7 +8,7 @@ from mlir import ir
 
 from tilestep.passes.mlir.graph.access import DYNAMIC
 from tilestep.passes.runtime.signature import OUT_OF_MEMORY, Function, Parameter
-from tilestep.schedules.elements import DTYPES
+from tilestep.schedules.elements import ELEMENTS
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.problem import round_up
 
@@ -19,7 +19,7 @@ _HUGE_PAGE = 2 << 20
 def parameter_of(kind: Any, name: str, function: str) -> Parameter:
     is_shaped = isinstance(kind, ir.RankedTensorType | ir.MemRefType)
     element = str(kind.element_type if is_shaped else kind)
-    if element not in DTYPES:
+    if element not in ELEMENTS:
         raise InputError(f"@{function}: a library cannot pass {kind}; write .mlir instead")
     if not is_shaped:
         return Parameter(name, "scalar", element, ())

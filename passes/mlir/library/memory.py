@@ -9,7 +9,7 @@ from mlir.dialects import arith, func, linalg, memref
 
 from tilestep.passes.mlir.graph.access import DYNAMIC, producer
 from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
-from tilestep.schedules.elements import DTYPES, size_of
+from tilestep.schedules.elements import ELEMENTS, size_of
 from tilestep.schedules.problem import round_up
 
 _RESHAPES = (
@@ -122,7 +122,7 @@ def plan_arena(function: Any) -> int:
 
 def _bytes(kind: Any) -> int | None:
     is_plain = is_static_buffer(kind) and not isinstance(kind.layout, ir.StridedLayoutAttr)
-    if not is_plain or kind.memory_space is not None or str(kind.element_type) not in DTYPES:
+    if not is_plain or kind.memory_space is not None or str(kind.element_type) not in ELEMENTS:
         return None
     return prod(kind.shape) * size_of(str(kind.element_type))
 

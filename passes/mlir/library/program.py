@@ -21,7 +21,7 @@ from tilestep.passes.mlir.library import memory
 from tilestep.passes.mlir.library.entry import parameter_of, runtime_ir
 from tilestep.passes.runtime.model import Model, aligned_copy
 from tilestep.passes.runtime.signature import Function
-from tilestep.schedules.elements import DTYPES, Array
+from tilestep.schedules.elements import ELEMENTS, Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.target import Target
 
@@ -159,7 +159,7 @@ def _take_constants(module: Any, resources: dict[str, Array]) -> dict[str, Array
         element, shape = str(kind.element_type), tuple(kind.shape)
         is_resource = resource_name(attributes["initial_value"]) is not None
         if (
-            element not in DTYPES
+            element not in ELEMENTS
             or element == "i1"
             or (np.prod(shape) < _LINKED_ELEMENTS and not is_resource)
         ):
