@@ -131,6 +131,14 @@ def test_a_dynamic_batch_is_tuned_once_for_any_batch():
     assert_close(model(*arguments), run_stock(text, *arguments))
 
 
+def test_a_named_batch_fills_a_result_whose_type_stays_dynamic():
+    text = (INPUTS / "torch_dynbatch.mlir").read_text()
+    model = tilestep.apply(parse(text), shapes="4x16x14x14").compile()
+    for batch in (4, 3):
+        arguments = random_arguments(text, batch)
+        assert_close(model(*arguments), run_stock(text, *arguments))
+
+
 DYNAMIC_IMAGE = """
 func.func @main(%x: tensor<1x?x?x8xf32>, %w: tensor<3x3x8x16xf32>) -> tensor<1x?x?x16xf32> {
   %c1 = arith.constant 1 : index

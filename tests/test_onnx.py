@@ -217,6 +217,14 @@ def test_what_lies_between_convolutions(name):
         assert left_over(model)[1] == set()
 
 
+def test_weights_that_are_broadcast_over_a_batch_are_kept_once():
+    add = Builder(x=[2, 5, 7, 16])
+    add("MatMul", "x", (16, 24))
+    network, _ = left_over(model := add.model())
+    assert network.sites[0].task.problem.weight_bytes == 16 * 24 * 4
+    assert_matches_onnx_runtime(model, tilestep.apply(model).compile())
+
+
 def test_dilation_with_same_upper():
     add = Builder(x=[1, 2, 16, 16])
     add("Conv", "x", (4, 2, 3, 3), dilations=[2, 2], auto_pad="SAME_UPPER")

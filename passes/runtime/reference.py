@@ -33,18 +33,17 @@ class Reference:
         """The largest error, as a share of the largest output."""
         error = relative_error(actual, self.expected)
         has_epilogue = len(self._problem.epilogue) > 1 and is_float(self._problem.compute)
-        if (
-            error <= self.bound
-            or not has_epilogue
-            or (actual.dtype.kind != "i" and np.isinf(error))
-        ):
+        if error <= self.bound or not has_epilogue:
             return error
-        # An epilogue may shrink the outputs or jump at a threshold: blame only the sums' error.
-        largest = _largest(self._sums)
+        # An epilogue may shrink the outputs, jump, or have a pole: blame only the sums' error.
+        values, largest = actual.astype(np.float64), _largest(self._sums)
         for slack in (self.bound / 10, self.bound):
-            near = [self._finish(self._sums + sign * slack * largest) for sign in (-1, 0, 1)]
-            within = np.clip(actual.astype(np.float64), np.min(near, 0), np.max(near, 0))
-            if relative_error(actual, within) <= self.bound / 10:
+            shifts = (share * slack * largest for share in (-1, -0.1, 0, 0.1, 1))
+            near = np.array([self._finish(self._sums + shift) for shift in shifts], np.float64)
+            is_finite = np.isfinite(near)
+            within = np.clip(np.nan_to_num(values), near.min(0), near.max(0))
+            within = np.where(is_finite.any(0) != is_finite.all(0), values, within)
+            if relative_error(values, within) <= self.bound / 10:
                 return slack
         return error
 

@@ -62,12 +62,14 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
     image_at, weights_at = _factors(structured, tracer)
     if 0 in structured.extents.values():
         raise Unsupported("it has an empty dimension")
-    roles, windows = _assign_axes(structured, image_at, weights_at)
+    repeated = set() if weights_at is None else _repeated_axes(structured, weights_at, tracer)
+    roles, windows = _assign_axes(structured, image_at, weights_at, repeated)
     extents = dict.fromkeys(OUTPUT_AXES + "cqrs", 1)
     extents |= {role: structured.extents[axis] for axis, role in roles.items()}
     loops = {axis: Linear.of(role) for axis, role in roles.items() if extents[role] != 1}
     image = _image_access(structured, image_at, roles, windows)
-    weights = None if weights_at is None else structured.access(weights_at).substitute(loops)
+    weight_loops = {axis: role for axis, role in loops.items() if roles[axis] in WEIGHT_AXES}
+    weights = None if weights_at is None else structured.access(weights_at).substitute(weight_loops)
     init = structured.access(-1).substitute(loops)
     is_dynamic = [role for role, extent in extents.items() if extent == DYNAMIC and role != "n"]
     if is_dynamic or not all(
@@ -153,12 +155,27 @@ def _factors(structured: Structured, tracer: Tracer) -> tuple[int, int | None]:
     return image, weights[0] if weights else None
 
 
+def _repeated_axes(structured: Structured, weights: int, tracer: Tracer) -> set[str]:
+    """Exporters broadcast one matrix over a batch. Such a loop runs over pixels, not groups."""
+    access, extents = structured.access(weights), structured.extents
+    traced = tracer.trace(access, extents)
+    varying = traced.axes
+    if traced.is_constant:
+        sizes = zip(extents, traced.along(extents).shape, strict=True)
+        varying = {axis for axis, size in sizes if size > 1}
+    shared = set.intersection(
+        *(structured.axes_of(i) for i in range(len(structured.operands)) if structured.maps[i])
+    )
+    is_product = all(dim.axis or not dim.terms for dims in structured.maps for dim in dims)
+    return shared & (access.axes - varying) if is_product else set()
+
+
 def _assign_axes(
-    structured: Structured, image: int, weights: int | None
+    structured: Structured, image: int, weights: int | None, repeated: set[str]
 ) -> tuple[dict[str, str], dict[str, Window]]:
     """The role of each loop that has one, and the window of each spatial role."""
     extents, in_output = structured.extents, structured.axes_of(-1)
-    in_weights = set() if weights is None else structured.axes_of(weights)
+    in_weights = set() if weights is None else structured.axes_of(weights) - repeated
     for operand in (-1, *([] if weights is None else [weights])):
         dims = [dim.axis for dim in structured.maps[operand] if dim.terms]
         if None in dims or len(set(dims)) < len(dims):

@@ -78,12 +78,17 @@ class Rewriter:
     def _emit(self, node: Node, plan_of: Callable[[Convolution], Plan]) -> None:
         value, batch = node.result.value, self._batch(node)
         on_tensors = bool(node.ops[-1].results)
+        leading = batch
+        if node.dynamic_axis is None and node.result.dims:
+            # The result's type may call dynamic what the operands have settled.
+            terms = node.result.dims[0].terms.items()
+            leading = 1 + sum(step * (node.extents[axis] - 1) for axis, step in terms)
         if on_tensors:
             home = self._layout.placements[value].home
-            count = prod(batch if size == DYNAMIC else size for size in shape_of(home))
+            count = prod(leading if size == DYNAMIC else size for size in shape_of(home))
             if home not in self._buffers:
                 self._buffers[home] = allocate(node.result.type, count), count
-            self._batches[value] = batch
+            self._batches[value] = leading
 
         if isinstance(node, Convolution):
             self._guarded(node, lambda: self._convolve(node, plan_of(node), batch))
@@ -94,7 +99,7 @@ class Rewriter:
                 self._map(part, batch)
 
         if on_tensors and self._graph.escapes(value):
-            sizes = [batch if size == DYNAMIC else size for size in shape_of(value)]
+            sizes = [leading if size == DYNAMIC else size for size in shape_of(value)]
             kind = ir.MemRefType.get(list(shape_of(value)), value.type.element_type)
             shaped = reinterpret(self._buffers[value][0], kind, sizes)
             result = bufferization.ToTensorOp(value.type, shaped, restrict=True, writable=True)
