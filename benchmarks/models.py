@@ -11,7 +11,7 @@ import networks
 import numpy as np
 import onnx
 import peers
-from racing import pinned, race
+from racing import race
 
 import tilestep
 from tilestep.passes.mlir.host import host_target
@@ -64,12 +64,14 @@ def benchmark(path, seconds, threads, folder, store):
     image = peers.aligned(np.random.default_rng(0).standard_normal(shape, np.float32))
     logits = model(image)
     expected = np.empty_like(logits)
-    with pinned(threads):
-        runners = {
-            "tilestep": lambda: model(image),
-            "ORT": peers.onnx_runtime(onnx.load(path), image, expected, threads),
-            "OpenVINO": peers.openvino(path, image, threads),
-        }
+    runners = {
+        "tilestep": lambda: model(image),
+        "ORT": peers.onnx_runtime(onnx.load(path), image, expected, threads),
+        "OpenVINO": peers.openvino(path, image, threads),
+    }
+    # Before the race pins this thread: a pool sizes itself once, by the cores that it then sees.
+    for runner in runners.values():
+        runner()
     times = race(runners, threads, 8)
     call = f"; [run(numpy.ones({shape}, 'f')) for _ in range(3)]"
     peaks = [

@@ -201,6 +201,21 @@ def test_what_is_not_tuned_stays_and_is_listed_with_the_reason():
     assert result.ir == str(parse(text))
 
 
+def test_an_op_that_stays_may_not_overwrite_what_a_later_kernel_reads():
+    text = """func.func @main(%x: tensor<1x9x4xf32>, %w: tensor<1x4x4xf32>, %init: tensor<1x9x4xf32>)
+        -> (tensor<1x9x4xf32>, tensor<1x9x4xf32>) {
+      %c0 = arith.constant 0 : index
+      %large = arith.constant 100.0 : f32
+      %a = linalg.conv_1d_nwc_wcf ins(%x, %w : tensor<1x9x4xf32>, tensor<1x4x4xf32>)
+        outs(%init : tensor<1x9x4xf32>) -> tensor<1x9x4xf32>
+      %changed = tensor.insert %large into %a[%c0, %c0, %c0] : tensor<1x9x4xf32>
+      %b = linalg.conv_1d_nwc_wcf ins(%a, %w : tensor<1x9x4xf32>, tensor<1x4x4xf32>)
+        outs(%init : tensor<1x9x4xf32>) -> tensor<1x9x4xf32>
+      return %changed, %b : tensor<1x9x4xf32>, tensor<1x9x4xf32>
+    }"""
+    check_lowering(text, convolutions=2)
+
+
 def test_a_convolution_inside_a_loop():
     text = """func.func @main(%x: tensor<1x9x4xf32>, %w: tensor<1x4x4xf32>) -> tensor<1x9x4xf32> {
       %c0 = arith.constant 0 : index

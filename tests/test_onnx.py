@@ -217,6 +217,13 @@ def test_what_lies_between_convolutions(name):
         assert left_over(model)[1] == set()
 
 
+def test_kernels_write_straight_into_a_concatenation():
+    add = Builder(x=[1, 16, 9, 9])
+    add("Conv", concatenation(add, "x")[0], (8, 42, 1, 1))
+    network, _ = left_over(add.model())
+    assert [site.task.problem.output.stride("w") for site in network.sites[:2]] == [42, 42]
+
+
 def test_weights_that_are_broadcast_over_a_batch_are_kept_once():
     add = Builder(x=[2, 5, 7, 16])
     add("MatMul", "x", (16, 24))

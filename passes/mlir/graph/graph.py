@@ -67,14 +67,12 @@ class Graph:
 
         self.obsolete: dict[Any, None] = {}  # ops to erase, users before their producers
         self.nodes = self._live_nodes()
-        self.producer_of = {n.result.value: n for n in self.nodes if n.ops[-1].results}
+        producers = {n.result.value: n for n in self.nodes if n.ops[-1].results}
         self.flow = nx.DiGraph()
         self.flow.add_nodes_from(self.nodes)
         for node in self.nodes:
             values = (access.value for access in node.reads if not access.is_constant)
-            self.flow.add_edges_from(
-                (self.producer_of[v], node) for v in values if v in self.producer_of
-            )
+            self.flow.add_edges_from((producers[v], node) for v in values if v in producers)
 
     @property
     def convolutions(self) -> list[Convolution]:
@@ -168,10 +166,8 @@ class Graph:
             return None
         result = replace(structured.access(-1), value=op.result)
         self._require_plain(extents, result)
-        body, arithmetic = (
-            Body(structured, self.constants),
-            Arithmetic(self._tracer, extents, first=0),
-        )
+        body = Body(structured, self.constants)
+        arithmetic = Arithmetic(self._tracer, extents, first=0)
         formula = body.formula
         used = inputs_of(formula)
         inputs = [arithmetic.read(s) if i in used else -1 for i, s in enumerate(body.sources)]

@@ -12,7 +12,14 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, Access, Linear, constant_access, row_major
+from tilestep.passes.mlir.graph.access import (
+    DYNAMIC,
+    Access,
+    Linear,
+    constant_access,
+    row_major,
+    whole,
+)
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.memrefs import strides_of
 from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise
@@ -155,16 +162,10 @@ def _part_for(concat: Node, node: Node) -> Pointwise | None:
         return None
     if concat.ops[0].block != node.ops[-1].block:
         return None
+    entire, extents = whole(node.result.value)
     for part in concat.parts:
         source = part.sources[0]
-        is_whole = tuple(part.extents.values()) == source.shape
-        in_order = (
-            all(
-                dim.axis == str(i) or part.extents[str(i)] == 1 for i, dim in enumerate(source.dims)
-            )
-            if is_whole
-            else False
-        )
-        if in_order and not source.is_constant and source.value == node.result.value:
+        is_own = not source.is_constant and source.value == entire.value
+        if is_own and (source.dims, part.extents) == (entire.dims, extents):
             return part
     return None

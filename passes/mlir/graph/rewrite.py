@@ -102,7 +102,9 @@ class Rewriter:
             sizes = [leading if size == DYNAMIC else size for size in shape_of(value)]
             kind = ir.MemRefType.get(list(shape_of(value)), value.type.element_type)
             shaped = reinterpret(self._buffers[value][0], kind, sizes)
-            result = bufferization.ToTensorOp(value.type, shaped, restrict=True, writable=True)
+            # Bufferisation cannot see that later kernels read this buffer too.
+            is_free = not self._graph.flow.out_degree(node)
+            result = bufferization.ToTensorOp(value.type, shaped, restrict=True, writable=is_free)
             if node.destination is not None:
                 result = bufferization.MaterializeInDestinationOp(
                     value.type, result, node.destination
