@@ -88,8 +88,8 @@ def check_plan(plan: Plan) -> None:
     if needed > available:
         raise IllegalDecision(f"{tile}: it needs {needed} registers and the CPU has {available}")
     is_channels_last = plan.packs_image or plan.problem.image.stride("c") <= 1
-    if "image" in plan.prefetches and not (plan.vector == "k" and is_channels_last):
-        raise IllegalDecision("prefetch(image): it needs vectors along k, and channels last")
+    if "image" in plan.prefetches and (plan.vector == "w" or not is_channels_last):
+        raise IllegalDecision("prefetch(image): it needs vectors along k or g, and channels last")
     sums = vectors_in(plan.registers, "ngkdhwt", plan.vector, plan.lanes)
     if sums * prod(plan.unroll.values()) > MAX_UNROLLED_PRODUCTS:
         raise IllegalDecision(f"{tile}: unrolled, it has over {MAX_UNROLLED_PRODUCTS} products")

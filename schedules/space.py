@@ -315,6 +315,8 @@ def _prefetches(space: Space, plan: Plan) -> Iterator[Option]:
         operands.append("weights")
     if plan.vector == "k" and activations + weights > target.l2 // 2:
         operands += ["image"] * (plan.packs_image or problem.image.stride("c") == 1) + ["output"]
+    if plan.vector == "g" and activations > target.l3 // 4:
+        operands += ["image"] * (problem.channels == 1) + ["output"]
     for chosen in product((False, True), repeat=len(operands)):
         yield tuple(d.Prefetch(name) for name, on in zip(operands, chosen, strict=True) if on)
 

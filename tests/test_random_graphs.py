@@ -154,4 +154,6 @@ def typed(keyword, *values):
 @pytest.mark.parametrize("seed", range(16))
 def test_a_random_graph(seed):
     text = Function(Random(seed)).text(9)
-    check_lowering(text, convolutions=text.count("linalg.conv"), schedule="direct", threads=1 + seed % 2)
+    check_lowering(
+        text, convolutions=text.count("linalg.conv"), schedule="direct", threads=1 + seed % 2
+    )

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop, most
 from tilestep.passes.mlir.kernels.loops import Ranges, cache_tiles, shares_of
-from tilestep.passes.mlir.kernels.prefetch import direct_streams
+from tilestep.passes.mlir.kernels.prefetch import direct_streams, next_rows
 from tilestep.passes.mlir.kernels.register_tile import (
     Epilogue,
     Operands,
@@ -153,17 +153,19 @@ def _run_tile(
         else:
             operands = operands.at(axis, origins[axis], 0)
 
+    sizes = {axis: chosen[axis][1].size for axis in sorted(chosen)}
     shape = TileShape(
         problem.compute,
         plan.vector,
         plan.lanes,
-        {axis: chosen[axis][1].size for axis in sorted(chosen)},
+        sizes,
         {axis: chosen[axis][1].taps for axis in SPATIAL_AXES},
         plan.unroll,
         problem.combine,
         problem.constant_weights,
         "output" in plan.prefetches,
         plan.windows[2].stride if plan.vector == "w" else 1,
+        next_rows(plan, image, sizes),
     )
     finishes = choose(is_less(chunk, chunks - 1), 0, 1) if len(epilogue.formula) > 1 else 1
     resumes = 1 if problem.accumulate else chunk

@@ -5,10 +5,13 @@ hide them; in a burst they would fill the queue of cache misses and stall the ti
 """
 
 from collections.abc import Mapping
+from itertools import product
 from math import prod
 
 from tilestep.passes.mlir.kernels.builder import Ix
+from tilestep.passes.mlir.kernels.register_tile import CACHE_LINE
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.elements import size_of
 from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import ceil_div, dense_strides
 
@@ -22,9 +25,23 @@ def direct_streams(
     streams = []
     if weights is not None and "weights" in plan.prefetches:
         streams.append(_next_weights(plan, weights, turns))
-    if "image" in plan.prefetches:
+    if "image" in plan.prefetches and plan.vector == "k":
         streams.append(_next_pixels(plan, image))
     return streams
+
+
+def next_rows(plan: Plan, image: View, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """For depthwise tiles, too short for a stream: the lines that the tile below will add."""
+    if "image" not in plan.prefetches or plan.vector != "g":
+        return ()
+    _, rows, columns = plan.windows
+    lowest = (sizes["h"] - 1) * rows.stride + (rows.kernel - 1) * rows.dilation
+    places = product(
+        range(lowest + 1, lowest + 1 + sizes["h"] * rows.stride),
+        range(sizes["w"] * columns.stride),
+        range(0, sizes["g"], CACHE_LINE // size_of(image.type)),
+    )
+    return tuple(h * image.stride("h") + w * image.stride("w") + g for h, w, g in places)
 
 
 def _next_weights(plan: Plan, weights: View, turns: Mapping[str, Ix]) -> View:

@@ -48,6 +48,7 @@ class TileShape:
     padded_weights: bool = True  # so their last vector needs no mask
     fetches_output: bool = False  # and what the epilogue reads, before the reduction begins
     pixel_step: int = 1  # between the inputs of neighbouring lanes, for vectors along w
+    fetched_lines: tuple[int, ...] = ()  # of the image, by their offsets
 
     def valid_lanes(self, position: int) -> int:
         return min(self.lanes, self.sizes[self.vector] - position)
@@ -115,6 +116,8 @@ def register_tile(
         offsets = {sum(view.stride(a) * n for a, n in at.items()) // line for at in positions}
         for offset in sorted(offsets) if view.stride("w") else ():
             (view + offset * line).prefetch()
+    for offset in shape.fetched_lines:
+        (operands.image + offset).prefetch()
     sums = either(
         is_less(0, resumes),
         lambda: [output.at(at).load(shape.vector, shape.lanes, n) for at, n in places],
