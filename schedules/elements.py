@@ -1,6 +1,7 @@
 """Element types, under their MLIR names, and the accuracy promised for each."""
 
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,12 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_NUMPY_NAMES = {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
+_NUMPY_NAMES = {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)} | {"bf16": "bfloat16"}
 _NUMPY_NAMES |= {f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)} | {
     "i1": "bool",
     "index": "int64",
 }
-ELEMENTS = (*_NUMPY_NAMES, "bf16")
+ELEMENTS = tuple(_NUMPY_NAMES)
 
 # Relative to the largest output. The 16-bit bounds allow a few roundings of the stored result.
 _FLOAT_BOUNDS = {"f64": 1e-12, "f32": 1e-4, "f16": 4e-3, "bf16": 3e-2}
@@ -22,9 +23,7 @@ _FLOAT_BOUNDS = {"f64": 1e-12, "f32": 1e-4, "f16": 4e-3, "bf16": 3e-2}
 @cache
 def dtype_of(element: str) -> np.dtype[Any]:
     if element == "bf16":
-        from ml_dtypes import bfloat16  # most of a second to import
-
-        return np.dtype(bfloat16)
+        import_module("ml_dtypes")  # which teaches NumPy the name, and takes most of a second
     return np.dtype(_NUMPY_NAMES[element])
 
 

@@ -91,7 +91,7 @@ def _reduce(
     padded = np.ascontiguousarray(padded.transpose(1, 0, 3, 4, 5, 2), wide)  # g n d h w c
     scalars = [extra[0, 0, 0, :1, :1, :1] for extra in extras]  # widening reads only zero points
     shape = [problem.extents[axis] for axis in "gndhwk"]
-    sums = np.full(shape, float(NEUTRAL[problem.combine]), wide)
+    sums: Array = np.full(shape, float(NEUTRAL[problem.combine]), wide)
     for taps in product(*(range(window.kernel) for window in problem.windows)):
         under = [
             slice(tap * w.dilation, tap * w.dilation + (w.out - 1) * w.stride + 1, w.stride)
