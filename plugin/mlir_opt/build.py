@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from tilestep.passes.mlir.library.link import compiler_command
 from tilestep.plugin.files import staging
 from tilestep.schedules.errors import InputError, TilestepError
 
@@ -44,7 +44,8 @@ def plugin_path(mlir_opt: str | None = None, python: str = sys.executable) -> Pa
     )
     plugin = folder / "tilestep.so"
     if not plugin.exists():
-        includes, compiler = _include_flags(tool), _cxx_compiler()
+        includes = _include_flags(tool)
+        compiler = compiler_command("CXX", "c++", "the plugin", "use tilestep-opt")
         folder.mkdir(parents=True, exist_ok=True)
         texts = {"kTool": tool, "kPython": python, "kPasses": folder / "passes.so"}
         settings = [
@@ -86,16 +87,6 @@ def _include_flags(tool: Path) -> list[str]:
             )
             raise TilestepError(f"the plugin for {tool} needs the header {header}: {remedy}")
     return [f"-I{folder}" for folder in folders]
-
-
-def _cxx_compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX") or "c++")
-    if shutil.which(command[0]) is None:
-        raise TilestepError(
-            f"the plugin needs a C++ compiler, and {command[0]!r} was not found; "
-            "install one, set CXX, or use tilestep-opt"
-        )
-    return command
 
 
 def _c_string(text: object) -> str:

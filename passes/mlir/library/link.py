@@ -73,14 +73,19 @@ __attribute__((destructor)) void {prefix}_trim(void) {{
 """
 
 
-def c_compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CC") or "cc")
+def compiler_command(variable: str, default: str, needed_by: str, otherwise: str) -> list[str]:
+    """The compiler that an environment variable names, or else the default one."""
+    command = shlex.split(os.environ.get(variable) or default)
     if shutil.which(command[0]) is None:
         raise TilestepError(
-            f"a .so is linked by a C compiler, and {command[0]!r} was not found; "
-            "install one, set CC, or write .mlir"
+            f"{needed_by} needs the compiler {command[0]!r}, which was not found; "
+            f"install it, set {variable}, or {otherwise}"
         )
     return command
+
+
+def c_compiler() -> list[str]:
+    return compiler_command("CC", "cc", "linking a library", "write .mlir")
 
 
 def link(program: Program, stem: str, folder: Path) -> tuple[Path, Path]:
