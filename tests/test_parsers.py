@@ -87,6 +87,7 @@ def test_descriptors_follow_benchdnn():
         "\ufeff" + CLEAN,
         "Layers of a network, 2026\n\n" + CLEAN.replace("\nb", "\n,,,,,,,\n\nb"),
         CLEAN.replace(",12,", ',"12.0",'),
+        CLEAN.replace(",12,", ",1.2E+01,"),
     ],
 )
 def test_a_table_as_it_is_really_saved(variant, tmp_path):
@@ -99,6 +100,13 @@ def test_a_table_as_it_is_really_saved(variant, tmp_path):
         ("a", "conv 3x3 3->8 at 12x12 stride 2", 2),
         ("b", "conv 1x1 8->8 at 6x6", 1),
     ]
+
+
+def test_a_layer_keeps_its_name_whatever_it_holds(tmp_path):
+    (tmp_path / "t.csv").write_text(CLEAN.replace("\na,", '\n"слой ""1"") \\ e\u0301",'))
+    result = tilestep.apply(tmp_path / "t.csv", weights="argument")
+    assert (result.layers[0].name, result.layers[0].count) == ('слой "1") \\ é', 2)
+    assert list(result.compile().functions) == [result.layers[0].name, "b"]
 
 
 @pytest.mark.parametrize(

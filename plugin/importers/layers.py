@@ -1,9 +1,9 @@
 """Layers that are given by their sizes alone, written out as MLIR functions."""
 
-import re
 from dataclasses import dataclass
 from math import prod, sqrt
 from typing import TypeVar
+from unicodedata import normalize
 
 import numpy as np
 
@@ -69,7 +69,7 @@ def window_of(size: int, kernel: int, stride: int, pad: int, dilation: int = 1) 
 def layers_as_source(layers: list[Layer], name: str, options: Options) -> Source:
     names: list[str] = []
     for layer in layers:
-        symbol = re.sub(r"[^A-Za-z0-9_]", "_", layer.name)
+        symbol = "".join(c if c.isprintable() else "_" for c in normalize("NFC", layer.name))
         names.append(f"{symbol}_{len(names)}" if symbol in names else symbol)
     text = "".join(
         _function(layer, n, options.layout) for layer, n in zip(layers, names, strict=True)
@@ -92,6 +92,7 @@ def _tensor(shape: list[int]) -> str:
 
 def _function(layer: Layer, name: str, layout: str) -> str:
     """One linalg.generic for every rank, on operands whose channels are split into groups."""
+    name = "".join(f"\\{byte:02X}" for byte in name.encode())  # so that any name stays text
     windows, groups, rank = layer.windows, layer.groups, len(layer.windows)
     image, weights, output = layer.shapes(layout)
     after = [max(0, w.reach - w.pad - w.size) for w in windows]

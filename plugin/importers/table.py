@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import warnings
+from decimal import Decimal
 
 from tilestep.plugin.importers.layers import Layer, window_of
 from tilestep.schedules.errors import InputError
@@ -13,8 +14,8 @@ _DEFAULTS = {"batch": 1, "stride": 1, "pad": 0, "dilation": 1, "groups": 1, "cou
 _COLUMNS = {name.replace("_", ""): name for name in (*_REQUIRED, *_DEFAULTS, "name", "width")}
 _COLUMNS |= {"size": "height", "kernelsize": "kernel", "padding": "pad", "strides": "stride"}
 _COLUMNS |= {"batchsize": "batch", "group": "groups", "layer": "name"}
-# A whole number, which a spreadsheet may have given zero decimals. Three would be thousands.
-_NUMBER = re.compile(r"\+?([0-9]{1,12})([.,]0{1,2})?")
+# A spreadsheet may add an exponent, or zero decimals. Three of those could be thousands.
+_NUMBER = re.compile(r"\+?([0-9]{1,12}([.,]0{1,2})?|[0-9]([.,][0-9]+)?[eE]\+?0?[0-9])")
 
 
 def parse_table(text: str, name: str) -> list[Layer]:
@@ -74,9 +75,10 @@ def _layer(cells: dict[str, str], fallback_name: str) -> Layer:
     numbers = dict(_DEFAULTS)
     for column, cell in cells.items():
         if column != "name":
-            if not (found := _NUMBER.fullmatch(cell)):
+            number = Decimal(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else None
+            if number is None or number % 1:
                 raise ValueError(f"{column} is {cell!r}; write a whole number, without separators")
-            numbers[column] = int(found[1])
+            numbers[column] = int(number)
     if missing := [column for column in _REQUIRED if column not in numbers]:
         raise ValueError(f"it gives no {', '.join(missing)}")
     window = [numbers[column] for column in ("kernel", "stride", "pad", "dilation")]
