@@ -7,7 +7,6 @@ from tilestep.search.strategies.base import Context, Strategy
 from tilestep.search.strategies.random import PureRandom
 from tilestep.search.strategies.sequential import Sequential
 
-DEFAULT_STRATEGY = "sequential"
 STRATEGIES: dict[str, Callable[[Context], Strategy]] = {
     "sequential": Sequential,
     "random": PureRandom,
