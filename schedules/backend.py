@@ -1,12 +1,17 @@
 """What the tuner needs from a compiler."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+from tilestep.schedules.defaults import resolve
 from tilestep.schedules.measurement import Failed, Measurement
+from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
+
+# Checks a schedule and fills in what it leaves open. Raises IllegalDecision with the reason.
+Rules = Callable[[Task, Schedule], Plan]
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,16 @@ class Rival:
 
     schedule: Schedule
     seconds: float
+
+
+@dataclass(frozen=True)
+class InnerLoop:
+    """The machine code of a register tile's reduction."""
+
+    instructions: tuple[str, ...]
+    operations: int  # its vector arithmetic
+    cycles: float  # of a trip, by llvm-mca
+    share_of_peak: float  # its operations a cycle against those of a loop of nothing else
 
 
 class Backend(Protocol):
@@ -46,3 +61,28 @@ class Backend(Protocol):
         """Whether the machine code computes in vector instructions."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Inspects(Protocol):
+    """A backend that can show its machine code, and its machine's roofline."""
+
+    def inner_loop(self, task: Task, schedule: Schedule) -> InnerLoop: ...
+
+    def bandwidths(self, task: Task) -> tuple[float, float, float]:
+        """Measured bytes a second that one core reads from L2, from L3 and from memory."""
+
+
+@runtime_checkable
+class CompilesAhead(Protocol):
+    """A backend with cores to spare."""
+
+    def idle_builders(self) -> int: ...
+
+    def prepare(self, task: Task, schedule: Schedule) -> None:
+        """Have an idle builder compile what will be measured soon."""
+
+
+def rules_of(backend: Backend) -> Rules:
+    """A backend that cannot express every decision declares which in a method `resolve`."""
+    return getattr(backend, "resolve", resolve)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from tilestep.schedules.elements import size_of
+from tilestep.schedules.measurement import Misses
 from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import SPATIAL_AXES, ceil_div
 from tilestep.schedules.registers import TRANSPOSE_COST, tile_cost
@@ -11,6 +12,7 @@ from tilestep.schedules.registers import TRANSPOSE_COST, tile_cost
 # Nominal figures of a server core near 3 GHz. Seconds for each byte, from L2, L3 and memory.
 _L2, _L3, _MEMORY = 1 / 100e9, 1 / 55e9, 1 / 22e9
 _FORK = 2e-6
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,35 @@ def estimate(plan: Plan) -> Cost:
     )
     exposed += (0.2 if "weights" in plan.prefetches else 0.6) * streamed
     return Cost(products, transforms, near, far, streamed, exposed)
+
+
+def bytes_moved(plan: Plan) -> tuple[float, float, float]:
+    """What one thread brings into L1, L2 and L3 in a call that follows another like it."""
+    problem, task, element = plan.problem, plan.nest.task, size_of(plan.problem.compute)
+    image, output = (
+        element * prod(e.values()) for e in (problem.image_extents, problem.output_extents)
+    )
+    weights = plan.nest.weight_bytes
+    # A copy reads its operand and writes as much again.
+    copied = 2 * (image * plan.packs_image + output * plan.packs_output) / plan.workers
+    if plan.nest.is_transformed:
+        near, far, streamed = _transformed_traffic(plan)
+        passes = [near, far + streamed, (image + output + weights) / plan.workers]
+    else:
+        levels = task.target.l1, task.target.l2, task.target.l3
+        passes = [sum(traffic(plan, capacity).values()) for capacity in levels]
+    footprint = (image + output + weights) / plan.workers + copied / 2
+    capacities = task.target.l1, task.target.l2, task.target.l3 / plan.workers
+    l1, l2, l3 = (
+        moved + copied if footprint > capacity else weights / plan.workers * task.cold
+        for moved, capacity in zip(passes, capacities, strict=True)
+    )
+    return l1, l2, l3
+
+
+def predicted_misses(plan: Plan) -> Misses:
+    l1, l2, _ = bytes_moved(plan)
+    return Misses(round(l1 / CACHE_LINE), round(l2 / CACHE_LINE), "model")
 
 
 def traffic(plan: Plan, capacity: int) -> dict[str, float]:

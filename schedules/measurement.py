@@ -1,9 +1,18 @@
 """What running a candidate can come to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FailureKind = Literal["compile", "crash", "hang", "wrong"]
+
+
+@dataclass(frozen=True)
+class Misses:
+    """Cache lines that one call misses, on one thread."""
+
+    l1: float
+    l2: float
+    source: Literal["counters", "simulation", "model"]
 
 
 @dataclass(frozen=True)
@@ -12,6 +21,7 @@ class Timed:
     # Against the f64 reference, as a share of the largest output. None if it was not checked,
     # as for a probe or a candidate too slow to win.
     error: float | None = None
+    misses: Misses | None = field(default=None, compare=False, repr=False)
 
     @property
     def verified(self) -> bool:

@@ -252,3 +252,9 @@ class Task:
     target: Target
     threads: int = 1
     cold: bool = False  # the network's other layers will have pushed the weights out of the cache
+
+
+def task_in_network(problem: Problem, all_weight_bytes: int, target: Target, threads: int) -> Task:
+    # Transformed weights are a few times larger, and the cache also holds activations.
+    is_evicted = 3 * (all_weight_bytes - problem.weight_bytes) > target.l3
+    return Task(problem, target, threads, is_evicted and problem.constant_weights)

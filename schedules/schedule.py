@@ -9,6 +9,7 @@ from tilestep.schedules import decisions as d
 from tilestep.schedules.decisions import Decision
 from tilestep.schedules.errors import InputError
 
+FAMILIES = ("direct", "winograd", "strassen")
 _Kind = TypeVar("_Kind")
 
 _NAME, _NUMBER = "[a-z]+", "[0-9]{1,9}"

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations, product
 from math import prod
-from typing import get_args
+from random import Random
+from typing import Any, get_args
 
 from tilestep.schedules import decisions as d
 from tilestep.schedules import registers
+from tilestep.schedules.backend import Rules
 from tilestep.schedules.cost import Cost, estimate
 from tilestep.schedules.defaults import (
     default_tile_block,
@@ -23,10 +25,9 @@ from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.legality import algorithm_objection
 from tilestep.schedules.plan import Nest, Plan
 from tilestep.schedules.problem import Task, ceil_div
-from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.schedule import FAMILIES, Schedule
 from tilestep.schedules.winograd import MAX_POINTS, Filtering
 
-FAMILIES = ("direct", "winograd", "strassen")
 Option = tuple[d.Decision, ...]
 # Candidates that a cache may hold before it is emptied: a long search must not grow.
 MOST_REMEMBERED = 4000
@@ -53,6 +54,7 @@ class Candidate:
     plan: Plan = field(compare=False)
     parts: tuple[Option, ...] = field(compare=False)  # one for each stage
     cost: Cost = field(compare=False)
+    notes: dict[object, Any] = field(default_factory=dict, compare=False)  # what models derived
 
     @cached_property
     def prior(self) -> float:
@@ -64,17 +66,20 @@ class Candidate:
 
 
 class Space:
-    def __init__(self, task: Task, families: Sequence[str] = FAMILIES) -> None:
+    def __init__(
+        self, task: Task, families: Sequence[str] = FAMILIES, rules: Rules = resolve
+    ) -> None:
+        """Raises IllegalDecision if the rules leave no algorithm for the task."""
         self.task = task
-        self.families = families
+        self.families, self.rules = families, rules
         self._candidates: dict[Schedule, Candidate] = {}
         self._alternatives: dict[tuple[Candidate, int], list[Candidate]] = {}
-        self.algorithms = _algorithms(task, families)
+        self.algorithms = self._expressible(_algorithms(task, families))
 
     def complete(self, schedule: Schedule) -> Candidate:
         """Finish a prefix by the default rules. Raises IllegalDecision."""
         if schedule not in self._candidates:
-            plan = resolve(self.task, schedule)
+            plan = self.rules(self.task, schedule)
             whole = spell_out(plan)
             if whole not in self._candidates:
                 parts = tuple(stage.part_of(whole) for stage in STAGES)
@@ -154,6 +159,28 @@ class Space:
             except IllegalDecision:
                 continue
         return None
+
+    def draw(self, random: Random) -> Candidate:
+        """Each decision uniformly from the options of its stage."""
+        candidate = self.complete(Schedule((self.algorithms[0],)))
+        for number, stage in enumerate(STAGES):
+            if options := list(stage.options(self, candidate.plan)):
+                candidate = self.substitute(candidate, number, random.choice(options)) or candidate
+        return candidate
+
+    def _expressible(self, algorithms: list[d.Algorithm]) -> list[d.Algorithm]:
+        if self.rules is resolve:
+            return algorithms
+        kept, refusals = [], []
+        for algorithm in algorithms:
+            try:
+                self.rules(self.task, Schedule((algorithm,)))
+                kept.append(algorithm)
+            except IllegalDecision as refusal:
+                refusals.append(refusal)
+        if not kept:
+            raise refusals[0]
+        return kept
 
 
 def _algorithms(task: Task, families: Sequence[str]) -> list[d.Algorithm]:

@@ -1,5 +1,6 @@
 """The CPU that code is generated for."""
 
+import re
 from dataclasses import dataclass
 
 from tilestep.schedules.elements import size_of
@@ -48,3 +49,45 @@ class Target:
         """Times are comparable only between runs with the same key."""
         caches = "/".join(f"{size >> 10}K" for size in (self.l1, self.l2, self.l3))
         return f"{self.model} {self.cpu} {self.isa.name} {caches}".strip()
+
+    @staticmethod
+    def from_key(key: str) -> "Target | None":
+        found = re.fullmatch(r"(?:(.*) )?([\w.-]+) (\w+) (\d{1,7})K/(\d{1,7})K/(\d{1,7})K", key)
+        if (
+            found is None
+            or found[3] not in INSTRUCTION_SETS
+            or not all(map(int, found.groups()[3:]))
+        ):
+            return None
+        l1, l2, l3 = (int(size) << 10 for size in found.groups()[3:])
+        return Target(found[2], INSTRUCTION_SETS[found[3]], l1, l2, l3, found[1] or "")
+
+
+def _typical(isa: str, l1: int, l2: int, l3: int, *names: str) -> dict[str, Target]:
+    """Caches in KiB, KiB and MiB: L3 is the part that one core can count on."""
+    return {
+        name: Target(name, INSTRUCTION_SETS[isa], l1 << 10, l2 << 10, l3 << 20) for name in names
+    }
+
+
+# Under LLVM's names, and then by instruction set alone.
+KNOWN_CPUS = {
+    **_typical("avx2", 32, 256, 8, "haswell", "broadwell", "skylake"),
+    **_typical("avx2", 48, 1280, 24, "alderlake", "raptorlake"),
+    **_typical("avx2", 32, 512, 16, "znver2"),
+    **_typical("avx2", 32, 512, 32, "znver3"),
+    **_typical("avx512", 32, 1024, 32, "skylake-avx512", "cascadelake", "znver4"),
+    **_typical("avx512", 48, 1280, 32, "icelake-server"),
+    **_typical("avx512", 48, 2048, 32, "sapphirerapids", "emeraldrapids", "graniterapids"),
+    **_typical("avx512", 48, 1024, 32, "znver5"),
+    **_typical("neon", 32, 512, 2, "cortex-a72"),
+    **_typical("neon", 64, 512, 2, "cortex-a76"),
+    **_typical("neon", 64, 1024, 32, "neoverse-n1", "neoverse-n2", "neoverse-v1", "neoverse-v2"),
+    **_typical("neon", 128, 4096, 8, "apple-m1", "apple-m2", "apple-m3"),
+}
+KNOWN_CPUS |= {
+    name: Target(isa.baseline, isa)
+    for isa in INSTRUCTION_SETS.values()
+    for name in (isa.name, isa.baseline)
+    if name != "generic"
+}

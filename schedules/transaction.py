@@ -4,9 +4,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
-from tilestep.schedules.backend import Backend, Rival
+from tilestep.schedules.backend import Backend, Rival, rules_of
 from tilestep.schedules.decisions import Decision
-from tilestep.schedules.defaults import resolve
 from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.measurement import Measurement
 from tilestep.schedules.problem import Task
@@ -78,7 +77,7 @@ class Transaction(Savepoint):
         for decision in decisions:
             parsed = Schedule.parse(decision) if isinstance(decision, str) else decision
             schedule = schedule.then(*(parsed if isinstance(parsed, Schedule) else [parsed]))
-        resolve(self.task, schedule)
+        rules_of(self._backend)(self.task, schedule)
         self._schedule = schedule
 
     def transaction(self) -> "Transaction":
