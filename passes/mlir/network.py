@@ -13,10 +13,11 @@ from tilestep.passes.mlir.graph.layout import Layout
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.library.program import Program, compile_program, signatures
-from tilestep.passes.mlir.source import Source
+from tilestep.passes.mlir.source import Source, check_sizes
 from tilestep.schedules.defaults import resolve
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.problem import Task
+from tilestep.schedules.limits import MOST_LIBRARY_TENSOR_BYTES
+from tilestep.schedules.problem import Task, task_in_network
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.target import Target
 
@@ -50,10 +51,11 @@ class Network:
     ):
         """`only` picks one convolution by its position, and leaves the others as they are."""
         self.source, self.native = source, native
-        self._target, self._threads = target, threads
+        self.target, self._threads = target, threads
         self.module = source.module if in_place else source.copy()
         with self.module.context, ir.Location.unknown():
             if native:
+                check_sizes(self.module, source.name, MOST_LIBRARY_TENSOR_BYTES)
                 self.functions = signatures(self.module, (source.input_names, source.result_names))
                 if any(not p.is_static for function in self.functions for p in function.inputs):
                     objects.run_passes(self.module, _PREPARE)
@@ -67,9 +69,7 @@ class Network:
         weights = sum(node.problem.weight_bytes * count for node, count in counts.items())
         self._sites: dict[Convolution, Site] = {}
         for node, name in functions.items():
-            # Transformed weights are a few times larger, and the cache also holds activations.
-            is_evicted = 3 * (weights - node.problem.weight_bytes) > target.l3
-            task = Task(node.problem, target, threads, is_evicted and node.problem.constant_weights)
+            task = task_in_network(node.problem, weights, target, threads)
             self._sites[node] = Site(task, self.graph.location_of(node.ops[0]), name, counts[node])
 
     @property
@@ -100,7 +100,7 @@ class Network:
     def compile(self, choose: Chooser) -> Program:
         rewriter = self._rewrite(choose)
         parts = rewriter.routines.values(), rewriter.data, self.source.resources
-        return compile_program(self.module, self.functions, *parts, self._target)
+        return compile_program(self.module, self.functions, *parts, self.target)
 
     def _convolution_number(self, number: int) -> Any:
         found = sorted(self.graph.convolutions, key=self.graph.position_of)
@@ -113,7 +113,7 @@ class Network:
         return found[number].ops[0]
 
     def _rewrite(self, choose: Chooser) -> Rewriter:
-        rewriter = Rewriter(self.graph, self._layout, self._target, self._threads, self.native)
+        rewriter = Rewriter(self.graph, self._layout, self.target, self._threads, self.native)
         with self.module.context, ir.Location.unknown():
             rewriter.rewrite(
                 lambda node: resolve(self._sites[node].task, choose(self._sites[node]))
@@ -128,9 +128,9 @@ def _function_of(op: Any) -> str:
     return str(op.attributes["sym_name"].value) if op.name == "func.func" else ""
 
 
-def stock_program(source: Source, target: Target) -> Program:
+def stock_program(source: Source, target: Target, passes: str = objects.TIDY) -> Program:
     """The source as upstream's passes lower it: slow, and independent of our kernels."""
     module = source.copy()
     with module.context, ir.Location.unknown():
         functions = signatures(module, (source.input_names, source.result_names))
-    return compile_program(module, functions, [], {}, source.resources, target, objects.TIDY)
+    return compile_program(module, functions, [], {}, source.resources, target, passes)

@@ -1,7 +1,7 @@
 """Compiles each routine to an object of its own, once, and loads sets of them."""
 
 import ctypes
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from importlib.metadata import files
 from typing import Any
@@ -138,6 +138,20 @@ def needs_openmp(objects: Iterable[bytes]) -> bool:
 
 def load_objects(objects: list[bytes], data: Mapping[str, int]) -> llvm.LoadedObjects:
     return llvm.LoadedObjects(objects, {**data, **(_openmp() if needs_openmp(objects) else {})})
+
+
+def load_repeated(
+    entry: Routine, target: Target, code: list[bytes] | None = None
+) -> Callable[[int, Sequence[int]], None]:
+    """A routine of a count and buffers, as a function of that count and their addresses."""
+    loaded = load_objects(code or list(compile_routines([entry], target).values()), {})
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(entry.parameters))
+    function = signature(loaded.address(entry.name))
+
+    def run(calls: int, addresses: Sequence[int], keep_alive: object = loaded) -> None:
+        function(calls, *(word for address in addresses for word in (address, 0)))
+
+    return run
 
 
 @cache

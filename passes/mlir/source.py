@@ -3,16 +3,22 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
+import numpy as np
 from mlir import ir
 from mlir.dialects import arith
 
 from tilestep.passes.mlir.objects import new_context
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
+from tilestep.schedules.limits import MOST_NESTING, MOST_TENSOR_BYTES, in_words
 
 _BYTECODE = b"ML\xefR"
+_NOT_CODE = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"|//[^\n]*+|->|[<>]=')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"([{<>}])"))
+_SHAPED = re.compile(r"(tensor|memref)<((?:[0-9?]+x)+)[a-z]+([0-9]*)")
 _PLACE = re.compile(r'"[^"]*":(\d+):(\d+)')
 
 
@@ -35,6 +41,8 @@ def parse_mlir(data: bytes, name: str) -> Source:
     context.allow_unregistered_dialects = True
     try:
         text = data if data.startswith(_BYTECODE) else decode(data, name)
+        if isinstance(text, str):
+            _check_nesting(data, name)
         module = _parse(text, name, context)
     except ir.MLIRError as error:
         diagnostic = error.error_diagnostics[0] if error.error_diagnostics else None
@@ -43,7 +51,29 @@ def parse_mlir(data: bytes, name: str) -> Source:
         raise InputError(
             f"{':'.join([name, *(place.groups() if place else ())])}: {cause}"
         ) from None
+    check_sizes(module, name, MOST_TENSOR_BYTES)
     return Source(name, module)
+
+
+def _check_nesting(data: bytes, name: str) -> None:
+    """Upstream's parser recurses, and would overflow the stack."""
+    marks = _NOT_CODE.sub(b"", data).translate(None, _NOT_BRACKETS)
+    steps = np.where(
+        np.isin(np.frombuffer(marks, np.uint8), list(b"([{<")), np.int8(1), np.int8(-1)
+    )
+    if steps.cumsum(dtype=np.int32).max(initial=0) > MOST_NESTING:
+        raise InputError(f"{name}: its brackets nest deeper than the limit of {MOST_NESTING}")
+
+
+def check_sizes(module: Any, name: str, limit: int) -> None:
+    text = module.get_asm(large_elements_limit=0, large_resource_limit=0, assume_verified=True)
+    for kind, sizes, bits in set(_SHAPED.findall(text)):
+        size = prod(int(n) for n in sizes.split("x") if n.isdigit()) * max(1, int(bits or 64) // 8)
+        if size > limit:
+            raise InputError(
+                f"{name}: a {kind} of {sizes[:-1]} takes {in_words(size)}, over the limit of "
+                f"{in_words(limit)}"
+            )
 
 
 def _parse(text: str | bytes, name: str, context: Any) -> Any:

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tilestep.passes.runtime import network_race, trials
-from tilestep.passes.runtime.kernel import Builder
+from tilestep.passes.runtime.builders import Builders
+from tilestep.passes.runtime.kernel import Builder, Loader
 from tilestep.passes.runtime.worker import Worker
-from tilestep.schedules.backend import Rival
-from tilestep.schedules.errors import TilestepError
+from tilestep.schedules.backend import InnerLoop, Rival, Rules
+from tilestep.schedules.decisions import Tile
+from tilestep.schedules.defaults import resolve
+from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.probe import decided_part
 from tilestep.schedules.problem import Task
@@ -29,26 +32,47 @@ class Compiler:
     build: Builder
     is_vectorised: Callable[[Task, Schedule], bool]
     measure_peak: Callable[[Target, str], float]
+    resolve: Rules = resolve
+    inner_loop: Callable[[Task, Schedule], InnerLoop] | None = None
+    measure_bandwidths: Callable[[Target], tuple[float, float, float]] | None = None
+    # `build` in two halves, if the first can run in another process than the second.
+    halves: tuple[Callable[[Task, Schedule], Any], Loader] | None = None
 
 
 class LocalBackend:
-    def __init__(self, compiler: Compiler, threads: int, patience: float = _PATIENCE) -> None:
+    def __init__(
+        self, compiler: Compiler, threads: int, patience: float = _PATIENCE, builders: int = 0
+    ) -> None:
+        """Up to `builders` more processes compile ahead, where cores are idle."""
         self.name, self.version = compiler.name, compiler.version
+        self.resolve = compiler.resolve
         self.worker = Worker(threads, compiler.build.__module__)
         self._compiler, self._patience = compiler, patience
-        self._peaks: dict[str, float] = {}
+        self._builders = Builders(builders if compiler.halves else 0, compiler.build.__module__)
+        self._facts: dict[object, Any] = {}
         self._probes: dict[tuple[Task, Schedule], Measurement] = {}
 
     def peak(self, task: Task) -> float:
         element = "f64" if task.problem.compute.endswith("64") else "f32"
-        if element not in self._peaks:
-            peak = self.worker.call(_PATIENCE, self._compiler.measure_peak, task.target, element)
-            if isinstance(peak, Failed):
-                raise TilestepError(f"the worker cannot run generated code: {peak.detail}")
-            self._peaks[element] = peak
-        return self._peaks[element]
+        return self._fact(self._compiler.measure_peak, task.target, element)
+
+    def bandwidths(self, task: Task) -> tuple[float, float, float]:
+        return self._fact(self._compiler.measure_bandwidths, task.target)
+
+    def inner_loop(self, task: Task, schedule: Schedule) -> InnerLoop:
+        """That of the register tile alone, so that all its outer tilings share one."""
+        part = decided_part(task, Schedule(tuple(d for d in schedule if not isinstance(d, Tile))))
+        return self._fact(self._compiler.inner_loop, part.task, part.schedule)
+
+    def idle_builders(self) -> int:
+        return self._builders.idle()
+
+    def prepare(self, task: Task, schedule: Schedule) -> None:
+        if self._compiler.halves:
+            self._builders.submit(self._compiler.halves[0], task, schedule)
 
     def probe(self, task: Task, schedule: Schedule) -> Measurement:
+        self.resolve(task, schedule)
         part = decided_part(task, schedule)
         key = (part.task, part.schedule)
         if key not in self._probes:
@@ -57,6 +81,10 @@ class LocalBackend:
         return Timed(outcome.seconds * part.scale) if isinstance(outcome, Timed) else outcome
 
     def measure(self, task: Task, schedule: Schedule, rival: Rival | None = None) -> Measurement:
+        if self._compiler.halves and (code := self._builders.take(self._patience, task, schedule)):
+            self.worker.call(
+                _PATIENCE, trials.adopt, self._compiler.halves[1], task, schedule, code
+            )
         return self._call(trials.measure, task, schedule, rival)
 
     def verify(self, task: Task, schedule: Schedule) -> float | Failed:
@@ -76,8 +104,30 @@ class LocalBackend:
     def is_vectorised(self, task: Task, schedule: Schedule) -> bool:
         return self.worker.call(_PATIENCE, self._compiler.is_vectorised, task, schedule) is True
 
+    def time_beside(
+        self, pairs: Sequence[tuple[Task, Schedule]], seconds: float
+    ) -> list[float] | Failed:
+        limit = seconds + sum(self._patience + task.problem.flops / _CRAWL for task, _ in pairs)
+        return self.worker.call(limit, trials.time_beside, self._compiler.build, pairs, seconds)
+
+    def waited_share(self) -> float:
+        share = self.worker.call(_PATIENCE, trials.waited_share)
+        return 0.0 if isinstance(share, Failed) else share
+
     def close(self) -> None:
         self.worker.close()
+        self._builders.close()
+
+    def _fact(self, function: Callable[..., _Result] | None, *args: Any) -> _Result:
+        """Asked of the worker once."""
+        if function is None:
+            raise InputError(f"the backend {self.name} cannot analyse its code")
+        if (function, args) not in self._facts:
+            if isinstance(found := self.worker.call(_PATIENCE, function, *args), Failed):
+                raise TilestepError(f"the worker cannot run generated code: {found.detail}")
+            self._facts[function, args] = found
+        fact: _Result = self._facts[function, args]
+        return fact
 
     def _call(self, function: Callable[..., _Result], task: Task, *args: Any) -> _Result | Failed:
         limit = self._patience + task.problem.flops / _CRAWL

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tilestep.schedules.elements import Array
 from tilestep.schedules.problem import Task
@@ -19,3 +20,5 @@ class Kernel:
 
 
 Builder = Callable[[Task, Schedule], Kernel]
+# Makes a kernel of code that another process has compiled.
+Loader = Callable[[Task, Schedule, Any], Kernel]

@@ -2,26 +2,32 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from math import prod
-from statistics import median
+
+import numpy as np
 
 from tilestep.passes.runtime.bench import Bench
-from tilestep.passes.runtime.kernel import Builder, Kernel
-from tilestep.passes.runtime.timing import alternate, one_round
+from tilestep.passes.runtime.counters import count_misses
+from tilestep.passes.runtime.kernel import Builder, Kernel, Loader
+from tilestep.passes.runtime.timing import Timer, alternate, one_round
 from tilestep.schedules.backend import Rival
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
 
-_TRIAL_SECONDS = 0.025
-_MOST_ROUNDS = 15
+_TRIAL_SECONDS = 0.03
+_LEAST_ROUNDS = 3
 # After so many rounds, a candidate this much slower than its rival is cut short.
-_CUTOFFS = {1: 1.5, 2: 1.15, 4: 1.04, 7: 0.0}
+_CUTOFFS = {1: 3.0, 2: 1.5, 3: 1.25, 5: 1.1}
 _KEPT_ELEMENTS = 12 << 20
+_LEAST_WATCHED = 0.1  # seconds
 
 _benches: OrderedDict[Task, Bench] = OrderedDict()
+_clocks = {"wall": 0.0, "running": 0.0}
+_adopted: dict[tuple[Task, Schedule], Kernel] = {}
 
 
 def _bench(task: Task) -> Bench:
@@ -38,12 +44,31 @@ def _bench(task: Task) -> Bench:
 
 @lru_cache(maxsize=64)
 def _kernel(builder: Builder, task: Task, schedule: Schedule) -> Kernel:
-    return builder(task, schedule)
+    return _adopted.pop((task, schedule), None) or builder(task, schedule)
+
+
+def adopt(load: Loader, task: Task, schedule: Schedule, code: object) -> None:
+    """Take what a builder has compiled, for the measurement that follows."""
+    _adopted.clear()
+    _adopted[task, schedule] = load(task, schedule, code)
 
 
 @lru_cache(maxsize=256)
 def _checked(builder: Builder, task: Task, schedule: Schedule) -> float | Failed:
     return _bench(task).check(_kernel(builder, task, schedule))
+
+
+@contextmanager
+def _watched() -> Iterator[None]:
+    wall, running = time.perf_counter(), time.thread_time()
+    yield
+    _clocks["running"] += time.thread_time() - running
+    _clocks["wall"] += time.perf_counter() - wall
+
+
+def waited_share() -> float:
+    """Of the time spent measuring, how much this thread was kept from its core."""
+    return 1 - _clocks["running"] / _clocks["wall"] if _clocks["wall"] > _LEAST_WATCHED else 0.0
 
 
 def probe(builder: Builder, task: Task, schedule: Schedule) -> Timed:
@@ -63,23 +88,36 @@ def measure(builder: Builder, task: Task, schedule: Schedule, rival: Rival | Non
         (seconds,) = alternate([timer], _TRIAL_SECONDS, least_rounds=1)
     else:
         rival_timer = bench.timer(_kernel(builder, task, rival.schedule))
-        expected = min(timer(1), 4 * rival.seconds)
-        ratios: list[float] = []
-        started = time.perf_counter()
-        while len(ratios) < _MOST_ROUNDS:
-            ratios.append(one_round(timer, expected) / one_round(rival_timer, rival.seconds))
-            elapsed = time.perf_counter() - started
-            # One that is ahead must stay ahead for longer: a lucky lead would skew all later times.
-            if median(ratios) < 1:
-                if elapsed > 3 * _TRIAL_SECONDS and len(ratios) >= 3:
-                    break
-            elif elapsed > _TRIAL_SECONDS or min(ratios) > _CUTOFFS.get(len(ratios), float("inf")):
-                break
-        seconds = median(ratios) * rival.seconds
+        timers = timer, rival_timer
+        expected = min(timer(1), 4 * rival.seconds), rival.seconds
+        ratio = _ratio(timers, expected, _TRIAL_SECONDS, _CUTOFFS)
+        if ratio < 1:
+            # A lead may be luck, which would skew all later times. Fresh rounds know nothing of it.
+            ratio = _ratio(timers, expected, 2 * _TRIAL_SECONDS, {})
+        seconds = ratio * rival.seconds
         if seconds >= rival.seconds:
-            return Timed(seconds)
+            return Timed(seconds, None, count_misses(timer))
     error = _checked(builder, task, schedule)
-    return error if isinstance(error, Failed) else Timed(seconds, error)
+    return error if isinstance(error, Failed) else Timed(seconds, error, count_misses(timer))
+
+
+@_watched()
+def _ratio(
+    timers: tuple[Timer, Timer],
+    expected: tuple[float, float],
+    seconds: float,
+    cutoffs: dict[int, float],
+) -> float:
+    """Of their lower quartiles over alternating rounds: disturbances only ever add time."""
+    rounds: list[list[float]] = []
+    started = time.perf_counter()
+    while True:
+        rounds.append([one_round(*pair) for pair in zip(timers, expected, strict=True)])
+        own, other = np.quantile(rounds, 0.25, axis=0).tolist()
+        elapsed = time.perf_counter() - started
+        is_enough = elapsed > seconds and (len(rounds) >= _LEAST_ROUNDS or elapsed > 3 * seconds)
+        if is_enough or own / other > cutoffs.get(len(rounds), float("inf")):
+            return float(own / other)
 
 
 def verify(builder: Builder, task: Task, schedule: Schedule) -> float | Failed:
@@ -93,5 +131,11 @@ def race(
     seconds: float,
 ) -> dict[Task, list[float]]:
     (task,) = network
-    timers = [_bench(task).timer(_kernel(builder, task, s)) for s in finalists[task]]
-    return {task: alternate(timers, seconds)}
+    return {task: time_beside(builder, [(task, s) for s in finalists[task]], seconds)}
+
+
+def time_beside(
+    builder: Builder, pairs: Sequence[tuple[Task, Schedule]], seconds: float
+) -> list[float]:
+    """Kernels of different tasks, in alternating rounds."""
+    return alternate([_bench(task).timer(_kernel(builder, task, s)) for task, s in pairs], seconds)

@@ -9,12 +9,13 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from tilestep.passes.runtime.cores import claim_cores
+from tilestep.passes.runtime.cores import claim_cores, idle_cores, usable_cores
 from tilestep.schedules.measurement import Failed
 
 _Result = TypeVar("_Result")
@@ -24,7 +25,10 @@ class Worker:
     """Starts on first use, and again after a crash or a hang."""
 
     def __init__(self, threads: int, preload: str = __name__) -> None:
-        """`preload` names a module to import while the tuner is still busy with its input."""
+        """`preload` names a module to import while the tuner is still busy with its input.
+
+        With no threads it measures nothing, and keeps off the cores of those that do.
+        """
         self._arguments = str(threads), preload
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -55,12 +59,28 @@ class Worker:
 
     def call(self, limit: float, function: Callable[..., _Result], *args: Any) -> _Result | Failed:
         """Run a module-level function in the worker, for `limit` seconds at most."""
+        self.send(function, *args)
+        result: _Result | Failed = self.receive(limit)
+        return result
+
+    def send(self, function: Callable[..., object], *args: Any) -> None:
+        self.start()
+        try:
+            with suppress(ConnectionError):  # `receive` tells how it died
+                self._connection.send((function, args))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def has_answered(self) -> bool:
+        return self._connection.poll()
+
+    def receive(self, limit: float) -> Any:
         process = self.start()
         try:
-            self._connection.send((function, args))
             if self._connection.poll(limit):
-                result: _Result | Failed = self._connection.recv()
-                return result
+                return self._connection.recv()
             failure = Failed("hang", f"no answer in {limit:.0f} s")
         except (EOFError, ConnectionError):
             code = process.wait()
@@ -91,7 +111,8 @@ def _serve(connection: Connection, threads: int, preload: str) -> None:
     # Standard input is a pipe that closes when the tuner dies. The signal ends even a hung kernel.
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
-    cores = claim_cores(threads)
+    cores = claim_cores(threads) if threads else idle_cores() or usable_cores()
+    os.nice(0 if threads else 5)
     os.sched_setaffinity(0, cores)
     os.environ["GOMP_CPU_AFFINITY"] = " ".join(map(str, cores))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

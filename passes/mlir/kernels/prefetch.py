@@ -9,8 +9,8 @@ from itertools import product
 from math import prod
 
 from tilestep.passes.mlir.kernels.builder import Ix
-from tilestep.passes.mlir.kernels.register_tile import CACHE_LINE
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import ceil_div, dense_strides

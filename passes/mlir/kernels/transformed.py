@@ -12,7 +12,6 @@ from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loo
 from tilestep.passes.mlir.kernels.loops import cache_tiles, shares_of, start_of, tiles_in
 from tilestep.passes.mlir.kernels.packing import weight_blocks
 from tilestep.passes.mlir.kernels.register_tile import (
-    CACHE_LINE,
     Epilogue,
     Operands,
     TapRun,
@@ -22,6 +21,7 @@ from tilestep.passes.mlir.kernels.register_tile import (
 from tilestep.passes.mlir.kernels.strassen import StrassenPairs
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.kernels.winograd import WinogradTiles
+from tilestep.schedules.cost import CACHE_LINE
 from tilestep.schedules.decisions import Tile
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import identity

@@ -84,8 +84,10 @@ def compiler_command(variable: str, default: str, needed_by: str, otherwise: str
     return command
 
 
-def c_compiler() -> list[str]:
-    return compiler_command("CC", "cc", "linking a library", "write .mlir")
+def c_compiler(architecture: str | None = None) -> list[str]:
+    is_foreign = architecture not in (None, os.uname().machine)
+    default = f"{architecture}-linux-gnu-gcc" if is_foreign else "cc"
+    return compiler_command("CC", default, "linking a library", "write .mlir")
 
 
 def link(program: Program, stem: str, folder: Path) -> tuple[Path, Path]:
@@ -96,7 +98,8 @@ def link(program: Program, stem: str, folder: Path) -> tuple[Path, Path]:
     )
     flags = ["-shared", "-s", "-Wl,--version-script=exports,-Bsymbolic,-z,defs"]
     libraries = ["-lm", *(["-l:libgomp.so.1"] if needs_openmp(program.objects) else [])]
-    _run([*c_compiler(), "-O2", "-fPIC", *flags, *inputs, "-o", "library.so", *libraries], folder)
+    compiler = c_compiler(program.target.isa.architecture)
+    run_tool([*compiler, "-O2", "-fPIC", *flags, *inputs, "-o", "library.so", *libraries], folder)
     return folder / "library.so", folder / "library.h"
 
 
@@ -105,13 +108,13 @@ def link_object(program: Program, stem: str, folder: Path, threading: str) -> Pa
     inputs, exported = _write_sources(program, stem, folder)
     (folder / "threading.c").write_text(threading)
     flags = ["-O2", "-fPIC", "-r", "-nostdlib"]
-    _run([*c_compiler(), *flags, *inputs, "threading.c", "-o", "library.o"], folder)
+    run_tool([*c_compiler(), *flags, *inputs, "threading.c", "-o", "library.o"], folder)
     kept = (f"--keep-global-symbol={symbol}" for symbol in exported)
-    _run([str(files("llvm") / "bin" / "llvm-objcopy"), *kept, "library.o"], folder)
+    run_tool([str(files("llvm") / "bin" / "llvm-objcopy"), *kept, "library.o"], folder)
     return folder / "library.o"
 
 
-def _run(command: list[str], folder: Path) -> None:
+def run_tool(command: list[str], folder: Path) -> None:
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode:
         raise TilestepError(f"linking failed: {' '.join(done.stderr.strip().splitlines()[:3])}")

@@ -1,0 +1,75 @@
+"""Measures the roofline of this machine, in code from the generator that makes the kernels."""
+
+import numpy as np
+
+from tilestep.passes.mlir import objects
+from tilestep.passes.mlir.kernels import arithmetic
+from tilestep.passes.mlir.kernels.builder import Index, Ix, Values, constant, fold, loop
+from tilestep.passes.mlir.kernels.routine import Routine, describe
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.passes.runtime.buffers import Fenced
+from tilestep.passes.runtime.timing import timer_of
+from tilestep.schedules.elements import dtype_of
+from tilestep.schedules.target import Target
+
+_PEAK_SUMS, _PEAK_STEPS, _PEAK_CALLS = 12, 1000, 200
+_READ_SUMS, _READ_BYTES, _MOST_BYTES = 8, 16 << 20, 256 << 20
+
+
+def peak_routine(target: Target, element: str) -> Routine:
+    arguments = Index(None), View(None, element), target.lanes(element)
+    return describe(_multiply_in_place, arguments, [])
+
+
+def measure_peak(target: Target, element: str) -> float:
+    """Operations a second of one core that runs nothing but independent FMAs."""
+    run = objects.load_repeated(peak_routine(target, element), target)
+    sums = np.ones(_PEAK_SUMS * target.lanes(element), dtype_of(element))
+    timer = timer_of(lambda: run(_PEAK_CALLS, [sums.ctypes.data]))
+    return 2 * sums.size * _PEAK_STEPS * _PEAK_CALLS / min(timer(1) for _ in range(40))
+
+
+def measure_bandwidths(target: Target) -> tuple[float, float, float]:
+    """Bytes a second that one core reads from L2, from L3 and from memory."""
+
+    def bandwidth(size: int) -> float:
+        buffer, passes = Fenced(size // 4, "f32"), max(1, _READ_BYTES // size)
+        buffer.array[:] = 0
+        arguments = Index(None), View(None, "f32"), target.lanes("f32"), size // 4
+        run = objects.load_repeated(describe(_add_up, arguments, []), target)
+        timer = timer_of(lambda: run(passes, [buffer.address]))
+        return size * passes / min(timer(1) for _ in range(8))
+
+    beyond_l2 = min(4 * target.l2, (target.l2 + target.l3) // 2)
+    return (
+        bandwidth(target.l2 // 2),
+        bandwidth(beyond_l2),
+        bandwidth(min(6 * target.l3, _MOST_BYTES)),
+    )
+
+
+def _multiply_in_place(calls: Ix, buffer: View, lanes: int) -> None:
+    rows = [buffer.laid_out({"x": 1}).at(x=i * lanes) for i in range(_PEAK_SUMS)]
+    half = constant(0.5, buffer.type, lanes)
+    sums = fold(
+        0,
+        calls * _PEAK_STEPS,
+        1,
+        [row.load("x", lanes, lanes) for row in rows],
+        lambda _, sums: [arithmetic.fma(total, half, half) for total in sums],
+    )
+    for row, total in zip(rows, sums, strict=True):
+        row.store(total, "x", lanes)
+
+
+def _add_up(calls: Ix, buffer: View, lanes: int, count: int) -> None:
+    row, step = buffer.laid_out({"x": 1}), _READ_SUMS * lanes
+
+    def add(start: Ix, sums: Values) -> Values:
+        vectors = (row.at(x=start + i * lanes).load("x", lanes, lanes) for i in range(_READ_SUMS))
+        return list(map(arithmetic.add, vectors, sums))
+
+    for _ in loop(0, calls):
+        zeros = [constant(0.0, buffer.type, lanes)] * _READ_SUMS
+        for i, total in enumerate(fold(0, count // step * step, step, zeros, add)):
+            row.at(x=i * lanes).store(total, "x", lanes)
