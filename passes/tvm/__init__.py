@@ -1,1 +1,1 @@
-"""Relax modules: their convolutions leave as ONNX and come back as linked kernels."""
+"""TVM: as a backend for our decisions, and as a build flow that takes our kernels."""

@@ -50,26 +50,20 @@ def _runs(block: Any) -> Iterator[Region]:
     yield region
 
 
-def replace_regions(builder: Any, function: Any, symbols: Mapping[Region, str]) -> Any:
-    """Each region becomes a call of the C function of that name."""
-    region_of = {binding.var: region for region in symbols for binding in region.bindings}
-    blocks = []
-    for block in function.body.blocks:
-        bindings = []
-        for binding in block.bindings:
-            region = region_of.get(binding.var)
-            if region is None:
-                bindings.append(binding)
-            elif binding.var.same_as(region.bindings[-1].var):
-                bindings += _call(builder, region, symbols[region])
-        blocks.append(type(block)(bindings))
+def replace_bindings(builder: Any, function: Any, replacements: Mapping[Any, list[Any]]) -> Any:
+    """The bindings of these variables give way to the listed ones."""
+    blocks = [
+        type(block)([new for old in block.bindings for new in replacements.get(old.var, [old])])
+        for block in function.body.blocks
+    ]
     body = relax.SeqExpr(blocks, function.body.body)
     return builder.normalize(
         relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
     )
 
 
-def _call(builder: Any, region: Region, symbol: str) -> list[Any]:
+def call_of_symbol(builder: Any, region: Region, symbol: str) -> list[Any]:
+    """Bindings that compute the region's outputs by the C function of that name."""
     inputs = [
         te.placeholder(static_shape(variable), "float32") for variable in region.writer.inputs
     ]

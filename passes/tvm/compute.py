@@ -1,0 +1,228 @@
+"""A plan's problem as TVM tensor expressions, before any loop is scheduled."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from tilestep.passes.tvm.rules import memory_order
+from tilestep.schedules.elements import Array
+from tilestep.schedules.formula import Formula
+from tilestep.schedules.plan import Plan
+from tilestep.schedules.problem import (
+    SPATIAL_AXES,
+    TAP_OF,
+    Extents,
+    Operand,
+    Problem,
+)
+
+Position = Mapping[str, Any]
+Reader = Callable[[Position], Any]
+
+REDUCTION_AXES = "qrsc"
+_REDUCERS = {"sum": te.sum, "max": te.max, "min": te.min}
+_ORDERS = (operator.eq, operator.gt, operator.ge, operator.lt, operator.le, operator.ne)
+_OPS: dict[str, Callable[..., Any]] = {
+    "arith.addf": operator.add,
+    "arith.subf": operator.sub,
+    "arith.mulf": operator.mul,
+    "arith.divf": operator.truediv,
+    "arith.negf": operator.neg,
+    "arith.maximumf": tirx.Max,
+    "arith.minimumf": tirx.Min,
+    "arith.maxnumf": tirx.Max,
+    "arith.minnumf": tirx.Min,
+    "arith.select": tirx.Select,
+    "math.absf": te.abs,
+} | {f"math.{name}": getattr(te, name) for name in "sqrt rsqrt floor ceil exp tanh erf".split()}  # noqa: SIM905
+
+
+def shape_of(operand: Operand, extents: Extents) -> list[int]:
+    return [extents[axis] for axis in memory_order(operand)] or [1]
+
+
+def argument_shapes(plan: Plan) -> list[list[int]]:
+    """Of the image, the weights if there are any, each extra and the output."""
+    problem = plan.problem
+    shapes = [shape_of(problem.image, problem.image_extents)]
+    if problem.constant_weights:
+        shapes.append(list(_weight_blocks(plan).values()))
+    elif problem.weights:
+        shapes.append(shape_of(problem.weights, problem.weight_extents))
+    return shapes + [shape_of(x, problem.output_extents) for x in (*problem.extras, problem.output)]
+
+
+def prepack(plan: Plan, weights: Array) -> Array:
+    """Constant weights, from the axes `gkcqrs` to the blocks that the function takes."""
+    blocks, extents = _weight_blocks(plan), plan.problem.extents
+    idle = [(0, blocks[a.upper()] * blocks[a] - extents[a]) for a in "gk"]
+    padded = np.pad(weights, [*idle, *[(0, 0)] * 4])
+    split = padded.reshape([blocks[axis] for axis in "GgKkcqrs"])
+    return np.ascontiguousarray(split.transpose(["GgKkcqrs".index(axis) for axis in blocks]))
+
+
+def tiled_function(plan: Plan) -> Any:
+    """Its blocks are `sums`, over whole register tiles, `output`, and the copies of the plan."""
+    problem = plan.problem
+    arguments = [
+        te.placeholder(shape, "float32", name)
+        for shape, name in zip(argument_shapes(plan), _names(problem), strict=False)
+    ]
+    extents = {axis: cover.count * cover.size for axis, cover in plan.covers.items()}
+    image = _reader(arguments[0], memory_order(problem.image))
+    if plan.packs_image:
+        image = _padded(problem, image, plan.packed_order("image"), extents)
+    else:
+        image = _clamped(image, problem.image_extents, plan)
+    weights = _weights(plan, arguments[1]) if problem.weights else None
+    order = plan.packed_order("output")
+    whole = {axis: extents[axis] for axis in order}
+    sums = _reader(_reduction(problem, whole, image, weights, REDUCTION_AXES), order)
+    if plan.packs_output:
+        sums = _reader(_compute("packed_output", whole, sums), order)
+    return te.create_prim_func([*arguments, _output(problem, sums, arguments)])
+
+
+def plain_function(problem: Problem) -> Any:
+    """As TVM's own operators spell a convolution, with weights whose layout a tuner may change."""
+    assert problem.weights is not None
+    extents = {"image": problem.image_extents, "weights": problem.weight_extents}
+    arguments = [
+        te.placeholder(shape_of(getattr(problem, name), sizes), "float32", name)
+        for name, sizes in extents.items()
+    ]
+    image = _reader(arguments[0], memory_order(problem.image))
+    if any(window.is_padded for window in problem.windows):
+        order = "".join(dict.fromkeys(memory_order(problem.image) + "ngcdhw"))
+        kept = [a for a in order if a in problem.image.strides or a in "hw"]
+        image = _padded(problem, image, "".join(kept), problem.extents)
+    output = {axis: problem.extents[axis] for axis in memory_order(problem.output) or "w"}
+    weights = _reader(arguments[1], memory_order(problem.weights))
+    sums = _reduction(
+        problem, output, image, weights, [a for a in "qrsc" if problem.extents[a] > 1]
+    )
+    return te.create_prim_func([*arguments, sums]).with_attr("layout_free_buffers", [1])
+
+
+def _names(problem: Problem) -> list[str]:
+    extras = (f"extra{i}" for i in range(len(problem.extras)))
+    return ["image", *(["weights"] if problem.weights else []), *extras]
+
+
+def _reader(tensor: Any, order: str) -> Reader:
+    return lambda at: tensor[tuple(at[axis] for axis in order) or (0,)]
+
+
+def _compute(name: str, extents: Extents, value: Reader) -> Any:
+    def element(*indices: Any) -> Any:
+        return value(dict.fromkeys("ngkcdhwqrs", 0) | dict(zip(extents, indices, strict=True)))
+
+    return te.compute(list(extents.values()), element, name, varargs_names=list(extents))
+
+
+def _padded(problem: Problem, image: Reader, order: str, outputs: Extents) -> Reader:
+    """A copy that holds the padding, and all that these extents of the output read."""
+    sizes, pads = {axis: outputs.get(axis, problem.channels) for axis in "ngc"}, {}
+    for axis, window in zip(SPATIAL_AXES, problem.windows, strict=True):
+        sizes[axis] = window.reach + (outputs[axis] - window.out) * window.stride
+        pads[axis] = window.pad
+
+    def element(at: Position) -> Any:
+        inner = {axis: at[axis] - pads[axis] if pads.get(axis) else at[axis] for axis in sizes}
+        inside = [inner[axis] >= 0 for axis in order if pads.get(axis)]
+        limits = problem.image_extents
+        inside += [inner[a] < limits[a] for a in order if sizes[a] - pads.get(a, 0) > limits[a]]
+        fill = tirx.const(float(problem.pad_value), "float32")
+        return tirx.if_then_else(tirx.all(*inside), image(inner), fill) if inside else image(inner)
+
+    return _reader(_compute("packed_image", {axis: sizes[axis] for axis in order}, element), order)
+
+
+def _clamped(read: Reader, extents: Extents, plan: Plan) -> Reader:
+    """Outputs past the end are computed and dropped, so they may read any element."""
+    ragged = [axis for axis in extents if axis in plan.covers and plan.covers[axis].short]
+    return lambda at: read({**at, **{a: tirx.min(at[a], extents[a] - 1) for a in ragged}})
+
+
+def _weight_blocks(plan: Plan) -> dict[str, int]:
+    groups, filters, extents = plan.covers["g"], plan.covers["k"], plan.problem.extents
+    inner = {"g": groups.size, "k": filters.size}
+    blocks = {"G": groups.count, "K": filters.count} | {a: extents[a] for a in REDUCTION_AXES}
+    return blocks | {axis: inner[axis] for axis in ("kg" if plan.vector == "g" else "gk")}
+
+
+def _weights(plan: Plan, argument: Any) -> Reader:
+    problem, blocks = plan.problem, _weight_blocks(plan)
+    assert problem.weights is not None
+    source = _clamped(
+        _reader(argument, memory_order(problem.weights)), problem.weight_extents, plan
+    )
+    if not plan.packs_weights:
+        return source
+
+    def element(at: Position) -> Any:
+        return source({**at, **{a: at[a.upper()] * blocks[a] + at[a] for a in "gk"}})
+
+    packed = argument if problem.constant_weights else _compute("packed_weights", blocks, element)
+    read = _reader(packed, "".join(blocks))
+    return lambda at: read(
+        {**at}
+        | {axis.upper(): at[axis] // blocks[axis] for axis in "gk"}
+        | {axis: at[axis] % blocks[axis] for axis in "gk"}
+    )
+
+
+def _reduction(
+    problem: Problem, extents: Extents, image: Reader, weights: Reader | None, axes: Sequence[str]
+) -> Any:
+    loops = {axis: te.reduce_axis((0, problem.extents[axis]), axis) for axis in axes or "c"}
+
+    def element(position: Position) -> Any:
+        at = {**position, **loops}
+        under = {
+            axis: at[axis] * window.stride + at[TAP_OF[axis]] * window.dilation
+            for axis, window in zip(SPATIAL_AXES, problem.windows, strict=True)
+        }
+        term = image(at | under) * weights(at) if weights else image(at | under)
+        return _REDUCERS[problem.combine](term, axis=list(loops.values()))
+
+    return _compute("sums", extents, element)
+
+
+def _output(problem: Problem, sums: Reader, arguments: list[Any]) -> Any:
+    tensors = arguments[len(arguments) - len(problem.extras) :]
+    extras = [_reader(t, memory_order(x)) for t, x in zip(tensors, problem.extras, strict=True)]
+    extents = {axis: problem.extents[axis] for axis in memory_order(problem.output) or "w"}
+    return _compute(
+        "output",
+        extents,
+        lambda at: _expression(problem.epilogue, [r(at) for r in (sums, *extras)]),
+    )
+
+
+def _expression(formula: Formula, inputs: list[Any]) -> Any:
+    values: list[Any] = []
+    for step in formula:
+        operands = [values[arg] for arg in step.args]
+        if step.op == "input":
+            values.append(inputs[int(step.literal)])
+        elif step.op == "const":
+            values.append(tirx.const(step.number, "bool" if step.type == "i1" else "float32"))
+        elif step.op == "arith.cmpf":
+            values.append(_comparison(int(step.literal), *operands))
+        else:
+            values.append(_OPS[step.op](*operands))
+    return values[-1]
+
+
+def _comparison(predicate: int, a: Any, b: Any) -> Any:
+    """MLIR numbers them: false, six ordered tests, ordered, six unordered, unordered, true."""
+    unordered = tirx.any(tirx.isnan(a), tirx.isnan(b))
+    if 1 <= predicate <= 6:
+        return tirx.all(_ORDERS[predicate - 1](a, b), tirx.Not(unordered))
+    if 8 <= predicate <= 13:
+        return tirx.any(_ORDERS[predicate - 8](a, b), unordered)
+    return {7: tirx.Not(unordered), 14: unordered}.get(predicate, tirx.const(predicate > 0, "bool"))

@@ -1,0 +1,173 @@
+"""Reads a Relax function's convolutions as problems, and calls scheduled functions for them."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from tilestep.passes.tvm import compute
+from tilestep.passes.tvm.decisions import scheduled_function
+from tilestep.passes.tvm.to_onnx import CONVOLUTIONS, Untranslatable, op_name, static_shape
+from tilestep.schedules.formula import FormulaBuilder
+from tilestep.schedules.plan import Plan
+from tilestep.schedules.problem import Operand, Problem, Window
+
+_BINARY = {"add": "addf", "subtract": "subf", "multiply": "mulf", "divide": "divf"}
+_BINARY |= {"maximum": "maximumf", "minimum": "minimumf"}
+_IMAGE = {"N": "n", "C": "gc", "D": "d", "H": "h", "W": "w"}
+_OUTPUT = _IMAGE | {"C": "gk"}
+_WEIGHTS = {"O": "gk", "I": "c", "D": "q", "H": "r", "W": "s"}
+
+
+@dataclass(eq=False)
+class Layer:
+    """A convolution and the elementwise bindings that are its epilogue."""
+
+    problem: Problem
+    bindings: list[Any]
+    extras: list[Any]
+
+
+def find_layers(function: Any) -> list[Layer]:
+    everything = [binding for block in function.body.blocks for binding in block.bindings]
+    values = [*(binding.value for binding in everything), function.body.body]
+    uses = Counter(variable for value in values for variable in relax.analysis.free_vars(value))
+    layers: list[Layer] = []
+    taken = set()
+    for block in function.body.blocks:
+        bindings = list(block.bindings)
+        for position, binding in enumerate(bindings):
+            if op_name(binding.value) not in CONVOLUTIONS:
+                continue
+            try:
+                layer = Layer(_problem(binding), [binding], [])
+            except Untranslatable as reason:
+                name = f"{op_name(binding.value)} at {binding.var.name}"
+                warnings.warn(f"not tuned: {name}: {reason}", stacklevel=1)
+                continue
+            for later in bindings[position + 1 :]:
+                last = layer.bindings[-1].var
+                if any(last.same_as(read) for read in relax.analysis.free_vars(later.value)):
+                    if uses[last] > 1 or later.var in taken or not _absorb(layer, later):
+                        break
+                    taken.add(later.var)
+            layers.append(layer)
+    return layers
+
+
+def call_of_schedule(builder: Any, layer: Layer, plan: Plan) -> Iterator[Any]:
+    """Bindings that compute the layer's last variable. Reshapes are views, and cost nothing."""
+    call, result = layer.bindings[0].value, layer.bindings[-1].var
+    operands = [*call.args, *layer.extras]
+    if plan.problem.constant_weights:
+        layout = str(call.attrs.kernel_layout)
+        planes = (
+            operands[1].value.numpy().transpose([layout.index(a) for a in "OIDHW" if a in layout])
+        )
+        logical = planes.reshape(list(plan.problem.weight_extents.values()))
+        operands[1] = relax.const(compute.prepack(plan, np.asarray(logical)))
+    *shapes, output_shape = compute.argument_shapes(plan)
+
+    def bound(value: Any) -> Any:
+        value = builder.normalize(value)
+        return relax.VarBinding(relax.Var("tilestep", value.ty), value)
+
+    views = [bound(relax.op.reshape(x, shape)) for x, shape in zip(operands, shapes, strict=True)]
+    function = scheduled_function(plan).without_attr("global_symbol")
+    callee = builder.add_func(function, "tilestep_convolution")
+    kind = relax.TensorType(output_shape, "float32")
+    sums = bound(relax.call_tir(callee, [view.var for view in views], kind))
+    yield from (*views, sums)
+    yield relax.VarBinding(
+        result, builder.normalize(relax.op.reshape(sums.var, static_shape(result)))
+    )
+
+
+def _problem(binding: Any) -> Problem:
+    call, attrs = binding.value, binding.value.attrs
+    layouts = str(attrs.data_layout), str(attrs.kernel_layout), _output_layout(call)
+    if not all(layout.isalpha() and layout.isupper() for layout in layouts):
+        raise Untranslatable("its layout is blocked")
+    image, weights, output = (
+        dict(zip(layout, static_shape(value), strict=True))
+        for layout, value in zip(layouts, (*call.args, binding.var), strict=True)
+    )
+    spatial = [axis for axis in "DHW" if axis in image]
+    steps = zip(spatial, attrs.strides, attrs.dilation, attrs.padding, strict=False)
+    windows = [Window(image[a], output[a], weights[a], *map(int, rest)) for a, *rest in steps]
+    depth, rows, columns = [Window(), Window(), *windows][-3:]
+    groups, unset = int(attrs.groups), Operand("f32", ())
+    sizes = image["N"], groups, weights["I"], weights["O"] // groups
+    sized = Problem(*sizes, (depth, rows, columns), unset, unset, unset)
+    data = getattr(call.args[1], "value", None)
+    is_constant = hasattr(data, "numpy") and bool(np.isfinite(call.args[1].value.numpy()).all())
+    weights_order = "gkcqrs" if is_constant else _order(layouts[1], _WEIGHTS)
+    return replace(
+        sized,
+        image=Operand.dense("f32", sized.image_extents, _order(layouts[0], _IMAGE)),
+        weights=Operand.dense("f32", sized.weight_extents, weights_order),
+        output=Operand.dense("f32", sized.output_extents, _order(layouts[2], _OUTPUT)),
+        constant_weights=is_constant,
+    )
+
+
+def _output_layout(call: Any) -> str:
+    return str(call.attrs.out_layout or call.attrs.data_layout)
+
+
+def _order(layout: str, axes: dict[str, str]) -> str:
+    return "".join(axes[letter] for letter in layout)
+
+
+def _absorb(layer: Layer, binding: Any) -> bool:
+    """Add the binding to the layer's epilogue, if it can be part of one."""
+    last, name, steps = layer.bindings[-1].var, op_name(binding.value), FormulaBuilder()
+    problem, extras = layer.problem, list(layer.extras)
+    operands = list(problem.extras)
+    total = steps.inline(problem.epilogue, [steps.input("f32", i) for i in range(1 + len(extras))])
+
+    def read(value: Any) -> int:
+        if last.same_as(value):
+            return total
+        extras.append(value)
+        operands.append(_broadcast(layer, static_shape(value)))
+        return steps.input("f32", len(extras))
+
+    def limited(op: str, value: int, limit: float) -> int:
+        return steps.add(op, "f32", value, steps.add("const", "f32", literal=float(limit)))
+
+    rules: dict[str, Callable[[Sequence[Any]], int]] = {
+        "nn.relu": lambda _: limited("arith.maximumf", total, 0),
+        "clip": lambda args: limited(
+            "arith.minimumf", limited("arith.maximumf", total, args[1].value), args[2].value
+        ),
+    }
+    try:
+        if static_shape(binding.var) != static_shape(last):
+            return False
+        if name in _BINARY:
+            result = steps.add(f"arith.{_BINARY[name]}", "f32", *map(read, binding.value.args))
+        elif name in rules and all(hasattr(bound, "value") for bound in binding.value.args[1:]):
+            result = rules[name](binding.value.args)
+        else:
+            return False
+    except Untranslatable:
+        return False
+    layer.problem = replace(problem, epilogue=steps.finish(result), extras=tuple(operands))
+    layer.bindings.append(binding)
+    layer.extras = extras
+    return True
+
+
+def _broadcast(layer: Layer, shape: list[int]) -> Operand:
+    layout = _output_layout(layer.bindings[0].value)
+    aligned = zip(reversed(layout), reversed(shape), strict=False)
+    varying = _order("".join(letter for letter, size in aligned if size > 1), _OUTPUT)
+    extents = {a: n if a in varying else 1 for a, n in layer.problem.output_extents.items()}
+    assert prod(extents.values()) == prod(shape)
+    return Operand.dense("f32", extents, _order(layout, _OUTPUT))
