@@ -1,5 +1,6 @@
 """The schedule that a task gets in the end, and the evidence for it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,9 +8,11 @@ from tilestep.schedules.backend import Backend
 from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.schedule import Schedule
+from tilestep.search.prior.guesses import ranked_pool
+from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.trial import History
-from tilestep.search.tuner import borrow
+from tilestep.search.warm_start import borrow
 
 
 @dataclass(frozen=True)
@@ -20,14 +23,18 @@ class Choice:
     trials: int
 
 
-def choose(history: History, backend: Backend, store: Store) -> Choice:
+def choose(
+    history: History, backend: Backend, store: Store, prior: Callable[[], Prior] = shipped_prior
+) -> Choice:
+    """The prior is read only if there is no record to go by."""
     if history.best is not None:
         return Choice(history.best[0].schedule, "measured", history.best[1], history.count)
     space = history.space
     borrowed = borrow(space, backend, store)
     if borrowed and borrowed not in history.measured:
         return Choice(borrowed.schedule, "borrowed", None, history.count)
-    for guess in space.first_guesses():
+    has_learned = bool(prior().trained.trees)
+    for guess in ranked_pool(space, prior().scores) if has_learned else space.first_guesses():
         if not isinstance(history.measured.get(guess), Failed):
             return Choice(guess.schedule, "guessed", None, history.count)
     raise TilestepError(f"{space.task.problem}: its first guesses are recorded as failed; tune it")

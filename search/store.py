@@ -5,15 +5,18 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
 from tilestep.schedules.errors import InputError, TilestepError
-from tilestep.schedules.measurement import Failed, FailureKind, Measurement, Timed
+from tilestep.schedules.legality import problem_fault
+from tilestep.schedules.measurement import Failed, FailureKind, Measurement, Misses, Timed
 from tilestep.schedules.problem import Problem, Task
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.target import Target
 from tilestep.search.trial import Trial, TrialKind
 
 FORMAT_VERSION = 1
@@ -34,12 +37,17 @@ _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
+# Format 1 may lack this table, and a reader that does not know it loses no time or schedule.
+_MISSES = """CREATE TABLE IF NOT EXISTS misses (
+    trial INTEGER PRIMARY KEY REFERENCES trials,
+    l1 REAL NOT NULL, l2 REAL NOT NULL, source TEXT NOT NULL)"""
+_MOST_RELATIVES = 2000
 _TASK_COLUMNS = "problem, cpu, threads, cold, backend, generator"
 _TRIAL_COLUMNS = "kind, schedule, status, seconds, error, detail, cost, at"
 _IS_TASK = f"({_TASK_COLUMNS}) = (?, ?, ?, ?, ?, ?)"
 
 
-class Record(msgspec.Struct, frozen=True):
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     """One trial with all that it depends on. As JSON, one line of an export."""
 
     format: int
@@ -57,21 +65,23 @@ class Record(msgspec.Struct, frozen=True):
     detail: str
     cost: float
     at: float  # Unix time
+    misses: Misses | None = None
 
     @property
     def task_key(self) -> tuple[object, ...]:
         return self.problem.key, self.cpu, self.threads, self.cold, self.backend, self.generator
 
     @property
-    def trial(self) -> Trial:
-        outcome: Measurement
+    def outcome(self) -> Measurement:
         if self.status != "ok":
-            outcome = Failed(self.status, self.detail)
-        elif self.seconds is None:
+            return Failed(self.status, self.detail)
+        if self.seconds is None:
             raise InputError("a trial that succeeded has no time")
-        else:
-            outcome = Timed(self.seconds, self.error)
-        return Trial(self.kind, Schedule.parse(self.schedule), outcome, self.cost)
+        return Timed(self.seconds, self.error, self.misses)
+
+    @property
+    def trial(self) -> Trial:
+        return Trial(self.kind, Schedule.parse(self.schedule), self.outcome, self.cost)
 
 
 class Store:
@@ -84,7 +94,10 @@ class Store:
             if path is not None and not is_absent:
                 path.parent.mkdir(parents=True, exist_ok=True)
             location = ":memory:" if path is None or is_absent else path
-            self._database = sqlite3.connect(location, timeout=60, isolation_level=None)
+            # One thread uses it at a time, but on a cluster's worker not always the same one.
+            self._database = sqlite3.connect(
+                location, timeout=60, isolation_level=None, check_same_thread=False
+            )
             if self._version() is None:
                 with self._writing():
                     for statement in _SCHEMA if self._version() is None else ():
@@ -96,23 +109,43 @@ class Store:
 
     def siblings(self, task: Task, backend: str, generator: int) -> list[Task]:
         """Recorded tasks of the same sizes, those of the same coldness first."""
+        order = "AND sizes = ? ORDER BY cold != ?, problem"
+        return self._tasks_like(task, backend, generator, order, task.problem.sizes_key, task.cold)
+
+    def relatives(self, task: Task, backend: str, generator: int) -> list[Task]:
+        """The latest recorded tasks of the same CPU and threads."""
+        return self._tasks_like(
+            task, backend, generator, "ORDER BY id DESC LIMIT ?", _MOST_RELATIVES
+        )
+
+    def costliest(self, backend: str, generator: int) -> list[Task]:
+        """The tasks of every CPU, those with the slowest winners first."""
         with self._guarded():
             rows = self._database.execute(
-                "SELECT problem, cold FROM tasks WHERE (sizes, cpu, threads, backend, generator) "
-                "= (?, ?, ?, ?, ?) ORDER BY cold != ?, problem",
-                (
-                    task.problem.sizes_key,
-                    task.target.key,
-                    task.threads,
-                    backend,
-                    generator,
-                    task.cold,
-                ),
+                "SELECT problem, cpu, threads, cold FROM tasks WHERE (backend, generator) = (?, ?) "
+                "ORDER BY (SELECT -min(seconds) FROM trials "
+                "WHERE task = tasks.id AND kind != 'probe'), id",
+                (backend, generator),
             )
             return [
-                replace(task, problem=msgspec.json.decode(key, type=Problem), cold=bool(cold))
-                for key, cold in rows
+                Task(_problem_of(key), target, threads, bool(cold))
+                for key, cpu, threads, cold in rows
+                if (target := Target.from_key(cpu))
             ]
+
+    def backends(self) -> list[str]:
+        with self._guarded():
+            return [
+                name for (name,) in self._database.execute("SELECT DISTINCT backend FROM tasks")
+            ]
+
+    def targets(self) -> list[Target]:
+        """The recorded CPUs, those with the most tasks first."""
+        with self._guarded():
+            rows = self._database.execute(
+                "SELECT cpu FROM tasks GROUP BY cpu ORDER BY -count(*), cpu"
+            )
+            return [target for (cpu,) in rows if (target := Target.from_key(cpu))]
 
     def add(self, task: Task, backend: str, generator: int, trials: Iterable[Trial]) -> None:
         """All of them or none: a race is stored whole."""
@@ -126,6 +159,7 @@ class Store:
                 *_columns(t.outcome),
                 t.cost,
                 time.time(),
+                t.outcome.misses if isinstance(t.outcome, Timed) else None,
             )
             for t in trials
         )
@@ -135,35 +169,58 @@ class Store:
 
     def merge(self, records: Iterable[Record]) -> int:
         """Add those that are not here yet, all or none, and return how many they were."""
-        added = 0
+        added, key, task = 0, None, None
         with self._guarded(), self._writing():
+            self._database.execute(_MISSES)
             for record in records:
-                self._database.execute(
-                    f"INSERT OR IGNORE INTO tasks ({_TASK_COLUMNS}, sizes) "
-                    "VALUES (?, ?, ?, ?, ?, ?, ?)",
-                    (*record.task_key, record.problem.sizes_key),
-                )
-                added += self._database.execute(
+                if record.task_key != key:
+                    key = record.task_key
+                    self._database.execute(
+                        f"INSERT OR IGNORE INTO tasks ({_TASK_COLUMNS}, sizes) "
+                        "VALUES (?, ?, ?, ?, ?, ?, ?)",
+                        (*key, record.problem.sizes_key),
+                    )
+                    found = self._database.execute(f"SELECT id FROM tasks WHERE {_IS_TASK}", key)
+                    ((task,),) = found.fetchall()
+                inserted = self._database.execute(
                     f"INSERT OR IGNORE INTO trials (task, {_TRIAL_COLUMNS}) "
-                    f"SELECT id, ?, ?, ?, ?, ?, ?, ?, ? FROM tasks WHERE {_IS_TASK}",
-                    (*msgspec.structs.astuple(record)[-8:], *record.task_key),
-                ).rowcount
+                    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    (task, *msgspec.structs.astuple(record)[-9:-1]),
+                )
+                added += inserted.rowcount
+                if inserted.rowcount and (misses := record.misses):
+                    self._database.execute(
+                        "INSERT INTO misses VALUES (?, ?, ?, ?)",
+                        (inserted.lastrowid, misses.l1, misses.l2, misses.source),
+                    )
         return added
 
     def close(self) -> None:
         self._database.close()
 
-    def _select(self, condition: str, parameters: tuple[object, ...]) -> Iterator[Record]:
-        query = (
-            f"SELECT {_TASK_COLUMNS}, {_TRIAL_COLUMNS} FROM tasks JOIN trials ON task = tasks.id "
-            f"{condition} ORDER BY task, at, trials.id"
-        )
-        text, problem = None, None
+    def _tasks_like(
+        self, task: Task, backend: str, generator: int, clauses: str, *parameters: object
+    ) -> list[Task]:
         with self._guarded():
+            rows = self._database.execute(
+                "SELECT problem, cold FROM tasks "
+                f"WHERE (cpu, threads, backend, generator) = (?, ?, ?, ?) {clauses}",
+                (task.target.key, task.threads, backend, generator, *parameters),
+            )
+            return [replace(task, problem=_problem_of(key), cold=bool(cold)) for key, cold in rows]
+
+    def _select(self, condition: str, parameters: tuple[object, ...]) -> Iterator[Record]:
+        with self._guarded():
+            has_misses = self._database.execute("PRAGMA table_info(misses)").fetchall()
+            misses = "misses" if has_misses else "(SELECT 0 trial, 0 l1, 0 l2, NULL source)"
+            query = (
+                f"SELECT {_TASK_COLUMNS}, {_TRIAL_COLUMNS}, l1, l2, source FROM tasks "
+                f"JOIN trials ON task = tasks.id LEFT JOIN {misses} ON trial = trials.id "
+                f"{condition} ORDER BY task, at, trials.id"
+            )
             for key, cpu, threads, cold, *rest in self._database.execute(query, parameters):
-                if problem is None or key != text:
-                    text, problem = key, msgspec.json.decode(key, type=Problem)
-                yield Record(FORMAT_VERSION, problem, cpu, threads, bool(cold), *rest)
+                rest[-3:] = [rest[-1] and Misses(*rest[-3:])]
+                yield Record(FORMAT_VERSION, _problem_of(key), cpu, threads, bool(cold), *rest)
 
     def _version(self) -> int | None:
         """None for an empty file."""
@@ -193,12 +250,22 @@ class Store:
         try:
             yield
         except (sqlite3.OperationalError, OSError) as error:
-            raise TilestepError(f"{self.path}: cannot use the record store: {error}") from None
+            raise TilestepError(
+                f"{self.path}: cannot use the record store: {error}; name another with --db"
+            ) from None
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
             raise InputError(
                 f"{self.path}: this is no record store, or a damaged one ({error}); "
                 "move it away, or name another with --db"
             ) from None
+
+
+@lru_cache(maxsize=2 * _MOST_RELATIVES)
+def _problem_of(key: str) -> Problem:
+    problem = msgspec.json.decode(key, type=Problem)
+    if fault := problem_fault(problem):
+        raise msgspec.DecodeError(f"a problem is unsound: {fault}")
+    return problem
 
 
 def _columns(

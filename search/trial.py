@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Literal
+from zlib import crc32
 
 from tilestep.schedules.defaults import resolve
 from tilestep.schedules.errors import IllegalDecision
@@ -34,22 +35,26 @@ class History:
         self.measured: dict[Candidate, Measurement] = {}
         self.best: tuple[Candidate, Timed] | None = None
         self.since_gain = 0  # whole measurements since the best improved by 1%
+        self.pending: set[Candidate] = set()  # asked for, and not yet measured
+        # Searches of one task on several machines each keep to their own part of the space.
+        self.part, self.parts = 0, 1
         self._rates: dict[Schedule, float] = {}
 
-    def add(self, trial: Trial) -> None:
+    def add(self, trial: Trial) -> Candidate | None:
+        """The trial's candidate, or None if it is no part of this space and was left out."""
         try:
             candidate = self.space.complete(trial.schedule)
         except IllegalDecision:
-            return  # a record that was imported, or made for another instruction set
+            return None  # a record that was imported, or made for another instruction set
         if not self.space.allows(trial.schedule):
-            return
+            return None
         starts_race = trial.kind == "race" and not (self.trials and self.trials[-1].kind == "race")
         self.trials.append(trial)
         self.count += trial.kind != "race"
         if trial.kind == "probe":
             plan = resolve(self.space.task, trial.schedule)
             self._rates[trial.schedule] = plan.nest.flops / trial.outcome.seconds
-            return
+            return candidate
         outcome, earlier = trial.outcome, self.measured.get(candidate)
         if starts_race and isinstance(outcome, Timed) and isinstance(earlier, Timed):
             # The race sets a new pace. Keep those that were not in it comparable.
@@ -66,11 +71,13 @@ class History:
                 self.best = candidate, outcome
         elif isinstance(outcome, Failed) and self.best and self.best[0] == candidate:
             self.best = next((pair for pair in self.ranked() if pair[1].verified), None)
+        return candidate
 
     def ranked(self) -> list[tuple[Candidate, Timed]]:
         """The whole measurements that did not fail: the best, then the others by time."""
         timed = [(c, m) for c, m in self.measured.items() if isinstance(m, Timed)]
-        return sorted(timed, key=lambda pair: (pair != self.best, pair[1].seconds))
+        best = self.best[0].text if self.best else None
+        return sorted(timed, key=lambda pair: (pair[0].text != best, pair[1].seconds))
 
     @property
     def needs_race(self) -> bool:
@@ -91,4 +98,7 @@ class History:
         return rate == 0 or rate < _WORTHY * bar
 
     def is_open(self, candidate: Candidate) -> bool:
-        return candidate not in self.measured and not self.is_pruned(candidate)
+        if candidate in self.measured or candidate in self.pending:
+            return False
+        is_own = self.parts == 1 or crc32(candidate.text.encode()) % self.parts == self.part
+        return is_own and not (self._rates and self.is_pruned(candidate))

@@ -1,41 +1,28 @@
 """Tunes one task: walks each candidate through nested transactions, and races the finalists."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from random import Random
 from typing import Any
 
-from tilestep.schedules.backend import Backend, Rival
+from tilestep.schedules.backend import Backend, CompilesAhead, Rival
+from tilestep.schedules.cost import predicted_misses
 from tilestep.schedules.defaults import nest_of
 from tilestep.schedules.measurement import Failed, Measurement, Timed
-from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import REGISTER_STAGE, Candidate, Space
+from tilestep.schedules.space import REGISTER_STAGE, Candidate
 from tilestep.schedules.transaction import Savepoint, Transaction
+from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.store import Store
-from tilestep.search.strategies.base import Context, Strategy
+from tilestep.search.strategies.base import Context, StrategyMaker
 from tilestep.search.trial import History, Trial, TrialKind
+from tilestep.search.warm_start import adapt, borrow, recorded_history
+
+__all__ = ["Tuner", "recorded_history"]
 
 _FINALISTS = 5
 _WITHIN_REACH = 1.12
-
-
-def recorded_history(
-    task: Task, families: Sequence[str], backend: Backend, store: Store
-) -> History:
-    history = History(Space(task, families))
-    for trial in store.trials(task, backend.name, backend.version):
-        history.add(trial)
-    return history
-
-
-def borrow(space: Space, backend: Backend, store: Store) -> Candidate | None:
-    """The winner of a recorded problem of the same sizes, in another layout or epilogue."""
-    for sibling in store.siblings(space.task, backend.name, backend.version):
-        best = recorded_history(sibling, space.families, backend, store).best
-        if best is not None and (candidate := space.adopt(best[0].schedule)):
-            return candidate
-    return None
 
 
 class Tuner:
@@ -44,18 +31,23 @@ class Tuner:
         history: History,
         backend: Backend,
         store: Store,
-        make_strategy: Callable[[Context], Strategy],
+        make_strategy: StrategyMaker,
         seed: int,
         shared: dict[str, Any],
+        prior: Prior | None = None,
     ) -> None:
         self.history, self.task = history, history.space.task
         self._backend, self._store = backend, store
         # Resuming with the same seed must not draw the recorded candidates again.
         random = Random(f"{seed} {history.count}")
-        self.strategy = make_strategy(Context(history, random, shared))
+        self.strategy = make_strategy(
+            Context(history, random, shared, prior or shipped_prior(), backend)
+        )
         for candidate, outcome in history.measured.items():
             self.strategy.tell(candidate, outcome)
         self.is_exhausted = False
+        self._least_work = min(nest_of(self.task, a).flops for a in history.space.algorithms)
+        self._ahead: list[Candidate] = []  # with the builders
         self._root = Savepoint(self.task, backend, str)
         self._open: list[tuple[Transaction, object]] = []  # one for each stage decided
 
@@ -63,11 +55,11 @@ class Tuner:
         """Try one candidate: one whole measurement, or a probe that may spare it."""
         history, started = self.history, time.perf_counter()
         history.space.forget()
-        borrowed = None if history.trials else borrow(history.space, self._backend, self._store)
-        candidate = borrowed or self.strategy.ask(budget_left)
+        candidate = self._next(budget_left, trials_left)
         if candidate is None:
             self.is_exhausted = True
             return
+        history.pending.discard(candidate)
         # Until there is a kernel to show, and on the last trial, a probe would be wasted.
         if (
             self.strategy.probes
@@ -84,18 +76,27 @@ class Tuner:
         step = self._descend(candidate, len(candidate.parts))
         rival = Rival(history.best[0].schedule, history.best[1].seconds) if history.best else None
         outcome = step.measure(rival)
+        if isinstance(outcome, Timed) and outcome.misses is None:
+            outcome = replace(outcome, misses=predicted_misses(candidate.plan))
         self._record("measure", step.schedule, outcome, started)
         self.strategy.tell(candidate, outcome)
+
+    def suggest(self, schedule: Schedule) -> None:
+        """Have it tried next."""
+        self._ahead.insert(0, self.history.space.complete(schedule))
+
+    def learn(self, trial: Trial) -> None:
+        """Take in a trial that was made and stored elsewhere."""
+        candidate = self.history.add(trial)
+        if candidate is not None and trial.kind == "measure":
+            self.strategy.tell(candidate, trial.outcome)
 
     def expected_gain(self) -> float:
         """The strategy's hope for one more trial, less where the best is close to the peak."""
         history = self.history
         assert history.best is not None
-        least_work = min(
-            nest_of(self.task, algorithm).flops for algorithm in history.space.algorithms
-        )
         peak = self._backend.peak(self.task) * self.task.threads
-        headroom = 1 - least_work / peak / history.best[1].seconds
+        headroom = 1 - self._least_work / peak / history.best[1].seconds
         return self.strategy.expected_gain() * min(0.5, max(0.03, headroom - 0.04))
 
     def finalists(self) -> list[Candidate]:
@@ -119,7 +120,7 @@ class Tuner:
                 error = self._backend.verify(self.task, candidate.schedule)
             outcome = error if isinstance(error, Failed) else Timed(seconds, error)
             entries.append(Trial("race", candidate.schedule, outcome))
-        self._keep(sorted(entries, key=lambda entry: entry.outcome.seconds))
+        self.keep(sorted(entries, key=lambda entry: entry.outcome.seconds))
 
     def commit(self) -> Schedule:
         """Go back down to the winner, and commit its decisions."""
@@ -128,6 +129,30 @@ class Tuner:
             while self._open:
                 self._open.pop()[0].commit()
         return self._root.schedule
+
+    def _next(self, budget_left: float, trials_left: float) -> Candidate | None:
+        """While the worker compiles and times one candidate, idle cores compile the next ones."""
+        history, backend = self.history, self._backend
+        if self._ahead:
+            return self._ahead.pop(0)
+        if (suggested := self._suggested()) and history.is_open(suggested):
+            return suggested
+        if history.best and not self.strategy.probes and isinstance(backend, CompilesAhead):
+            for _ in range(int(min(backend.idle_builders(), trials_left - 1))):
+                if candidate := self.strategy.ask(budget_left):
+                    backend.prepare(self.task, candidate.schedule)
+                    history.pending.add(candidate)
+                    self._ahead.append(candidate)
+        return self.strategy.ask(budget_left) or (self._ahead.pop(0) if self._ahead else None)
+
+    def _suggested(self) -> Candidate | None:
+        """A new search starts from the records of the same sizes, and then of similar ones."""
+        history = self.history
+        if not history.trials:
+            return borrow(history.space, self._backend, self._store)
+        if len(history.trials) == 1 and history.best:
+            return adapt(history.best[0], history.space, self._backend, self._store)
+        return None
 
     def _descend(self, candidate: Candidate, stages: int) -> Transaction:
         """Roll back to the last savepoint that the candidate shares, and decide on from there."""
@@ -146,9 +171,9 @@ class Tuner:
     def _record(
         self, kind: TrialKind, schedule: Schedule, outcome: Measurement, since: float
     ) -> None:
-        self._keep([Trial(kind, schedule, outcome, time.perf_counter() - since)])
+        self.keep([Trial(kind, schedule, outcome, time.perf_counter() - since)])
 
-    def _keep(self, trials: list[Trial]) -> None:
+    def keep(self, trials: list[Trial]) -> None:
         self._store.add(self.task, self._backend.name, self._backend.version, trials)
         for trial in trials:
             self.history.add(trial)

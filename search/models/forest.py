@@ -1,81 +1,108 @@
-"""A random forest that learns how far measurements lie from the one-shot model."""
+"""Ensembles of trees that learn how far measurements lie from the prior."""
 
-from collections import deque
-from collections.abc import Sequence
-from functools import cache
-from importlib import import_module
+from abc import abstractmethod
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
 from math import log
-from threading import Thread
 from typing import Any
 
 import numpy as np
 
 from tilestep.schedules.elements import Array
-from tilestep.schedules.space import MOST_REMEMBERED, Candidate
+from tilestep.schedules.space import STAGES, Candidate
+from tilestep.search.models.base import Model
 from tilestep.search.models.features import features
+from tilestep.search.prior.prior import Prior
 
 _TREES = 16
 _LEAST_SAMPLES = 4
 _OWN_SAMPLES, _OTHER_SAMPLES = 250, 150
 _OWN_WEIGHT = 5.0
+# How much an option that was never measured on this task may surprise, as a share of the time.
+# The trees cannot disagree about what none of them has seen.
+_SURPRISE = {"algorithm": 0.10, "vector": 0.10, "pack": 0.06, "parallel": 0.06, "prefetch": 0.06}
+_SURPRISES = np.array([_SURPRISE.get(stage.name, 0.03) for stage in STAGES])
 
-Sample = tuple[list[float], float]
-
-
-@cache
-def _import_early() -> None:
-    """scikit-learn takes a second to import: do that while the first trials run."""
-    Thread(target=import_module, args=["sklearn.ensemble"]).start()
+Sample = tuple[Array, float]
 
 
-class Forest:
+class _Ensemble(Model):
     """One task's model. `shared` holds the samples of all tasks of the run, which it learns too."""
 
-    def __init__(self, seed: int, shared: list[tuple["Forest", Sample]]) -> None:
-        self._seed, self._shared = seed, shared
+    def __init__(self, prior: Prior, seed: int, shared: list[tuple[Model, Sample]]) -> None:
+        self._prior, self._seed, self._shared = prior, seed, shared
         self._own: deque[Sample] = deque(maxlen=_OWN_SAMPLES)
-        self._count = 0
-        self._features: dict[Candidate, list[float]] = {}
-        self._trees: list[Any] = []
-        self._fitted_on = 0
-        _import_early()
+        self._seen: Counter[object] = Counter()
+        self._count = self._fitted_on = 0
+        self._fitted: Any = None
+
+    @abstractmethod
+    def _fit(self, rows: Array, errors: Array, weights: Array) -> Any: ...
+
+    @abstractmethod
+    def _votes(self, rows: Array) -> Array:
+        """A row for each member of the ensemble."""
 
     def learn(self, candidate: Candidate, seconds: float) -> None:
-        sample = (self._features_of(candidate), log(seconds / candidate.prior))
+        sample = features([candidate])[0], log(seconds) - self._prior.scores([candidate])[0]
         self._own.append(sample)
         self._count += 1
+        self._seen.update(_options_of(candidate))
         self._shared.append((self, sample))
         del self._shared[: -4 * _OTHER_SAMPLES]
 
-    def predict(self, candidates: Sequence[Candidate]) -> tuple[Array, Array]:
-        """The logarithm of each one's seconds, and the trees' disagreement about it."""
+    def predict(
+        self, candidates: Sequence[Candidate], pending: Collection[Candidate] = ()
+    ) -> tuple[Array, Array]:
         self._refit()
-        priors = np.log([candidate.prior for candidate in candidates])
-        if not self._trees:
-            residuals = [residual for _, residual in self._own]
-            return priors + (np.mean(residuals) if residuals else 0), np.zeros(len(priors))
-        rows = np.array([self._features_of(candidate) for candidate in candidates], np.float32)
-        votes = np.array([tree.predict(rows, check_input=False) for tree in self._trees])
-        return priors + votes.mean(0), votes.std(0)
-
-    def _features_of(self, candidate: Candidate) -> list[float]:
-        if candidate not in self._features:
-            if len(self._features) > MOST_REMEMBERED:
-                self._features.clear()
-            self._features[candidate] = features(candidate)
-        return self._features[candidate]
+        if self._fitted is None:
+            votes = np.full((1, len(candidates)), np.mean([error for _, error in self._own] or 0))
+        else:
+            votes = self._votes(features(candidates))
+        counts = np.array([[self._seen[key] for key in _options_of(c)] for c in candidates])
+        unfamiliar = ((_SURPRISES / (1 + 2 * counts)) ** 2).sum(1)
+        deviation = np.sqrt(np.minimum(votes.std(0), 0.1) ** 2 / 2 + unfamiliar)
+        return self._prior.scores(candidates) + votes.mean(0), deviation
 
     def _refit(self) -> None:
         """Less often as samples grow, so that the model's share of the time stays small."""
         if self._count - self._fitted_on <= 0.08 * len(self._own):
             return
         others = [sample for owner, sample in self._shared if owner is not self][-_OTHER_SAMPLES:]
-        own = self._own
-        if len(own) + len(others) < _LEAST_SAMPLES:
-            return
+        if len(self._own) + len(others) >= _LEAST_SAMPLES:
+            rows, errors = map(np.array, zip(*self._own, *others, strict=True))
+            weights = np.array([_OWN_WEIGHT] * len(self._own) + [1.0] * len(others))
+            self._fitted, self._fitted_on = self._fit(rows, errors, weights), self._count
+
+
+class Forest(_Ensemble):
+    def _fit(self, rows: Array, errors: Array, weights: Array) -> Any:
         from sklearn.ensemble import RandomForestRegressor
 
-        rows, residuals = zip(*own, *others, strict=True)
         forest = RandomForestRegressor(_TREES, max_features=0.5, random_state=self._seed)
-        forest.fit(rows, residuals, [_OWN_WEIGHT] * len(own) + [1.0] * len(others))
-        self._trees, self._fitted_on = forest.estimators_, self._count
+        return forest.fit(rows, errors, weights)
+
+    def _votes(self, rows: Array) -> Array:
+        return np.array(
+            [tree.predict(rows, check_input=False) for tree in self._fitted.estimators_]
+        )
+
+
+class Boosting(_Ensemble):
+    """XGBoost. It has one vote, so its uncertainty is that of the untried options alone."""
+
+    def _fit(self, rows: Array, errors: Array, weights: Array) -> Any:
+        import xgboost
+
+        settings = {"max_depth": 3, "eta": 0.2, "lambda": 5, "nthread": 1, "seed": self._seed}
+        return xgboost.train(settings, xgboost.DMatrix(rows, errors, weight=weights), _TREES)
+
+    def _votes(self, rows: Array) -> Array:
+        return np.array([self._fitted.inplace_predict(rows)])
+
+
+def _options_of(candidate: Candidate) -> list[object]:
+    if "options" not in candidate.notes:
+        family = candidate.schedule.family
+        candidate.notes["options"] = [(family, i, str(p)) for i, p in enumerate(candidate.parts)]
+    return list(candidate.notes["options"])

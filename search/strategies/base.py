@@ -1,14 +1,24 @@
 """The interface of a strategy."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from math import sqrt
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import log, sqrt
 from random import Random
+from statistics import NormalDist
 from typing import Any
 
-from tilestep.schedules.measurement import Measurement
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.backend import Backend
+from tilestep.schedules.elements import Array
+from tilestep.schedules.measurement import Measurement, Timed
+from tilestep.schedules.space import STAGES, Candidate
+from tilestep.search.models.base import Model
+from tilestep.search.prior.guesses import ranked_pool
+from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.trial import History
+
+_DRAWS = 200
 
 
 @dataclass(frozen=True)
@@ -16,6 +26,8 @@ class Context:
     history: History  # of one task, with its space
     random: Random
     shared: dict[str, Any]  # one dictionary for all tasks of a run
+    prior: Prior = field(default_factory=shipped_prior)
+    backend: Backend | None = None
 
 
 class Strategy(ABC):
@@ -24,11 +36,14 @@ class Strategy(ABC):
 
     def __init__(self, context: Context) -> None:
         self.history, self.space = context.history, context.history.space
-        self.random = context.random
+        self.random, self.prior = context.random, context.prior
 
     @abstractmethod
     def ask(self, budget_left: float) -> Candidate | None:
-        """An open candidate, or None when there is none. `budget_left` falls from 1 to 0."""
+        """An open candidate, or None when there is none. `budget_left` falls from 1 to 0.
+
+        It may be asked again before it is told: `history.pending` holds what is in flight.
+        """
 
     def tell(self, candidate: Candidate, outcome: Measurement) -> None:  # noqa: B027
         """Called for each whole measurement, recorded ones too. The history has it already."""
@@ -36,3 +51,61 @@ class Strategy(ABC):
     def expected_gain(self) -> float:
         """The share of the best time that one more trial is expected to save."""
         return 0.05 / sqrt(1 + self.history.count) / (1 + self.history.since_gain / 4)
+
+    @cached_property
+    def guesses(self) -> list[Candidate]:
+        """What the prior thinks best, in order."""
+        return ranked_pool(self.space, self.prior.scores)
+
+    def first_open(self, candidates: Iterable[Candidate]) -> Candidate | None:
+        return next(filter(self.history.is_open, candidates), None)
+
+    def any_open(self) -> Candidate | None:
+        return self.first_open(self.space.draw(self.random) for _ in range(_DRAWS))
+
+    def neighbours(self, candidate: Candidate) -> list[Candidate]:
+        """Those that differ from it by the decision of one stage."""
+        found = (
+            c for stage in range(len(STAGES)) for c in self.space.alternatives(candidate, stage)
+        )
+        return [c for c in dict.fromkeys(found) if c != candidate]
+
+
+StrategyMaker = Callable[[Context], Strategy]
+ModelMaker = Callable[[Context], Model]
+
+
+class Guided(Strategy):
+    """A strategy with a model, which it keeps told."""
+
+    def __init__(self, context: Context, model: ModelMaker, *, is_curious: bool = True) -> None:
+        super().__init__(context)
+        self.model, self._is_curious = model(context), is_curious
+
+    def tell(self, candidate: Candidate, outcome: Measurement) -> None:
+        if isinstance(outcome, Timed):
+            self.model.learn(candidate, outcome.seconds)
+        elif self.history.best:
+            self.model.learn(candidate, 2 * self.history.best[1].seconds)
+
+    def boldness(self, budget_left: float) -> float:
+        """Deviations in a candidate's favour: exploring pays only while there is time to use it."""
+        return (0.5 + 1.5 * budget_left) * self._is_curious
+
+    def bounds(self, candidates: Sequence[Candidate], boldness: float) -> Array:
+        """The acquisition rule: a lower confidence bound on the logarithm of the time."""
+        mean, deviation = self.model.predict(candidates, self.history.pending)
+        bounds: Array = mean - boldness * deviation
+        return bounds
+
+    def most_promising(self, candidates: Sequence[Candidate], boldness: float) -> Candidate:
+        if len(candidates) == 1:
+            return candidates[0]
+        return candidates[int(self.bounds(candidates, boldness).argmin())]
+
+    def expected_improvement(self, candidate: Candidate) -> float:
+        if self.history.best is None:
+            return 1.0
+        (mean,), (deviation,) = self.model.predict([candidate])
+        z = (log(self.history.best[1].seconds) - mean) / deviation
+        return float(deviation * (z * NormalDist().cdf(z) + NormalDist().pdf(z)))

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
     from tilestep.schedules.measurement import Failed, Timed
     from tilestep.schedules.schedule import Schedule
+    from tilestep.search.strategies.base import Strategy
 
 __all__ = [
     "ApplyPass",
@@ -48,6 +49,7 @@ __all__ = [
     "Result",
     "Schedule",
     "Strassen",
+    "Strategy",
     "Tile",
     "TilestepError",
     "Timed",
@@ -70,6 +72,7 @@ _HOMES = {
     "schedules.errors": "IllegalDecision InputError TilestepError",
     "schedules.measurement": "Failed Timed",
     "schedules.schedule": "Schedule",
+    "search.strategies.base": "Strategy",
 }
 
 

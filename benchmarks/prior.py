@@ -1,0 +1,123 @@
+"""Makes the shipped prior from generated layers, and judges it on networks that it never saw."""
+
+import argparse
+import lzma
+import re
+import tempfile
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from random import Random
+from statistics import geometric_mean, median
+
+import msgspec
+
+from search import HERE, descriptor, raced, task_of, trials_in, tune
+from tilestep.passes.mlir.build import MLIR
+from tilestep.passes.mlir.host import host_target
+from tilestep.passes.runtime.backend import LocalBackend
+from tilestep.plugin.importers.table import parse_table
+from tilestep.plugin.records import import_lines
+from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import Space
+from tilestep.schedules.target import INSTRUCTION_SETS
+from tilestep.search.prior import training
+from tilestep.search.prior.collect import collect as collect_task
+from tilestep.search.prior.generated import generated_task
+from tilestep.search.prior.guesses import ranked_pool, shortlist
+from tilestep.search.prior.prior import shipped_prior
+from tilestep.search.store import Store
+
+RECORDS = Path(__file__).with_name("prior_records.jsonl.xz")
+SHIPPED = Path(__file__).parents[1] / "search" / "prior" / "shipped.json"
+TABLES = sorted((HERE / "tables").glob("*.csv"))
+HELD_OUT = [layer for path in TABLES for layer in parse_table(path.read_text(), path.name)]
+
+
+def kept_records(folder):
+    with lzma.open(RECORDS) as file:
+        import_lines(folder / "records.db", file, str(RECORDS))
+    return closing(Store(folder / "records.db"))
+
+
+def collect(arguments, folder):
+    """Adds this machine's measurements to the kept records."""
+    held = {(x.in_channels, x.out_channels, *astuple(x.windows[0])) for x in HELD_OUT}
+    backend = LocalBackend(MLIR, arguments.threads)
+    with kept_records(folder) as store, closing(backend):
+        for seed in range(arguments.first, arguments.first + arguments.layers):
+            random, target = Random(seed), host_target()
+            if random.random() < 0.15 and target.isa.name == "avx512":
+                target = replace(target, isa=INSTRUCTION_SETS["avx2"])
+            task = generated_task(random, target, arguments.threads)
+            p = task.problem
+            if (p.groups * p.channels, p.groups * p.filters, *astuple(p.windows[2])) not in held:
+                collect_task(task, backend, store, shipped_prior())
+                print(seed, p, flush=True)
+        RECORDS.write_bytes(lzma.compress(msgspec.json.Encoder().encode_lines(store.records())))
+
+
+def astuple(window):
+    return window.size, window.kernel, window.stride
+
+
+def train(arguments, folder):
+    with kept_records(folder) as store:
+        groups = training.recorded_groups(store, LocalBackend(MLIR, 1))
+    result = training.train(training.untrained(), groups)
+    SHIPPED.write_bytes(msgspec.json.encode(result.prior.trained))
+    print(f"{len(groups)} layers, {result.prior.trained.cpus}")
+    print(f"first choice on layers held out: {result.after:.3f}, one-shot {result.before:.3f}")
+
+
+def judge(arguments, folder):
+    """Everything is raced against the leaders of a long search."""
+    print("| layer | static | prior | top three | top five | trials to 95% | to 98% |")
+    rows = []
+    for number, layer in enumerate(x for x in HELD_OUT if re.search(arguments.only, x.name)):
+        task, store = task_of(descriptor(layer)), folder / f"{number}.db"
+        space, prior = Space(task), shipped_prior()
+        guesses = [
+            space.first_guess(),
+            *islice(shortlist(ranked_pool(space, prior.scores), prior), 5),
+        ]
+        tune(store, descriptor(layer), "--trials", arguments.trials).communicate()
+        trials = trials_in(store)
+        leaders = {i: t.schedule for i, t in enumerate(trials, 1) if t.error is not None}
+        fastest = sorted(trials, key=lambda trial: trial.seconds or 1e9)[:5]
+        texts = list(
+            {*(c.text for c in guesses), *leaders.values(), *(t.schedule for t in fastest)}
+        )
+        times = raced(task, list(map(Schedule.parse, texts)), 3)
+        share = {text: min(times) / seconds for text, seconds in zip(texts, times, strict=True)}
+        static, *top = (share[candidate.text] for candidate in guesses)
+        seen = {i: share[t.schedule] for i, t in enumerate(trials, 1) if t.schedule in share}
+        reached = [
+            min((i for i in seen if seen[i] >= g), default=len(trials)) for g in (0.95, 0.98)
+        ]
+        rows.append([static, top[0], max(top[:3]), max(top), *reached])
+        cells = [*(f"{value:.3f}" for value in rows[-1][:4]), *map(str, reached)]
+        print(f"| {layer.name} | {' | '.join(cells)} |", flush=True)
+    *shares, to_95, to_98 = zip(*rows, strict=True)
+    for summary in (geometric_mean, min):
+        print(f"| {summary.__name__} | {' | '.join(f'{summary(each):.3f}' for each in shares)} |")
+    print(f"median trials to 95%: {median(to_95)}, to 98%: {median(to_98)}")
+
+
+def main():
+    parts = {part.__name__: part for part in (collect, train, judge)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--first", type=int, default=10_000, help="collect: the first seed")
+    parser.add_argument("--layers", type=int, default=100, help="collect: 5 s each")
+    parser.add_argument("--threads", type=int, default=1, help="collect")
+    parser.add_argument("--only", default="", help="judge: a pattern that a layer's name must hold")
+    parser.add_argument("--trials", type=int, default=300, help="judge: of the long search")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        parts[arguments.part](arguments, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""A Gaussian process on how far measurements lie from the prior."""
+
+from collections.abc import Collection, Sequence
+from math import log
+
+import numpy as np
+
+from tilestep.schedules.elements import Array
+from tilestep.schedules.space import Candidate
+from tilestep.search.models.base import Model
+from tilestep.search.prior.prior import Prior
+
+# It keeps the fastest and the latest, so that its cost does not grow with the search.
+_FASTEST, _LATEST = 48, 32
+# A candidate that falls behind is timed briefly, and says little about those near the best.
+_NOISE_BEHIND = 0.15
+# Measurements that the prior's own spread counts for, against this task's.
+_FAITH = 4
+
+
+class GaussianProcess(Model):
+    def __init__(self, prior: Prior) -> None:
+        self._prior = prior
+        self._times: dict[Candidate, float] = {}
+
+    def learn(self, candidate: Candidate, seconds: float) -> None:
+        self._times[candidate] = log(seconds)
+        if len(self._times) > _FASTEST + _LATEST:
+            del self._times[max(list(self._times)[:-_LATEST], key=self._times.__getitem__)]
+
+    def predict(
+        self, candidates: Sequence[Candidate], pending: Collection[Candidate] = ()
+    ) -> tuple[Array, Array]:
+        prior, spread, noise = self._prior, self._prior.kernel.spread, self._prior.kernel.noise
+        scores = prior.scores(candidates)
+        if not self._times:
+            return scores, np.full(len(scores), spread)
+        known, count = [*self._times, *pending], len(self._times)
+        times = np.array([*self._times.values()])
+        errors = times - prior.scores(known[:count])
+        offset = float(np.median(errors))
+        behind = np.pad(times - times.min(), (0, len(pending)))
+        # The 1 is the covariance of a constant, by which this machine is faster or slower.
+        own = 1 + spread**2 * prior.correlation(known, known)
+        own += np.diag(noise**2 + (_NOISE_BEHIND * behind) ** 2)
+        cross = 1 + spread**2 * prior.correlation(candidates, known)
+        solved = np.linalg.solve(own[:count, :count], errors - offset)
+        mean = scores + offset + cross[:, :count] @ solved
+        variance = 1 + spread**2 - (cross @ np.linalg.inv(own) * cross).sum(1)
+        scale = (_FAITH + (errors - offset) @ solved) / (_FAITH + count - 1)
+        variance = variance.clip(0) + noise**2 + (_NOISE_BEHIND * (mean - times.min()).clip(0)) ** 2
+        return mean, np.sqrt(scale * variance)

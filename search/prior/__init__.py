@@ -1,0 +1,1 @@
+"""What earlier runs have learned: a ranking of schedules that needs no measurement."""

@@ -1,0 +1,53 @@
+"""The best schedules of a space by a score alone, with nothing measured."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import REGISTER_STAGE, STAGES, VECTOR_STAGE, Candidate, Space
+from tilestep.search.prior.prior import Prior, Scorer
+
+_ALGORITHMS, _SWEPT = 4, 2
+_RIVALS, _DRAWS = 160, 400
+
+
+def ranked_pool(space: Space, score: Scorer) -> list[Candidate]:
+    """All that a descent through the stages meets, from the likeliest algorithms, best first."""
+    scores: dict[Candidate, float] = {}
+
+    def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:
+        scores.update(zip(candidates, score(candidates).tolist(), strict=True))
+        return sorted(candidates, key=scores.__getitem__)
+
+    def descend(beam: list[Candidate], first_stage: int) -> list[Candidate]:
+        for stage in range(first_stage, len(STAGES)):
+            beam = [ranked([c, *space.alternatives(c, stage)])[0] for c in beam]
+        return ranked(beam)
+
+    starts = ranked(space.alternatives(space.complete(Schedule((space.algorithms[0],))), 0))
+    leaders = {c.schedule.family: c for c in reversed(starts)}.values()
+    beam = descend(list(dict.fromkeys([*starts[:_ALGORITHMS], *leaders])), VECTOR_STAGE)
+    # The register tile was chosen among default loops, which the later stages have changed.
+    descend(beam[:_SWEPT], REGISTER_STAGE)
+    return sorted(scores, key=scores.__getitem__)
+
+
+def shortlist(pool: Sequence[Candidate], prior: Prior) -> Iterator[Candidate]:
+    """The first choice, then always the one that most lowers the expected best of those so far.
+
+    Near copies share their errors, so this hedges where the plain ranking would not.
+    """
+    yield pool[0]
+    rivals = pool[:_RIVALS]
+    covariance = prior.correlation(rivals, rivals) + 1e-4 * np.eye(len(rivals))
+    errors = np.linalg.cholesky(covariance) @ np.random.default_rng(0).normal(
+        0, prior.kernel.spread, (len(rivals), _DRAWS)
+    )
+    times = prior.scores(rivals)[:, None] + errors
+    best, left = times[0], list(range(1, len(rivals)))
+    while left:
+        chosen = left.pop(int(np.minimum(times[left], best).mean(1).argmin()))
+        best = np.minimum(best, times[chosen])
+        yield rivals[chosen]
+    yield from pool[_RIVALS:]

@@ -1,0 +1,146 @@
+"""Fits a time in the performance-model normal form: sums of products of powers and logarithms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import inf, prod
+
+import numpy as np
+from sklearn.linear_model import LinearRegression
+
+from tilestep.schedules.elements import Array
+
+Point = tuple[int, ...]
+# A parameter's exponent, and that of its logarithm.
+Factor = tuple[float, int]
+Term = tuple[Factor, ...]
+
+_GROWING: list[Factor] = [
+    (0, 0),
+    (1, 0),
+    (2, 0),
+    (3, 0),
+    (0.5, 0),
+    (1.5, 0),
+    (0, 1),
+    (1, 1),
+    (2, 1),
+]
+_SHRINKING: list[Factor] = [(0, 0), (-1, 0), (-0.5, 0), (-1, 1), (0, 1)]
+_MOST_TERMS, _SCREENED = 3, 24
+# Noise can always be fitted by something odd, which then extrapolates badly. So each further
+# term, logarithm or half power must lower the error by this factor.
+_PARSIMONY = 1.25
+_NOISE = 0.02
+
+
+@dataclass(frozen=True)
+class Formula:
+    names: tuple[str, ...]
+    terms: tuple[Term, ...]
+    coefficients: tuple[float, ...]  # seconds
+    error: float  # mean relative error on points left out of the fit
+
+    def __call__(self, point: Point) -> float:
+        return float(_columns(self.terms, np.array([point], float))[0] @ self.coefficients)
+
+    def __str__(self) -> str:
+        def factors(name: str, power: float, logs: int) -> list[str]:
+            raised = [] if not power else [name if power == 1 else f"{name}^{power:g}"]
+            return raised + [f"log2(2 {name})"] * logs
+
+        return " + ".join(
+            " × ".join(
+                [
+                    f"{c * 1e6:.3g} us",
+                    *(f for n, x in zip(self.names, term, strict=True) for f in factors(n, *x)),
+                ]
+            )
+            for term, c in zip(self.terms, self.coefficients, strict=True)
+            if c
+        )
+
+
+def fit(names: Sequence[str], samples: Mapping[Point, float]) -> Formula:
+    """Terms are added one at a time, by cross-validation. No coefficient is negative."""
+    points, times = np.array(list(samples), float), np.array(list(samples.values()))
+    pool = list(product(*(_SHRINKING if name == "threads" else _GROWING for name in names)))
+    # Divided by the times, so that least squares weighs relative errors.
+    columns = _columns(pool, points) / times[:, None]
+    columns /= (lengths := np.linalg.norm(columns, axis=0))
+    oddity = np.array([sum(logs + (power % 1 > 0) for power, logs in term) for term in pool])
+
+    def badness(chosen: list[int]) -> float:
+        complexity = len(chosen) - 0.7 * (0 in chosen) + oddity[chosen].sum()
+        return float((_left_out_error(columns[:, chosen]) + _NOISE) * _PARSIMONY**complexity)
+
+    def extensions(chosen: list[int]) -> list[list[int]]:
+        """By the terms that best explain what is left, and by the plainest of the good ones."""
+        basis, _ = np.linalg.qr(columns[:, chosen])
+        rest, left = (x - basis @ (basis.T @ x) for x in (columns, np.ones(len(times))))
+        gain = left @ rest / (np.linalg.norm(rest, axis=0) + 1e-9)
+        unexplained = np.sqrt((left @ left - gain.clip(0) ** 2).clip(0) / len(times))
+        order = ((unexplained + _NOISE) * _PARSIMONY**oddity).argsort()[:_SCREENED]
+        return [[*chosen, int(i)] for i in order if i not in chosen]
+
+    beam: list[list[int]] = [[]]
+    tried: list[list[int]] = []
+    for _ in range(min(_MOST_TERMS, max(1, len(times) - 2))):
+        beam = sorted((longer for chosen in beam for longer in extensions(chosen)), key=badness)[:8]
+        tried += beam
+    best = sorted(min(tried, key=badness))
+    regression = LinearRegression(positive=True, fit_intercept=False)
+    regression.fit(columns[:, best], np.ones(len(times)))
+    coefficients = (regression.coef_ / lengths[best]).tolist()
+    return Formula(
+        tuple(names),
+        tuple(pool[i] for i in best),
+        tuple(coefficients),
+        _left_out_error(columns[:, best]),
+    )
+
+
+def sample_until_satisfied(
+    grid: Mapping[str, Sequence[int]],
+    cost: Callable[[Point], float],
+    measure: Callable[[Point], float],
+    tolerance: float,
+) -> tuple[Formula, dict[Point, float]]:
+    """The cheapest points first, until the formula foretells each next one and cross-validates.
+
+    It starts with a line along each parameter, from the cheapest corner.
+    """
+    names, points = list(grid), sorted(product(*grid.values()), key=cost)
+    lines = [p for p in points if sum(a != b for a, b in zip(p, points[0], strict=True)) <= 1]
+    # The far corner shows how the parameters combine, which no line from the near one does.
+    diagonal = zip(
+        *(sorted(values, reverse=name == "threads") for name, values in grid.items()), strict=False
+    )
+    samples = {point: measure(point) for point in dict.fromkeys([*lines, *list(diagonal)[:-1]])}
+    formula, foretold = fit(names, samples), 0
+    for point in (point for point in points if point not in samples):
+        if foretold >= 2 and formula.error <= tolerance:
+            break
+        samples[point] = measure(point)
+        foretold = foretold + 1 if abs(formula(point) / samples[point] - 1) <= 2 * tolerance else 0
+        formula = fit(names, samples)
+    return formula, samples
+
+
+def _columns(terms: Sequence[Term], points: Array) -> Array:
+    """The logarithm is of twice the value, so that a term does not vanish at 1."""
+    return np.array(
+        [
+            prod(x**p * np.log2(2 * x) ** logs for x, (p, logs) in zip(points.T, term, strict=True))
+            for term in terms
+        ]
+    ).T
+
+
+def _left_out_error(columns: Array) -> float:
+    """Leave-one-out, in closed form."""
+    inverse = np.linalg.pinv(columns)
+    coefficients, leverage = inverse.sum(1), (columns * inverse.T).sum(1)
+    if coefficients.min() <= 0 or leverage.max() > 0.999:
+        return inf
+    return float(np.abs((1 - columns @ coefficients) / (1 - leverage)).mean())
