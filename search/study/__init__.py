@@ -1,0 +1,1 @@
+"""Judges strategies and models on recorded spaces, without compiling anything."""

@@ -1,0 +1,90 @@
+"""A large sample of one task's space, measured once. As gzipped JSON, a recorded space."""
+
+import gzip
+import zlib
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from tilestep.schedules.backend import InnerLoop
+from tilestep.schedules.errors import InputError
+from tilestep.schedules.legality import problem_fault
+from tilestep.schedules.measurement import Misses
+from tilestep.schedules.problem import Problem, Task
+from tilestep.schedules.target import Target
+
+FORMAT_VERSION = 1
+SUFFIX = ".space.gz"
+_MOST_BYTES = 256 << 20
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+# Drawn as pure random draws, met by a search, or drawn from outside the expert constraints.
+Origin = Literal["uniform", "searched", "unconstrained"]
+
+
+class Entry(msgspec.Struct, frozen=True, array_like=True):
+    schedule: str
+    origin: Origin
+    timings: Annotated[list[_Positive], msgspec.Meta(min_length=1)]  # each as a trial would see it
+    seconds: _Positive  # the best estimate: for the fastest, from a long race
+    cost: float  # wall seconds of the trial
+    misses: Misses
+    loop: int  # among the recording's
+
+
+class Recording(msgspec.Struct, frozen=True):
+    format: int
+    name: str
+    problem: Problem
+    cpu: str
+    threads: Annotated[int, msgspec.Meta(ge=1)]
+    cold: bool
+    families: list[str]
+    peak: _Positive
+    bandwidths: tuple[_Positive, _Positive, _Positive]
+    entries: Annotated[list[Entry], msgspec.Meta(min_length=2)]
+    probes: dict[str, tuple[_Positive, float]]  # by prefix: the scaled seconds, and the cost
+    loops: list[InnerLoop]
+
+    @property
+    def task(self) -> Task:
+        target = Target.from_key(self.cpu)
+        assert target is not None
+        return Task(self.problem, target, self.threads, self.cold)
+
+    def encode(self) -> bytes:
+        return gzip.compress(msgspec.json.encode(self), mtime=0)
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_recording(path: Path) -> Recording:
+    try:
+        with gzip.open(path) as file:
+            data = file.read(_MOST_BYTES)
+        if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT_VERSION:
+            raise InputError(f"{path}: it has format {version}, and needs a newer tilestep")
+        recording = msgspec.json.decode(data, type=Recording)
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file") from None
+    except (
+        OSError,
+        EOFError,
+        zlib.error,
+        msgspec.DecodeError,
+        UnicodeError,
+        RecursionError,
+    ) as error:
+        raise InputError(f"{path}: this is no recorded space, or a damaged one ({error})") from None
+    is_whole = all(0 <= entry.loop < len(recording.loops) for entry in recording.entries)
+    if problem_fault(recording.problem) or not (is_whole and Target.from_key(recording.cpu)):
+        raise InputError(f"{path}: this recorded space is damaged")
+    return recording
+
+
+def shipped_recordings() -> list[Path]:
+    return sorted(Path(str(files(__package__) / "spaces")).glob(f"*{SUFFIX}"))

@@ -1,0 +1,202 @@
+"""Replays strategies over many seeds: what each finds, for how many trials and seconds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from random import Random
+
+import numpy as np
+from joblib import Parallel, delayed
+
+from tilestep.schedules.elements import Array
+from tilestep.schedules.space import Candidate
+from tilestep.search.models.roofline import Roofline
+from tilestep.search.prior.prior import Prior
+from tilestep.search.strategies import STRATEGIES, forest, gaussian_process
+from tilestep.search.strategies.base import StrategyMaker
+from tilestep.search.strategies.sequential import Sequential
+from tilestep.search.study.findings import Cell, Chart, Findings, Series, Table
+from tilestep.search.study.recording import Recording
+from tilestep.search.study.replay import RecordedSpace, ReplayBackend, Run, replay
+
+# A strategy, and what it knows in place of the prior.
+Variant = tuple[StrategyMaker, Callable[[Prior, RecordedSpace], Prior]]
+
+BASELINE = "random"
+_BASELINE_TRIALS = 10  # times those of the others
+_GOALS = 0.95, 0.98
+_RESAMPLES = 200
+
+
+def with_prior(strategy: StrategyMaker) -> Variant:
+    return strategy, _learned
+
+
+def _learned(prior: Prior, _: RecordedSpace) -> Prior:
+    return prior
+
+
+def _one_shot(prior: Prior, _: RecordedSpace) -> Prior:
+    return prior.without_trees()
+
+
+def _roofline(prior: Prior, space: RecordedSpace) -> Prior:
+    return prior.without_trees(Roofline(ReplayBackend(space, Random())).scores)
+
+
+def _nothing(prior: Prior, _: RecordedSpace) -> Prior:
+    def flat(candidates: Sequence[Candidate]) -> Array:
+        return np.zeros(len(candidates))
+
+    return prior.without_trees(flat)
+
+
+_DEFAULT = STRATEGIES["sequential-gp"]
+_WITH_PROBES = partial(Sequential, model=gaussian_process, probes=True)
+_INCURIOUS = partial(Sequential, model=gaussian_process, probes=False, is_curious=False)
+ABLATIONS: dict[str, Variant] = {
+    "sequential-gp": (_DEFAULT, _learned),
+    "with probes": (_WITH_PROBES, _learned),
+    "no uncertainty": (_INCURIOUS, _learned),
+    "one-shot model as prior": (_DEFAULT, _one_shot),
+    "one-shot, with probes": (_WITH_PROBES, _one_shot),
+    "one-shot, no uncertainty": (_INCURIOUS, _one_shot),
+    "roofline as prior": (_DEFAULT, _roofline),
+    "no prior": (_DEFAULT, _nothing),
+    "no prior, with probes": (_WITH_PROBES, _nothing),
+    "no prior, no uncertainty": (_INCURIOUS, _nothing),
+    "forest, no probes": (partial(Sequential, model=forest, probes=False), _learned),
+}
+
+
+def judge_strategies(
+    title: str,
+    recordings: Sequence[Recording],
+    variants: Mapping[str, Variant],
+    prior: Prior,
+    trials: int,
+    seeds: int,
+) -> Findings:
+    variants = {**variants, BASELINE: with_prior(STRATEGIES[BASELINE])}
+    jobs = (delayed(_replays)(each, variants, prior, trials, seeds) for each in recordings)
+    by_space: list[dict[str, list[Run]]] = Parallel(n_jobs=-1)(jobs)
+    runs = {name: [each[name] for each in by_space] for name in variants}
+    steps = np.arange(1, trials + 1)
+    longest = np.median([run.seconds[:trials][-1] for each in runs[BASELINE] for run in each])
+    moments = np.geomspace(min(0.3, longest / 2), longest, 25)
+    by_trials = {name: _curves(each, steps, by_seconds=False) for name, each in runs.items()}
+    by_seconds = {name: _curves(each, moments, by_seconds=True) for name, each in runs.items()}
+    front = _pareto_front(by_seconds)
+    headings = ["strategy", *(f"trials to {goal:.0%}" for goal in _GOALS), "worst layer, to 95%"]
+    headings += ["to 98%, ÷ random", "seconds to 95%", "after 5", f"after {trials}", "own time"]
+    rows = [
+        [*_row(name, runs[name], runs[BASELINE], trials), "yes" * (name in front)] for name in runs
+    ]
+    by_layer: list[list[Cell]] = [
+        [name, *(" / ".join(_median_trials([one], goal) for goal in _GOALS) for one in each)]
+        for name, each in runs.items()
+    ]
+    method = (
+        f"Each strategy is replayed with {seeds} seeds and {trials} trials on {len(recordings)} "
+        f"recorded spaces; pure random gets {_BASELINE_TRIALS} times as many. A share is the speed "
+        "of the best schedule measured so far against the best known. Trials are the mean of the "
+        "spaces' medians, and "
+        "bands are 90% bootstrap intervals of the mean. A strategy is on the Pareto front if at "
+        "some moment no other is ahead of it."
+    )
+    tables = [
+        Table(title, [*headings, "Pareto front"], rows),
+        Table("Trials to 95% / 98%", ["strategy", *(r.name for r in recordings)], by_layer),
+    ]
+    charts = [
+        _chart("Best found against trials", "trials", steps, by_trials, relative=False),
+        _chart("Against trials, ÷ pure random", "trials", steps, by_trials, relative=True),
+        _chart("Against seconds, ÷ pure random", "seconds", moments, by_seconds, relative=True),
+    ]
+    return Findings(title, method, tables, charts)
+
+
+def _replays(
+    recording: Recording, variants: Mapping[str, Variant], prior: Prior, trials: int, seeds: int
+) -> dict[str, list[Run]]:
+    space, runs = RecordedSpace(recording), {}
+    for name, (strategy, knowledge) in variants.items():
+        own, count = knowledge(prior, space), trials * (_BASELINE_TRIALS if name == BASELINE else 1)
+        runs[name] = [replay(space, strategy, own, count, seed) for seed in range(seeds)]
+    return runs
+
+
+def _reaching(run: Run, goal: float) -> int | None:
+    return next((i for i, share in enumerate(run.shares) if share >= goal), None)
+
+
+def _trials_to(runs: list[list[Run]], goal: float) -> tuple[float, bool]:
+    """The mean of the spaces' medians, and whether it is only a lower bound.
+
+    It is if on some space most runs never got there.
+    """
+    medians = []
+    for each in runs:
+        reached = [(_reaching(run, goal), len(run.shares)) for run in each]
+        counts = sorted(
+            (step is None, length if step is None else step + 1) for step, length in reached
+        )
+        medians.append(counts[len(counts) // 2])
+    return float(np.mean([count for _, count in medians])), any(is_bound for is_bound, _ in medians)
+
+
+def _median_trials(runs: list[list[Run]], goal: float) -> str:
+    count, is_bound = _trials_to(runs, goal)
+    return f"{'>' * is_bound}{round(count, 1):g}"
+
+
+def _row(name: str, runs: list[list[Run]], baseline: list[list[Run]], trials: int) -> list[Cell]:
+    every = [run for each in runs for run in each]
+    worst = max(runs, key=lambda each: _trials_to([each], _GOALS[0])[::-1])
+    (own, is_bound), (random, random_is_bound) = (
+        _trials_to(r, _GOALS[1]) for r in (runs, baseline)
+    )
+    reached = [_reaching(run, _GOALS[0]) for run in every]
+    seconds = [
+        np.inf if i is None else run.seconds[i] for run, i in zip(every, reached, strict=True)
+    ]
+    return [
+        name,
+        *(_median_trials(runs, goal) for goal in _GOALS),
+        _median_trials([worst], _GOALS[0]),
+        None
+        if is_bound and random_is_bound
+        else f"{'>' * is_bound}{'<' * random_is_bound}{own / random:.2f}",
+        float(np.median(seconds)) if np.isfinite(np.median(seconds)) else None,
+        *(float(np.mean([run.shares[:count][-1] for run in every])) for count in (5, trials)),
+        f"{sum(run.thinking for run in every) / sum(run.seconds[-1] for run in every):.0%}",
+    ]
+
+
+def _curves(runs: list[list[Run]], points: Array, *, by_seconds: bool) -> Array:
+    """For each seed, the mean share over the spaces at each point."""
+
+    def curve(run: Run) -> Array:
+        spent = run.seconds if by_seconds else range(1, len(run.shares) + 1)
+        return np.array([0, *run.shares])[np.searchsorted(spent, points, side="right")]
+
+    return np.asarray(np.mean([[curve(run) for run in each] for each in runs], 0))
+
+
+def _pareto_front(curves: Mapping[str, Array]) -> set[str]:
+    means = np.array([each.mean(0) for each in curves.values()])
+    leads = (means == means.max(0)) & (means > 0)
+    return {name for name, row in zip(curves, leads, strict=True) if row.any()}
+
+
+def _chart(
+    title: str, unit: str, points: Array, curves: Mapping[str, Array], *, relative: bool
+) -> Chart:
+    scale = curves[BASELINE].mean(0) if relative else np.ones(len(points))
+    shown, rng, series = scale > 0.3, np.random.default_rng(0), []
+    for name, each in curves.items():
+        ratios = each[:, shown] / scale[shown]
+        means = ratios[rng.integers(len(ratios), size=(_RESAMPLES, len(ratios)))].mean(1)
+        lines = points[shown], ratios.mean(0), *np.percentile(means, [5, 95], axis=0)
+        series.append(Series(name, *(line.tolist() for line in lines)))
+    label = "speed ÷ pure random's" if relative else "share of the best known"
+    return Chart(title, unit, label, series, "lines by doublings")
