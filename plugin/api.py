@@ -8,7 +8,6 @@ from typing import Any
 from tilestep.passes.mlir.network import Network
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
-from tilestep.plugin.progress import showing_progress
 from tilestep.plugin.result import Result
 from tilestep.plugin.tuning import Search, network_of, recorded_choices
 
@@ -27,6 +26,9 @@ def tune(
     shapes: Any = (),
     layout: str = "nhwc",
     weights: str = "constant",
+    prior: str | PathLike[str] | None = None,
+    cluster: str | None = None,
+    target: str | None = None,
 ) -> Result:
     """Search for the fastest schedule of each convolution in `source`.
 
@@ -45,8 +47,11 @@ def tune(
         shapes=shapes,
         layout=layout,
         weights=weights,
+        prior=prior,
+        cluster=cluster,
+        target=target,
     )
-    return tune_all([source], options, native=None)[0]
+    return results_for([source], options, native=None, measure=True)[0]
 
 
 def apply(
@@ -58,34 +63,48 @@ def apply(
     shapes: Any = (),
     layout: str = "nhwc",
     weights: str = "constant",
+    backend: str = "mlir",
+    prior: str | PathLike[str] | None = None,
+    target: str | None = None,
 ) -> Result:
-    """Like `tune`, but from the records or else the best first guess. It measures nothing."""
+    """Like `tune`, but from the records or else the prior's first choice. It measures nothing."""
     options = Options.of(
-        threads=threads, algorithms=algorithms, db=db, shapes=shapes, layout=layout, weights=weights
+        threads=threads,
+        algorithms=algorithms,
+        db=db,
+        shapes=shapes,
+        layout=layout,
+        weights=weights,
+        backend=backend,
+        prior=prior,
+        target=target,
     )
-    return apply_one(source, options, native=None)
+    return results_for([source], options, native=None, measure=False)[0]
 
 
-def tune_all(inputs: Sequence[Any], options: Options, native: bool | None) -> list[Result]:
-    """One budget for all the inputs."""
+def results_for(
+    inputs: Sequence[Any], options: Options, *, native: bool | None, measure: bool
+) -> list[Result]:
+    """One budget for all the inputs. Without `measure`, from the records and the prior."""
+
+    def read(options: Options) -> list[Network]:
+        return [network_of(read_input(given, options), options, native) for given in inputs]
+
+    if not measure:
+        return [
+            Result(each, options, recorded_choices([s.task for s in each.sites], options), {})
+            for each in read(options)
+        ]
     with closing(Search(options)) as search:
-        networks = [network_of(read_input(given, options), options, native) for given in inputs]
-        return search_networks(search, networks, options)
-
-
-def search_networks(search: Search, networks: Sequence[Network], options: Options) -> list[Result]:
-    with showing_progress() as observe:
-        search.run([sequence for network in networks for sequence in network.sequences], observe)
+        networks = read(search.options)
+        search.run([sequence for network in networks for sequence in network.sequences])
     return [
         Result(
-            network, options, search.choices, search.peaks, was_interrupted=search.was_interrupted
+            each,
+            search.options,
+            search.choices,
+            search.peaks,
+            was_interrupted=search.was_interrupted,
         )
-        for network in networks
+        for each in networks
     ]
-
-
-def apply_one(given: Any, options: Options, native: bool | None) -> Result:
-    network = network_of(read_input(given, options), options, native)
-    return Result(
-        network, options, recorded_choices([site.task for site in network.sites], options), {}
-    )

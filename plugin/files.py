@@ -2,19 +2,21 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tilestep.schedules.errors import InputError, TilestepError
 
-OUTPUT_SUFFIXES = (".mlir", ".mlirbc", ".so")
+OUTPUT_SUFFIXES = (".mlir", ".mlirbc", ".so", ".py")
 
 
 def check_output(path: Path, suffixes: tuple[str, ...] = OUTPUT_SUFFIXES) -> None:
     """Refuse now what could only fail after minutes of tuning."""
     if suffixes and path.suffix.lower() not in suffixes:
-        raise InputError(f"{path}: the output must end in {' or '.join(suffixes)}")
+        raise InputError(
+            f"{path}: the output must end in {', '.join(suffixes[:-1])} or {suffixes[-1]}"
+        )
     if path.is_dir():
         raise InputError(f"{path}: this is a folder")
     if not path.parent.is_dir():
@@ -33,10 +35,14 @@ def staging(path: Path) -> Iterator[Path]:
         raise TilestepError(f"{path}: cannot be written: {error.strerror}") from None
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
+    def write(destination: Path) -> None:
+        with destination.open("wb") as file:
+            file.writelines([data] if isinstance(data, bytes) else data)
+
     if path.exists() and not path.is_file():
-        path.write_bytes(data)  # a pipe or a device must not be replaced
+        write(path)  # a pipe or a device must not be replaced
         return
     with staging(path) as folder:
-        (folder / "output").write_bytes(data)
+        write(folder / "output")
         (folder / "output").replace(path.resolve())

@@ -60,7 +60,7 @@ def tilestep_opt(
     listed = ",".join(f"{each}{{{options}}}" if options else each for each, _, options in passes)
     pipeline = pass_pipeline or f"builtin.module({listed})"
 
-    data = sys.stdin.buffer.read() if name == "-" else read_file(Path(name))
+    data = read_file(Path(name))
     name = "<stdin>" if name == "-" else name
     parts, line = [data], 0
     if flags["split_input_file"]:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tilestep.schedules.errors import InputError
+from tilestep.schedules.schedule import FAMILIES
 
-ALGORITHMS = ("direct", "winograd", "strassen")
 _MOST_THREADS = 1024
+_LONGEST_DURATION = 100  # characters
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION_PART = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(ms|sec|s|min|m|h|$)")
 
@@ -21,14 +22,17 @@ class Options:
     time: float | None = None
     trials: int | None = None
     threads: int = 1
-    algorithms: tuple[str, ...] = ALGORITHMS
-    strategy: str = "sequential"
+    algorithms: tuple[str, ...] = FAMILIES
+    strategy: str = "sequential-gp"
     backend: str = "mlir"
     db: Path | None = None
     seed: int = 0
     shapes: tuple[str, ...] = ()
     layout: str = "nhwc"
     weights: str = "constant"
+    target: str | None = None
+    prior: str | None = None
+    cluster: str | None = None
 
     @staticmethod
     def of(**given: Any) -> "Options":
@@ -45,11 +49,16 @@ class Options:
         default = os.environ.get("TILESTEP_DB") or user_cache_path("tilestep") / "records.db"
         return Path(self.db or default).expanduser()
 
+    @property
+    def trained_prior_path(self) -> Path:
+        """What `tilestep train` learns from a store lies beside it."""
+        return self.store_path.with_name(f"{self.store_path.name}.prior.json")
+
 
 def parse_duration(value: str | float) -> float:
     """Seconds, from a number or from text such as `90`, `90s`, `2m` or `1m30s`."""
     seconds = value if isinstance(value, int | float) else math.nan
-    if isinstance(value, str):
+    if isinstance(value, str) and len(value) < _LONGEST_DURATION:
         text = re.sub(r"(?<=[a-z]) +| +(?=[a-z])", "", value.strip().lower())
         parts = _DURATION_PART.findall(text)
         if "".join(number + unit for number, unit in parts) == text:
@@ -59,7 +68,7 @@ def parse_duration(value: str | float) -> float:
     return seconds
 
 
-def _whole(name: str, value: Any, least: int, most: int = 1 << 62) -> int:
+def whole_number(name: str, value: Any, least: int, most: int = 1 << 62) -> int:
     text = str(value).strip()
     if not re.fullmatch("[0-9]{1,19}", text) or not least <= int(text) <= most:
         limit = f"from {least} to {most}" if most < 1 << 62 else f"of at least {least}"
@@ -70,7 +79,7 @@ def _whole(name: str, value: Any, least: int, most: int = 1 << 62) -> int:
 def _threads(value: Any) -> int:
     if str(value).lower() == "all":
         return len(os.sched_getaffinity(0))
-    return _whole("threads, unless 'all',", value, 1, _MOST_THREADS)
+    return whole_number("threads, unless 'all',", value, 1, _MOST_THREADS)
 
 
 def _one_of(name: str, value: Any, choices: Sequence[str]) -> str:
@@ -82,8 +91,8 @@ def _one_of(name: str, value: Any, choices: Sequence[str]) -> str:
 
 def _algorithms(value: str | Sequence[str]) -> tuple[str, ...]:
     words = value.split(",") if isinstance(value, str) else list(value) or [""]
-    chosen = {_one_of("each algorithm", word, (*ALGORITHMS, "all")) for word in words}
-    return tuple(name for name in ALGORITHMS if chosen & {name, "all"})
+    chosen = {_one_of("each algorithm", word, (*FAMILIES, "all")) for word in words}
+    return tuple(name for name in FAMILIES if chosen & {name, "all"})
 
 
 def _shapes(value: Any) -> tuple[str, ...]:
@@ -100,13 +109,16 @@ def _shapes(value: Any) -> tuple[str, ...]:
 
 _READERS: dict[str, Any] = {
     "time": parse_duration,
-    "trials": lambda value: _whole("trials", value, 1),
+    "trials": lambda value: whole_number("trials", value, 1),
     "threads": _threads,
     "algorithms": _algorithms,
     "strategy": lambda value: str(value).strip().lower(),
-    "backend": lambda value: _one_of("backend", value, ("mlir",)),
+    "backend": lambda value: _one_of("backend", value, ("mlir", "tvm")),
     "db": Path,
-    "seed": lambda value: _whole("seed", value, 0),
+    "target": lambda value: str(value).strip(),
+    "prior": os.fspath,
+    "cluster": lambda value: str(value).strip(),
+    "seed": lambda value: whole_number("seed", value, 0),
     "shapes": _shapes,
     "layout": lambda value: _one_of("layout", value, ("nhwc", "nchw")),
     "weights": lambda value: _one_of("weights", value, ("constant", "argument")),

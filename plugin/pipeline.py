@@ -3,8 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from os import PathLike
 from typing import Any, ClassVar
 
@@ -15,8 +14,7 @@ from tilestep.passes.mlir.graph.shapes import specialise
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.options import Options
-from tilestep.plugin.progress import showing_progress
-from tilestep.plugin.tuning import Search, network_of, recorded_choices
+from tilestep.plugin.tuning import network_of, recorded_choices, tuned_choices
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.schedule import Schedule
 
@@ -64,12 +62,14 @@ class _Pass:
 
 @dataclass(frozen=True, kw_only=True)
 class ApplyPass(_Pass):
-    """Lowers each convolution by its record, or else by the best first guess."""
+    """Lowers each convolution by its record, or else by the prior's first choice."""
 
     name = "tilestep-apply"
     algorithms: str | Sequence[str] | None = None
     db: str | PathLike[str] | None = None
     shapes: Any = None
+    prior: str | PathLike[str] | None = None
+    target: str | None = None
 
     def _lower(self, network: Network, options: Options) -> None:
         choices = recorded_choices([site.task for site in network.sites], options)
@@ -85,13 +85,16 @@ class TunePass(ApplyPass):
     trials: int | str | None = None
     strategy: str | None = None
     seed: int | str | None = None
+    cluster: str | None = None
 
     def _lower(self, network: Network, options: Options) -> None:
-        with closing(Search(options)) as search, showing_progress() as observe:
-            search.run(network.sequences, observe)
-        if search.was_interrupted:
-            raise TilestepError("interrupted; the finished trials are recorded")
-        network.lower(lambda site: search.choices[site.task].schedule)
+        try:
+            choices = tuned_choices(
+                network.sequences, replace(options, target=options.target or "native")
+            )
+        except KeyboardInterrupt:
+            raise TilestepError("interrupted; the finished trials are recorded") from None
+        network.lower(lambda site: choices[site.task].schedule)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,9 @@
 """The live display on standard error, and the table at the end."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import TYPE_CHECKING
 
 from tilestep.search.budget import Observer
@@ -14,19 +15,8 @@ if TYPE_CHECKING:
 
 @contextmanager
 def showing_progress() -> Iterator[Observer]:
-    if not sys.stderr.isatty():
-        yield lambda tuner, spent: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    # It redraws between trials only: a thread that did so would disturb the timings.
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, auto_refresh=False
-    ) as display:
-        bar = display.add_task("starting", total=1)
-        trials: dict[Tuner, int] = {}
+    trials: dict[Tuner, int] = {}
+    with _bar() as show:
 
         def observe(tuner: Tuner, spent: float) -> None:
             trials[tuner], problem, best = (
@@ -37,17 +27,46 @@ def showing_progress() -> Iterator[Observer]:
             speed = (
                 f"{problem.flops / best[1].seconds / 1e9:.0f} GFLOP/s" if best else "no kernel yet"
             )
-            text = f"{sum(trials.values())} trials | {problem}: {speed}"
-            display.update(bar, completed=spent, description=text, refresh=True)
+            show(spent, f"{sum(trials.values())} trials | {problem}: {speed}")
 
-        display.refresh()
         yield observe
+
+
+@contextmanager
+def counting(subject: str, total: int) -> Iterator[Callable[[], None]]:
+    done = count(1)
+    with _bar() as show:
+        yield lambda: show(next(done) / total, subject)
+
+
+@contextmanager
+def _bar() -> Iterator[Callable[[float, str], None]]:
+    if not sys.stderr.isatty():
+        yield lambda share, text: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    # It redraws between trials only: a thread that did so would disturb the timings.
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, auto_refresh=False
+    ) as display:
+        bar = display.add_task("starting", total=1)
+        display.refresh()
+        yield lambda share, text: display.update(
+            bar, completed=share, description=text, refresh=True
+        )
 
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def cell_text(value: str | float | None) -> str:
+    return "-" if value is None else value if isinstance(value, str) else f"{value:.3f}"
 
 
 def print_table(headings: list[str], rows: list[list[str]], left: tuple[str, ...]) -> None:

@@ -1,17 +1,25 @@
 """The `db` commands."""
 
+import io
 import json
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import groupby
+from functools import lru_cache
+from itertools import chain, groupby, islice
 from pathlib import Path
+from typing import BinaryIO, cast
 
 import msgspec
 
 from tilestep.plugin import files
 from tilestep.plugin.progress import duration, print_table
 from tilestep.schedules.errors import InputError
+from tilestep.schedules.legality import problem_fault
+from tilestep.schedules.limits import MOST_LINE_BYTES, in_words
+from tilestep.schedules.schedule import Schedule
 from tilestep.search.store import FORMAT_VERSION, Record, Store
 
 
@@ -59,31 +67,65 @@ def export(path: Path, output: Path | None) -> None:
     with closing(Store(path, create=False)) as store:
         lines = (msgspec.json.encode(record) + b"\n" for record in store.records())
         if output is None:
-            sys.stdout.buffer.writelines(lines)
+            # A reader keeps other runs from writing, so it must not wait on a slow pipe.
+            with tempfile.TemporaryFile() as spool:
+                spool.writelines(lines)
+                spool.seek(0)
+                shutil.copyfileobj(spool, sys.stdout.buffer)
         else:
             files.check_output(output, suffixes=())
-            files.write_atomically(output, b"".join(lines))
+            files.write_atomically(output, lines)
 
 
-def import_lines(path: Path, data: bytes, name: str) -> tuple[int, int]:
+def import_lines(path: Path, file: BinaryIO, name: str) -> tuple[int, int]:
     """How many trials were new, and how many there were."""
-    records = list(_records(data.removeprefix(b"\xef\xbb\xbf"), name))
+    if not file.seekable():
+        # The store is locked while they are added, so it must not wait on a slow pipe.
+        with tempfile.TemporaryFile() as spool:
+            shutil.copyfileobj(file, spool)
+            spool.seek(0)
+            return import_lines(path, cast(BinaryIO, spool), name)
+    total = 0
+
+    def counted() -> Iterator[Record]:
+        nonlocal total
+        for record in _records(file, name):
+            total += 1
+            yield record
+
+    records = counted()
+    first = list(islice(records, 1))  # a file of another kind must not leave a store behind
     with closing(Store(path)) as store:
-        return store.merge(records), len(records)
+        return store.merge(chain(first, records)), total
 
 
 class _Versioned(msgspec.Struct):
     format: int
 
 
-def _records(data: bytes, name: str) -> Iterator[Record]:
-    for number, line in enumerate(data.splitlines(), 1):
-        try:
+def _records(file: BinaryIO, name: str) -> Iterator[Record]:
+    text, number = io.TextIOWrapper(file, "utf-8-sig"), 1
+    check_problem, check_schedule = (
+        lru_cache(1024)(problem_fault),
+        lru_cache(1 << 14)(Schedule.parse),
+    )
+    try:
+        while line := text.readline(MOST_LINE_BYTES):
+            if len(line) == MOST_LINE_BYTES:
+                raise InputError(f"the line is longer than {in_words(MOST_LINE_BYTES)}")
             if line.strip():
                 if (version := msgspec.json.decode(line, type=_Versioned).format) > FORMAT_VERSION:
                     raise InputError(f"it has format {version}, and needs a newer tilestep")
                 record = msgspec.json.decode(line, type=Record)
-                _ = record.trial  # which reads its schedule
+                if fault := check_problem(record.problem):
+                    raise InputError(f"its problem is unsound: {fault}")
+                check_schedule(record.schedule)
+                _ = record.outcome  # which refuses a success without a time
                 yield record
-        except (msgspec.DecodeError, UnicodeDecodeError, InputError) as error:
-            raise InputError(f"{name}:{number}: {error}; nothing was imported") from None
+            number += 1
+    except UnicodeDecodeError:
+        raise InputError(
+            f"{name}: it is not UTF-8; save it as UTF-8. Nothing was imported"
+        ) from None
+    except (msgspec.DecodeError, RecursionError, InputError) as error:
+        raise InputError(f"{name}:{number}: {error}; nothing was imported") from None

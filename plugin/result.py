@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilestep.passes.mlir.graph.graph import Skipped
 from tilestep.passes.mlir.library.link import link
@@ -17,10 +17,15 @@ from tilestep.passes.runtime.model import Model
 from tilestep.plugin import files
 from tilestep.plugin.options import Options
 from tilestep.plugin.proof import Proof, prove
+from tilestep.plugin.targets import runs_here
 from tilestep.plugin.tuning import network_of, recorded_choices
+from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.choice import Choice
+
+if TYPE_CHECKING:
+    from tilestep.passes.tvm.decisions import TvmKernel
 
 JSON_VERSION = 1
 
@@ -54,6 +59,7 @@ class Result:
         was_interrupted: bool = False,
     ) -> None:
         self.name = network.source.name
+        self.target = network.target
         self.interrupted = was_interrupted
         self.skipped: list[Skipped] = network.graph.skipped
         self.proof: Proof | None = None  # set once the whole module has been checked
@@ -63,8 +69,9 @@ class Result:
         by_task: dict[Task, list[Site]] = {}
         for site in network.sites:
             by_task.setdefault(site.task, []).append(site)
-        layers = (self._layer(sites, peaks.get(task)) for task, sites in by_task.items())
-        self.layers = sorted(layers, key=lambda layer: -(layer.seconds or 0) * layer.count)
+        layers = {task: self._layer(sites, peaks.get(task)) for task, sites in by_task.items()}
+        order = sorted(layers, key=lambda task: -(layers[task].seconds or 0) * layers[task].count)
+        self.tasks, self.layers = order, [layers[task] for task in order]
 
     @property
     def seconds(self) -> float | None:
@@ -74,7 +81,15 @@ class Result:
 
     def compile(self) -> Model:
         """The whole module as a callable on NumPy arrays. It is checked first."""
+        if not runs_here(self.target):
+            raise TilestepError(f"this machine cannot run code for {self.target.isa.name}")
         return self.program.load()
+
+    def tvm_kernels(self) -> dict[str, "TvmKernel"]:
+        """Each layer's schedule as a TVM function, in the order of `layers`."""
+        from tilestep.passes.tvm.decisions import kernels_of
+
+        return kernels_of({task: self._choices[task].schedule for task in self.tasks})
 
     def lower(self) -> Any:
         """A new MLIR module operation, with its convolutions lowered."""
@@ -85,7 +100,7 @@ class Result:
         return str(self.lower())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `.mlir`, `.mlirbc`, or `.so` with a C header beside it."""
+        """Write `.mlir`, `.mlirbc`, `.so` with a C header beside it, or TVMScript as `.py`."""
         path = Path(path)
         files.check_output(path)
         if path.suffix.lower() == ".so":
@@ -94,6 +109,10 @@ class Result:
                 library, header = link(program, path.stem, folder)
                 header.replace(path.with_suffix(".h").resolve())
                 library.replace(path.resolve())
+        elif path.suffix.lower() == ".py":
+            from tilestep.passes.tvm.decisions import script_of
+
+            files.write_atomically(path, script_of(self.tvm_kernels()).encode())
         elif path.suffix.lower() == ".mlirbc":
             self.lower().write_bytecode(stream := io.BytesIO())
             files.write_atomically(path, stream.getvalue())
@@ -114,9 +133,12 @@ class Result:
         """The module's objects and data, checked as a whole."""
         network = self._network(native=True)
         program = network.compile(self._schedule_of)
-        if not self._source.counts:
+        if not runs_here(self.target):
+            message = f"{self.name}: not checked, as this machine cannot run {self.target.isa.name}"
+            warnings.warn(message, stacklevel=1)
+        elif not self._source.counts:
             self.proof = prove(self._source, program, self._options, timed=self._is_timed)
-        elif self._options.weights == "constant":
+        if self._source.counts and self._options.weights == "constant":
             warnings.warn(
                 f"{self.name}: it has no weights, so random ones are built in; "
                 "use --weights argument to pass your own",
@@ -125,6 +147,12 @@ class Result:
         return program
 
     def _network(self, *, native: bool) -> Network:
+        if self._options.backend == "tvm":
+            warnings.warn(
+                f"{self.name}: this output has MLIR's code for the schedules that TVM ran; "
+                "write .py for TVM's own functions",
+                stacklevel=1,
+            )
         network, self._unused = self._unused, None
         if network is None or network.native != native:
             network = network_of(self._source, self._options, native)

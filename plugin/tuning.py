@@ -4,27 +4,58 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from tilestep.passes.mlir.build import MLIR
-from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
-from tilestep.passes.runtime.backend import LocalBackend
+from tilestep.passes.runtime.backend import Compiler, LocalBackend
 from tilestep.plugin.options import Options
-from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.plugin.progress import showing_progress
+from tilestep.plugin.targets import target_for
+from tilestep.schedules.backend import Backend
+from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
 from tilestep.schedules.measurement import Failed
 from tilestep.schedules.problem import Task
-from tilestep.search.budget import Budget, Observer, spend
+from tilestep.schedules.schedule import Schedule
+from tilestep.search.budget import Budget, spend
 from tilestep.search.choice import Choice, choose
+from tilestep.search.prior.prior import Prior, read_prior, shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.strategies import strategy_named
-from tilestep.search.tuner import Tuner, recorded_history
+from tilestep.search.strategies.random import PureRandom
+from tilestep.search.tuner import Tuner
+from tilestep.search.warm_start import recorded_history
+
+# Each network lists its tasks in the order in which they run, with how often they do.
+Networks = Sequence[Sequence[tuple[Task, int]]]
+# More would wait for the one core that measures.
+_MOST_BUILDERS = 3
+_NOISY_SHARE = 0.2
+
+
+def compiler_named(name: str) -> Compiler:
+    if name == "mlir":
+        return MLIR
+    from tilestep.passes.tvm.build import TVM
+
+    return TVM
 
 
 def backend_for(options: Options) -> LocalBackend:
-    return LocalBackend(MLIR, options.threads)
+    return LocalBackend(compiler_named(options.backend), options.threads, builders=_MOST_BUILDERS)
+
+
+def prior_for(options: Options) -> Prior:
+    if options.prior is not None and options.prior.lower() == "none":
+        return shipped_prior().without_trees()
+    if options.prior is None and not os.path.exists(options.trained_prior_path):
+        return shipped_prior()
+    return read_prior(Path(options.prior or options.trained_prior_path))
 
 
 def network_of(
@@ -36,85 +67,142 @@ def network_of(
             return network_of(source, options, True)
         except InputError:
             native = False
-    return Network(source, host_target(), options.threads, native=native, in_place=in_place)
+    return Network(source, target_for(options), options.threads, native=native, in_place=in_place)
 
 
 def recorded_choices(tasks: Sequence[Task], options: Options) -> dict[Task, Choice]:
-    """From the records, else the best first guess. Nothing is measured and nothing is stored."""
-    backend = backend_for(options)
+    """From the records, else the prior's first choice. Nothing is measured or stored."""
+    choices, prior = {}, cache(partial(prior_for, options))
     with closing(Store(options.store_path, create=False)) as store:
-        histories = (
-            recorded_history(task, options.algorithms, backend, store)
-            for task in dict.fromkeys(tasks)
-        )
-        return {history.space.task: choose(history, backend, store) for history in histories}
+        for task in dict.fromkeys(tasks):
+            backend = backend_for(
+                replace(options, backend="mlir") if _refusal(task, options) else options
+            )
+            history = recorded_history(task, options.algorithms, backend, store)
+            choices[task] = choose(history, backend, store, prior)
+    return choices
+
+
+def tuned_choices(networks: Networks, options: Options) -> dict[Task, Choice]:
+    with closing(Search(options)) as search:
+        search.run(networks)
+    if search.was_interrupted:
+        raise KeyboardInterrupt
+    return search.choices
 
 
 class Search:
-    """After `run`, `choices` holds the best so far, even if the user interrupted it."""
+    """After `run`, `choices` holds the best so far, even if the user interrupted it.
+
+    Read the input with its `options`: on a cluster they name the workers' CPU as the target.
+    """
 
     def __init__(self, options: Options) -> None:
-        usable = len(os.sched_getaffinity(0))
-        if options.threads > usable:
-            raise InputError(
-                f"{options.threads} threads cannot be measured on {usable} usable cores"
-            )
-        self._options, self._strategy = options, strategy_named(options.strategy)
+        if options.backend == "tvm" and "direct" not in options.algorithms:
+            raise InputError("the TVM backend has the direct algorithm alone")
+        self.options, self._strategy = options, strategy_named(options.strategy)
+        self._prior = prior_for(options)
         self.choices: dict[Task, Choice] = {}
         self.peaks: dict[Task, float] = {}
         self.was_interrupted = False
-        self._store = Store(options.store_path)
-        self.backend = backend_for(options)
-        self.backend.worker.start()  # it imports its compiler while the input is read
+        with ExitStack() as opened:
+            self._store = opened.enter_context(closing(Store(options.store_path)))
+            self.backend: Backend = opened.enter_context(
+                closing(self._join_cluster() if options.cluster else self._start_worker())
+            )
+            self.close = opened.pop_all().close
 
-    def run(self, networks: Sequence[Sequence[tuple[Task, int]]], observe: Observer) -> None:
-        """Each network lists its tasks in the order in which they run, with how often they do."""
-        options, backend, store = self._options, self.backend, self._store
+    def run(self, networks: Networks) -> None:
+        options, backend, store = self.options, self.backend, self._store
         counts: Counter[Task] = Counter()
         for task, count in (entry for network in networks for entry in network):
             counts[task] += count
+        refused = {task: reason for task in counts if (reason := _refusal(task, options))}
+        for task, reason in refused.items():
+            warnings.warn(f"{task.problem}: not tuned, as {reason}", stacklevel=1)
+        histories = (
+            recorded_history(task, options.algorithms, backend, store)
+            for task in counts
+            if task not in refused
+        )
         shared: dict[str, Any] = {}
+        # On a cluster the workers hold the strategies, and these tuners only keep the accounts.
+        strategy = PureRandom if options.cluster else self._strategy
         tuners = {
-            Tuner(
-                recorded_history(task, options.algorithms, backend, store),
-                backend,
-                store,
-                self._strategy,
-                options.seed,
-                shared,
-            ): count
-            for task, count in counts.items()
+            Tuner(h, backend, store, strategy, options.seed, shared, self._prior): counts[
+                h.space.task
+            ]
+            for h in histories
         }
         try:
             if tuners:
                 sequences = [[task for task, _ in network] for network in networks]
-                spend(Budget(options.time, options.trials), tuners, sequences, backend, observe)
-            for tuner in tuners:
-                self.peaks[tuner.task] = backend.peak(tuner.task) * options.threads
-                self._review(tuner)
-            if untried := sum(tuner.history.best is None for tuner in tuners):
-                message = (
-                    f"the budget ended before {untried} layers were tried; they get a first guess"
-                )
-                warnings.warn(message, stacklevel=1)
+                with showing_progress() as observe:
+                    spend(Budget(options.time, options.trials), tuners, sequences, backend, observe)
+            self._review(list(tuners))
         except KeyboardInterrupt:
             self.was_interrupted = True
-        self.choices = {tuner.task: choose(tuner.history, backend, store) for tuner in tuners}
+        self.choices = recorded_choices(list(refused), options) | {
+            tuner.task: choose(tuner.history, backend, store, lambda: self._prior)
+            for tuner in tuners
+        }
 
-    def _review(self, tuner: Tuner) -> None:
-        history, problem = tuner.history, tuner.task.problem
-        failures = [t.outcome for t in history.trials if isinstance(t.outcome, Failed)]
-        if history.best is None and failures:
-            last = f"{failures[-1].kind}: {failures[-1].detail}"
-            raise TilestepError(f"{problem}: every candidate failed, the last by {last}")
-        if history.best and not self.backend.is_vectorised(tuner.task, tuner.commit()):
-            warnings.warn(f"{problem}: the winner's machine code is scalar", stacklevel=1)
-        if failures:
-            kinds = ", ".join(
-                f"{n} {kind}" for kind, n in Counter(f.kind for f in failures).items()
+    def _start_worker(self) -> LocalBackend:
+        options, usable = self.options, len(os.sched_getaffinity(0))
+        if options.threads > usable:
+            raise InputError(
+                f"{options.threads} threads cannot be measured on {usable} usable cores"
             )
-            warnings.warn(f"{problem}: candidates failed and were left out: {kinds}", stacklevel=1)
+        if target_for(options) != target_for(Options()):
+            raise InputError(
+                f"{options.target} is not this machine's CPU, so it cannot be measured"
+            )
+        backend = backend_for(options)
+        backend.worker.start()  # it imports its compiler while the input is read
+        return backend
 
-    def close(self) -> None:
-        self.backend.close()
-        self._store.close()
+    def _join_cluster(self) -> Backend:
+        from tilestep.plugin.cluster import join_cluster
+
+        cluster = join_cluster(
+            self.options, compiler_named(self.options.backend), self._prior, self._store
+        )
+        self.options = replace(self.options, target=cluster.target.key)
+        return cluster
+
+    def _review(self, tuners: list[Tuner]) -> None:
+        for tuner in tuners:
+            history, problem = tuner.history, tuner.task.problem
+            self.peaks[tuner.task] = self.backend.peak(tuner.task) * self.options.threads
+            failures = [t.outcome for t in history.trials if isinstance(t.outcome, Failed)]
+            if history.best is None and failures:
+                last = f"{failures[-1].kind}: {failures[-1].detail}"
+                raise TilestepError(f"{problem}: every candidate failed, the last by {last}")
+            if history.best and not self.backend.is_vectorised(tuner.task, tuner.commit()):
+                warnings.warn(f"{problem}: the winner's machine code is scalar", stacklevel=1)
+            if failures:
+                kinds = ", ".join(
+                    f"{n} {kind}" for kind, n in Counter(f.kind for f in failures).items()
+                )
+                warnings.warn(
+                    f"{problem}: candidates failed and were left out: {kinds}", stacklevel=1
+                )
+        if untried := sum(tuner.history.best is None for tuner in tuners):
+            message = f"the budget ended before {untried} layers were tried; they get a first guess"
+            warnings.warn(message, stacklevel=1)
+        if tuners and (waited := getattr(self.backend, "waited_share", float)()) > _NOISY_SHARE:
+            warnings.warn(
+                f"the timings are noisy: other work had the measuring core for {waited:.0%} of "
+                "the time; tune on an idle machine",
+                stacklevel=1,
+            )
+
+
+def _refusal(task: Task, options: Options) -> str | None:
+    """Why the chosen backend cannot build the task. MLIR builds all."""
+    if options.backend != "mlir":
+        try:
+            compiler_named(options.backend).resolve(task, Schedule())
+        except IllegalDecision as refusal:
+            return str(refusal)
+    return None

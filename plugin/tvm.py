@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,28 @@ from tvm import relax
 
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.library.link import c_compiler, link_object
-from tilestep.passes.tvm.regions import Region, find_regions, replace_regions
+from tilestep.passes.tvm import rules
+from tilestep.passes.tvm.layers import call_of_schedule, find_layers
+from tilestep.passes.tvm.regions import Region, call_of_symbol, find_regions, replace_bindings
 from tilestep.passes.tvm.simple_schedule import schedule_the_rest
-from tilestep.plugin.api import apply_one, tune_all
+from tilestep.plugin.api import results_for
 from tilestep.plugin.options import Options
+from tilestep.plugin.tuning import recorded_choices, tuned_choices
 from tilestep.schedules.errors import InputError
+from tilestep.schedules.problem import task_in_network
 
 
 def tune_pass(*, measure: bool = True, **options: Any) -> Any:
     """A module pass that tunes a Relax module's convolutions and links the kernels in.
 
     Run it before `LegalizeOps`. The options are those of `tilestep.tune`. Without `measure` it
-    takes the records or first guesses, as `tilestep.apply` does.
+    takes the records or first guesses, as `tilestep.apply` does. With `backend="tvm"` each
+    convolution becomes a function that TVM's own primitives have scheduled.
     """
     settings = Options.of(**options)
+    if settings.target:
+        raise InputError("the TVM flow builds for this machine's CPU, and takes no target")
+    settings = replace(settings, target="native")  # so that a cluster does not choose another
     tidy = relax.transform
     prepare = tvm.transform.Sequential(
         [tidy.DecomposeOpsForInference(), tidy.CanonicalizeBindings(), tidy.DeadCodeElimination()]
@@ -34,6 +43,8 @@ def tune_pass(*, measure: bool = True, **options: Any) -> Any:
         target = tvm.target.Target.current(allow_none=True)
         if target is not None and "cpu" not in target.keys:
             raise InputError(f"tilestep builds for this machine's CPU, not for {target.kind.name}")
+        if settings.backend == "tvm":
+            return _schedule_layers(prepare(module), settings, measure)
         return _link_kernels(prepare(module), settings, measure)
 
     return tvm.transform.module_pass(run, opt_level=0, name="tilestep")
@@ -41,7 +52,8 @@ def tune_pass(*, measure: bool = True, **options: Any) -> Any:
 
 def pipeline(*, measure: bool = True, **options: Any) -> Any:
     """A whole `relax_pipeline`: `tune_pass`, a plain schedule for other ops, TVM's build."""
-    lanes, threads = host_target().lanes("f32"), Options.of(**options).threads
+    settings = Options.of(**options)
+    lanes, threads = host_target().lanes("f32"), settings.threads
     steps = relax.transform
     return tvm.transform.Sequential(
         [
@@ -62,18 +74,14 @@ def pipeline(*, measure: bool = True, **options: Any) -> Any:
 
 
 def _link_kernels(module: Any, options: Options, measure: bool) -> Any:
-    functions = {name: f for name, f in module.functions_items() if isinstance(f, relax.Function)}
+    functions = _relax_functions(module)
     regions = {name: find_regions(function) for name, function in functions.items()}
     found = [region for each in regions.values() for region in each]
     if not found:
         return module
     c_compiler()
     models = [region.writer.model(region.outputs) for region in found]
-    results = (
-        tune_all(models, options, True)
-        if measure
-        else [apply_one(m, options, True) for m in models]
-    )
+    results = results_for(models, options, native=True, measure=measure)
     if results[0].interrupted:
         raise KeyboardInterrupt
     pool = (files("tilestep.passes.tvm") / "thread_pool.c").read_text()
@@ -88,8 +96,44 @@ def _link_kernels(module: Any, options: Options, measure: bool) -> Any:
                 libraries[stem] = tvm.runtime.load_static_library(str(path), [symbols[region]])
     builder = relax.BlockBuilder(module)
     for name, each in regions.items():
-        if each:
-            own = {region: symbols[region] for region in each}
-            builder.update_func(name, replace_regions(builder, functions[name], own))
+        calls = {region: call_of_symbol(builder, region, symbols[region]) for region in each}
+        _replace(builder, name, functions[name], calls)
     linked = list(module.attrs.get("external_mods", [])) if module.attrs else []
     return builder.get().with_attr("external_mods", [*linked, *libraries.values()])
+
+
+def _schedule_layers(module: Any, options: Options, measure: bool) -> Any:
+    channels_last = relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]})
+    module = relax.transform.FoldConstant()(channels_last(module))
+    functions = _relax_functions(module)
+    layers = {name: find_layers(function) for name, function in functions.items()}
+    weights = sum(layer.problem.weight_bytes for each in layers.values() for layer in each)
+    tasks = {
+        layer: task_in_network(layer.problem, weights, host_target(), options.threads)
+        for each in layers.values()
+        for layer in each
+    }
+    sequences = [[(tasks[layer], 1) for layer in each] for each in layers.values()]
+    choices = (
+        tuned_choices(sequences, options)
+        if measure
+        else recorded_choices(list(tasks.values()), options)
+    )
+    plans = {layer: rules.resolve(task, choices[task].schedule) for layer, task in tasks.items()}
+    builder = relax.BlockBuilder(module)
+    for name, each in layers.items():
+        calls = {layer: list(call_of_schedule(builder, layer, plans[layer])) for layer in each}
+        _replace(builder, name, functions[name], calls)
+    return builder.get()
+
+
+def _relax_functions(module: Any) -> dict[Any, Any]:
+    return {name: f for name, f in module.functions_items() if isinstance(f, relax.Function)}
+
+
+def _replace(builder: Any, name: Any, function: Any, calls: dict[Any, list[Any]]) -> None:
+    """Each call stands where the last binding of its region or layer stood."""
+    replacements: dict[Any, list[Any]] = {b.var: [] for group in calls for b in group.bindings}
+    replacements |= {group.bindings[-1].var: call for group, call in calls.items()}
+    if calls:
+        builder.update_func(name, replace_bindings(builder, function, replacements))

@@ -3,6 +3,9 @@
 import os
 import re
 import sys
+from contextlib import nullcontext
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +18,10 @@ from tilestep.plugin.importers.layers import layers_as_source
 from tilestep.plugin.importers.table import parse_table
 from tilestep.plugin.options import Options
 from tilestep.schedules.errors import InputError
+from tilestep.schedules.limits import MOST_FILE_BYTES, MOST_TABLE_BYTES, in_words
 
 _DESCRIPTOR = re.compile(r"(g|mb|[io][cdhw])[0-9]+[^./]*(n.*)?", re.IGNORECASE)
+_PIECE = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -45,25 +50,32 @@ def _read(given: Any, options: Options) -> Source:
         )
     name, path = os.fspath(given), Path(given)
     if name == "-":
-        return parse_mlir(sys.stdin.buffer.read(), "<stdin>")
+        return parse_mlir(read_file(path), "<stdin>")
     if _DESCRIPTOR.fullmatch(name) and not os.path.exists(name):
         return layers_as_source([parse_descriptor(name)], name, options)
-    data = read_file(path)
     suffix = path.suffix.lower()
+    is_table = suffix in (".csv", ".tsv")
+    data = read_file(path, MOST_TABLE_BYTES if is_table else MOST_FILE_BYTES)
     if suffix == ".onnx":
         from tilestep.plugin.importers.onnx_model import import_onnx
 
         return import_onnx(data, name, path.parent)
-    if suffix in (".csv", ".tsv"):
+    if is_table:
         return layers_as_source(parse_table(decode(data, name), name), name, options)
     return parse_mlir(data, name)
 
 
-def read_file(path: Path) -> bytes:
+def read_file(path: Path, limit: int = MOST_FILE_BYTES) -> bytes:
+    """`-` is standard input."""
     try:
-        data = path.read_bytes()
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+            is_large = path.is_file() and path.stat().st_size > limit
+            pieces = iter(partial(file.read, _PIECE), b"")
+            data = b"" if is_large else b"".join(islice(pieces, limit // _PIECE + 1))
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
+    if is_large or len(data) > limit:
+        raise InputError(f"{path}: it is larger than the limit of {in_words(limit)}")
     if data.startswith(_LFS_POINTER):
         raise InputError(f"{path}: this is a Git LFS pointer, not the file; run `git lfs pull`")
     return data

@@ -12,6 +12,7 @@ from tilestep.passes.mlir.source import Source, bind_arguments, parse_mlir
 from tilestep.passes.runtime.buffers import random_values
 from tilestep.plugin.options import Options
 from tilestep.schedules.elements import Array
+from tilestep.schedules.limits import check_weight_bytes
 from tilestep.schedules.problem import MOST_ELEMENTS, Window
 
 _T = TypeVar("_T")
@@ -67,10 +68,15 @@ def window_of(size: int, kernel: int, stride: int, pad: int, dilation: int = 1) 
 
 
 def layers_as_source(layers: list[Layer], name: str, options: Options) -> Source:
-    names: list[str] = []
+    weight_bytes = 4 * sum(prod(layer.shapes(options.layout)[1]) for layer in layers)
+    if options.weights == "constant":
+        check_weight_bytes(name, weight_bytes)
+    names: dict[str, None] = {}
     for layer in layers:
         symbol = "".join(c if c.isprintable() else "_" for c in normalize("NFC", layer.name))
-        names.append(f"{symbol}_{len(names)}" if symbol in names else symbol)
+        while symbol in names:
+            symbol += f"_{len(names)}"
+        names[symbol] = None
     text = "".join(
         _function(layer, n, options.layout) for layer, n in zip(layers, names, strict=True)
     )

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from tilestep.passes.mlir.source import Source, bind_arguments, parse_mlir
 from tilestep.plugin.importers.onnx_convolutions import respell_convolutions
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
+from tilestep.schedules.limits import check_weight_bytes
 
 _LEAST_OPSET = 17
 # Smaller tensors may be shapes, axes or scales, which the importer must see.
@@ -76,6 +78,7 @@ def _take_weights(model: Any, name: str, folder: Path) -> dict[str, Array]:
     constants = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in constants]
     weights, small = {}, []
+    check_weight_bytes(name, sum(map(_declared_bytes, graph.initializer)))
     for tensor in graph.initializer:
         array = _values(tensor, name, folder)
         if array.size < _WEIGHT_ELEMENTS or tensor.data_type in _SEEN_TYPES:
@@ -89,6 +92,12 @@ def _take_weights(model: Any, name: str, folder: Path) -> dict[str, Array]:
         getattr(graph, field).extend(copies)
     model.ir_version = max(model.ir_version, 8)  # from 4 on, an initialiser need not be an input
     return weights
+
+
+def _declared_bytes(tensor: Any) -> int:
+    is_known = tensor.data_type in helper.get_all_tensor_dtypes()
+    width = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize if is_known else 1
+    return int(abs(prod(tensor.dims)) * width)
 
 
 def _values(tensor: Any, name: str, folder: Path) -> Array:

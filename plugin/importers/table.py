@@ -8,6 +8,7 @@ from decimal import Decimal
 
 from tilestep.plugin.importers.layers import Layer, window_of
 from tilestep.schedules.errors import InputError
+from tilestep.schedules.limits import MOST_TABLE_LAYERS
 
 _REQUIRED = ("in_channels", "out_channels", "height", "kernel")
 _DEFAULTS = {"batch": 1, "stride": 1, "pad": 0, "dilation": 1, "groups": 1, "count": 1}
@@ -19,6 +20,8 @@ _NUMBER = re.compile(r"\+?([0-9]{1,12}([.,]0{1,2})?|[0-9]([.,][0-9]+)?[eE]\+?0?[
 
 
 def parse_table(text: str, name: str) -> list[Layer]:
+    if sum(bool(line.strip(" ,;\t|")) for line in text.splitlines()) > MOST_TABLE_LAYERS:
+        raise InputError(f"{name}: it has more than the limit of {MOST_TABLE_LAYERS:,} rows")
     try:
         rows, start = _find_header(text, name)
     except csv.Error as error:

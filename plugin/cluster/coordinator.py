@@ -1,0 +1,176 @@
+"""Deals tasks to a cluster's lanes in shifts, and keeps what they find."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+from uuid import uuid4
+
+from tilestep.plugin.cluster.crew import Crew, Lane, Lost
+from tilestep.plugin.cluster.lanes import Briefing, Outcome, Shift
+from tilestep.plugin.options import Options
+from tilestep.schedules.backend import Rival
+from tilestep.schedules.measurement import Failed, Measurement
+from tilestep.schedules.problem import Task, ceil_div
+from tilestep.schedules.schedule import Schedule
+from tilestep.search.budget import Observer, Purse
+from tilestep.search.prior.prior import Prior, shipped_prior
+from tilestep.search.store import Store
+from tilestep.search.tuner import Tuner
+from tilestep.search.warm_start import borrow
+
+# Long enough that the coordinator's work for a shift is small beside it.
+_SHIFT_SECONDS, _SHIFT_TRIALS = 2.0, 24
+# A lane that changes its task makes new buffers, a new reference and new guesses.
+_LOYALTY = 2.0
+
+
+@dataclass(frozen=True)
+class _Assignment:
+    tuner: Tuner
+    part: tuple[int, int]
+    trials: int
+
+
+@dataclass
+class _Knowledge:
+    """What a lane has of its task's trials: the first so many, and its own."""
+
+    tuner: Tuner
+    told: int = 0
+    own: range = range(0)
+
+
+class Coordinator:
+    """The Backend of a cluster. Single calls, as for the final race, go to any one lane."""
+
+    def __init__(self, crew: Crew, options: Options, prior: Prior, store: Store) -> None:
+        self.name, self.version = crew.compiler.name, crew.compiler.version
+        self.resolve, self.target, self.close = crew.compiler.resolve, crew.target, crew.close
+        self._crew, self._options, self._store = crew, options, store
+        self._prior = None if prior is shipped_prior() else prior.trained
+        self._run, self._seeds = uuid4().hex, count(options.seed << 20)
+        self._flying: dict[Lane, _Assignment] = {}
+        self._knowledge: dict[Lane, _Knowledge] = {}
+        self._peaks: dict[str, float] = {}
+
+    def run_trials(self, purse: Purse, observe: Observer) -> None:
+        for tuner in purse.counts:
+            self.peak(tuner.task)  # the priorities need it, and later no lane is idle
+        is_first = True
+        while True:
+            is_due = (is_first or purse.spent() < 1) and any(map(purse.is_active, purse.counts))
+            if is_due:
+                self._deal(purse)
+            elif not self._flying:
+                return
+            for lane, answer in self._crew.answers().items():
+                tuner = self._flying[lane].tuner
+                self._collect(lane, answer)
+                observe(tuner, min(1, purse.spent()))
+                is_first &= isinstance(answer, Lost) or answer.needs_briefing
+
+    def peak(self, task: Task) -> float:
+        if task.problem.compute not in self._peaks:
+            self._peaks[task.problem.compute] = self._call("peak", task)
+        return self._peaks[task.problem.compute]
+
+    def probe(self, task: Task, schedule: Schedule) -> Measurement:
+        outcome: Measurement = self._call("probe", task, schedule)
+        return outcome
+
+    def measure(self, task: Task, schedule: Schedule, rival: Rival | None = None) -> Measurement:
+        outcome: Measurement = self._call("measure", task, schedule, rival)
+        return outcome
+
+    def verify(self, task: Task, schedule: Schedule) -> float | Failed:
+        error: float | Failed = self._call("verify", task, schedule)
+        return error
+
+    def race(
+        self, network: Sequence[Task], finalists: Mapping[Task, Sequence[Schedule]], seconds: float
+    ) -> dict[Task, list[float]] | Failed:
+        times: dict[Task, list[float]] | Failed = self._call("race", network, finalists, seconds)
+        return times
+
+    def is_vectorised(self, task: Task, schedule: Schedule) -> bool:
+        return bool(self._call("is_vectorised", task, schedule))
+
+    def waited_share(self) -> float:
+        return max(
+            float(self._call("waited_share", number=i)) for i in range(len(self._crew.lanes) or 1)
+        )
+
+    def _deal(self, purse: Purse) -> None:
+        if not (idle := self._crew.idle()):
+            return
+        priorities = {t: purse.priority(t) for t in purse.counts if purse.is_active(t)}
+        parts = ceil_div(len(self._crew.lanes), max(1, len(priorities)))
+        budget_left, seconds = max(0, 1 - purse.spent()), min(_SHIFT_SECONDS, purse.seconds_left())
+        for lane in idle:
+            reserved, taken = Counter[Tuner](), Counter[Tuner]()
+            for job in self._flying.values():
+                reserved[job.tuner] += job.trials
+                taken[job.tuner] += 1
+            # The first kernel sets the scale of a task's times, so only one lane may look for it.
+            ready = [
+                tuner
+                for tuner in priorities
+                if taken[tuner] < (parts if tuner.history.best else 1)
+                and purse.trials_left(tuner) > reserved[tuner]
+            ]
+            if not ready:
+                return
+            last = self._knowledge[lane].tuner if lane in self._knowledge else None
+            tuner = max(
+                ready,
+                key=lambda t: (priorities[t][0], priorities[t][1] * (_LOYALTY if t is last else 1)),
+            )
+            left = min(purse.trials_left(tuner) - reserved[tuner], parts * _SHIFT_TRIALS)
+            trials = min(_SHIFT_TRIALS, ceil_div(int(left), parts - taken[tuner]))
+            used = {job.part[0] for job in self._flying.values() if job.tuner is tuner}
+            part = min(set(range(parts)) - used), parts
+            if tuner.history.best is None:
+                part, trials = (
+                    (0, 1),
+                    1 if parts > 1 or len(priorities) > len(self._crew.lanes) else trials,
+                )
+            self._send(lane, _Assignment(tuner, part, trials), seconds, budget_left)
+
+    def _send(self, lane: Lane, job: _Assignment, seconds: float, budget_left: float) -> None:
+        history, options, briefing = job.tuner.history, self._options, None
+        if lane not in self._knowledge or self._knowledge[lane].tuner is not job.tuner:
+            self._knowledge[lane] = _Knowledge(job.tuner)
+            start = None if history.trials else borrow(history.space, self, self._store)
+            settings = options.algorithms, options.strategy, next(self._seeds), self._prior
+            briefing = Briefing(job.tuner.task, *settings, start.schedule if start else None)
+        known = self._knowledge[lane]
+        news = [
+            history.trials[i] for i in range(known.told, len(history.trials)) if i not in known.own
+        ]
+        known.told, self._flying[lane] = len(history.trials), job
+        shift = Shift(self._run, briefing, news, job.part, job.trials, seconds, budget_left)
+        self._crew.submit(lane, self._crew.remote.work, shift)
+
+    def _collect(self, lane: Lane, answer: Outcome | Lost) -> None:
+        job = self._flying.pop(lane)
+        if isinstance(answer, Lost) or answer.needs_briefing:
+            del self._knowledge[lane]
+            return
+        first = len(job.tuner.history.trials)
+        job.tuner.keep(answer.trials)
+        self._knowledge[lane].own = range(first, len(job.tuner.history.trials))
+        job.tuner.is_exhausted |= answer.is_exhausted
+
+    def _call(self, method: str, *arguments: Any, number: int = 0) -> Any:
+        while True:
+            if idle := self._crew.idle():
+                lane = idle[number % len(idle)]
+                self._crew.submit(lane, self._crew.remote.call, method, *arguments)
+                while lane not in (answers := self._crew.answers()):
+                    pass
+                if not isinstance(answers[lane], Lost):
+                    return answers[lane]
+            else:
+                self._crew.answers()  # which waits for a worker to come

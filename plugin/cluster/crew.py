@@ -1,0 +1,269 @@
+"""The connection to a Dask cluster, and the lanes of its workers that fit this run."""
+
+import logging
+import os
+import subprocess
+import sys
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from distributed import Client, LocalCluster, Security
+from distributed.comm import get_address_host_port
+
+from tilestep.passes.mlir.host import host_target
+from tilestep.passes.runtime.backend import Compiler
+from tilestep.plugin.cluster import lanes
+from tilestep.plugin.options import Options
+from tilestep.plugin.targets import is_named
+from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.target import Target
+
+_CONNECT_SECONDS = 10
+# How long a run waits with no worker: a batch queue may be slow to start one.
+_WORKER_SECONDS = 300
+_ROLL_CALL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Lane:
+    address: str
+    key: lanes.LaneKey
+
+
+class Lost:
+    """In place of an answer, when the lane's worker has gone."""
+
+
+class Crew:
+    def __init__(self, options: Options, compiler: Compiler, remote: Any = lanes) -> None:
+        """`remote` has the functions that run on the workers."""
+        self.compiler, self.remote, self._options = compiler, remote, options
+        self.lanes: list[Lane] = []
+        self._target: Target | None = None
+        self._seen: set[str] = set()
+        self._refusals: dict[str, str] = {}
+        self._enrolling: dict[str, Any] = {}
+        self._jobs: dict[Lane, Any] = {}
+        self._finished: SimpleQueue[Any] = SimpleQueue()
+        self._called = self._manned = time.monotonic()
+        self._warned = 0.0
+        with ExitStack() as self._opened:
+            self._client = self._connect()
+            while not self.lanes:
+                self._roll_call()
+                time.sleep(0.1)
+            self._opened = self._opened.pop_all()
+
+    @property
+    def target(self) -> Target:
+        assert self._target is not None
+        return self._target
+
+    def idle(self) -> list[Lane]:
+        return [lane for lane in self.lanes if lane not in self._jobs]
+
+    def submit(self, lane: Lane, function: Callable[..., Any], *arguments: Any) -> None:
+        # Bound to its arguments, so that Dask does not search through them for futures.
+        job = _Job(function, (lane.key, *arguments))
+        with self._guarded():
+            self._jobs[lane] = self._client.submit(job, workers=[lane.address], pure=False)
+            self._jobs[lane].add_done_callback(self._finished.put)
+
+    def answers(self) -> dict[Lane, Any]:
+        """Of the jobs that have ended. It waits a moment for the first."""
+        with suppress(Empty):
+            self._finished.get(timeout=_ROLL_CALL_SECONDS)
+            while True:
+                self._finished.get_nowait()
+        if time.monotonic() - self._called > _ROLL_CALL_SECONDS:
+            self._roll_call()
+        jobs = self._jobs
+        ended = {lane: job for lane, job in jobs.items() if job.done() or lane not in self.lanes}
+        answers: dict[Lane, Any] = {}
+        with self._guarded():
+            for lane, job in ended.items():
+                del jobs[lane]
+                answers[lane] = self._answer_of(job) if lane in self.lanes else Lost()
+        return answers
+
+    def close(self) -> None:
+        """An unanswered job is left to end by itself."""
+        with self._opened, suppress(TilestepError):
+            if self._client.status == "running" and not self._jobs:
+                for lane in self.lanes:
+                    self.submit(lane, self.remote.release)
+                while self._jobs:
+                    self.answers()
+
+    def _answer_of(self, job: Any) -> Any:
+        """A result lies on its worker, which may die before it is fetched."""
+        if job.status == "error" and type(error := job.exception()).__name__ != "KilledWorker":
+            raise TilestepError(f"a worker of the cluster failed: {error}")
+        with suppress(TimeoutError):
+            return job.result(timeout=_CONNECT_SECONDS) if job.status == "finished" else Lost()
+        return Lost()
+
+    def _connect(self) -> Any:
+        address = self._options.cluster or ""
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # failures become our errors
+        try:
+            if address.lower() == "local":
+                address = self._start_local()
+            # A client that fails on either of these would not end cleanly.
+            get_address_host_port(address)
+            security = Security().get_connection_args("client")
+            if address.startswith("tls:") and not security["ssl_context"]:
+                raise ValueError("Dask's configuration names no TLS certificates")
+            client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"--cluster {address}: {error}") from None
+        except (OSError, RuntimeError) as error:
+            raise TilestepError(f"--cluster {address}: cannot reach a scheduler: {error}") from None
+        self._opened.callback(_close_quietly, client)
+        return client
+
+    def _start_local(self) -> str:
+        """Dask's own launcher would import the caller's script again in each worker."""
+        count = len(os.sched_getaffinity(0)) // self._options.threads
+        if not count:
+            raise InputError(f"{self._options.threads} threads need as many usable cores")
+        loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+        scheduler = LocalCluster(
+            n_workers=0,
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+            **loopback,
+        )
+        self._opened.callback(_close_quietly, scheduler)
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "distributed.cli.dask_worker",
+            scheduler.scheduler_address,
+        ]
+        command += ["--nthreads=1", "--no-nanny", "--no-dashboard", "--memory-limit=0"]
+        command += ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0", "--death-timeout=10"]
+        for _ in range(count):
+            worker = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is for the coordinator
+            )
+            self._opened.callback(worker.wait)
+            self._opened.callback(worker.kill)
+        return str(scheduler.scheduler_address)
+
+    def _roll_call(self) -> None:
+        """Drop the lanes of workers that have gone, and enrol those that have come."""
+        options, self._called = self._options, time.monotonic()
+        with self._guarded():
+            present: dict[str, int] = self._client.nthreads()
+            for address in present.keys() - self._seen:
+                job = _Job(self.remote.enrol, (options.backend, options.threads, present[address]))
+                self._enrolling[address] = self._client.submit(job, workers=[address], pure=False)
+            for address in {lane.address for lane in self.lanes} - present.keys():
+                warnings.warn(f"the worker {address} is lost; its work is redone", stacklevel=1)
+            self._seen = set(present)
+            self.lanes = [lane for lane in self.lanes if lane.address in present]
+            self._enrolling = {a: job for a, job in self._enrolling.items() if a in present}
+            done = {address: job for address, job in self._enrolling.items() if job.done()}
+            # The first workers together decide on the CPU.
+            if self._target or len(done) == len(self._enrolling):
+                self._admit(done)
+        if self.lanes:
+            self._manned = time.monotonic()
+        elif present and present.keys() <= self._refusals.keys():
+            raise TilestepError(
+                f"no worker of the cluster can be used: {self._refusals[min(present)]}"
+            )
+        elif _CONNECT_SECONDS < time.monotonic() - self._manned < _WORKER_SECONDS:
+            if self._warned != self._manned:
+                warnings.warn("waiting for a worker with a free core", stacklevel=1)
+            self._warned = self._manned
+        elif time.monotonic() - self._manned > _WORKER_SECONDS:
+            raise TilestepError(
+                f"the cluster has had no worker with a free core for {_WORKER_SECONDS} s"
+            )
+
+    def _admit(self, done: dict[str, Any]) -> None:
+        answers = {
+            a: self._answer_of(job) if job.status == "finished" else job for a, job in done.items()
+        }
+        fit = [a.cpu for a in answers.values() if not self._objection(a)]
+        if self._target is None and fit:
+            self._target = Target.from_key(_preferred(fit))
+        for address, answer in answers.items():
+            del self._enrolling[address]
+            if objection := self._objection(answer):
+                self._refusals[address] = f"{address} {objection}"
+                warnings.warn(f"the worker {address} is left out: it {objection}", stacklevel=1)
+            elif not answer.lanes:
+                self._seen.remove(address)  # others measure on its cores, so it is asked again
+            else:
+                keys = (
+                    (self._options.backend, self._options.threads, i) for i in range(answer.lanes)
+                )
+                self.lanes += [Lane(address, key) for key in keys]
+
+    def _objection(self, answer: Any) -> str | None:
+        if isinstance(answer, Lost):
+            return "is lost"
+        if not isinstance(answer, lanes.Enrolment):
+            cause = answer.exception() if answer.status == "error" else answer.status
+            return f"cannot run this tilestep ({cause})"
+        if answer.generator != self.compiler.version:
+            return f"has code generator {answer.generator}, not {self.compiler.version}"
+        cpu, wanted = Target.from_key(answer.cpu), self._options.target
+        wanted = (
+            self._target.key
+            if self._target
+            else host_target().key
+            if wanted == "native"
+            else wanted
+        )
+        if cpu is None or (wanted and not is_named(cpu, wanted)):
+            return f"has the CPU {answer.cpu}, not {wanted}"
+        return f"has only {answer.cores} cores" if answer.cores < self._options.threads else None
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A client whose scheduler has gone fails in many ways, by where it was at the time."""
+        try:
+            yield
+        except TilestepError:
+            raise
+        except Exception as error:
+            raise TilestepError(
+                f"the scheduler is lost ({type(error).__name__}); the finished trials are "
+                "recorded, so the same command resumes"
+            ) from None
+
+
+class _Job:
+    __name__ = "tilestep"
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._function, self._arguments = function, arguments
+
+    def __call__(self) -> Any:
+        return self._function(*self._arguments)
+
+
+def _preferred(cpus: Collection[str]) -> str:
+    """This machine's if a worker has it, else the commonest."""
+    return host_target().key if host_target().key in cpus else Counter(cpus).most_common(1)[0][0]
+
+
+def _close_quietly(connection: Any) -> None:
+    with suppress(OSError):
+        connection.close(timeout=3)

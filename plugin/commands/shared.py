@@ -1,0 +1,46 @@
+"""The options that several commands take."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+INTERRUPTED = 130
+
+# For each: the name of its value, and its help.
+_OPTIONS = {
+    "time": ("90s", "Search budget of the whole run. [default: 10s a convolution]"),
+    "trials": ("N", "Candidates for each convolution, recorded ones included."),
+    "strategy": ("NAME", "How to search. [default: sequential-gp]"),
+    "backend": ("mlir|tvm", "The compiler that builds candidates. [default: mlir]"),
+    "cluster": ("ADDRESS|local", "A Dask scheduler whose workers measure."),
+    "seed": ("N", "Of the search. [default: 0]"),
+    "threads": ("N|all", "Threads of the generated code. [default: 1]"),
+    "algorithms": ("direct,winograd,strassen", "Algorithms to choose from. [default: all]"),
+    "target": ("CPU", "The CPU to build for. [default: this machine's]"),
+    "prior": (
+        "FILE|none",
+        "What ranks untried schedules. [default: the store's, else the shipped]",
+    ),
+    "shape": ("[NAME=]1x3x224x224", "Typical sizes of dynamic inputs; may be repeated."),
+    "layout": ("nhwc|nchw", "Of a table or descriptor. [default: nhwc]"),
+    "weights": ("constant|argument", "Of a table or descriptor. [default: constant]"),
+    "db": ("FILE", "Record store. [default: $TILESTEP_DB, else the user's cache]"),
+}
+OF_INPUT = "threads", "algorithms", "shape", "layout", "weights"
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+
+
+def options(*names: str) -> Callable[[_Command], _Command]:
+    """Their values are for `Options.of`."""
+
+    def decorate(command: _Command) -> _Command:
+        for name in reversed(names):
+            (metavar, text), is_many = _OPTIONS[name], name == "shape"
+            declared = f"--{name}", f"{name}s" if is_many else name
+            command = click.option(*declared, metavar=metavar, help=text, multiple=is_many)(command)
+        return command
+
+    return decorate

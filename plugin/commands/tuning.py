@@ -1,0 +1,97 @@
+"""`tune` and `apply`."""
+
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tilestep.plugin.commands.shared import INTERRUPTED, OF_INPUT, json_flag, options
+from tilestep.plugin.options import Options
+from tilestep.schedules.errors import InputError
+
+if TYPE_CHECKING:
+    from tilestep.plugin.result import Result
+
+_OUTPUT = "A .mlir module, a .so with its C header, or TVM functions as .py."
+
+
+@click.command()
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.option("-o", "--output", metavar="OUT", help=_OUTPUT)
+@options(
+    "time", "trials", "strategy", "backend", "cluster", "seed", *OF_INPUT, "target", "prior", "db"
+)
+@json_flag
+def tune(inputs: tuple[str, ...], output: str | None, as_json: bool, **given: Any) -> int:
+    """Search for the fastest schedule of each convolution.
+
+    INPUT is .mlir, .mlirbc, - for standard input, .onnx, a .csv layer table, or a benchdnn
+    descriptor such as mb1ic64ih56oc64kh3ph1.
+    """
+    if output and len(inputs) > 1:
+        raise InputError("-o takes one input; tune them together, then apply each")
+    return _build(inputs, Options.of(**given), output, as_json, measure=True)
+
+
+@click.command()
+@click.argument("source", metavar="INPUT")
+@click.option("-o", "--output", metavar="OUT", required=True, help=_OUTPUT)
+@options("backend", *OF_INPUT, "target", "prior", "db")
+@json_flag
+def apply(source: str, output: str, as_json: bool, **given: Any) -> int:
+    """Build from the records, or else the prior's first choice. Measures nothing."""
+    return _build([source], Options.of(**given), output, as_json, measure=False)
+
+
+def _build(
+    inputs: Sequence[str], settings: Options, output: str | None, as_json: bool, *, measure: bool
+) -> int:
+    native = _is_library(output, settings, as_json)
+    from tilestep.plugin.api import results_for
+
+    results = results_for(inputs, settings, native=native, measure=measure)
+    _finish(results, settings, output, as_json)
+    return INTERRUPTED if results[0].interrupted else 0
+
+
+def _is_library(output: str | None, settings: Options, as_json: bool) -> bool | None:
+    if output is None:
+        return None
+    if output == "-":
+        if as_json:
+            raise InputError("--json and -o - would both write to standard output")
+        return False
+    from tilestep.plugin.files import check_output
+
+    check_output(Path(output))
+    is_library = output.lower().endswith(".so")
+    if is_library:
+        from tilestep.passes.mlir.library.link import c_compiler
+        from tilestep.plugin.targets import target_for
+
+        c_compiler(None if settings.cluster else target_for(settings).isa.architecture)
+    return None if output.lower().endswith(".py") else is_library
+
+
+def _finish(results: list["Result"], settings: Options, output: str | None, as_json: bool) -> None:
+    from tilestep.plugin.progress import print_result
+    from tilestep.plugin.result import JSON_VERSION
+
+    if output == "-":
+        sys.stdout.write(results[0].ir)
+        for skipped in results[0].skipped:
+            warnings.warn(str(skipped), stacklevel=1)
+        return
+    if output:
+        results[0].save(output)
+    if as_json:
+        head = {"format": JSON_VERSION, "cpu": results[0].target.key, "threads": settings.threads}
+        head |= {"output": output, "interrupted": results[0].interrupted}
+        print(json.dumps(head | {"inputs": [result.as_json() for result in results]}, indent=2))
+    else:
+        for result in results:
+            print_result(result)

@@ -1,0 +1,193 @@
+"""The drawings of the pages, as inline SVG from Matplotlib."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from markupsafe import Markup
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from tilestep.search.study.findings import Chart
+
+KEPT, DROPPED, FAILED, PLAIN = "#1a8a4a", "#9aa4b2", "#c8372d", "#1f62b5"
+_COLOURS = [*matplotlib.colormaps["tab10"].colors, "black", "gold", "navy"]
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "tilestep",
+    "text.parse_math": False,  # users' names are text
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.prop_cycle": cycler(color=_COLOURS),
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A decision in the tree: its stage, its row, and the row of the decision before it."""
+
+    stage: int
+    row: int
+    parent_row: int
+    label: str
+    colour: str
+
+
+@contextmanager
+def canvas(title: str, width: float = 6.2, height: float = 3.4) -> Iterator[Any]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser has the fonts
+        axes = Figure((width, height), layout="constrained").add_subplot()
+        axes.set_title(title)
+        yield axes
+
+
+def svg_of(axes: Any) -> Markup:
+    axes.figure.savefig(
+        text := io.StringIO(),
+        format="svg",
+        metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")),
+    )
+    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+
+
+def draw_chart(axes: Any, chart: Chart) -> None:
+    for series in chart.series:
+        if chart.kind == "agreement":
+            axes.scatter(series.x, series.y, 9, label=series.name, alpha=0.6, linewidths=0)
+            continue
+        (line,) = axes.plot(series.x, series.y, label=series.name, linewidth=1.3)
+        if series.low:
+            axes.fill_between(
+                series.x, series.low, series.high, color=line.get_color(), alpha=0.15, linewidth=0
+            )
+    if chart.kind == "agreement":
+        span = [
+            f(value for s in chart.series for value in (*s.x, *s.y) if value > 0)
+            for f in (min, max)
+        ]
+        axes.plot(span, span, color=DROPPED, linewidth=0.8)
+        _logarithmic(axes, "y")
+    if chart.kind != "lines" and any(series.x for series in chart.series):
+        _logarithmic(axes, "x")
+    axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
+    if len(chart.series) > 1:
+        axes.legend(fontsize=7.5, loc="center left", bbox_to_anchor=(1, 0.5))
+
+
+def chart(content: Chart) -> Markup:
+    with canvas(content.title) as axes:
+        draw_chart(axes, content)
+        return svg_of(axes)
+
+
+def time_by_layer(labels: Sequence[str], seconds: Sequence[float]) -> Markup:
+    with canvas("Time by layer", height=max(3.4, 0.6 + 0.19 * len(labels))) as axes:
+        axes.barh(range(len(labels)), np.array(seconds) * 1e3, color=PLAIN, tick_label=labels)
+        axes.set(xlabel="ms, times its count", ylim=(max(6, len(labels)) - 0.4, -0.6))
+        return svg_of(axes)
+
+
+def roofline(
+    peak: float, bandwidths: Sequence[float], points: dict[int, tuple[float, float]]
+) -> Markup:
+    """A point is a layer's operations for each byte into L1, and its operations a second."""
+    with canvas("Roofline of one core") as axes:
+        x, y = np.array(list(points.values())).T
+        span = np.geomspace(min(0.5, x.min() / 2), max(16, 2 * x.max()), 100)
+        for level, bandwidth in zip(("L2", "L3", "memory"), bandwidths, strict=True):
+            roof = np.minimum(peak, bandwidth * span) / 1e9
+            axes.plot(span, roof, linewidth=1, label=f"{level}, {bandwidth / 1e9:.0f} GB/s")
+        axes.scatter(x, y / 1e9, 16, "black", zorder=3)
+        for number, (intensity, rate) in points.items():
+            axes.annotate(
+                number, (intensity, rate / 1e9), (3, -9), textcoords="offset points", size=7.5
+            )
+        _logarithmic(axes, "x")
+        _logarithmic(axes, "y")
+        axes.set(xlabel="operations done for each byte into L1", ylabel="GFLOP/s done")
+        axes.legend(title=f"peak {peak / 1e9:.0f} GFLOP/s", loc="lower right")
+        return svg_of(axes)
+
+
+def convergence(numbers: Sequence[int], seconds: Sequence[float]) -> Markup:
+    with canvas("Convergence", height=2.7) as axes:
+        times = np.array(seconds) * 1e6
+        axes.scatter(numbers, times, 12, DROPPED, label="a trial")
+        axes.step(
+            numbers, np.minimum.accumulate(times), KEPT, where="post", label="the best so far"
+        )
+        axes.set(
+            xlabel="trial",
+            ylabel="µs",
+            ylim=(0.95 * times.min(), min(1.1 * times.max(), 2 * times[0])),
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+        return svg_of(axes)
+
+
+def foresight(
+    measured: Sequence[float], predicted: Sequence[float], deviations: Sequence[float]
+) -> Markup:
+    with canvas("Predicted before each trial, with 90% intervals", height=2.7) as axes:
+        x, y = np.array(measured) * 1e6, np.array(predicted) * 1e6
+        reach = np.exp(1.645 * np.array(deviations))
+        axes.errorbar(
+            x, y, [y - y / reach, y * reach - y], fmt="o", ms=3, c=PLAIN, ecolor="#c5d6ec", lw=1
+        )
+        axes.axline((x.min(), x.min()), slope=1, color=DROPPED, linewidth=0.8)
+        axes.set(xlabel="measured µs", ylabel="predicted µs")
+        return svg_of(axes)
+
+
+def decision_tree(branches: Sequence[Branch], ends: dict[int, tuple[str, str]]) -> Markup:
+    """`ends` has the text and the colour at the end of each row."""
+    title = "Decisions: committed in green, rolled back in grey, failed in red"
+    stages = 1 + max(branch.stage for branch in branches)
+    widths = [
+        3 + max(len(b.label) for b in branches if b.stage == stage) for stage in range(stages)
+    ]
+    starts = np.cumsum([0, *widths])
+    with canvas(title, max(6, (starts[-1] + 14) / 15.5), 0.5 + 0.17 * len(ends)) as axes:
+        for b in sorted(branches, key=lambda branch: branch.colour == KEPT):
+            x = starts[b.stage]
+            axes.plot(
+                [x - 1, x - 1, starts[b.stage + 1] - 1],
+                [b.parent_row, b.row, b.row],
+                b.colour,
+                lw=0.8,
+            )
+            colour = "#4a5565" if b.colour == DROPPED else b.colour
+            axes.text(
+                x,
+                b.row,
+                b.label,
+                size=7.5,
+                va="center",
+                color=colour,
+                bbox={"color": "w", "pad": 0.3},
+            )
+        for row, (text, colour) in ends.items():
+            axes.text(starts[-1], row, text, size=7.5, va="center", color=colour)
+        axes.set(xlim=(-2, starts[-1] + 14), ylim=(len(ends) - 0.4, -0.6))
+        axes.axis("off")
+        return svg_of(axes)
+
+
+def _logarithmic(axes: Any, name: str) -> None:
+    axes.set(**{f"{name}scale": "log"})
+    axis = getattr(axes, f"{name}axis")
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=12))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
