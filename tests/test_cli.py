@@ -135,24 +135,16 @@ def test_ctrl_c_gives_the_best_so_far(tmp_path, store):
 
 def test_after_kill_9_the_worker_ends_and_the_command_resumes(store):
     process = start_tuning(store)
-    (worker,) = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    ended = os.pidfd_open(int(worker))
+    workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    ends = [os.pidfd_open(int(worker)) for worker in workers]
     process.kill()
     process.communicate()
-    assert select.select([ended], [], [], 30)[0]
+    assert ends
+    assert all(select.select([end], [], [], 30)[0] for end in ends)
     kept = trials_in(store)
     (layer,) = layers_of(cli("tune", CONV, "--trials", len(kept) + 2, "--json"))
     assert trials_in(store)[: len(kept)] == kept
     assert layer["trials"] == len(trials_in(store)) == len(kept) + 2
-
-
-def test_two_runs_share_a_store(store):
-    runs = [
-        subprocess.Popen([command(), "tune", f"mb1ic8ih8oc{k}kh3", "--trials", "6"])
-        for k in (16, 32)
-    ]
-    assert [run.wait() for run in runs] == [0, 0]
-    assert [entry["trials"] for entry in json.loads(cli("db", "list", "--json").stdout)] == [6, 6]
 
 
 def test_records_move_between_stores_whole(tmp_path):

@@ -198,3 +198,11 @@ def test_missing_headers_are_named(tmp_path):
     done = cli("plugin-path", "--mlir-opt", tmp_path / "mlir-opt")
     assert done.returncode == 1
     assert "needs the header mlir/Pass/Pass.h" in done.stderr
+
+
+def test_the_example_of_tilestep_opt():
+    path = f"{Path(command()).parent}{os.pathsep}{os.environ['PATH']}"
+    script = ROOT / "examples" / "tilestep_opt.sh"
+    output = subprocess.check_output([script], env=os.environ | {"PATH": path}, text=True)
+    steps = output.split("// after")[1:]
+    assert ["linalg.conv" in step for step in steps] == [True, True, False]

@@ -12,8 +12,8 @@ from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.runtime.backend import LocalBackend
 from tilestep.schedules.defaults import resolve
 from tilestep.schedules.measurement import Failed, Timed
-from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import FAMILIES, REGISTER_STAGE, Space
+from tilestep.schedules.schedule import FAMILIES, Schedule
+from tilestep.schedules.space import REGISTER_STAGE, Space
 from tilestep.schedules.target import INSTRUCTION_SETS, Target
 from tilestep.search.budget import Budget, spend
 from tilestep.search.choice import choose
@@ -21,7 +21,8 @@ from tilestep.search.store import Store
 from tilestep.search.strategies import STRATEGIES
 from tilestep.search.strategies.base import Strategy
 from tilestep.search.trial import History, Trial
-from tilestep.search.tuner import Tuner, recorded_history
+from tilestep.search.tuner import Tuner
+from tilestep.search.warm_start import recorded_history
 
 TARGET = Target("znver4", INSTRUCTION_SETS["avx512"], l2=1 << 20, l3=32 << 20)
 
@@ -57,11 +58,13 @@ class Simulated:
         return {task: [self.true_time(task, s) for s in each] for task, each in finalists.items()}
 
 
-def search(tasks, backend, budget, strategy=STRATEGIES["sequential"], seed=0, store=None):
+def search(
+    tasks, backend, budget, strategy=STRATEGIES["sequential"], seed=0, store=None, families=FAMILIES
+):
     store, shared = store or Store(None), {}
     tuners = {
         Tuner(
-            recorded_history(task, FAMILIES, backend, store), backend, store, strategy, seed, shared
+            recorded_history(task, families, backend, store), backend, store, strategy, seed, shared
         ): count
         for task, count in tasks.items()
     }
@@ -108,7 +111,11 @@ def test_the_winner_is_what_the_transactions_commit():
 def test_a_race_overrules_a_lucky_timing():
     class Lucky(Simulated):
         def measure(self, task, schedule, rival=None):
+            self.lucky = schedule if rival is None else self.lucky
             return Timed(1.0 if rival is None else 1.01, 0.0)
+
+        def true_time(self, task, schedule):
+            return super().true_time(task, schedule) * (2 if schedule == self.lucky else 1)
 
     (tuner,) = search(
         {dense_task(64, 64, 14, 3, target=TARGET): 1}, backend := Lucky(), Budget(trials=20)
@@ -146,7 +153,7 @@ def test_the_budget_goes_where_the_time_is():
 
 def test_a_problem_of_the_same_sizes_starts_from_the_recorded_winner():
     warm, store = dense_task(64, 64, 14, 3, target=TARGET), Store(None)
-    (first,) = search({warm: 1}, Simulated(), Budget(trials=25), store=store)
+    (first,) = search({warm: 1}, Simulated(), Budget(trials=25), STRATEGIES["random"], store=store)
     (second,) = search({replace(warm, cold=True): 1}, Simulated(), Budget(trials=1), store=store)
     assert (
         second.history.trials[0].schedule

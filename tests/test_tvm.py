@@ -91,3 +91,15 @@ def test_the_example(tmp_path):
         [sys.executable, ROOT / "examples" / "tvm_flow.py", tmp_path / "net.so"], text=True
     )
     assert output == "the probabilities of a pixel add up to 1.000\n"
+
+
+def test_the_pipeline_with_our_schedules_in_tvms_own_primitives():
+    image = np.random.default_rng(1).standard_normal((1, 3, 32, 32), np.float32)
+    flow = pipeline(backend="tvm", trials=2)
+    actual = run(tvm.compile(network(), TARGET, relax_pipeline=flow), image)
+    for ours, right in zip(actual, run(tvm.compile(network(), TARGET), image), strict=True):
+        assert_close(ours, right)
+    module = tune_pass(backend="tvm", measure=False)(network())
+    script = module["main"].script()
+    assert (script.count("tilestep_convolution"), "R.clip" in script) == (2, False)
+    assert "external_mods" not in (module.attrs or {})

@@ -1,0 +1,50 @@
+"""What was written against a release, or stored by it, must work in every later one."""
+
+import json
+import shutil
+
+import numpy as np
+import public_api
+import pytest
+from support import INPUTS, cli
+
+from tilestep.search.prior.prior import read_prior
+from tilestep.search.study.recording import read_recording
+from tilestep.search.study.replay import RecordedSpace
+
+STORED = INPUTS.with_name("stored")
+
+
+@pytest.mark.parametrize("release", ["1", "1_with_misses"])
+def test_a_store_and_an_export_open_whole(release, tmp_path):
+    exported, old = (STORED / f"export_{release}.jsonl").read_text(), tmp_path / "old.db"
+    shutil.copy(STORED / f"store_{release}.db", old)
+    assert cli("db", "export", "--db", old).stdout == exported
+    assert cli("db", "import", STORED / f"export_{release}.jsonl").returncode == 0
+    assert cli("db", "export").stdout == exported
+    assert "conv 3x3 16->32 at 14x14 stride 2" in cli("db", "list").stdout
+    assert cli("tune", "mb1ic8ih8oc8kh1", "--trials", 1, "--db", old).returncode == 0
+    assert cli("db", "export", "--db", old).stdout.startswith(exported)
+
+
+def test_a_prior_scores_a_recorded_space_as_it_did():
+    space = RecordedSpace(read_recording(STORED / "recorded_1.space.gz"))
+    scores = read_prior(STORED / "prior_1.json").scores(space.members)
+    np.testing.assert_allclose(
+        scores, json.loads((STORED / "scores_1.json").read_text()), atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("api_*.json")), ids=lambda path: path.name)
+def test_every_call_that_worked_still_binds(path):
+    today = public_api.interface()
+    for name, old in json.loads(path.read_text()).items():
+        new = {parameter[0]: parameter for parameter in today[name]}
+        positional = [parameter[0] for parameter in old if "POSITIONAL" in parameter[1]]
+        assert [p[0] for p in today[name] if "POSITIONAL" in p[1]][
+            : len(positional)
+        ] == positional, name
+        assert all(
+            new[own][1] == kind and new[own][2] >= is_optional for own, kind, is_optional in old
+        ), name
+        assert all(p[2] for p in new.values() if p[0] not in [own[0] for own in old]), name
