@@ -14,7 +14,9 @@ import peers
 from racing import race
 
 import tilestep
+from search import descriptor
 from tilestep.passes.mlir.host import host_target
+from tilestep.passes.runtime.onnx_runtime import aligned, bound_run
 from tilestep.passes.runtime.reference import relative_error
 from tilestep.plugin.importers.layers import Layer
 from tilestep.plugin.importers.table import parse_table
@@ -33,16 +35,6 @@ class Row:
         return min(self.times["oneDNN"], self.times["ORT"])
 
 
-def descriptor(layer):
-    rows, columns = layer.windows
-    text = f"g{layer.groups}mb{layer.batch}ic{layer.in_channels}oc{layer.out_channels}"
-    for axis, window in (("h", rows), ("w", columns)):
-        text += (
-            f"i{axis}{window.size}k{axis}{window.kernel}s{axis}{window.stride}p{axis}{window.pad}"
-        )
-    return text
-
-
 def tuned(layer, arguments, folder, image, output, **options):
     """The saved library's C function, called on the same buffers as the peers."""
     settings = {"threads": arguments.threads, "layout": arguments.layout, "time": arguments.time}
@@ -57,8 +49,8 @@ def tuned(layer, arguments, folder, image, output, **options):
 def measure(layer, arguments, folder):
     layout, threads = arguments.layout, arguments.threads
     image_shape, _, output_shape = layer.shapes(layout)
-    image = peers.aligned(np.random.default_rng(0).random(image_shape, np.float32))
-    output = peers.aligned(np.zeros(output_shape, np.float32))
+    image = aligned(np.random.default_rng(0).random(image_shape, np.float32))
+    output = aligned(np.zeros(output_shape, np.float32))
     weights = layer.random_weights(layout)
     weights = np.ascontiguousarray(weights.transpose(0, 3, 1, 2) if layout == "nhwc" else weights)
 
@@ -72,9 +64,7 @@ def measure(layer, arguments, folder):
         _, runners["direct"] = tuned(layer, arguments, folder, image, output, algorithms="direct")
     found, runners["tilestep"] = tuned(layer, arguments, folder, image, output)
     runners["oneDNN"] = peers.onednn(layer, layout, image, weights, output, threads)
-    runners["ORT"] = peers.onnx_runtime(
-        peers.layer_as_onnx(layer, layout, weights), image, output, threads
-    )
+    runners["ORT"] = bound_run(peers.layer_as_onnx(layer, layout, weights), image, output, threads)
     if arguments.scaling == "threads":
         _, runners["one thread"] = tuned(layer, arguments, folder, image, output, threads=1)
 
@@ -90,8 +80,8 @@ def measure(layer, arguments, folder):
         _, runners["batch 1"] = tuned(single, arguments, folder, image, output)
     if layout == "nhwc":
         # ONNX has no channels-last convolution, so ONNX Runtime also runs in its own layout.
-        planes, sums = (peers.aligned(np.zeros(s, np.float32)) for s in layer.shapes("nchw")[::2])
-        runners["ORT nchw"] = peers.onnx_runtime(
+        planes, sums = (aligned(np.zeros(s, np.float32)) for s in layer.shapes("nchw")[::2])
+        runners["ORT nchw"] = bound_run(
             peers.layer_as_onnx(layer, "nchw", weights), planes, sums, threads
         )
     times = race(runners, threads, arguments.race)

@@ -15,6 +15,7 @@ from racing import race
 
 import tilestep
 from tilestep.passes.mlir.host import host_target
+from tilestep.passes.runtime.onnx_runtime import aligned, bound_run
 
 # How each is made, and its seconds of tuning.
 MODELS = {
@@ -61,12 +62,12 @@ def benchmark(path, seconds, threads, folder, store):
 
     model = tilestep.load(library)
     shape = model["main"].inputs[0].shape
-    image = peers.aligned(np.random.default_rng(0).standard_normal(shape, np.float32))
+    image = aligned(np.random.default_rng(0).standard_normal(shape, np.float32))
     logits = model(image)
     expected = np.empty_like(logits)
     runners = {
         "tilestep": lambda: model(image),
-        "ORT": peers.onnx_runtime(onnx.load(path), image, expected, threads),
+        "ORT": bound_run(onnx.load(path), image, expected, threads),
         "OpenVINO": peers.openvino(path, image, threads),
     }
     # Before the race pins this thread: a pool sizes itself once, by the cores that it then sees.

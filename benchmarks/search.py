@@ -1,4 +1,4 @@
-"""The cost of searching: a trial's time, the first kernel, five seeds' winners, and memory."""
+"""The cost of searching: a trial's time, the first kernel, winners, overhead and memory."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 
 from tilestep.passes.mlir.build import MLIR
@@ -16,17 +17,43 @@ from tilestep.passes.runtime.backend import LocalBackend
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of
-from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.schedule import FAMILIES, Schedule
+from tilestep.search.budget import Budget, spend
 from tilestep.search.store import Store
+from tilestep.search.strategies import STRATEGIES
+from tilestep.search.tuner import Tuner
+from tilestep.search.warm_start import recorded_history
 
 HERE = Path(__file__).parent
 COMMAND = str(Path(sys.executable).with_name("tilestep"))
 SEEDED = ("mb1ic128ih28oc128kh3ph1", "mb1ic64ih56oc128kh3sh2ph1", "mb1ic256ih14oc512kh1sh2")
+LIVE = ("mb1ic128ih28oc128kh3ph1", "mb1ic256ih68oc128kh1", "g128mb1ic128ih56oc128kh3ph1")
+LONG = "mb1ic32ih14oc64kh3ph1"
 
 
 def tune(store, *arguments):
     words = [COMMAND, "tune", *map(str, arguments), "--db", store, "--json"]
     return subprocess.Popen(words, stdout=subprocess.PIPE)
+
+
+def descriptor(layer):
+    rows, columns = layer.windows
+    text = f"g{layer.groups}mb{layer.batch}ic{layer.in_channels}oc{layer.out_channels}"
+    for axis, window in (("h", rows), ("w", columns)):
+        text += (
+            f"i{axis}{window.size}k{axis}{window.kernel}s{axis}{window.stride}p{axis}{window.pad}"
+        )
+    return text
+
+
+def task_of(layer):
+    (site,) = network_of(read_input(layer, Options()), Options(), True).sites
+    return site.task
+
+
+def raced(task, schedules, seconds):
+    with closing(LocalBackend(MLIR, 1)) as backend:
+        return backend.race([task], {task: schedules}, seconds)[task]
 
 
 def trials_in(store):
@@ -65,9 +92,7 @@ def seeds(folder):
             options = "--time", 5, "--algorithms", "direct", "--seed", seed
             output, _ = tune(folder / f"seed_{seed}.db", layer, *options).communicate()
             winners.append(Schedule.parse(json.loads(output)["inputs"][0]["layers"][0]["schedule"]))
-        (site,) = network_of(read_input(layer, Options()), Options(), True).sites
-        with closing(LocalBackend(MLIR, 1)) as backend:
-            times = backend.race([site.task], {site.task: winners}, 2)[site.task]
+        times = raced(task_of(layer), winners, 2)
         print(f"winners of five seeds, {layer}: within {max(times) / min(times) - 1:.1%}")
 
 
@@ -80,16 +105,60 @@ def memory(folder):
         return int(status["VmRSS"].split()[0]) / 1024 + sum(map(megabytes, children))
 
     store = folder / "memory.db"
-    process = tune(store, "mb1ic32ih14oc64kh3ph1", "--trials", 2100)
+    process = tune(store, LONG, "--trials", 2100)
     for mark in (250, 500, 1000, 1500, 2000):
         while process.poll() is None and len(trials_in(store)) < mark:
             time.sleep(1)
         print(f"tuner and worker after {mark} trials: {megabytes(process.pid):.0f} MB", flush=True)
     process.terminate()
+    process.wait()
+    print(f"the optimiser's share of the time at 2,000 records: {own_share(store, LONG, 60):.0%}")
+
+
+def share(folder):
+    shares = [own_share(folder / "share.db", layer, 40) for layer in LIVE]
+    print("the optimiser's share of the first 40 trials:", *(f"{each:.0%}" for each in shares))
+
+
+def own_share(path, layer, trials):
+    """The tuner's own processor time, with no builder beside it to hide it."""
+    with closing(Store(path)) as store, closing(LocalBackend(MLIR, 1)) as backend:
+        history = recorded_history(task_of(layer), FAMILIES, backend, store)
+        backend.peak(history.space.task)
+        wall, own = time.perf_counter(), time.process_time()
+        tuner = Tuner(history, backend, store, STRATEGIES[Options.strategy], 0, {})
+        spend(Budget(trials=history.count + trials), {tuner: 1}, [], backend, lambda *_: None)
+        return (time.process_time() - own) / (time.perf_counter() - wall)
+
+
+def ahead(folder):
+    task = task_of(LIVE[0])
+    for builders in (0, 1, 0, 1):
+        with closing(LocalBackend(MLIR, 1, builders=builders)) as backend:
+            history = recorded_history(task, FAMILIES, backend, store := Store(None))
+            tuner = Tuner(history, backend, store, STRATEGIES[Options.strategy], 0, {})
+            spend(Budget(6), {tuner: 1}, [], backend, lambda *_: None)
+        print(f"trials in 6 s with {builders} builder: {history.count}")
+
+
+def live(folder):
+    """What the replays conclude, on the real machine: the winners of 15 trials, raced."""
+    names = Options.strategy, "sequential", "genetic", "random"
+    for layer in LIVE:
+        winners = []
+        for name, seed in product(names, range(3)):
+            options = "--trials", 15, "--strategy", name, "--seed", seed
+            output, _ = tune(folder / f"{layer}{name}{seed}.db", layer, *options).communicate()
+            winners.append(Schedule.parse(json.loads(output)["inputs"][0]["layers"][0]["schedule"]))
+        times = raced(task_of(layer), winners, 3)
+        shares = (
+            min(times) / statistics.median(times[3 * i : 3 * i + 3]) for i in range(len(names))
+        )
+        print(layer, *(f"{name} {each:.3f}" for name, each in zip(names, shares, strict=True)))
 
 
 def main():
-    parts = {part.__name__: part for part in (cost, start, seeds, memory)}
+    parts = {part.__name__: part for part in (cost, start, seeds, live, share, ahead, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     print(host_target().key)

@@ -6,21 +6,24 @@ from pathlib import Path
 
 import networks
 import numpy as np
-import peers
 import tvm
 from racing import race
 from tvm.relax.frontend.onnx import from_onnx
 
+from tilestep.passes.runtime.onnx_runtime import bound_run
 from tilestep.plugin.tvm import pipeline
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--time", type=float, default=120, help="seconds of tuning")
-    seconds = parser.parse_args().time
+    parser.add_argument("--backend", choices=("mlir", "tvm"), default="mlir")
+    arguments = parser.parse_args()
     model = networks.pretrained_resnet(18)
     with tempfile.TemporaryDirectory() as folder:
-        flow = pipeline(time=seconds, db=Path(folder, "records.db"))
+        flow = pipeline(
+            time=arguments.time, backend=arguments.backend, db=Path(folder, "records.db")
+        )
         target = tvm.target.Target.from_device(tvm.cpu())
         executable = tvm.compile(from_onnx(model), target, relax_pipeline=flow)
     function = tvm.relax.VirtualMachine(executable, tvm.cpu())["main"]
@@ -28,7 +31,7 @@ def main():
     tensor, expected = tvm.runtime.tensor(image), np.empty((1, 1000), np.float32)
     runners = {
         "TVM": lambda: function(tensor),
-        "ORT": peers.onnx_runtime(model, image, expected, 1),
+        "ORT": bound_run(model, image, expected, 1),
     }
     times = race(runners, 1, 5)
     print(
