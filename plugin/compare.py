@@ -84,7 +84,7 @@ def compare(given: Any, options: Options, metaschedule_trials: int) -> list[Comp
         if problem.image.type != "f32" or any(window.spread > 1 for window in problem.windows):
             warnings.warn(f"{problem}: left out, as only plain f32 is compared", stacklevel=1)
         else:
-            counts[replace(site.task, problem=_bare(problem), cold=False)] += site.count
+            counts[replace(site.task, problem=bare(problem), cold=False)] += site.count
     if not counts:
         raise InputError(f"{given}: it has no convolution to compare")
     if options.time:
@@ -199,7 +199,7 @@ def _is_channels_last(problem: Problem) -> bool:
     return problem.output.stride("w") != 1
 
 
-def _bare(problem: Problem) -> Problem:
+def bare(problem: Problem) -> Problem:
     """Without init or epilogue, and with both activations in one of the two usual layouts."""
     order = "ndhwg{}" if _is_channels_last(problem) else "ng{}dhw"
     sizes = problem.batch, problem.groups, problem.channels, problem.filters, problem.windows

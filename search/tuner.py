@@ -137,7 +137,8 @@ class Tuner:
             return self._ahead.pop(0)
         if (suggested := self._suggested()) and history.is_open(suggested):
             return suggested
-        if history.best and not self.strategy.probes and isinstance(backend, CompilesAhead):
+        is_worth_it = history.best and trials_left > 2 and not self.strategy.probes
+        if is_worth_it and isinstance(backend, CompilesAhead):
             for _ in range(int(min(backend.idle_builders(), trials_left - 1))):
                 if candidate := self.strategy.ask(budget_left):
                     backend.prepare(self.task, candidate.schedule)

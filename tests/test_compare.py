@@ -1,18 +1,26 @@
 """`tilestep compare`, with the real peers."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
+import pytest
+import tvm
 from support import INPUTS, cli, dense_task
 
+import tilestep
 from tilestep import Schedule
 from tilestep.passes.mlir.build import build_kernel
 from tilestep.passes.runtime.contest import Entry, Scheduled, contest
+from tilestep.passes.runtime.onnx_runtime import OnnxRuntime
+from tilestep.passes.tvm.compute import plain_function
+from tilestep.passes.tvm.metaschedule import Tuned, with_filters_last
+from tilestep.plugin.compare import bare
 
 
 def test_all_five_contestants_are_verified_and_timed():
     done = cli(
-        "compare", "mb1ic16ih8oc16kh3ph1", "--trials", 2, "--metaschedule-trials", 4, "--json"
+        "compare", "mb1ic16ih8oc16kh3ph1", "--trials", 1, "--metaschedule-trials", 4, "--json"
     )
     assert done.returncode == 0, done.stderr
     (layer,) = json.loads(done.stdout)["layers"]
@@ -28,12 +36,16 @@ def test_all_five_contestants_are_verified_and_timed():
     assert [bool(s["tuning_seconds"]) for s in standings.values()] == [True] * 3 + [False] * 2
 
 
-def test_a_grouped_module_in_planes():
-    done = cli("compare", INPUTS / "torch_grouped.mlir", "--trials", 1, "--metaschedule-trials", 0)
-    assert done.returncode == 0, done.stderr
-    rows = done.stdout.splitlines()[1:]
-    assert len(rows) == 4
-    assert all("e-0" in row for row in rows), done.stdout
+@pytest.mark.parametrize("name", ["conv1d", "conv3d", "depthwise", "dilated", "grouped"])
+def test_the_peers_are_given_the_same_convolution(name):
+    task = tilestep.apply(INPUTS / f"torch_{name}.mlir").tasks[0]
+    task = replace(task, problem=bare(task.problem))
+    function = plain_function(with_filters_last(task.problem))
+    untuned = Tuned(tvm.ir.save_json(tvm.IRModule({"main": function})), 0)
+    outcomes = contest(
+        task, {"TVM": untuned, "nhwc": OnnxRuntime(True), "nchw": OnnxRuntime(False)}, 0
+    )
+    assert all(outcome.verified for outcome in outcomes.values()), outcomes
 
 
 def test_a_wrong_contestant_gets_no_time():

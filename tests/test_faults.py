@@ -5,11 +5,14 @@ import os
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import kills
 import pytest
-from support import cli, command
+from support import cli, command, dense_task
 from test_cli import CONV, layers_of, trials_in
+
+from tilestep.passes.runtime import trials
 
 
 def test_kill_9_at_random_moments(tmp_path):
@@ -108,3 +111,11 @@ def test_an_imported_schedule_that_is_illegal_is_never_built(tmp_path):
     )
     (layer,) = layers_of(cli("apply", CONV, "-o", tmp_path / "out.mlir", "--json"))
     assert (layer["origin"], "9999" in layer["schedule"]) == ("guessed", False)
+
+
+def test_thousands_of_tiny_layers_do_not_use_up_the_memory_maps():
+    """Past the system's limit on them, loading the next kernel aborted the worker."""
+    before = Path("/proc/self/maps").read_text().count("\n")
+    for size in range(1, 1500):
+        trials._bench(dense_task(1, size, 1, 1))
+    assert Path("/proc/self/maps").read_text().count("\n") - before < 2000

@@ -23,6 +23,7 @@ _LEAST_ROUNDS = 3
 # After so many rounds, a candidate this much slower than its rival is cut short.
 _CUTOFFS = {1: 3.0, 2: 1.5, 3: 1.25, 5: 1.1}
 _KEPT_ELEMENTS = 12 << 20
+_KEPT_BENCHES = 64  # however small: their fences are memory maps, of which a process has few
 _LEAST_WATCHED = 0.1  # seconds
 
 _benches: OrderedDict[Task, Bench] = OrderedDict()
@@ -36,7 +37,9 @@ def _bench(task: Task) -> Bench:
         return problem.weight_bytes // 12 + prod(problem.output_extents.values())
 
     bench = _benches.pop(task, None)
-    while _benches and elements(task) + sum(map(elements, _benches)) > _KEPT_ELEMENTS:
+    while len(_benches) >= _KEPT_BENCHES or (
+        _benches and elements(task) + sum(map(elements, _benches)) > _KEPT_ELEMENTS
+    ):
         _benches.popitem(last=False)
     _benches[task] = bench or Bench(task)
     return _benches[task]

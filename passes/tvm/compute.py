@@ -97,7 +97,7 @@ def plain_function(problem: Problem) -> Any:
     image = _reader(arguments[0], memory_order(problem.image))
     if any(window.is_padded for window in problem.windows):
         order = "".join(dict.fromkeys(memory_order(problem.image) + "ngcdhw"))
-        kept = [a for a in order if a in problem.image.strides or a in "hw"]
+        kept = [a for a in order if a in problem.image.strides or a in SPATIAL_AXES]
         image = _padded(problem, image, "".join(kept), problem.extents)
     output = {axis: problem.extents[axis] for axis in memory_order(problem.output) or "w"}
     weights = _reader(arguments[1], memory_order(problem.weights))

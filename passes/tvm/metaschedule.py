@@ -32,7 +32,7 @@ class Tuned:
 
     def __call__(self, task: Task, image: Array, weights: Array) -> Entry:
         """The copy that repacks the weights runs once, ahead of the race."""
-        problem, target = _with_filters_last(task.problem), tvm_target(task.target, task.threads)
+        problem, target = with_filters_last(task.problem), tvm_target(task.target, task.threads)
         assert problem.weights is not None
         size_thread_pool(task.threads)
         *prepacks, function = _split(tvm.ir.load_json(self.module)["main"])
@@ -50,7 +50,7 @@ def tune(task: Task, trials: int, seed: int) -> Tuned:
     _load_cpu_intrinsics()
     size_thread_pool(task.threads)
     logging.disable(logging.INFO)
-    function = plain_function(_with_filters_last(task.problem))
+    function = plain_function(with_filters_last(task.problem))
     if not task.problem.constant_weights:
         function = function.without_attr("layout_free_buffers")
     target, cores = tvm_target(task.target, task.threads), len(os.sched_getaffinity(0))
@@ -93,7 +93,7 @@ def _build(module: Any, target: Any, _: Any) -> Any:
     return tvm.tirx.build(unpacked, target=target)
 
 
-def _with_filters_last(problem: Problem) -> Problem:
+def with_filters_last(problem: Problem) -> Problem:
     """HWIO beside channels last, as TVM's own operators have it."""
     order = "qrscgk" if problem.output.stride("w") > 1 else "gkcqrs"
     return replace(problem, weights=Operand.dense("f32", problem.weight_extents, order))
