@@ -15,6 +15,9 @@ CASES = [
     ("mb1ic64ih28oc128kh3sh2ph1", "batch=1,2,3,4", "size=14,28,42,56"),
     ("mb1ic128ih20oc128kh1", "size=10,20,30,40", "channels=64,128,192,256"),
     ("g96mb1ic96ih28oc96kh3ph1", "size=14,28,42,56"),
+    ("mb1ic48ih20oc160kh3ph1", "size=10,20,30,40"),
+    ("mb1ic64ih14oc64kh3ph1", "channels=32,64,96,128"),
+    ("mb1ic3ih64oc32kh7sh2ph3", "batch=1,2,3", "size=32,64,96,128"),
     (HERE / "tables" / "resnet18.csv", "batch=1,2,3,4"),
 ]
 

@@ -26,7 +26,7 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.search.scaling import Formula, Point, sample_until_satisfied
 
 PARAMETERS = ("batch", "size", "channels", "threads")
-_MOST_POINTS = 1000
+_MOST_POINTS, _MOST_CONTINUED = 1000, 16
 _TIMING_SECONDS = 0.25
 
 
@@ -162,7 +162,7 @@ def scale(
         warnings.warn("no formula fits these times within the tolerance", stacklevel=1)
     for prediction in (prediction for prediction in predictions if prediction.warning):
         warnings.warn(f"{_text(prediction.point)}: {prediction.warning}", stacklevel=1)
-    whole = list(product(*({*grid[name], *(point[name] for point in points)} for name in names)))
+    whole = list(product(*(_continued(grid[name], max(p[name] for p in points)) for name in names)))
     cost = sum(samples.values()) / sum(samples.get(point) or formula(point) for point in whole)
     return Scaling(formula, samples, len(whole), cost, spent, predictions)
 
@@ -235,6 +235,12 @@ def _boundary(family: _Family, point: dict[str, int], sampled: list[dict[str, in
     if point.get("threads", 1) > max(each.get("threads", 1) for each in sampled):
         return "more threads than were sampled share the memory, so the formula may be too hopeful"
     return None
+
+
+def _continued(values: list[int], end: int) -> list[int]:
+    """The full grid of a parameter: its values, and more at the last spacing up to `end`."""
+    step = max(values[-1] - values[-2], (end - values[-1]) // _MOST_CONTINUED)
+    return [*values, *range(values[-1] + step, end + 1, step)]
 
 
 def _usual_values(name: str, own: int) -> list[int]:

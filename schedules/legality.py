@@ -5,6 +5,7 @@ from math import prod
 from tilestep.schedules import decisions as d
 from tilestep.schedules.elements import ELEMENTS
 from tilestep.schedules.errors import IllegalDecision
+from tilestep.schedules.evaluate import FOLDED_OPS
 from tilestep.schedules.plan import MAX_SHUFFLED_STRIDE, Nest, Plan, registers_needed, vectors_in
 from tilestep.schedules.problem import IMAGE_AXES, MOST_ELEMENTS, OUTPUT_AXES, WEIGHT_AXES, Problem
 from tilestep.schedules.schedule import Schedule
@@ -32,6 +33,8 @@ def problem_fault(problem: Problem) -> str | None:
         return "a formula is empty, or reads a step that it lacks"
     if not {x.type for x, _ in operands}.union(s.type for f in formulas for s in f) <= {*ELEMENTS}:
         return "it has an unknown element type"
+    if not {step.op for f in formulas for step in f} <= {"input", "const", *FOLDED_OPS}:
+        return "a formula has an unknown op"
     if any(axis not in set(axes) for x, axes in operands for axis in x.strides):
         return "a layout names an unknown axis"
     return None

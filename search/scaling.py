@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from math import inf, prod
+from math import inf, log2, prod
 
 import numpy as np
 from sklearn.linear_model import LinearRegression
@@ -29,9 +29,10 @@ _GROWING: list[Factor] = [
 _SHRINKING: list[Factor] = [(0, 0), (-1, 0), (-0.5, 0), (-1, 1), (0, 1)]
 _MOST_TERMS, _SCREENED = 3, 24
 # Noise can always be fitted by something odd, which then extrapolates badly. So each further
-# term, logarithm or half power must lower the error by this factor.
-_PARSIMONY = 1.25
-_NOISE = 0.02
+# term or half power must lower the error by this factor, and a logarithm by its square: the step
+# from one cache level to the next looks like one, but ends.
+_PARSIMONY = 1.3
+_NOISE = 0.03
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,22 @@ class Formula:
         )
 
 
-def fit(names: Sequence[str], samples: Mapping[Point, float]) -> Formula:
-    """Terms are added one at a time, by cross-validation. No coefficient is negative."""
+def fit(degrees: Mapping[str, int], samples: Mapping[Point, float]) -> Formula:
+    """Terms are added one at a time, by cross-validation. No coefficient is negative.
+
+    `degrees` are the parameters' powers in the amount of work. In the end the time can grow no
+    slower than that, and only by a logarithm faster, which a few small samples would not show.
+    """
     points, times = np.array(list(samples), float), np.array(list(samples.values()))
-    pool = list(product(*(_SHRINKING if name == "threads" else _GROWING for name in names)))
+    choices = (
+        _SHRINKING if n < 0 else [f for f in _GROWING if f[0] <= n] for n in degrees.values()
+    )
+    pool = list(product(*choices))
+    leading = [i for i, term in enumerate(pool) if [p for p, _ in term] == [*degrees.values()]]
     # Divided by the times, so that least squares weighs relative errors.
     columns = _columns(pool, points) / times[:, None]
     columns /= (lengths := np.linalg.norm(columns, axis=0))
-    oddity = np.array([sum(logs + (power % 1 > 0) for power, logs in term) for term in pool])
+    oddity = np.array([sum(2 * logs + (power % 1 > 0) for power, logs in term) for term in pool])
 
     def badness(chosen: list[int]) -> float:
         complexity = len(chosen) - 0.7 * (0 in chosen) + oddity[chosen].sum()
@@ -83,9 +92,9 @@ def fit(names: Sequence[str], samples: Mapping[Point, float]) -> Formula:
         order = ((unexplained + _NOISE) * _PARSIMONY**oddity).argsort()[:_SCREENED]
         return [[*chosen, int(i)] for i in order if i not in chosen]
 
-    beam: list[list[int]] = [[]]
-    tried: list[list[int]] = []
-    for _ in range(min(_MOST_TERMS, max(1, len(times) - 2))):
+    beam = [[i] for i in leading]
+    tried = list(beam)
+    for _ in range(min(_MOST_TERMS, len(times) // 2) - 1):
         beam = sorted((longer for chosen in beam for longer in extensions(chosen)), key=badness)[:8]
         tried += beam
     best = sorted(min(tried, key=badness))
@@ -93,7 +102,7 @@ def fit(names: Sequence[str], samples: Mapping[Point, float]) -> Formula:
     regression.fit(columns[:, best], np.ones(len(times)))
     coefficients = (regression.coef_ / lengths[best]).tolist()
     return Formula(
-        tuple(names),
+        tuple(degrees),
         tuple(pool[i] for i in best),
         tuple(coefficients),
         _left_out_error(columns[:, best]),
@@ -108,23 +117,31 @@ def sample_until_satisfied(
 ) -> tuple[Formula, dict[Point, float]]:
     """The cheapest points first, until the formula foretells each next one and cross-validates.
 
-    It starts with a line along each parameter, from the cheapest corner.
+    `cost` is a point's work. It starts with a line along each parameter, from the cheap corner.
     """
-    names, points = list(grid), sorted(product(*grid.values()), key=cost)
+    points = sorted(product(*grid.values()), key=cost)
+    degrees = {name: _degree(cost, grid, name) for name in grid}
     lines = [p for p in points if sum(a != b for a, b in zip(p, points[0], strict=True)) <= 1]
     # The far corner shows how the parameters combine, which no line from the near one does.
     diagonal = zip(
         *(sorted(values, reverse=name == "threads") for name, values in grid.items()), strict=False
     )
     samples = {point: measure(point) for point in dict.fromkeys([*lines, *list(diagonal)[:-1]])}
-    formula, foretold = fit(names, samples), 0
+    formula, foretold = fit(degrees, samples), 0
     for point in (point for point in points if point not in samples):
         if foretold >= 2 and formula.error <= tolerance:
             break
         samples[point] = measure(point)
         foretold = foretold + 1 if abs(formula(point) / samples[point] - 1) <= 2 * tolerance else 0
-        formula = fit(names, samples)
+        formula = fit(degrees, samples)
     return formula, samples
+
+
+def _degree(cost: Callable[[Point], float], grid: Mapping[str, Sequence[int]], name: str) -> int:
+    near, far = (
+        tuple(max(v) * (n if own == name else 1) for own, v in grid.items()) for n in (64, 128)
+    )
+    return round(log2(cost(far) / cost(near)))
 
 
 def _columns(terms: Sequence[Term], points: Array) -> Array:

@@ -88,8 +88,10 @@ def test_descriptors_follow_benchdnn():
         "Layers of a network, 2026\n\n" + CLEAN.replace("\nb", "\n,,,,,,,\n\nb"),
         CLEAN.replace(",12,", ',"12.0",'),
         CLEAN.replace(",12,", ",1.2E+01,"),
+        CLEAN + "Total,11,16,18,4,3,1,3\n",
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*row of totals")
 def test_a_table_as_it_is_really_saved(variant, tmp_path):
     def layers(text):
         (tmp_path / "t.csv").write_bytes(text.encode())

@@ -13,17 +13,24 @@ from tilestep.search.scaling import fit, sample_until_satisfied
 
 
 @pytest.mark.parametrize(
-    ("grid", "law"),
+    ("grid", "degrees", "law"),
     [
-        ({"batch": [1, 2, 3, 4, 6]}, lambda b: 3 + 5 * b),
-        ({"size": [8, 12, 16, 24, 32]}, lambda s: s * s * math.log2(2 * s)),
-        ({"batch": [1, 2, 3, 4], "size": [8, 16, 24, 32]}, lambda b, s: 200 + b * s * s),
-        ({"channels": [16, 32, 48, 64], "threads": [1, 2, 4]}, lambda c, t: c * c / t + 3 * c),
+        ({"batch": [1, 2, 3, 4, 6]}, [1], lambda b: 3 + 5 * b),
+        ({"size": [8, 12, 16, 24, 32]}, [2], lambda s: s * s * math.log2(2 * s)),
+        ({"batch": [1, 2, 3, 4], "size": [8, 16, 24, 32]}, [1, 2], lambda b, s: 200 + b * s * s),
+        (
+            {"channels": [16, 32, 48, 64], "threads": [1, 2, 4]},
+            [2, -1],
+            lambda c, t: c * c / t + 3 * c,
+        ),
     ],
 )
-def test_a_law_is_found_through_noise_and_holds_four_times_further(grid, law):
+def test_a_law_is_found_through_noise_and_holds_four_times_further(grid, degrees, law):
     random = Random(0)
-    formula = fit(list(grid), {p: law(*p) * random.gauss(1, 0.01) for p in product(*grid.values())})
+    formula = fit(
+        dict(zip(grid, degrees, strict=True)),
+        {p: law(*p) * random.gauss(1, 0.01) for p in product(*grid.values())},
+    )
     far = tuple(values[-1] * (1 if name == "threads" else 4) for name, values in grid.items())
     assert formula(far) == pytest.approx(law(*far), rel=0.15)
 

@@ -17,6 +17,7 @@ _COLUMNS |= {"size": "height", "kernelsize": "kernel", "padding": "pad", "stride
 _COLUMNS |= {"batchsize": "batch", "group": "groups", "layer": "name"}
 # A spreadsheet may add an exponent, or zero decimals. Three of those could be thousands.
 _NUMBER = re.compile(r"\+?([0-9]{1,12}([.,]0{1,2})?|[0-9]([.,][0-9]+)?[eE]\+?0?[0-9])")
+_TOTAL = re.compile(r"((grand|sub) ?)?totals?:?", re.IGNORECASE)
 
 
 def parse_table(text: str, name: str) -> list[Layer]:
@@ -38,6 +39,9 @@ def parse_table(text: str, name: str) -> list[Layer]:
     for line, row in rows[start + 1 :]:
         is_blank = not any(cell.strip() for cell in row) or row[0].lstrip().startswith("#")
         if is_blank or list(map(_column, row)) == header:
+            continue
+        if layers and _TOTAL.fullmatch(row[0].strip()):
+            warnings.warn(f"{name}:{line}: ignoring the row of totals", stacklevel=1)
             continue
         try:
             if any(cell.strip() for cell in row[len(header) :]):
