@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from random import Random
 
+import dask
 from distributed import Client, LocalCluster
 
 from search import HERE, trials_in, tune
@@ -36,6 +37,10 @@ _SERVE = "import cluster, sys; cluster.serve(int(sys.argv[1]), sys.argv[2] == 'T
 
 
 def serve(workers, are_processes):
+    # Dozens of workers in one process would do little but watch themselves.
+    quiet = {"worker.profile.enabled": False, "admin.tick.interval": "2s"}
+    quiet |= {"admin.system-monitor.interval": "1h", "worker.memory.monitor-interval": "1h"}
+    dask.config.set({f"distributed.{name}": value for name, value in quiet.items()})
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
     with LocalCluster(
         n_workers=workers,

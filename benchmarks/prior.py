@@ -2,7 +2,6 @@
 
 import argparse
 import lzma
-import re
 import tempfile
 from contextlib import closing
 from dataclasses import replace
@@ -75,7 +74,7 @@ def judge(arguments, folder):
     """Everything is raced against the leaders of a long search."""
     print("| layer | static | prior | top three | top five | trials to 95% | to 98% |")
     rows = []
-    for number, layer in enumerate(x for x in HELD_OUT if re.search(arguments.only, x.name)):
+    for number, layer in enumerate(HELD_OUT[:: arguments.every]):
         task, store = task_of(descriptor(layer)), folder / f"{number}.db"
         space, prior = Space(task), shipped_prior()
         guesses = [
@@ -112,7 +111,7 @@ def main():
     parser.add_argument("--first", type=int, default=10_000, help="collect: the first seed")
     parser.add_argument("--layers", type=int, default=100, help="collect: 5 s each")
     parser.add_argument("--threads", type=int, default=1, help="collect")
-    parser.add_argument("--only", default="", help="judge: a pattern that a layer's name must hold")
+    parser.add_argument("--every", type=int, default=1, help="judge: take each N-th layer")
     parser.add_argument("--trials", type=int, default=300, help="judge: of the long search")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from contextlib import closing
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.runtime.backend import LocalBackend
 from tilestep.plugin.importers import read_input
+from tilestep.plugin.mlir_opt.build import bundled_tool, plugin_path
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of
 from tilestep.schedules.schedule import FAMILIES, Schedule
@@ -83,6 +86,16 @@ def start(folder):
         tune(store, source, "--trials", 1).communicate()
         seconds = trials_in(store)[0].at - started
         print(f"from command to first kernel, {Path(source).name}: {seconds:.2f} s")
+
+
+def plugin(folder):
+    source, store = HERE.parent / "examples" / "conv.mlir", folder / "plugin.db"
+    tune(store, source, "--trials", 30, "-o", folder / "out.mlir").communicate()
+    words = [bundled_tool(), source, f"--load-pass-plugin={plugin_path(None)}"]
+    words.append(f"--pass-pipeline=builtin.module(tilestep-apply{{db={store}}})")
+    run = partial(subprocess.run, words, stdout=subprocess.DEVNULL, check=True)
+    seconds = statistics.median(timeit.repeat(run, number=1, repeat=5))
+    print(f"tilestep-apply in mlir-opt, records present: {seconds:.2f} s")
 
 
 def seeds(folder):
@@ -158,7 +171,9 @@ def live(folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (cost, start, seeds, live, share, ahead, memory)}
+    parts = {
+        part.__name__: part for part in (cost, start, plugin, seeds, live, share, ahead, memory)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     print(host_target().key)

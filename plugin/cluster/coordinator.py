@@ -1,6 +1,5 @@
 """Deals tasks to a cluster's lanes in shifts, and keeps what they find."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -20,8 +19,9 @@ from tilestep.search.store import Store
 from tilestep.search.tuner import Tuner
 from tilestep.search.warm_start import borrow
 
-# Long enough that the coordinator's work for a shift is small beside it.
-_SHIFT_SECONDS, _SHIFT_TRIALS = 2.0, 24
+# A shift is long enough that the coordinator hands out no more than so many a second.
+_LEAST_SHIFT_SECONDS, _SHIFTS_A_SECOND = 2.0, 10
+_TRIALS_A_SECOND = 15  # that one lane may reach
 # A lane that changes its task makes new buffers, a new reference and new guesses.
 _LOYALTY = 2.0
 
@@ -53,6 +53,7 @@ class Coordinator:
         self._run, self._seeds = uuid4().hex, count(options.seed << 20)
         self._flying: dict[Lane, _Assignment] = {}
         self._knowledge: dict[Lane, _Knowledge] = {}
+        self._crowded: set[Tuner] = set()  # a part of their space has run out
         self._peaks: dict[str, float] = {}
 
     def run_trials(self, purse: Purse, observe: Observer) -> None:
@@ -102,41 +103,50 @@ class Coordinator:
             float(self._call("waited_share", number=i)) for i in range(len(self._crew.lanes) or 1)
         )
 
+    @property
+    def _shift_seconds(self) -> float:
+        return max(_LEAST_SHIFT_SECONDS, len(self._crew.lanes) / _SHIFTS_A_SECOND)
+
     def _deal(self, purse: Purse) -> None:
         if not (idle := self._crew.idle()):
             return
         priorities = {t: purse.priority(t) for t in purse.counts if purse.is_active(t)}
-        parts = ceil_div(len(self._crew.lanes), max(1, len(priorities)))
-        budget_left, seconds = max(0, 1 - purse.spent()), min(_SHIFT_SECONDS, purse.seconds_left())
+        lanes_a_task = ceil_div(len(self._crew.lanes), max(1, len(priorities)))
+        offers = {tuner: self._offer(tuner, lanes_a_task, purse) for tuner in priorities}
+        budget_left, seconds = (
+            max(0, 1 - purse.spent()),
+            min(self._shift_seconds, purse.seconds_left()),
+        )
         for lane in idle:
-            reserved, taken = Counter[Tuner](), Counter[Tuner]()
-            for job in self._flying.values():
-                reserved[job.tuner] += job.trials
-                taken[job.tuner] += 1
-            # The first kernel sets the scale of a task's times, so only one lane may look for it.
-            ready = [
-                tuner
-                for tuner in priorities
-                if taken[tuner] < (parts if tuner.history.best else 1)
-                and purse.trials_left(tuner) > reserved[tuner]
-            ]
-            if not ready:
-                return
             last = self._knowledge[lane].tuner if lane in self._knowledge else None
-            tuner = max(
-                ready,
-                key=lambda t: (priorities[t][0], priorities[t][1] * (_LOYALTY if t is last else 1)),
-            )
-            left = min(purse.trials_left(tuner) - reserved[tuner], parts * _SHIFT_TRIALS)
-            trials = min(_SHIFT_TRIALS, ceil_div(int(left), parts - taken[tuner]))
-            used = {job.part[0] for job in self._flying.values() if job.tuner is tuner}
-            part = min(set(range(parts)) - used), parts
-            if tuner.history.best is None:
-                part, trials = (
-                    (0, 1),
-                    1 if parts > 1 or len(priorities) > len(self._crew.lanes) else trials,
+            urgency = {
+                job: (
+                    priorities[tuner][0],
+                    priorities[tuner][1] * (_LOYALTY if tuner is last else 1),
                 )
-            self._send(lane, _Assignment(tuner, part, trials), seconds, budget_left)
+                for tuner, job in offers.items()
+                if job
+            }
+            if not urgency:
+                return
+            job = max(urgency, key=urgency.__getitem__)
+            self._send(lane, job, seconds, budget_left)
+            offers[job.tuner] = self._offer(job.tuner, lanes_a_task, purse)
+
+    def _offer(self, tuner: Tuner, parts: int, purse: Purse) -> _Assignment | None:
+        """What one more lane could do on this task, beside the shifts in flight."""
+        flying = [job for job in self._flying.values() if job.tuner is tuner]
+        if tuner.history.best is None:
+            # The first kernel sets the scale of a task's times, so only one lane may look for it.
+            return None if flying else _Assignment(tuner, (0, 1), 1)
+        parts = 1 if tuner in self._crowded else parts
+        most = int(_TRIALS_A_SECOND * self._shift_seconds)
+        left = min(purse.trials_left(tuner), parts * most) - sum(j.trials for j in flying)
+        if len(flying) >= parts or left <= 0:
+            return None
+        part = min(set(range(parts)) - {job.part[0] for job in flying})
+        trials = min(most, ceil_div(int(left), parts - len(flying)))
+        return _Assignment(tuner, (part, parts), trials)
 
     def _send(self, lane: Lane, job: _Assignment, seconds: float, budget_left: float) -> None:
         history, options, briefing = job.tuner.history, self._options, None
@@ -161,7 +171,9 @@ class Coordinator:
         first = len(job.tuner.history.trials)
         job.tuner.keep(answer.trials)
         self._knowledge[lane].own = range(first, len(job.tuner.history.trials))
-        job.tuner.is_exhausted |= answer.is_exhausted
+        if answer.is_exhausted:
+            self._crowded.add(job.tuner)
+            job.tuner.is_exhausted = job.part == (0, 1)
 
     def _call(self, method: str, *arguments: Any, number: int = 0) -> Any:
         while True:

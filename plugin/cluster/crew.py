@@ -1,9 +1,5 @@
-"""The connection to a Dask cluster, and the lanes of its workers that fit this run."""
+"""The lanes of a cluster that fit this run, as workers come and go."""
 
-import logging
-import os
-import subprocess
-import sys
 import time
 import warnings
 from collections import Counter
@@ -13,18 +9,15 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from distributed import Client, LocalCluster, Security
-from distributed.comm import get_address_host_port
-
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.runtime.backend import Compiler
 from tilestep.plugin.cluster import lanes
+from tilestep.plugin.cluster.connection import CONNECT_SECONDS, connect
 from tilestep.plugin.options import Options
 from tilestep.plugin.targets import is_named
-from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.target import Target
 
-_CONNECT_SECONDS = 10
 # How long a run waits with no worker: a batch queue may be slow to start one.
 _WORKER_SECONDS = 300
 _ROLL_CALL_SECONDS = 0.5
@@ -53,12 +46,12 @@ class Crew:
         self._finished: SimpleQueue[Any] = SimpleQueue()
         self._called = self._manned = time.monotonic()
         self._warned = 0.0
-        with ExitStack() as self._opened:
-            self._client = self._connect()
+        with ExitStack() as opened:
+            self._client = connect(options.cluster or "", options.threads, opened)
             while not self.lanes:
                 self._roll_call()
                 time.sleep(0.1)
-            self._opened = self._opened.pop_all()
+            self._opened = opened.pop_all()
 
     @property
     def target(self) -> Target:
@@ -106,62 +99,8 @@ class Crew:
         if job.status == "error" and type(error := job.exception()).__name__ != "KilledWorker":
             raise TilestepError(f"a worker of the cluster failed: {error}")
         with suppress(TimeoutError):
-            return job.result(timeout=_CONNECT_SECONDS) if job.status == "finished" else Lost()
+            return job.result(timeout=CONNECT_SECONDS) if job.status == "finished" else Lost()
         return Lost()
-
-    def _connect(self) -> Any:
-        address = self._options.cluster or ""
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # failures become our errors
-        try:
-            if address.lower() == "local":
-                address = self._start_local()
-            # A client that fails on either of these would not end cleanly.
-            get_address_host_port(address)
-            security = Security().get_connection_args("client")
-            if address.startswith("tls:") and not security["ssl_context"]:
-                raise ValueError("Dask's configuration names no TLS certificates")
-            client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-        except (ValueError, TypeError) as error:
-            raise InputError(f"--cluster {address}: {error}") from None
-        except (OSError, RuntimeError) as error:
-            raise TilestepError(f"--cluster {address}: cannot reach a scheduler: {error}") from None
-        self._opened.callback(_close_quietly, client)
-        return client
-
-    def _start_local(self) -> str:
-        """Dask's own launcher would import the caller's script again in each worker."""
-        count = len(os.sched_getaffinity(0)) // self._options.threads
-        if not count:
-            raise InputError(f"{self._options.threads} threads need as many usable cores")
-        loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-        scheduler = LocalCluster(
-            n_workers=0,
-            scheduler_kwargs={"dashboard": False},
-            silence_logs=logging.CRITICAL,
-            **loopback,
-        )
-        self._opened.callback(_close_quietly, scheduler)
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "distributed.cli.dask_worker",
-            scheduler.scheduler_address,
-        ]
-        command += ["--nthreads=1", "--no-nanny", "--no-dashboard", "--memory-limit=0"]
-        command += ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0", "--death-timeout=10"]
-        for _ in range(count):
-            worker = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is for the coordinator
-            )
-            self._opened.callback(worker.wait)
-            self._opened.callback(worker.kill)
-        return str(scheduler.scheduler_address)
 
     def _roll_call(self) -> None:
         """Drop the lanes of workers that have gone, and enrol those that have come."""
@@ -186,7 +125,7 @@ class Crew:
             raise TilestepError(
                 f"no worker of the cluster can be used: {self._refusals[min(present)]}"
             )
-        elif _CONNECT_SECONDS < time.monotonic() - self._manned < _WORKER_SECONDS:
+        elif CONNECT_SECONDS < time.monotonic() - self._manned < _WORKER_SECONDS:
             if self._warned != self._manned:
                 warnings.warn("waiting for a worker with a free core", stacklevel=1)
             self._warned = self._manned
@@ -223,14 +162,9 @@ class Crew:
             return f"cannot run this tilestep ({cause})"
         if answer.generator != self.compiler.version:
             return f"has code generator {answer.generator}, not {self.compiler.version}"
-        cpu, wanted = Target.from_key(answer.cpu), self._options.target
-        wanted = (
-            self._target.key
-            if self._target
-            else host_target().key
-            if wanted == "native"
-            else wanted
-        )
+        cpu = Target.from_key(answer.cpu)
+        wanted = self._target.key if self._target else self._options.target
+        wanted = host_target().key if wanted == "native" else wanted
         if cpu is None or (wanted and not is_named(cpu, wanted)):
             return f"has the CPU {answer.cpu}, not {wanted}"
         return f"has only {answer.cores} cores" if answer.cores < self._options.threads else None
@@ -262,8 +196,3 @@ class _Job:
 def _preferred(cpus: Collection[str]) -> str:
     """This machine's if a worker has it, else the commonest."""
     return host_target().key if host_target().key in cpus else Counter(cpus).most_common(1)[0][0]
-
-
-def _close_quietly(connection: Any) -> None:
-    with suppress(OSError):
-        connection.close(timeout=3)

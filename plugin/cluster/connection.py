@@ -1,0 +1,71 @@
+"""Connects to a Dask scheduler, or starts one on loopback."""
+
+import logging
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from distributed import Client, LocalCluster, Security
+from distributed.comm import get_address_host_port
+
+from tilestep.schedules.errors import InputError, TilestepError
+
+CONNECT_SECONDS = 10
+_ANY_LOOPBACK_PORT = "127.0.0.1:0"
+
+
+def connect(address: str, threads: int, opened: ExitStack) -> Any:
+    """A client. All that it starts ends with `opened`."""
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # failures become our errors
+    try:
+        if address.lower() == "local":
+            address = _start_local(threads, opened)
+        # A client that fails on either of these would not end cleanly.
+        get_address_host_port(address)
+        security = Security().get_connection_args("client")
+        if address.startswith("tls:") and not security["ssl_context"]:
+            raise ValueError("Dask's configuration names no TLS certificates")
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"--cluster {address}: {error}") from None
+    except (OSError, RuntimeError) as error:
+        raise TilestepError(f"--cluster {address}: cannot reach a scheduler: {error}") from None
+    opened.callback(_close_quietly, client)
+    return client
+
+
+def _start_local(threads: int, opened: ExitStack) -> str:
+    """Dask's own launcher would import the caller's script again in each worker."""
+    if not (count := len(os.sched_getaffinity(0)) // threads):
+        raise InputError(f"{threads} threads need as many usable cores")
+    scheduler = LocalCluster(
+        n_workers=0,
+        host="127.0.0.1",
+        dashboard_address=_ANY_LOOPBACK_PORT,
+        scheduler_kwargs={"dashboard": False},
+        silence_logs=logging.CRITICAL,
+    )
+    opened.callback(_close_quietly, scheduler)
+    address = str(scheduler.scheduler_address)
+    command = [sys.executable, "-P", "-m", "distributed.cli.dask_worker", address]
+    command += ["--nthreads=1", "--no-nanny", "--no-dashboard", "--memory-limit=0"]
+    command += ["--host=127.0.0.1", f"--dashboard-address={_ANY_LOOPBACK_PORT}"]
+    for _ in range(count):
+        worker = subprocess.Popen(
+            [*command, f"--death-timeout={CONNECT_SECONDS}"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is for the coordinator
+        )
+        opened.callback(worker.wait)
+        opened.callback(worker.kill)
+    return address
+
+
+def _close_quietly(connection: Any) -> None:
+    with suppress(OSError):
+        connection.close(timeout=3)
