@@ -142,6 +142,7 @@ def test_predicted_misses_follow_cachegrind():
 @pytest.mark.parametrize(
     ("data", "cause"),
     [(b"text", "no recorded space"), (gzip.compress(b'{"format": 2}'), "newer tilestep")],
+    ids=["text", "newer"],
 )
 def test_a_bad_recording_is_named(data, cause, tmp_path):
     (tmp_path / "a.space.gz").write_bytes(data)

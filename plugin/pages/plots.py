@@ -188,6 +188,6 @@ def decision_tree(branches: Sequence[Branch], ends: dict[int, tuple[str, str]]) 
 def _logarithmic(axes: Any, name: str) -> None:
     axes.set(**{f"{name}scale": "log"})
     axis = getattr(axes, f"{name}axis")
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=12))
+    axis.set_major_locator(LogLocator(subs=(1, 3), numticks=12))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_formatter(NullFormatter())
