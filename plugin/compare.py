@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,8 @@ from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration, print_table
 from tilestep.plugin.tuning import compiler_named, network_of, tuned_choices
 from tilestep.schedules.elements import Array
-from tilestep.schedules.errors import InputError
-from tilestep.schedules.measurement import Failed, Measurement, Timed
+from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.measurement import Failed
 from tilestep.schedules.problem import Operand, Problem, Task, Window
 
 OURS, THROUGH_TVM, METASCHEDULE = "tilestep", "tilestep through TVM", "MetaSchedule"
@@ -131,26 +132,20 @@ def _standings(task: Task, options: Options, metaschedule_trials: int) -> list[S
     contestants = {str(i): c for i, (_, c) in enumerate(entrants) if not isinstance(c, Failed)}
     with closing(Worker(task.threads)) as worker:
         raced = worker.call(_PATIENCE, contest, task, contestants, _RACE_SECONDS)
-    best: dict[str, tuple[Standing, Measurement]] = {}
-    for number, (standing, contestant) in enumerate(entrants):
-        outcome: Measurement = (
-            contestant
-            if isinstance(contestant, Failed)
-            else raced
-            if isinstance(raced, Failed)
-            else raced[str(number)]
-        )
-        if (
-            standing.contestant not in best
-            or outcome.seconds < best[standing.contestant][1].seconds
-        ):
-            best[standing.contestant] = standing, outcome
-    return [
-        replace(standing, seconds=outcome.seconds, error=outcome.error)
-        if isinstance(outcome, Timed)
-        else replace(standing, note=f"{outcome.kind}: {outcome.detail}")
-        for standing, outcome in best.values()
-    ]
+    if isinstance(raced, Failed):
+        raise TilestepError(f"{task.problem}: the race failed ({raced.kind}: {raced.detail})")
+    best: dict[str, Standing] = {}
+    for number, (entered, contestant) in enumerate(entrants):
+        outcome = contestant if isinstance(contestant, Failed) else raced[str(number)]
+        if isinstance(outcome, Failed):
+            best.setdefault(
+                entered.contestant, replace(entered, note=f"{outcome.kind}: {outcome.detail}")
+            )
+        elif outcome.seconds < (best.get(entered.contestant, entered).seconds or inf):
+            best[entered.contestant] = replace(
+                entered, seconds=outcome.seconds, error=outcome.error
+            )
+    return list(best.values())
 
 
 def _entrants(
