@@ -13,8 +13,14 @@ from tvm import relax
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.library.link import c_compiler, link_object
 from tilestep.passes.tvm import rules
-from tilestep.passes.tvm.layers import call_of_schedule, find_layers
-from tilestep.passes.tvm.regions import Region, call_of_symbol, find_regions, replace_bindings
+from tilestep.passes.tvm.layers import call_of_schedule, find_layers, in_channels_last
+from tilestep.passes.tvm.regions import (
+    Region,
+    call_of_symbol,
+    find_regions,
+    relax_functions,
+    replace_bindings,
+)
 from tilestep.passes.tvm.simple_schedule import schedule_the_rest
 from tilestep.plugin.api import results_for
 from tilestep.plugin.options import Options
@@ -74,7 +80,7 @@ def pipeline(*, measure: bool = True, **options: Any) -> Any:
 
 
 def _link_kernels(module: Any, options: Options, measure: bool) -> Any:
-    functions = _relax_functions(module)
+    functions = relax_functions(module)
     regions = {name: find_regions(function) for name, function in functions.items()}
     found = [region for each in regions.values() for region in each]
     if not found:
@@ -103,9 +109,8 @@ def _link_kernels(module: Any, options: Options, measure: bool) -> Any:
 
 
 def _schedule_layers(module: Any, options: Options, measure: bool) -> Any:
-    channels_last = relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]})
-    module = relax.transform.FoldConstant()(channels_last(module))
-    functions = _relax_functions(module)
+    module = in_channels_last(module)
+    functions = relax_functions(module)
     layers = {name: find_layers(function) for name, function in functions.items()}
     weights = sum(layer.problem.weight_bytes for each in layers.values() for layer in each)
     tasks = {
@@ -125,10 +130,6 @@ def _schedule_layers(module: Any, options: Options, measure: bool) -> Any:
         calls = {layer: list(call_of_schedule(builder, layer, plans[layer])) for layer in each}
         _replace(builder, name, functions[name], calls)
     return builder.get()
-
-
-def _relax_functions(module: Any) -> dict[Any, Any]:
-    return {name: f for name, f in module.functions_items() if isinstance(f, relax.Function)}
 
 
 def _replace(builder: Any, name: Any, function: Any, calls: dict[Any, list[Any]]) -> None:

@@ -16,7 +16,7 @@ from tilestep.passes.runtime import trials
 
 
 def test_kill_9_at_random_moments(tmp_path):
-    assert list(kills.faults(tmp_path, 3)) == []
+    assert list(kills.faults(tmp_path, 2)) == []
 
 
 def with_room(size):

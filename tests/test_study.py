@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import mmap
 import shutil
 from dataclasses import replace
 from random import Random
@@ -115,8 +116,9 @@ def test_a_counter_counts():
     """Page faults are a software event, which machines without hardware counters have too."""
     if (page_faults := counters.open_counter(1, 2)) is None:
         pytest.skip("this system allows no perf events")
+    fresh = mmap.mmap(-1, 1 << 26)
     idle, busy = (
-        counters.count([page_faults], lambda n=n: bytearray(b"x") * n)[0] for n in (1, 1 << 26)
+        counters.count([page_faults], lambda n=n: fresh.write(bytes(n)))[0] for n in (1, 1 << 25)
     )
     assert idle < 10 < busy
 

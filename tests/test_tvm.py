@@ -101,5 +101,8 @@ def test_the_pipeline_with_our_schedules_in_tvms_own_primitives():
         assert_close(ours, right)
     module = tune_pass(backend="tvm", measure=False)(network())
     script = module["main"].script()
-    assert (script.count("tilestep_convolution"), "R.clip" in script) == (2, False)
+    assert (script.count("tilestep_convolution"), "R.clip" in script or "R.minimum" in script) == (
+        2,
+        False,
+    )
     assert "external_mods" not in (module.attrs or {})

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -12,6 +12,7 @@ from tvm import relax
 
 from tilestep.passes.tvm import compute
 from tilestep.passes.tvm.decisions import scheduled_function
+from tilestep.passes.tvm.regions import relax_functions, replace_bindings
 from tilestep.passes.tvm.to_onnx import CONVOLUTIONS, Untranslatable, op_name, static_shape
 from tilestep.schedules.formula import FormulaBuilder
 from tilestep.schedules.plan import Plan
@@ -31,6 +32,24 @@ class Layer:
     problem: Problem
     bindings: list[Any]
     extras: list[Any]
+
+
+def in_channels_last(module: Any) -> Any:
+    """TVM carries a layout through a maximum and a minimum, but not through a `clip`."""
+    builder = relax.BlockBuilder(module)
+    for name, function in relax_functions(module).items():
+        clips = {}
+        for binding in (each for block in function.body.blocks for each in block.bindings):
+            call = binding.value
+            if op_name(call) == "clip" and all(hasattr(limit, "value") for limit in call.args[1:]):
+                low, high = (
+                    relax.const(limit.value, str(call.ty.dtype)) for limit in call.args[1:]
+                )
+                clipped = relax.op.minimum(relax.op.maximum(call.args[0], low), high)
+                clips[binding.var] = [relax.VarBinding(binding.var, clipped)]
+        builder.update_func(name, replace_bindings(builder, function, clips))
+    converted = relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]})(builder.get())
+    return relax.transform.FoldConstant()(converted)
 
 
 def find_layers(function: Any) -> list[Layer]:
@@ -138,22 +157,15 @@ def _absorb(layer: Layer, binding: Any) -> bool:
         operands.append(_broadcast(layer, static_shape(value)))
         return steps.input("f32", len(extras))
 
-    def limited(op: str, value: int, limit: float) -> int:
-        return steps.add(op, "f32", value, steps.add("const", "f32", literal=float(limit)))
-
-    rules: dict[str, Callable[[Sequence[Any]], int]] = {
-        "nn.relu": lambda _: limited("arith.maximumf", total, 0),
-        "clip": lambda args: limited(
-            "arith.minimumf", limited("arith.maximumf", total, args[1].value), args[2].value
-        ),
-    }
     try:
         if static_shape(binding.var) != static_shape(last):
             return False
         if name in _BINARY:
             result = steps.add(f"arith.{_BINARY[name]}", "f32", *map(read, binding.value.args))
-        elif name in rules and all(hasattr(bound, "value") for bound in binding.value.args[1:]):
-            result = rules[name](binding.value.args)
+        elif name == "nn.relu":
+            result = steps.add(
+                "arith.maximumf", "f32", total, steps.add("const", "f32", literal=0.0)
+            )
         else:
             return False
     except Untranslatable:

@@ -20,6 +20,10 @@ class Region:
     outputs: list[Any] = field(default_factory=list)
 
 
+def relax_functions(module: Any) -> dict[Any, Any]:
+    return {name: f for name, f in module.functions_items() if isinstance(f, relax.Function)}
+
+
 def find_regions(function: Any) -> list[Region]:
     everything = [binding for block in function.body.blocks for binding in block.bindings]
     readers: dict[Any, list[Any]] = {}
