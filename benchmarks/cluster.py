@@ -155,7 +155,7 @@ def coordinator(folder, seconds, count=64):
             used = (time.process_time() - used) / (time.time() - started)
             shifts = backend.verify(None, None)  # which a replayed lane answers with its log
     # The steady state: after every task has its first kernel, and before the budget ends.
-    first, last = started + 0.4 * seconds, max(start for start, _, _ in shifts) - 3
+    first, last = started + 0.6 * seconds, max(start for start, _, _ in shifts) - 3
     busy = sum(max(0, min(end, last) - max(start, first)) for start, end, _ in shifts)
     rate = sum(trials for _, end, trials in shifts if first < end <= last) / (last - first)
     print(

@@ -60,17 +60,20 @@ class Coordinator:
         for tuner in purse.counts:
             self.peak(tuner.task)  # the priorities need it, and later no lane is idle
         is_first = True
-        while True:
+
+        def deal() -> bool:
             is_due = (is_first or purse.spent() < 1) and any(map(purse.is_active, purse.counts))
             if is_due:
                 self._deal(purse)
-            elif not self._flying:
-                return
+            return is_due
+
+        while deal() or self._flying:
             for lane, answer in self._crew.answers().items():
                 tuner = self._flying[lane].tuner
                 self._collect(lane, answer)
                 observe(tuner, min(1, purse.spent()))
                 is_first &= isinstance(answer, Lost) or answer.needs_briefing
+                deal()  # this lane need not wait until all the other answers are stored
 
     def peak(self, task: Task) -> float:
         if task.problem.compute not in self._peaks:
@@ -108,7 +111,7 @@ class Coordinator:
         return max(_LEAST_SHIFT_SECONDS, len(self._crew.lanes) / _SHIFTS_A_SECOND)
 
     def _deal(self, purse: Purse) -> None:
-        if not (idle := self._crew.idle()):
+        if not (idle := [lane for lane in self._crew.idle() if lane not in self._flying]):
             return
         priorities = {t: purse.priority(t) for t in purse.counts if purse.is_active(t)}
         lanes_a_task = ceil_div(len(self._crew.lanes), max(1, len(priorities)))
