@@ -67,11 +67,13 @@ def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
                 counts[site.task] += site.count
     with closing(Store(options.store_path, create=False)) as store:
         backends = [options.backend] if inputs else store.backends()
-        histories = []
+        histories, left_out = [], 0
         for name in filter({"mlir", "tvm"}.__contains__, backends):
             backend = backend_for(replace(options, backend=name))
             recorded = store.costliest(backend.name, backend.version)
-            for task in [task for task in recorded if task in names or not inputs][:_MOST_LAYERS]:
+            wanted = [task for task in recorded if task in names or not inputs]
+            left_out += len(wanted[_MOST_LAYERS:])
+            for task in wanted[:_MOST_LAYERS]:
                 history = recorded_history(task, options.algorithms, backend, store)
                 histories += [(name, history)] * (history.best is not None)
     if not histories:
@@ -99,7 +101,7 @@ def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
         subject=", ".join(map(str, inputs)) or "All records",
         cpus=dict.fromkeys(history.space.task.target.key for _, history in histories),
         layers=layers,
-        left_out=max(0, len(set(names.values()) if inputs else recorded) - len(layers)),
+        left_out=left_out,
         overview=overview + _roofline([history for _, history in histories]),
     )
 
