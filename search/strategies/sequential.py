@@ -23,7 +23,7 @@ class Sequential(Guided):
 
     def ask(self, budget_left: float) -> Candidate | None:
         if len(self.history.measured) + len(self.history.pending) < _OPENING:
-            self._opening = self._opening or islice(shortlist(self.guesses, self.prior), _OPENING)
+            self._opening = self._opening or self._openers()
             if guess := self.first_open(self._opening):
                 return guess
         self.probes = self._may_probe
@@ -41,6 +41,14 @@ class Sequential(Guided):
 
     def expected_gain(self) -> float:
         return (self._gain + super().expected_gain()) / 2
+
+    def _openers(self) -> Iterator[Candidate]:
+        top = islice(shortlist(self.guesses, self.prior), _OPENING)
+        yield next(top)
+        if self.space.task.threads > 1:
+            # The prior has seen few threaded layers, so the one-shot model may know better.
+            yield self.space.first_guess()
+        yield from top
 
     def _back_up(self, boldness: float) -> tuple[int, Candidate] | None:
         """Among the good schedules, the savepoint with the most promising untried decision."""
