@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import time
-from collections import Counter
 from contextlib import ExitStack
 
 import psutil
@@ -112,8 +111,7 @@ def test_a_killed_workers_work_is_redone_and_none_is_done_twice(cluster, store):
         60,
         True,
     )
-    repeats = Counter(schedule for _, schedule in trials_in(store))
-    assert sum(repeats.values()) - len(repeats) <= 2  # only where the number of lanes changed
+    assert len({schedule for _, schedule in trials_in(store)}) == 60
 
 
 def test_a_lost_scheduler_leaves_a_store_that_resumes(cluster, store):

@@ -145,7 +145,8 @@ class Coordinator:
         parts = 1 if tuner in self._crowded else parts
         most = int(_TRIALS_A_SECOND * self._shift_seconds)
         left = min(purse.trials_left(tuner), parts * most) - sum(j.trials for j in flying)
-        if len(flying) >= parts or left <= 0:
+        # After the number of lanes has changed, the new parts overlap those still in flight.
+        if len(flying) >= parts or left <= 0 or any(job.part[1] != parts for job in flying):
             return None
         part = min(set(range(parts)) - {job.part[0] for job in flying})
         trials = min(most, ceil_div(int(left), parts - len(flying)))
