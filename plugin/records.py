@@ -20,6 +20,7 @@ from tilestep.schedules.errors import InputError
 from tilestep.schedules.legality import problem_fault
 from tilestep.schedules.limits import MOST_LINE_BYTES, in_words
 from tilestep.schedules.schedule import Schedule
+from tilestep.search.formats import decode_stored
 from tilestep.search.store import FORMAT_VERSION, Record, Store
 
 
@@ -99,10 +100,6 @@ def import_lines(path: Path, file: BinaryIO, name: str) -> tuple[int, int]:
         return store.merge(chain(first, records)), total
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 def _records(file: BinaryIO, name: str) -> Iterator[Record]:
     text, number = io.TextIOWrapper(file, "utf-8-sig"), 1
     check_problem, check_schedule = (
@@ -114,9 +111,7 @@ def _records(file: BinaryIO, name: str) -> Iterator[Record]:
             if len(line) == MOST_LINE_BYTES:
                 raise InputError(f"the line is longer than {in_words(MOST_LINE_BYTES)}")
             if line.strip():
-                if (version := msgspec.json.decode(line, type=_Versioned).format) > FORMAT_VERSION:
-                    raise InputError(f"it has format {version}, and needs a newer tilestep")
-                record = msgspec.json.decode(line, type=Record)
+                record = decode_stored(line, Record, FORMAT_VERSION, "it")
                 if fault := check_problem(record.problem):
                     raise InputError(f"its problem is unsound: {fault}")
                 check_schedule(record.schedule)

@@ -16,6 +16,7 @@ from tilestep.schedules.problem import (
     Task,
     Window,
     ceil_div,
+    round_up,
 )
 from tilestep.schedules.winograd import Filtering, phases_at
 
@@ -151,6 +152,12 @@ class Plan:
     def channel_block(self) -> int:
         sizes = (tile.size for tile in self.tiles if tile.axis == "c")
         return min([self.problem.channels, *sizes])
+
+    @property
+    def issued_flops(self) -> float:
+        """Operations that the register tiles do, idle lanes included."""
+        extent = self.nest.extents[self.vector]
+        return self.nest.flops * round_up(extent, self.lanes) / extent
 
     @property
     def workers(self) -> int:

@@ -12,7 +12,6 @@ import numpy as np
 from tilestep.schedules.backend import InnerLoop
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Misses
-from tilestep.schedules.problem import round_up
 from tilestep.schedules.space import Candidate
 from tilestep.search.models.base import Model
 
@@ -120,5 +119,4 @@ def _counts(loops: list[InnerLoop], sides: Array) -> Array:
 def _vectors(candidate: Candidate) -> float:
     """Vector multiplications on one thread."""
     plan = candidate.plan
-    extent = plan.nest.extents[plan.vector]
-    return plan.nest.flops * round_up(extent, plan.lanes) / extent / 2 / plan.lanes / plan.workers
+    return plan.issued_flops / 2 / plan.lanes / plan.workers

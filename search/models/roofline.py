@@ -9,7 +9,6 @@ from tilestep.schedules.backend import Backend, Inspects
 from tilestep.schedules.cost import bytes_moved
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.problem import round_up
 from tilestep.schedules.space import Candidate
 
 
@@ -26,11 +25,12 @@ class Roofline:
     def throughput_seconds(self, candidate: Candidate) -> float:
         """If every load hit, and every register tile ran at the pace of its inner loop."""
         plan, task = candidate.plan, candidate.plan.nest.task
-        extent = plan.nest.extents[plan.vector]
-        work = plan.nest.flops * round_up(extent, plan.lanes) / extent
         lanes = plan.lanes / task.target.lanes(plan.problem.compute)
         pace = self._inspector.inner_loop(task, candidate.schedule).share_of_peak * lanes
-        return work / (self.backend.peak(task) * pace * plan.workers) + candidate.cost.transforms
+        return (
+            plan.issued_flops / (self.backend.peak(task) * pace * plan.workers)
+            + candidate.cost.transforms
+        )
 
     def intensity_seconds(self, candidate: Candidate) -> float:
         """If only the slowest way between two cache levels set the pace."""

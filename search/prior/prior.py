@@ -12,6 +12,7 @@ import numpy as np
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.space import Candidate
+from tilestep.search.formats import decode_stored
 from tilestep.search.models.distances import weighted
 from tilestep.search.models.features import COORDINATES, coordinates
 
@@ -108,15 +109,9 @@ def read_prior(path: Path) -> Prior:
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 def decode(data: bytes, name: str) -> Prior:
     try:
-        if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT_VERSION:
-            raise InputError(f"{name}: the prior has format {version}, and needs a newer tilestep")
-        trained = msgspec.json.decode(data, type=Trained)
+        trained = decode_stored(data, Trained, FORMAT_VERSION, f"{name}: the prior")
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{name}: this is no prior, or a damaged one ({error})") from None
     if unknown := {*trained.features, *trained.kernel.weights} - set(COORDINATES):

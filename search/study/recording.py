@@ -14,6 +14,7 @@ from tilestep.schedules.legality import problem_fault
 from tilestep.schedules.measurement import Misses
 from tilestep.schedules.problem import Problem, Task
 from tilestep.schedules.target import Target
+from tilestep.search.formats import decode_stored
 
 FORMAT_VERSION = 1
 SUFFIX = ".space.gz"
@@ -58,17 +59,11 @@ class Recording(msgspec.Struct, frozen=True):
         return gzip.compress(msgspec.json.encode(self), mtime=0)
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 def read_recording(path: Path) -> Recording:
     try:
         with gzip.open(path) as file:
             data = file.read(_MOST_BYTES)
-        if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT_VERSION:
-            raise InputError(f"{path}: it has format {version}, and needs a newer tilestep")
-        recording = msgspec.json.decode(data, type=Recording)
+        recording = decode_stored(data, Recording, FORMAT_VERSION, f"{path}: it")
     except FileNotFoundError:
         raise InputError(f"{path}: no such file") from None
     except (
