@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 from importlib.resources import files
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.objects import needs_openmp
+from tilestep.passes.runtime.children import run_child
 from tilestep.passes.runtime.signature import (
     FORMAT_VERSION,
     OUT_OF_MEMORY,
@@ -115,7 +115,9 @@ def link_object(program: Program, stem: str, folder: Path, threading: str) -> Pa
 
 
 def run_tool(command: list[str], folder: Path) -> None:
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    # Gigabytes of weights pass through the assembler and the linker.
+    size = sum(file.stat().st_size for file in folder.iterdir())
+    done = run_child(command, 120 + size // 5_000_000, folder=folder)
     if done.returncode:
         raise TilestepError(f"linking failed: {' '.join(done.stderr.strip().splitlines()[:3])}")
 
