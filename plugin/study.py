@@ -1,6 +1,7 @@
 """The `study` commands."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +11,10 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+from joblib import parallel_config
 
 from tilestep.passes.mlir.cachegrind import simulated_misses
+from tilestep.passes.runtime.children import die_with
 from tilestep.plugin import files
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
@@ -91,7 +94,13 @@ def study(
         "classical": lambda: models.judge_classical(spaces),
         "costs": lambda: judge_cost_models(spaces),
     }
-    return (judges[part]() for part in parts or PARTS)
+    return (in_parallel(judges[part]) for part in parts or PARTS)
+
+
+def in_parallel(judge: Callable[[], Findings]) -> Findings:
+    """Its jobs run on every core, in processes that die with this one."""
+    with parallel_config("loky", n_jobs=-1, initializer=die_with, initargs=(os.getpid(),)):
+        return judge()
 
 
 def check_misses(given: str, options: Options, samples: int) -> Findings:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from tilestep.passes.mlir.build import compile_kernel, entry
 from tilestep.passes.mlir.kernels.convolution import scratch_parts
 from tilestep.passes.mlir.kernels.packing import packed_weight_count
 from tilestep.passes.mlir.library.link import c_compiler, run_tool
+from tilestep.passes.runtime.children import run_child
 from tilestep.schedules.cost import CACHE_LINE
 from tilestep.schedules.defaults import resolve
 from tilestep.schedules.elements import size_of
@@ -18,6 +18,8 @@ from tilestep.schedules.measurement import Misses
 from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
 
+# A run hangs if it takes this long, plus the time of its calls at a crawl.
+_PATIENCE, _CRAWL = 120, 1e6
 _DRIVER = """
 #include <stdlib.h>
 #include <string.h>
@@ -67,13 +69,8 @@ def _totals(folder: Path, task: Task, calls: int) -> dict[str, int]:
         for name, size in (("D1", task.target.l1), ("LL", task.target.l2))
     ]
     command = ["valgrind", "--tool=cachegrind", "--cache-sim=yes", "--cachegrind-out-file=counts"]
-    done = subprocess.run(
-        [*command, *caches, "./driver", str(calls)],
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    limit = _PATIENCE + calls * task.problem.flops // _CRAWL
+    done = run_child([*command, *caches, "./driver", str(calls)], limit, folder=folder)
     if done.returncode:
         raise TilestepError(f"cachegrind failed: {done.stderr.strip().splitlines()[-1]}")
     lines = dict(

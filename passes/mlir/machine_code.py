@@ -2,10 +2,10 @@
 
 import json
 import re
-import subprocess
 from importlib.resources import files
 
 from tilestep.passes.mlir.llvm import CompileError
+from tilestep.passes.runtime.children import run_child
 from tilestep.schedules.target import Target
 
 _VECTOR_ARITHMETIC = re.compile(
@@ -14,6 +14,7 @@ _VECTOR_ARITHMETIC = re.compile(
     re.MULTILINE,
 )
 _ITERATIONS = 100
+_MCA_SECONDS = 60
 
 
 def computes_in_vectors(assembly: str) -> bool:
@@ -58,9 +59,7 @@ def cycles_a_trip(instructions: list[str], target: Target) -> float:
         "-summary-view",
         "-json",
     ]
-    done = subprocess.run(
-        command, input="\n".join(instructions), capture_output=True, text=True, check=False
-    )
+    done = run_child(command, _MCA_SECONDS, text="\n".join(instructions))
     if done.returncode:
         raise CompileError(f"llvm-mca: {done.stderr.strip()}")
     (region,) = json.loads(done.stdout)["CodeRegions"]

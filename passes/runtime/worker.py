@@ -1,9 +1,10 @@
 """A long-lived, pinned process that compiles and runs code, so that a fault costs one call."""
 
-import fcntl
 import os
 import resource
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -15,10 +16,13 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from tilestep.passes.runtime.children import Child
 from tilestep.passes.runtime.cores import claim_cores, idle_cores, usable_cores
 from tilestep.schedules.measurement import Failed
 
 _Result = TypeVar("_Result")
+_STALL_SECONDS = 60.0  # for which a message may stand still, on its way there or back
+_EXIT_SECONDS = 10.0
 
 
 class Worker:
@@ -30,7 +34,8 @@ class Worker:
         With no threads it measures nothing, and keeps off the cores of those that do.
         """
         self._arguments = str(threads), preload
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Child | None = None
+        self._stall: Failed | None = None
 
     @property
     def pid(self) -> int | None:
@@ -44,14 +49,13 @@ class Worker:
                 "OPENBLAS_NUM_THREADS": "1",
                 "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             }
-            self._process = subprocess.Popen(
+            self._process = Child(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._arguments],
                 pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 env=environment,
-                start_new_session=True,  # Ctrl-C is for the tuner
             )
             theirs.close()
             self._stop = weakref.finalize(self, _kill, self._process, self._connection, self._log)
@@ -59,18 +63,12 @@ class Worker:
 
     def call(self, limit: float, function: Callable[..., _Result], *args: Any) -> _Result | Failed:
         """Run a module-level function in the worker, for `limit` seconds at most."""
-        self.send(function, *args)
+        self._send(limit, function, args)
         result: _Result | Failed = self.receive(limit)
         return result
 
     def send(self, function: Callable[..., object], *args: Any) -> None:
-        self.start()
-        try:
-            with suppress(ConnectionError):  # `receive` tells how it died
-                self._connection.send((function, args))
-        except BaseException:
-            self.close()
-            raise
+        self._send(_STALL_SECONDS, function, args)
 
     @property
     def has_answered(self) -> bool:
@@ -82,12 +80,10 @@ class Worker:
             if self._connection.poll(limit):
                 return self._connection.recv()
             failure = Failed("hang", f"no answer in {limit:.0f} s")
-        except (EOFError, ConnectionError):
-            code = process.wait()
-            self._log.seek(0)
-            cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-            last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-            failure = Failed("crash", ": ".join([cause, *last_words]))
+        except BlockingIOError:
+            failure = Failed("hang", "its answer broke off")
+        except (EOFError, OSError):
+            failure = self._stall or self._crash(process)
         except BaseException:
             self.close()  # its late answer must not be taken for the next call's
             raise
@@ -97,20 +93,50 @@ class Worker:
     def close(self) -> None:
         if self._process is not None:
             self._stop()
-            self._process = None
+            self._process = self._stall = None
+
+    def _send(self, limit: float, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+        """If it fails, `receive` tells why."""
+        self.start()
+        try:
+            _limit_stalls(self._connection, max(limit, 1))
+            with suppress(ConnectionError):
+                self._connection.send((function, args))
+        except BlockingIOError:
+            self._stall = Failed("hang", f"it took no call in {limit:.0f} s")
+            assert self._process is not None
+            self._process.stop()
+        except BaseException:
+            self.close()
+            raise
+
+    def _crash(self, process: subprocess.Popen[bytes]) -> Failed:
+        try:
+            code = process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return Failed("hang", "it hung up, but did not end")
+        self._log.seek(0)
+        cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return Failed("crash", ": ".join([cause, *last_words]))
 
 
-def _kill(process: subprocess.Popen[bytes], *files: Any) -> None:
-    process.kill()
-    process.communicate()
+def _limit_stalls(connection: Connection, seconds: float) -> None:
+    """A read or write that waits for longer raises BlockingIOError."""
+    timeval = struct.pack("ll", int(min(seconds, 2**31 - 1)), 0)
+    with socket.socket(fileno=os.dup(connection.fileno())) as same:
+        same.setblocking(True)  # whatever default timeout the caller's program has set
+        for direction in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            same.setsockopt(socket.SOL_SOCKET, direction, timeval)
+
+
+def _kill(process: Child, *files: Any) -> None:
+    process.stop()
     for file in files:
         file.close()
 
 
 def _serve(connection: Connection, threads: int, preload: str) -> None:
-    # Standard input is a pipe that closes when the tuner dies. The signal ends even a hung kernel.
-    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
     cores = claim_cores(threads) if threads else idle_cores() or usable_cores()
     os.nice(0 if threads else 5)
     os.sched_setaffinity(0, cores)

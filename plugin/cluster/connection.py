@@ -10,6 +10,7 @@ from typing import Any
 from distributed import Client, LocalCluster, Security
 from distributed.comm import get_address_host_port
 
+from tilestep.passes.runtime.children import Child
 from tilestep.schedules.errors import InputError, TilestepError
 
 CONNECT_SECONDS = 10
@@ -53,16 +54,14 @@ def _start_local(threads: int, opened: ExitStack) -> str:
     command += ["--nthreads=1", "--no-nanny", "--no-dashboard", "--memory-limit=0"]
     command += ["--host=127.0.0.1", f"--dashboard-address={_ANY_LOOPBACK_PORT}"]
     for _ in range(count):
-        worker = subprocess.Popen(
+        worker = Child(
             [*command, f"--death-timeout={CONNECT_SECONDS}"],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the coordinator
         )
-        opened.callback(worker.wait)
-        opened.callback(worker.kill)
+        opened.enter_context(worker)
     return address
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,10 +10,12 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from tilestep.passes.mlir.library.link import compiler_command
+from tilestep.passes.runtime.children import run_child
 from tilestep.plugin.files import staging
 from tilestep.schedules.errors import InputError, TilestepError
 
 _SOURCES = Path(__file__).parent
+_COMPILE_SECONDS = 900
 _FLAGS = ("-std=c++17", "-fPIC", "-shared", "-fno-rtti", "-fno-exceptions", "-w", "-s")
 
 
@@ -59,12 +60,7 @@ def plugin_path(mlir_opt: str | None = None, python: str = sys.executable) -> Pa
             # The loader comes last: once it exists, the plugin is whole.
             for source, built in (("passes.cpp", folder / "passes.so"), ("loader.cpp", plugin)):
                 words = [*compiler, *_FLAGS, *includes, f"-I{work}", str(_SOURCES / source)]
-                done = subprocess.run(
-                    [*words, "-o", str(work / "built.so"), "-ldl"],
-                    capture_output=True,
-                    text=True,
-                    check=False,
-                )
+                done = run_child([*words, "-o", str(work / "built.so"), "-ldl"], _COMPILE_SECONDS)
                 if done.returncode:
                     errors = (line for line in done.stderr.splitlines() if "error" in line)
                     raise TilestepError(

@@ -1,5 +1,7 @@
 // tilestep's passes for a stock mlir-opt. Each prints the module, runs Python on it, and parses
 // the answer back. Options travel as separate arguments: no shell is involved.
+#include <signal.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "llvm/ADT/StringExtras.h"
@@ -31,9 +33,11 @@ struct TemporaryFile {
   }
 };
 
-// The tool's own library path could make Python load the wrong MLIR.
+// Python is told which process to die with. The tool's own library path could make it load the
+// wrong MLIR.
 std::vector<StringRef> childEnvironment() {
-  std::vector<StringRef> kept;
+  static const std::string parent = "TILESTEP_PARENT=" + std::to_string(getpid());
+  std::vector<StringRef> kept = {parent};
   for (char **entry = environ; *entry; ++entry)
     if (!StringRef(*entry).starts_with("LD_LIBRARY_PATH=")) kept.push_back(*entry);
   return kept;
@@ -96,6 +100,7 @@ struct PythonPass : PassWrapper<Derived, OperationPass<ModuleOp>> {
       if (line.consume_front("W")) emitWarning(module.getLoc()) << this->getArgument() << ": " << line;
       else if (line.consume_front("E")) return fail(line);
     }
+    if (trouble == strsignal(SIGALRM)) return fail("Python passed its time limit, and was stopped");
     if (status != 0)
       return fail(llvm::Twine("Python (") + kPython + ") died: " +
                   (trouble.empty() ? "exit status " + std::to_string(status) : trouble));

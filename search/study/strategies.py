@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from multiprocessing import TimeoutError as JobTimeout
 from random import Random
 
 import numpy as np
-from joblib import Parallel, delayed
+from joblib import Parallel, delayed, effective_n_jobs
 
 from tilestep.schedules.elements import Array
+from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.space import Candidate
 from tilestep.search.models.roofline import Roofline
 from tilestep.search.prior.prior import Prior
@@ -25,6 +27,7 @@ BASELINE = "random"
 _BASELINE_TRIALS = 10  # times those of the others
 _GOALS = 0.95, 0.98
 _RESAMPLES = 200
+_PATIENCE, _PATIENCE_A_TRIAL = 600, 5
 
 
 def with_prior(strategy: StrategyMaker) -> Variant:
@@ -76,9 +79,15 @@ def judge_strategies(
     trials: int,
     seeds: int,
 ) -> Findings:
+    """The spaces are replayed in as many processes as the caller's `parallel_config` says."""
     variants = {**variants, BASELINE: with_prior(STRATEGIES[BASELINE])}
     jobs = (delayed(_replays)(each, variants, prior, trials, seeds) for each in recordings)
-    by_space: list[dict[str, list[Run]]] = Parallel(n_jobs=-1)(jobs)
+    limit = _PATIENCE + _PATIENCE_A_TRIAL * len(variants) * trials * seeds
+    parallel = Parallel(timeout=limit if effective_n_jobs(None) > 1 else None)  # else no child
+    try:
+        by_space: list[dict[str, list[Run]]] = parallel(jobs)
+    except (TimeoutError, JobTimeout):
+        raise TilestepError(f"the replay of a space did not finish in {limit:g} s") from None
     runs = {name: [each[name] for each in by_space] for name in variants}
     steps = np.arange(1, trials + 1)
     longest = np.median([run.seconds[:trials][-1] for each in runs[BASELINE] for run in each])
