@@ -1,9 +1,10 @@
 """The record store: every trial, in SQLite, committed as it ends."""
 
 import sqlite3
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -17,6 +18,7 @@ from tilestep.schedules.measurement import Failed, FailureKind, Measurement, Mis
 from tilestep.schedules.problem import Problem, Task
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.target import Target
+from tilestep.search.patient_sqlite import PatientConnection
 from tilestep.search.trial import Trial, TrialKind
 
 FORMAT_VERSION = 1
@@ -45,6 +47,10 @@ _MOST_RELATIVES = 2000
 _TASK_COLUMNS = "problem, cpu, threads, cold, backend, generator"
 _TRIAL_COLUMNS = "kind, schedule, status, seconds, error, detail, cost, at"
 _IS_TASK = f"({_TASK_COLUMNS}) = (?, ?, ?, ?, ?, ?)"
+# The trials of an attached store, each with its task in this one.
+_STAGED_TRIALS = f"""staged.trials AS theirs
+    CROSS JOIN staged.tasks AS their_task ON theirs.task = their_task.id
+    CROSS JOIN main.tasks AS our_task USING ({_TASK_COLUMNS})"""
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -89,15 +95,12 @@ class Store:
 
     def __init__(self, path: Path | None, *, create: bool = True) -> None:
         self.path = path
-        is_absent = path is None or not (create or path.exists())
         with self._guarded():
+            # Without `create`, an empty file is left as it is too.
+            is_absent = path is None or not (create or (path.exists() and path.stat().st_size))
             if path is not None and not is_absent:
                 path.parent.mkdir(parents=True, exist_ok=True)
-            location = ":memory:" if path is None or is_absent else path
-            # One thread uses it at a time, but on a cluster's worker not always the same one.
-            self._database = sqlite3.connect(
-                location, timeout=60, isolation_level=None, check_same_thread=False
-            )
+            self._database = PatientConnection(":memory:" if path is None or is_absent else path)
             if self._version() is None:
                 with self._writing():
                     for statement in _SCHEMA if self._version() is None else ():
@@ -195,6 +198,31 @@ class Store:
                     )
         return added
 
+    def _adopt(self, staged: Path) -> int:
+        """`merge` of a whole store, without a line of Python for each trial."""
+        execute = self._database.execute
+        with self._guarded():
+            execute("ATTACH ? AS staged", (str(staged),))
+            with self._writing():
+                execute(_MISSES)
+                ((last,),) = execute("SELECT coalesce(max(id), 0) FROM main.trials").fetchall()
+                execute(
+                    f"INSERT OR IGNORE INTO main.tasks ({_TASK_COLUMNS}, sizes) "
+                    f"SELECT {_TASK_COLUMNS}, sizes FROM staged.tasks ORDER BY id"
+                )
+                added = execute(
+                    f"INSERT OR IGNORE INTO main.trials (task, {_TRIAL_COLUMNS}) "
+                    f"SELECT our_task.id, {_TRIAL_COLUMNS} FROM {_STAGED_TRIALS} ORDER BY theirs.id"
+                ).rowcount
+                execute(
+                    f"INSERT INTO main.misses SELECT ours.id, l1, l2, source FROM {_STAGED_TRIALS} "
+                    "CROSS JOIN staged.misses ON trial = theirs.id "
+                    "CROSS JOIN main.trials AS ours USING (at, kind, schedule) "
+                    "WHERE ours.task = our_task.id AND ours.id > ?",
+                    (last,),
+                )
+        return added
+
     def close(self) -> None:
         self._database.close()
 
@@ -224,10 +252,14 @@ class Store:
 
     def _version(self) -> int | None:
         """None for an empty file."""
-        owner, version, tables = self._database.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) "
-            "FROM pragma_application_id, pragma_user_version"
+        owner, version, page, has_file, tables = self._database.execute(
+            "SELECT application_id, user_version, page_size, file != '', "
+            "(SELECT count(*) FROM sqlite_master) FROM pragma_application_id, "
+            "pragma_user_version, pragma_page_size, pragma_database_list WHERE name = 'main'"
         ).fetchone()
+        # SQLite sees that a page is missing, but fills up part of one with zeros.
+        if self.path and has_file and self.path.stat().st_size % page:
+            raise sqlite3.DatabaseError("it is cut short")
         if not tables:
             return None
         if owner != _APPLICATION_ID:
@@ -242,8 +274,11 @@ class Store:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         self._database.execute("BEGIN IMMEDIATE")
-        with self._database:
+        try:
             yield
+            self._database.execute("COMMIT")
+        finally:
+            self._database.rollback()
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -258,6 +293,16 @@ class Store:
                 f"{self.path}: this is no record store, or a damaged one ({error}); "
                 "move it away, or name another with --db"
             ) from None
+
+
+def import_records(path: Path, records: Iterable[Record]) -> int:
+    """Like `merge`, but the store is not touched, and so not locked, until all have been read."""
+    Store(path, create=False).close()  # a damaged one is refused before the long part
+    with tempfile.TemporaryDirectory(prefix="tilestep-") as folder:
+        with closing(Store(staged := Path(folder, "import.db"))) as store:
+            store.merge(records)
+        with closing(Store(path)) as store:
+            return store._adopt(staged)
 
 
 @lru_cache(maxsize=2 * _MOST_RELATIVES)
