@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from tilestep.plugin.cli import run
+from tilestep.plugin.options import Options
 from tilestep.schedules.errors import InputError, TilestepError
 
 _SPLIT = "// -----"
@@ -48,6 +49,7 @@ def tilestep_opt(
     from tilestep.passes.mlir.source import decode
     from tilestep.plugin import files
     from tilestep.plugin.importers import read_file
+    from tilestep.plugin.pipeline import ApplyPass, parse_pipeline
 
     passes = [word[2:].partition("=") for word in words if word.startswith("--")]
     name, *others = [word for word in words if not word.startswith("--")] or ["-"]
@@ -55,10 +57,12 @@ def tilestep_opt(
         raise InputError(f"{others[0]}: only one input can be given")
     if passes and pass_pipeline:
         raise InputError(f"--{passes[0][0]} cannot be combined with --pass-pipeline")
-    if output != "-":
-        files.check_output(Path(output), suffixes=())
     listed = ",".join(f"{each}{{{options}}}" if options else each for each, _, options in passes)
     pipeline = pass_pipeline or f"builtin.module({listed})"
+    if output != "-":
+        ours = [step for step in parse_pipeline(pipeline) if isinstance(step, ApplyPass)]
+        read = [file for step in ours for file in Options.of(db=step.db, prior=step.prior).files]
+        files.check_output(Path(output), suffixes=(), inputs=[name, *read])
 
     data = read_file(Path(name))
     name = "<stdin>" if name == "-" else name

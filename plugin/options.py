@@ -54,6 +54,12 @@ class Options:
         """What `tilestep train` learns from a store lies beside it."""
         return self.store_path.with_name(f"{self.store_path.name}.prior.json")
 
+    @property
+    def files(self) -> list[Path]:
+        """Those that a run with these options reads, and that its output must thus not replace."""
+        journal = Path(f"{os.path.realpath(self.store_path)}-journal")
+        return [self.store_path, journal, Path(self.prior or self.trained_prior_path)]
+
 
 def parse_duration(value: str | float) -> float:
     """Seconds, from a number or from text such as `90`, `90s`, `2m` or `1m30s`."""

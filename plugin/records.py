@@ -8,25 +8,38 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from functools import lru_cache
-from itertools import chain, groupby, islice
+from itertools import groupby
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 import msgspec
 
 from tilestep.plugin import files
+from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration, print_table
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.legality import problem_fault
 from tilestep.schedules.limits import MOST_LINE_BYTES, in_words
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.formats import decode_stored
-from tilestep.search.store import FORMAT_VERSION, Record, Store
+from tilestep.search.store import FORMAT_VERSION, Record, Store, import_records
 
 
-def print_summary(path: Path, as_json: bool) -> None:
-    summaries = []
-    with closing(Store(path, create=False)) as store:
+def existing_store(options: Options) -> Store:
+    """For a command that only shows records, a mistyped name must not look like an empty store."""
+    path = options.store_path
+    if not path.exists():
+        remedy = "" if options.db else "; tune first, or name another with --db"
+        raise InputError(f"{path}: there is no such record store{remedy}")
+    if not path.stat().st_size:
+        raise InputError(f"{path}: this is an empty file, and no record store")
+    return Store(path, create=False)
+
+
+def print_summary(options: Options, as_json: bool) -> None:
+    """The usual store need not exist yet. One that `--db` names must."""
+    path, summaries = options.store_path, []
+    with closing(existing_store(options) if options.db else Store(path, create=False)) as store:
         for _, group in groupby(store.records(), key=lambda record: record.task_key):
             records = list(group)
             first, best = records[0], _best(records)
@@ -64,8 +77,8 @@ def _best(records: list[Record]) -> Record | None:
     return min(verified, key=lambda record: record.seconds or 0, default=None)
 
 
-def export(path: Path, output: Path | None) -> None:
-    with closing(Store(path, create=False)) as store:
+def export(options: Options, output: Path | None) -> None:
+    with closing(existing_store(options)) as store:
         lines = (msgspec.json.encode(record) + b"\n" for record in store.records())
         if output is None:
             # A reader keeps other runs from writing, so it must not wait on a slow pipe.
@@ -74,18 +87,14 @@ def export(path: Path, output: Path | None) -> None:
                 spool.seek(0)
                 shutil.copyfileobj(spool, sys.stdout.buffer)
         else:
-            files.check_output(output, suffixes=())
+            files.check_output(output, suffixes=(), inputs=options.files)
+            if not store.backends() and output.is_file() and output.stat().st_size:
+                raise InputError(f"{store.path}: it has no records, so {output} is left as it is")
             files.write_atomically(output, lines)
 
 
 def import_lines(path: Path, file: BinaryIO, name: str) -> tuple[int, int]:
     """How many trials were new, and how many there were."""
-    if not file.seekable():
-        # The store is locked while they are added, so it must not wait on a slow pipe.
-        with tempfile.TemporaryFile() as spool:
-            shutil.copyfileobj(file, spool)
-            spool.seek(0)
-            return import_lines(path, cast(BinaryIO, spool), name)
     total = 0
 
     def counted() -> Iterator[Record]:
@@ -94,10 +103,7 @@ def import_lines(path: Path, file: BinaryIO, name: str) -> tuple[int, int]:
             total += 1
             yield record
 
-    records = counted()
-    first = list(islice(records, 1))  # a file of another kind must not leave a store behind
-    with closing(Store(path)) as store:
-        return store.merge(chain(first, records)), total
+    return import_records(path, counted()), total
 
 
 def _records(file: BinaryIO, name: str) -> Iterator[Record]:

@@ -16,6 +16,7 @@ from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.pages import plots, write_page
 from tilestep.plugin.progress import duration
+from tilestep.plugin.records import existing_store
 from tilestep.plugin.tuning import backend_for, compiler_named, network_of, prior_for
 from tilestep.schedules.cost import bytes_moved
 from tilestep.schedules.errors import InputError
@@ -25,7 +26,6 @@ from tilestep.schedules.problem import Task
 from tilestep.schedules.space import REGISTER_STAGE, STAGES, Candidate
 from tilestep.search.models.gaussian import GaussianProcess
 from tilestep.search.prior.prior import Prior
-from tilestep.search.store import Store
 from tilestep.search.trial import History
 from tilestep.search.warm_start import recorded_history
 
@@ -54,7 +54,7 @@ class _Layer:
 
 def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
     """Of the inputs' layers or, with no input, of all that the store has."""
-    files.check_output(path, suffixes=(".html", ".htm"))
+    files.check_output(path, suffixes=(".html", ".htm"), inputs=[*inputs, *options.files])
     names: dict[Task, str] = {}
     counts: Counter[Task] = Counter()
     for given in inputs:
@@ -65,7 +65,7 @@ def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
             for site in [site for site in sites if native is None or site.task not in names]:
                 names.setdefault(site.task, site.location)
                 counts[site.task] += site.count
-    with closing(Store(options.store_path, create=False)) as store:
+    with closing(existing_store(options)) as store:
         backends = [options.backend] if inputs else store.backends()
         histories, left_out = [], 0
         for name in filter({"mlir", "tvm"}.__contains__, backends):

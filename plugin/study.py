@@ -39,6 +39,8 @@ PARTS = ("spaces", "strategies", "ablations", "models", "distances", "classical"
 
 def record_spaces(given: str, options: Options, samples: int, folder: Path) -> Iterator[Path]:
     """One file for each distinct convolution of the input."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: this is a file, and the output must be a folder")
     tasks = _tasks_of(given, options)
     folder.mkdir(parents=True, exist_ok=True)
     used: set[str] = set()
@@ -51,7 +53,7 @@ def record_spaces(given: str, options: Options, samples: int, folder: Path) -> I
             )
             name += f"_{len(used)}" * (name in used)
             used.add(name)
-            files.check_output(path := folder / f"{name}{SUFFIX}", suffixes=())
+            files.check_output(path := folder / f"{name}{SUFFIX}", suffixes=(), inputs=[given])
             with counting(str(task.problem), samples) as advance:
                 recording = record(
                     name, task, options.algorithms, backend, samples, options.seed, advance
@@ -74,9 +76,7 @@ def study(
     strategies = {
         n: with_prior(strategy_named(n)) for n in names or [n for n in STRATEGIES if n != "survey"]
     }
-    found = [
-        f for path in paths for f in (sorted(path.glob(f"*{SUFFIX}")) if path.is_dir() else [path])
-    ]
+    found = space_files(paths)
     if paths and not found:
         raise InputError(f"{paths[0]}: it holds no {SUFFIX} file; make some with `study record`")
     recordings, prior = list(map(read_recording, found or shipped_recordings())), prior_for(options)
@@ -95,6 +95,12 @@ def study(
         "costs": lambda: judge_cost_models(spaces),
     }
     return (in_parallel(judges[part]) for part in parts or PARTS)
+
+
+def space_files(paths: Sequence[Path]) -> list[Path]:
+    return [
+        f for path in paths for f in (sorted(path.glob(f"*{SUFFIX}")) if path.is_dir() else [path])
+    ]
 
 
 def in_parallel(judge: Callable[[], Findings]) -> Findings:
@@ -133,9 +139,11 @@ def check_misses(given: str, options: Options, samples: int) -> Findings:
     return Findings("Cache misses", method, [Table("Cache misses", headings, rows)], charts)
 
 
-def show(findings: Iterator[Findings], page: Path | None, as_json: bool) -> None:
+def show(
+    findings: Iterator[Findings], page: Path | None, as_json: bool, inputs: Sequence[str | Path]
+) -> None:
     if page:
-        files.check_output(page, suffixes=(".html", ".htm"))
+        files.check_output(page, suffixes=(".html", ".htm"), inputs=inputs)
     parts = []
     for part in findings:
         parts.append(part)

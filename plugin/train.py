@@ -7,22 +7,24 @@ import msgspec
 
 from tilestep.plugin import files
 from tilestep.plugin.options import Options
+from tilestep.plugin.records import existing_store
 from tilestep.plugin.tuning import backend_for
 from tilestep.schedules.errors import InputError
 from tilestep.search.prior.prior import shipped_prior
 from tilestep.search.prior.training import recorded_groups, train
-from tilestep.search.store import Store
 
 
 def train_prior(options: Options, output: Path | None) -> None:
     path = output or options.trained_prior_path
-    with closing(Store(options.store_path, create=False)) as store:
+    with closing(existing_store(options)) as store:
+        # It starts from the shipped prior, so the store's own may be replaced.
+        inputs = [file for file in options.files if file != options.trained_prior_path]
+        files.check_output(path, suffixes=(), inputs=inputs)
         groups = recorded_groups(store, backend_for(options))
     if not groups:
         raise InputError(
             f"{options.store_path}: no layer has enough trials to learn from; tune first"
         )
-    files.check_output(path, suffixes=())
     training = train(shipped_prior(), groups)
     print(f"learned from {sum(len(g.times) for g in groups)} trials of {len(groups)} layers")
     if training.before is not None and training.after is not None:

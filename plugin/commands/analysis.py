@@ -137,9 +137,9 @@ def replay(
     from tilestep.plugin import study
 
     chosen, names = (text.lower().replace(",", " ").split() for text in (parts, strategies))
-    study.show(
-        study.study(spaces, chosen, names, Options.of(prior=prior), trials, seeds), output, as_json
-    )
+    settings = Options.of(prior=prior)
+    findings = study.study(spaces, chosen, names, settings, trials, seeds)
+    study.show(findings, output, as_json, [*study.space_files(spaces), *settings.files])
 
 
 @study.command()
@@ -167,4 +167,5 @@ def misses(source: str, samples: int, output: Path | None, as_json: bool, **give
     settings = Options.of(**given)
     from tilestep.plugin import study
 
-    study.show((study.check_misses(each, settings, samples) for each in [source]), output, as_json)
+    findings = (study.check_misses(each, settings, samples) for each in [source])
+    study.show(findings, output, as_json, [source, *settings.files])

@@ -21,7 +21,7 @@ def list_records(db: str | None, as_json: bool) -> None:
     """Show each recorded problem with its best schedule."""
     from tilestep.plugin import records
 
-    records.print_summary(Options.of(db=db).store_path, as_json)
+    records.print_summary(Options.of(db=db), as_json)
 
 
 @db.command()
@@ -31,9 +31,7 @@ def export(db: str | None, output: str | None) -> None:
     """Print every trial as JSON Lines."""
     from tilestep.plugin import records
 
-    records.export(
-        Options.of(db=db).store_path, Path(output) if output not in (None, "-") else None
-    )
+    records.export(Options.of(db=db), Path(output) if output not in (None, "-") else None)
 
 
 @db.command("import")

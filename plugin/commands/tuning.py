@@ -50,7 +50,7 @@ def apply(source: str, output: str, as_json: bool, **given: Any) -> int:
 def _build(
     inputs: Sequence[str], settings: Options, output: str | None, as_json: bool, *, measure: bool
 ) -> int:
-    native = _is_library(output, settings, as_json)
+    native = _is_library(output, inputs, settings, as_json)
     from tilestep.plugin.api import results_for
 
     results = results_for(inputs, settings, native=native, measure=measure)
@@ -58,7 +58,9 @@ def _build(
     return INTERRUPTED if results[0].interrupted else 0
 
 
-def _is_library(output: str | None, settings: Options, as_json: bool) -> bool | None:
+def _is_library(
+    output: str | None, inputs: Sequence[str], settings: Options, as_json: bool
+) -> bool | None:
     if output is None:
         return None
     if output == "-":
@@ -67,7 +69,7 @@ def _is_library(output: str | None, settings: Options, as_json: bool) -> bool | 
         return False
     from tilestep.plugin.files import check_output
 
-    check_output(Path(output))
+    check_output(Path(output), inputs=[*inputs, *settings.files])
     is_library = output.lower().endswith(".so")
     if is_library:
         from tilestep.passes.mlir.library.link import c_compiler
