@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilestep.passes.runtime.cores import usable_count
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.schedule import FAMILIES
 
@@ -84,7 +85,7 @@ def whole_number(name: str, value: Any, least: int, most: int = 1 << 62) -> int:
 
 def _threads(value: Any) -> int:
     if str(value).lower() == "all":
-        return len(os.sched_getaffinity(0))
+        return usable_count()
     return whole_number("threads, unless 'all',", value, 1, _MOST_THREADS)
 
 

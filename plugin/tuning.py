@@ -14,6 +14,7 @@ from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
 from tilestep.passes.runtime.backend import Compiler, LocalBackend
+from tilestep.passes.runtime.cores import usable_cores, usable_count
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import showing_progress
 from tilestep.plugin.targets import target_for
@@ -148,10 +149,11 @@ class Search:
         }
 
     def _start_worker(self) -> LocalBackend:
-        options, usable = self.options, len(os.sched_getaffinity(0))
+        options, usable = self.options, usable_count()
         if options.threads > usable:
+            cause = " (a CPU quota allows no more)" * (usable < len(usable_cores()))
             raise InputError(
-                f"{options.threads} threads cannot be measured on {usable} usable cores"
+                f"{options.threads} threads cannot be measured on {usable} usable cores{cause}"
             )
         if target_for(options) != target_for(Options()):
             raise InputError(

@@ -48,7 +48,9 @@ class LocalBackend:
         self.resolve = compiler.resolve
         self.worker = Worker(threads, compiler.build.__module__)
         self._compiler, self._patience = compiler, patience
-        self._builders = Builders(builders if compiler.halves else 0, compiler.build.__module__)
+        self._builders = Builders(
+            builders if compiler.halves else 0, threads, compiler.build.__module__
+        )
         self._facts: dict[object, Any] = {}
         self._probes: dict[tuple[Task, Schedule], Measurement] = {}
 

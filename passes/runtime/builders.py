@@ -4,14 +4,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from tilestep.passes.runtime.cores import idle_cores
+from tilestep.passes.runtime.cores import idle_cores, usable_count
 from tilestep.passes.runtime.worker import Worker
 from tilestep.schedules.measurement import Failed
 
 
 class Builders:
-    def __init__(self, most: int, preload: str) -> None:
-        self._most, self._preload = most, preload
+    def __init__(self, most: int, measuring: int, preload: str) -> None:
+        """The `measuring` threads keep their part of a CPU quota."""
+        self._most, self._measuring, self._preload = most, measuring, preload
         self._workers: list[Worker] | None = None
         self._jobs: dict[Worker, object] = {}
         self._done: dict[object, Any] = {}
@@ -19,7 +20,7 @@ class Builders:
     def idle(self) -> int:
         """The first call starts them. They count once they have imported their compiler."""
         if self._workers is None:
-            count = min(self._most, len(idle_cores()))
+            count = min(self._most, len(idle_cores()), usable_count() - self._measuring)
             self._workers = [Worker(0, self._preload) for _ in range(count)]
             for worker in self._workers:
                 worker.send(os.getpid)

@@ -17,12 +17,14 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from tilestep.passes.runtime.children import Child
-from tilestep.passes.runtime.cores import claim_cores, idle_cores, usable_cores
+from tilestep.passes.runtime.cores import allowed_cpus, claim_cores, idle_cores, usable_cores
 from tilestep.schedules.measurement import Failed
 
 _Result = TypeVar("_Result")
 _STALL_SECONDS = 60.0  # for which a message may stand still, on its way there or back
 _EXIT_SECONDS = 10.0
+# These would change how many threads a kernel gets, where they run and how they wait.
+_OPENMP_SETTINGS = ("OMP_", "GOMP_", "KMP_")
 
 
 class Worker:
@@ -45,12 +47,14 @@ class Worker:
         if self._process is None:
             self._connection, theirs = Pipe()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
-            environment = os.environ | {
+            inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OPENMP_SETTINGS)}
+            environment = inherited | {
                 "OPENBLAS_NUM_THREADS": "1",
                 "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             }
+            arguments = str(theirs.fileno()), *self._arguments, *map(str, allowed_cpus())
             self._process = Child(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._arguments],
+                [sys.executable, "-P", "-m", __name__, *arguments],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -156,4 +160,5 @@ def _serve(connection: Connection, threads: int, preload: str) -> None:
 
 
 if __name__ == "__main__":
+    os.sched_setaffinity(0, map(int, sys.argv[4:]))
     _serve(Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3])

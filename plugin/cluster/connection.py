@@ -11,6 +11,7 @@ from distributed import Client, LocalCluster, Security
 from distributed.comm import get_address_host_port
 
 from tilestep.passes.runtime.children import Child
+from tilestep.passes.runtime.cores import usable_count
 from tilestep.schedules.errors import InputError, TilestepError
 
 CONNECT_SECONDS = 10
@@ -39,7 +40,7 @@ def connect(address: str, threads: int, opened: ExitStack) -> Any:
 
 def _start_local(threads: int, opened: ExitStack) -> str:
     """Dask's own launcher would import the caller's script again in each worker."""
-    if not (count := len(os.sched_getaffinity(0)) // threads):
+    if not (count := usable_count() // threads):
         raise InputError(f"{threads} threads need as many usable cores")
     scheduler = LocalCluster(
         n_workers=0,

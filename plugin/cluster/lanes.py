@@ -7,7 +7,7 @@ from typing import Any
 
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.runtime.backend import LocalBackend
-from tilestep.passes.runtime.cores import claimed_count, idle_cores, usable_cores
+from tilestep.passes.runtime.cores import claimed_count, idle_cores, usable_count
 from tilestep.plugin.tuning import compiler_named
 from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
@@ -87,13 +87,13 @@ def enrol(backend: str, threads: int, most: int) -> Enrolment:
     for key in [key for key in _lanes if key[:2] != (backend, threads)]:
         release(key)
     count = 0
-    while count < most:
+    while count < min(most, usable_count() // threads):
         lane = _lane((backend, threads, count))
         with lane.lock:
             if not lane.claim(threads):
                 break
         count += 1
-    return Enrolment(host_target().key, compiler_named(backend).version, count, len(usable_cores()))
+    return Enrolment(host_target().key, compiler_named(backend).version, count, usable_count())
 
 
 def work(key: LaneKey, shift: Shift) -> Outcome:
