@@ -1,6 +1,5 @@
 """`tilestep compare`: each convolution in our code, TVM's, ONNX Runtime's and the untuned one."""
 
-import os
 import tempfile
 import time
 import warnings
@@ -18,6 +17,7 @@ import numpy as np
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
 from tilestep.passes.runtime.contest import Contestant, Entry, Scheduled, contest
+from tilestep.passes.runtime.cores import usable_count
 from tilestep.passes.runtime.worker import Worker
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.importers.layers import Layer, layers_as_source
@@ -122,7 +122,7 @@ def tune_metaschedule(task: Task, trials: int, seed: int) -> Any:
     """A contestant with its `seconds` of tuning, or Failed."""
     from tilestep.passes.tvm import metaschedule
 
-    with closing(Worker(len(os.sched_getaffinity(0)))) as worker:
+    with closing(Worker(usable_count())) as worker:
         limit = _PATIENCE + _PATIENCE_A_TRIAL * trials
         return worker.call(limit, metaschedule.tune, task, trials, seed)
 

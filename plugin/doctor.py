@@ -1,6 +1,5 @@
 """`tilestep doctor`: what this machine has, and whether all of it works."""
 
-import os
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.library.link import c_compiler
+from tilestep.passes.runtime.cores import usable_count
 from tilestep.passes.runtime.model import load
 from tilestep.plugin.api import tune
 from tilestep.plugin.options import Options
@@ -23,7 +23,7 @@ def examine() -> None:
     def show(subject: str, finding: object) -> None:
         print(f"{subject:<12}{finding}", flush=True)
 
-    target, cores = host_target(), len(os.sched_getaffinity(0))
+    target, cores = host_target(), usable_count()
     isa = target.isa
     show("CPU", f"{target.model} ({target.cpu}), {cores} usable cores")
     show("vectors", f"{isa.name}: {isa.registers} registers of {isa.vector_bytes * 8} bits")

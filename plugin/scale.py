@@ -1,6 +1,5 @@
 """`tilestep scale`: a formula for a layer's or a model's time, from a few cheap sizes."""
 
-import os
 import re
 import time
 import warnings
@@ -12,6 +11,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
+from tilestep.passes.runtime.cores import usable_count
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options, whole_number
 from tilestep.plugin.progress import duration, print_table
@@ -129,7 +129,7 @@ def scale(
     ]
     measured = [{name: max(values) for name, values in grid.items()}, *(points if check else [])]
     for task in (task for point in measured for task in family.tasks(point)):
-        if task.threads > len(os.sched_getaffinity(0)):
+        if task.threads > usable_count():
             raise InputError(f"{task.threads} threads cannot be measured on this machine's cores")
         if problem_fault(task.problem):
             raise InputError(f"{task.problem}: this is too large to run")
@@ -245,7 +245,7 @@ def _continued(values: list[int], end: int) -> list[int]:
 
 def _usual_values(name: str, own: int) -> list[int]:
     if name == "threads":
-        cores = len(os.sched_getaffinity(0))
+        cores = usable_count()
         return sorted({*(n for n in (1, 2, 3, 4, 8, 16) if n < cores), cores})
     if name == "batch":
         return [1, 2, 3, 4]
