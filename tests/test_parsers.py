@@ -13,6 +13,7 @@ from tilestep import InputError, Schedule
 from tilestep.plugin.importers.descriptor import parse_descriptor
 from tilestep.plugin.importers.table import parse_table
 from tilestep.plugin.options import parse_duration
+from tilestep.schedules.limits import MOST_TABLE_LAYERS
 from tilestep.schedules.problem import Window
 
 CLEAN = "name,in_channels,out_channels,height,kernel,stride,pad,count\na,3,8,12,3,2,1,2\nb,8,8,6,1,1,0,1\n"
@@ -125,3 +126,39 @@ def test_a_layer_keeps_its_name_whatever_it_holds(tmp_path):
 def test_a_bad_table_is_refused_with_line_and_cause(text, cause):
     with pytest.raises(InputError, match=cause):
         parse_table(text, "t.csv")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["#1", "# 12", "#2a", "#"])
+def test_a_numbered_name_is_no_comment(name):
+    text = CLEAN.replace("\na,", f"\n#1 is the stem, at stride 2\n{name},")
+    assert [(x.name, x.count) for x in parse_table(text, "t.csv")] == [(name, 2), ("b", 1)]
+
+
+def test_no_row_of_sizes_vanishes_in_silence():
+    with pytest.warns(UserWarning, match="t.csv:2: ignoring the row '#a'"):
+        assert [x.name for x in parse_table(CLEAN.replace("\na,", "\n#a,"), "t.csv")] == ["b"]
+    with pytest.raises(InputError, match="csv:3: in_channels is '#REF!'"):
+        parse_table("in_channels,out_channels,height,kernel\n3,8,9,1\n#REF!,8,9,1\n", "t.csv")
+
+
+def test_the_limit_of_a_table_counts_its_layers_alone():
+    text = "A title\n" + "\n" * 60 + CLEAN + "# more\n" + "c,1,1,1,1\n" * (MOST_TABLE_LAYERS - 2)
+    assert len(parse_table(text, "t.csv")) == MOST_TABLE_LAYERS
+    with pytest.raises(InputError, match="limit of 10,000 layers"):
+        parse_table(text + "d,1,1,1,1\n", "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("ending", "name", "count"),
+    [
+        ('n"resnet:res2a*3"', "resnet:res2a", 3),
+        ("_nconv*12", "conv", 12),
+        ('n"conv"*2', "conv", 2),
+        ("*4", "main", 4),
+        ('n"3*3 conv"', "3*3 conv", 1),
+    ],
+)
+def test_a_descriptor_keeps_its_count(ending, name, count):
+    (layer,) = tilestep.apply(f"mb1ic8ih8oc8kh1{ending}").layers
+    assert (layer.name, layer.count) == (name, count)

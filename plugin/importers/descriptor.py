@@ -8,16 +8,19 @@ from tilestep.schedules.errors import InputError
 from tilestep.schedules.problem import Window
 
 _FIELD = re.compile(r"_?(g|mb|ic|oc|[ioksdp][dhw])([0-9]{1,9})|_?n(.*)", re.IGNORECASE | re.DOTALL)
+# benchdnn's lists of shapes have it at the end of the name, inside the quotes.
+_COUNT = re.compile(r'\*([0-9]{1,9})(?="?$)')
 
 
 def parse_descriptor(text: str) -> Layer:
     """As in benchdnn: `mb` is 2 unless given, dilation counts from 0, and `w` follows `h`."""
     fields: dict[str, int] = {}
     name, position = "main", 0
+    repeated, rest = _COUNT.search(text), _COUNT.sub("", text)
     try:
-        while position < len(text):
-            if not (found := _FIELD.match(text, position)):
-                raise ValueError(f"cannot read {text[position:]!r}")
+        while position < len(rest):
+            if not (found := _FIELD.match(rest, position)):
+                raise ValueError(f"cannot read {rest[position:]!r}")
             if found[1] is None:
                 name = found[3].strip('"') or name
             elif found[1].lower() in fields:
@@ -35,7 +38,7 @@ def parse_descriptor(text: str) -> Layer:
                 _window(axis, along[axis]) if along[axis] or not windows else windows[-1]
             )
         sizes = fields.get("mb", 2), fields.get("g", 1), fields["ic"], fields["oc"]
-        return Layer(name, *sizes, tuple(windows))
+        return Layer(name, *sizes, tuple(windows), int(repeated[1]) if repeated else 1)
     except ValueError as error:
         raise InputError(f"{text}: no such file, and as a benchdnn descriptor {error}") from None
 

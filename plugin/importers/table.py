@@ -4,7 +4,9 @@ import csv
 import io
 import re
 import warnings
+from collections.abc import Iterator
 from decimal import Decimal
+from itertools import islice
 
 from tilestep.plugin.importers.layers import Layer, window_of
 from tilestep.schedules.errors import InputError
@@ -18,16 +20,22 @@ _COLUMNS |= {"batchsize": "batch", "group": "groups", "layer": "name"}
 # A spreadsheet may add an exponent, or zero decimals. Three of those could be thousands.
 _NUMBER = re.compile(r"\+?([0-9]{1,12}([.,]0{1,2})?|[0-9]([.,][0-9]+)?[eE]\+?0?[0-9])")
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?", re.IGNORECASE)
+_NUMBERED_NAME = re.compile(r"#\s*([0-9].*)?", re.DOTALL)
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?]|#+)")
+_MOST_TITLE_ROWS = 50
 
 
 def parse_table(text: str, name: str) -> list[Layer]:
-    if sum(bool(line.strip(" ,;\t|")) for line in text.splitlines()) > MOST_TABLE_LAYERS:
-        raise InputError(f"{name}: it has more than the limit of {MOST_TABLE_LAYERS:,} rows")
     try:
-        rows, start = _find_header(text, name)
+        return _read_layers(text, name)
     except csv.Error as error:
         raise InputError(f"{name}: {error}") from None
-    line, titles = rows[start]
+
+
+def _read_layers(text: str, name: str) -> list[Layer]:
+    separator, start = _find_header(text, name)
+    rows = islice(_rows(text, separator), start, None)
+    line, titles = next(rows)
     header = [_column(title) for title in titles]
     if twice := next((column for column in header if column and header.count(column) > 1), None):
         raise InputError(f"{name}:{line}: two columns give the {twice}")
@@ -36,13 +44,19 @@ def parse_table(text: str, name: str) -> list[Layer]:
     ]:
         warnings.warn(f"{name}:{line}: ignoring the columns {', '.join(unknown)}", stacklevel=1)
     layers: list[Layer] = []
-    for line, row in rows[start + 1 :]:
-        is_blank = not any(cell.strip() for cell in row) or row[0].lstrip().startswith("#")
-        if is_blank or list(map(_column, row)) == header:
+    for line, row in rows:
+        if list(map(_column, row)) == header:
+            continue
+        if _is_comment(row, header):
+            if _has_sizes(row):
+                message = f"ignoring the row {row[0].strip()!r}, as its # makes it a comment"
+                warnings.warn(f"{name}:{line}: {message}", stacklevel=1)
             continue
         if layers and _TOTAL.fullmatch(row[0].strip()):
             warnings.warn(f"{name}:{line}: ignoring the row of totals", stacklevel=1)
             continue
+        if len(layers) == MOST_TABLE_LAYERS:
+            raise InputError(f"{name}: it has more than the limit of {MOST_TABLE_LAYERS:,} layers")
         try:
             if any(cell.strip() for cell in row[len(header) :]):
                 raise ValueError(f"it has {len(row)} cells and the header has {len(header)}")
@@ -61,21 +75,35 @@ def _column(title: str) -> str | None:
     return _COLUMNS.get(re.sub(r"[\s_-]", "", title.lower()))
 
 
-def _find_header(text: str, name: str) -> tuple[list[tuple[int, list[str]]], int]:
+def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Those that hold anything, each with its line."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    return ((reader.line_num, row) for row in reader if any(cell.strip() for cell in row))
+
+
+def _is_comment(row: list[str], header: list[str | None]) -> bool:
+    """It starts with `#`. But so do a layer named `#1`, and a size that reads `#REF!`."""
+    first = row[0].strip()
+    is_name = header[0] in ("name", None) and _NUMBERED_NAME.fullmatch(first)
+    is_cell = (is_name or _SPREADSHEET_ERROR.fullmatch(first)) and _has_sizes(row)
+    return first.startswith("#") and not is_cell
+
+
+def _has_sizes(row: list[str]) -> bool:
+    return sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in row[1:]) > 1
+
+
+def _find_header(text: str, name: str) -> tuple[str, int]:
     """The separator and the row that give the most known columns. Titles may stand above it."""
-    readings = []
-    for separator in ",;\t|":
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True
-        )
-        rows = [(reader.line_num, row) for row in reader]
-        readings += [
-            (set(filter(None, map(_column, row))), rows, i) for i, (_, row) in enumerate(rows[:50])
-        ]
-    found, rows, start = max(readings, key=lambda reading: len(reading[0]), default=(set(), [], 0))
+    readings = [
+        (set(filter(None, map(_column, row))), separator, position)
+        for separator in ",;\t|"
+        for position, (_, row) in enumerate(islice(_rows(text, separator), _MOST_TITLE_ROWS))
+    ]
+    found, separator, start = max(readings, key=lambda r: len(r[0]), default=(set(), "", 0))
     if missing := [column for column in _REQUIRED if column not in found]:
         raise InputError(f"{name}: the header lacks the columns {', '.join(missing)}")
-    return rows, start
+    return separator, start
 
 
 def _layer(cells: dict[str, str], fallback_name: str) -> Layer:
