@@ -60,6 +60,7 @@ class Rewriter:
         self._buffers: dict[Any, tuple[Any, Ix]] = {}  # by home: the memref and its length
         self._batches: dict[Any, Ix] = {}
         self._symbols: dict[Any, Any] = {}
+        self._cells: list[Any] = []  # that hold the current node's scalars
         self._replacements: list[tuple[Any, Any]] = []
 
     def rewrite(self, plan_of: Callable[[Convolution], Plan]) -> None:
@@ -77,6 +78,7 @@ class Rewriter:
 
     def _emit(self, node: Node, plan_of: Callable[[Convolution], Plan]) -> None:
         value, batch = node.result.value, self._batch(node)
+        self._cells.clear()
         on_tensors = bool(node.ops[-1].results)
         leading = batch
         if node.dynamic_axis is None and node.result.dims:
@@ -151,8 +153,9 @@ class Rewriter:
             routine(convolution)(plan, [*moved, flat])
         if not self._native:
             # Freed here, so that code on memrefs does not depend on a deallocation pipeline.
-            for op in (scratch.owner, memref.DeallocOp(scratch)):
-                op.attributes[MANUAL] = ir.UnitAttr.get()
+            for buffer in (scratch, *self._cells):
+                for op in (buffer.owner, memref.DeallocOp(buffer)):
+                    op.attributes[MANUAL] = ir.UnitAttr.get()
 
     def _map(self, node: Pointwise, batch: Ix) -> None:
         result = self._view(node.result)
@@ -200,7 +203,7 @@ class Rewriter:
             count = prod(shape[1:]) * (self._leading_size(value) if shape else 1)
             start = self._flat(self._to_buffer(value), element, count)
         else:
-            cell = allocate(element, 1)
+            self._cells.append(cell := allocate(element, 1))
             memref.StoreOp(value, cell, [value_of(0)])
             start = self._flat(cell, element, 1)
         address = self._layout.address(access)
