@@ -10,6 +10,7 @@ import click
 
 from tilestep.plugin.cli import run
 from tilestep.plugin.options import Options
+from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.errors import InputError, TilestepError
 
 _SPLIT = "// -----"
@@ -59,6 +60,10 @@ def tilestep_opt(
         raise InputError(f"--{passes[0][0]} cannot be combined with --pass-pipeline")
     listed = ",".join(f"{each}{{{options}}}" if options else each for each, _, options in passes)
     pipeline = pass_pipeline or f"builtin.module({listed})"
+    dumps = flags["mlir_print_ir_before_all"] or flags["mlir_print_ir_after_all"]
+    for flag in ("mlir_print_debuginfo", "mlir_print_op_generic"):
+        if flags[flag] and flags["emit_bytecode"] and not dumps:
+            warn_ignored(flag, "--emit-bytecode prints no text")
     if output != "-":
         ours = [step for step in parse_pipeline(pipeline) if isinstance(step, ApplyPass)]
         read = [file for step in ours for file in Options.of(db=step.db, prior=step.prior).files]

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ class Options:
     target: str | None = None
     prior: str | None = None
     cluster: str | None = None
+    # Those on the command line, where a default that is written out is still a choice.
+    typed: frozenset[str] = field(default=frozenset(), compare=False)
 
     @staticmethod
     def of(**given: Any) -> "Options":
@@ -42,6 +44,11 @@ class Options:
             raise InputError(f"there is no option {unknown[0]!r}; use {', '.join(_READERS)}")
         read = {name: _READERS[name](value) for name, value in given.items() if value is not None}
         return Options(**read)
+
+    @staticmethod
+    def of_flags(**given: Any) -> "Options":
+        typed = frozenset(name for name, value in given.items() if value not in (None, ()))
+        return replace(Options.of(**given), typed=typed)
 
     @property
     def store_path(self) -> Path:

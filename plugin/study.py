@@ -35,6 +35,13 @@ from tilestep.search.study.replay import RecordedSpace
 from tilestep.search.study.strategies import ABLATIONS, judge_strategies, with_prior
 
 PARTS = ("spaces", "strategies", "ablations", "models", "distances", "classical", "costs")
+_REPLAYS = "strategies", "ablations"
+PARTS_USING = {
+    "strategies": ("strategies",),
+    "trials": _REPLAYS,
+    "seeds": (*_REPLAYS, "models"),
+    "prior": (*_REPLAYS, "models", "distances"),
+}
 
 
 def record_spaces(given: str, options: Options, samples: int, folder: Path) -> Iterator[Path]:

@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from tilestep.plugin.commands.shared import OF_INPUT, json_flag, options
+from tilestep.plugin.commands.shared import OF_INPUT, is_typed, json_flag, options
 from tilestep.plugin.options import Options
+from tilestep.plugin.unused_options import ignoring, warn_ignored
 
 _PATH = click.Path(path_type=Path)
 _page = click.option("-o", "--output", type=_PATH, metavar="FILE.html", help="A page with plots.")
@@ -24,14 +25,14 @@ _page = click.option("-o", "--output", type=_PATH, metavar="FILE.html", help="A 
     help="For each convolution, over a second each; 0 leaves it out. [default: 64]",
 )
 @options("time", "trials", "strategy", "seed", *OF_INPUT)
-@click.option("--db", hidden=True, expose_value=False)
+@click.option("--db", hidden=True)
 @json_flag
 def compare(source: str, metaschedule_trials: int, as_json: bool, **given: Any) -> None:
     """Race each convolution against TVM, MetaSchedule, ONNX Runtime and the untuned code.
 
     Every search starts from nothing, so that its tuning time is whole.
     """
-    settings = Options.of(**given)
+    settings = ignoring(Options.of_flags(**given), ["db"], "each search starts from an empty store")
     from tilestep.plugin import compare
 
     comparisons = compare.compare(source, settings, metaschedule_trials)
@@ -47,7 +48,10 @@ def compare(source: str, metaschedule_trials: int, as_json: bool, **given: Any) 
 @options("backend", "target", *OF_INPUT, "prior", "db")
 def report(inputs: tuple[str, ...], output: Path, **given: Any) -> None:
     """Show what was tried and why each winner won, for the inputs or else the whole store."""
-    settings = Options.of(**given)
+    settings = Options.of_flags(**given)
+    if not inputs:
+        selecting = "backend", "target", "threads", "shapes", "layout", "weights"
+        settings = ignoring(settings, selecting, "with no input the report shows the whole store")
     from tilestep.plugin.report import write_report
 
     write_report(inputs, settings, output)
@@ -88,7 +92,11 @@ def scale(
     **given: Any,
 ) -> None:
     """Fit a formula for the time of a layer, or of a model's layers together."""
-    settings = Options.of(**given)
+    settings = Options.of_flags(**given)
+    if any(text.partition("=")[0].strip().lower() == "threads" for text in vary) and all(
+        "threads" in text.lower() for text in predict
+    ):
+        settings = ignoring(settings, ["threads"], "--vary gives the threads")
     from tilestep.plugin import scale
 
     scaling = scale.scale(source, settings, vary, predict, tolerance, check)
@@ -137,7 +145,10 @@ def replay(
     from tilestep.plugin import study
 
     chosen, names = (text.lower().replace(",", " ").split() for text in (parts, strategies))
-    settings = Options.of(prior=prior)
+    settings = Options.of_flags(prior=prior)
+    for name, users in study.PARTS_USING.items():
+        if chosen and is_typed(name) and not set(chosen) & set(users):
+            warn_ignored(name, f"it is for the parts {', '.join(users)}")
     findings = study.study(spaces, chosen, names, settings, trials, seeds)
     study.show(findings, output, as_json, [*study.space_files(spaces), *settings.files])
 
@@ -149,7 +160,7 @@ def replay(
 @options("seed", *OF_INPUT)
 def record(source: str, output: Path, samples: int, **given: Any) -> None:
     """Measure a large sample of each convolution's space."""
-    settings = Options.of(**given)
+    settings = Options.of_flags(**given)
     from tilestep.plugin.study import record_spaces
 
     for path in record_spaces(source, settings, samples, output):
@@ -164,7 +175,7 @@ def record(source: str, output: Path, samples: int, **given: Any) -> None:
 @json_flag
 def misses(source: str, samples: int, output: Path | None, as_json: bool, **given: Any) -> None:
     """Check the predicted cache misses against valgrind's cachegrind."""
-    settings = Options.of(**given)
+    settings = Options.of_flags(**given)
     from tilestep.plugin import study
 
     findings = (study.check_misses(each, settings, samples) for each in [source])

@@ -33,8 +33,14 @@ OF_INPUT = "threads", "algorithms", "shape", "layout", "weights"
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 
 
+def is_typed(name: str) -> bool:
+    """Whether the running command was given this option."""
+    source = click.get_current_context().get_parameter_source(name)
+    return source == click.core.ParameterSource.COMMANDLINE
+
+
 def options(*names: str) -> Callable[[_Command], _Command]:
-    """Their values are for `Options.of`."""
+    """Their values are for `Options.of_flags`."""
 
     def decorate(command: _Command) -> _Command:
         for name in reversed(names):

@@ -34,7 +34,7 @@ def tune(inputs: tuple[str, ...], output: str | None, as_json: bool, **given: An
     """
     if output and len(inputs) > 1:
         raise InputError("-o takes one input; tune them together, then apply each")
-    return _build(inputs, Options.of(**given), output, as_json, measure=True)
+    return _build(inputs, Options.of_flags(**given), output, as_json, measure=True)
 
 
 @click.command()
@@ -44,7 +44,7 @@ def tune(inputs: tuple[str, ...], output: str | None, as_json: bool, **given: An
 @json_flag
 def apply(source: str, output: str, as_json: bool, **given: Any) -> int:
     """Build from the records, or else the prior's first choice. Measures nothing."""
-    return _build([source], Options.of(**given), output, as_json, measure=False)
+    return _build([source], Options.of_flags(**given), output, as_json, measure=False)
 
 
 def _build(
