@@ -7,6 +7,7 @@ import click
 
 from tilestep.plugin.commands import analysis, records, tuning
 from tilestep.plugin.commands.shared import INTERRUPTED
+from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.errors import InputError, TilestepError
 
 
@@ -31,6 +32,8 @@ def plugin_path(mlir_opt: str | None, tool: bool) -> None:
     """Print the pass plugin for an mlir-opt. It is built on first use."""
     from tilestep.plugin.mlir_opt import build
 
+    if tool and mlir_opt:
+        warn_ignored("mlir_opt", "--tool prints the bundled one")
     print(build.bundled_tool() if tool else build.plugin_path(mlir_opt))
 
 

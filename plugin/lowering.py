@@ -7,6 +7,7 @@ from tilestep.passes.mlir.network import Network
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import backend_for
+from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.transaction import Savepoint
 
@@ -18,7 +19,9 @@ class Lowering(Savepoint):
     """
 
     def __init__(self, source: Any, *, index: int = 0, **options: Any) -> None:
-        settings = Options.of(**options)
+        unused = *OF_SEARCH, "algorithms", "db", "prior"
+        settings = ignoring(Options.of(**options), unused, "a Lowering takes your decisions alone")
+        settings = ignoring(settings, ["target"], "a Lowering is for this machine's CPU")
         self._source = read_input(source, settings)
         self._index, self._threads = index, settings.threads
         (site,) = self._network().sites

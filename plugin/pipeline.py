@@ -13,6 +13,7 @@ from mlir.passmanager import PassManager
 from tilestep.passes.mlir.graph.shapes import specialise
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
+from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of, recorded_choices, tuned_choices
 from tilestep.schedules.errors import InputError, TilestepError
@@ -45,10 +46,12 @@ class _Pass:
         module, options = module.operation, self._options()
         if module.name != "builtin.module":
             raise InputError(f"it runs on builtin.module, not on {module.name}")
+        source = Source("module", module)
+        options = applicable(options, source)
         if options.shapes:
             with module.context:
                 specialise(module, options.shapes, ())
-        network = network_of(Source("module", module), options, False, in_place=True)
+        network = network_of(source, options, False, in_place=True)
         for skipped in network.graph.skipped:
             warnings.warn(str(skipped), stacklevel=1)
         self._lower(network, options)

@@ -25,6 +25,7 @@ from tilestep.passes.tvm.simple_schedule import schedule_the_rest
 from tilestep.plugin.api import results_for
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import recorded_choices, tuned_choices
+from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.problem import task_in_network
 
@@ -39,6 +40,8 @@ def tune_pass(*, measure: bool = True, **options: Any) -> Any:
     settings = Options.of(**options)
     if settings.target:
         raise InputError("the TVM flow builds for this machine's CPU, and takes no target")
+    settings = ignoring(settings, ["shapes", "layout", "weights"], "the Relax module has its own")
+    settings = ignoring(settings, () if measure else OF_SEARCH, "measure=False makes no search")
     settings = replace(settings, target="native")  # so that a cluster does not choose another
     tidy = relax.transform
     prepare = tvm.transform.Sequential(

@@ -13,6 +13,7 @@ from mlir import ir
 
 from tilestep.passes.mlir.graph.shapes import specialise
 from tilestep.passes.mlir.source import Source, decode, parse_mlir
+from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.importers.descriptor import parse_descriptor
 from tilestep.plugin.importers.layers import layers_as_source
 from tilestep.plugin.importers.table import parse_table
@@ -28,6 +29,7 @@ _LFS_POINTER = b"version https://git-lfs"
 def read_input(given: Any, options: Options) -> Source:
     """A path, `-`, a benchdnn descriptor, an `mlir.ir.Module` or an `onnx.ModelProto`."""
     source = _read(given, options)
+    options = applicable(options, source)
     if options.shapes:
         source.module = source.copy()
         with source.module.context:
