@@ -99,6 +99,12 @@ class Filtering:
         )
 
 
+def longest_sum(rows: Filtering, columns: Filtering) -> int:
+    """The channels to sum in one run. A larger tile magnifies the rounding of its sums more."""
+    points = rows.points * columns.points
+    return 128 if points >= 48 else 256 if points >= 25 else 1024
+
+
 def phases_at(rows: Filtering, columns: Filtering, i: int, j: int) -> list[tuple[int, int]]:
     """The phases that are multiplied at point (i, j), in the order in which they are stored."""
     if i == rows.points - 1:

@@ -46,7 +46,7 @@ def load_kernel(task: Task, schedule: Schedule, code: list[bytes]) -> Kernel:
 def tile_assemblies(task: Task, schedule: Schedule) -> Iterator[str]:
     """The machine code of each register tile. The target need not be this machine."""
     for routine in objects.compile_routines([entry(resolve(task, schedule))], task.target):
-        if routine.body.__name__ == "register_tile":
+        if routine.body.__name__.startswith("register_tile"):
             yield objects.assembly_of(routine, task.target)
 
 

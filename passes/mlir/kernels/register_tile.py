@@ -14,6 +14,8 @@ from tilestep.passes.mlir.kernels.builder import (
     either,
     fold,
     is_less,
+    least,
+    loop,
     op,
 )
 from tilestep.passes.mlir.kernels.routine import routine
@@ -102,13 +104,8 @@ def register_tile(
 
     A tile that `resumes` adds to the output. Only one that `finishes` applies the epilogue.
     """
-    steps = (
-        range(0, shape.sizes.get(a, 1), shape.lanes if a == shape.vector else 1) for a in _AXES
-    )
-    slots = {place: slot for slot, place in enumerate(product(*steps))}
-    positions = [dict(zip(_AXES, place, strict=True)) for place in slots]
-    valid = [shape.valid_lanes(position[shape.vector]) for position in positions]
-    places = list(zip(positions, valid, strict=True))
+    slots, places = _slots(shape)
+    positions, valid = zip(*places, strict=True)
 
     for view in (output, *epilogue.extras.values()) if shape.fetches_output else ():
         line = CACHE_LINE // size_of(view.type)
@@ -132,6 +129,39 @@ def register_tile(
     for slot, (position, lanes) in enumerate(places):
         value = finish(slot) if finishes == 1 else sums[slot]
         output.at(position).store(value, shape.vector, lanes)
+
+
+@routine
+def register_tile_in_parts(
+    shape: TileShape, operands: Operands, channels: Ix, part: int, output: View
+) -> None:
+    """Each `part` channels are summed from zero, so one large term coarsens only its own part."""
+    slots, places = _slots(shape)
+    zeros = [constant(0, shape.compute, shape.lanes)] * len(slots)
+    is_even = isinstance(channels, int) and channels % part == 0
+    for first in loop(0, channels, part):
+        counts = {"c": part if is_even else least(part, channels - first)}
+        sums = _reduce(
+            shape, slots, SPATIAL_AXES, {}, operands.at("c", first, first), counts, zeros
+        )
+
+        def with_earlier_parts(sums: Values = sums) -> Values:
+            earlier = (output.at(at).load(shape.vector, shape.lanes, n) for at, n in places)
+            return list(map(arithmetic.add, sums, earlier))
+
+        totals = either(is_less(0, first), with_earlier_parts, sums)
+        for total, (position, lanes) in zip(totals, places, strict=True):
+            output.at(position).store(total, shape.vector, lanes)
+
+
+def _slots(shape: TileShape) -> tuple[_Slots, list[tuple[dict[str, int], int]]]:
+    """The number of each register of sums; and for each, its position and its valid lanes."""
+    steps = (
+        range(0, shape.sizes.get(a, 1), shape.lanes if a == shape.vector else 1) for a in _AXES
+    )
+    slots = {place: slot for slot, place in enumerate(product(*steps))}
+    positions = [dict(zip(_AXES, place, strict=True)) for place in slots]
+    return slots, [(at, shape.valid_lanes(at[shape.vector])) for at in positions]
 
 
 def _reduce(

@@ -17,6 +17,7 @@ from tilestep.passes.mlir.kernels.register_tile import (
     TapRun,
     TileShape,
     register_tile,
+    register_tile_in_parts,
 )
 from tilestep.passes.mlir.kernels.strassen import StrassenPairs
 from tilestep.passes.mlir.kernels.view import View
@@ -27,6 +28,7 @@ from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import identity
 from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import ceil_div, round_up
+from tilestep.schedules.winograd import longest_sum
 
 _TILE_CAPACITY = 48
 
@@ -202,9 +204,11 @@ def _multiply(
                     for view, axis in ((inputs, "c"), (result, "k"))
                 )
                 operands = Operands(source, panel, tuple(ahead))
-                register_tile(
-                    _shape(plan, size, filters), operands, {"c": depth}, target, as_is, 0, 1
-                )
+                shape = _shape(plan, size, filters)
+                if not nest.is_strassen and usual > (part := longest_sum(*nest.filterings)):
+                    register_tile_in_parts(shape, operands, depth, part, target)
+                else:
+                    register_tile(shape, operands, {"c": depth}, target, as_is, 0, 1)
 
 
 def _shape(plan: Plan, tiles: int, filters: int) -> TileShape:
