@@ -67,6 +67,9 @@ class _Edge:
     def __init__(self, filtering: Filtering, start: Ix) -> None:
         window = filtering.window
         last_start = (filtering.tiles - 1) * filtering.outputs * window.stride - window.pad
+        # Without it, no output needs the inputs past the end. They repeat the last one, since a
+        # drop to zero from a large mean would coarsen the whole tile.
+        has_padding_after = window.reach - window.pad > window.size
         self.inputs: list[Ix] = []
         self._inside: list[Condition] = []
         for step in range(0, filtering.points * window.stride, window.stride):
@@ -74,7 +77,9 @@ class _Edge:
             if step < window.pad:
                 at, inside = most(at, 0), is_less(-1, at)
             if last_start + filtering.phases - 1 + step >= window.size:
-                at, inside = least(at, window.size - 1), both(inside, is_less(at, window.size))
+                if has_padding_after:
+                    inside = both(inside, is_less(at, window.size))
+                at = least(at, window.size - 1)
             self.inputs.append(at)
             self._inside.append(inside)
 
