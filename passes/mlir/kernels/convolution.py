@@ -14,7 +14,7 @@ from tilestep.schedules.formula import identity
 from tilestep.schedules.plan import Plan
 from tilestep.schedules.problem import round_up
 
-# Raise this whenever a schedule comes to mean other code: records of other versions are not used.
+# Raise this when recorded times no longer hold: records of other versions are not used.
 GENERATOR_VERSION = 1
 
 
@@ -70,13 +70,14 @@ def convolution(plan: Plan, buffers: list[View]) -> None:
             copy(problem.output_extents, sums, output, plan.workers)
 
     if weights is not None and plan.nest.is_transformed:
-        block = packing.packed_weight_count(plan) // plan.covers["k"].count
+        block = packing.blocked_weight_count(plan) // plan.covers["k"].count
         streamed = temporaries.get("transformed", weights).laid_out({"K": block})
         if "transformed" in temporaries:
             in_parallel(plan.workers, transform_weights, plan, weights, streamed)
+        workspace = temporaries["workspace"]
         if plan.shares_inputs:
-            in_parallel(plan.workers, transform_together, plan, image, temporaries["workspace"])
-        arguments = image, streamed, sums, epilogue, temporaries["workspace"]
+            in_parallel(plan.workers, transform_together, plan, image, streamed, workspace)
+        arguments = image, streamed, sums, epilogue, workspace
         in_parallel(plan.workers, transformed, plan, *arguments)
     else:
         in_parallel(plan.workers, direct, plan, image, weights, sums, epilogue)

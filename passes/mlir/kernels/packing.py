@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from tilestep.passes.mlir.kernels.balance import balance
 from tilestep.passes.mlir.kernels.elementwise import elementwise
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules import strassen
@@ -83,9 +84,27 @@ def pack_weights(plan: Plan, weights: View, extras: list[View], packed: View) ->
 
 def prepack_weights(plan: Plan, weights: Array) -> Array:
     """At compile time. `weights` has the axes g, k, c, q, r, s; the result is flat."""
+    if not plan.nest.is_strassen:
+        return _in_blocks(plan, weights)
+    matrix = weights.reshape(weights.shape[1:3]).astype(dtype_of(plan.problem.compute), copy=False)
+    balanced, channel_scales, filter_scales = balance(matrix)
+    return np.concatenate([_in_blocks(plan, _quarters(balanced)), channel_scales, filter_scales])
+
+
+def packed_weight_count(plan: Plan) -> int:
+    """Strassen's blocks are followed by a scale for each channel, and one for each filter."""
+    scales = plan.problem.channels + plan.problem.filters if plan.nest.is_strassen else 0
+    return blocked_weight_count(plan) + scales
+
+
+def blocked_weight_count(plan: Plan) -> int:
+    extents, _ = weight_blocks(plan)
+    return prod(extents.values()) // plan.problem.taps * plan.nest.products
+
+
+def _in_blocks(plan: Plan, weights: Array) -> Array:
     extents, order = weight_blocks(plan)
     if plan.nest.is_strassen:
-        weights = _quarters(weights)
         extents |= {"r": 2, "s": 2}
     split = "GgKkCcqrs"
     padding = [
@@ -102,16 +121,11 @@ def prepack_weights(plan: Plan, weights: Array) -> Array:
     return packed.reshape(-1)
 
 
-def packed_weight_count(plan: Plan) -> int:
-    extents, _ = weight_blocks(plan)
-    return prod(extents.values()) // plan.problem.taps * plan.nest.products
-
-
 def _quarters(weights: Array) -> Array:
     """The channel half and the filter half become the two taps `r` and `s`."""
-    filters, channels = weights.shape[1:3]
+    filters, channels = weights.shape
     half = strassen.first_half(filters)
-    padded = np.pad(weights.reshape(filters, channels), [(0, 2 * half - filters), (0, 0)])
+    padded = np.pad(weights, [(0, 2 * half - filters), (0, 0)])
     return padded.reshape(2, half, 2, channels // 2).transpose(1, 3, 2, 0)[None, :, :, None]
 
 

@@ -1,8 +1,13 @@
-"""Strassen's sums of a pair of pixels, before and after the seven products."""
+"""Strassen's sums of a pair of pixels, before and after the seven products.
+
+The weights were balanced when they were packed. The inputs and the sums take the scales here.
+"""
 
 from dataclasses import dataclass
 
+from tilestep.passes.mlir.kernels.arithmetic import multiply
 from tilestep.passes.mlir.kernels.builder import Ix, is_less, least, loop, most, when
+from tilestep.passes.mlir.kernels.packing import blocked_weight_count
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.transforms import apply
@@ -14,6 +19,15 @@ from tilestep.schedules.strassen import INPUT_MATRIX, OUTPUT_MATRIX
 @dataclass(frozen=True)
 class StrassenPairs:
     plan: Plan
+    weights: View
+
+    @property
+    def _channel_scales(self) -> View:
+        return (self.weights + blocked_weight_count(self.plan)).laid_out({"c": 1})
+
+    @property
+    def _filter_scales(self) -> View:
+        return (self._channel_scales + self.plan.problem.channels).laid_out({"k": 1})
 
     def transform(self, t: Ix, image: View, result: View) -> None:
         plan = self.plan
@@ -22,7 +36,7 @@ class StrassenPairs:
             image.at(w=least(2 * t + i, plan.problem.extents["w"] - 1)) for i in (0, 1)
         )
         lanes = plan.nest.task.target.lanes(plan.problem.compute)
-        _sum_inputs(first, second, plan.nest.channels, lanes, result)
+        _sum_inputs(first, second, self._channel_scales, plan.nest.channels, lanes, result)
 
     def finish(
         self, t: Ix, k: Ix, count: Ix, products: View, output: View, epilogue: Epilogue
@@ -38,7 +52,8 @@ class StrassenPairs:
                 parts.append((whole * lanes, tail, least(1, filters % lanes)))
             for offset, valid, vectors in parts:
                 place = {"w": 2 * t, "k": start + offset}
-                arguments = products.at(k=offset), output.at(place), epilogue.at(place)
+                scales = self._filter_scales.at(place)
+                arguments = products.at(k=offset), scales, output.at(place), epilogue.at(place)
                 _sum_outputs(half, pixels, lanes, valid, vectors, *arguments)
 
     def footprint(self, view: View, is_input: bool) -> tuple[View, int]:
@@ -46,10 +61,12 @@ class StrassenPairs:
 
 
 @routine
-def _sum_inputs(first: View, second: View, half: int, lanes: int, result: View) -> None:
+def _sum_inputs(
+    first: View, second: View, scales: View, half: int, lanes: int, result: View
+) -> None:
     for c in loop(0, half, lanes):
         quarters = [
-            pixel.at(c=c + at).load("c", lanes, lanes)
+            multiply(*(view.at(c=c + at).load("c", lanes, lanes) for view in (pixel, scales)))
             for pixel in (first, second)
             for at in (0, half)
         ]
@@ -65,13 +82,15 @@ def _sum_outputs(
     valid: int,
     vectors: Ix,
     products: View,
+    scales: View,
     output: View,
     epilogue: Epilogue,
 ) -> None:
     for k in loop(0, vectors * lanes, lanes):
         loaded = [products.at(j=j, k=k).load("k", lanes, lanes) for j in range(len(INPUT_MATRIX))]
+        scale = scales.at(k=k).load("k", lanes, valid)
         for w in (0, 1):
             for _ in when(w == 0 or is_less(w, pixels)):
                 (total,) = apply((OUTPUT_MATRIX[2 * w + half],), loaded)
-                place = {"w": w, "k": k}
+                total, place = multiply(total, scale), {"w": w, "k": k}
                 output.at(place).store(epilogue.at(place).apply(total, "k", valid), "k", valid)

@@ -95,14 +95,14 @@ class Workspace:
         return {"i": columns * point, "j": point, "t": row, axis: 1}, rows * columns * point
 
 
-def _transforms(plan: Plan) -> Transforms:
-    return StrassenPairs(plan) if plan.nest.is_strassen else WinogradTiles(plan)
+def _transforms(plan: Plan, weights: View) -> Transforms:
+    return StrassenPairs(plan, weights) if plan.nest.is_strassen else WinogradTiles(plan)
 
 
-def transform_together(worker: Ix, plan: Plan, image: View, scratch: View) -> None:
+def transform_together(worker: Ix, plan: Plan, image: View, weights: View, scratch: View) -> None:
     inputs, tiles = scratch.laid_out(Workspace(plan).inputs[0]), plan.nest.extents["t"]
     for t in loop(worker * tiles // plan.workers, (worker + 1) * tiles // plan.workers):
-        _transforms(plan).transform(t, image, inputs.at(t=t))
+        _transforms(plan, weights).transform(t, image, inputs.at(t=t))
 
 
 def transformed(
@@ -115,7 +115,7 @@ def transformed(
     scratch: View,
 ) -> None:
     space, filters = Workspace(plan), plan.covers["k"]
-    transforms, own = _transforms(plan), scratch + worker * space.size
+    transforms, own = _transforms(plan, weights), scratch + worker * space.size
     inputs = (scratch if plan.shares_inputs else own).laid_out(space.inputs[0])
     products = (own + space.inputs[1]).laid_out(space.products[0])
     for share in shares_of(worker, plan):

@@ -67,7 +67,7 @@ class _Edge:
     def __init__(self, filtering: Filtering, start: Ix) -> None:
         window = filtering.window
         last_start = (filtering.tiles - 1) * filtering.outputs * window.stride - window.pad
-        # Without it, no output needs the inputs past the end. They repeat the last one, since a
+        # Past an unpadded end the last input is repeated. No output needs what lies there, but a
         # drop to zero from a large mean would coarsen the whole tile.
         has_padding_after = window.reach - window.pad > window.size
         self.inputs: list[Ix] = []
