@@ -50,7 +50,7 @@ class Backend(Protocol):
         """Finish by the default rules, time the whole op, and verify it if it may win."""
 
     def verify(self, task: Task, schedule: Schedule) -> float | Failed:
-        """The error against an independent reference, as a share of the largest output."""
+        """The error against an independent reference, as a share of its output channel's size."""
 
     def race(
         self, network: Sequence[Task], finalists: Mapping[Task, Sequence[Schedule]], seconds: float

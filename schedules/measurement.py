@@ -18,7 +18,7 @@ class Misses:
 @dataclass(frozen=True)
 class Timed:
     seconds: float
-    # Against the f64 reference, as a share of the largest output. None if it was not checked,
+    # Against the f64 reference, as a share of a channel's size. None if it was not checked,
     # as for a probe or a candidate too slow to win.
     error: float | None = None
     misses: Misses | None = field(default=None, compare=False, repr=False)

@@ -10,6 +10,7 @@ import numpy as np
 from tilestep.passes.runtime.buffers import Fenced, logical_view, random_values
 from tilestep.passes.runtime.kernel import Kernel
 from tilestep.passes.runtime.reference import Reference
+from tilestep.passes.runtime.uneven_scales import channel_scales, filter_scales
 from tilestep.schedules.elements import Array, is_float, size_of
 from tilestep.schedules.measurement import Failed
 from tilestep.schedules.problem import Extents, Operand, Task, round_up
@@ -57,10 +58,15 @@ class Bench:
         self._output = self._random(problem.output, problem.output_extents)
         self._scratch = Fenced(0, problem.compute)
         self._references: dict[bool, Reference] = {}
-        for extra in self._extras:
+        self._channel_scales = channel_scales(problem, self._rng)
+        self._filter_scales = filter_scales(problem, self._rng)
+        image = logical_view(self._image.array, problem.image, problem.image_extents)
+        _scale(image, 1 / self._channel_scales)
+        for extra, operand in zip(self._extras, problem.extras, strict=True):
             if extra.array.dtype.kind != "i":
                 # Away from zero, in case the epilogue divides.
                 extra.array += np.copysign(0.5, extra.array).astype(extra.array.dtype)
+            _scale(logical_view(extra.array, operand, problem.output_extents), self._filter_scales)
 
     def timer(self, kernel: Kernel) -> Callable[[int], float]:
         """A function that makes so many calls and returns the seconds of one."""
@@ -84,7 +90,7 @@ class Bench:
         return seconds_a_call
 
     def check(self, kernel: Kernel) -> float | Failed:
-        """The error on random data, and on the non-negative data that follows a ReLU."""
+        """The error on random data of uneven scales: signed, and non-negative as after a ReLU."""
         problem = self.task.problem
         packed = None
         if kernel.packed_size:
@@ -113,6 +119,7 @@ class Bench:
         output = logical_view(self._output.array, problem.output, extents)
         if problem.accumulate:
             output[...] = random_values(np.random.default_rng(1), output.shape, problem.output.type)
+            _scale(output, self._filter_scales)
         if non_negative not in self._references:
             self._references[non_negative] = Reference(
                 problem,
@@ -131,7 +138,7 @@ class Bench:
             return Failed("wrong", "it wrote outside its buffers")
         if error > reference.bound:
             return Failed(
-                "wrong", f"error {error:.2g} of the largest output, over {reference.bound:g}"
+                "wrong", f"error {error:.2g} of an output channel's size, over {reference.bound:g}"
             )
         return error
 
@@ -143,6 +150,9 @@ class Bench:
         weights = self._random(problem.weights, problem.weight_extents)
         if is_float(problem.weights.type):
             weights.array *= weights.array.dtype.type(3 / sqrt(problem.taps * problem.channels))
+        view = logical_view(weights.array, problem.weights, problem.weight_extents)
+        _scale(view[None], self._filter_scales)
+        _scale(view.swapaxes(1, 2)[None], self._channel_scales)
         return weights
 
     def _logical_weights(self) -> Array:
@@ -159,3 +169,9 @@ class Bench:
         buffer = Fenced(operand.span(extents), operand.type)
         buffer.array[:] = random_values(self._rng, buffer.array.shape, operand.type)
         return buffer
+
+
+def _scale(values: Array, scales: Array) -> None:
+    """In place, along the second and third axes: the groups, and their channels or filters."""
+    if scales.size > 1:
+        values *= scales.astype(values.dtype).reshape(*scales.shape, *[1] * (values.ndim - 3))

@@ -73,7 +73,9 @@ def contest(
         if errors[name] <= reference.bound:
             entries[name] = entry
         else:
-            outcomes[name] = Failed("wrong", f"error {errors[name]:.2g} of the largest output")
+            outcomes[name] = Failed(
+                "wrong", f"error {errors[name]:.2g} of an output channel's size"
+            )
     times = race({name: entry.run for name, entry in entries.items()}, seconds) if entries else {}
     return outcomes | {name: Timed(times[name], errors[name]) for name in times}
 

@@ -1,6 +1,7 @@
 """The independent reference: the plain sum of products in NumPy, in f64 or exact integers."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -8,6 +9,10 @@ import numpy as np
 from tilestep.schedules.elements import Array, dtype_of, error_bound, is_float
 from tilestep.schedules.evaluate import evaluate
 from tilestep.schedules.problem import NEUTRAL, Problem
+
+_PIXEL_AXES = 0, 3, 4, 5  # of the output; the other two name a channel
+_USUAL_PEAK = 2  # the largest of some twenty sums, in standard deviations
+_TINY = 1e-300
 
 
 class Reference:
@@ -23,27 +28,37 @@ class Reference:
     ) -> None:
         self._problem, self._extras = problem, extras
         with np.errstate(all="ignore"):
-            sums = _reduce(problem, image, weights, extras)
+            sums, deviations = _reduce(problem, image, weights, extras)
             if init is not None:
                 sums = _COMBINE[problem.combine](sums, init.astype(sums.dtype))
         self._sums = sums if is_float(problem.compute) else sums.astype(dtype_of(problem.compute))
         self.expected = self._finish(self._sums)
+        # A channel of few outputs may be small by chance, but its rounding follows its terms.
+        self._sum_sizes = np.maximum(_largest_by_channel(self._sums), _USUAL_PEAK * deviations)
+        self._sizes = np.maximum(self._output_sizes(), _TINY)
 
     def error_of(self, actual: Array) -> float:
-        """The largest error, as a share of the largest output."""
-        error = relative_error(actual, self.expected)
+        """The largest error, as a share of the size of its output channel."""
+        if actual.dtype.kind in "iub":
+            error = relative_error(actual, self.expected)
+        else:
+            errors = _differences(actual, self.expected).max(_PIXEL_AXES, keepdims=True)
+            with np.errstate(over="ignore"):
+                error = float((errors / self._sizes).max())
         has_epilogue = len(self._problem.epilogue) > 1 and is_float(self._problem.compute)
         if error <= self.bound or not has_epilogue:
             return error
         # An epilogue may shrink the outputs, jump, or have a pole: blame only the sums' error.
-        values, largest = actual.astype(np.float64), _largest(self._sums)
+        values = actual.astype(np.float64)
+        is_right = _differences(actual, self.expected) <= self.bound * self._sizes
+        is_right &= actual.dtype.kind not in "iub"
         for slack in (self.bound / 10, self.bound):
-            shifts = (share * slack * largest for share in (-1, -0.1, 0, 0.1, 1))
+            shifts = (share * slack * self._sum_sizes for share in (-1, -0.1, 0, 0.1, 1))
             near = np.array([self._finish(self._sums + shift) for shift in shifts], np.float64)
             is_finite = np.isfinite(near)
             within = np.clip(np.nan_to_num(values), near.min(0), near.max(0))
             within = np.where(is_finite.any(0) != is_finite.all(0), values, within)
-            if relative_error(values, within) <= self.bound / 10:
+            if (is_right | (_differences(values, within) <= self.bound / 10 * self._sizes)).all():
                 return slack
         return error
 
@@ -56,27 +71,50 @@ class Reference:
         result = evaluate(self._problem.epilogue, [sums, *self._extras], exact=True)
         return np.broadcast_to(result, sums.shape)
 
+    def _output_sizes(self) -> Array:
+        """A ReLU or a bias may leave little of a channel, so what went into it counts too."""
+        if len(self._problem.epilogue) == 1:
+            return self._sum_sizes
+        own = _largest_by_channel(self.expected)
+        before = reduce(np.maximum, map(_largest_by_channel, self._extras), self._sum_sizes)
+        sizes: Array = np.maximum(own, np.minimum(before, own.max()))
+        return sizes
+
 
 def relative_error(actual: Array, expected: Array) -> float:
     """Infinite where the two disagree on a NaN or an infinity, or on any integer."""
     if actual.dtype.kind in "iub" and expected.dtype.kind in "iub":
         return 0.0 if np.array_equal(actual, expected) else float("inf")
+    worst = float(_differences(actual, expected).max(initial=0))
+    return worst / max(_largest(expected.astype(np.float64, copy=False)), _TINY)
+
+
+def _differences(actual: Array, expected: Array) -> Array:
+    """Zero where the two agree on a NaN or an infinity, and infinite where they do not."""
     with np.errstate(all="ignore"):
         expected = expected.astype(np.float64, copy=False)
-        difference = np.abs(actual.astype(np.float64) - expected)
-        worst = float(difference.max(initial=0))
-        if not np.isfinite(worst):
-            odd = ~np.isfinite(difference)
+        differences = np.asarray(np.abs(actual.astype(np.float64) - expected))
+        if not np.isfinite(differences.max(initial=0)):
+            odd = ~np.isfinite(differences)
+            found = actual[odd].astype(np.float64)
             rounded = expected[odd].astype(actual.dtype).astype(np.float64)
-            if not np.array_equal(actual[odd].astype(np.float64), rounded, equal_nan=True):
-                return float("inf")
-            worst = float(difference[~odd].max(initial=0))
-    return worst / max(_largest(expected), 1e-300)
+            agrees = (found == rounded) | (np.isnan(found) & np.isnan(rounded))
+            differences[odd] = np.where(agrees, 0, np.inf)
+    return differences
 
 
 def _largest(values: Array) -> float:
     largest = float(max(values.max(initial=0), -values.min(initial=0)))
     return largest if np.isfinite(largest) else _largest(values[np.isfinite(values)])
+
+
+def _largest_by_channel(values: Array) -> Array:
+    """The largest finite magnitudes, on the output's axes."""
+    magnitudes = np.abs(values, dtype=np.float64)
+    largest: Array = magnitudes.max(_PIXEL_AXES, keepdims=True)
+    if np.isfinite(largest).all():
+        return largest
+    return _largest_by_channel(np.where(np.isfinite(magnitudes), magnitudes, 0))
 
 
 _FILTERS_AT_A_TIME = 2048  # bounds the memory of their copy in f64
@@ -85,13 +123,18 @@ _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 def _reduce(
     problem: Problem, image: Array, weights: Array | None, extras: Sequence[Array]
-) -> Array:
+) -> tuple[Array, Array]:
+    """The sums; and each channel's standard deviation, were the signs of its terms random."""
     wide = np.float64 if is_float(problem.compute) else np.int64
     padded = evaluate(problem.widen_image, [_pad(problem, image), *extras], exact=True)
     padded = np.ascontiguousarray(padded.transpose(1, 0, 3, 4, 5, 2), wide)  # g n d h w c
     scalars = [extra[0, 0, 0, :1, :1, :1] for extra in extras]  # widening reads only zero points
     shape = [problem.extents[axis] for axis in "gndhwk"]
     sums: Array = np.full(shape, float(NEUTRAL[problem.combine]), wide)
+    variances = np.zeros((problem.groups, 1, problem.filters))
+    is_rounded = is_float(problem.compute) and problem.combine == "sum"
+    pixels = padded.reshape(problem.groups, -1, problem.channels)
+    powers = np.einsum("gpc,gpc->gc", pixels, pixels)[:, None] / pixels.shape[1]
     for taps in product(*(range(window.kernel) for window in problem.windows)):
         under = [
             slice(tap * w.dilation, tap * w.dilation + (w.out - 1) * w.stride + 1, w.stride)
@@ -100,6 +143,7 @@ def _reduce(
         term = padded[:, :, *under]
         if weights is None:
             _COMBINE[problem.combine](sums, term, out=sums)
+            variances += powers
             continue
         rows = term.reshape(problem.groups, -1, problem.channels)
         for k in range(0, problem.filters, _FILTERS_AT_A_TIME):
@@ -108,7 +152,9 @@ def _reduce(
             matrix = widened.astype(wide, copy=False).transpose(0, 2, 1)  # g c k
             products = rows * matrix if problem.channels == 1 else rows @ matrix
             sums[..., k : k + _FILTERS_AT_A_TIME] += products.reshape(*shape[:-1], -1)
-    return sums.transpose(1, 0, 5, 2, 3, 4)
+            variances[..., k : k + _FILTERS_AT_A_TIME] += powers @ np.square(matrix)
+    deviations = np.where(is_rounded & np.isfinite(variances), np.sqrt(variances), 0)
+    return sums.transpose(1, 0, 5, 2, 3, 4), deviations.reshape(1, problem.groups, -1, 1, 1, 1)
 
 
 def _pad(problem: Problem, image: Array) -> Array:
