@@ -10,6 +10,8 @@ from tilestep.schedules.decisions import Decision
 from tilestep.schedules.errors import InputError
 
 FAMILIES = ("direct", "winograd", "strassen")
+# Strassen adds up pixels, which may be of different samples, and channels of any size.
+DEFAULT_FAMILIES = ("direct", "winograd")
 _Kind = TypeVar("_Kind")
 
 _NAME, _NUMBER = "[a-z]+", "[0-9]{1,9}"

@@ -25,7 +25,7 @@ from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.legality import algorithm_objection
 from tilestep.schedules.plan import Nest, Plan
 from tilestep.schedules.problem import Task, ceil_div
-from tilestep.schedules.schedule import FAMILIES, Schedule
+from tilestep.schedules.schedule import DEFAULT_FAMILIES, Schedule
 from tilestep.schedules.winograd import MAX_POINTS, Filtering
 
 Option = tuple[d.Decision, ...]
@@ -67,7 +67,7 @@ class Candidate:
 
 class Space:
     def __init__(
-        self, task: Task, families: Sequence[str] = FAMILIES, rules: Rules = resolve
+        self, task: Task, families: Sequence[str] = DEFAULT_FAMILIES, rules: Rules = resolve
     ) -> None:
         """Raises IllegalDecision if the rules leave no algorithm for the task."""
         self.task = task
