@@ -10,7 +10,7 @@ from typing import Any
 
 from tilestep.passes.runtime.cores import usable_count
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.schedule import FAMILIES
+from tilestep.schedules.schedule import DEFAULT_FAMILIES, FAMILIES
 
 _MOST_THREADS = 1024
 _LONGEST_DURATION = 100  # characters
@@ -23,7 +23,7 @@ class Options:
     time: float | None = None
     trials: int | None = None
     threads: int = 1
-    algorithms: tuple[str, ...] = FAMILIES
+    algorithms: tuple[str, ...] = DEFAULT_FAMILIES
     strategy: str = "sequential-gp"
     backend: str = "mlir"
     db: Path | None = None

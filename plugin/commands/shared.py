@@ -17,7 +17,10 @@ _OPTIONS = {
     "cluster": ("ADDRESS|local", "A Dask scheduler whose workers measure."),
     "seed": ("N", "Of the search. [default: 0]"),
     "threads": ("N|all", "Threads of the generated code. [default: 1]"),
-    "algorithms": ("direct,winograd,strassen", "Algorithms to choose from. [default: all]"),
+    "algorithms": (
+        "direct,winograd,strassen",
+        "Algorithms to choose from. [default: direct,winograd]",
+    ),
     "target": ("CPU", "The CPU to build for. [default: this machine's]"),
     "prior": (
         "FILE|none",
