@@ -78,11 +78,13 @@ def innermost_loops(code):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize("families", [["direct"], ["winograd"]])
-def test_the_inner_loop_is_vector_fmas_without_spills(name, families):
+@pytest.mark.parametrize(
+    ("family", "channels"), [("direct", 64), ("winograd", 64), ("winograd", 300)]
+)
+def test_the_inner_loop_is_vector_fmas_without_spills(name, family, channels):
     target, fma, stack = TARGETS[name]
-    task = dense_task(64, 64, 28, 3, target=target)
-    schedule = Space(task, families).first_guess().schedule
+    task = dense_task(channels, 64, 28, 3, target=target)
+    schedule = Space(task, [family]).first_guess().schedule
     tiles = tile_assemblies(task, schedule)
     loops = [loop for code in tiles for loop in innermost_loops(code) if re.search(fma, loop)]
     assert max(len(re.findall(fma, loop)) for loop in loops) >= 12
