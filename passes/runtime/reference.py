@@ -34,7 +34,8 @@ class Reference:
         self._sums = sums if is_float(problem.compute) else sums.astype(dtype_of(problem.compute))
         self.expected = self._finish(self._sums)
         # A channel of few outputs may be small by chance, but its rounding follows its terms.
-        self._sum_sizes = np.maximum(_largest_by_channel(self._sums), _USUAL_PEAK * deviations)
+        peaks = _largest_by_channel(self._sums)
+        self._sum_sizes: Array = np.maximum(peaks, _USUAL_PEAK * deviations)
         self._sizes = np.maximum(self._output_sizes(), _TINY)
 
     def error_of(self, actual: Array) -> float:
