@@ -21,8 +21,8 @@ from tilestep.plugin.cluster.coordinator import Coordinator
 from tilestep.plugin.cluster.crew import Crew
 from tilestep.plugin.cluster.lanes import Enrolment, Outcome
 from tilestep.plugin.options import Options
+from tilestep.schedules.conv.resize import resized
 from tilestep.schedules.measurement import Timed
-from tilestep.schedules.resize import resized
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget, Purse
 from tilestep.search.prior.prior import shipped_prior

@@ -9,7 +9,7 @@ import msgspec
 from models import seconds_and_megabytes
 
 from search import COMMAND, tune
-from tilestep.schedules.resize import resized
+from tilestep.schedules.conv.resize import resized
 from tilestep.search.store import Store
 
 HEADER = "in_channels,out_channels,height,kernel,pad\n"

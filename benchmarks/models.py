@@ -14,8 +14,8 @@ import peers
 from racing import race
 
 import tilestep
+from tilestep.passes.measure.onnx_runtime import aligned, bound_run
 from tilestep.passes.mlir.host import host_target
-from tilestep.passes.runtime.onnx_runtime import aligned, bound_run
 
 # How each is made, and its seconds of tuning.
 MODELS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tilestep.passes.runtime.onnx_runtime import convolution_model
+from tilestep.passes.measure.onnx_runtime import convolution_model
 
 PEERS = Path(__file__).parents[1] / ".peers"
 

@@ -13,14 +13,14 @@ from statistics import geometric_mean, median
 import msgspec
 
 from search import HERE, descriptor, raced, task_of, trials_in, tune
+from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.host import host_target
-from tilestep.passes.runtime.backend import LocalBackend
 from tilestep.plugin.importers.table import parse_table
 from tilestep.plugin.records import import_lines
+from tilestep.schedules.cpu.target import INSTRUCTION_SETS
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
-from tilestep.schedules.target import INSTRUCTION_SETS
 from tilestep.search.prior import training
 from tilestep.search.prior.collect import collect as collect_task
 from tilestep.search.prior.generated import generated_task

@@ -2,8 +2,8 @@
 
 import os
 
-from tilestep.passes.runtime import contest
-from tilestep.passes.runtime.cores import usable_cores
+from tilestep.passes.measure import contest
+from tilestep.passes.measure.cores import usable_cores
 
 
 def race(runners, threads, seconds):

@@ -13,12 +13,12 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
+from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.host import host_target
-from tilestep.passes.runtime.backend import LocalBackend
 from tilestep.plugin.importers import read_input
-from tilestep.plugin.mlir_opt.build import bundled_tool, plugin_path
 from tilestep.plugin.options import Options
+from tilestep.plugin.pipelines.mlir_opt.build import bundled_tool, plugin_path
 from tilestep.plugin.tuning import network_of
 from tilestep.schedules.schedule import FAMILIES, Schedule
 from tilestep.search.budget import Budget, spend

@@ -11,11 +11,11 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from search import COMMAND, HERE, task_of, trials_in, tune
+from tilestep.passes.measure.contest import Scheduled, contest
+from tilestep.passes.measure.worker import Worker
 from tilestep.passes.mlir.build import build_kernel
-from tilestep.passes.runtime.contest import Scheduled, contest
-from tilestep.passes.runtime.worker import Worker
 from tilestep.passes.tvm.metaschedule import Tuned
-from tilestep.plugin.compare import OURS, THROUGH_TVM, tune_metaschedule
+from tilestep.plugin.reports.compare import OURS, THROUGH_TVM, tune_metaschedule
 from tilestep.schedules.schedule import Schedule
 
 MATCHED = ("mb1ic128ih28oc128kh3ph1", "mb1ic64ih56oc128kh3sh2ph1", "mb1ic256ih14oc256kh3ph1")

@@ -10,8 +10,8 @@ import tvm
 from racing import race
 from tvm.relax.frontend.onnx import from_onnx
 
-from tilestep.passes.runtime.onnx_runtime import bound_run
-from tilestep.plugin.tvm import pipeline
+from tilestep.passes.measure.onnx_runtime import bound_run
+from tilestep.plugin.pipelines.tvm import pipeline
 
 
 def main():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tilestep.passes.runtime.cores import usable_count
+from tilestep.passes.measure.cores import usable_count
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.schedule import DEFAULT_FAMILIES, FAMILIES
 

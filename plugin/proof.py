@@ -5,12 +5,12 @@ import warnings
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
+from tilestep.passes.measure.worker import Worker
 from tilestep.passes.mlir.graph.shapes import parse_shapes, typical_sizes
 from tilestep.passes.mlir.library import check
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
 from tilestep.passes.mlir.source import Source
-from tilestep.passes.runtime.worker import Worker
 from tilestep.plugin.options import Options
 from tilestep.schedules.elements import error_bound
 from tilestep.schedules.errors import TilestepError

@@ -17,8 +17,8 @@ import msgspec
 from tilestep.plugin import files
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration, print_table
+from tilestep.schedules.conv.legality import problem_fault
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.legality import problem_fault
 from tilestep.schedules.limits import MOST_LINE_BYTES, in_words
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.formats import decode_stored

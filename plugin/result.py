@@ -9,18 +9,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tilestep.passes.loader.model import Model
 from tilestep.passes.mlir.graph.graph import Skipped
 from tilestep.passes.mlir.library.link import link
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import Network, Site
-from tilestep.passes.runtime.model import Model
 from tilestep.plugin import files
 from tilestep.plugin.options import Options
 from tilestep.plugin.proof import Proof, prove
 from tilestep.plugin.targets import runs_here
 from tilestep.plugin.tuning import network_of, recorded_choices
+from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import TilestepError
-from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.choice import Choice
 

@@ -13,18 +13,18 @@ from random import Random
 import numpy as np
 from joblib import parallel_config
 
+from tilestep.passes.measure.children import die_with
 from tilestep.passes.mlir.cachegrind import simulated_misses
-from tilestep.passes.runtime.children import die_with
 from tilestep.plugin import files
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import cell_text, counting, print_table
 from tilestep.plugin.tuning import backend_for, network_of, prior_for
-from tilestep.schedules.cost import predicted_misses
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.cpu.cost import predicted_misses
+from tilestep.schedules.cpu.target import INSTRUCTION_SETS
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.problem import Task
 from tilestep.schedules.space import Space
-from tilestep.schedules.target import INSTRUCTION_SETS
 from tilestep.search.strategies import STRATEGIES, strategy_named
 from tilestep.search.study import metrics, models
 from tilestep.search.study.cost_models import judge_cost_models
@@ -164,7 +164,7 @@ def show(
     if as_json:
         json.dump({"format": 1, "parts": list(map(asdict, parts))}, sys.stdout, indent=1)
     if page:
-        from tilestep.plugin.pages import plots, write_page
+        from tilestep.plugin.reports.pages import plots, write_page
 
         write_page(page, "study.html", parts=[(p, list(map(plots.chart, p.charts))) for p in parts])
 

@@ -4,8 +4,8 @@ from contextlib import closing
 
 from tilestep.passes.mlir.host import host_target
 from tilestep.plugin.options import Options
+from tilestep.schedules.cpu.target import KNOWN_CPUS, Target
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.target import KNOWN_CPUS, Target
 from tilestep.search.store import Store
 
 

@@ -10,18 +10,18 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from tilestep.passes.measure.backend import Compiler, LocalBackend
+from tilestep.passes.measure.cores import usable_cores, usable_count
 from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
-from tilestep.passes.runtime.backend import Compiler, LocalBackend
-from tilestep.passes.runtime.cores import usable_cores, usable_count
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import showing_progress
 from tilestep.plugin.targets import target_for
 from tilestep.schedules.backend import Backend
+from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
 from tilestep.schedules.measurement import Failed
-from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget, spend
 from tilestep.search.choice import Choice, choose

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tilestep.schedules import decisions as d
-from tilestep.schedules.decisions import Decision
+from tilestep.schedules.conv import decisions as d
+from tilestep.schedules.conv.decisions import Decision
 from tilestep.schedules.errors import InputError
 
 FAMILIES = ("direct", "winograd", "strassen")

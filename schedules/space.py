@@ -8,11 +8,9 @@ from math import prod
 from random import Random
 from typing import Any, get_args
 
-from tilestep.schedules import decisions as d
-from tilestep.schedules import registers
 from tilestep.schedules.backend import Rules
-from tilestep.schedules.cost import Cost, estimate
-from tilestep.schedules.defaults import (
+from tilestep.schedules.conv import decisions as d
+from tilestep.schedules.conv.defaults import (
     default_tile_block,
     default_unroll,
     nest_of,
@@ -20,13 +18,15 @@ from tilestep.schedules.defaults import (
     share_options,
     spell_out,
 )
+from tilestep.schedules.conv.legality import algorithm_objection
+from tilestep.schedules.conv.plan import Nest, Plan
+from tilestep.schedules.conv.problem import Task, ceil_div
+from tilestep.schedules.conv.winograd import MAX_POINTS, Filtering
+from tilestep.schedules.cpu import registers
+from tilestep.schedules.cpu.cost import Cost, estimate
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.legality import algorithm_objection
-from tilestep.schedules.plan import Nest, Plan
-from tilestep.schedules.problem import Task, ceil_div
 from tilestep.schedules.schedule import DEFAULT_FAMILIES, Schedule
-from tilestep.schedules.winograd import MAX_POINTS, Filtering
 
 Option = tuple[d.Decision, ...]
 # Candidates that a cache may hold before it is emptied: a long search must not grow.

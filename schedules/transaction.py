@@ -5,10 +5,10 @@ from types import TracebackType
 from typing import Self
 
 from tilestep.schedules.backend import Backend, Rival, rules_of
-from tilestep.schedules.decisions import Decision
+from tilestep.schedules.conv.decisions import Decision
+from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.measurement import Measurement
-from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
 
 

@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import Protocol, runtime_checkable
 
 from tilestep.schedules.backend import Backend
+from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.measurement import Failed
-from tilestep.schedules.problem import Task
 from tilestep.search.tuner import Tuner
 
 SECONDS_A_TASK = 10.0

@@ -12,12 +12,12 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from tilestep.schedules.conv.legality import problem_fault
+from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError, TilestepError
-from tilestep.schedules.legality import problem_fault
 from tilestep.schedules.measurement import Failed, FailureKind, Measurement, Misses, Timed
-from tilestep.schedules.problem import Problem, Task
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.target import Target
 from tilestep.search.patient_sqlite import PatientConnection
 from tilestep.search.trial import Trial, TrialKind
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 from zlib import crc32
 
-from tilestep.schedules.defaults import resolve
+from tilestep.schedules.conv.defaults import resolve
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.schedule import Schedule

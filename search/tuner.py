@@ -7,8 +7,8 @@ from random import Random
 from typing import Any
 
 from tilestep.schedules.backend import Backend, CompilesAhead, Rival
-from tilestep.schedules.cost import predicted_misses
-from tilestep.schedules.defaults import nest_of
+from tilestep.schedules.conv.defaults import nest_of
+from tilestep.schedules.cpu.cost import predicted_misses
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import REGISTER_STAGE, Candidate

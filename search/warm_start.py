@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import inf, log2
 
 from tilestep.schedules.backend import Backend, rules_of
-from tilestep.schedules.problem import Problem, Task
+from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.space import STAGES, Candidate, Space
 from tilestep.search.store import Store
 from tilestep.search.trial import History

@@ -6,8 +6,8 @@ from random import Random
 
 from generators import random_schedule, random_task
 
+from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
-from tilestep.passes.runtime.backend import LocalBackend
 from tilestep.schedules.measurement import Failed
 
 

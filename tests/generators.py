@@ -3,12 +3,9 @@
 from dataclasses import replace
 
 from tilestep.passes.mlir.host import host_target
-from tilestep.schedules import decisions as d
-from tilestep.schedules.defaults import nest_of, resolve
-from tilestep.schedules.elements import compute_type, is_float
-from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.formula import FormulaBuilder, identity
-from tilestep.schedules.problem import (
+from tilestep.schedules.conv import decisions as d
+from tilestep.schedules.conv.defaults import nest_of, resolve
+from tilestep.schedules.conv.problem import (
     IMAGE_AXES,
     NEUTRAL,
     OUTPUT_AXES,
@@ -18,8 +15,11 @@ from tilestep.schedules.problem import (
     Task,
     Window,
 )
+from tilestep.schedules.cpu.target import INSTRUCTION_SETS
+from tilestep.schedules.elements import compute_type, is_float
+from tilestep.schedules.errors import IllegalDecision
+from tilestep.schedules.formula import FormulaBuilder, identity
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.target import INSTRUCTION_SETS
 
 _TYPES = [("f32", "f32")] * 8 + [("f64", "f64"), ("f16", "f16"), ("bf16", "bf16"), ("f16", "f32")]
 _TYPES += [("i8", "i32"), ("i8", "i8"), ("i16", "i64")]

@@ -16,8 +16,8 @@ import tilestep
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import parse_mlir
+from tilestep.schedules.conv.problem import Operand, Problem, Task, Window
 from tilestep.schedules.elements import dtype_of, is_float
-from tilestep.schedules.problem import Operand, Problem, Task, Window
 from tilestep.schedules.space import Space
 
 INPUTS = Path(__file__).parent / "inputs"

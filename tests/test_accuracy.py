@@ -8,14 +8,14 @@ import pytest
 from support import dense_task, network_of, tensor, window
 
 import tilestep
+from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.reference import Reference
 from tilestep.passes.mlir.build import MLIR, build_kernel
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.balance import Balanced, balance
-from tilestep.passes.runtime.bench import Bench
-from tilestep.passes.runtime.reference import Reference
+from tilestep.schedules.conv.problem import Operand
 from tilestep.schedules.formula import FormulaBuilder
 from tilestep.schedules.measurement import Failed, Timed
-from tilestep.schedules.problem import Operand
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
 from tilestep.search.store import Store

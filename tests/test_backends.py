@@ -13,7 +13,7 @@ from support import INPUTS, ROOT, assert_close, cli, dense_task
 
 import tilestep
 from tilestep import IllegalDecision, Schedule, Timed
-from tilestep.passes.runtime.backend import LocalBackend
+from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.tvm import rules
 from tilestep.plugin.tuning import compiler_named
 from tilestep.schedules.backend import Rival

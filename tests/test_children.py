@@ -10,10 +10,10 @@ from contextlib import closing, suppress
 import pytest
 
 from tilestep import TilestepError
-from tilestep.passes.runtime import worker as worker_module
-from tilestep.passes.runtime.children import run_child
-from tilestep.passes.runtime.worker import Worker
-from tilestep.plugin.mlir_opt import child
+from tilestep.passes.measure import worker as worker_module
+from tilestep.passes.measure.children import run_child
+from tilestep.passes.measure.worker import Worker
+from tilestep.plugin.pipelines.mlir_opt import child
 from tilestep.schedules.measurement import Failed
 
 # A tool whose own child hangs, as ld may under cc. That one says who it is.
@@ -86,7 +86,7 @@ def test_past_its_limit_a_tool_is_stopped_with_its_children(tmp_path):
         "from tilestep.passes.mlir.library.link import Path, run_tool\n"
         "run_tool([{tool!r}], Path({tool!r}).parent)",
         # MetaSchedule starts its builders and its runner in this way, from a worker.
-        "import subprocess\nfrom tilestep.passes.runtime.worker import Worker\n"
+        "import subprocess\nfrom tilestep.passes.measure.worker import Worker\n"
         "Worker(0).call(600, subprocess.call, [{tool!r}])",
         "import os, subprocess\nfrom joblib import Parallel, delayed\n"
         "from tilestep.plugin.study import in_parallel\n"
@@ -104,7 +104,7 @@ def test_a_hung_descendant_dies_with_tilestep(code, tool, fifo):
     [
         (
             "runtime.worker",
-            "from tilestep.passes.runtime.worker import Worker\nWorker(1).call(600, id, 0)",
+            "from tilestep.passes.measure.worker import Worker\nWorker(1).call(600, id, 0)",
         ),
         (
             "dask_worker",

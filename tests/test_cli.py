@@ -120,7 +120,7 @@ def test_a_module_without_convolutions_comes_out_as_it_went_in():
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, tilestep.plugin.cli; print(*{'numpy', 'mlir', 'sklearn', 'rich'} & set(sys.modules))"
+    code = "import sys, tilestep.plugin.commands.cli; print(*{'numpy', 'mlir', 'sklearn', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True).strip() == ""
 
 

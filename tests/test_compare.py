@@ -10,12 +10,12 @@ from support import INPUTS, cli, dense_task
 
 import tilestep
 from tilestep import Schedule
+from tilestep.passes.measure.contest import Entry, Scheduled, contest
+from tilestep.passes.measure.onnx_runtime import OnnxRuntime
 from tilestep.passes.mlir.build import build_kernel
-from tilestep.passes.runtime.contest import Entry, Scheduled, contest
-from tilestep.passes.runtime.onnx_runtime import OnnxRuntime
 from tilestep.passes.tvm.compute import plain_function
 from tilestep.passes.tvm.metaschedule import Tuned, with_filters_last
-from tilestep.plugin.compare import bare
+from tilestep.plugin.reports.compare import bare
 
 
 def test_all_five_contestants_are_verified_and_timed():

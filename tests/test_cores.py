@@ -9,9 +9,9 @@ from contextlib import ExitStack, closing
 import pytest
 
 import tilestep
-from tilestep.passes.runtime import cores, quota
-from tilestep.passes.runtime.builders import Builders
-from tilestep.passes.runtime.worker import Worker
+from tilestep.passes.measure import cores, quota
+from tilestep.passes.measure.builders import Builders
+from tilestep.passes.measure.worker import Worker
 from tilestep.plugin.options import Options
 
 HYBRID = {"siblings": ["0-1", "0-1", "2-3", "2-3", "4", "5"], "atoms": "4-5"}
@@ -131,7 +131,8 @@ def test_the_worker_takes_no_openmp_settings(monkeypatch):
 def test_a_tuner_that_openmp_has_pinned_still_gives_its_worker_every_core():
     code = """if True:
         import os
-        from tilestep.passes.runtime import cores, worker
+        from tilestep.passes.measure import cores
+        from tilestep.passes.measure import worker
         from tilestep.passes.mlir.objects import _openmp
         _openmp()
         print(len(worker.Worker(cores.usable_count()).call(60, os.sched_getaffinity, 0)))"""

@@ -12,7 +12,7 @@ import pytest
 from support import cli, command, dense_task
 from test_cli import CONV, layers_of, trials_in
 
-from tilestep.passes.runtime import trials
+from tilestep.passes.measure import trials
 
 
 def test_kill_9_at_random_moments(tmp_path):

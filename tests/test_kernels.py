@@ -8,14 +8,14 @@ import pytest
 from differential import mismatches
 from support import dense_task
 
+from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.reference import Reference
 from tilestep.passes.mlir.build import build_kernel, is_vectorised, tile_assemblies
-from tilestep.passes.runtime.bench import Bench
-from tilestep.passes.runtime.reference import Reference
-from tilestep.schedules.cover import Cover
+from tilestep.schedules.conv.cover import Cover
+from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
 from tilestep.schedules.formula import FormulaBuilder
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
-from tilestep.schedules.target import INSTRUCTION_SETS, Target
 
 TARGETS = {
     "avx512": (

@@ -9,8 +9,8 @@ import pytest
 from support import INPUTS, cli
 
 import tilestep
-from tilestep.plugin.cli import tilestep as commands
-from tilestep.plugin.opt import tilestep_opt
+from tilestep.plugin.commands.cli import tilestep as commands
+from tilestep.plugin.pipelines.opt import tilestep_opt
 from tilestep.search.store import Store
 
 STORED = INPUTS.with_name("stored")

@@ -13,8 +13,8 @@ from tilestep import InputError, Schedule
 from tilestep.plugin.importers.descriptor import parse_descriptor
 from tilestep.plugin.importers.table import parse_table
 from tilestep.plugin.options import parse_duration
+from tilestep.schedules.conv.problem import Window
 from tilestep.schedules.limits import MOST_TABLE_LAYERS
-from tilestep.schedules.problem import Window
 
 CLEAN = "name,in_channels,out_channels,height,kernel,stride,pad,count\na,3,8,12,3,2,1,2\nb,8,8,6,1,1,0,1\n"
 

@@ -11,7 +11,7 @@ from mlir.passmanager import PassManager
 from support import INPUTS, ROOT, assert_close, cli, command, parse, random_arguments, run_stock
 
 import tilestep
-from tilestep.plugin.mlir_opt.build import bundled_tool, plugin_path
+from tilestep.plugin.pipelines.mlir_opt.build import bundled_tool, plugin_path
 
 CONV = INPUTS / "torch_conv2d_bias.mlir"
 KEPT = """

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 from support import cli, dense_task
 
-from tilestep.schedules.resize import resized
+from tilestep.schedules.conv.resize import resized
 from tilestep.search.scaling import fit, sample_until_satisfied
 
 

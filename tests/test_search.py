@@ -8,13 +8,13 @@ import pytest
 import saboteurs
 from support import dense_task
 
+from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
-from tilestep.passes.runtime.backend import LocalBackend
-from tilestep.schedules.defaults import resolve
+from tilestep.schedules.conv.defaults import resolve
+from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.schedule import FAMILIES, Schedule
 from tilestep.schedules.space import REGISTER_STAGE, Space
-from tilestep.schedules.target import INSTRUCTION_SETS, Target
 from tilestep.search.budget import Budget, spend
 from tilestep.search.choice import choose
 from tilestep.search.store import Store

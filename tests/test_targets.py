@@ -13,7 +13,7 @@ from support import INPUTS, assert_close, cli, random_arguments, run_stock
 
 import tilestep
 from tilestep.passes.mlir.host import host_target
-from tilestep.schedules.target import KNOWN_CPUS, Target
+from tilestep.schedules.cpu.target import KNOWN_CPUS, Target
 
 CONV = INPUTS / "torch_conv2d_bias.mlir"
 EMULATED = {

@@ -10,9 +10,9 @@ from onnx import parser
 from support import INPUTS, parse
 
 import tilestep
-from tilestep.plugin import compare, report, scale
-from tilestep.plugin.cli import tilestep as commands
-from tilestep.plugin.opt import tilestep_opt
+from tilestep.plugin.commands.cli import tilestep as commands
+from tilestep.plugin.pipelines.opt import tilestep_opt
+from tilestep.plugin.reports import compare, report, scale
 
 LAYER, STATIC = "mb1ic8ih8oc8kh1", "func.func @main(%x: tensor<2xf32>) { return }"
 MODEL = """<ir_version: 8, opset_import: ["" : 17]>
@@ -85,7 +85,7 @@ def test_a_lowering_makes_no_search():
 
 
 def test_the_tvm_pass():
-    from tilestep.plugin.tvm import tune_pass
+    from tilestep.plugin.pipelines.tvm import tune_pass
 
     with ignored("layout"):
         tune_pass(trials=3, layout="nchw")

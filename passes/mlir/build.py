@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from functools import cache, partial
 
+from tilestep.passes.measure.backend import Compiler
+from tilestep.passes.measure.kernel import Kernel
 from tilestep.passes.mlir import machine_code, objects
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.builder import Index, Ix, loop
@@ -15,14 +17,12 @@ from tilestep.passes.mlir.kernels.convolution import (
 from tilestep.passes.mlir.kernels.routine import Routine, describe
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.microbenchmarks import measure_bandwidths, measure_peak, peak_routine
-from tilestep.passes.runtime.backend import Compiler
-from tilestep.passes.runtime.kernel import Kernel
 from tilestep.schedules.backend import InnerLoop
-from tilestep.schedules.defaults import resolve
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import Task
+from tilestep.schedules.conv.defaults import resolve
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.target import Target
 
 
 def build_kernel(task: Task, schedule: Schedule) -> Kernel:

@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from tilestep.passes.mlir.llvm import host_cpu
+from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
 from tilestep.schedules.errors import TilestepError
-from tilestep.schedules.target import INSTRUCTION_SETS, Target
 
 
 @cache

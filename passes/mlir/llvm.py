@@ -12,8 +12,8 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import TilestepError
-from tilestep.schedules.target import Target
 
 _POINTER = c_void_p
 _RESULTS = {

@@ -4,9 +4,9 @@ import json
 import re
 from importlib.resources import files
 
+from tilestep.passes.measure.children import run_child
 from tilestep.passes.mlir.llvm import CompileError
-from tilestep.passes.runtime.children import run_child
-from tilestep.schedules.target import Target
+from tilestep.schedules.cpu.target import Target
 
 _VECTOR_ARITHMETIC = re.compile(
     r"^\s*(v?fn?m(add|sub)\d*p[sd]|v?(add|mul|max|min)p[sd]|v?padd[dq]|vpdp\w+)\s"

@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from tilestep.passes.measure.buffers import Fenced
+from tilestep.passes.measure.timing import timer_of
 from tilestep.passes.mlir import objects
 from tilestep.passes.mlir.kernels import arithmetic
 from tilestep.passes.mlir.kernels.builder import Index, Ix, Values, constant, fold, loop
 from tilestep.passes.mlir.kernels.routine import Routine, describe
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.passes.runtime.buffers import Fenced
-from tilestep.passes.runtime.timing import timer_of
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import dtype_of
-from tilestep.schedules.target import Target
 
 _PEAK_SUMS, _PEAK_STEPS, _PEAK_CALLS = 12, 1000, 200
 _READ_SUMS, _READ_BYTES, _MOST_BYTES = 8, 16 << 20, 256 << 20

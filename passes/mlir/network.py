@@ -14,12 +14,12 @@ from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.library.program import Program, compile_program, signatures
 from tilestep.passes.mlir.source import Source, check_sizes
-from tilestep.schedules.defaults import resolve
+from tilestep.schedules.conv.defaults import resolve
+from tilestep.schedules.conv.problem import Task, task_in_network
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LIBRARY_TENSOR_BYTES
-from tilestep.schedules.problem import Task, task_in_network
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.target import Target
 
 Chooser = Callable[["Site"], Schedule]
 # Reads sizes from the arguments, so that asking for one does not keep a whole tensor alive.

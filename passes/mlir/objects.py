@@ -12,8 +12,8 @@ from mlir.passmanager import PassManager
 
 from tilestep.passes.mlir import llvm
 from tilestep.passes.mlir.kernels.routine import Routine
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import TilestepError
-from tilestep.schedules.target import Target
 
 # Few CPUs convert bf16, and no C library is sure to have LLVM's helper for it.
 EXPAND_BF16 = (

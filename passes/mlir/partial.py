@@ -13,8 +13,8 @@ from mlir.dialects.transform import structured
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.structured import operations_in
 from tilestep.passes.mlir.objects import run_passes
-from tilestep.schedules import decisions as d
-from tilestep.schedules.problem import ceil_div
+from tilestep.schedules.conv import decisions as d
+from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.schedule import Schedule
 
 ATTRIBUTE = "tilestep.schedule"

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import tvm
 
+from tilestep.passes.measure.backend import Compiler
+from tilestep.passes.measure.kernel import Kernel
 from tilestep.passes.mlir.build import analysed_loop
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.machine_code import computes_in_vectors
 from tilestep.passes.mlir.microbenchmarks import measure_bandwidths, measure_peak
-from tilestep.passes.runtime.backend import Compiler
-from tilestep.passes.runtime.kernel import Kernel
 from tilestep.passes.tvm import compute, rules
 from tilestep.passes.tvm.decisions import scheduled_function
 from tilestep.schedules.backend import InnerLoop
-from tilestep.schedules.problem import Task
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.target import Target
 
 # Raise this whenever a schedule comes to mean other code: records of other versions are not used.
 GENERATOR_VERSION = 1

@@ -8,16 +8,16 @@ import numpy as np
 from tvm import te, tirx
 
 from tilestep.passes.tvm.rules import memory_order
-from tilestep.schedules.elements import Array
-from tilestep.schedules.formula import Formula
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import (
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import (
     SPATIAL_AXES,
     TAP_OF,
     Extents,
     Operand,
     Problem,
 )
+from tilestep.schedules.elements import Array
+from tilestep.schedules.formula import Formula
 
 Position = Mapping[str, Any]
 Reader = Callable[[Position], Any]

@@ -11,11 +11,11 @@ from tvm import IRModule, s_tir
 
 from tilestep.passes.tvm.compute import REDUCTION_AXES, prepack, tiled_function
 from tilestep.passes.tvm.rules import memory_order, resolve
-from tilestep.schedules.defaults import spell_out
+from tilestep.schedules.conv.defaults import spell_out
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import Task, ceil_div
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import Task, ceil_div
 from tilestep.schedules.schedule import Schedule
 
 

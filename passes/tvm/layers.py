@@ -14,9 +14,9 @@ from tilestep.passes.tvm import compute
 from tilestep.passes.tvm.decisions import scheduled_function
 from tilestep.passes.tvm.regions import relax_functions, replace_bindings
 from tilestep.passes.tvm.to_onnx import CONVOLUTIONS, Untranslatable, op_name, static_shape
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import Operand, Problem, Window
 from tilestep.schedules.formula import FormulaBuilder
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import Operand, Problem, Window
 
 _BINARY = {"add": "addf", "subtract": "subf", "multiply": "mulf", "divide": "divf"}
 _BINARY |= {"maximum": "maximumf", "minimum": "minimumf"}

@@ -15,12 +15,12 @@ import tvm
 from tvm import relax, s_tir
 from tvm.s_tir import meta_schedule
 
-from tilestep.passes.runtime.contest import Entry, in_memory_order
+from tilestep.passes.measure.contest import Entry, in_memory_order
 from tilestep.passes.tvm.build import size_thread_pool, tvm_target
 from tilestep.passes.tvm.compute import plain_function
+from tilestep.schedules.conv.problem import Operand, Problem, Task
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import TilestepError
-from tilestep.schedules.problem import Operand, Problem, Task
 
 _BATCH, _POPULATION = 64, 512  # MetaSchedule's own defaults
 

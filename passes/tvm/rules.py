@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from tilestep.schedules import defaults
-from tilestep.schedules.decisions import Prefetch, Tile
+from tilestep.schedules.conv import defaults
+from tilestep.schedules.conv.decisions import Prefetch, Tile
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import Extents, Operand, Problem, Task, dense_strides
 from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import Extents, Operand, Problem, Task, dense_strides
 from tilestep.schedules.schedule import Schedule
 
 

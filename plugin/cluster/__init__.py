@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from tilestep.passes.runtime.backend import Compiler
+from tilestep.passes.measure.backend import Compiler
 from tilestep.plugin.options import Options
 from tilestep.schedules.errors import InputError
 from tilestep.search.prior.prior import Prior

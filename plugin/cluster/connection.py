@@ -10,8 +10,8 @@ from typing import Any
 from distributed import Client, LocalCluster, Security
 from distributed.comm import get_address_host_port
 
-from tilestep.passes.runtime.children import Child
-from tilestep.passes.runtime.cores import usable_count
+from tilestep.passes.measure.children import Child
+from tilestep.passes.measure.cores import usable_count
 from tilestep.schedules.errors import InputError, TilestepError
 
 CONNECT_SECONDS = 10

@@ -10,8 +10,8 @@ from tilestep.plugin.cluster.crew import Crew, Lane, Lost
 from tilestep.plugin.cluster.lanes import Briefing, Outcome, Shift
 from tilestep.plugin.options import Options
 from tilestep.schedules.backend import Rival
+from tilestep.schedules.conv.problem import Task, ceil_div
 from tilestep.schedules.measurement import Failed, Measurement
-from tilestep.schedules.problem import Task, ceil_div
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Observer, Purse
 from tilestep.search.prior.prior import Prior, shipped_prior

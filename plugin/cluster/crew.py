@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from tilestep.passes.measure.backend import Compiler
 from tilestep.passes.mlir.host import host_target
-from tilestep.passes.runtime.backend import Compiler
 from tilestep.plugin.cluster import lanes
 from tilestep.plugin.cluster.connection import CONNECT_SECONDS, connect
 from tilestep.plugin.options import Options
 from tilestep.plugin.targets import is_named
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import TilestepError
-from tilestep.schedules.target import Target
 
 # How long a run waits with no worker: a batch queue may be slow to start one.
 _WORKER_SECONDS = 300

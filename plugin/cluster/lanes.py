@@ -5,11 +5,11 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from tilestep.passes.measure.backend import LocalBackend
+from tilestep.passes.measure.cores import claimed_count, idle_cores, usable_count
 from tilestep.passes.mlir.host import host_target
-from tilestep.passes.runtime.backend import LocalBackend
-from tilestep.passes.runtime.cores import claimed_count, idle_cores, usable_count
 from tilestep.plugin.tuning import compiler_named
-from tilestep.schedules.problem import Task
+from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
 from tilestep.search.prior.prior import Prior, Trained, shipped_prior

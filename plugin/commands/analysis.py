@@ -33,7 +33,7 @@ def compare(source: str, metaschedule_trials: int, as_json: bool, **given: Any) 
     Every search starts from nothing, so that its tuning time is whole.
     """
     settings = ignoring(Options.of_flags(**given), ["db"], "each search starts from an empty store")
-    from tilestep.plugin import compare
+    from tilestep.plugin.reports import compare
 
     comparisons = compare.compare(source, settings, metaschedule_trials)
     if as_json:
@@ -52,7 +52,7 @@ def report(inputs: tuple[str, ...], output: Path, **given: Any) -> None:
     if not inputs:
         selecting = "backend", "target", "threads", "shapes", "layout", "weights"
         settings = ignoring(settings, selecting, "with no input the report shows the whole store")
-    from tilestep.plugin.report import write_report
+    from tilestep.plugin.reports.report import write_report
 
     write_report(inputs, settings, output)
 
@@ -97,7 +97,7 @@ def scale(
         "threads" in text.lower() for text in predict
     ):
         settings = ignoring(settings, ["threads"], "--vary gives the threads")
-    from tilestep.plugin import scale
+    from tilestep.plugin.reports import scale
 
     scaling = scale.scale(source, settings, vary, predict, tolerance, check)
     if as_json:

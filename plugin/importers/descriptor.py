@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 
 from tilestep.plugin.importers.layers import Layer, window_of
+from tilestep.schedules.conv.problem import Window
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.problem import Window
 
 _FIELD = re.compile(r"_?(g|mb|ic|oc|[ioksdp][dhw])([0-9]{1,9})|_?n(.*)", re.IGNORECASE | re.DOTALL)
 # benchdnn's lists of shapes have it at the end of the name, inside the quotes.

@@ -7,13 +7,13 @@ from unicodedata import normalize
 
 import numpy as np
 
+from tilestep.passes.measure.buffers import random_values
 from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.source import Source, bind_arguments, parse_mlir
-from tilestep.passes.runtime.buffers import random_values
 from tilestep.plugin.options import Options
+from tilestep.schedules.conv.problem import MOST_ELEMENTS, Window
 from tilestep.schedules.elements import Array
 from tilestep.schedules.limits import check_weight_bytes
-from tilestep.schedules.problem import MOST_ELEMENTS, Window
 
 _T = TypeVar("_T")
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from tilestep.schedules.problem import ceil_div
+from tilestep.schedules.conv.problem import ceil_div
 
 Cuts = dict[int, tuple[int, int, int]]  # the start, end and step of each axis
 _END = 1 << 62

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tilestep.schedules.cpu.features import COORDINATES, FEATURES, OPTIONS, coordinates
 from tilestep.schedules.elements import Array
 from tilestep.schedules.space import Candidate
-from tilestep.search.models.features import COORDINATES, FEATURES, OPTIONS, coordinates
 
 _DECIDED = ["rows", "columns", "vector_axis", "lanes", "vectors", "row", "height", "unroll_c"]
 _DECIDED += ["unroll_taps", "packs_image", "packs_weights", "channel_shares", "channel_loop"]

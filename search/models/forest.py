@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tilestep.schedules.cpu.features import features
 from tilestep.schedules.elements import Array
 from tilestep.schedules.space import STAGES, Candidate
 from tilestep.search.models.base import Model
-from tilestep.search.models.features import features
 from tilestep.search.prior.prior import Prior
 
 _TREES = 16

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilestep.schedules.backend import Backend, Inspects
-from tilestep.schedules.cost import bytes_moved
+from tilestep.schedules.cpu.cost import bytes_moved
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.space import Candidate

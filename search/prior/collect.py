@@ -1,7 +1,7 @@
 """Measures a task for the prior to learn from."""
 
 from tilestep.schedules.backend import Backend
-from tilestep.schedules.problem import Task
+from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.schedule import FAMILIES
 from tilestep.search.budget import Budget, spend
 from tilestep.search.prior.prior import Prior

@@ -4,9 +4,9 @@ from dataclasses import replace
 from math import prod
 from random import Random
 
+from tilestep.schedules.conv.problem import OUTPUT_AXES, WEIGHT_AXES, Operand, Problem, Task, Window
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.formula import FormulaBuilder
-from tilestep.schedules.problem import OUTPUT_AXES, WEIGHT_AXES, Operand, Problem, Task, Window
-from tilestep.schedules.target import Target
 
 _SIZES = [5, 7, 7, 8, 10, 12, 13, 14, 14, 16, 19, 20, 26, 28, 28, 32, 35, 40, 56, 56, 64, 75, 80]
 _SIZES += [104, 112, 128, 160]

@@ -9,12 +9,12 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from tilestep.schedules.cpu.features import COORDINATES, coordinates
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.space import Candidate
 from tilestep.search.formats import decode_stored
 from tilestep.search.models.distances import weighted
-from tilestep.search.models.features import COORDINATES, coordinates
 
 FORMAT_VERSION = 1
 DEPTH = 6

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from tilestep.schedules.backend import Backend
+from tilestep.schedules.cpu.features import COORDINATES, FEATURES, features
 from tilestep.schedules.elements import Array
 from tilestep.schedules.schedule import FAMILIES
 from tilestep.schedules.space import Candidate
 from tilestep.search.models.distances import gaps
-from tilestep.search.models.features import COORDINATES, FEATURES, features
 from tilestep.search.prior.prior import DEPTH, FORMAT_VERSION, Kernel, Prior, Trained, Tree
 from tilestep.search.store import Store
 from tilestep.search.trial import History

@@ -7,12 +7,12 @@ from itertools import islice
 from random import Random
 from statistics import median
 
-from tilestep.schedules import decisions as d
 from tilestep.schedules.backend import Backend, InnerLoop, Inspects, Rival, rules_of
-from tilestep.schedules.cost import predicted_misses
+from tilestep.schedules.conv import decisions as d
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.cpu.cost import predicted_misses
 from tilestep.schedules.errors import IllegalDecision, TilestepError
 from tilestep.schedules.measurement import Failed, Timed
-from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import REGISTER_STAGE, Candidate, Space
 from tilestep.search.strategies import STRATEGIES

@@ -9,11 +9,11 @@ from typing import Annotated, Literal
 import msgspec
 
 from tilestep.schedules.backend import InnerLoop
+from tilestep.schedules.conv.legality import problem_fault
+from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.legality import problem_fault
 from tilestep.schedules.measurement import Misses
-from tilestep.schedules.problem import Problem, Task
-from tilestep.schedules.target import Target
 from tilestep.search.formats import decode_stored
 
 FORMAT_VERSION = 1

@@ -9,14 +9,14 @@ from statistics import median
 import numpy as np
 
 from tilestep.schedules.backend import InnerLoop, Rival
-from tilestep.schedules.decisions import Tile
+from tilestep.schedules.conv.decisions import Tile
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.cpu.features import OPTIONS, coordinates
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.measurement import Failed, Measurement, Timed
-from tilestep.schedules.problem import Task
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import REGISTER_STAGE, Candidate, Option, Space
-from tilestep.search.models.features import OPTIONS, coordinates
 from tilestep.search.prior.prior import Prior
 from tilestep.search.store import Store
 from tilestep.search.strategies.base import StrategyMaker

@@ -6,13 +6,16 @@ Names are imported on first use, so that `tilestep.load` never brings in a compi
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tilestep import _moved
+
 if TYPE_CHECKING:
-    from tilestep.passes.runtime.model import Model, load
+    from tilestep.passes.loader.model import Model, load
     from tilestep.plugin.api import apply, tune
     from tilestep.plugin.lowering import Lowering
-    from tilestep.plugin.pipeline import ApplyPass, LowerPass, TunePass, pass_manager
+    from tilestep.plugin.pipelines.manager import pass_manager
+    from tilestep.plugin.pipelines.passes import ApplyPass, LowerPass, TunePass
     from tilestep.plugin.result import Result
-    from tilestep.schedules.decisions import (
+    from tilestep.schedules.conv.decisions import (
         Direct,
         Matmul,
         Pack,
@@ -64,10 +67,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "passes.runtime.model": "Model load",
+    "passes.loader.model": "Model load",
     "plugin.api": "apply tune",
     "plugin.lowering": "Lowering",
-    "plugin.pipeline": "ApplyPass LowerPass TunePass pass_manager",
+    "plugin.pipelines.manager": "pass_manager",
+    "plugin.pipelines.passes": "ApplyPass LowerPass TunePass",
     "plugin.result": "Result",
     "schedules.errors": "IllegalDecision InputError TilestepError",
     "schedules.measurement": "Failed Timed",
@@ -75,12 +79,14 @@ _HOMES = {
     "search.strategies.base": "Strategy",
 }
 
+_moved.install()
+
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tilestep' has no attribute {name!r}")
     homes = (home for home, names in _HOMES.items() if name in names.split())
-    return getattr(import_module(f"tilestep.{next(homes, 'schedules.decisions')}"), name)
+    return getattr(import_module(f"tilestep.{next(homes, 'schedules.conv.decisions')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -14,9 +14,9 @@ from tilestep.passes.mlir.graph.access import (
 from tilestep.passes.mlir.graph.nodes import Convolution, Node
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, literal_of
 from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, is_addressable, loops_of, reshaped
+from tilestep.schedules.conv.problem import WEIGHT_AXES
 from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import Formula, FormulaBuilder, Step, inputs_of
-from tilestep.schedules.problem import WEIGHT_AXES
 
 # A longer epilogue would be emitted once for each register of each tile.
 _MOST_STEPS = 32

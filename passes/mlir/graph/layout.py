@@ -23,7 +23,7 @@ from tilestep.passes.mlir.graph.access import (
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.memrefs import strides_of
 from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise
-from tilestep.schedules.problem import OUTPUT_AXES, WEIGHT_AXES, Operand, Problem
+from tilestep.schedules.conv.problem import OUTPUT_AXES, WEIGHT_AXES, Operand, Problem
 
 # With fewer channels than this, vectors are better spent on pixels.
 _FEWEST_CHANNELS = 4

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilestep.passes.mlir.graph.access import DYNAMIC, Access
+from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.formula import Formula
-from tilestep.schedules.problem import Problem
 
 
 def is_in_loop(op: Any) -> bool:

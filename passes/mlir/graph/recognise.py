@@ -21,10 +21,7 @@ from tilestep.passes.mlir.graph.memrefs import check_memrefs
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.structured import Body, Structured
 from tilestep.passes.mlir.graph.views import Tracer, is_addressable
-from tilestep.schedules.elements import compute_type, is_float
-from tilestep.schedules.evaluate import evaluate
-from tilestep.schedules.formula import Formula, identity, inputs_of
-from tilestep.schedules.problem import (
+from tilestep.schedules.conv.problem import (
     IMAGE_AXES,
     MOST_ELEMENTS,
     NEUTRAL,
@@ -36,6 +33,9 @@ from tilestep.schedules.problem import (
     Problem,
     Window,
 )
+from tilestep.schedules.elements import compute_type, is_float
+from tilestep.schedules.evaluate import evaluate
+from tilestep.schedules.formula import Formula, identity, inputs_of
 
 _COMBINERS: dict[str, Literal["sum", "max", "min"]] = {
     "arith.addf": "sum",

@@ -21,9 +21,9 @@ from tilestep.passes.mlir.kernels.convolution import convolution, scratch_parts
 from tilestep.passes.mlir.kernels.elementwise import Lookup, elementwise
 from tilestep.passes.mlir.kernels.routine import Routine, routine
 from tilestep.passes.mlir.kernels.view import View, buffer_type
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import Array
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.target import Target
 
 MANUAL = "bufferization.manual_deallocation"
 

@@ -18,8 +18,8 @@ from tilestep.passes.mlir.graph.access import (
 )
 from tilestep.passes.mlir.graph.constants import Constants, static_slice
 from tilestep.passes.mlir.graph.structured import Structured, is_structured, literal_of
+from tilestep.schedules.conv.problem import Window
 from tilestep.schedules.elements import Array
-from tilestep.schedules.problem import Window
 
 RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
 

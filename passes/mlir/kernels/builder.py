@@ -9,8 +9,8 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import scf
 
+from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.elements import is_float
-from tilestep.schedules.target import InstructionSet
 
 Value = Any
 Values = list[Value]

@@ -10,9 +10,9 @@ from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.transformed import Workspace, transform_together, transformed
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.kernels.winograd import transform_weights
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.formula import identity
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import round_up
 
 # Raise this when recorded times no longer hold: records of other versions are not used.
 GENERATOR_VERSION = 1

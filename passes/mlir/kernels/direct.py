@@ -15,8 +15,8 @@ from tilestep.passes.mlir.kernels.register_tile import (
     register_tile,
 )
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import SPATIAL_AXES, TAP_OF, Window, ceil_div
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF, Window, ceil_div
 
 
 @dataclass(frozen=True)

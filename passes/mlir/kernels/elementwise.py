@@ -18,10 +18,10 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.view import View, pick, shuffle
+from tilestep.schedules.conv.plan import MAX_SHUFFLED_STRIDE
+from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import Formula, FormulaBuilder, inputs_of
-from tilestep.schedules.plan import MAX_SHUFFLED_STRIDE
-from tilestep.schedules.problem import ceil_div
 
 # Below this many elements, waking a thread costs more than it saves.
 _PARALLEL_ELEMENTS = 1 << 14

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from tilestep.passes.mlir.kernels.builder import Ix, least, loop, most
-from tilestep.schedules.cover import Cover
-from tilestep.schedules.decisions import Tile
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import ceil_div
+from tilestep.schedules.conv.cover import Cover
+from tilestep.schedules.conv.decisions import Tile
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import ceil_div
 
 Ranges = dict[str, tuple[Ix, Ix]]
 

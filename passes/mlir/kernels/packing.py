@@ -8,13 +8,13 @@ import numpy as np
 from tilestep.passes.mlir.kernels.balance import balance
 from tilestep.passes.mlir.kernels.elementwise import elementwise
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules import strassen
-from tilestep.schedules.cover import Cover
+from tilestep.schedules.conv import strassen
+from tilestep.schedules.conv.cover import Cover
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import SPATIAL_AXES, ceil_div, dense_strides, round_up
+from tilestep.schedules.conv.winograd import phases_at
 from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.formula import bind_first_input
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import SPATIAL_AXES, ceil_div, dense_strides, round_up
-from tilestep.schedules.winograd import phases_at
 
 
 def pack_image(plan: Plan, image: View, extras: list[View], packed: View) -> None:

@@ -10,10 +10,10 @@ from math import prod
 
 from tilestep.passes.mlir.kernels.builder import Ix
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.cost import CACHE_LINE
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import ceil_div, dense_strides
+from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import ceil_div, dense_strides
 
 _TILES_AHEAD = 2
 

@@ -20,10 +20,10 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.cost import CACHE_LINE
+from tilestep.schedules.conv.problem import NEUTRAL, SPATIAL_AXES, TAP_OF
+from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import is_float, size_of
 from tilestep.schedules.formula import Formula, inputs_of
-from tilestep.schedules.problem import NEUTRAL, SPATIAL_AXES, TAP_OF
 
 
 @dataclass(frozen=True)

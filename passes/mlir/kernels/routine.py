@@ -27,7 +27,7 @@ from tilestep.passes.mlir.kernels.builder import (
     value_of,
 )
 from tilestep.passes.mlir.kernels.view import View, buffer_type
-from tilestep.schedules.target import InstructionSet
+from tilestep.schedules.cpu.target import InstructionSet
 
 _P = ParamSpec("_P")
 

@@ -12,8 +12,8 @@ from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.transforms import apply
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.strassen import INPUT_MATRIX, OUTPUT_MATRIX
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.strassen import INPUT_MATRIX, OUTPUT_MATRIX
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,13 @@ from tilestep.passes.mlir.kernels.register_tile import (
 from tilestep.passes.mlir.kernels.strassen import StrassenPairs
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.kernels.winograd import WinogradTiles
-from tilestep.schedules.cost import CACHE_LINE
-from tilestep.schedules.decisions import Tile
+from tilestep.schedules.conv.decisions import Tile
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import ceil_div, round_up
+from tilestep.schedules.conv.winograd import longest_sum
+from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import identity
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import ceil_div, round_up
-from tilestep.schedules.winograd import longest_sum
 
 _TILE_CAPACITY = 48
 

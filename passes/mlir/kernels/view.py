@@ -17,7 +17,7 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
     value_of,
 )
-from tilestep.schedules.plan import MAX_SHUFFLED_STRIDE
+from tilestep.schedules.conv.plan import MAX_SHUFFLED_STRIDE
 
 # LLVM gets a bare pointer only for a memref of static size.
 _UNBOUNDED = 1 << 40

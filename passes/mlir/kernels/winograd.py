@@ -14,9 +14,9 @@ from tilestep.passes.mlir.kernels.transforms import (
     transform_output,
 )
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.plan import Plan
-from tilestep.schedules.problem import ceil_div
-from tilestep.schedules.winograd import Filtering
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import ceil_div
+from tilestep.schedules.conv.winograd import Filtering
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from math import prod, sqrt
 
 import numpy as np
 
+from tilestep.passes.loader.model import Model
+from tilestep.passes.loader.signature import Parameter
+from tilestep.passes.measure.buffers import random_values
+from tilestep.passes.measure.reference import relative_error
+from tilestep.passes.measure.timing import alternate, timer_of
 from tilestep.passes.mlir.library.program import Program
-from tilestep.passes.runtime.buffers import random_values
-from tilestep.passes.runtime.model import Model
-from tilestep.passes.runtime.reference import relative_error
-from tilestep.passes.runtime.signature import Parameter
-from tilestep.passes.runtime.timing import alternate, timer_of
 from tilestep.schedules.elements import Array, dtype_of, is_float
 
 # For each function, the sets of input shapes to try.

@@ -6,11 +6,11 @@ from typing import Any
 
 from mlir import ir
 
+from tilestep.passes.loader.signature import OUT_OF_MEMORY, Function, Parameter
 from tilestep.passes.mlir.graph.access import DYNAMIC
-from tilestep.passes.runtime.signature import OUT_OF_MEMORY, Function, Parameter
+from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.elements import ELEMENTS
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.problem import round_up
 
 _SCALARS = {"f64": "double", "f32": "float", "f16": "half", "bf16": "bfloat", "index": "i64"}
 _HUGE_PAGE = 2 << 20

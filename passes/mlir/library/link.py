@@ -10,10 +10,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from tilestep.passes.mlir.library.program import Program
-from tilestep.passes.mlir.objects import needs_openmp
-from tilestep.passes.runtime.children import run_child
-from tilestep.passes.runtime.signature import (
+from tilestep.passes.loader.signature import (
     FORMAT_VERSION,
     OUT_OF_MEMORY,
     UNSUPPORTED_CPU,
@@ -21,6 +18,9 @@ from tilestep.passes.runtime.signature import (
     Manifest,
     Parameter,
 )
+from tilestep.passes.measure.children import run_child
+from tilestep.passes.mlir.library.program import Program
+from tilestep.passes.mlir.objects import needs_openmp
 from tilestep.schedules.errors import TilestepError
 
 _C_TYPES = {"f64": "double", "f32": "float", "f16": "uint16_t", "bf16": "uint16_t"}

@@ -9,8 +9,8 @@ from mlir.dialects import arith, func, linalg, memref
 
 from tilestep.passes.mlir.graph.access import DYNAMIC, producer
 from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
+from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.elements import ELEMENTS, size_of
-from tilestep.schedules.problem import round_up
 
 _RESHAPES = (
     "memref.reinterpret_cast",

@@ -9,6 +9,8 @@ from mlir import ir
 from mlir.dialects import func
 from mlir.dialects import llvm as llvm_dialect
 
+from tilestep.passes.loader.model import Model, aligned_copy
+from tilestep.passes.loader.signature import Function
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
 from tilestep.passes.mlir.graph.outline import outline_all
@@ -19,11 +21,9 @@ from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.kernels.view import buffer_type
 from tilestep.passes.mlir.library import memory
 from tilestep.passes.mlir.library.entry import parameter_of, runtime_ir
-from tilestep.passes.runtime.model import Model, aligned_copy
-from tilestep.passes.runtime.signature import Function
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import ELEMENTS, Array
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.target import Target
 
 _BUFFERISE = (
     "symbol-dce,convert-elementwise-to-linalg,one-shot-bufferize{bufferize-function-boundaries "

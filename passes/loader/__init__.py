@@ -1,0 +1,1 @@
+"""Loads a saved library and calls it. No compiler is imported."""

@@ -1,0 +1,136 @@
+"""The Backend protocol on top of a worker, for any compiler that can build a kernel."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tilestep.passes.measure import network_race, trials
+from tilestep.passes.measure.builders import Builders
+from tilestep.passes.measure.kernel import Builder, Loader
+from tilestep.passes.measure.worker import Worker
+from tilestep.schedules.backend import InnerLoop, Rival, Rules
+from tilestep.schedules.conv.decisions import Tile
+from tilestep.schedules.conv.defaults import resolve
+from tilestep.schedules.conv.probe import decided_part
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.cpu.target import Target
+from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.measurement import Failed, Measurement, Timed
+from tilestep.schedules.schedule import Schedule
+
+_Result = TypeVar("_Result")
+# A candidate hangs if it takes this long, plus the time of many calls at a crawl.
+_PATIENCE, _CRAWL = 30.0, 1e8
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """Its functions run in the worker, so they must be importable."""
+
+    name: str
+    version: int
+    build: Builder
+    is_vectorised: Callable[[Task, Schedule], bool]
+    measure_peak: Callable[[Target, str], float]
+    resolve: Rules = resolve
+    inner_loop: Callable[[Task, Schedule], InnerLoop] | None = None
+    measure_bandwidths: Callable[[Target], tuple[float, float, float]] | None = None
+    # `build` in two halves, if the first can run in another process than the second.
+    halves: tuple[Callable[[Task, Schedule], Any], Loader] | None = None
+
+
+class LocalBackend:
+    def __init__(
+        self, compiler: Compiler, threads: int, patience: float = _PATIENCE, builders: int = 0
+    ) -> None:
+        """Up to `builders` more processes compile ahead, where cores are idle."""
+        self.name, self.version = compiler.name, compiler.version
+        self.resolve = compiler.resolve
+        self.worker = Worker(threads, compiler.build.__module__)
+        self._compiler, self._patience = compiler, patience
+        self._builders = Builders(
+            builders if compiler.halves else 0, threads, compiler.build.__module__
+        )
+        self._facts: dict[object, Any] = {}
+        self._probes: dict[tuple[Task, Schedule], Measurement] = {}
+
+    def peak(self, task: Task) -> float:
+        element = "f64" if task.problem.compute.endswith("64") else "f32"
+        return self._fact(self._compiler.measure_peak, task.target, element)
+
+    def bandwidths(self, task: Task) -> tuple[float, float, float]:
+        return self._fact(self._compiler.measure_bandwidths, task.target)
+
+    def inner_loop(self, task: Task, schedule: Schedule) -> InnerLoop:
+        """That of the register tile alone, so that all its outer tilings share one."""
+        part = decided_part(task, Schedule(tuple(d for d in schedule if not isinstance(d, Tile))))
+        return self._fact(self._compiler.inner_loop, part.task, part.schedule)
+
+    def idle_builders(self) -> int:
+        return self._builders.idle()
+
+    def prepare(self, task: Task, schedule: Schedule) -> None:
+        if self._compiler.halves:
+            self._builders.submit(self._compiler.halves[0], task, schedule)
+
+    def probe(self, task: Task, schedule: Schedule) -> Measurement:
+        self.resolve(task, schedule)
+        part = decided_part(task, schedule)
+        key = (part.task, part.schedule)
+        if key not in self._probes:
+            self._probes[key] = self._call(trials.probe, *key)
+        outcome = self._probes[key]
+        return Timed(outcome.seconds * part.scale) if isinstance(outcome, Timed) else outcome
+
+    def measure(self, task: Task, schedule: Schedule, rival: Rival | None = None) -> Measurement:
+        if self._compiler.halves and (code := self._builders.take(self._patience, task, schedule)):
+            self.worker.call(
+                _PATIENCE, trials.adopt, self._compiler.halves[1], task, schedule, code
+            )
+        return self._call(trials.measure, task, schedule, rival)
+
+    def verify(self, task: Task, schedule: Schedule) -> float | Failed:
+        return self._call(trials.verify, task, schedule)
+
+    def race(
+        self, network: Sequence[Task], finalists: Mapping[Task, Sequence[Schedule]], seconds: float
+    ) -> dict[Task, list[float]] | Failed:
+        limit = (
+            self._patience * len(finalists)
+            + seconds
+            + sum(t.problem.flops for t in network) / _CRAWL
+        )
+        race = trials.race if len(network) == 1 else network_race.race
+        return self.worker.call(limit, race, self._compiler.build, network, finalists, seconds)
+
+    def is_vectorised(self, task: Task, schedule: Schedule) -> bool:
+        return self.worker.call(_PATIENCE, self._compiler.is_vectorised, task, schedule) is True
+
+    def time_beside(
+        self, pairs: Sequence[tuple[Task, Schedule]], seconds: float
+    ) -> list[float] | Failed:
+        limit = seconds + sum(self._patience + task.problem.flops / _CRAWL for task, _ in pairs)
+        return self.worker.call(limit, trials.time_beside, self._compiler.build, pairs, seconds)
+
+    def waited_share(self) -> float:
+        share = self.worker.call(_PATIENCE, trials.waited_share)
+        return 0.0 if isinstance(share, Failed) else share
+
+    def close(self) -> None:
+        self.worker.close()
+        self._builders.close()
+
+    def _fact(self, function: Callable[..., _Result] | None, *args: Any) -> _Result:
+        """Asked of the worker once."""
+        if function is None:
+            raise InputError(f"the backend {self.name} cannot analyse its code")
+        if (function, args) not in self._facts:
+            if isinstance(found := self.worker.call(_PATIENCE, function, *args), Failed):
+                raise TilestepError(f"the worker cannot run generated code: {found.detail}")
+            self._facts[function, args] = found
+        fact: _Result = self._facts[function, args]
+        return fact
+
+    def _call(self, function: Callable[..., _Result], task: Task, *args: Any) -> _Result | Failed:
+        limit = self._patience + task.problem.flops / _CRAWL
+        return self.worker.call(limit, function, self._compiler.build, task, *args)

@@ -1,0 +1,177 @@
+"""The buffers of one task, on which kernels are timed and checked."""
+
+import time
+from collections.abc import Callable
+from functools import cached_property
+from math import sqrt
+
+import numpy as np
+
+from tilestep.passes.measure.buffers import Fenced, logical_view, random_values
+from tilestep.passes.measure.kernel import Kernel
+from tilestep.passes.measure.reference import Reference
+from tilestep.passes.measure.uneven_scales import channel_scales, filter_scales
+from tilestep.schedules.conv.problem import Extents, Operand, Task, round_up
+from tilestep.schedules.elements import Array, is_float, size_of
+from tilestep.schedules.measurement import Failed
+
+
+class _WeightPool:
+    """Stand-ins for packed weights. Time does not depend on their values, so none is packed.
+
+    A cold call takes the next stretch of a pool that is larger than the caches.
+    """
+
+    def __init__(self) -> None:
+        self._memory = Fenced(0, "f32")
+        self._cursor = 0
+
+    @property
+    def address(self) -> int:
+        return self._memory.address
+
+    def reserve(self, size: int) -> None:
+        if self._memory.array.nbytes < size:
+            self._memory = Fenced(0, "f32")  # frees the old pool first
+            self._memory = Fenced(round_up(size, 8 << 20) // 4, "f32")
+            pattern = random_values(np.random.default_rng(0), (4096,), "f32") / 16
+            self._memory.array.reshape(-1, pattern.size)[:] = pattern
+
+    def take(self, size: int, cold: bool) -> int:
+        size = round_up(size, 4096)
+        start = self._cursor if cold and self._cursor + size <= self._memory.array.nbytes else 0
+        self._cursor = start + size
+        return self._memory.address + start
+
+
+weight_pool = _WeightPool()
+_MOST_COLD_BYTES = 256 << 20
+
+
+class Bench:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        problem = task.problem
+        self._rng = np.random.default_rng(0)
+        self._image = self._random(problem.image, problem.image_extents)
+        self._extras = [self._random(x, problem.output_extents) for x in problem.extras]
+        self._output = self._random(problem.output, problem.output_extents)
+        self._scratch = Fenced(0, problem.compute)
+        self._references: dict[bool, Reference] = {}
+        self._channel_scales = channel_scales(problem, self._rng)
+        self._filter_scales = filter_scales(problem, self._rng)
+        image = logical_view(self._image.array, problem.image, problem.image_extents)
+        _scale(image, 1 / self._channel_scales)
+        for extra, operand in zip(self._extras, problem.extras, strict=True):
+            if extra.array.dtype.kind != "i":
+                # Away from zero, in case the epilogue divides.
+                extra.array += np.copysign(0.5, extra.array).astype(extra.array.dtype)
+            _scale(logical_view(extra.array, operand, problem.output_extents), self._filter_scales)
+
+    def timer(self, kernel: Kernel) -> Callable[[int], float]:
+        """A function that makes so many calls and returns the seconds of one."""
+        problem, task = self.task.problem, self.task
+        size = kernel.packed_size * size_of(problem.compute)
+        is_cold = task.cold and size > 0
+        weight_pool.reserve(max(size, min(3 * task.target.l3, _MOST_COLD_BYTES) * is_cold))
+        if self._scratch.array.size < kernel.scratch:
+            self._scratch = Fenced(kernel.scratch, problem.compute)
+
+        def seconds_a_call(calls: int) -> float:
+            runs = [
+                self._addresses(weight_pool.take(size, is_cold) if size else None, self._scratch)
+                for _ in range(calls if is_cold else 1)
+            ]
+            start = time.perf_counter()
+            for addresses in runs:
+                kernel.run(calls // len(runs), addresses)
+            return (time.perf_counter() - start) / calls
+
+        return seconds_a_call
+
+    def check(self, kernel: Kernel) -> float | Failed:
+        """The error on random data of uneven scales: signed, and non-negative as after a ReLU."""
+        problem = self.task.problem
+        packed = None
+        if kernel.packed_size:
+            packed = Fenced(kernel.packed_size, problem.compute)
+            packed.array[:] = kernel.prepack(self._logical_weights())
+        scratch = Fenced(kernel.scratch, problem.compute)
+        signed = self._image.array.copy()
+        try:
+            errors = [0.0]
+            for non_negative in (False, True)[: 1 + is_float(problem.image.type)]:
+                if non_negative:
+                    np.abs(signed, out=self._image.array)
+                outcome = self._check_once(kernel, packed, scratch, non_negative)
+                if isinstance(outcome, Failed):
+                    return outcome
+                errors.append(outcome)
+            return max(errors)
+        finally:
+            self._image.array[:] = signed
+
+    def _check_once(
+        self, kernel: Kernel, packed: Fenced | None, scratch: Fenced, non_negative: bool
+    ) -> float | Failed:
+        problem, extents = self.task.problem, self.task.problem.output_extents
+        self._output.poison()
+        output = logical_view(self._output.array, problem.output, extents)
+        if problem.accumulate:
+            output[...] = random_values(np.random.default_rng(1), output.shape, problem.output.type)
+            _scale(output, self._filter_scales)
+        if non_negative not in self._references:
+            self._references[non_negative] = Reference(
+                problem,
+                logical_view(self._image.array, problem.image, problem.image_extents),
+                self._logical_weights() if problem.weights else None,
+                [
+                    logical_view(buffer.array, operand, extents)
+                    for buffer, operand in zip(self._extras, problem.extras, strict=True)
+                ],
+                output if problem.accumulate else None,
+            )
+        reference = self._references[non_negative]
+        kernel.run(1, self._addresses(packed.address if packed else None, scratch))
+        error = reference.error_of(output)
+        if not (self._output.is_untouched_outside(output) and scratch.is_untouched_outside()):
+            return Failed("wrong", "it wrote outside its buffers")
+        if error > reference.bound:
+            return Failed(
+                "wrong", f"error {error:.2g} of an output channel's size, over {reference.bound:g}"
+            )
+        return error
+
+    @cached_property
+    def _weights(self) -> Fenced:
+        problem = self.task.problem
+        if problem.weights is None:
+            return self._image
+        weights = self._random(problem.weights, problem.weight_extents)
+        if is_float(problem.weights.type):
+            weights.array *= weights.array.dtype.type(3 / sqrt(problem.taps * problem.channels))
+        view = logical_view(weights.array, problem.weights, problem.weight_extents)
+        _scale(view[None], self._filter_scales)
+        _scale(view.swapaxes(1, 2)[None], self._channel_scales)
+        return weights
+
+    def _logical_weights(self) -> Array:
+        problem = self.task.problem
+        assert problem.weights is not None
+        view = logical_view(self._weights.array, problem.weights, problem.weight_extents)
+        return np.broadcast_to(view, tuple(problem.weight_extents.values()))
+
+    def _addresses(self, packed: int | None, scratch: Fenced) -> list[int]:
+        others = (buffer.address for buffer in (self._output, *self._extras, scratch))
+        return [self._image.address, packed or self._weights.address, *others]
+
+    def _random(self, operand: Operand, extents: Extents) -> Fenced:
+        buffer = Fenced(operand.span(extents), operand.type)
+        buffer.array[:] = random_values(self._rng, buffer.array.shape, operand.type)
+        return buffer
+
+
+def _scale(values: Array, scales: Array) -> None:
+    """In place, along the second and third axes: the groups, and their channels or filters."""
+    if scales.size > 1:
+        values *= scales.astype(values.dtype).reshape(*scales.shape, *[1] * (values.ndim - 3))

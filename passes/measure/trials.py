@@ -1,0 +1,144 @@
+"""What the worker does with a candidate. Its state is the caches of this module."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.counters import count_misses
+from tilestep.passes.measure.kernel import Builder, Kernel, Loader
+from tilestep.passes.measure.timing import Timer, alternate, one_round
+from tilestep.schedules.backend import Rival
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.measurement import Failed, Measurement, Timed
+from tilestep.schedules.schedule import Schedule
+
+_TRIAL_SECONDS = 0.03
+_LEAST_ROUNDS = 3
+# After so many rounds, a candidate this much slower than its rival is cut short.
+_CUTOFFS = {1: 3.0, 2: 1.5, 3: 1.25, 5: 1.1}
+_KEPT_ELEMENTS = 12 << 20
+_KEPT_BENCHES = 64  # however small: their fences are memory maps, of which a process has few
+_LEAST_WATCHED = 0.1  # seconds
+
+_benches: OrderedDict[Task, Bench] = OrderedDict()
+_clocks = {"wall": 0.0, "running": 0.0}
+_adopted: dict[tuple[Task, Schedule], Kernel] = {}
+
+
+def _bench(task: Task) -> Bench:
+    def elements(task: Task) -> int:
+        problem = task.problem
+        return problem.weight_bytes // 12 + prod(problem.output_extents.values())
+
+    bench = _benches.pop(task, None)
+    while len(_benches) >= _KEPT_BENCHES or (
+        _benches and elements(task) + sum(map(elements, _benches)) > _KEPT_ELEMENTS
+    ):
+        _benches.popitem(last=False)
+    _benches[task] = bench or Bench(task)
+    return _benches[task]
+
+
+@lru_cache(maxsize=64)
+def _kernel(builder: Builder, task: Task, schedule: Schedule) -> Kernel:
+    return _adopted.pop((task, schedule), None) or builder(task, schedule)
+
+
+def adopt(load: Loader, task: Task, schedule: Schedule, code: object) -> None:
+    """Take what a builder has compiled, for the measurement that follows."""
+    _adopted.clear()
+    _adopted[task, schedule] = load(task, schedule, code)
+
+
+@lru_cache(maxsize=256)
+def _checked(builder: Builder, task: Task, schedule: Schedule) -> float | Failed:
+    return _bench(task).check(_kernel(builder, task, schedule))
+
+
+@contextmanager
+def _watched() -> Iterator[None]:
+    wall, running = time.perf_counter(), time.thread_time()
+    yield
+    _clocks["running"] += time.thread_time() - running
+    _clocks["wall"] += time.perf_counter() - wall
+
+
+def waited_share() -> float:
+    """Of the time spent measuring, how much this thread was kept from its core."""
+    return 1 - _clocks["running"] / _clocks["wall"] if _clocks["wall"] > _LEAST_WATCHED else 0.0
+
+
+def probe(builder: Builder, task: Task, schedule: Schedule) -> Timed:
+    """The best of a few rounds: this stands for what the code can do."""
+    timer = Bench(task).timer(builder(task, schedule))
+    expected = min(timer(1), timer(1))
+    if expected < 1e-4:
+        expected = timer(50)  # a single call is mostly Python's overhead
+    return Timed(min(one_round(timer, expected) for _ in range(3)))
+
+
+def measure(builder: Builder, task: Task, schedule: Schedule, rival: Rival | None) -> Measurement:
+    """With a rival, the time is on the rival's scale: its seconds times the measured ratio."""
+    bench = _bench(task)
+    timer = bench.timer(_kernel(builder, task, schedule))
+    if rival is None:
+        (seconds,) = alternate([timer], _TRIAL_SECONDS, least_rounds=1)
+    else:
+        rival_timer = bench.timer(_kernel(builder, task, rival.schedule))
+        timers = timer, rival_timer
+        expected = min(timer(1), 4 * rival.seconds), rival.seconds
+        ratio = _ratio(timers, expected, _TRIAL_SECONDS, _CUTOFFS)
+        if ratio < 1:
+            # A lead may be luck, which would skew all later times. Fresh rounds know nothing of it.
+            ratio = _ratio(timers, expected, 2 * _TRIAL_SECONDS, {})
+        seconds = ratio * rival.seconds
+        if seconds >= rival.seconds:
+            return Timed(seconds, None, count_misses(timer))
+    error = _checked(builder, task, schedule)
+    return error if isinstance(error, Failed) else Timed(seconds, error, count_misses(timer))
+
+
+@_watched()
+def _ratio(
+    timers: tuple[Timer, Timer],
+    expected: tuple[float, float],
+    seconds: float,
+    cutoffs: dict[int, float],
+) -> float:
+    """Of their lower quartiles over alternating rounds: disturbances only ever add time."""
+    rounds: list[list[float]] = []
+    started = time.perf_counter()
+    while True:
+        rounds.append([one_round(*pair) for pair in zip(timers, expected, strict=True)])
+        own, other = np.quantile(rounds, 0.25, axis=0).tolist()
+        elapsed = time.perf_counter() - started
+        is_enough = elapsed > seconds and (len(rounds) >= _LEAST_ROUNDS or elapsed > 3 * seconds)
+        if is_enough or own / other > cutoffs.get(len(rounds), float("inf")):
+            return float(own / other)
+
+
+def verify(builder: Builder, task: Task, schedule: Schedule) -> float | Failed:
+    return _checked(builder, task, schedule)
+
+
+def race(
+    builder: Builder,
+    network: Sequence[Task],
+    finalists: Mapping[Task, Sequence[Schedule]],
+    seconds: float,
+) -> dict[Task, list[float]]:
+    (task,) = network
+    return {task: time_beside(builder, [(task, s) for s in finalists[task]], seconds)}
+
+
+def time_beside(
+    builder: Builder, pairs: Sequence[tuple[Task, Schedule]], seconds: float
+) -> list[float]:
+    """Kernels of different tasks, in alternating rounds."""
+    return alternate([_bench(task).timer(_kernel(builder, task, s)) for task, s in pairs], seconds)

@@ -1,1 +1,0 @@
-"""Runs compiled code: the worker, timing, the reference check and saved libraries."""

@@ -1,0 +1,81 @@
+"""Pipelines that mix our passes with upstream's."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mlir import ir
+from mlir.passmanager import PassManager
+
+from tilestep.plugin.pipelines.passes import PASSES, ModulePass, make_pass
+from tilestep.schedules.errors import InputError
+
+_CLOSERS = {"(": ")", "{": "}", "[": "]", '"': '"', "'": "'"}
+
+
+def parse_pipeline(text: str) -> list[ModulePass | str]:
+    """The steps of `builtin.module(...)`: our passes, and the text of upstream's."""
+    anchored = re.fullmatch(r"\s*(?:builtin\.module|any)\s*\((.*)\)\s*", text, re.DOTALL)
+    if anchored is None:
+        raise InputError("a pipeline has the form builtin.module(pass, pass{option=value}, ...)")
+    steps: list[ModulePass | str] = []
+    for step in _split(anchored[1], ","):
+        ours = re.fullmatch(r"(tilestep-[\w-]+)\s*(?:\{(.*)\})?", step, re.DOTALL)
+        if ours and ours[1] in PASSES:
+            steps.append(make_pass(ours[1], parse_options(ours[2] or "")))
+        elif re.search(rf"[(,]\s*({'|'.join(PASSES)})\s*[{{,)]", step):
+            raise InputError(f"{step}: tilestep's passes run on the outermost module, not nested")
+        else:
+            steps.append(step)
+    return steps
+
+
+def parse_options(text: str) -> dict[str, str]:
+    options = {}
+    for word in _split(text, " \t\n"):
+        key, _, value = word.partition("=")
+        is_wrapped = len(value) > 1 and value[0] in "\"'{" and value[-1] == _CLOSERS[value[0]]
+        options[key] = value[1:-1] if is_wrapped else value
+    return options
+
+
+def _split(text: str, separators: str) -> Iterator[str]:
+    """At separators outside of brackets and quotes."""
+    awaited: list[str] = []
+    start = 0
+    for position, character in enumerate(text + separators[0]):
+        if awaited and character == awaited[-1]:
+            awaited.pop()
+        elif character in _CLOSERS and not (awaited and awaited[-1] in "\"'"):
+            awaited.append(_CLOSERS[character])
+        elif character in separators and not awaited:
+            yield from filter(None, [text[start:position].strip()])
+            start = position + 1
+    if awaited:
+        raise InputError(f"{text.strip()!r} lacks a closing {awaited[-1]}")
+
+
+def pass_manager(pipeline: str, context: Any = None) -> Any:
+    """Like `PassManager.parse`, but the pipeline may name our passes too."""
+    return manager_of(parse_pipeline(pipeline), context or ir.Context.current)
+
+
+def manager_of(steps: Sequence[ModulePass | str], context: Any) -> Any:
+    manager = PassManager("builtin.module", context)
+    for step in steps:
+        try:
+            manager.add(step if isinstance(step, ModulePass) else _anchored(step, context))
+        except ValueError as error:
+            cause = next(line for line in str(error).splitlines() if line).split("error: ")[-1]
+            raise InputError(f"pipeline: {cause}") from None
+    return manager
+
+
+def _anchored(step: str, context: Any) -> str:
+    """A pass that runs only on functions is nested, as mlir-opt does for its flags."""
+    try:
+        PassManager.parse(f"builtin.module({step})", context)
+    except ValueError as error:
+        if "restricted to 'func.func'" in str(error):
+            return f"func.func({step})"
+    return step

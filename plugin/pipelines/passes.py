@@ -1,0 +1,122 @@
+"""The three passes: tilestep-tune, tilestep-apply and tilestep-lower."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from os import PathLike
+from typing import Any, ClassVar
+
+from tilestep.passes.mlir.graph.shapes import specialise
+from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.source import Source
+from tilestep.plugin.importers.applicable import applicable
+from tilestep.plugin.options import Options
+from tilestep.plugin.tuning import network_of, recorded_choices, tuned_choices
+from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.schedule import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModulePass:
+    """For `PassManager.add` on `builtin.module`. The fields are the pass's options."""
+
+    name: ClassVar[str]
+    threads: int | str = 1
+
+    def __post_init__(self) -> None:
+        self._options()
+
+    def __call__(self, module: Any, running: Any) -> None:
+        try:
+            self.run(module)
+        except (TilestepError, OSError) as error:
+            module.location.emit_error(f"{self.name}: {error}")
+            running.signal_pass_failure()
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def run(self, module: Any) -> None:
+        """Rewrite the module in place."""
+        module, options = module.operation, self._options()
+        if module.name != "builtin.module":
+            raise InputError(f"it runs on builtin.module, not on {module.name}")
+        source = Source("module", module)
+        options = applicable(options, source)
+        if options.shapes:
+            with module.context:
+                specialise(module, options.shapes, ())
+        network = network_of(source, options, False, in_place=True)
+        for skipped in network.graph.skipped:
+            warnings.warn(str(skipped), stacklevel=1)
+        self._lower(network, options)
+
+    def _options(self) -> Options:
+        return Options.of(**{name: v for name, v in asdict(self).items() if name != "schedule"})
+
+    def _lower(self, network: Network, options: Options) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApplyPass(ModulePass):
+    """Lowers each convolution by its record, or else by the prior's first choice."""
+
+    name = "tilestep-apply"
+    algorithms: str | Sequence[str] | None = None
+    db: str | PathLike[str] | None = None
+    shapes: Any = None
+    prior: str | PathLike[str] | None = None
+    target: str | None = None
+
+    def _lower(self, network: Network, options: Options) -> None:
+        choices = recorded_choices([site.task for site in network.sites], options)
+        network.lower(lambda site: choices[site.task].schedule)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TunePass(ApplyPass):
+    """Tunes each convolution, then lowers it."""
+
+    name = "tilestep-tune"
+    time: float | str | None = None
+    trials: int | str | None = None
+    strategy: str | None = None
+    seed: int | str | None = None
+    cluster: str | None = None
+
+    def _lower(self, network: Network, options: Options) -> None:
+        try:
+            choices = tuned_choices(
+                network.sequences, replace(options, target=options.target or "native")
+            )
+        except KeyboardInterrupt:
+            raise TilestepError("interrupted; the finished trials are recorded") from None
+        network.lower(lambda site: choices[site.task].schedule)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LowerPass(ModulePass):
+    """Applies a written schedule, whole or partial, to each convolution."""
+
+    name = "tilestep-lower"
+    schedule: str = ""
+
+    def _lower(self, network: Network, options: Options) -> None:
+        network.lower_partly(Schedule.parse(self.schedule))
+
+
+PASSES: dict[str, type[ModulePass]] = {kind.name: kind for kind in (TunePass, ApplyPass, LowerPass)}
+
+
+def make_pass(name: str, options: dict[str, str]) -> ModulePass:
+    known = [field.name for field in fields(PASSES[name])]
+    given: dict[str, Any] = {
+        "shapes" if key == "shape" else key: text for key, text in options.items()
+    }
+    if unknown := [key for key in given if key not in known]:
+        raise InputError(f"{name} has no option {unknown[0]!r}; it takes {', '.join(known)}")
+    if "shapes" in given:
+        given["shapes"] = given["shapes"].split(";")
+    return PASSES[name](**given)

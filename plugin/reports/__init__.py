@@ -1,0 +1,1 @@
+"""What is written for people to read: the report, comparisons and scaling formulas."""

@@ -1,0 +1,214 @@
+"""`tilestep compare`: each convolution in our code, TVM's, ONNX Runtime's and the untuned one."""
+
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from math import inf
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilestep.passes.measure.contest import Contestant, Entry, Scheduled, contest
+from tilestep.passes.measure.cores import usable_count
+from tilestep.passes.measure.worker import Worker
+from tilestep.passes.mlir.library.program import Program
+from tilestep.passes.mlir.network import stock_program
+from tilestep.plugin.importers import read_input
+from tilestep.plugin.importers.layers import Layer, layers_as_source
+from tilestep.plugin.options import Options
+from tilestep.plugin.progress import duration, print_table
+from tilestep.plugin.tuning import compiler_named, network_of, tuned_choices
+from tilestep.schedules.conv.problem import Operand, Problem, Task, Window
+from tilestep.schedules.elements import Array
+from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.measurement import Failed
+
+OURS, THROUGH_TVM, METASCHEDULE = "tilestep", "tilestep through TVM", "MetaSchedule"
+ONNX_RUNTIME, UNTUNED = "ONNX Runtime", "untuned"
+_RACE_SECONDS = 1.5
+_PATIENCE = 600.0
+_PATIENCE_A_TRIAL = 30.0
+
+
+@dataclass(frozen=True)
+class Standing:
+    contestant: str
+    seconds: float | None
+    tuning_seconds: float | None
+    error: float | None
+    note: str  # a schedule, a budget, or why it has no time
+
+
+@dataclass(frozen=True)
+class Comparison:
+    layer: str
+    count: int
+    standings: list[Standing]
+
+
+@dataclass(frozen=True)
+class _Stock:
+    """What upstream's passes and LLVM's optimiser make of the convolution."""
+
+    program: Program
+    layer: Layer
+    layout: str
+
+    def __call__(self, task: Task, image: Array, weights: Array) -> Entry:
+        model = self.program.load()
+        results: list[Array] = []
+        planes = [
+            a.reshape(s)
+            for a, s in zip((image, weights), self.layer.shapes("nchw")[:2], strict=True)
+        ]
+        inputs = [np.moveaxis(a, 1, -1).copy() if self.layout == "nhwc" else a for a in planes]
+
+        def run() -> None:
+            results[:] = [model(*inputs)]
+
+        return Entry(run, lambda: results[0], task.problem.output)
+
+
+def compare(given: Any, options: Options, metaschedule_trials: int) -> list[Comparison]:
+    """Each distinct convolution without its epilogue, tuned from an empty store."""
+    counts: Counter[Task] = Counter()
+    for site in network_of(read_input(given, options), options, None).sites:
+        problem = site.task.problem
+        if problem.weights is None:
+            continue
+        if problem.image.type != "f32" or any(window.spread > 1 for window in problem.windows):
+            warnings.warn(f"{problem}: left out, as only plain f32 is compared", stacklevel=1)
+        else:
+            counts[replace(site.task, problem=bare(problem), cold=False)] += site.count
+    if not counts:
+        raise InputError(f"{given}: it has no convolution to compare")
+    if options.time:
+        options = replace(options, time=options.time / len(counts))
+    return [
+        Comparison(str(task.problem), count, _standings(task, options, metaschedule_trials))
+        for task, count in counts.items()
+    ]
+
+
+def print_comparisons(comparisons: list[Comparison]) -> None:
+    total = [_total(comparisons)] if sum(each.count for each in comparisons) > 1 else []
+    rows = []
+    for comparison in (*comparisons, *total):
+        ours = comparison.standings[0].seconds
+        for position, standing in enumerate(comparison.standings):
+            times = f" ×{comparison.count}" * (comparison.count > 1)
+            rows.append(
+                [
+                    "" if position else comparison.layer + times,
+                    standing.contestant,
+                    duration(standing.seconds),
+                    f"{standing.seconds / ours:.2f}" if ours and standing.seconds else "-",
+                    f"{standing.tuning_seconds:.1f} s" if standing.tuning_seconds else "-",
+                    "-" if standing.error is None else f"{standing.error:.0e}",
+                    standing.note,
+                ]
+            )
+    headings = ["layer", "contestant", "time", "÷ ours", "tuning", "error", "note"]
+    print_table(headings, rows, left=("layer", "contestant", "note"))
+
+
+def tune_metaschedule(task: Task, trials: int, seed: int) -> Any:
+    """A contestant with its `seconds` of tuning, or Failed."""
+    from tilestep.passes.tvm import metaschedule
+
+    with closing(Worker(usable_count())) as worker:
+        limit = _PATIENCE + _PATIENCE_A_TRIAL * trials
+        return worker.call(limit, metaschedule.tune, task, trials, seed)
+
+
+def _standings(task: Task, options: Options, metaschedule_trials: int) -> list[Standing]:
+    entrants = list(_entrants(task, options, metaschedule_trials))
+    contestants = {str(i): c for i, (_, c) in enumerate(entrants) if not isinstance(c, Failed)}
+    with closing(Worker(task.threads)) as worker:
+        raced = worker.call(_PATIENCE, contest, task, contestants, _RACE_SECONDS)
+    if isinstance(raced, Failed):
+        raise TilestepError(f"{task.problem}: the race failed ({raced.kind}: {raced.detail})")
+    best: dict[str, Standing] = {}
+    for number, (entered, contestant) in enumerate(entrants):
+        outcome = contestant if isinstance(contestant, Failed) else raced[str(number)]
+        if isinstance(outcome, Failed):
+            best.setdefault(
+                entered.contestant, replace(entered, note=f"{outcome.kind}: {outcome.detail}")
+            )
+        elif outcome.seconds < (best.get(entered.contestant, entered).seconds or inf):
+            best[entered.contestant] = replace(
+                entered, seconds=outcome.seconds, error=outcome.error
+            )
+    return list(best.values())
+
+
+def _entrants(
+    task: Task, options: Options, metaschedule_trials: int
+) -> Iterator[tuple[Standing, Contestant | Failed]]:
+    """A contestant that is entered twice keeps its better time."""
+    layout = "nhwc" if _is_channels_last(task.problem) else "nchw"
+    for name, backend in ((OURS, "mlir"), (THROUGH_TVM, "tvm")):
+        with tempfile.TemporaryDirectory() as folder:
+            algorithms = options.algorithms if backend == "mlir" else ("direct",)
+            own = replace(options, backend=backend, algorithms=algorithms, db=Path(folder, "db"))
+            started = time.perf_counter()
+            schedule = tuned_choices([[(task, 1)]], own)[task].schedule
+            seconds = time.perf_counter() - started
+        contestant = Scheduled(compiler_named(backend).build, schedule)
+        yield Standing(name, None, seconds, None, str(schedule)), contestant
+    if metaschedule_trials:
+        tuned = tune_metaschedule(task, metaschedule_trials, options.seed)
+        tuning = None if isinstance(tuned, Failed) else tuned.seconds
+        yield Standing(METASCHEDULE, None, tuning, None, f"{metaschedule_trials} trials"), tuned
+    if find_spec("onnxruntime"):
+        from tilestep.passes.measure.onnx_runtime import OnnxRuntime
+
+        for own_layout in dict.fromkeys([layout, "nchw"]):
+            standing = Standing(ONNX_RUNTIME, None, None, None, own_layout)
+            yield standing, OnnxRuntime(own_layout == "nhwc")
+    else:
+        warnings.warn("ONNX Runtime is not installed, and is left out", stacklevel=1)
+    layer = _as_layer(task.problem)
+    source = layers_as_source([layer], "layer", Options(layout=layout, weights="argument"))
+    stock = _Stock(stock_program(source, task.target, "default<O3>"), layer, layout)
+    yield Standing(UNTUNED, None, None, None, "upstream's loops at -O3"), stock
+
+
+def _total(comparisons: list[Comparison]) -> Comparison:
+    standings = []
+    for same in zip(*(each.standings for each in comparisons), strict=True):
+        times = [s.seconds and s.seconds * c.count for s, c in zip(same, comparisons, strict=True)]
+        seconds = sum(filter(None, times)) if all(times) else None
+        tuning = sum(standing.tuning_seconds or 0 for standing in same)
+        standings.append(Standing(same[0].contestant, seconds, tuning, None, ""))
+    return Comparison("all of these layers", 1, standings)
+
+
+def _is_channels_last(problem: Problem) -> bool:
+    return problem.output.stride("w") != 1
+
+
+def bare(problem: Problem) -> Problem:
+    """Without init or epilogue, and with both activations in one of the two usual layouts."""
+    order = "ndhwg{}" if _is_channels_last(problem) else "ng{}dhw"
+    sizes = problem.batch, problem.groups, problem.channels, problem.filters, problem.windows
+    weights_order = "gkqrsc" if order[-1] == "}" and not problem.constant_weights else "gkcqrs"
+    return Problem(
+        *sizes,
+        Operand.dense("f32", problem.image_extents, order.format("c")),
+        Operand.dense("f32", problem.weight_extents, weights_order),
+        Operand.dense("f32", problem.output_extents, order.format("k")),
+        problem.constant_weights,
+    )
+
+
+def _as_layer(problem: Problem) -> Layer:
+    channels = problem.groups * problem.channels, problem.groups * problem.filters
+    windows = problem.windows[problem.windows[0] == Window() :]
+    return Layer("main", problem.batch, problem.groups, *channels, windows)

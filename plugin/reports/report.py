@@ -1,0 +1,235 @@
+"""`tilestep report`: what was tried, and why the winner won."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from math import exp
+from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
+
+from tilestep.passes.mlir.host import host_target
+from tilestep.plugin import files
+from tilestep.plugin.importers import read_input
+from tilestep.plugin.options import Options
+from tilestep.plugin.progress import duration
+from tilestep.plugin.records import existing_store
+from tilestep.plugin.reports.pages import plots, write_page
+from tilestep.plugin.tuning import backend_for, compiler_named, network_of, prior_for
+from tilestep.schedules.conv.loop_nest import loop_nest
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.cpu.cost import bytes_moved
+from tilestep.schedules.errors import InputError
+from tilestep.schedules.measurement import Timed
+from tilestep.schedules.space import REGISTER_STAGE, STAGES, Candidate
+from tilestep.search.models.gaussian import GaussianProcess
+from tilestep.search.prior.prior import Prior
+from tilestep.search.trial import History
+from tilestep.search.warm_start import recorded_history
+
+_MOST_LAYERS = 40
+_MOST_ROWS = 30  # of a tree: the first trials, and the fastest
+_MOST_PREDICTIONS = 150
+
+
+@dataclass(frozen=True)
+class _Layer:
+    name: str
+    problem: str
+    count: int
+    seconds: float
+    gflops: float
+    gain: float
+    trials: int
+    error: float
+    schedule: str
+    verdict: str
+    drawings: list[Markup]
+    tree: Markup
+    nest: str
+    assembly: str
+
+
+def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
+    """Of the inputs' layers or, with no input, of all that the store has."""
+    files.check_output(path, suffixes=(".html", ".htm"), inputs=[*inputs, *options.files])
+    names: dict[Task, str] = {}
+    counts: Counter[Task] = Counter()
+    for given in inputs:
+        source = read_input(given, options)
+        # Fusion differs between a library and a module, and either may have been tuned.
+        for native in (None, False):
+            sites = network_of(source, options, native).sites
+            for site in [site for site in sites if native is None or site.task not in names]:
+                names.setdefault(site.task, site.location)
+                counts[site.task] += site.count
+    with closing(existing_store(options)) as store:
+        backends = [options.backend] if inputs else store.backends()
+        histories, left_out = [], 0
+        for name in filter({"mlir", "tvm"}.__contains__, backends):
+            backend = backend_for(replace(options, backend=name))
+            recorded = store.costliest(backend.name, backend.version)
+            wanted = [task for task in recorded if task in names or not inputs]
+            left_out += len(wanted[_MOST_LAYERS:])
+            for task in wanted[:_MOST_LAYERS]:
+                history = recorded_history(task, options.algorithms, backend, store)
+                histories += [(name, history)] * (history.best is not None)
+    if not histories:
+        subject = "of these inputs, with these options" if inputs else "to report"
+        raise InputError(f"{options.store_path}: there are no records {subject}; tune first")
+    histories.sort(
+        key=lambda pair: -_winner(pair[1])[1].seconds * (counts[pair[1].space.task] or 1)
+    )
+    prior = prior_for(options)
+    layers = [
+        _layer(
+            history,
+            backend,
+            names.get(history.space.task, ""),
+            counts[history.space.task] or 1,
+            prior,
+        )
+        for backend, history in histories
+    ]
+    labels = [f"{number}. {layer.problem}" for number, layer in enumerate(layers, 1)]
+    overview = [plots.time_by_layer(labels, [layer.seconds * layer.count for layer in layers])]
+    write_page(
+        path,
+        "report.html",
+        subject=", ".join(map(str, inputs)) or "All records",
+        cpus=dict.fromkeys(history.space.task.target.key for _, history in histories),
+        layers=layers,
+        left_out=left_out,
+        overview=overview + _roofline([history for _, history in histories]),
+    )
+
+
+def _winner(history: History) -> tuple[Candidate, Timed]:
+    assert history.best is not None
+    return history.best
+
+
+def _roofline(histories: list[History]) -> list[Markup]:
+    """The roof is measured now, so only this machine's layers stand under it."""
+    points = {}
+    for number, history in enumerate(histories, 1):
+        (winner, timed), task = _winner(history), history.space.task
+        if task.target == host_target() and task.problem.compute == "f32":
+            work, own = winner.plan.nest.flops / winner.plan.workers, task
+            points[number] = (
+                work / max(bytes_moved(winner.plan)[0], work / 256),
+                work / timed.seconds,
+            )
+    if not points:
+        return []
+    with closing(backend_for(Options())) as backend:
+        return [plots.roofline(backend.peak(own), backend.bandwidths(own), points)]
+
+
+def _layer(history: History, backend: str, name: str, count: int, prior: Prior) -> _Layer:
+    (winner, timed), task = _winner(history), history.space.task
+    trials = [trial for trial in history.trials if trial.kind != "race"]
+    whole = {
+        number: (history.space.complete(trial.schedule), trial.outcome.seconds)
+        for number, trial in enumerate(trials, 1)
+        if trial.kind == "measure" and isinstance(trial.outcome, Timed)
+    } or {1: (winner, timed.seconds)}
+    # The final race sets another pace than the trials had.
+    pace = timed.seconds / dict(whole.values()).get(winner, timed.seconds)
+    candidates, times = [c for c, _ in whole.values()], [pace * s for _, s in whole.values()]
+    drawings = [plots.convergence(list(whole), times), *_foresight(candidates, times, prior)]
+    analyse = compiler_named(backend).inner_loop
+    assert analyse is not None
+    loop = analyse(task, winner.schedule)
+    heading = (
+        f"# {loop.operations} vector operations in {loop.cycles:.1f} cycles by llvm-mca, "
+        f"{loop.share_of_peak:.0%} of the peak"
+    )
+    first = history.measured.get(candidates[0], timed).seconds
+    return _Layer(
+        name=name,
+        problem=f"{task.problem}"
+        + f", {task.threads} threads" * (task.threads > 1)
+        + " through TVM" * (backend == "tvm"),
+        count=count,
+        seconds=timed.seconds,
+        gflops=task.problem.flops / timed.seconds / 1e9,
+        gain=timed.seconds / first,
+        trials=history.count,
+        error=timed.error or 0,
+        schedule=winner.text,
+        verdict=_verdict(history, [n for n, (c, _) in whole.items() if c == winner]),
+        drawings=drawings,
+        tree=_tree(history),
+        nest=loop_nest(winner.plan),
+        assembly="\n".join([heading, *loop.instructions]),
+    )
+
+
+def _verdict(history: History, numbers: list[int]) -> str:
+    (winner, timed), *others = history.ranked()
+    words = [f"The winner runs in {duration(timed.seconds)}"]
+    words += [f", and was trial {number} of {history.count}" for number in numbers[:1]]
+    rivals = {"The runner-up": others[:1]}
+    rivals["The best of another algorithm"] = [
+        p for p in others[1:] if p[0].parts[0] != winner.parts[0]
+    ]
+    for title, (rival, its) in ((title, each[0]) for title, each in rivals.items() if each):
+        changes = [
+            " ".join(map(str, theirs)) or f"no {stage.name}"
+            for stage, own, theirs in zip(STAGES, winner.parts, rival.parts, strict=True)
+            if own != theirs
+        ]
+        words.append(
+            f". {title} takes {its.seconds / timed.seconds - 1:.1%} longer, "
+            f"with {', '.join(changes)}"
+        )
+    return "".join(words) + "."
+
+
+def _foresight(
+    candidates: Sequence[Candidate], times: Sequence[float], prior: Prior
+) -> list[Markup]:
+    model, predictions = GaussianProcess(prior), []
+    for candidate, seconds in zip(candidates[:_MOST_PREDICTIONS], times, strict=False):
+        (mean,), (deviation,) = model.predict([candidate])
+        predictions.append((seconds, exp(mean), float(deviation)))
+        model.learn(candidate, seconds)
+    # The first is made before anything is known of this machine's pace.
+    return [plots.foresight(*zip(*predictions[1:], strict=True))] if predictions[1:] else []
+
+
+def _tree(history: History) -> Markup:
+    winner, _ = _winner(history)
+    fastest = [candidate for candidate, _ in history.ranked()[: _MOST_ROWS // 3]]
+    shown = list(dict.fromkeys([*fastest, *history.measured]))[:_MOST_ROWS]
+    ends: dict[tuple[Any, ...], tuple[str, str]] = {}
+    for candidate in shown:
+        outcome = history.measured[candidate]
+        colour = plots.KEPT if candidate == winner else plots.DROPPED
+        ends[candidate.parts] = (
+            (duration(outcome.seconds), colour)
+            if isinstance(outcome, Timed)
+            else (outcome.kind, plots.FAILED)
+        )
+    probed = (history.space.complete(t.schedule) for t in history.trials if t.kind == "probe")
+    for candidate in [candidate for candidate in probed if history.is_pruned(candidate)][:5]:
+        ends[candidate.parts[: REGISTER_STAGE + 1]] = "pruned by its probe", plots.DROPPED
+    stages = [i for i in range(len(STAGES)) if any(any(path[i : i + 1]) for path in ends)]
+    # The winner's row comes first, and each subtree stays together.
+    order: dict[object, int] = {}
+    paths = sorted(
+        ends, key=lambda p: [order.setdefault(p[: i + 1], len(order)) for i in range(len(p))]
+    )
+    rows: dict[object, int] = {(): 0}
+    branches = []
+    for row, path in enumerate(paths):
+        parent: tuple[Any, ...] = ()
+        for column, stage in enumerate(stage for stage in stages if stage < len(path)):
+            if (prefix := path[: stage + 1]) not in rows:
+                rows[prefix], label = row, " ".join(map(str, path[stage]))
+                branches.append(plots.Branch(column, row, rows[parent], label, ends[path][1]))
+            parent = prefix
+    return plots.decision_tree(branches, {row: ends[path] for row, path in enumerate(paths)})

@@ -1,0 +1,1 @@
+"""The convolution: its problem, its decisions, and one file for each algorithm."""

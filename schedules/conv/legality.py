@@ -1,0 +1,181 @@
+"""Why a decision is refused."""
+
+from math import prod
+
+from tilestep.schedules.conv import decisions as d
+from tilestep.schedules.conv.plan import (
+    MAX_SHUFFLED_STRIDE,
+    Nest,
+    Plan,
+    registers_needed,
+    vectors_in,
+)
+from tilestep.schedules.conv.problem import (
+    IMAGE_AXES,
+    MOST_ELEMENTS,
+    OUTPUT_AXES,
+    WEIGHT_AXES,
+    Problem,
+)
+from tilestep.schedules.conv.strassen import ALIGNMENT
+from tilestep.schedules.conv.winograd import MAX_POINTS, Filtering
+from tilestep.schedules.elements import ELEMENTS
+from tilestep.schedules.errors import IllegalDecision
+from tilestep.schedules.evaluate import FOLDED_OPS
+from tilestep.schedules.schedule import Schedule
+
+MAX_UNROLLED_PRODUCTS = 2048
+MAX_TILE_LEVELS = 12
+
+
+def problem_fault(problem: Problem) -> str | None:
+    """Why a problem that was read from a file cannot be one that tilestep wrote."""
+    operands = [(problem.image, IMAGE_AXES), (problem.output, OUTPUT_AXES)]
+    operands += [(x, OUTPUT_AXES) for x in problem.extras]
+    operands += [(problem.weights, WEIGHT_AXES)] if problem.weights else []
+    formulas = problem.widen_image, problem.widen_weights, problem.epilogue
+    sizes = [*problem.extents.values()]
+    sizes += [n for w in problem.windows for n in (w.size, w.stride, w.dilation, w.spread)]
+    extents = problem.image_extents, problem.weight_extents, problem.output_extents
+    if min(sizes) < 1 or max(*sizes, *(prod(each.values()) for each in extents)) > MOST_ELEMENTS:
+        return "its sizes are out of range"
+    if not all(formulas) or any(
+        not 0 <= arg < position for f in formulas for position, s in enumerate(f) for arg in s.args
+    ):
+        return "a formula is empty, or reads a step that it lacks"
+    if not {x.type for x, _ in operands}.union(s.type for f in formulas for s in f) <= {*ELEMENTS}:
+        return "it has an unknown element type"
+    if not {step.op for f in formulas for step in f} <= {"input", "const", *FOLDED_OPS}:
+        return "a formula has an unknown op"
+    if any(axis not in set(axes) for x, axes in operands for axis in x.strides):
+        return "a layout names an unknown axis"
+    return None
+
+
+def algorithm_objection(problem: Problem, algorithm: d.Algorithm) -> str | None:
+    flat = problem.as_matmul
+    if isinstance(algorithm, d.Matmul | d.Strassen) and flat is None:
+        return "it needs a 1x1 filter, stride 1, no padding and rows without gaps"
+    if isinstance(algorithm, d.Strassen) and flat is not None:
+        if not problem.constant_weights or problem.compute not in ("f32", "f64"):
+            return "it needs constant floating-point weights"
+        if problem.accumulate or any(flat.extents[axis] > 1 for axis in "ngdh"):
+            return "it needs one matrix product, on tensors"
+        if problem.channels % (2 * ALIGNMENT) or problem.filters < 2 * ALIGNMENT:
+            return (
+                f"it needs channels in multiples of {2 * ALIGNMENT}, and that many filters at least"
+            )
+    if not isinstance(algorithm, d.Winograd):
+        return None
+    depth, *windows = problem.windows
+    if problem.weights is None or problem.groups > 1 or depth.reach > 1 or depth.is_padded:
+        return "it is for dense 1-d and 2-d convolutions"
+    if problem.compute not in ("f32", "f64"):
+        return "integer sums must be exact"
+    if any(w.dilation > 1 or w.spread > 1 for w in windows):
+        return "the convolution is dilated or transposed"
+    if all(w.kernel <= w.stride for w in windows):
+        return "neighbouring outputs share no input, so no multiplication is saved"
+    for window, outputs in zip(windows, (algorithm.height, algorithm.width), strict=True):
+        if outputs < 1 or Filtering(window, outputs).points > MAX_POINTS:
+            most = MAX_POINTS + 1 - Filtering(window, 1).points
+            return (
+                f"with this filter a tile holds 1 to {most} outputs a side within the error bound"
+            )
+    return None
+
+
+def vector_objection(nest: Nest, axis: str) -> str | None:
+    if axis not in (("k",) if nest.is_transformed else ("k", "g", "w")):
+        return "vectors lie along k" + ("" if nest.is_transformed else ", g or w")
+    window = nest.problem.window("w")
+    if axis == "w" and (window.spread > 1 or window.stride > MAX_SHUFFLED_STRIDE):
+        return "the inputs of neighbouring pixels are too far apart"
+    return None
+
+
+def check_decisions(nest: Nest, schedule: Schedule) -> None:
+    """Refuse a decision that is wrong in itself, or that repeats an earlier one."""
+    decided: dict[object, d.Decision] = {}
+    for decision in schedule:
+        if not isinstance(decision, d.Decision):
+            raise IllegalDecision(f"{decision!r} is no decision")
+        if reason := _objection(nest, decision):
+            raise IllegalDecision(f"{decision}: {reason}")
+        subject = _subject(decision)
+        if subject in decided:
+            raise IllegalDecision(f"{decision}: {decided[subject]} has decided this already")
+        decided[subject] = decision
+    tiles = schedule.all(d.Tile)
+    if len(tiles) > MAX_TILE_LEVELS:
+        raise IllegalDecision(f"{tiles[-1]}: a schedule has {MAX_TILE_LEVELS} cache tiles at most")
+    for position, tile in enumerate(tiles):
+        for outer in tiles[:position]:
+            if outer.axis == tile.axis and (nest.is_transformed or tile.size > outer.size):
+                raise IllegalDecision(f"{tile}: it does not fit inside {outer}")
+
+
+def check_plan(plan: Plan) -> None:
+    """Refuse decisions that do not fit together, or that do not fit the CPU."""
+    tile = d.RegisterTile(**plan.registers)
+    size = plan.registers.get(plan.vector, 1)
+    if size % plan.lanes and size != plan.nest.extents[plan.vector]:
+        raise IllegalDecision(f"{tile}: {plan.vector} must be whole vectors of {plan.lanes} lanes")
+    needed = registers_needed(plan.registers, plan.vector, plan.lanes)
+    available = plan.nest.task.target.isa.registers
+    if needed > available:
+        raise IllegalDecision(f"{tile}: it needs {needed} registers and the CPU has {available}")
+    is_channels_last = plan.packs_image or plan.problem.image.stride("c") <= 1
+    if "image" in plan.prefetches and (plan.vector == "w" or not is_channels_last):
+        raise IllegalDecision("prefetch(image): it needs vectors along k or g, and channels last")
+    sums = vectors_in(plan.registers, "ngkdhwt", plan.vector, plan.lanes)
+    if sums * prod(plan.unroll.values()) > MAX_UNROLLED_PRODUCTS:
+        raise IllegalDecision(f"{tile}: unrolled, it has over {MAX_UNROLLED_PRODUCTS} products")
+
+
+def _subject(decision: d.Decision) -> object:
+    match decision:
+        case d.Direct() | d.Matmul() | d.Winograd() | d.Strassen():
+            return "algorithm"
+        case d.Unroll(axis=axis) | d.Tile(axis="c" as axis):
+            return type(decision), axis
+        case d.Tile() | d.Pack() | d.Prefetch():
+            return decision
+    return type(decision)
+
+
+def _objection(nest: Nest, decision: d.Decision) -> str | None:
+    problem = nest.problem
+    match decision:
+        case d.Vectorize(axis, lanes):
+            widest = nest.task.target.lanes(problem.compute)
+            if not 0 <= lanes <= widest or lanes & (lanes - 1):
+                return f"lanes must be a power of two up to {widest}"
+            return vector_objection(nest, axis)
+        case d.RegisterTile(sizes=sizes) | d.Parallel(sizes=sizes):
+            return _size_objection(nest.extents, dict(sizes))
+        case d.Tile(axis, size):
+            channels = {} if nest.is_transformed else {"c": problem.channels}
+            return _size_objection(nest.extents | channels, {axis: size})
+        case d.Unroll(axis, factor):
+            reductions = {a: problem.extents[a] for a in ("c" if nest.is_transformed else "cqrs")}
+            return _size_objection(reductions, {axis: factor})
+        case d.Reorder(axes):
+            if len(set(axes)) < len(axes):
+                return "it names an axis twice"
+            if nest.is_transformed and axes not in ((), ("k",), ("t", "k")):
+                return "tiles are transformed once for all filters, so t lies outside k"
+            return _size_objection(nest.extents, dict.fromkeys(axes, 1))
+        case d.Pack(operand) | d.Prefetch(operand):
+            known = ["image", *(["weights"] if problem.weights else []), "output"]
+            return None if operand in known else f"the operand is one of {', '.join(known)}"
+    return algorithm_objection(nest.task.problem, decision)
+
+
+def _size_objection(extents: dict[str, int], sizes: dict[str, int]) -> str | None:
+    for axis, size in sizes.items():
+        if axis not in extents:
+            return f"{axis!r} is none of the axes that it can take here: {', '.join(extents)}"
+        if not isinstance(size, int) or not 1 <= size <= extents[axis]:
+            return f"the size along {axis} must be from 1 to its extent, {extents[axis]}"
+    return None

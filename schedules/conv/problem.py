@@ -1,0 +1,260 @@
+"""What a convolution computes, whichever op spelled it.
+
+Axes: batch `n`, group `g`, filter `k` and channel `c` (both within a group), output position
+`d`, `h`, `w`, and filter tap `q`, `r`, `s`. Lower ranks have extent 1 on the leading axes.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Literal
+
+import msgspec
+
+from tilestep.schedules.cpu.target import Target
+from tilestep.schedules.elements import size_of
+from tilestep.schedules.formula import Formula, identity
+
+IMAGE_AXES = "ngcdhw"
+WEIGHT_AXES = "gkcqrs"
+OUTPUT_AXES = "ngkdhw"
+SPATIAL_AXES = "dhw"
+TAP_OF = {"d": "q", "h": "r", "w": "s"}
+# The value that leaves each kind of reduction as it is.
+NEUTRAL = {"sum": "0", "max": "-inf", "min": "inf"}
+
+# Of one operand. The reference holds a few copies of it in f64.
+MOST_ELEMENTS = 1 << 29
+
+Extents = Mapping[str, int]
+_PLAIN_F32 = identity("f32")
+
+
+def dense_strides(extents: Extents, order: str) -> dict[str, int]:
+    """Strides of a gapless array whose axes run from outermost to innermost in `order`."""
+    return {axis: prod(extents[a] for a in order[i + 1 :]) for i, axis in enumerate(order)}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@dataclass(frozen=True)
+class Window:
+    """How the filter slides along one spatial axis."""
+
+    size: int = 1  # of the input, before padding
+    out: int = 1
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    pad: int = 0  # before the first element; what follows the last is implied by `out`
+    spread: int = 1  # a transposed convolution sets its inputs this far apart, with zeros between
+
+    @property
+    def reach(self) -> int:
+        """The length of padded input that is read."""
+        return (self.out - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def is_padded(self) -> bool:
+        return self.pad > 0 or self.reach - self.pad > (self.size - 1) * self.spread + 1
+
+    def source(self, position: int, tap: int) -> int | None:
+        """The input element under a tap, or None for padding and inserted zeros."""
+        index, gap = divmod(position * self.stride + tap * self.dilation - self.pad, self.spread)
+        return index if gap == 0 and 0 <= index < self.size else None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An element type and a layout: the stride, in elements, of each axis longer than 1."""
+
+    type: str
+    layout: tuple[tuple[str, int], ...]
+
+    @staticmethod
+    def of(element: str, extents: Extents, strides: Extents) -> "Operand":
+        kept = ((a, strides.get(a, 0)) for a in sorted(extents) if extents[a] > 1)
+        return Operand(element, tuple(pair for pair in kept if pair[1]))
+
+    @staticmethod
+    def dense(element: str, extents: Extents, order: str) -> "Operand":
+        return Operand.of(element, extents, dense_strides(extents, order))
+
+    @property
+    def strides(self) -> dict[str, int]:
+        return dict(self.layout)
+
+    def stride(self, axis: str) -> int:
+        return self.strides.get(axis, 0)
+
+    def span(self, extents: Extents) -> int:
+        """Elements from the first to the last, gaps included."""
+        return 1 + sum(stride * (extents[axis] - 1) for axis, stride in self.layout)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`output = epilogue(combine over taps and channels of widen(image) × widen(weights))`.
+
+    In the three formulas input 0 is the value at hand and input i is `extras[i - 1]`: a bias, an
+    init, a residual or a zero point, indexed like the output. Pooling has no weights.
+    """
+
+    batch: int
+    groups: int
+    channels: int
+    filters: int
+    windows: tuple[Window, Window, Window]
+    image: Operand
+    weights: Operand | None
+    output: Operand
+    constant_weights: bool = False  # known at compile time, widened, and all finite
+    combine: Literal["sum", "max", "min"] = "sum"
+    pad_value: str = "0"
+    accumulate: bool = False  # the output buffer holds the init, as on memrefs
+    widen_image: Formula = _PLAIN_F32
+    widen_weights: Formula = _PLAIN_F32
+    epilogue: Formula = _PLAIN_F32
+    extras: tuple[Operand, ...] = ()
+
+    @property
+    def compute(self) -> str:
+        return self.widen_image[-1].type
+
+    def window(self, axis: str) -> Window:
+        return self.windows[SPATIAL_AXES.index(axis)]
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        """The trip count of each of the ten loops."""
+        extents = {"n": self.batch, "g": self.groups, "k": self.filters, "c": self.channels}
+        for axis, window in zip(SPATIAL_AXES, self.windows, strict=True):
+            extents |= {axis: window.out, TAP_OF[axis]: window.kernel}
+        return extents
+
+    @property
+    def image_extents(self) -> dict[str, int]:
+        sizes = {axis: self.window(axis).size for axis in SPATIAL_AXES}
+        return {axis: sizes.get(axis, self.extents[axis]) for axis in IMAGE_AXES}
+
+    @property
+    def weight_extents(self) -> dict[str, int]:
+        return {axis: self.extents[axis] for axis in WEIGHT_AXES}
+
+    @property
+    def output_extents(self) -> dict[str, int]:
+        return {axis: self.extents[axis] for axis in OUTPUT_AXES}
+
+    @cached_property
+    def taps(self) -> int:
+        return prod(window.kernel for window in self.windows)
+
+    @cached_property
+    def flops(self) -> int:
+        """Operations of the plain sum of products, padding included and inserted zeros not."""
+        return 2 * prod(self.extents.values()) // prod(w.spread for w in self.windows)
+
+    @property
+    def weight_bytes(self) -> int:
+        return prod(self.weight_extents.values()) * size_of(self.compute) if self.weights else 0
+
+    @cached_property
+    def may_skip_padding(self) -> bool:
+        """Whether leaving out the padded taps changes nothing. It would for `0 × inf`."""
+        if len(self.widen_image) > 1 or float(self.pad_value) != float(NEUTRAL[self.combine]):
+            return False
+        return self.weights is None or self.constant_weights
+
+    @cached_property
+    def as_matmul(self) -> "Problem | None":
+        """The same 1×1 convolution with its pixels in one row, if the layouts allow that."""
+        if any(
+            w.kernel > 1 or w.stride > 1 or w.size != w.out or w.is_padded for w in self.windows
+        ):
+            return None
+        if any(w.spread > 1 for w in self.windows):
+            return None
+        flat = self
+        for outer in "hdn":
+            extents = flat.extents
+            operands = (flat.image, flat.output, *flat.extras)
+            if extents[outer] == 1:
+                continue
+            inner = "w" if extents["w"] > 1 else outer
+            if any(o.stride(outer) != o.stride(inner) * extents["w"] for o in operands):
+                return None if outer == "h" else flat
+            merged = {**extents, outer: 1, "w": extents["w"] * extents[outer]}
+            image, output, *extras = (
+                Operand.of(o.type, merged, o.strides | {"w": o.stride(inner)}) for o in operands
+            )
+            d, h, w = (Window(merged[axis], merged[axis]) for axis in SPATIAL_AXES)
+            flat = replace(
+                flat,
+                batch=merged["n"],
+                windows=(d, h, w),
+                image=image,
+                output=output,
+                extras=tuple(extras),
+            )
+        return flat
+
+    @cached_property
+    def key(self) -> str:
+        """Canonical JSON: equal problems, and only they, have equal keys."""
+        return msgspec.json.encode(self).decode()
+
+    @property
+    def sizes_key(self) -> str:
+        """Equal for problems that differ only in layouts, init and epilogue."""
+        sizes = (self.batch, self.groups, self.channels, self.filters, self.windows)
+        kind = (self.compute, self.combine, self.weights is None, self.constant_weights)
+        return msgspec.json.encode((sizes, kind)).decode()
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __str__(self) -> str:
+        used = [w for w in self.windows if w != Window()] or [Window()]
+
+        def along(field: str) -> str:
+            return "x".join(str(getattr(window, field)) for window in used)
+
+        kind = "conv" if self.weights else f"{self.combine}pool"
+        words = [
+            f"{kind} {along('kernel')}",
+            f"{self.groups * self.channels}->{self.groups * self.filters}",
+            f"at {along('size')}",
+        ]
+        for field in ("stride", "dilation", "spread"):
+            if (largest := max(getattr(window, field) for window in used)) > 1:
+                words.append(f"{field} {largest}")
+        if self.groups > 1 and self.weights:
+            words.append("depthwise" if self.channels == 1 else f"groups {self.groups}")
+        if self.batch > 1:
+            words.append(f"batch {self.batch}")
+        if self.image.type != "f32":
+            words.append(self.image.type)
+        return " ".join(words)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A problem and the conditions under which it will run."""
+
+    problem: Problem
+    target: Target
+    threads: int = 1
+    cold: bool = False  # the network's other layers will have pushed the weights out of the cache
+
+
+def task_in_network(problem: Problem, all_weight_bytes: int, target: Target, threads: int) -> Task:
+    # Transformed weights are a few times larger, and the cache also holds activations.
+    is_evicted = 3 * (all_weight_bytes - problem.weight_bytes) > target.l3
+    return Task(problem, target, threads, is_evicted and problem.constant_weights)

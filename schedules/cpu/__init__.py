@@ -1,0 +1,1 @@
+"""The CPU: its description, its registers, and what code costs on it."""

@@ -1,0 +1,191 @@
+"""A one-shot model of a plan's time. It orders the first trials; measurement corrects it."""
+
+from dataclasses import dataclass
+from math import prod
+
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import SPATIAL_AXES, ceil_div
+from tilestep.schedules.cpu.registers import TRANSPOSE_COST, tile_cost
+from tilestep.schedules.elements import size_of
+from tilestep.schedules.measurement import Misses
+
+# Nominal figures of a server core near 3 GHz. Seconds for each byte, from L2, L3 and memory.
+_L2, _L3, _MEMORY = 1 / 100e9, 1 / 55e9, 1 / 22e9
+_FORK = 2e-6
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Seconds on the busiest thread."""
+
+    products: float  # the register tiles, on resident data
+    transforms: float  # packing, and the transforms of Winograd and Strassen
+    near: float  # traffic from L2
+    far: float  # traffic of activations from further away
+    weights: float  # and of weights
+    exposed: float  # the part of all that traffic that the products wait for
+
+    @property
+    def seconds(self) -> float:
+        busy = max(self.products + self.exposed, self.near, 1.1 * (self.far + self.weights))
+        return busy + self.transforms
+
+
+def estimate(plan: Plan) -> Cost:
+    problem, task = plan.problem, plan.nest.task
+    target, element = task.target, size_of(problem.compute)
+    slot = 0.3e-9 if target.isa.vector_bytes == 64 else 0.16e-9
+    lanes = target.lanes(problem.compute)
+    rounds = ceil_div(prod(plan.shares.values()), plan.workers)
+    counts = {axis: cover.count for axis, cover in plan.covers.items()}
+    share = rounds * prod(ceil_div(counts[a], n) / counts[a] for a, n in plan.shares.items())
+
+    products = tile_cost(plan.nest, plan.vector, plan.lanes, plan.registers) * share * slot
+    if plan.lanes < lanes and target.isa.vector_bytes == 64:
+        products *= 0.7  # narrower vectors issue on more ports
+    image = prod(problem.image_extents.values())
+    output = prod(problem.output_extents.values())
+    weights = plan.nest.weight_bytes // element
+    copied = image * plan.packs_image + output * plan.packs_output
+    copied += weights * (plan.packs_weights and not problem.constant_weights)
+    copy_cost = TRANSPOSE_COST * slot / lanes + element * _L3 * (copied * element > target.l2)
+    transforms = copied * copy_cost / plan.workers + _FORK * (plan.workers > 1)
+
+    if plan.nest.is_transformed:
+        transforms += _transform_slots(plan) * slot * share
+        near, far, streamed = _transformed_traffic(plan)
+    else:
+        products *= prod(_live_share(plan, axis) for axis in SPATIAL_AXES)
+        # Each further block of channels takes the sums out to memory and back.
+        products *= 1 + 5 * (1 / plan.channel_block - 1 / problem.channels) / problem.taps
+        near = sum(traffic(plan, target.l1).values())
+        *activations, streamed = traffic(plan, target.l2).values()
+        far = sum(activations)
+    resident = (image + output + weights) * element / plan.workers < 0.75 * target.l2
+    source = _MEMORY if (image + output) * element > target.l3 / 2 else _L3
+    is_cold = task.cold or weights * element > target.l3 / 2
+    own_weights = weights * element / plan.shares.get("k", 1) / plan.shares.get("g", 1)
+    # Weights that L3 cannot hold come from memory on every pass, the others only on the first.
+    from_memory = streamed if weights * element > target.l3 else own_weights * is_cold
+    from_memory *= plan.workers**0.6  # the cores share the way to memory
+    near *= _L2
+    far *= 0 if resident else source
+    streamed = (0 if resident else streamed * _L3) + from_memory * (_MEMORY - _L3)
+    fetched = (
+        image * ("image" in plan.prefetches) + output * ("output" in plan.prefetches) / 2
+    ) / (image + output)
+    exposed = (
+        0.05 * near + 0.7 * (1 - 0.8 * fetched) * far + 0.004 * len(plan.prefetches) * products
+    )
+    exposed += (0.2 if "weights" in plan.prefetches else 0.6) * streamed
+    return Cost(products, transforms, near, far, streamed, exposed)
+
+
+def bytes_moved(plan: Plan) -> tuple[float, float, float]:
+    """What one thread brings into L1, L2 and L3 in a call that follows another like it."""
+    problem, task, element = plan.problem, plan.nest.task, size_of(plan.problem.compute)
+    image, output = (
+        element * prod(e.values()) for e in (problem.image_extents, problem.output_extents)
+    )
+    weights = plan.nest.weight_bytes
+    # A copy reads its operand and writes as much again.
+    copied = 2 * (image * plan.packs_image + output * plan.packs_output) / plan.workers
+    if plan.nest.is_transformed:
+        near, far, streamed = _transformed_traffic(plan)
+        passes = [near, far + streamed, (image + output + weights) / plan.workers]
+    else:
+        levels = task.target.l1, task.target.l2, task.target.l3
+        passes = [sum(traffic(plan, capacity).values()) for capacity in levels]
+    footprint = (image + output + weights) / plan.workers + copied / 2
+    capacities = task.target.l1, task.target.l2, task.target.l3 / plan.workers
+    l1, l2, l3 = (
+        moved + copied if footprint > capacity else weights / plan.workers * task.cold
+        for moved, capacity in zip(passes, capacities, strict=True)
+    )
+    return l1, l2, l3
+
+
+def predicted_misses(plan: Plan) -> Misses:
+    l1, l2, _ = bytes_moved(plan)
+    return Misses(round(l1 / CACHE_LINE), round(l2 / CACHE_LINE), "model")
+
+
+def traffic(plan: Plan, capacity: int) -> dict[str, float]:
+    """Bytes of each operand that one share moves into a fully associative cache of this size.
+
+    Loops are taken from the inside out while their data fits. Consecutive trips of the first loop
+    that overflows still reuse all that they have in common; the loops outside it reuse nothing.
+    """
+    sizes = {axis: cover.size for axis, cover in plan.covers.items()} | {"c": plan.channel_block}
+    footprint, repeats = _footprints(plan, sizes), 1.0
+    for axis, size in _loops_outwards(plan):
+        if sum(footprint.values()) <= 0.75 * capacity:
+            footprint = _footprints(plan, sizes | {axis: size})
+        else:
+            repeats *= size / sizes[axis]
+        sizes[axis] = size
+    return {operand: size * repeats for operand, size in footprint.items()}
+
+
+def _loops_outwards(plan: Plan) -> list[tuple[str, int]]:
+    """Each loop's axis, and the extent that all its trips cover."""
+    extents = {a: ceil_div(n, plan.shares.get(a, 1)) for a, n in plan.nest.extents.items()}
+    extents["c"] = plan.problem.channels
+    loops = []
+    for tile in plan.tiles:
+        loops.append((tile.axis, extents[tile.axis]))
+        extents[tile.axis] = min(tile.size, extents[tile.axis])
+    loops += [(axis, extents[axis]) for axis in plan.order if plan.covers[axis].count > 1]
+    return loops[::-1]
+
+
+def _footprints(plan: Plan, sizes: dict[str, int]) -> dict[str, float]:
+    problem, element = plan.problem, size_of(plan.problem.compute)
+    pixels = prod(
+        min(w.size, (sizes[axis] - 1) * min(w.stride, w.kernel) + w.kernel)
+        for axis, w in zip(SPATIAL_AXES, plan.windows, strict=True)
+    )
+    return {
+        "image": element * sizes["n"] * sizes["g"] * sizes["c"] * pixels,
+        "output": element * prod(sizes[axis] for axis in "ngkdhw"),
+        "weights": element * sizes["g"] * sizes["k"] * sizes["c"] * problem.taps,
+    }
+
+
+def _live_share(plan: Plan, axis: str) -> float:
+    """Of all taps, those that are not skipped as padding or as inserted zeros."""
+    window = plan.windows[SPATIAL_AXES.index(axis)]
+    skipped = window.pad * (window.pad + 1) / window.stride / window.dilation
+    return max(0.5, 1 - skipped / (window.out * window.kernel)) / window.spread
+
+
+def _transform_slots(plan: Plan) -> float:
+    nest, lanes = plan.nest, plan.nest.task.target.lanes(plan.problem.compute)
+    per_point = 1.5 + 0.3 * sum(nest.points)
+    inputs = nest.phases(0, 0) * ceil_div(nest.channels, lanes)
+    inputs *= 1 if plan.shares_inputs else plan.shares.get("k", 1)
+    outputs = ceil_div(nest.extents["k"], plan.lanes)
+    return nest.extents["t"] * (prod(nest.points) * per_point * (inputs + 0.8 * outputs) + 100)
+
+
+def _transformed_traffic(plan: Plan) -> tuple[float, float, float]:
+    """Bytes from L2, activations from further away, and weights from further away."""
+    problem, nest, element = plan.problem, plan.nest, size_of(plan.problem.compute)
+    cover, target = plan.covers["t"], nest.task.target
+    tiles, filters = (nest.extents[axis] / plan.shares.get(axis, 1) for axis in "tk")
+    block = plan.inner_trips("t") * cover.size
+    blocks = ceil_div(ceil_div(cover.count, plan.shares.get("t", 1)), plan.inner_trips("t"))
+    width = next((tile.size for tile in plan.tiles if tile.axis == "k"), plan.covers["k"].size)
+    points = prod(nest.points)
+    weights = nest.depth * filters * element
+    inputs, sums = nest.depth * element, points * element
+    between = block * (inputs + sums * width)
+    panel = nest.channels * plan.covers["k"].size * element
+    near = weights * (blocks if panel < target.l1 / 2 else tiles / cover.size)
+    near += tiles * (inputs * (1 + filters / width) + 2 * sums * filters)
+    spilled = min(1.0, max(0.0, between / target.l2 - 0.5))
+    far = spilled * tiles * (inputs * (1 + filters / width) + sums * filters)
+    activations = prod(problem.image_extents.values()) + prod(problem.output_extents.values())
+    far += activations * element / plan.workers
+    return near, far, weights * (1 if weights + between < 0.8 * target.l2 else blocks)
