@@ -9,6 +9,10 @@ MOST_TENSOR_BYTES = 64 << 30
 MOST_LIBRARY_TENSOR_BYTES = 4 << 30  # its check runs the module
 MOST_WEIGHT_BYTES = 8 << 30  # of one input, together
 MOST_NESTING = 200  # of brackets in MLIR text, which upstream parses by recursion
+MOST_GRAPH_NESTING = 32  # of an ONNX model's subgraphs and functions
+MOST_ONNX_NODES = 200_000  # with its functions expanded
+MOST_PARSE_SECONDS = 300
+MOST_COMPILE_SECONDS = 1800
 MOST_LINE_BYTES = 1 << 20  # of an export
 
 

@@ -4,16 +4,20 @@ import ctypes
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from importlib.metadata import files
-from typing import Any
+from typing import Any, TypeVar
 
 from mlir import ir
 from mlir.dialects import llvm as llvm_dialect
 from mlir.passmanager import PassManager
 
+from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir import llvm
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import TilestepError
+from tilestep.schedules.limits import MOST_COMPILE_SECONDS
+
+_Result = TypeVar("_Result")
 
 # Few CPUs convert bf16, and no C library is sure to have LLVM's helper for it.
 EXPAND_BF16 = (
@@ -74,6 +78,19 @@ def run_passes(module: Any, pipeline: str) -> None:
         PassManager.parse(f"builtin.module({pipeline})", module.context).run(module.operation)
     except ir.MLIRError as error:
         raise llvm.CompileError(str(error)) from None
+
+
+def apart(module: Any, jobs: Sequence[Callable[[], _Result]], subject: str) -> list[_Result]:
+    """Work on a module in copies of this process, which a compiler's assertion may end."""
+    context = module.context
+    is_threaded = context.get_num_threads() > 1  # a caller's; a copy would wait for its pool
+    if is_threaded:
+        context.enable_multithreading(False)
+    try:
+        return isolated(jobs, subject, MOST_COMPILE_SECONDS)
+    finally:
+        if is_threaded:
+            context.enable_multithreading(True)
 
 
 def to_llvm_ir(routine: Routine, target: Target) -> tuple[str, list[Routine]]:
