@@ -35,6 +35,13 @@ def operations_in(op: Any) -> Iterator[Any]:
                     yield from operations_in(inner)
 
 
+def enclosing_function(op: Any) -> Any:
+    """The outermost op, if it lies in no function."""
+    while op.parent is not None and op.name != "func.func":
+        op = op.parent
+    return op
+
+
 def is_structured(op: Any) -> bool:
     return bool(op.name.startswith("linalg.") and len(op.regions) and linalg.get_indexing_maps(op))
 
@@ -223,6 +230,10 @@ class Body:
             else:
                 terms = {axis: int(steps[0]) for axis in varying if steps[0]}
                 dims.append(Linear(terms, int(table[0])))
+        # A table gives the whole offset along its axis.
+        for axis in {axis for axis, _ in tables.values()}:
+            for dim in (dim for dim, index in enumerate(dims) if axis in index.terms):
+                tables[dim], dims[dim] = (axis, indices[dim].ravel()), Linear()
         return self._source(Access(tensor, element_of(tensor), tuple(dims), tables))
 
 
