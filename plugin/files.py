@@ -17,7 +17,7 @@ def check_output(
 ) -> None:
     """Refuse now what could only fail after minutes of tuning, and what would destroy data.
 
-    `inputs` are the files that the command reads, with `-` for standard input.
+    `inputs` are the files that the command reads.
     """
     if suffixes and path.suffix.lower() not in suffixes:
         raise InputError(
@@ -30,9 +30,8 @@ def check_output(
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"{path}: the folder {path.parent} cannot be written")
     for given in inputs:
-        if _would_replace(path, Path("/dev/stdin" if given == "-" else given)):
-            name = "its standard input" if given == "-" else given
-            raise InputError(f"{path}: this command reads {name}, so name another output")
+        if _would_replace(path, Path(given)):
+            raise InputError(f"{path}: this command reads {given}, so name another output")
     if _starts_with(path, _SQLITE_START):
         raise InputError(f"{path}: this is a record store or other database; name another output")
     if suffixes and path.suffix.lower() == ".so":

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import INPUTS, cli
+from support import INPUTS
 
 import tilestep
 from tilestep.plugin.commands.cli import tilestep as commands
@@ -39,7 +39,6 @@ def folder(tmp_path, monkeypatch):
     links = {"b.html": "b.db", "in.html": "in.mlir", "soft.mlir": "in.mlir"}
     for link, target in (links | {"space.html": "a.space.gz", "prior.py": "prior.json"}).items():
         os.symlink(target, link)
-    os.link("in.mlir", "hard.mlir")
     Path("mine.h").write_text("int mine(void);\n")
     Path("empty.db").touch()
     Path("byte.db").write_bytes(b"S")
@@ -69,14 +68,11 @@ def folder(tmp_path, monkeypatch):
         ("study . -o space.html", "this command reads a.space.gz"),
         ("study misses in.mlir -o in.html", "this command reads in.mlir"),
         ("study record in.mlir -o a.db", "must be a folder"),
-        ("opt in.mlir -o in.mlir", "this command reads in.mlir"),
         ("opt in.mlir -o a.db", "this is a record store"),
         ("opt in.mlir --tilestep-tune=db=out.mlir -o out.mlir", "this command reads out.mlir"),
-        ("tune in.mlir -o soft.mlir", "this command reads in.mlir"),
         ("tune in.mlir --db out.mlir -o out.mlir", "this command reads out.mlir"),
         ("tune in.mlir --db byte.db", "cut short"),
         ("tune in.mlir -o mine.so", "mine.h, which tilestep did not write"),
-        ("apply soft.mlir -o hard.mlir", "this command reads soft.mlir"),
         ("apply in.mlir -o store.mlir", "this is a record store"),
         ("apply in.mlir --prior prior.json -o prior.py", "this command reads prior.json"),
     ],
@@ -88,12 +84,12 @@ def test_it_is_refused_and_no_file_changes(line, cause):
     assert contents() == before
 
 
-def test_standard_input_is_an_input_too():
-    before = contents()
-    with open("in.mlir") as file:
-        done = cli("-o", "in.mlir", name="tilestep-opt", stdin=file)
-    assert (done.returncode, "reads its standard input" in done.stderr) == (2, True)
-    assert contents() == before
+@pytest.mark.parametrize(
+    "line", ["apply in.mlir -o in.mlir", "opt in.mlir --tilestep-apply -o in.mlir"]
+)
+def test_a_module_may_be_lowered_in_place(line):
+    run(line)
+    assert "vector.fma" in Path("in.mlir").read_text()
 
 
 def test_save_replaces_our_own_header_alone():

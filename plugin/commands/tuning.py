@@ -16,6 +16,7 @@ from tilestep.schedules.errors import InputError
 if TYPE_CHECKING:
     from tilestep.plugin.result import Result
 
+_MODULES = (".mlir", ".mlirbc")
 _OUTPUT = "A .mlir module, a .so with its C header, or TVM functions as .py."
 
 
@@ -69,7 +70,9 @@ def _is_library(
         return False
     from tilestep.plugin.files import check_output
 
-    check_output(Path(output), inputs=[*inputs, *settings.files])
+    # A module may be lowered in place, as mlir-opt allows.
+    others = [name for name in inputs if not name.lower().endswith(_MODULES)]
+    check_output(Path(output), inputs=[*others, *settings.files])
     is_library = output.lower().endswith(".so")
     if is_library:
         from tilestep.passes.mlir.library.link import c_compiler

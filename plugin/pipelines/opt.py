@@ -68,7 +68,7 @@ def tilestep_opt(
     if output != "-":
         ours = [step for step in parse_pipeline(pipeline) if isinstance(step, ApplyPass)]
         read = [file for step in ours for file in Options.of(db=step.db, prior=step.prior).files]
-        files.check_output(Path(output), suffixes=(), inputs=[name, *read])
+        files.check_output(Path(output), suffixes=(), inputs=read)
 
     data = read_file(Path(name))
     name = "<stdin>" if name == "-" else name
