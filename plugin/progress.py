@@ -116,6 +116,8 @@ def print_result(result: "Result") -> None:
         print(f"total of these layers: {duration(result.seconds)}")
     for skipped in result.skipped:
         print(skipped)
+    if result.is_slow_at_other_sizes:
+        print("sizes other than those named run plain loops, which are right but much slower")
     if proof := result.proof:
         timing = f"{duration(proof.seconds)} a call, " if proof.seconds else ""
-        print(f"whole module: {timing}within {proof.error:.0e} of the stock lowering")
+        print(f"whole module: {timing}{proof}")

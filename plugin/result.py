@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import Network, Site
 from tilestep.plugin import files
 from tilestep.plugin.options import Options
-from tilestep.plugin.proof import Proof, prove
+from tilestep.plugin.proof import Proof, build_and_prove
 from tilestep.plugin.targets import runs_here
 from tilestep.plugin.tuning import network_of, recorded_choices
 from tilestep.schedules.conv.problem import Task
@@ -62,6 +62,7 @@ class Result:
         self.target = network.target
         self.interrupted = was_interrupted
         self.skipped: list[Skipped] = network.graph.skipped
+        self.is_slow_at_other_sizes = network.graph.is_slow_at_other_sizes
         self.proof: Proof | None = None  # set once the whole module has been checked
         self._source, self._options, self._choices = network.source, options, dict(choices)
         self._unused: Network | None = network
@@ -132,19 +133,22 @@ class Result:
     def program(self) -> Program:
         """The module's objects and data, checked as a whole."""
         network = self._network(native=True)
-        program = network.compile(self._schedule_of)
+        build = partial(network.compile, self._schedule_of)
         if not runs_here(self.target):
             message = f"{self.name}: not checked, as this machine cannot run {self.target.isa.name}"
             warnings.warn(message, stacklevel=1)
         elif not self._source.counts:
-            self.proof = prove(self._source, program, self._options, timed=self._is_timed)
+            program, self.proof = build_and_prove(
+                self._source, build, self._options, timed=self._is_timed
+            )
+            return program
         if self._source.counts and self._options.weights == "constant":
             warnings.warn(
                 f"{self.name}: it has no weights, so random ones are built in; "
                 "use --weights argument to pass your own",
                 stacklevel=1,
             )
-        return program
+        return build()
 
     def _network(self, *, native: bool) -> Network:
         if self._options.backend == "tvm":

@@ -12,7 +12,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tilestep.passes.loader.signature import FORMAT_VERSION, Function, Manifest, Parameter
+from tilestep.passes.loader.elf import check_whole
+from tilestep.passes.loader.signature import (
+    BAD_SHAPE,
+    FORMAT_VERSION,
+    Function,
+    Manifest,
+    Parameter,
+)
 from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.errors import InputError, TilestepError
 
@@ -46,6 +53,11 @@ def aligned_copy(arrays: list[Array]) -> list[Array]:
     return copies
 
 
+def _dtype_of(parameter: Parameter) -> np.dtype[Any]:
+    dtype = dtype_of(parameter.type)
+    return np.dtype(f"u{dtype.itemsize}") if parameter.unsigned else dtype
+
+
 class CompiledFunction:
     """Returns one result as an array, several as a tuple, and writes memrefs in place."""
 
@@ -57,10 +69,10 @@ class CompiledFunction:
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * words)(address)
         # What lets an argument through with no further look.
         self._usual = [
-            (p.shape, dtype_of(p.type)) if p.kind == "tensor" and p.is_static else None
+            (p.shape, _dtype_of(p)) if p.kind == "tensor" and p.is_static else None
             for p in self.inputs
         ]
-        self._outputs = [(p.shape, dtype_of(p.type)) if p.is_static else None for p in self.results]
+        self._outputs = [(p.shape, _dtype_of(p)) if p.is_static else None for p in self.results]
 
     def __call__(self, *arrays: Any, **named: Any) -> Any:
         if named or len(arrays) != len(self.inputs):
@@ -98,7 +110,13 @@ class CompiledFunction:
             result, address = aligned_empty(shape, dtype)  # type: ignore[arg-type]
             results.append(result)
             words += (address,) if output else (address, address + 8)
-        if self._entry(*words):
+        if status := self._entry(*words):
+            if status == BAD_SHAPE:
+                shapes = ", ".join("x".join(map(str, np.shape(a))) or "()" for a in arrays[:8])
+                raise InputError(
+                    f"{self.name}: the model cannot take inputs of the shapes {shapes}, or an "
+                    "index among their values is out of range"
+                )
             raise MemoryError(f"{self.name}: its working memory could not be allocated")
 
         for (array, placed), old in zip(written_back, before, strict=True):
@@ -117,13 +135,13 @@ class CompiledFunction:
         return (*arrays, *(named[name] for name in rest))
 
     def _checked(self, given: Any, parameter: Parameter) -> Array:
-        dtype = dtype_of(parameter.type)
+        dtype = _dtype_of(parameter)
         is_number = parameter.kind == "scalar" and isinstance(given, int | float)
         array = np.asarray(given, dtype if is_number else None)
         if parameter.kind == "memref" and not isinstance(given, np.ndarray):
             raise TypeError(f"{self.name}: {parameter.name} is a memref, so it needs a NumPy array")
         # MLIR's integers have no sign: the ops decide how to read them.
-        if array.dtype.kind == "u" and dtype.kind == "i" and array.itemsize == dtype.itemsize:
+        if array.dtype.kind in "iu" and dtype.kind in "iu" and array.itemsize == dtype.itemsize:
             array = array.view(dtype)
         if array.dtype != dtype:
             raise TypeError(f"{self.name}: {parameter.name} must be {dtype}, not {array.dtype}")
@@ -162,7 +180,7 @@ def _laid_out(array: Array, parameter: Parameter) -> Array:
 def _adopt(record: Array, parameter: Parameter) -> Array:
     """A result that the call allocated. `record` holds its address and its shape."""
     address, *shape = map(int, record)
-    dtype = dtype_of(parameter.type)
+    dtype = _dtype_of(parameter)
     memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address)
     weakref.finalize(memory, _free, address)
     return np.frombuffer(memoryview(memory).cast("B") if len(memory) else b"", dtype).reshape(shape)
@@ -201,6 +219,7 @@ def load(path: str | os.PathLike[str]) -> Model:
     """Open a library that tilestep saved. Like any library it is code: load only what you trust."""
     try:
         status = Path(path).stat()
+        check_whole(Path(path))
         library = _open(os.fspath(path), status.st_dev, status.st_ino)
         text = ctypes.string_at(
             ctypes.addressof(ctypes.c_char.in_dll(library, "tilestep_manifest"))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 FORMAT_VERSION = 1
-UNSUPPORTED_CPU, OUT_OF_MEMORY = 1, 2
+UNSUPPORTED_CPU, OUT_OF_MEMORY, BAD_SHAPE = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -15,13 +15,15 @@ class Parameter:
     shape: tuple[int | None, ...]  # None: dynamic
     strides: tuple[int | None, ...] | None = None  # in elements; None: row-major
     offset: int = 0
+    unsigned: bool = False  # MLIR's integers have no sign, but ONNX's do
 
     @property
     def is_static(self) -> bool:
         return None not in self.shape
 
     def __str__(self) -> str:
-        return "x".join([*("?" if size is None else str(size) for size in self.shape), self.type])
+        element = "u" * self.unsigned + self.type
+        return "x".join([*("?" if size is None else str(size) for size in self.shape), element])
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A source read as tasks to tune, and lowered once they have schedules."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
@@ -8,10 +9,12 @@ from typing import Any
 from mlir import ir
 
 from tilestep.passes.mlir import objects, partial
+from tilestep.passes.mlir.graph.callees import use_callers_sizes
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.layout import Layout
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.rewrite import Rewriter
+from tilestep.passes.mlir.graph.structured import enclosing_function
 from tilestep.passes.mlir.library.program import Program, compile_program, signatures
 from tilestep.passes.mlir.source import Source, check_sizes
 from tilestep.schedules.conv.defaults import resolve
@@ -54,11 +57,15 @@ class Network:
         self.target, self._threads = target, threads
         self.module = source.module if in_place else source.copy()
         with self.module.context, ir.Location.unknown():
+            use_callers_sizes(self.module)
             if native:
                 check_sizes(self.module, source.name, MOST_LIBRARY_TENSOR_BYTES)
-                self.functions = signatures(self.module, (source.input_names, source.result_names))
-                if any(not p.is_static for function in self.functions for p in function.inputs):
-                    objects.run_passes(self.module, _PREPARE)
+                self.functions = signatures(self.module, source)
+                is_static = all(p.is_static for each in self.functions for p in each.inputs)
+                if not is_static and not source.is_onnx:
+                    prepare = functools.partial(objects.run_passes, self.module, _PREPARE)
+                    objects.apart(self.module, [prepare], f"{source.name}: MLIR's canonicaliser")
+                    prepare()
             self.graph = Graph(self.module, source, everything=native)
             if only is not None:
                 chosen = self._convolution_number(only)
@@ -99,7 +106,7 @@ class Network:
 
     def compile(self, choose: Chooser) -> Program:
         rewriter = self._rewrite(choose)
-        parts = rewriter.routines.values(), rewriter.data, self.source.resources
+        parts = rewriter.routines.values(), rewriter.data, self.source
         return compile_program(self.module, self.functions, *parts, self.target)
 
     def _convolution_number(self, number: int) -> Any:
@@ -123,8 +130,7 @@ class Network:
 
 
 def _function_of(op: Any) -> str:
-    while op.parent is not None and op.name != "func.func":
-        op = op.parent
+    op = enclosing_function(op)
     return str(op.attributes["sym_name"].value) if op.name == "func.func" else ""
 
 
@@ -132,5 +138,5 @@ def stock_program(source: Source, target: Target, passes: str = objects.TIDY) ->
     """The source as upstream's passes lower it: slow, and independent of our kernels."""
     module = source.copy()
     with module.context, ir.Location.unknown():
-        functions = signatures(module, (source.input_names, source.result_names))
-    return compile_program(module, functions, [], {}, source.resources, target, passes)
+        functions = signatures(module, source)
+    return compile_program(module, functions, [], {}, source, target, passes)

@@ -1,19 +1,22 @@
 """A module that a user gave, and what its importer knew about it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from mlir import ir
 from mlir.dialects import arith
 
+from tilestep.passes.measure.isolation import isolated
+from tilestep.passes.mlir.llvm import CompileError
 from tilestep.passes.mlir.objects import new_context
 from tilestep.schedules.elements import Array
-from tilestep.schedules.errors import InputError
-from tilestep.schedules.limits import MOST_NESTING, MOST_TENSOR_BYTES, in_words
+from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.limits import MOST_NESTING, MOST_PARSE_SECONDS, MOST_TENSOR_BYTES, in_words
 
 _BYTECODE = b"ML\xefR"
 _NOT_CODE = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"|//[^\n]*+|->|[<>]=')
@@ -29,7 +32,11 @@ class Source:
     resources: dict[str, Array] = field(default_factory=dict)  # blobs already read, by name
     input_names: Sequence[str] = ()
     result_names: Sequence[str] = ()
+    unsigned: Collection[str] = ()  # the names among those whose integers have no sign
     counts: dict[str, int] = field(default_factory=dict)  # how often a table's function runs
+
+    # Our own importer wrote it: for the named shapes too, and with sizes that need no tidying.
+    is_onnx: ClassVar[bool] = False
 
     def copy(self) -> Any:
         return self.module.clone(False).operation
@@ -43,6 +50,7 @@ def parse_mlir(data: bytes, name: str) -> Source:
         text = data if data.startswith(_BYTECODE) else decode(data, name)
         if isinstance(text, str):
             _check_nesting(data, name)
+        _rehearse_parse(text, name, context)
         module = _parse(text, name, context)
     except ir.MLIRError as error:
         diagnostic = error.error_diagnostics[0] if error.error_diagnostics else None
@@ -53,6 +61,30 @@ def parse_mlir(data: bytes, name: str) -> Source:
         ) from None
     check_sizes(module, name, MOST_TENSOR_BYTES)
     return Source(name, module)
+
+
+def parse_generated(text: str, name: str) -> Any:
+    """What an importer wrote, so that an error in it is no fault of the user's."""
+    _rehearse_parse(text, name, context := new_context())
+    try:
+        module = ir.Module.parse(text, context).operation
+    except ir.MLIRError as error:
+        raise CompileError(f"{name}: the importer wrote invalid MLIR: {error!s:.500}") from None
+    check_sizes(module, name, MOST_TENSOR_BYTES)
+    return module
+
+
+def _rehearse_parse(text: str | bytes, name: str, context: Any) -> None:
+    """Upstream's readers assert on some damaged files."""
+
+    def parse() -> None:
+        with suppress(ir.MLIRError):  # the real parse reports it
+            _parse(text, name, context)
+
+    try:
+        isolated([parse], f"{name}: MLIR's reader", MOST_PARSE_SECONDS)
+    except TilestepError as error:
+        raise InputError(str(error)) from None
 
 
 def _check_nesting(data: bytes, name: str) -> None:
@@ -97,17 +129,20 @@ def decode(data: bytes, name: str) -> str:
         ) from None
 
 
+def resource_attribute(source: Source, array: Array, kind: Any) -> Any:
+    """A constant of the source that is neither copied nor printed."""
+    name = f"weights_{len(source.resources)}"
+    source.resources[name] = array
+    raw = array.reshape(-1).view(f"u{array.itemsize}")
+    return ir.DenseResourceElementsAttr.get_from_buffer(raw, name, kind, alignment=array.itemsize)
+
+
 def bind_arguments(source: Source, function: Any, arrays: Sequence[Array]) -> None:
-    """Make the last arguments of a function constants, without copying or printing their data."""
+    """Make the last arguments of a function constants."""
     first = len(function.arguments) - len(arrays)
     with source.module.context, function.location:
         for argument, array in zip(list(function.arguments)[first:], arrays, strict=True):
-            name = f"weights_{len(source.resources)}"
-            source.resources[name] = array
-            raw = array.reshape(-1).view(f"u{array.itemsize}")
-            value = ir.DenseResourceElementsAttr.get_from_buffer(
-                raw, name, argument.type, alignment=array.itemsize
-            )
+            value = resource_attribute(source, array, argument.type)
             with ir.InsertionPoint.at_block_begin(function.entry_block):
                 argument.replace_all_uses_with(arith.ConstantOp(argument.type, value).result)
         for _ in arrays:

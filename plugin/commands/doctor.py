@@ -15,7 +15,7 @@ from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration
 from tilestep.schedules.errors import TilestepError
 
-_PACKAGES = ("tilestep", "xtc-mlir-python-bindings", "iree-base-compiler", "apache-tvm")
+_PACKAGES = ("tilestep", "xtc-mlir-python-bindings", "onnx", "onnxruntime", "apache-tvm")
 _TINY = "mb1ic16ih14oc32kh3ph1"
 
 

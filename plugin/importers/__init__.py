@@ -12,6 +12,7 @@ from typing import Any
 from mlir import ir
 
 from tilestep.passes.mlir.graph.shapes import specialise
+from tilestep.passes.mlir.objects import apart
 from tilestep.passes.mlir.source import Source, decode, parse_mlir
 from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.importers.descriptor import parse_descriptor
@@ -30,11 +31,23 @@ def read_input(given: Any, options: Options) -> Source:
     """A path, `-`, a benchdnn descriptor, an `mlir.ir.Module` or an `onnx.ModelProto`."""
     source = _read(given, options)
     options = applicable(options, source)
-    if options.shapes:
+    if options.shapes and not source.is_onnx:  # else its importer has used them
         source.module = source.copy()
-        with source.module.context:
-            specialise(source.module, options.shapes, source.input_names)
+
+        def add_copies() -> None:
+            with source.module.context:
+                specialise(source.module, options.shapes, source.input_names)
+
+        apart(source.module, [add_copies], f"{source.name}: MLIR's canonicaliser")
+        add_copies()
     return source
+
+
+def _read_onnx(data: bytes, name: str, folder: Path, options: Options) -> Source:
+    from tilestep.passes.onnx.file import OnnxFile
+    from tilestep.passes.onnx.module import import_onnx
+
+    return import_onnx(OnnxFile(name, data, folder.absolute()), options.shapes)
 
 
 def _read(given: Any, options: Options) -> Source:
@@ -43,9 +56,7 @@ def _read(given: Any, options: Options) -> Source:
             raise InputError(f"the input is a {given.operation.name}, not a module")
         return Source("module", given.operation.clone(False).operation)
     if type(given).__name__ == "ModelProto":
-        from tilestep.plugin.importers.onnx_model import import_onnx
-
-        return import_onnx(given.SerializeToString(), "model", Path.cwd())
+        return _read_onnx(given.SerializeToString(), "model", Path.cwd(), options)
     if not isinstance(given, str | os.PathLike):
         raise InputError(
             f"the input must be a path, an MLIR module or an ONNX model, not {type(given).__name__}"
@@ -59,9 +70,7 @@ def _read(given: Any, options: Options) -> Source:
     is_table = suffix in (".csv", ".tsv")
     data = read_file(path, MOST_TABLE_BYTES if is_table else MOST_FILE_BYTES)
     if suffix == ".onnx":
-        from tilestep.plugin.importers.onnx_model import import_onnx
-
-        return import_onnx(data, name, path.parent)
+        return _read_onnx(data, name, path.parent, options)
     if is_table:
         return layers_as_source(parse_table(decode(data, name), name), name, options)
     return parse_mlir(data, name)

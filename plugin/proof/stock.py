@@ -1,9 +1,8 @@
-"""Checks a whole compiled module against an independent run, before it is handed over."""
+"""Checks a compiled MLIR module against upstream's own lowering of its source."""
 
 import re
 import warnings
 from contextlib import closing, suppress
-from dataclasses import dataclass
 
 from tilestep.passes.measure.worker import Worker
 from tilestep.passes.mlir.graph.shapes import parse_shapes, typical_sizes
@@ -12,6 +11,7 @@ from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.options import Options
+from tilestep.plugin.proof.finding import PATIENCE, Proof
 from tilestep.schedules.elements import error_bound
 from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.measurement import Failed
@@ -20,14 +20,7 @@ from tilestep.schedules.measurement import Failed
 _MODEL_SLACK = 10
 _COARSE_BOUND = 0.5
 _ROUNDING = re.compile(r"\b(arith\.fpto[su]i|math\.(round|floor|ceil|trunc))")
-_PATIENCE = 600.0
 _BATCH = 2
-
-
-@dataclass(frozen=True)
-class Proof:
-    error: float  # as a share of the largest output
-    seconds: float | None  # of one call
 
 
 def prove(source: Source, program: Program, options: Options, *, timed: bool) -> Proof | None:
@@ -41,7 +34,7 @@ def prove(source: Source, program: Program, options: Options, *, timed: bool) ->
     with closing(Worker(options.threads, check.__name__)) as worker:
         worker.start()
         expected = worker.call(
-            _PATIENCE, check.run_cases, stock_program(source, program.target), cases
+            PATIENCE, check.run_cases, stock_program(source, program.target), cases
         )
         if isinstance(expected, Failed):
             warnings.warn(
@@ -50,7 +43,7 @@ def prove(source: Source, program: Program, options: Options, *, timed: bool) ->
                 stacklevel=1,
             )
             return None
-        found = worker.call(_PATIENCE, check.compare, program, cases, expected, timed)
+        found = worker.call(PATIENCE, check.compare, program, cases, expected, timed)
     if isinstance(found, Failed):
         raise TilestepError(
             f"{source.name}: the compiled module fails ({found.kind}: {found.detail})"

@@ -119,6 +119,13 @@ def element_of(value: Any) -> str:
     return element
 
 
+def has_plain_layout(kind: Any) -> bool:
+    """Whether a memref's type has no strides and no affine map of its own."""
+    layout = kind.layout
+    identity = ir.AffineMap.get_identity(kind.rank, kind.context)
+    return isinstance(layout, ir.AffineMapAttr) and bool(layout.value == identity)
+
+
 def producer(value: Any) -> Any:
     """The op that defines an MLIR value, or None for an argument or a constant array."""
     is_result = isinstance(value, ir.Value) and not isinstance(value.owner, ir.Block)

@@ -18,7 +18,14 @@ from tilestep.passes.mlir.graph.constants import Constants
 from tilestep.passes.mlir.graph.fusion import Arithmetic, drop_unused, fuse_consumers, fuse_epilogue
 from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise, is_in_loop
 from tilestep.passes.mlir.graph.recognise import is_product, recognise
-from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, operations_in
+from tilestep.passes.mlir.graph.shapes import OTHER_SIZES
+from tilestep.passes.mlir.graph.structured import (
+    Body,
+    Structured,
+    enclosing_function,
+    is_structured,
+    operations_in,
+)
 from tilestep.passes.mlir.graph.views import Tracer, is_addressable, reshaped
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.formula import identity, inputs_of
@@ -47,6 +54,7 @@ class Graph:
         self.constants = Constants(module, source.resources)
         self._source_name = source.name
         self.skipped: list[Skipped] = []
+        self.is_slow_at_other_sizes = False  # than those named, whose copies `skipped` speaks of
         self._owner: dict[Any, Node] = {}
         self._read: set[Any] = set()
         self._destinations: set[Any] = set()
@@ -122,8 +130,11 @@ class Graph:
                     fuse_epilogue(node, self._tracer, self._read)
                 self._add(node)
         except Unsupported as reason:
-            if is_wanted:
-                self.skipped.append(Skipped(op.name, self.location_of(op), str(reason)))
+            skipped = Skipped(op.name, self.location_of(op), str(reason))
+            if is_wanted and OTHER_SIZES in enclosing_function(op).attributes:
+                self.is_slow_at_other_sizes = True
+            elif is_wanted:
+                self.skipped.append(skipped)
 
     def _arithmetic(self, op: Any) -> Node | None:
         if not is_structured(op) or (structured := Structured(op)).copied_operand() is not None:

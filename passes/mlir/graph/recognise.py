@@ -76,7 +76,7 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
         is_addressable(a, extents) for a in filter(None, (image, weights, init))
     ):
         raise Unsupported(
-            "a size other than a leading batch is dynamic; name typical ones with --shape"
+            "a size other than a leading batch is dynamic; name the inputs' with --shape"
         )
 
     kept = (len(structured.operands) - 1, image_at, *([] if weights_at is None else [weights_at]))

@@ -9,7 +9,7 @@ from mlir import ir
 from mlir.dialects import arith, func, memref, scf, tensor
 from mlir.passmanager import PassManager
 
-from tilestep.passes.mlir.graph.access import DYNAMIC
+from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout
 from tilestep.schedules.errors import InputError
 
 _SHAPE = re.compile(r"(?:(.+)[=:])?\s*([0-9]{1,9}(?:\s*x\s*[0-9]{1,9})*)", re.IGNORECASE)
@@ -18,6 +18,8 @@ _REFINE = (
     + ",".join(["canonicalize,resolve-shaped-type-result-dims,cse"] * 3)
     + ",canonicalize)"
 )
+
+OTHER_SIZES = "tilestep.other_sizes"  # marks the function for the sizes that were not named
 
 Sizes = tuple[int | None, ...]  # None: dynamic
 
@@ -62,7 +64,8 @@ def specialise(module: Any, typical: Sequence[str], input_names: Sequence[str]) 
         variants = [types for types in variants if types != list(function.type.inputs)]
         if variants:
             with function.location:
-                _dispatch(table, function, variants)
+                copies = [static_copy(table, function, types) for types in variants]
+            dispatch(table, function, copies)
     for text, problem in problems.items():
         raise InputError(f"--shape {text}: {problem}")
 
@@ -99,13 +102,22 @@ def _static_types(function: Any, shapes: list[Shape], input_names: Sequence[str]
             if sizes != declared[position] and isinstance(kind, ir.RankedTensorType):
                 types[position] = ir.RankedTensorType.get(list(sizes), kind.element_type)
             elif sizes != declared[position]:
-                layout = kind.layout if isinstance(kind.layout, ir.StridedLayoutAttr) else None
+                layout = None if has_plain_layout(kind) else kind.layout
                 types[position] = ir.MemRefType.get(list(sizes), kind.element_type, layout)
     return types
 
 
 def _dialect(kind: Any) -> Any:
     return tensor if isinstance(kind, ir.RankedTensorType) else memref
+
+
+def cast_to(kind: Any, value: Any) -> Any:
+    return _dialect(kind).CastOp(kind, value).result
+
+
+def refine(function: Any) -> None:
+    """Carry static sizes on to the ops that use them."""
+    PassManager.parse(_REFINE).run(function.operation)
 
 
 def _private_copy(table: Any, function: Any, suffix: str) -> Any:
@@ -118,7 +130,7 @@ def _private_copy(table: Any, function: Any, suffix: str) -> Any:
     return copy
 
 
-def _static_copy(table: Any, function: Any, types: list[Any]) -> Any:
+def static_copy(table: Any, function: Any, types: list[Any]) -> Any:
     copy = _private_copy(table, function, "static")
     copy.attributes["function_type"] = ir.TypeAttr.get(
         ir.FunctionType.get(types, function.type.results)
@@ -129,13 +141,19 @@ def _static_copy(table: Any, function: Any, types: list[Any]) -> Any:
             with ir.InsertionPoint.at_block_begin(copy.entry_block):
                 cast = _dialect(kind).CastOp(dynamic, argument)
             argument.replace_all_uses_except(cast.result, cast.operation)
-    PassManager.parse(_REFINE).run(copy.operation)
+    refine(copy)
     return copy
 
 
-def _dispatch(table: Any, function: Any, variants: list[list[Any]]) -> None:
-    copies = [_static_copy(table, function, types) for types in variants]
+def dispatch(table: Any, function: Any, copies: list[Any]) -> None:
+    """The function comes to call the first copy that its arguments fit, or else its old body."""
+    with function.location:
+        _dispatch(table, function, copies)
+
+
+def _dispatch(table: Any, function: Any, copies: list[Any]) -> None:
     general = _private_copy(table, function, "dynamic")
+    general.attributes[OTHER_SIZES] = ir.UnitAttr.get()
     with ir.InsertionPoint(function):
         entry = func.FuncOp("tilestep_entry", function.type)
     for name in function.attributes:
@@ -158,7 +176,7 @@ def _dispatch(table: Any, function: Any, variants: list[list[Any]]) -> None:
                 matches = arith.andi(matches, arith.cmpi(arith.CmpIPredicate.eq, actual, wanted))
         choice = scf.IfOp(matches, entry.type.results, has_else=True)
         with ir.InsertionPoint(choice.then_block):
-            casts = {a: _dialect(kind).CastOp(kind, a).result for a, kind in changed.items()}
+            casts = {a: cast_to(kind, a) for a, kind in changed.items()}
             scf.YieldOp(list(func.CallOp(copy, [casts.get(a, a) for a in arguments]).results))
         with ir.InsertionPoint(choice.else_block):
             scf.YieldOp(branch(remaining[1:]))

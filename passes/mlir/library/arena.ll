@@ -40,15 +40,18 @@ start:
   %empty = icmp eq ptr %head, null
   br i1 %empty, label %create, label %reuse
 reuse:
+  call void @hold(ptr %head)
   ret ptr %head
 create:
   %new = call ptr @aligned_alloc(i64 $alignment, i64 $size)
+  call void @hold(ptr %new)
   ; MADV_HUGEPAGE. It is only advice, so a refusal does not matter.
   call i32 @madvise(ptr %new, i64 $size, i32 14)
   ret ptr %new
 }
 
 define void @tilestep_release(ptr %arena) {
+  call void @let_go(ptr %arena)
   call void @take_lock()
   %head = load ptr, ptr @free_list
   store ptr %head, ptr %arena

@@ -7,7 +7,7 @@ from typing import Any
 from mlir import ir
 
 from tilestep.passes.loader.signature import OUT_OF_MEMORY, Function, Parameter
-from tilestep.passes.mlir.graph.access import DYNAMIC
+from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout
 from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.elements import ELEMENTS
 from tilestep.schedules.errors import InputError
@@ -26,16 +26,23 @@ def parameter_of(kind: Any, name: str, function: str) -> Parameter:
     shape = tuple(None if size == DYNAMIC else size for size in kind.shape)
     if isinstance(kind, ir.RankedTensorType):
         return Parameter(name, "tensor", element, shape)
-    if not isinstance(kind.layout, ir.StridedLayoutAttr):
+    if has_plain_layout(kind):
         return Parameter(name, "memref", element, shape)
-    strides = tuple(None if stride == DYNAMIC else stride for stride in kind.layout.strides)
-    return Parameter(name, "memref", element, shape, strides, max(0, kind.layout.offset))
+    try:
+        steps, offset = kind.get_strides_and_offset()
+    except RuntimeError:
+        raise InputError(
+            f"@{function}: the layout of {kind} is not one of strides; write .mlir instead"
+        ) from None
+    strides = tuple(None if stride == DYNAMIC else stride for stride in steps)
+    return Parameter(name, "memref", element, shape, strides, max(0, offset))
 
 
 def runtime_ir(functions: list[Function], arena_bytes: int) -> str:
     alignment = _HUGE_PAGE if arena_bytes > _HUGE_PAGE // 8 else 4096
-    arena = Template((files(__package__) / "arena.ll").read_text())
-    text = arena.substitute(alignment=alignment, size=round_up(max(arena_bytes, 1), alignment))
+    parts = "".join((files(__package__) / name).read_text() for name in ("arena.ll", "calls.ll"))
+    size = round_up(max(arena_bytes, 1), alignment)
+    text = Template(parts).substitute(alignment=alignment, size=size, out_of_memory=OUT_OF_MEMORY)
     return text + "".join(_entry(number, function) for number, function in enumerate(functions))
 
 
@@ -102,14 +109,17 @@ def _entry(number: int, function: Function) -> str:
 declare {kind} @tilestep_body_{number}({", ".join(argument.split()[0] for argument in arguments)})
 define i32 @tilestep_entry_{number}({", ".join(parameters)}) {{
 start:
-  %arena = call ptr @tilestep_acquire()
-  %failed = icmp eq ptr %arena, null
-  br i1 %failed, label %refuse, label %run
-refuse:
-  ret i32 {OUT_OF_MEMORY}
+  %call = alloca %Call, align 16
+  %jump = call ptr @enter(ptr %call)
+  %status = call i32 @_setjmp(ptr %jump) returns_twice
+  %failed = icmp ne i32 %status, 0
+  br i1 %failed, label %done, label %run
 run:
-  call void @tilestep_release(ptr %arena)
   {body}
-  ret i32 0
+  br label %done
+done:
+  %outcome = phi i32 [%status, %start], [0, %run]
+  call void @leave()
+  ret i32 %outcome
 }}
 """

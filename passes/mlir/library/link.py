@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import msgspec
 import numpy as np
 
 from tilestep.passes.loader.signature import (
+    BAD_SHAPE,
     FORMAT_VERSION,
     OUT_OF_MEMORY,
     UNSUPPORTED_CPU,
@@ -42,6 +44,9 @@ _HEADER = """\
 #define TILESTEP_UNSUPPORTED_CPU {unsupported}
 #define TILESTEP_OUT_OF_MEMORY {no_memory}
 #endif
+#ifndef TILESTEP_BAD_SHAPE
+#define TILESTEP_BAD_SHAPE {bad_shape}
+#endif
 
 #ifdef __cplusplus
 extern "C" {{
@@ -55,7 +60,7 @@ void {prefix}_trim(void);
 {functions}
 #ifdef __cplusplus
 }}
-#endif
+{overloads}#endif
 
 #endif
 """
@@ -128,15 +133,16 @@ def _write_sources(program: Program, stem: str, folder: Path) -> tuple[list[str]
     symbols = _symbols(prefix, program.functions)
     isa = program.target.isa
     manifest = Manifest(FORMAT_VERSION, prefix, isa.name, isa.features, program.functions, symbols)
-    declarations, definitions = "", ""
+    declarations, definitions, overloads = "", "", ""
     for number, (function, symbol) in enumerate(zip(program.functions, symbols, strict=True)):
         parameters = _c_parameters(function)
         listed = ", ".join(kind + name for kind, name in parameters) or "void"
         shapes = "".join(f" *   {_describe(p)}\n" for p in function.inputs + function.results)
         declarations += (
-            "\n/* Returns TILESTEP_OK, or an error before any result is written.\n"
+            "\n/* Returns TILESTEP_OK, or an error, after which the results are undefined.\n"
             f"{shapes} */\nint {symbol}({listed});\n"
         )
+        overloads += _signed_overload(function, symbol)
         definitions += (
             f"int tilestep_entry_{number}({listed});\nint {symbol}({listed}) {{\n"
             f"  if (!{prefix}_is_supported()) return TILESTEP_UNSUPPORTED_CPU;\n"
@@ -152,6 +158,8 @@ def _write_sources(program: Program, stem: str, folder: Path) -> tuple[list[str]
             functions=declarations,
             unsupported=UNSUPPORTED_CPU,
             no_memory=OUT_OF_MEMORY,
+            bad_shape=BAD_SHAPE,
+            overloads=overloads,
         )
     )
     check = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in isa.features) or "1"
@@ -200,7 +208,7 @@ def _c_parameters(function: Function) -> list[tuple[str, str]]:
     for position, p in enumerate(function.inputs + function.results):
         is_input = position < len(function.inputs)
         name = f"input{position}" if is_input else f"result{position - len(function.inputs)}"
-        element = "const " * (is_input and p.kind != "memref") + _C_TYPES[p.type]
+        element = "const " * (is_input and p.kind != "memref") + "u" * p.unsigned + _C_TYPES[p.type]
         if is_input or p.is_static:
             parameters.append((f"{element} *", name))
             for label, numbers in (("size", p.shape), ("stride", p.strides or ())):
@@ -210,6 +218,19 @@ def _c_parameters(function: Function) -> list[tuple[str, str]]:
         else:
             parameters += [(f"{element} **", name), ("int64_t *", f"{name}_shape")]
     return parameters
+
+
+def _signed_overload(function: Function, symbol: str) -> str:
+    """Headers once declared unsigned arrays as signed, and C++ does not convert between the two."""
+    inputs, results = (
+        tuple(replace(p, unsigned=False) for p in side)
+        for side in (function.inputs, function.results)
+    )
+    if (signed := Function(function.name, inputs, results)) == function:
+        return ""
+    listed = ", ".join(kind + name for kind, name in _c_parameters(signed))
+    passed = ", ".join(f"({kind}){name}" for kind, name in _c_parameters(function))
+    return f"static inline int {symbol}({listed}) {{\n  return {symbol}({passed});\n}}\n"
 
 
 def _describe(parameter: Parameter) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import arith, func, linalg, memref
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, producer
+from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, producer
 from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
 from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.elements import ELEMENTS, size_of
@@ -72,7 +72,7 @@ def _allocation_of(value: Any) -> Any:
 def expand_copies(op: Any) -> None:
     """A strided `memref.copy` would call MLIR's runtime, which a library must not need."""
     with op.location, ir.InsertionPoint(op):
-        if any(isinstance(value.type.layout, ir.StridedLayoutAttr) for value in op.operands):
+        if not all(has_plain_layout(value.type) for value in op.operands):
             linalg.copy(op.operands[0], outs=[op.operands[1]])
             op.erase()
 
@@ -121,7 +121,7 @@ def plan_arena(function: Any) -> int:
 
 
 def _bytes(kind: Any) -> int | None:
-    is_plain = is_static_buffer(kind) and not isinstance(kind.layout, ir.StridedLayoutAttr)
+    is_plain = is_static_buffer(kind) and has_plain_layout(kind)
     if not is_plain or kind.memory_space is not None or str(kind.element_type) not in ELEMENTS:
         return None
     return prod(kind.shape) * size_of(str(kind.element_type))

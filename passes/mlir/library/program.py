@@ -1,16 +1,18 @@
 """Lowers a module to objects, with its constants as data beside them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from mlir import ir
-from mlir.dialects import func
+from mlir.dialects import arith, func, scf
 from mlir.dialects import llvm as llvm_dialect
 
 from tilestep.passes.loader.model import Model, aligned_copy
-from tilestep.passes.loader.signature import Function
+from tilestep.passes.loader.signature import BAD_SHAPE, Function, Parameter
+from tilestep.passes.measure.cores import usable_cores
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
 from tilestep.passes.mlir.graph.outline import outline_all
@@ -20,7 +22,9 @@ from tilestep.passes.mlir.graph.structured import operations_in
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.kernels.view import buffer_type
 from tilestep.passes.mlir.library import memory
+from tilestep.passes.mlir.library.booleans import widen_booleans
 from tilestep.passes.mlir.library.entry import parameter_of, runtime_ir
+from tilestep.passes.mlir.source import Source
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import ELEMENTS, Array
 from tilestep.schedules.errors import InputError
@@ -33,14 +37,19 @@ _DEALLOCATE = (
     "buffer-deallocation-pipeline,convert-bufferization-to-memref,"
     "func.func(optimize-allocation-liveness)"
 )
+_TO_LOOPS = "scf-forall-to-for,convert-linalg-to-loops,convert-vector-to-scf,lower-affine"
 _TO_LLVM = (
-    "scf-forall-to-for,convert-linalg-to-loops,convert-vector-to-scf,expand-strided-metadata,"
+    "expand-strided-metadata,"
     "func.func(math-expand-ops{ops=fpowi,round,roundeven}),arith-expand,lower-affine,"
     f"{objects.EXPAND_BF16},convert-scf-to-cf,convert-vector-to-llvm,"
-    "finalize-memref-to-llvm{use-aligned-alloc},convert-math-to-llvm,convert-math-to-libm,"
+    "finalize-memref-to-llvm{use-aligned-alloc use-generic-functions},"
+    "convert-math-to-llvm,convert-math-to-libm,"
     "convert-to-llvm,reconcile-unrealized-casts"
 )
 _LINKED_ELEMENTS = 64
+_MOST_COMPILERS = 8
+
+_Part = tuple[dict[str, bytes], dict[str, Array]]  # objects and data, by name
 
 
 @dataclass(frozen=True)
@@ -58,14 +67,18 @@ class Program:
         return Model(self.functions, entries, loaded.address("tilestep_trim"), (loaded, data))
 
 
-def signatures(module: Any, names: tuple[Sequence[str], Sequence[str]]) -> list[Function]:
-    """`names` are those of the inputs and the results, where an importer knows them."""
-    functions = []
+def signatures(module: Any, source: Source) -> list[Function]:
+    """Of a copy of the source's module."""
+    functions, names = [], (source.input_names, source.result_names)
+
+    def parameter(kind: Any, name: str, function: str) -> Parameter:
+        return replace(parameter_of(kind, name, function), unsigned=name in source.unsigned)
+
     for function in public_functions(module):
         name = function.name.value
         inputs, results = (
             tuple(
-                parameter_of(kind, given[i] if given else f"{stem}{i}", name)
+                parameter(kind, given[i] if given else f"{stem}{i}", name)
                 for i, kind in enumerate(kinds)
             )
             for kinds, given, stem in zip(
@@ -87,15 +100,31 @@ def compile_program(
     functions: list[Function],
     routines: Iterable[Routine],
     data: dict[str, Array],
-    resources: dict[str, Array],
+    source: Source,
     target: Target,
     passes: str = "default<O2>",
 ) -> Program:
-    """Consumes the module. `routines` and `data` are what it declares without defining."""
+    """`routines` and `data` are what the module declares without defining."""
+
+    def compile_share(share: list[Routine]) -> _Part:
+        return {r.name: code for r, code in objects.compile_routines(share, target).items()}, {}
+
+    roots, shares = list(routines), min(len(usable_cores()), _MOST_COMPILERS)
+    jobs = [partial(_compile_bodies, module, functions, source.resources, target, passes)]
+    jobs += [partial(compile_share, roots[i::shares]) for i in range(shares) if roots[i:]]
+    code: dict[str, bytes] = {}
+    for own_code, own_data in objects.apart(module, jobs, f"{source.name}: the compiler"):
+        code, data = code | own_code, data | own_data
+    return Program(functions, [code[name] for name in sorted(code)], data, target)
+
+
+def _compile_bodies(
+    module: Any, functions: list[Function], resources: dict[str, Array], target: Target, passes: str
+) -> _Part:
     with module.context, ir.Location.unknown():
         _name_bodies(module)
         objects.run_passes(module, _BUFFERISE)
-        data = data | _take_constants(module, resources)
+        data = _take_constants(module, resources)
         arena = 0
         for function in _defined_functions(module):
             if function.name.value.startswith("tilestep_body_"):
@@ -108,14 +137,13 @@ def compile_program(
             objects.run_passes(module, _DEALLOCATE)
         _call_runtime(module)
         outline_all(module)
+        objects.run_passes(module, _TO_LOOPS)
+        widen_booleans(module)
+        _return_on_failure(module)
         objects.run_passes(module, _TO_LLVM)
         text = llvm_dialect.translate_module_to_llvmir(module.operation)
-    compiled = [
-        llvm.compile_ir(text, target, passes),
-        llvm.compile_ir(runtime_ir(functions, arena), target, "default<O1>"),
-        *objects.compile_routines(routines, target).values(),
-    ]
-    return Program(functions, compiled, data, target)
+    runtime = llvm.compile_ir(runtime_ir(functions, arena), target, "default<O1>")
+    return {"bodies": llvm.compile_ir(text, target, passes), "runtime": runtime}, data
 
 
 def _defined_functions(module: Any) -> list[Any]:
@@ -199,3 +227,18 @@ def _call_runtime(module: Any) -> None:
                 else:
                     func.CallOp(release, [reinterpret(op.operands[0], arena, arena.shape)])
             op.erase()
+
+
+def _return_on_failure(module: Any) -> None:
+    """A failed assertion makes the call return a status, where upstream would abort."""
+    word, flag = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(1)
+    with ir.InsertionPoint(module.regions[0].blocks[0]):
+        fail = func.FuncOp("tilestep_fail", ([word], []), visibility="private")
+    fail.attributes["passthrough"] = ir.Attribute.parse('["noreturn", "cold"]')
+    for op in [op for op in operations_in(module) if op.name == "cf.assert"]:
+        with ir.InsertionPoint(op):
+            branch = scf.IfOp(arith.xori(op.operands[0], arith.constant(flag, 1)))
+        with ir.InsertionPoint(branch.then_block):
+            func.CallOp(fail, [arith.constant(word, BAD_SHAPE)])
+            scf.YieldOp([])
+        op.erase()

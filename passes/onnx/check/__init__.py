@@ -1,0 +1,1 @@
+"""Runs a compiled model beside another program that runs the user's own file."""

@@ -1,0 +1,176 @@
+"""Reads an ONNX file: its tensors, wherever they lie, its declared types, and its nodes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, helper, numpy_helper
+
+from tilestep.passes.onnx.language.elements import DType, Refusal
+from tilestep.schedules.elements import Array
+from tilestep.schedules.errors import InputError
+from tilestep.schedules.limits import check_weight_bytes
+
+
+@dataclass(frozen=True)
+class Declared:
+    """An input or output as the file states it. A size of None is dynamic, and may have a label."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | None, ...]
+    labels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    name: str
+    data: bytes
+    folder: Path  # where its external weights lie
+
+    @cached_property
+    def model(self) -> Any:
+        """Never changed."""
+        try:
+            model = onnx.load_model_from_string(self.data)
+        except DecodeError:
+            raise InputError(f"{self.name}: this is no ONNX model, or it is truncated") from None
+        if not model.graph.output or not model.opset_import:
+            raise InputError(
+                f"{self.name}: this ONNX model is empty or truncated: it has no outputs or no opset"
+            )
+        check_weight_bytes(self.name, sum(map(_declared_bytes, tensors_in(model.graph))))
+        return model
+
+    @cached_property
+    def inputs(self) -> list[Declared]:
+        """An input with an initialiser is a constant, as old opsets list every weight so."""
+        graph = self.model.graph
+        constants = {tensor.name for tensor in graph.initializer}
+        constants |= {tensor.values.name for tensor in graph.sparse_initializer}
+        inputs = []
+        for value in graph.input:
+            try:
+                inputs += [] if value.name in constants else [declared(value)]
+            except Refusal as refusal:
+                raise InputError(f"{self.name}: its input {value.name!r}: {refusal}") from None
+        return inputs
+
+    def array(self, tensor: Any) -> Array:
+        where = ""
+        try:
+            if external_data_helper.uses_external_data(tensor):
+                where = f" in {external_data_helper.ExternalDataInfo(tensor).location}"
+                tensor = onnx.TensorProto(
+                    dims=tensor.dims, data_type=tensor.data_type, raw_data=self.bytes_of(tensor)
+                )
+            return numpy_helper.to_array(tensor)
+        except InputError:
+            raise
+        except (ValueError, TypeError, KeyError, OSError) as error:
+            raise InputError(
+                f"{self.name}: the data of {tensor.name or 'a tensor'}{where} is truncated or "
+                f"unreadable: {error}"
+            ) from None
+
+    def bytes_of(self, tensor: Any) -> bytes:
+        """Of an external tensor. ONNX's own reader refuses links, which model caches use."""
+        place = external_data_helper.ExternalDataInfo(tensor)
+        path = self.weight_file(place.location)
+        with path.open("rb") as file:
+            file.seek(place.offset or 0)
+            data = file.read(min(place.length or _declared_bytes(tensor), path.stat().st_size))
+        return data
+
+    def weight_file(self, location: str) -> Path:
+        if PurePath(location).is_absolute() or ".." in PurePath(location).parts:
+            raise InputError(f"{self.name}: its weight file {location} lies outside its folder")
+        if not (path := self.folder / location).is_file():
+            raise InputError(f"{self.name}: its weight file {path} is missing")
+        return path
+
+
+def dtype_numbered(number: int) -> DType:
+    if number not in helper.get_all_tensor_dtypes():
+        raise Refusal(f"ONNX has no element type {number}")
+    return np.dtype(helper.tensor_dtype_to_np_dtype(number))
+
+
+def declared(value: Any) -> Declared:
+    kind = value.type.WhichOneof("value")
+    if kind != "tensor_type":
+        raise Refusal(f"its type is {(kind or 'missing').removesuffix('_type')}, not tensor")
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        raise Refusal("it has no declared rank")
+    dims = tensor.shape.dim
+    # Some exporters write -1 for a dynamic size.
+    shape = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims)
+    labels = tuple(str(dim.dim_param) for dim in dims)
+    return Declared(value.name, dtype_numbered(tensor.elem_type), tuple(shape), labels)
+
+
+def _declared_bytes(tensor: Any) -> int:
+    is_known = tensor.data_type in helper.get_all_tensor_dtypes()
+    return int(
+        abs(prod(tensor.dims)) * (dtype_numbered(tensor.data_type).itemsize if is_known else 1)
+    )
+
+
+def subgraphs_of(node: Any) -> list[Any]:
+    return [
+        a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH and not a.ref_attr_name
+    ]
+
+
+def tensors_in(graph: Any) -> Iterator[Any]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (a.t for a in node.attribute if a.HasField("t"))
+        for inner in subgraphs_of(node):
+            yield from tensors_in(inner)
+
+
+def names_read(node: Any) -> list[str]:
+    """Its inputs, and what its subgraphs take from around them."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs_of(node):
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [name for inner in graph.node for name in names_read(inner)]
+        names += [name for name in (*read, *(v.name for v in graph.output)) if name not in own]
+    return names
+
+
+def needed_in_order(nodes: Sequence[Any], results: Iterable[str]) -> list[tuple[int, Any]]:
+    """The numbered nodes that the results need, each after its inputs, else in their order."""
+    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    sources: dict[int, list[int]] = {}
+    pending = [makers[name] for name in results if name in makers]
+    while pending:
+        if (number := pending.pop()) not in sources:
+            sources[number] = [makers[name] for name in names_read(nodes[number]) if name in makers]
+            pending += sources[number]
+    is_done: dict[int, bool] = {}  # False while its inputs are being placed
+    ordered, pending = [], sorted(sources, reverse=True)
+    while pending:
+        number = pending[-1]
+        if number not in is_done:
+            is_done[number] = False
+            if any(is_done.get(source) is False for source in sources[number]):
+                raise Refusal(f"the node {node_name(number, nodes[number])!r} depends on itself")
+            pending += [source for source in sources[number][::-1] if source not in is_done]
+        elif not is_done[pending.pop()]:
+            is_done[number] = True
+            ordered.append((number, nodes[number]))
+    return ordered
+
+
+def node_name(number: int, node: Any) -> str:
+    return str(node.name or f"{node.op_type}_{number}")

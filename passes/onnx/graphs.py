@@ -1,0 +1,251 @@
+"""Lowers a graph node by node. Functions, the model's and the standard's, are expanded in place."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper
+
+from tilestep.passes.onnx import operators  # noqa: F401  (it fills the table)
+from tilestep.passes.onnx.file import OnnxFile, needed_in_order, node_name
+from tilestep.passes.onnx.language.broadcasting import astype
+from tilestep.passes.onnx.language.elements import Refusal, arithmetic_type
+from tilestep.passes.onnx.language.tensors import Tensor, constant
+from tilestep.passes.onnx.language.writer import current_writer
+from tilestep.passes.onnx.node import OPERATORS, Node, Value
+from tilestep.passes.onnx.noise import NOISES, noise_function
+from tilestep.schedules.elements import Array
+from tilestep.schedules.errors import InputError
+from tilestep.schedules.limits import MOST_GRAPH_NESTING, MOST_ONNX_NODES
+
+# What an operator's code raises on inputs of the wrong number, rank or kind.
+_MALFORMED = (LookupError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError)
+
+
+@dataclass(frozen=True)
+class Scope:
+    values: MutableMapping[str, Value]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, Any]  # of the node whose function this is
+    caller: str = ""  # the name of that node, if the function is not the model's own
+    depth: int = 0
+
+
+class Lowerer:
+    """For one function of the module."""
+
+    def __init__(self, file: OnnxFile, model: Any, arrays: dict[int, tuple[Any, Array]]) -> None:
+        """`arrays` keeps the tensors already read, for the other functions."""
+        self._file, self._model, self._arrays = file, model, arrays
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._count = 0
+
+    def lower(self, inputs: Mapping[str, Tensor]) -> dict[str, Value]:
+        """Every value of the main graph that its outputs need, by name."""
+        scope = Scope(dict(inputs), _opsets(self._model.opset_import), {})
+        self._graph(self._model.graph, scope)
+        return dict(scope.values)
+
+    def _graph(self, graph: Any, scope: Scope) -> list[Value]:
+        for tensor in graph.initializer:
+            scope.values[tensor.name] = constant(self._array(tensor))
+        for sparse in graph.sparse_initializer:
+            scope.values[sparse.values.name] = constant(self._dense(sparse))
+        return self._nodes(graph.node, [value.name for value in graph.output], scope)
+
+    def _subgraph(self, graph: Any, around: Scope, inputs: Sequence[Value]) -> list[Value]:
+        own = dict(zip((value.name for value in graph.input), inputs, strict=False))
+        scope = replace(around, values=ChainMap(own, around.values), depth=around.depth + 1)
+        return self._graph(graph, scope)
+
+    def _nodes(self, nodes: Sequence[Any], results: Sequence[str], scope: Scope) -> list[Value]:
+        writer = current_writer()
+        around = writer.location
+        if scope.depth > MOST_GRAPH_NESTING:
+            raise Refusal(
+                f"graphs and functions nest deeper than the limit of {MOST_GRAPH_NESTING}"
+            )
+        for number, proto in needed_in_order(nodes, results):
+            name = writer.location = scope.caller or node_name(number, proto)
+            try:
+                scope.values.update(zip(proto.output, self._node(proto, scope), strict=False))
+            except InputError:
+                raise
+            except (Refusal, *_MALFORMED) as error:
+                cause = str(error) if isinstance(error, Refusal) else f"it is malformed ({error!r})"
+                if scope.caller:
+                    raise Refusal(cause) from error
+                raise InputError(
+                    f"{self._file.name}: cannot import the operator {proto.op_type} of node "
+                    f"{name!r}: {cause}"
+                ) from error
+        writer.location = around
+        return [_look_up(name, scope) if name else None for name in results]
+
+    def _node(self, proto: Any, scope: Scope) -> Sequence[Value]:
+        self._count += 1
+        if self._count > MOST_ONNX_NODES:
+            raise Refusal(f"the model has more nodes than the limit of {MOST_ONNX_NODES:,}")
+        domain = _domain(proto.domain)
+        inputs = [_look_up(name, scope) if name else None for name in proto.input]
+        attributes = dict(_bound_attributes(proto.attribute, scope))
+        if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            return self._call(function, inputs, defaults | attributes, scope, scope.caller)
+        opset = scope.opsets.get(domain, 1)
+        if not domain and opset > onnx.defs.onnx_opset_version():
+            raise Refusal(f"its opset {opset} is newer than the installed onnx package knows")
+        schema = _schema(proto.op_type, opset, domain)
+        defaults = _defaults(proto.op_type, opset, domain)
+        if (domain, proto.op_type) not in OPERATORS:
+            bound = helper.make_node(proto.op_type, proto.input, proto.output, domain=domain)
+            bound.attribute.extend(attributes.values())
+            function = _standard_function(bound, schema, opset, inputs)
+            location = current_writer().location
+            return self._call(function, inputs, defaults | attributes, scope, location)
+        values = {name: self._attribute(each, scope) for name, each in attributes.items()}
+        node = Node(proto.op_type, opset, inputs, values, proto.output)
+        result = OPERATORS[domain, proto.op_type](node)
+        for name in values.keys() - node.read - {"consumed_inputs"}:
+            if name not in defaults or values[name] != self._attribute(defaults[name], scope):
+                raise Refusal(f"its attribute {name} = {values[name]!r:.60} is not supported")
+        outputs = result if isinstance(result, tuple) else (result,)
+        if any(proto.output[len(outputs) :]):
+            raise Refusal(f"only its first {len(outputs)} outputs are supported")
+        return [_rounded(value, i, inputs, schema) for i, value in enumerate(outputs)]
+
+    def _call(
+        self,
+        function: Any,
+        inputs: Sequence[Value],
+        attributes: Mapping[str, Any],
+        around: Scope,
+        caller: str,
+    ) -> list[Value]:
+        values: dict[str, Value] = dict.fromkeys(function.input)
+        values.update(zip(function.input, inputs, strict=False))
+        opsets = {**around.opsets, **_opsets(function.opset_import)}
+        scope = Scope(values, opsets, attributes, caller, around.depth + 1)
+        made = {*function.input, *(name for node in function.node for name in node.output)}
+        return self._nodes(function.node, [n if n in made else "" for n in function.output], scope)
+
+    def _attribute(self, attribute: Any, scope: Scope) -> Any:
+        """A graph becomes a function from its inputs to its outputs."""
+        value = helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.STRING:
+                return value.decode()
+            case AttributeProto.STRINGS:
+                return [text.decode() for text in value]
+            case AttributeProto.TENSOR:
+                return self._array(value)
+            case AttributeProto.SPARSE_TENSOR:
+                return self._dense(value)
+            case AttributeProto.GRAPH:
+                return partial(self._subgraph, value, scope)
+        return value
+
+    def _array(self, tensor: Any) -> Array:
+        if id(tensor) not in self._arrays:
+            self._arrays[id(tensor)] = tensor, self._file.array(tensor)  # held, so its id stays
+        return self._arrays[id(tensor)][1]
+
+    def _dense(self, sparse: Any) -> Array:
+        values, indices = self._array(sparse.values), self._array(sparse.indices)
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else (*indices.T,)] = (
+            values
+        )
+        return dense
+
+
+def _look_up(name: str, scope: Scope) -> Value:
+    if name not in scope.values:
+        raise Refusal(f"nothing defines the value {name!r}")
+    return scope.values[name]
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(imports: Iterable[Any]) -> dict[str, int]:
+    return {_domain(each.domain): each.version for each in imports}
+
+
+def _bound_attributes(attributes: Iterable[Any], scope: Scope) -> Iterable[tuple[str, Any]]:
+    for attribute in attributes:
+        if not attribute.ref_attr_name:
+            yield attribute.name, attribute
+        elif attribute.ref_attr_name in scope.attributes:
+            renamed = AttributeProto()
+            renamed.CopyFrom(scope.attributes[attribute.ref_attr_name])
+            renamed.name = attribute.name
+            yield attribute.name, renamed
+
+
+@cache
+def _schema(kind: str, opset: int, domain: str) -> Any:
+    try:
+        return onnx.defs.get_schema(kind, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+@cache
+def _defaults(kind: str, opset: int, domain: str) -> dict[str, Any]:
+    schema = _schema(kind, opset, domain)
+    attributes = schema.attributes.items() if schema else ()
+    return {name: each.default_value for name, each in attributes if each.default_value.type}
+
+
+def _standard_function(proto: Any, schema: Any, opset: int, inputs: Sequence[Value]) -> Any:
+    """The definition of an operator by others, for the types at hand."""
+    if proto.op_type in NOISES and not proto.domain:
+        return noise_function(proto, current_writer().location, _type_proto([*inputs, None][0]))
+    text = b""
+    if schema and schema.has_context_dependent_function:
+        version = _nearest(schema.context_dependent_function_opset_versions, opset)
+        types = [_type_proto(value).SerializeToString() for value in inputs]
+        try:
+            text = schema.get_context_dependent_function_with_opset_version(
+                version, proto.SerializeToString(), types
+            )
+        except RuntimeError as error:
+            raise Refusal(str(error)) from None
+    elif schema and schema.has_function:
+        text = schema.get_function_with_opset_version(
+            _nearest(schema.function_opset_versions, opset)
+        )
+    if not text:
+        raise Refusal(f"this operator{f' of {proto.domain}' * bool(proto.domain)} is not supported")
+    return onnx.FunctionProto.FromString(text)
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+def _type_proto(value: Value) -> Any:
+    if not isinstance(value, Tensor):
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else None for size in value.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+
+def _rounded(value: Value, position: int, inputs: Sequence[Value], schema: Any) -> Value:
+    """An output that was computed in f32 gets the 16-bit type that it shares with an input."""
+    for index, source in enumerate(inputs):
+        if not (isinstance(value, Tensor) and isinstance(source, Tensor)):
+            continue
+        if source.dtype != value.dtype and arithmetic_type(source.dtype) == value.dtype:
+            if schema is None:
+                return astype(value, source.dtype) if index == 0 else value
+            ours, theirs = schema.outputs[: position + 1][-1], schema.inputs[: index + 1][-1]
+            if ours.type_str == theirs.type_str and ours.is_homogeneous:
+                return astype(value, source.dtype)
+    return value

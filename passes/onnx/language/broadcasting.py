@@ -1,0 +1,73 @@
+"""NumPy's broadcasting, in which a symbolic size may turn out to be 1."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from tilestep.passes.onnx.language.elements import I64, DType
+from tilestep.passes.onnx.language.loops import compute
+from tilestep.passes.onnx.language.scalars import Operand, Scalar, Size, equal, lift, where
+from tilestep.passes.onnx.language.tensors import Shape, Tensor, conform, require
+
+_MISMATCH = "the shapes of its inputs do not broadcast"
+
+
+def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
+    rank = max(map(len, shapes))
+    padded = ([*[1] * (rank - len(shape)), *shape] for shape in shapes)
+    return tuple(reduce(_broadcast_size, sizes) for sizes in zip(*padded, strict=True))
+
+
+def _broadcast_size(a: Size, b: Size) -> Size:
+    if a == b or b == 1 or _is_one_batch(a, b):
+        return a
+    if a == 1:
+        return b
+    # A flat set of candidates, so that broadcasting against one of them again changes nothing.
+    left, right = (size.args if size.op == "broadcast" else (size,) for size in (lift(a), lift(b)))
+    if set(left) >= set(right) or set(left) <= set(right):
+        return a if len(left) > len(right) else b
+    require(equal(a, b) | equal(a, 1) | equal(b, 1), _MISMATCH)
+    if isinstance(a, int) or isinstance(b, int):
+        return a if isinstance(a, int) else b
+    candidates = sorted({*left, *right}, key=lambda size: size.key)
+    return Scalar("broadcast", I64, candidates, bounds=(0, max(a.bounds[1], b.bounds[1])))
+
+
+def _is_one_batch(a: Size, b: Size) -> bool:
+    """Whether both are the first size of an input, and the model gives them one name."""
+    if not (isinstance(a, Scalar) and isinstance(b, Scalar) and a.op == b.op == "dim"):
+        return False
+    axis, *label = a.literal
+    return a.literal == b.literal and axis == 0 and "".join(label).isidentifier()
+
+
+def broadcast_reader(x: Tensor, shape: Sequence[Size]) -> Callable[..., Scalar]:
+    """Reads `x` at a position in `shape`, which it must broadcast to."""
+    require(x.rank <= len(shape), _MISMATCH)
+    wanted = shape[len(shape) - x.rank :]
+    pairs = zip(x.shape, wanted, strict=True)
+    x = conform(x, [size if _is_one_batch(own, size) else own for own, size in pairs], _MISMATCH)
+    for own, size in zip(x.shape, wanted, strict=True):
+        require(equal(own, size) | equal(own, 1), _MISMATCH)
+
+    def read(*position: Size) -> Scalar:
+        triples = zip(position[len(shape) - x.rank :], x.shape, wanted, strict=True)
+        return x[[i if own == size else where(equal(own, 1), 0, i) for i, own, size in triples]]
+
+    return read
+
+
+def pointwise(
+    function: Callable[..., Operand], *tensors: Tensor, dtype: DType | None = None
+) -> Tensor:
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    readers = [broadcast_reader(x, shape) for x in tensors]
+    return compute(shape, lambda *at: function(*(read(*at) for read in readers)), dtype)
+
+
+def broadcast_to(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    return compute(shape, broadcast_reader(x, shape), x.dtype)
+
+
+def astype(x: Tensor, dtype: DType) -> Tensor:
+    return pointwise(lambda element: element, x, dtype=dtype)

@@ -1,0 +1,246 @@
+"""An ONNX file as an MLIR module: one function for any sizes, and one for each named set."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import onnx
+from mlir import ir
+
+from tilestep.passes.mlir.graph.shapes import Sizes, dispatch, parse_shapes, typical_sizes
+from tilestep.passes.mlir.graph.structured import operations_in
+from tilestep.passes.mlir.source import Source, parse_generated, resource_attribute
+from tilestep.passes.onnx.file import Declared, OnnxFile, declared
+from tilestep.passes.onnx.graphs import Lowerer
+from tilestep.passes.onnx.language.elements import BOOL, Refusal, scalar_type
+from tilestep.passes.onnx.language.scalars import Scalar, Size
+from tilestep.passes.onnx.language.tensors import Tensor, conform, opaque, value_as
+from tilestep.passes.onnx.language.writer import WEIGHTS, Writer, writing
+from tilestep.passes.onnx.node import Value
+from tilestep.passes.onnx.noise import is_noisy
+from tilestep.schedules.elements import Array
+from tilestep.schedules.errors import InputError
+
+
+@dataclass
+class OnnxSource(Source):
+    is_onnx = True
+    file: OnnxFile = field(kw_only=True)
+    # The inputs' sizes, with the dynamic ones filled in that the model allows one value for.
+    implied_sizes: Sequence[Sizes] = field(kw_only=True)
+
+
+@dataclass
+class _Function:
+    writer: Writer
+    arguments: list[str]
+    inputs: list[Tensor]
+    values: dict[str, Value]
+
+
+def import_onnx(file: OnnxFile, shapes: Sequence[str] = ()) -> OnnxSource:
+    if is_noisy(file.model.graph):
+        message = f"{file.name}: its random operators draw the same numbers in every call"
+        warnings.warn(message, stacklevel=1)
+    importer = _Importer(file)
+    general = importer.lower([each.shape for each in file.inputs])
+    results = importer.results(general)
+    texts = [importer.text("@main", general, results)]
+    for number, (text, sizes) in enumerate(named_sizes(file, shapes).items()):
+        try:
+            static = importer.lower(sizes)
+        except InputError as error:
+            raise InputError(f"--shape {text}: {error}") from None
+        texts.append(importer.text(f"private @main_static_{number}", static, results))
+    source = importer.source(texts, general, results)
+    with source.module.context:
+        main, *copies = source.module.regions[0].blocks[0].operations
+        if copies:
+            dispatch(ir.SymbolTable(source.module), main, copies)
+    return source
+
+
+def import_every_value(file: OnnxFile, sizes: Sequence[Sizes]) -> OnnxSource:
+    """For these sizes alone, with each tensor that a node computes as a result."""
+    importer = _Importer(file)
+    function = importer.lower(sizes)
+    inputs = {each.name for each in file.inputs}
+    results = [
+        _as_declared(name, value)
+        for name, value in function.values.items()
+        if isinstance(value, Tensor) and name and name not in inputs and _is_worth_seeing(value)
+    ]
+    return importer.source([importer.text("@main", function, results)], function, results)
+
+
+def _is_worth_seeing(value: Tensor) -> bool:
+    """Large constants are weights, which the other runner can work out for itself."""
+    with suppress(Refusal):
+        scalar_type(value.dtype)
+        return value.array is None or value.array.size <= 1024
+    return False
+
+
+def named_sizes(file: OnnxFile, shapes: Sequence[str]) -> dict[str, list[Sizes]]:
+    """For each `--shape` that says something new, the sizes of all inputs."""
+    general, names = [each.shape for each in file.inputs], [each.name for each in file.inputs]
+    found: dict[str, list[Sizes]] = {}
+    for text in shapes:
+        try:
+            sizes = typical_sizes(general, names, parse_shapes(text))
+        except LookupError as mismatch:
+            raise InputError(f"--shape {text}: {mismatch.args[0]}") from None
+        if (sizes := _with_shared_labels(file.inputs, sizes)) not in (general, *found.values()):
+            found[text] = sizes
+    return found
+
+
+def _with_shared_labels(inputs: Sequence[Declared], sizes: Sequence[Sizes]) -> list[Sizes]:
+    """Naming `input_ids` also names a mask whose sizes have the same labels."""
+    values: dict[str, set[int]] = {}
+    for each, shape in zip(inputs, sizes, strict=True):
+        for label, size in zip(each.labels, shape, strict=True):
+            if label.isidentifier() and size is not None:
+                values.setdefault(label, set()).add(size)
+    known = {label: size for label, (size, *others) in values.items() if not others}
+    return [
+        tuple(
+            known.get(label) if n is None else n
+            for label, n in zip(each.labels, shape, strict=True)
+        )
+        for each, shape in zip(inputs, sizes, strict=True)
+    ]
+
+
+def _as_declared(name: str, value: Tensor) -> Declared:
+    return Declared(
+        name, value.dtype, tuple(n if isinstance(n, int) else None for n in value.shape), ()
+    )
+
+
+class _Importer:
+    def __init__(self, file: OnnxFile) -> None:
+        self._file = file
+        self._weights: dict[str, Array] = {}
+        self._arrays: dict[int, tuple[Any, Array]] = {}
+
+    def lower(self, sizes: Sequence[Sizes]) -> _Function:
+        file, arguments, inputs = self._file, [], {}
+        with writing(Writer(self._weights)) as writer:
+            for each, shape in zip(file.inputs, sizes, strict=True):
+                try:
+                    outside, name = _outside_type(shape, each), writer.new_name()
+                except Refusal as refusal:
+                    raise InputError(f"{file.name}: its input {each.name!r}: {refusal}") from None
+                arguments.append(f"{name}: {outside}")
+                tensor = opaque(name, shape, each.dtype, each.labels)
+                if each.dtype == BOOL:
+                    name = writer.emit(f"arith.extui {name} : {outside} to {tensor.type}")
+                    tensor = opaque(name, shape, BOOL, each.labels)
+                inputs[each.name] = tensor
+            try:
+                values = Lowerer(file, file.model, self._arrays).lower(inputs)
+            except Refusal as refusal:
+                raise InputError(f"{file.name}: {refusal}") from None
+        return _Function(writer, arguments, list(inputs.values()), values)
+
+    def results(self, function: _Function) -> list[Declared]:
+        """The types of the outputs. What the file declares may be stale, so ours come first."""
+        results = []
+        for output in self._file.model.graph.output:
+            value = function.values[output.name]
+            if not isinstance(value, Tensor):
+                raise InputError(f"{self._file.name}: its output {output.name!r} is no tensor")
+            result = _as_declared(output.name, value)
+            with suppress(Refusal, ValueError):  # it declares no rank, or a wrong one
+                pairs = zip(value.shape, declared(output).shape, strict=True)
+                shape = tuple(self._result_size(*pair, output.name, function) for pair in pairs)
+                result = Declared(output.name, value.dtype, shape, ())
+            results.append(result)
+        return results
+
+    def _result_size(
+        self, size: Size, stated: int | None, name: str, function: _Function
+    ) -> int | None:
+        if isinstance(size, int):
+            # A caller owns a static result's memory. So that the C interface stays put, it is
+            # static only where ONNX's own inference finds it so.
+            return size if stated is not None or not self._may_hide(name, function) else None
+        follows_input = any(p.op == "dim" and p.tensor in function.inputs for p in size.walk())
+        return None if follows_input else stated
+
+    def _may_hide(self, name: str, function: _Function) -> bool:
+        """Whether we know the output's whole shape, and ONNX's inference does not."""
+        value = function.values[name]
+        if not isinstance(value, Tensor) or any(isinstance(n, Scalar) for n in value.shape):
+            return False
+        return name in self._open_outputs
+
+    @cached_property
+    def _open_outputs(self) -> set[str]:
+        with suppress(onnx.shape_inference.InferenceError, Refusal):
+            model = onnx.shape_inference.infer_shapes(self._file.data, data_prop=True)
+            return {each.name for each in model.graph.output if None in declared(each).shape}
+        return set()
+
+    def text(self, head: str, function: _Function, results: Sequence[Declared]) -> str:
+        names, kinds = [], []
+        with writing(function.writer) as writer:
+            for result in results:
+                writer.location = result.name
+                try:
+                    kinds.append(_outside_type(result.shape, result))
+                    names.append(_returned(function.values, result, kinds[-1], writer))
+                except Refusal as refusal:
+                    raise InputError(
+                        f"{self._file.name}: its output {result.name!r}: {refusal}"
+                    ) from None
+            writer.emit_many(f"return {', '.join(names)} : {', '.join(kinds)}", 0)
+        signature = f"({', '.join(function.arguments)}) -> ({', '.join(kinds)})"
+        return f"func.func {head}{signature} {{\n{writer.text()}\n}}\n"
+
+    def source(self, texts: list[str], main: _Function, results: Sequence[Declared]) -> OnnxSource:
+        file, fixed = self._file, main.writer.fixed_sizes
+        source = OnnxSource(
+            file.name,
+            parse_generated("".join(texts), file.name),
+            input_names=[each.name for each in file.inputs],
+            result_names=[each.name for each in results],
+            unsigned={e.name for e in (*file.inputs, *results) if e.dtype.kind == "u"},
+            file=file,
+            implied_sizes=[
+                tuple(n if isinstance(n, int) else fixed.get(n) for n in x.shape)
+                for x in main.inputs
+            ],
+        )
+        bound: dict[str, Any] = {}
+        with source.module.context:
+            for op in operations_in(source.module):
+                if op.name == "arith.constant" and WEIGHTS in op.attributes:
+                    if (name := op.attributes[WEIGHTS].value) not in bound:
+                        bound[name] = resource_attribute(
+                            source, self._weights[name], op.result.type
+                        )
+                    op.attributes["value"] = bound[name]
+                    del op.attributes[WEIGHTS]
+        return source
+
+
+def _outside_type(shape: Sizes, value: Declared) -> str:
+    sizes = "".join(f"{'?' if size is None else size}x" for size in shape)
+    return f"tensor<{sizes}{scalar_type(value.dtype)}>"
+
+
+def _returned(values: Mapping[str, Value], result: Declared, kind: str, writer: Writer) -> str:
+    value = values[result.name]
+    assert isinstance(value, Tensor)
+    complaint = "its shape is not the declared one"
+    if value.rank != len(result.shape):
+        raise Refusal(complaint)
+    shape = [own if n is None else n for own, n in zip(value.shape, result.shape, strict=True)]
+    inside = opaque("", result.shape, value.dtype).type
+    name = value_as(conform(value, shape, complaint), inside)
+    return name if kind == inside else writer.emit(f"arith.trunci {name} : {inside} to {kind}")

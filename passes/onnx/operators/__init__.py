@@ -1,0 +1,25 @@
+"""One short function for each operator. Importing the modules enters them in the table."""
+
+from tilestep.passes.onnx.operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    control_flow,
+    convolutions,
+    fused,
+    gathers,
+    ngrams,
+    norms,
+    pools,
+    products,
+    quantised,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    scatters,
+    selection,
+    sequences,
+    shapes,
+    signal,
+    slices,
+)

@@ -1,0 +1,125 @@
+"""Elementwise arithmetic, comparisons, logic and casts."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+from tilestep.passes.onnx.language.broadcasting import astype, pointwise
+from tilestep.passes.onnx.language.elements import F64, Refusal, is_float, scalar_type
+from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, divide, equal, total, where
+from tilestep.passes.onnx.language.tensors import Tensor
+from tilestep.passes.onnx.language.views import reshape
+from tilestep.passes.onnx.node import Node, operator
+
+_MOST_MULTIPLIES = 8  # that a whole power is spelled out in
+_NAMED_ALIKE = (
+    "Exp Expm1 Log Log1p Sqrt Floor Ceil Round Erf Sin Cos Tan Sinh Cosh Tanh "
+    "Asin Acos Atan Asinh Acosh Atanh"
+)
+FUNCTIONS: dict[str, Callable[..., Scalar]] = {
+    **{name: partial(apply, name.lower()) for name in _NAMED_ALIKE.split()},
+    "Abs": lambda x: x if x.dtype.kind == "u" else apply("abs", x),
+    "Neg": lambda x: -x,
+    "Reciprocal": lambda x: 1 / x,
+    "Sign": lambda x: where(x > 0, 1, where(x < 0, cast(-1, x.dtype), x)),
+    "IsNaN": lambda x: apply("unequal", x, x),
+    "Not": lambda x: ~x,
+    "BitwiseNot": lambda x: ~x,
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Div": lambda a, b: a / b,
+    "Equal": equal,
+    "Less": lambda a, b: a < b,
+    "Greater": lambda a, b: a > b,
+    "LessOrEqual": lambda a, b: a <= b,
+    "GreaterOrEqual": lambda a, b: a >= b,
+    **{
+        prefix + name: partial(apply, name.lower())
+        for prefix in ("", "Bitwise")
+        for name in ("And", "Or", "Xor")
+    },
+    "Where": where,
+    "Sum": lambda *terms: total(terms),
+    "Mean": lambda *terms: total(terms) / len(terms),
+    "Max": lambda *terms: reduce(partial(apply, "maximum"), terms),
+    "Min": lambda *terms: reduce(partial(apply, "minimum"), terms),
+}
+
+
+def _operands(node: Node) -> list[Tensor]:
+    """Before opset 7, an attribute said where the second operand's axes start."""
+    operands = node.tensors()
+    if node.get("broadcast", 0) and (axis := node.get("axis", None)) is not None:
+        a, b = operands
+        operands[1] = reshape(b, [*b.shape, *[1] * (a.rank - axis % a.rank - b.rank)])
+    return operands
+
+
+@operator(*FUNCTIONS)
+def elementwise(node: Node) -> Tensor:
+    return pointwise(FUNCTIONS[node.kind], *_operands(node))
+
+
+@operator("Pow")
+def power(node: Node) -> Tensor:
+    def raised(base: Scalar, exponent: Scalar) -> Scalar:
+        if exponent.op == "constant" and exponent.literal in range(1, _MOST_MULTIPLIES + 1):
+            return reduce(lambda a, b: a * b, [base] * int(exponent.literal))
+        dtype = base.dtype if is_float(base.dtype) else F64
+        return apply("power", cast(base, dtype), cast(exponent, dtype))
+
+    return pointwise(raised, *_operands(node), dtype=node[0].dtype)
+
+
+@operator("Mod")
+def modulo(node: Node) -> Tensor:
+    truncates = node.get("fmod", 0)
+
+    def remainder(a: Scalar, b: Scalar) -> Scalar:
+        rest = divide("remainder", a, b)
+        if truncates or a.dtype.kind == "u":
+            return rest
+        moved = where(apply("unequal", rest, 0) & ~equal(rest < 0, b < 0), rest + b, rest)
+        return apply("copysign", moved, b) if is_float(a.dtype) else moved
+
+    return pointwise(remainder, node[0], node[1])
+
+
+@operator("BitShift")
+def bit_shift(node: Node) -> Tensor:
+    name = f"shift_{node.choice('direction', 'LEFT', 'RIGHT').lower()}"
+
+    def shifted(x: Scalar, count: Scalar) -> Scalar:
+        bits = 8 * x.dtype.itemsize
+        fits = (count >= 0) & (count < bits)
+        keeps_sign = name == "shift_right" and x.dtype.kind == "i"
+        moved = apply(name, x, where(fits, count, bits - 1))
+        return moved if keeps_sign else where(fits, moved, 0)
+
+    return pointwise(shifted, node[0], node[1])
+
+
+@operator("IsInf")
+def is_infinite(node: Node) -> Tensor:
+    above, below = (bool(node.get(f"detect_{sign}", 1)) for sign in ("positive", "negative"))
+    infinity = float("inf")
+    return pointwise(lambda x: equal(x, infinity) & above | equal(x, -infinity) & below, node[0])
+
+
+@operator("Cast", "CastLike")
+def convert(node: Node) -> Tensor:
+    dtype = node.dtype("to") if node.kind == "Cast" else node[1].dtype
+    for each in (node[0].dtype, dtype):
+        scalar_type(each)
+    node.ignore("saturate", "round_mode")  # they concern 8-bit floats alone
+    return astype(node[0], dtype)
+
+
+@operator("BitCast")
+def bit_cast(node: Node) -> Tensor:
+    x, dtype = node[0], node.dtype("to")
+    if scalar_type(dtype)[-2:] != scalar_type(x.dtype)[-2:]:
+        raise Refusal(f"it cannot read the bits of {x.dtype.name} as {dtype.name}")
+    if x.array is not None:
+        return Tensor(x.shape, dtype, known=x.array.view(dtype))
+    return pointwise(lambda v: Scalar("bitcast", dtype, [cast(v, x.dtype)]), x, dtype=dtype)

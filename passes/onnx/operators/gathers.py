@@ -1,0 +1,77 @@
+"""Reads at positions that another tensor gives."""
+
+from tilestep.passes.onnx.language.elements import I64, Refusal
+from tilestep.passes.onnx.language.loops import compute
+from tilestep.passes.onnx.language.scalars import Scalar, Size, cast, checked, equal, settled, where
+from tilestep.passes.onnx.language.tensors import Tensor, conform, require
+from tilestep.passes.onnx.language.views import replaced, take
+from tilestep.passes.onnx.node import Node, known_integer, operator
+
+_OUTSIDE = "an index is out of range"
+
+
+def position(index: Scalar, size: Size) -> Scalar:
+    """A negative index counts from the end. One out of range fails the call."""
+    if index.dtype.kind not in "iu":
+        raise Refusal(f"its indices have the type {index.dtype.name}")
+    index = cast(index, I64)
+    index = where(index < 0, index + size, index)
+    return checked(index, (index >= 0) & (index < size), _OUTSIDE)
+
+
+@operator("Gather")
+def gather(node: Node) -> Tensor:
+    x, indices = node[0], node[1]
+    axis = node.axis(x.rank, 0)
+    size, end = x.shape[axis], axis + indices.rank
+    if not indices.rank and isinstance(index := settled(position(indices[()], size)), int):
+        return take(x, axis, index)
+    return compute(
+        replaced(x.shape, axis, *indices.shape),
+        lambda *at: x[(*at[:axis], position(indices[at[axis:end]], size), *at[end:])],
+        x.dtype,
+    )
+
+
+def require_within(indices: Tensor, x: Tensor, axis: int) -> None:
+    for other, (own, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        require(other == axis or own <= size, "its indices are larger than its data")
+
+
+@operator("GatherElements")
+def gather_elements(node: Node) -> Tensor:
+    x, indices = node[0], node[1]
+    axis = node.axis(x.rank, 0)
+    require_within(indices, x, axis)
+    return compute(
+        indices.shape,
+        lambda *at: x[replaced(at, axis, position(indices[at], x.shape[axis]))],
+        x.dtype,
+    )
+
+
+@operator("GatherND")
+def gather_slices(node: Node) -> Tensor:
+    x, indices, batch = node[0], node[1], node.get("batch_dims", 0)
+    *outer, depth = indices.shape
+    depth = known_integer(depth, "number of coordinates")
+    x = conform(x, [*outer[:batch], *x.shape[batch:]], "its batch sizes differ")
+
+    def element(*at: Scalar) -> Scalar:
+        row = at[: len(outer)]
+        place = [position(indices[(*row, i)], x.shape[batch + i]) for i in range(depth)]
+        return x[(*row[:batch], *place, *at[len(outer) :])]
+
+    return compute([*outer, *x.shape[batch + depth :]], element, x.dtype)
+
+
+@operator("OneHot")
+def one_hot(node: Node) -> Tensor:
+    indices, depth, (off, on) = node[0], cast(node[1].only(), I64), node[2].elements()
+    axis = node.axis(indices.rank + 1, -1)
+
+    def element(*at: Scalar) -> Scalar:
+        index = cast(indices[replaced(at, axis)], I64)
+        return where(equal(where(index < 0, index + depth, index), at[axis]), on, off)
+
+    return compute([*indices.shape[:axis], depth, *indices.shape[axis:]], element, node[2].dtype)

@@ -1,0 +1,298 @@
+"""ONNX's quantised operators, and ONNX Runtime's. Sums of products are exact, in 32 bits."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tilestep.passes.onnx.language.broadcasting import astype, broadcast_reader, pointwise
+from tilestep.passes.onnx.language.elements import (
+    F32,
+    I8,
+    I32,
+    U8,
+    DType,
+    Refusal,
+    extremes,
+    scalar_type,
+)
+from tilestep.passes.onnx.language.loops import compute
+from tilestep.passes.onnx.language.scalars import (
+    Scalar,
+    apply,
+    cast,
+    ceil_divide,
+    equal,
+    maximum,
+    minimum,
+    where,
+)
+from tilestep.passes.onnx.language.tensors import Tensor, conform, constant
+from tilestep.passes.onnx.language.views import concatenate, move_axis, replaced, reshape
+from tilestep.passes.onnx.node import MICROSOFT, Node, operator
+from tilestep.passes.onnx.operators.activations import activated
+from tilestep.passes.onnx.operators.convolutions import convolve, with_bias
+from tilestep.passes.onnx.operators.norms import maximum_like
+from tilestep.passes.onnx.operators.pools import average
+from tilestep.passes.onnx.operators.products import matmul, transposed_product
+from tilestep.passes.onnx.operators.reductions import reduce_as, reduced
+
+_NARROW_INTEGERS = ("int4", "uint4", "int2", "uint2")
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Constants of 4-bit and 8-bit float types are read as the wider types that hold them."""
+    if x.array is None or x.dtype.itemsize > 1 or x.dtype in (I8, U8):
+        return x
+    return constant(x.array.astype(I8 if x.dtype.name in _NARROW_INTEGERS else F32))
+
+
+def _zero(given: Tensor | None, dtype: DType) -> Tensor:
+    return constant(0, dtype) if given is None else _widened(given)
+
+
+def _along(parameter: Tensor, axis: int, rank: int) -> Tensor:
+    """One value for all, or one for each index of an axis, shaped to broadcast."""
+    if parameter.size == 1:
+        return reshape(parameter, [])
+    if parameter.rank != 1:
+        return parameter
+    return reshape(parameter, [parameter.size, *[1] * (rank - 1 - axis % rank)])
+
+
+def _rounded(value: Scalar, zero: Scalar) -> Scalar:
+    """To the nearest step, with ties to even. It saturates, and a NaN becomes the lowest."""
+    low, high = extremes(zero.dtype)
+    moved = apply("round", value) + cast(zero, value.dtype)
+    return cast(where(moved > low, minimum(moved, high), low), zero.dtype)
+
+
+def _real(value: Scalar, scale: Scalar, zero: Scalar) -> Scalar:
+    steps = cast(value, I32) - cast(zero, I32) if value.dtype.kind in "iu" else value
+    return cast(steps, scale.dtype) * scale
+
+
+def quantise(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    return pointwise(lambda v, s, z: _rounded(cast(v, F32) / cast(s, F32), z), x, scale, zero)
+
+
+def _dequantised(node: Node, first: int) -> Tensor:
+    """The input at this position, under the one scale and zero point that follow it."""
+    x, scale, zero = node[first], node[first + 1], node.optional(first + 2)
+    return pointwise(_real, x, reshape(scale, []), reshape(_zero(zero, x.dtype), []))
+
+
+def _requantised(node: Node, y: Tensor, first: int, dtype: DType) -> Tensor:
+    return quantise(
+        y, reshape(node[first], []), reshape(_zero(node.optional(first + 1), dtype), [])
+    )
+
+
+def _parameter_reader(node: Node, parameter: Tensor, x: Tensor) -> Callable[..., Scalar]:
+    block, axis = node.get("block_size", 0), node.get("axis", 1)
+    if parameter.size == 1:
+        return lambda *_: parameter[[0] * parameter.rank]
+    axis = node.axis(x.rank, 1)
+    if not block:
+        return broadcast_reader(_along(parameter, axis, x.rank), x.shape)
+    shape = replaced(x.shape, axis, ceil_divide(x.shape[axis], block))
+    blocks = conform(parameter, shape, "its scales do not fit its attribute block_size")
+    return lambda *at: blocks[replaced(at, axis, at[axis] // block)]
+
+
+@operator("QuantizeLinear")
+@operator("QuantizeLinear", domain=MICROSOFT)
+def quantise_linearly(node: Node) -> Tensor:
+    node.ignore("saturate")  # it concerns 8-bit floats alone
+    x, given = node[0], node.optional(2)
+    dtype = node.dtype("output_dtype", U8 if given is None else given.dtype)
+    if scalar_type(dtype)[0] != "i":
+        raise Refusal(f"it cannot quantise to the type {dtype.name}")
+    scale, zero = (_parameter_reader(node, each, x) for each in (node[1], _zero(given, dtype)))
+    precision = node.dtype("precision", node[1].dtype if node[1].dtype.itemsize > 4 else F32)
+
+    def element(*at: Scalar) -> Scalar:
+        ratio = cast(x[at], F32) / cast(scale(*at), F32)
+        return _rounded(cast(cast(ratio, precision), F32), zero(*at))
+
+    return compute(x.shape, element, dtype)
+
+
+@operator("DequantizeLinear")
+@operator("DequantizeLinear", domain=MICROSOFT)
+def dequantise_linearly(node: Node) -> Tensor:
+    x, scales = _widened(node[0]), _widened(node[1])
+    scale, zero = (
+        _parameter_reader(node, each, x) for each in (scales, _zero(node.optional(2), x.dtype))
+    )
+    dtype = node.dtype("output_dtype", scales.dtype)
+    return compute(x.shape, lambda *at: _real(x[at], scale(*at), zero(*at)), dtype)
+
+
+def _dynamically_quantised(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    everything = [True] * x.rank
+    low, high = (reshape(reduced(name, x, everything), []) for name in ("minimum", "maximum"))
+
+    def step(a: Scalar, b: Scalar) -> Scalar:
+        width = maximum(b, 0) - minimum(a, 0)
+        return where(equal(width, 0), 1, width / 255)
+
+    scale = pointwise(step, low, high)
+    zero = pointwise(lambda a, s: _rounded(-minimum(a, 0) / s, cast(0, U8)), low, scale)
+    return quantise(x, scale, zero), scale, zero
+
+
+@operator("DynamicQuantizeLinear")
+def quantise_dynamically(node: Node) -> tuple[Tensor, Tensor, Tensor]:
+    return _dynamically_quantised(node[0])
+
+
+def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
+    offsets = _along(_zero(zero, x.dtype), axis, x.rank)
+    return pointwise(
+        lambda v, z: cast(v, I32) if z == 0 else cast(v, I32) - cast(z, I32), x, offsets
+    )
+
+
+def _integer_product(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
+    return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+
+
+def _rescaled(sums: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    factor = pointwise(lambda a, b, c: a * b / c, first, second, reshape(scale, []))
+    return pointwise(lambda s, f, z: _rounded(cast(s, F32) * f, z), sums, factor, reshape(zero, []))
+
+
+def _channels_first(node: Node, x: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
+    if not node.get("channels_last", 0):
+        return work(x)
+    return move_axis(work(move_axis(x, x.rank - 1, 1)), 1, x.rank - 1)
+
+
+@operator("ConvInteger")
+def integer_convolution(node: Node) -> Tensor:
+    return convolve(
+        node, _centred(node[0], node.optional(2), 1), _centred(node[1], node.optional(3), 0)
+    )
+
+
+@operator("QLinearConv")
+@operator("QLinearConv", domain=MICROSOFT)
+def quantised_convolution(node: Node) -> Tensor:
+    def convolved(x: Tensor) -> Tensor:
+        sums = convolve(node, _centred(x, node[2], 1), _centred(node[3], node[5], 0))
+        scales = _along(node[1], 1, x.rank), _along(node[4], 1, x.rank)
+        return _rescaled(with_bias(sums, node.optional(8)), *scales, node[6], node[7])
+
+    return _channels_first(node, node[0], convolved)
+
+
+@operator("MatMulInteger")
+def integer_product(node: Node) -> Tensor:
+    return _integer_product(node[0], node.optional(2), node[1], node.optional(3))
+
+
+@operator("QLinearMatMul")
+def quantised_product(node: Node) -> Tensor:
+    sums = _integer_product(node[0], node[2], node[3], node[5])
+    return _rescaled(sums, _along(node[1], -2, 2), _along(node[4], -1, 2), node[6], node[7])
+
+
+@operator("QGemm", domain=MICROSOFT)
+def quantised_general_product(node: Node) -> Tensor:
+    columns = 0 if node.get("transB", 0) else 1
+    sums = transposed_product(
+        node, _centred(node[0], node[2], 0), _centred(node[3], node[5], columns)
+    )
+    if (addend := node.optional(6)) is not None:
+        sums = pointwise(lambda a, b: a + b, sums, addend)
+    first = pointwise(lambda scale: scale * node.get("alpha", 1.0), reshape(node[1], []))
+    if node.optional(7) is None:
+        return _scaled_sums(sums, first, node[4], None)
+    return _rescaled(sums, first, _along(node[4], -1, 2), node[7], node[8])
+
+
+def _scaled_sums(sums: Tensor, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+    scales = _along(first, -2, 2), _along(second, -1, 2)
+    y = pointwise(lambda s, a, b: cast(s, F32) * (a * b), sums, *scales)
+    return astype(y if bias is None else pointwise(lambda a, b: a + b, y, bias), second.dtype)
+
+
+@operator("MatMulIntegerToFloat", domain=MICROSOFT)
+def integer_product_as_float(node: Node) -> Tensor:
+    sums = _integer_product(node[0], node.optional(4), node[1], node.optional(5))
+    return _scaled_sums(sums, node[2], node[3], node.optional(6))
+
+
+@operator("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamically_quantised_product(node: Node) -> Tensor:
+    a, scale, zero = _dynamically_quantised(node[0])
+    sums = _integer_product(a, zero, node[1], node.optional(3))
+    return _scaled_sums(sums, scale, node[2], node.optional(4))
+
+
+@operator("MatMulNBits", domain=MICROSOFT)
+def product_with_packed_weights(node: Node) -> Tensor:
+    node.ignore("accuracy_level")  # it only permits less precision
+    depth, columns, block = node.get("K"), node.get("N"), node.get("block_size")
+    bits, blocks = node.choice("bits", 4, 8, 2), ceil_divide(depth, block)
+    if node.optional(4) is not None:
+        raise Refusal("its input g_idx is not supported")
+
+    def unpacked(x: Tensor) -> Callable[[Scalar, Scalar], Scalar]:
+        rows = reshape(x, [columns, x.size // columns])
+        if x.dtype != U8:
+            return lambda j, i: rows[j, i]
+        return lambda j, i: (
+            apply("shift_right", rows[j, i // (8 // bits)], cast(i % (8 // bits) * bits, U8))
+            & (2**bits - 1)
+        )
+
+    stored, scales, given = unpacked(node[1]), reshape(node[2], [columns, blocks]), node.optional(3)
+    zeros = given and unpacked(given)
+
+    def weight(i: Scalar, j: Scalar) -> Scalar:
+        zero = cast(zeros(j, i // block) if zeros else 2 ** (bits - 1), F32)
+        return (cast(stored(j, i), F32) - zero) * scales[j, i // block]
+
+    y, bias = matmul(node[0], compute([depth, columns], weight)), node.optional(5)
+    return y if bias is None else pointwise(lambda a, b: a + b, y, bias)
+
+
+@operator("QLinearAdd", "QLinearMul", domain=MICROSOFT)
+def quantised_arithmetic(node: Node) -> Tensor:
+    combine = partial(apply, "add" if node.kind == "QLinearAdd" else "multiply")
+    y = pointwise(combine, _dequantised(node, 0), _dequantised(node, 3))
+    return _requantised(node, y, 6, node[0].dtype)
+
+
+@operator("QLinearWhere", domain=MICROSOFT)
+def quantised_choice(node: Node) -> Tensor:
+    y = pointwise(where, node[0], _dequantised(node, 1), _dequantised(node, 4))
+    return _requantised(node, y, 7, node[1].dtype)
+
+
+@operator("QLinearConcat", domain=MICROSOFT)
+def quantised_concatenation(node: Node) -> Tensor:
+    firsts = range(2, len(node.inputs), 3)
+    parts = [_requantised(node, _dequantised(node, first), 0, node[2].dtype) for first in firsts]
+    return concatenate(parts, node.axis(parts[0].rank))
+
+
+def _pooled(node: Node, x: Tensor) -> Tensor:
+    return _channels_first(node, x, partial(average, node))
+
+
+_ON_ONE_INPUT: dict[str, Callable[[Node, Tensor], Tensor]] = {
+    "QLinearSigmoid": partial(activated, "Sigmoid"),
+    "QLinearLeakyRelu": partial(activated, "LeakyRelu"),
+    "QLinearAveragePool": _pooled,
+    "QLinearGlobalAveragePool": _pooled,
+    "QLinearSoftmax": lambda node, x: maximum_like("Softmax", node, x, node.get("opset")),
+    "QLinearReduceMean": lambda node, x: reduce_as("ReduceMean", node, x, node.get("axes", None)),
+}
+
+
+@operator(*_ON_ONE_INPUT, domain=MICROSOFT)
+def quantised_function(node: Node) -> Tensor:
+    return _requantised(
+        node, _ON_ONE_INPUT[node.kind](node, _dequantised(node, 0)), 3, node[0].dtype
+    )

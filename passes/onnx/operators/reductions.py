@@ -1,0 +1,144 @@
+"""Reductions along axes, and running sums."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from tilestep.passes.onnx.language.broadcasting import astype, pointwise
+from tilestep.passes.onnx.language.control import update
+from tilestep.passes.onnx.language.elements import F64, I64, arithmetic_type, is_float
+from tilestep.passes.onnx.language.loops import compute, reduce
+from tilestep.passes.onnx.language.scalars import (
+    Operand,
+    Scalar,
+    Size,
+    apply,
+    cast,
+    clamp,
+    equal,
+    lift,
+    product,
+    where,
+)
+from tilestep.passes.onnx.language.tensors import Tensor, require
+from tilestep.passes.onnx.language.views import replaced, reshape
+from tilestep.passes.onnx.node import Node, axis_of, known_integer, operator
+from tilestep.passes.onnx.operators.arithmetic import FUNCTIONS
+from tilestep.passes.onnx.operators.shapes import marked_axes, without_axes
+
+Marks = Sequence[Scalar | bool]  # for each axis, whether it is reduced
+Term = Callable[[Scalar], Operand]
+
+
+def marks_of(axes: Collection[int], rank: int) -> Marks:
+    return [axis in axes for axis in range(rank)]
+
+
+def reduced(operation: str, x: Tensor, marks: Marks, term: Term = lambda value: value) -> Tensor:
+    """The reduced axes stay, with size 1."""
+    shape = [where(mark, 1, size) for mark, size in zip(marks, x.shape, strict=True)]
+    inner = [axis for axis, mark in enumerate(marks) if mark != 0]
+
+    def element(*at: Scalar) -> Operand:
+        place = list(at[: x.rank])
+        for axis, i in zip(inner, at[x.rank :], strict=True):
+            place[axis] = where(marks[axis], i, place[axis])
+        return term(x[place])
+
+    if not inner:
+        return pointwise(term, x)
+    return reduce(operation, shape, [where(marks[a], x.shape[a], 1) for a in inner], element)
+
+
+def mean(x: Tensor, marks: Marks, term: Term = lambda value: value) -> Tensor:
+    count = product([where(mark, size, 1) for mark, size in zip(marks, x.shape, strict=True)])
+    return pointwise(lambda value: value / cast(count, value.dtype), reduced("add", x, marks, term))
+
+
+def _real(value: Scalar) -> Scalar:
+    return value if is_float(value.dtype) else cast(value, F64)
+
+
+def _then(name: str, x: Tensor) -> Tensor:
+    return pointwise(lambda value: apply(name, _real(value)), x)
+
+
+def _log_sum_exp(x: Tensor, marks: Marks) -> Tensor:
+    largest = reduced("maximum", x, marks, _real)
+    shift = pointwise(lambda top: where(apply("abs", top) < np.inf, top, 0), largest)
+    powers = pointwise(lambda value, top: apply("exp", _real(value) - top), x, shift)
+    return pointwise(lambda s, top: apply("log", s) + top, reduced("add", powers, marks), shift)
+
+
+_REDUCTIONS: dict[str, Callable[[Tensor, Marks], Tensor]] = {
+    "ReduceSum": lambda x, marks: reduced("add", x, marks),
+    "ReduceProd": lambda x, marks: reduced("multiply", x, marks),
+    "ReduceMax": lambda x, marks: reduced("maximum", x, marks),
+    "ReduceMin": lambda x, marks: reduced("minimum", x, marks),
+    "ReduceMean": mean,
+    "ReduceSumSquare": lambda x, marks: reduced("add", x, marks, lambda v: v * v),
+    "ReduceL1": lambda x, marks: reduced("add", x, marks, FUNCTIONS["Abs"]),
+    "ReduceL2": lambda x, marks: _then("sqrt", reduced("add", x, marks, lambda v: v * v)),
+    "ReduceLogSum": lambda x, marks: _then("log", reduced("add", x, marks)),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+def reduce_as(kind: str, node: Node, x: Tensor, axes: Sequence[Size] | None) -> Tensor:
+    is_noop = node.get("noop_with_empty_axes", 0)
+    axes = axes or ([] if is_noop else range(x.rank))
+    result = astype(_REDUCTIONS[kind](x, marked_axes(axes, x.rank)), x.dtype)
+    return result if node.get("keepdims", 1) else without_axes(result, axes)
+
+
+@operator(*_REDUCTIONS)
+def reduction(node: Node) -> Tensor:
+    return reduce_as(node.kind, node, node[0], node.sizes("axes", 1))
+
+
+def position_of_extreme(x: Tensor, axis: int, operation: str, *, takes_last: bool) -> Tensor:
+    """The axis stays. A NaN counts as the extreme."""
+    extreme = reduced(operation, x, marks_of([axis], x.rank))
+
+    def candidate(*at: Scalar) -> Scalar:
+        value = x[replaced(at[:-1], axis, at[-1])]
+        is_found = equal(value, extreme[at[:-1]]) | apply("unequal", value, value)
+        return where(is_found, at[-1], 0 if takes_last else x.shape[axis] - 1)
+
+    return reduce("maximum" if takes_last else "minimum", extreme.shape, [x.shape[axis]], candidate)
+
+
+@operator("ArgMax", "ArgMin")
+def arg_extreme(node: Node) -> Tensor:
+    x, operation = node[0], "maximum" if node.kind == "ArgMax" else "minimum"
+    axis, takes_last = node.axis(x.rank, 0), bool(node.get("select_last_index", 0))
+    require(x.shape[axis] > 0, "its axis is empty")
+    found = position_of_extreme(x, axis, operation, takes_last=takes_last)
+    return found if node.get("keepdims", 1) else reshape(found, replaced(x.shape, axis))
+
+
+def running(
+    operation: str, x: Tensor, axis: int, *, is_exclusive: bool = False, is_reversed: bool = False
+) -> Tensor:
+    neutral, size, step = int(operation == "multiply"), x.shape[axis], -1 if is_reversed else 1
+
+    def before(tensor: Tensor, at: Sequence[Size]) -> Scalar:
+        index = lift(at[axis] - step)
+        value = tensor[replaced(at, axis, clamp(index, 0, size - 1))]
+        return where((index >= 0) & (index < size), value, neutral)
+
+    def add_up(now: Tensor, *at: Scalar) -> tuple[Sequence[Size], Scalar]:
+        place = replaced(at, axis, size - 1 - at[axis]) if is_reversed else at
+        return place, apply(operation, before(now, place), now[place])
+
+    dtype = arithmetic_type(x.dtype)
+    terms = compute(x.shape, lambda *at: before(x, at) if is_exclusive else x[at], dtype)
+    return update(terms, x.shape, add_up)
+
+
+@operator("CumSum", "CumProd")
+def cumulative(node: Node) -> Tensor:
+    x, operation = node[0], "add" if node.kind == "CumSum" else "multiply"
+    axis = axis_of(known_integer(cast(node[1].only(), I64), "axis"), x.rank)
+    is_exclusive, is_reversed = (bool(node.get(name, 0)) for name in ("exclusive", "reverse"))
+    return running(operation, x, axis, is_exclusive=is_exclusive, is_reversed=is_reversed)

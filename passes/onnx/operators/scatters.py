@@ -1,0 +1,107 @@
+"""Writes at positions that another tensor gives."""
+
+from collections.abc import Callable, Sequence
+
+from tilestep.passes.onnx.language.broadcasting import astype, pointwise
+from tilestep.passes.onnx.language.control import update
+from tilestep.passes.onnx.language.elements import BOOL, I64, arithmetic_type
+from tilestep.passes.onnx.language.loops import full
+from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, product
+from tilestep.passes.onnx.language.tensors import Tensor, conform
+from tilestep.passes.onnx.language.views import replaced, reshape, window
+from tilestep.passes.onnx.node import Node, known_integer, operator, sizes_in
+from tilestep.passes.onnx.operators.gathers import position, require_within
+from tilestep.passes.onnx.operators.windows import axes_of
+
+_REDUCTIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_ON_BOOLEANS = {"add": "or", "multiply": "and"}
+_MISFIT = "its updates do not fit its indices"
+
+
+def _scatter(
+    x: Tensor, updates: Tensor, place: Callable[..., Sequence[Size]], reduction: str = "none"
+) -> Tensor:
+    if reduction == "mean":  # of the old element and its updates
+        sums = _scatter(astype(x, arithmetic_type(x.dtype)), updates, place, "add")
+        counts = _scatter(full(x.shape, 1, I64), full(updates.shape, 1, I64), place, "add")
+        return pointwise(lambda s, n: s / cast(n, s.dtype), sums, counts, dtype=x.dtype)
+
+    def step(now: Tensor, *at: Scalar) -> tuple[Sequence[Size], Scalar]:
+        target = place(*at)
+        if reduction == "none":
+            return target, updates[at]
+        name = _REDUCTIONS[reduction]
+        name = _ON_BOOLEANS.get(name, name) if x.dtype == BOOL else name
+        return target, apply(name, now[target], updates[at])
+
+    return update(x, updates.shape, step)
+
+
+@operator("ScatterElements", "Scatter")
+def scatter_elements(node: Node) -> Tensor:
+    x, indices = node[0], node[1]
+    axis, reduction = node.axis(x.rank, 0), node.choice("reduction", "none", "mean", *_REDUCTIONS)
+    require_within(indices, x, axis)
+    return _scatter(
+        x,
+        conform(node[2], indices.shape, _MISFIT),
+        lambda *at: replaced(at, axis, position(indices[at], x.shape[axis])),
+        reduction,
+    )
+
+
+@operator("ScatterND")
+def scatter_slices(node: Node) -> Tensor:
+    x, indices = node[0], node[1]
+    *outer, depth = indices.shape
+    depth = known_integer(depth, "number of coordinates")
+
+    def place(*at: Scalar) -> list[Size]:
+        row, rest = at[: len(outer)], at[len(outer) :]
+        return [*(position(indices[(*row, i)], x.shape[i]) for i in range(depth)), *rest]
+
+    updates = conform(node[2], [*outer, *x.shape[depth:]], _MISFIT)
+    return _scatter(x, updates, place, node.choice("reduction", "none", "mean", *_REDUCTIONS))
+
+
+@operator("TensorScatter")
+def scatter_sequence(node: Node) -> Tensor:
+    cache, updates, starts = node[0], node[1], node.optional(2)
+    axis = node.axis(cache.rank, -2)
+    length, wraps = cache.shape[axis], node.choice("mode", "linear", "circular") == "circular"
+    starts = starts and conform(starts, cache.shape[:1], "it needs one index for each sequence")
+
+    def place(*at: Scalar) -> list[Size]:
+        index = at[axis] + (0 if starts is None else cast(starts[at[0]], I64))
+        return replaced(at, axis, position(index % length if wraps else index, length))
+
+    updates = conform(updates, replaced(cache.shape, axis, updates.shape[axis]), _MISFIT)
+    return _scatter(cache, updates, place)
+
+
+@operator("MaxUnpool")
+def max_unpool(node: Node) -> Tensor:
+    x, given = node[0], node.optional(2)
+    indices = conform(node[1], x.shape, _MISFIT)
+    axes = axes_of(node, x.shape[2:], node.get("kernel_shape"))
+    shape = [*x.shape[:2], *((a.size - 1) * a.stride + a.span - a.before - a.after for a in axes)]
+    shape = shape if given is None else sizes_in(given)
+    count = product(shape)
+    flat = _scatter(full([count], 0, x.dtype), x, lambda *at: [position(indices[at], count)])
+    return reshape(flat, shape)
+
+
+@operator("Col2Im")
+def columns_to_image(node: Node) -> Tensor:
+    x, sizes = node[0], sizes_in(node[1])
+    axes = axes_of(node, sizes, [known_integer(n, "block_shape") for n in sizes_in(node[2])])
+    taps = [axis.kernel for axis in axes]
+    leading = [x.shape[0], x.shape[1] // product(taps)]
+    columns = reshape(x, [*leading, *taps, *(axis.out for axis in axes)])
+
+    def place(n: Scalar, c: Scalar, *at: Scalar) -> list[Size]:
+        return [n, c, *(a.reach(at[len(axes) + i], at[i]) for i, a in enumerate(axes))]
+
+    padded = full([*leading, *(a.before + a.size + a.after for a in axes)], 0, x.dtype)
+    image = _scatter(padded, columns, place, "add")
+    return window(image, [0, 0, *(a.before for a in axes)], [*leading, *sizes], [1] * image.rank)

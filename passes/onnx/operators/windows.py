@@ -1,0 +1,105 @@
+"""How a filter slides along each axis: what convolutions and pools share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tilestep.passes.onnx.language.elements import Refusal
+from tilestep.passes.onnx.language.scalars import (
+    Operand,
+    Size,
+    ceil_divide,
+    lift,
+    maximum,
+    settled,
+    where,
+)
+from tilestep.passes.onnx.language.tensors import Tensor, require
+from tilestep.passes.onnx.language.views import pad
+from tilestep.passes.onnx.node import Node
+
+
+@dataclass(frozen=True)
+class Axis:
+    size: Size
+    kernel: Size
+    stride: int
+    dilation: int
+    before: Size
+    after: Size
+    rounds_up: bool = False
+
+    @property
+    def span(self) -> Size:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def out(self) -> Size:
+        room = self.before + self.size + self.after - self.span
+        if not self.rounds_up:
+            return settled(room // self.stride + 1)
+        # A last window that would start in the padding is left out.
+        last = ceil_divide(room, self.stride)
+        return settled(where(lift(last * self.stride) >= self.before + self.size, last, last + 1))
+
+    @property
+    def overhang(self) -> Size:
+        """How far the last window reaches past the padding."""
+        end = (self.out - 1) * self.stride + self.span
+        return (
+            settled(maximum(end - self.before - self.size - self.after, 0)) if self.rounds_up else 0
+        )
+
+    def reach(self, position: Size, tap: Size) -> Size:
+        """The index into the padded input."""
+        return position * self.stride + tap * self.dilation
+
+    def padded_by(self, amount: Size, mode: str) -> "Axis":
+        """`SAME_UPPER` puts the odd one at the end."""
+        amount = settled(maximum(amount, 0))
+        before = amount // 2 if mode == "SAME_UPPER" else amount - amount // 2
+        return replace(self, before=before, after=amount - before)
+
+
+def padding_mode(node: Node) -> str:
+    return str(node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""))
+
+
+def axes_of(node: Node, sizes: Sequence[Size], kernel: Sequence[Size]) -> list[Axis]:
+    """With the padding that the attribute `pads` states."""
+    rank = len(sizes)
+    given = {
+        name: node.get(name, None) or [least] * count
+        for name, least, count in (
+            ("strides", 1, rank),
+            ("dilations", 1, rank),
+            ("pads", 0, 2 * rank),
+        )
+    }
+    for name, values in given.items():
+        if len(values) != rank * (1 + (name == "pads")) or min(values, default=1) < (
+            name != "pads"
+        ):
+            raise Refusal(f"its attribute {name} = {values} does not fit {rank} spatial axes")
+    if len(kernel) != rank or not rank:
+        raise Refusal(f"its filter has {len(kernel)} spatial axes, and its input {rank}")
+    for taps in kernel:
+        require(taps > 0, "its filter is empty")
+    pads = [0] * 2 * rank if padding_mode(node) == "VALID" else given["pads"]
+    columns = sizes, kernel, given["strides"], given["dilations"], pads[:rank], pads[rank:]
+    return [Axis(*values) for values in zip(*columns, strict=True)]
+
+
+def sliding_axes(node: Node, x: Tensor, kernel: Sequence[Size]) -> list[Axis]:
+    mode, rounds_up, axes = padding_mode(node), bool(node.get("ceil_mode", 0)), []
+    for axis in axes_of(node, x.shape[2:], kernel):
+        if mode.startswith("SAME"):
+            last = ceil_divide(axis.size, axis.stride) - 1
+            axis = axis.padded_by(last * axis.stride + axis.span - axis.size, mode)
+        axes.append(replace(axis, rounds_up=rounds_up))
+        require(axes[-1].out > 0, "its input is smaller than its filter")
+    return axes
+
+
+def padded(x: Tensor, axes: Sequence[Axis], fill: Operand) -> Tensor:
+    before, after = [a.before for a in axes], [a.after + a.overhang for a in axes]
+    return pad(x, [0, 0, *before], [0, 0, *after], fill)
