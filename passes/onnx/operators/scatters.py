@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tilestep.passes.onnx.language.broadcasting import astype, pointwise
 from tilestep.passes.onnx.language.control import update
-from tilestep.passes.onnx.language.elements import BOOL, I64, arithmetic_type
+from tilestep.passes.onnx.language.elements import BOOL, I64, arithmetic_type, is_float
 from tilestep.passes.onnx.language.loops import full
 from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, product
 from tilestep.passes.onnx.language.tensors import Tensor, conform
@@ -22,9 +22,11 @@ def _scatter(
     x: Tensor, updates: Tensor, place: Callable[..., Sequence[Size]], reduction: str = "none"
 ) -> Tensor:
     if reduction == "mean":  # of the old element and its updates
-        sums = _scatter(astype(x, arithmetic_type(x.dtype)), updates, place, "add")
+        wide = arithmetic_type(x.dtype) if is_float(x.dtype) else I64
+        sums = _scatter(astype(x, wide), astype(updates, wide), place, "add")
         counts = _scatter(full(x.shape, 1, I64), full(updates.shape, 1, I64), place, "add")
-        return pointwise(lambda s, n: s / cast(n, s.dtype), sums, counts, dtype=x.dtype)
+        name = "divide" if is_float(x.dtype) else "floor_divide"
+        return pointwise(lambda s, n: apply(name, s, cast(n, s.dtype)), sums, counts, dtype=x.dtype)
 
     def step(now: Tensor, *at: Scalar) -> tuple[Sequence[Size], Scalar]:
         target = place(*at)
