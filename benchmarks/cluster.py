@@ -19,7 +19,7 @@ from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.host import host_target
 from tilestep.plugin.cluster.coordinator import Coordinator
 from tilestep.plugin.cluster.crew import Crew
-from tilestep.plugin.cluster.lanes import Enrolment, Outcome
+from tilestep.plugin.cluster.stations import Enrolment, Outcome
 from tilestep.plugin.options import Options
 from tilestep.schedules.conv.resize import resized
 from tilestep.schedules.measurement import Timed
@@ -79,7 +79,7 @@ def workers(folder, seconds):
 
 
 class Replayed:
-    """In place of a worker's lanes: a trial is a recorded one, and takes as long as it did."""
+    """In place of a worker's stations: a trial is a recorded one, and takes as long as it did."""
 
     shifts, entries = [], {}
 
@@ -96,7 +96,7 @@ class Replayed:
     def work(cls, key, shift):
         from distributed import get_worker
 
-        lane, started, trials = get_worker().address, time.time(), []
+        station, started, trials = get_worker().address, time.time(), []
         if shift.briefing:
             own = shift.briefing.task.problem
             same = (
@@ -104,8 +104,8 @@ class Replayed:
                 for r in cls.recordings()
                 if replace(r.problem, batch=own.batch).sizes_key == own.sizes_key
             )
-            cls.entries[lane] = next(same).entries
-        for entry in Random().sample(cls.entries[lane], shift.trials):
+            cls.entries[station] = next(same).entries
+        for entry in Random().sample(cls.entries[station], shift.trials):
             trials.append(
                 Trial(
                     "measure",
@@ -153,7 +153,7 @@ def coordinator(folder, seconds, count=64):
             started, used = time.time(), time.process_time()
             backend.run_trials(Purse(Budget(2 * seconds), tuners), lambda *_: None)
             used = (time.process_time() - used) / (time.time() - started)
-            shifts = backend.verify(None, None)  # which a replayed lane answers with its log
+            shifts = backend.verify(None, None)  # which a replayed station answers with its log
     # The steady state: after every task has its first kernel, and before the budget ends.
     first, last = started + 0.6 * seconds, max(start for start, _, _ in shifts) - 3
     busy = sum(max(0, min(end, last) - max(start, first)) for start, end, _ in shifts)

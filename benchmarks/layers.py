@@ -16,10 +16,10 @@ from racing import race
 import tilestep
 from search import descriptor
 from tilestep.passes.measure.onnx_runtime import aligned, bound_run
-from tilestep.passes.measure.reference import relative_error
 from tilestep.passes.mlir.host import host_target
 from tilestep.plugin.importers.layers import Layer
 from tilestep.plugin.importers.table import parse_table
+from tilestep.schedules.conv.reference import relative_error
 
 TABLES = Path(__file__).parent / "tables"
 

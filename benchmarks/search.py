@@ -20,7 +20,8 @@ from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.pipelines.mlir_opt.build import bundled_tool, plugin_path
 from tilestep.plugin.tuning import network_of
-from tilestep.schedules.schedule import FAMILIES, Schedule
+from tilestep.schedules.families import all_families
+from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget, spend
 from tilestep.search.store import Store
 from tilestep.search.strategies import STRATEGIES
@@ -136,7 +137,7 @@ def share(folder):
 def own_share(path, layer, trials):
     """The tuner's own processor time, with no builder beside it to hide it."""
     with closing(Store(path)) as store, closing(LocalBackend(MLIR, 1)) as backend:
-        history = recorded_history(task_of(layer), FAMILIES, backend, store)
+        history = recorded_history(task_of(layer), all_families(), backend, store)
         backend.peak(history.space.task)
         wall, own = time.perf_counter(), time.process_time()
         tuner = Tuner(history, backend, store, STRATEGIES[Options.strategy], 0, {})
@@ -148,7 +149,7 @@ def ahead(folder):
     task = task_of(LIVE[0])
     for builders in (0, 1, 0, 1):
         with closing(LocalBackend(MLIR, 1, builders=builders)) as backend:
-            history = recorded_history(task, FAMILIES, backend, store := Store(None))
+            history = recorded_history(task, all_families(), backend, store := Store(None))
             tuner = Tuner(history, backend, store, STRATEGIES[Options.strategy], 0, {})
             spend(Budget(6), {tuner: 1}, [], backend, lambda *_: None)
         print(f"trials in 6 s with {builders} builder: {history.count}")

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
+from tilestep.plugin.devices import backend_for
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
-from tilestep.plugin.tuning import backend_for
 from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.transaction import Savepoint

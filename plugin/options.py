@@ -10,7 +10,7 @@ from typing import Any
 
 from tilestep.passes.measure.cores import usable_count
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.schedule import DEFAULT_FAMILIES, FAMILIES
+from tilestep.schedules.families import all_families, default_families
 
 _MOST_THREADS = 1024
 _LONGEST_DURATION = 100  # characters
@@ -23,7 +23,7 @@ class Options:
     time: float | None = None
     trials: int | None = None
     threads: int = 1
-    algorithms: tuple[str, ...] = DEFAULT_FAMILIES
+    algorithms: tuple[str, ...] = field(default_factory=default_families)
     strategy: str = "sequential-gp"
     backend: str = "mlir"
     db: Path | None = None
@@ -105,8 +105,8 @@ def _one_of(name: str, value: Any, choices: Sequence[str]) -> str:
 
 def _algorithms(value: str | Sequence[str]) -> tuple[str, ...]:
     words = value.split(",") if isinstance(value, str) else list(value) or [""]
-    chosen = {_one_of("each algorithm", word, (*FAMILIES, "all")) for word in words}
-    return tuple(name for name in FAMILIES if chosen & {name, "all"})
+    chosen = {_one_of("each algorithm", word, (*all_families(), "all")) for word in words}
+    return tuple(name for name in all_families() if chosen & {name, "all"})
 
 
 def _shapes(value: Any) -> tuple[str, ...]:

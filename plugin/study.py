@@ -16,10 +16,11 @@ from joblib import parallel_config
 from tilestep.passes.measure.children import die_with
 from tilestep.passes.mlir.cachegrind import simulated_misses
 from tilestep.plugin import files
+from tilestep.plugin.devices import backend_for
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import cell_text, counting, print_table
-from tilestep.plugin.tuning import backend_for, network_of, prior_for
+from tilestep.plugin.tuning import network_of, prior_for
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.cost import predicted_misses
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS

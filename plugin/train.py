@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 
 from tilestep.plugin import files
+from tilestep.plugin.devices import backend_for
 from tilestep.plugin.options import Options
 from tilestep.plugin.records import existing_store
-from tilestep.plugin.tuning import backend_for
 from tilestep.schedules.errors import InputError
 from tilestep.search.prior.prior import shipped_prior
 from tilestep.search.prior.training import recorded_groups, train

@@ -10,11 +10,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from tilestep.passes.measure.backend import Compiler, LocalBackend
+from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.measure.cores import usable_cores, usable_count
-from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
+from tilestep.plugin.cluster import join_cluster
+from tilestep.plugin.devices import backend_for, compiler_named
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import showing_progress
 from tilestep.plugin.targets import target_for
@@ -22,6 +23,7 @@ from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
 from tilestep.schedules.measurement import Failed
+from tilestep.schedules.protocols import Device
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget, spend
 from tilestep.search.choice import Choice, choose
@@ -34,21 +36,7 @@ from tilestep.search.warm_start import recorded_history
 
 # Each network lists its tasks in the order in which they run, with how often they do.
 Networks = Sequence[Sequence[tuple[Task, int]]]
-# More would wait for the one core that measures.
-_MOST_BUILDERS = 3
 _NOISY_SHARE = 0.2
-
-
-def compiler_named(name: str) -> Compiler:
-    if name == "mlir":
-        return MLIR
-    from tilestep.passes.tvm.build import TVM
-
-    return TVM
-
-
-def backend_for(options: Options) -> LocalBackend:
-    return LocalBackend(compiler_named(options.backend), options.threads, builders=_MOST_BUILDERS)
 
 
 def prior_for(options: Options) -> Prior:
@@ -164,8 +152,6 @@ class Search:
         return backend
 
     def _join_cluster(self) -> Backend:
-        from tilestep.plugin.cluster import join_cluster
-
         cluster = join_cluster(
             self.options, compiler_named(self.options.backend), self._prior, self._store
         )
@@ -203,8 +189,9 @@ class Search:
 def _refusal(task: Task, options: Options) -> str | None:
     """Why the chosen backend cannot build the task. MLIR builds all."""
     if options.backend != "mlir":
+        device: Device = compiler_named(options.backend)
         try:
-            compiler_named(options.backend).resolve(task, Schedule())
+            device.resolve(task, Schedule())
         except IllegalDecision as refusal:
             return str(refusal)
     return None

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from tilestep.schedules.conv.defaults import resolve
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.measurement import Failed, Measurement
+from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
 # Checks a schedule and fills in what it leaves open. Raises IllegalDecision with the reason.

@@ -1,35 +1,30 @@
 """A sequence of decisions, and its one-line text form."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeVar
 
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.decisions import Decision
 from tilestep.schedules.errors import InputError
+from tilestep.schedules.families import FALLBACK, families
+from tilestep.schedules.protocols import Syntax
 
-FAMILIES = ("direct", "winograd", "strassen")
-# Strassen adds up pixels, which may be of different samples, and channels of any size.
-DEFAULT_FAMILIES = ("direct", "winograd")
 _Kind = TypeVar("_Kind")
 
 _NAME, _NUMBER = "[a-z]+", "[0-9]{1,9}"
 _SIZES = f"{_NAME}={_NUMBER}(,{_NAME}={_NUMBER})*"
-# For each word: its decision, the arguments that it takes, and an example.
-_SYNTAX: dict[str, tuple[Callable[..., Decision], str, str]] = {
-    "direct": (d.Direct, "", "direct"),
-    "matmul": (d.Matmul, "", "matmul"),
-    "winograd": (d.Winograd, f"{_NUMBER},{_NUMBER}", "winograd(4,4)"),
-    "strassen": (d.Strassen, "", "strassen"),
-    "vectorize": (d.Vectorize, f"{_NAME}(,{_NUMBER})?", "vectorize(k,8)"),
-    "registers": (d.RegisterTile, f"({_SIZES})?", "registers(k=16,w=6)"),
-    "parallel": (d.Parallel, f"({_SIZES})?", "parallel(h=2)"),
-    "unroll": (d.Unroll, f"{_NAME},{_NUMBER}", "unroll(c,4)"),
-    "tile": (d.Tile, f"{_NAME},{_NUMBER}", "tile(k,32)"),
-    "reorder": (d.Reorder, f"({_NAME}(,{_NAME})*)?", "reorder(k,h,w)"),
-    "pack": (d.Pack, _NAME, "pack(image)"),
-    "prefetch": (d.Prefetch, f"({_NAME})?", "prefetch(weights)"),
+_SYNTAX = {
+    "vectorize": Syntax(d.Vectorize, f"{_NAME}(,{_NUMBER})?", "vectorize(k,8)"),
+    "registers": Syntax(d.RegisterTile, f"({_SIZES})?", "registers(k=16,w=6)"),
+    "parallel": Syntax(d.Parallel, f"({_SIZES})?", "parallel(h=2)"),
+    "unroll": Syntax(d.Unroll, f"{_NAME},{_NUMBER}", "unroll(c,4)"),
+    "tile": Syntax(d.Tile, f"{_NAME},{_NUMBER}", "tile(k,32)"),
+    "reorder": Syntax(d.Reorder, f"({_NAME}(,{_NAME})*)?", "reorder(k,h,w)"),
+    "pack": Syntax(d.Pack, _NAME, "pack(image)"),
+    "prefetch": Syntax(d.Prefetch, f"({_NAME})?", "prefetch(weights)"),
 }
 _TOKEN = re.compile(r"(\w+)(?:\s*\(([^()]*)\))?|[^\s;,]")
 
@@ -42,6 +37,10 @@ class Schedule:
     def parse(text: str) -> "Schedule":
         """Read what `str(schedule)` writes. Letter case and spacing are free."""
         return Schedule(tuple(map(_parse_decision, _TOKEN.finditer(text.lower()))))
+
+    @staticmethod
+    def has_known_words(text: str) -> bool:
+        return all(token[1] in _words() for token in _TOKEN.finditer(text.lower()) if token[1])
 
     def then(self, *decisions: Decision) -> "Schedule":
         return Schedule((*self.decisions, *decisions))
@@ -59,13 +58,7 @@ class Schedule:
     @property
     def family(self) -> str:
         """The name of the algorithm, as `--algorithms` spells it."""
-        return (
-            "winograd"
-            if self.first(d.Winograd)
-            else "strassen"
-            if self.first(d.Strassen)
-            else "direct"
-        )
+        return algorithm.family if (algorithm := self.algorithm) else FALLBACK
 
     def __iter__(self) -> Iterator[Decision]:
         return iter(self.decisions)
@@ -77,17 +70,22 @@ class Schedule:
         return " ".join(map(str, self.decisions))
 
 
+@cache
+def _words() -> dict[str, Syntax]:
+    return {word: s for f in families().values() for word, s in f.words.items()} | _SYNTAX
+
+
 def _parse_decision(token: re.Match[str]) -> Decision:
     where = f"schedule, column {token.start() + 1}"
-    if token[1] not in _SYNTAX:
-        raise InputError(f"{where}: {token[0]!r} is no decision; use {', '.join(_SYNTAX)}")
-    kind, pattern, example = _SYNTAX[token[1]]
+    if token[1] not in _words():
+        raise InputError(f"{where}: {token[0]!r} is no decision; use {', '.join(_words())}")
+    syntax = _words()[token[1]]
     arguments = "".join((token[2] or "").split())
-    if not re.fullmatch(pattern, arguments):
-        raise InputError(f"{where}: cannot read {token[0]!r}; write it like {example}")
+    if not re.fullmatch(syntax.arguments, arguments):
+        raise InputError(f"{where}: cannot read {token[0]!r}; write it like {syntax.example}")
     words = arguments.split(",") if arguments else []
     values = [int(word) if word.isdigit() else word for word in words if "=" not in word]
     sizes = {axis: int(size) for axis, size in (word.split("=") for word in words if "=" in word)}
     if len(values) + len(sizes) < len(words) or "self" in sizes:
         raise InputError(f"{where}: {token[0]!r} must name each of its axes once")
-    return kind(*values, **sizes)
+    return syntax.kind(*values, **sizes)

@@ -17,6 +17,7 @@ from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.measurement import Failed, FailureKind, Measurement, Misses, Timed
+from tilestep.schedules.protocols import Workload
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.patient_sqlite import PatientConnection
 from tilestep.search.trial import Trial, TrialKind
@@ -107,8 +108,14 @@ class Store:
                         self._database.execute(statement)
 
     def trials(self, task: Task, backend: str, generator: int) -> list[Trial]:
-        key = task.problem.key, task.target.key, task.threads, task.cold, backend, generator
-        return [record.trial for record in self._select(f"WHERE {_IS_TASK}", key)]
+        workload: Workload = task.problem
+        key = workload.key, task.target.key, task.threads, task.cold, backend, generator
+        trials = []
+        for record in self._select(f"WHERE {_IS_TASK}", key):
+            # A schedule may name an algorithm from a package that is no longer installed.
+            if Schedule.has_known_words(record.schedule):
+                trials.append(record.trial)
+        return trials
 
     def siblings(self, task: Task, backend: str, generator: int) -> list[Task]:
         """Recorded tasks of the same sizes, those of the same coldness first."""

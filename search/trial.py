@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 from zlib import crc32
 
-from tilestep.schedules.conv.defaults import resolve
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.measurement import Failed, Measurement, Timed
+from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import REGISTER_STAGE, Candidate, Space
+from tilestep.schedules.space import Candidate, Space
 
 # A register tile below this share of the peak, or of the best tile if none gets there, is dropped.
 _WORTHY = 0.85
@@ -85,7 +85,7 @@ class History:
 
     def tile_rate(self, candidate: Candidate) -> float | None:
         """Operations a second of its register tile, if that was probed."""
-        return self._rates.get(candidate.prefix(REGISTER_STAGE + 1))
+        return self._rates.get(candidate.prefix(self.space.register_stage + 1))
 
     def is_pruned(self, candidate: Candidate) -> bool:
         rate = self.tile_rate(candidate)

@@ -7,11 +7,10 @@ from random import Random
 from typing import Any
 
 from tilestep.schedules.backend import Backend, CompilesAhead, Rival
-from tilestep.schedules.conv.defaults import nest_of
-from tilestep.schedules.cpu.cost import predicted_misses
+from tilestep.schedules.families import families
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import REGISTER_STAGE, Candidate
+from tilestep.schedules.space import Candidate
 from tilestep.schedules.transaction import Savepoint, Transaction
 from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.store import Store
@@ -46,7 +45,9 @@ class Tuner:
         for candidate, outcome in history.measured.items():
             self.strategy.tell(candidate, outcome)
         self.is_exhausted = False
-        self._least_work = min(nest_of(self.task, a).flops for a in history.space.algorithms)
+        self._least_work = min(
+            families()[a.family].work(self.task, a) for a in history.space.algorithms
+        )
         self._ahead: list[Candidate] = []  # with the builders
         self._root = Savepoint(self.task, backend, str)
         self._open: list[tuple[Transaction, object]] = []  # one for each stage decided
@@ -68,7 +69,7 @@ class Tuner:
             and history.tile_rate(candidate) is None
         ):
             history.peak = self._backend.peak(self.task) * self.task.threads
-            step = self._descend(candidate, REGISTER_STAGE + 1)
+            step = self._descend(candidate, history.space.register_stage + 1)
             self._record("probe", step.schedule, step.probe(), started)
             if history.is_pruned(candidate):
                 return
@@ -77,7 +78,7 @@ class Tuner:
         rival = Rival(history.best[0].schedule, history.best[1].seconds) if history.best else None
         outcome = step.measure(rival)
         if isinstance(outcome, Timed) and outcome.misses is None:
-            outcome = replace(outcome, misses=predicted_misses(candidate.plan))
+            outcome = replace(outcome, misses=candidate.family.misses(candidate.plan))
         self._record("measure", step.schedule, outcome, started)
         self.strategy.tell(candidate, outcome)
 

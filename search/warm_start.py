@@ -5,7 +5,7 @@ from math import inf, log2
 
 from tilestep.schedules.backend import Backend, rules_of
 from tilestep.schedules.conv.problem import Problem, Task
-from tilestep.schedules.space import STAGES, Candidate, Space
+from tilestep.schedules.space import Candidate, Space
 from tilestep.search.store import Store
 from tilestep.search.trial import History
 
@@ -41,7 +41,7 @@ def adapt(start: Candidate, space: Space, backend: Backend, store: Store) -> Can
     best = recorded_history(nearest, space.families, backend, store).best
     if best is None or best[0].plan.nest.algorithm not in space.algorithms:
         return None
-    for stage in range(len(STAGES)):
+    for stage in range(len(space.stages)):
         start = space.substitute(start, stage, best[0].parts[stage]) or start
     return start
 

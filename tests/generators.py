@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from tilestep import Direct, Matmul, Strassen, Winograd
 from tilestep.passes.mlir.host import host_target
 from tilestep.schedules.conv import decisions as d
-from tilestep.schedules.conv.defaults import nest_of, resolve
+from tilestep.schedules.conv.family import nest_of
 from tilestep.schedules.conv.problem import (
     IMAGE_AXES,
     NEUTRAL,
@@ -19,6 +20,7 @@ from tilestep.schedules.cpu.target import INSTRUCTION_SETS
 from tilestep.schedules.elements import compute_type, is_float
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.formula import FormulaBuilder, identity
+from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
 _TYPES = [("f32", "f32")] * 8 + [("f64", "f64"), ("f16", "f16"), ("bf16", "bf16"), ("f16", "f32")]
@@ -132,7 +134,7 @@ def random_task(random):
 
 
 def random_decision(random, task, schedule):
-    extents = nest_of(task, schedule.algorithm or d.Direct()).extents
+    extents = nest_of(task, schedule.algorithm or Direct()).extents
     every = {**task.problem.extents, **extents}
     live = [axis for axis in extents if extents[axis] > 1] or ["k"]
 
@@ -169,10 +171,10 @@ def random_schedule(random, task, attempts=8):
     """Any legal decisions, in any order: far more than the search space holds."""
     schedule = Schedule()
     algorithms = [
-        d.Winograd(random.randint(1, 6), random.randint(1, 6))
+        Winograd(random.randint(1, 6), random.randint(1, 6))
         for _ in range(random.choice([0, 6, 6]))
     ]
-    algorithms += [d.Winograd(1, 2)] * bool(algorithms) + [d.Strassen(), d.Matmul(), d.Direct()]
+    algorithms += [Winograd(1, 2)] * bool(algorithms) + [Strassen(), Matmul(), Direct()]
     for attempt in range(len(algorithms) + attempts):
         is_first = attempt < len(algorithms)
         longer = schedule.then(

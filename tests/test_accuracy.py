@@ -9,11 +9,11 @@ from support import dense_task, network_of, tensor, window
 
 import tilestep
 from tilestep.passes.measure.bench import Bench
-from tilestep.passes.measure.reference import Reference
 from tilestep.passes.mlir.build import MLIR, build_kernel
-from tilestep.passes.mlir.kernels import packing
+from tilestep.passes.mlir.kernels import strassen
 from tilestep.passes.mlir.kernels.balance import Balanced, balance
 from tilestep.schedules.conv.problem import Operand
+from tilestep.schedules.conv.reference import Reference
 from tilestep.schedules.formula import FormulaBuilder
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.schedule import Schedule
@@ -200,7 +200,7 @@ def test_the_check_refuses_strassen_without_its_balancing(epilogue, size, monkey
     kernel = build_kernel(task, Schedule.parse("strassen"))
     assert Bench(task).check(kernel) < BOUND / 10
     ones = np.ones(64, np.float32)
-    monkeypatch.setattr(packing, "balance", lambda weights: Balanced(weights, ones, ones))
+    monkeypatch.setattr(strassen, "balance", lambda weights: Balanced(weights, ones, ones))
     outcome = Bench(task).check(kernel)
     assert isinstance(outcome, Failed)
     assert outcome.kind == "wrong"

@@ -15,7 +15,7 @@ import tilestep
 from tilestep import IllegalDecision, Schedule, Timed
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.tvm import rules
-from tilestep.plugin.tuning import compiler_named
+from tilestep.plugin.devices import compiler_named
 from tilestep.schedules.backend import Rival
 from tilestep.schedules.transaction import Savepoint
 

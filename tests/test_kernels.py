@@ -9,9 +9,9 @@ from differential import mismatches
 from support import dense_task
 
 from tilestep.passes.measure.bench import Bench
-from tilestep.passes.measure.reference import Reference
 from tilestep.passes.mlir.build import build_kernel, is_vectorised, tile_assemblies
 from tilestep.schedules.conv.cover import Cover
+from tilestep.schedules.conv.reference import Reference
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
 from tilestep.schedules.formula import FormulaBuilder
 from tilestep.schedules.schedule import Schedule

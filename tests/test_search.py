@@ -10,11 +10,13 @@ from support import dense_task
 
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
-from tilestep.schedules.conv.defaults import resolve
+from tilestep.schedules.cpu.stages import REGISTER_STAGE
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
+from tilestep.schedules.families import all_families
 from tilestep.schedules.measurement import Failed, Timed
-from tilestep.schedules.schedule import FAMILIES, Schedule
-from tilestep.schedules.space import REGISTER_STAGE, Space
+from tilestep.schedules.rules import resolve
+from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import Space
 from tilestep.search.budget import Budget, spend
 from tilestep.search.choice import choose
 from tilestep.search.store import Store
@@ -39,7 +41,7 @@ class Simulated:
         candidate = self.spaces.setdefault(task, Space(task)).complete(schedule)
         plan = candidate.plan
         penalties = [1.6 * (plan.registers["k"] < 48), 1.2 * (plan.unroll.get("c") != 4)]
-        return candidate.prior * math.prod(penalty or 1 for penalty in penalties)
+        return candidate.estimate * math.prod(penalty or 1 for penalty in penalties)
 
     def peak(self, task):
         return 1e11
@@ -59,12 +61,17 @@ class Simulated:
 
 
 def search(
-    tasks, backend, budget, strategy=STRATEGIES["sequential"], seed=0, store=None, families=FAMILIES
+    tasks, backend, budget, strategy=STRATEGIES["sequential"], seed=0, store=None, families=None
 ):
     store, shared = store or Store(None), {}
     tuners = {
         Tuner(
-            recorded_history(task, families, backend, store), backend, store, strategy, seed, shared
+            recorded_history(task, families or all_families(), backend, store),
+            backend,
+            store,
+            strategy,
+            seed,
+            shared,
         ): count
         for task, count in tasks.items()
     }

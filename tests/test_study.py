@@ -15,9 +15,9 @@ from tilestep import InputError, Schedule
 from tilestep.passes.measure import counters
 from tilestep.passes.mlir.cachegrind import simulated_misses
 from tilestep.passes.mlir.host import host_target
-from tilestep.schedules.conv.defaults import resolve
 from tilestep.schedules.cpu.cost import predicted_misses
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS
+from tilestep.schedules.rules import resolve
 from tilestep.search.models.instructions import Evidence, InstructionCounts
 from tilestep.search.prior.prior import shipped_prior
 from tilestep.search.strategies import STRATEGIES

@@ -10,12 +10,11 @@ from tilestep.passes.measure.kernel import Builder, Loader
 from tilestep.passes.measure.worker import Worker
 from tilestep.schedules.backend import InnerLoop, Rival, Rules
 from tilestep.schedules.conv.decisions import Tile
-from tilestep.schedules.conv.defaults import resolve
-from tilestep.schedules.conv.probe import decided_part
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.measurement import Failed, Measurement, Timed
+from tilestep.schedules.rules import decided_part, resolve
 from tilestep.schedules.schedule import Schedule
 
 _Result = TypeVar("_Result")
@@ -25,7 +24,7 @@ _PATIENCE, _CRAWL = 30.0, 1e8
 
 @dataclass(frozen=True)
 class Compiler:
-    """Its functions run in the worker, so they must be importable."""
+    """A `Device` on this CPU. Its functions run in the worker, so they must be importable."""
 
     name: str
     version: int

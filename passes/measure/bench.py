@@ -9,11 +9,11 @@ import numpy as np
 
 from tilestep.passes.measure.buffers import Fenced, logical_view, random_values
 from tilestep.passes.measure.kernel import Kernel
-from tilestep.passes.measure.reference import Reference
 from tilestep.passes.measure.uneven_scales import channel_scales, filter_scales
 from tilestep.schedules.conv.problem import Extents, Operand, Task, round_up
 from tilestep.schedules.elements import Array, is_float, size_of
 from tilestep.schedules.measurement import Failed
+from tilestep.schedules.protocols import Expectation
 
 
 class _WeightPool:
@@ -57,7 +57,7 @@ class Bench:
         self._extras = [self._random(x, problem.output_extents) for x in problem.extras]
         self._output = self._random(problem.output, problem.output_extents)
         self._scratch = Fenced(0, problem.compute)
-        self._references: dict[bool, Reference] = {}
+        self._references: dict[bool, Expectation] = {}
         self._channel_scales = channel_scales(problem, self._rng)
         self._filter_scales = filter_scales(problem, self._rng)
         image = logical_view(self._image.array, problem.image, problem.image_extents)
@@ -121,8 +121,7 @@ class Bench:
             output[...] = random_values(np.random.default_rng(1), output.shape, problem.output.type)
             _scale(output, self._filter_scales)
         if non_negative not in self._references:
-            self._references[non_negative] = Reference(
-                problem,
+            self._references[non_negative] = problem.reference(
                 logical_view(self._image.array, problem.image, problem.image_extents),
                 self._logical_weights() if problem.weights else None,
                 [

@@ -11,9 +11,9 @@ import numpy as np
 
 from tilestep.passes.measure.buffers import Fenced, logical_view, random_values
 from tilestep.passes.measure.kernel import Builder
-from tilestep.passes.measure.reference import Reference
 from tilestep.passes.measure.timing import Timer, alternate, timer_of
 from tilestep.schedules.conv.problem import Extents, Operand, Task
+from tilestep.schedules.conv.reference import Reference
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.schedule import Schedule

@@ -18,10 +18,10 @@ from tilestep.passes.mlir.kernels.routine import Routine, describe
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.microbenchmarks import measure_bandwidths, measure_peak, peak_routine
 from tilestep.schedules.backend import InnerLoop
-from tilestep.schedules.conv.defaults import resolve
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.target import Target
+from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
 

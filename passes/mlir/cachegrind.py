@@ -10,12 +10,12 @@ from tilestep.passes.mlir.build import compile_kernel, entry
 from tilestep.passes.mlir.kernels.convolution import scratch_parts
 from tilestep.passes.mlir.kernels.packing import packed_weight_count
 from tilestep.passes.mlir.library.link import c_compiler, run_tool
-from tilestep.schedules.conv.defaults import resolve
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.measurement import Misses
+from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
 # A run hangs if it takes this long, plus the time of its calls at a crawl.

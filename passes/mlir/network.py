@@ -14,11 +14,11 @@ from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.library.program import Program, compile_program, signatures
 from tilestep.passes.mlir.source import Source, check_sizes
-from tilestep.schedules.conv.defaults import resolve
 from tilestep.schedules.conv.problem import Task, task_in_network
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LIBRARY_TENSOR_BYTES
+from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
 Chooser = Callable[["Site"], Schedule]

@@ -32,7 +32,7 @@ def tile_in_place(module: Any, node: Convolution, schedule: Schedule) -> None:
     op.attributes[ATTRIBUTE] = ir.StringAttr.get(str(schedule))
     op.attributes[_TARGET] = ir.UnitAttr.get()
     # Other algorithms number their pixels in ways that the source op has no loop for.
-    shared = node.loops if schedule.algorithm in (None, d.Direct()) else "gkc"
+    shared = node.loops if not schedule.algorithm or schedule.algorithm.keeps_axes else "gkc"
     loops = {axis: loop for axis, loop in node.loops.items() if axis in shared}
 
     def sizes(**along: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilestep.schedules.conv import defaults
+from tilestep.schedules import rules
 from tilestep.schedules.conv.decisions import Prefetch, Tile
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Extents, Operand, Problem, Task, dense_strides
@@ -19,7 +19,7 @@ def resolve(task: Task, schedule: Schedule) -> Plan:
             raise IllegalDecision(f"{decision}: TVM has no primitive that prefetches")
         if isinstance(decision, Tile) and decision.axis == "c":
             raise IllegalDecision(f"{decision}: TVM cannot resume a register tile's partial sums")
-    plan = defaults.resolve(task, schedule)
+    plan = rules.resolve(task, schedule)
     if plan.nest.is_transformed:
         raise IllegalDecision(f"{plan.nest.algorithm}: TVM's primitives only rearrange loops")
     # TVM has no edge tiles and no masks, so it reads padding and idle lanes from a copy.
@@ -35,9 +35,7 @@ def resolve(task: Task, schedule: Schedule) -> Plan:
 
 
 def problem_objection(problem: Problem) -> str | None:
-    operands = [(problem.image, problem.image_extents)]
-    operands += [(problem.weights, problem.weight_extents)] if problem.weights else []
-    operands += [(x, problem.output_extents) for x in (problem.output, *problem.extras)]
+    operands = problem.operands
     types = {x.type for x, _ in operands} | {step.type for step in problem.epilogue} - {"i1"}
     if types != {"f32"} or len(problem.widen_image) > 1 or len(problem.widen_weights) > 1:
         return "takes f32 alone"

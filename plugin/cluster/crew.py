@@ -1,4 +1,4 @@
-"""The lanes of a cluster that fit this run, as workers come and go."""
+"""The stations of a cluster that fit this run, as workers come and go."""
 
 import time
 import warnings
@@ -11,7 +11,7 @@ from typing import Any
 
 from tilestep.passes.measure.backend import Compiler
 from tilestep.passes.mlir.host import host_target
-from tilestep.plugin.cluster import lanes
+from tilestep.plugin.cluster import stations
 from tilestep.plugin.cluster.connection import CONNECT_SECONDS, connect
 from tilestep.plugin.options import Options
 from tilestep.plugin.targets import is_named
@@ -24,31 +24,31 @@ _ROLL_CALL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Lane:
+class Station:
     address: str
-    key: lanes.LaneKey
+    key: stations.StationKey
 
 
 class Lost:
-    """In place of an answer, when the lane's worker has gone."""
+    """In place of an answer, when the station's worker has gone."""
 
 
 class Crew:
-    def __init__(self, options: Options, compiler: Compiler, remote: Any = lanes) -> None:
+    def __init__(self, options: Options, compiler: Compiler, remote: Any = stations) -> None:
         """`remote` has the functions that run on the workers."""
         self.compiler, self.remote, self._options = compiler, remote, options
-        self.lanes: list[Lane] = []
+        self.stations: list[Station] = []
         self._target: Target | None = None
         self._seen: set[str] = set()
         self._refusals: dict[str, str] = {}
         self._enrolling: dict[str, Any] = {}
-        self._jobs: dict[Lane, Any] = {}
+        self._jobs: dict[Station, Any] = {}
         self._finished: SimpleQueue[Any] = SimpleQueue()
         self._called = self._manned = time.monotonic()
         self._warned = 0.0
         with ExitStack() as opened:
             self._client = connect(options.cluster or "", options.threads, opened)
-            while not self.lanes:
+            while not self.stations:
                 self._roll_call()
                 time.sleep(0.1)
             self._opened = opened.pop_all()
@@ -58,17 +58,17 @@ class Crew:
         assert self._target is not None
         return self._target
 
-    def idle(self) -> list[Lane]:
-        return [lane for lane in self.lanes if lane not in self._jobs]
+    def idle(self) -> list[Station]:
+        return [station for station in self.stations if station not in self._jobs]
 
-    def submit(self, lane: Lane, function: Callable[..., Any], *arguments: Any) -> None:
+    def submit(self, station: Station, function: Callable[..., Any], *arguments: Any) -> None:
         # Bound to its arguments, so that Dask does not search through them for futures.
-        job = _Job(function, (lane.key, *arguments))
+        job = _Job(function, (station.key, *arguments))
         with self._guarded():
-            self._jobs[lane] = self._client.submit(job, workers=[lane.address], pure=False)
-            self._jobs[lane].add_done_callback(self._finished.put)
+            self._jobs[station] = self._client.submit(job, workers=[station.address], pure=False)
+            self._jobs[station].add_done_callback(self._finished.put)
 
-    def answers(self) -> dict[Lane, Any]:
+    def answers(self) -> dict[Station, Any]:
         """Of the jobs that have ended. It waits a moment for the first."""
         with suppress(Empty):
             self._finished.get(timeout=_ROLL_CALL_SECONDS)
@@ -77,20 +77,24 @@ class Crew:
         if time.monotonic() - self._called > _ROLL_CALL_SECONDS:
             self._roll_call()
         jobs = self._jobs
-        ended = {lane: job for lane, job in jobs.items() if job.done() or lane not in self.lanes}
-        answers: dict[Lane, Any] = {}
+        ended = {
+            station: job
+            for station, job in jobs.items()
+            if job.done() or station not in self.stations
+        }
+        answers: dict[Station, Any] = {}
         with self._guarded():
-            for lane, job in ended.items():
-                del jobs[lane]
-                answers[lane] = self._answer_of(job) if lane in self.lanes else Lost()
+            for station, job in ended.items():
+                del jobs[station]
+                answers[station] = self._answer_of(job) if station in self.stations else Lost()
         return answers
 
     def close(self) -> None:
         """An unanswered job is left to end by itself."""
         with self._opened, suppress(TilestepError):
             if self._client.status == "running" and not self._jobs:
-                for lane in self.lanes:
-                    self.submit(lane, self.remote.release)
+                for station in self.stations:
+                    self.submit(station, self.remote.release)
                 while self._jobs:
                     self.answers()
 
@@ -103,23 +107,23 @@ class Crew:
         return Lost()
 
     def _roll_call(self) -> None:
-        """Drop the lanes of workers that have gone, and enrol those that have come."""
+        """Drop the stations of workers that have gone, and enrol those that have come."""
         options, self._called = self._options, time.monotonic()
         with self._guarded():
             present: dict[str, int] = self._client.nthreads()
             for address in present.keys() - self._seen:
                 job = _Job(self.remote.enrol, (options.backend, options.threads, present[address]))
                 self._enrolling[address] = self._client.submit(job, workers=[address], pure=False)
-            for address in {lane.address for lane in self.lanes} - present.keys():
+            for address in {station.address for station in self.stations} - present.keys():
                 warnings.warn(f"the worker {address} is lost; its work is redone", stacklevel=1)
             self._seen = set(present)
-            self.lanes = [lane for lane in self.lanes if lane.address in present]
+            self.stations = [station for station in self.stations if station.address in present]
             self._enrolling = {a: job for a, job in self._enrolling.items() if a in present}
             done = {address: job for address, job in self._enrolling.items() if job.done()}
             # The first workers together decide on the CPU.
             if self._target or len(done) == len(self._enrolling):
                 self._admit(done)
-        if self.lanes:
+        if self.stations:
             self._manned = time.monotonic()
         elif present and present.keys() <= self._refusals.keys():
             raise TilestepError(
@@ -146,18 +150,19 @@ class Crew:
             if objection := self._objection(answer):
                 self._refusals[address] = f"{address} {objection}"
                 warnings.warn(f"the worker {address} is left out: it {objection}", stacklevel=1)
-            elif not answer.lanes:
+            elif not answer.stations:
                 self._seen.remove(address)  # others measure on its cores, so it is asked again
             else:
                 keys = (
-                    (self._options.backend, self._options.threads, i) for i in range(answer.lanes)
+                    (self._options.backend, self._options.threads, i)
+                    for i in range(answer.stations)
                 )
-                self.lanes += [Lane(address, key) for key in keys]
+                self.stations += [Station(address, key) for key in keys]
 
     def _objection(self, answer: Any) -> str | None:
         if isinstance(answer, Lost):
             return "is lost"
-        if not isinstance(answer, lanes.Enrolment):
+        if not isinstance(answer, stations.Enrolment):
             cause = answer.exception() if answer.status == "error" else answer.status
             return f"cannot run this tilestep ({cause})"
         if answer.generator != self.compiler.version:

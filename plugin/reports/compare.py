@@ -19,11 +19,12 @@ from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.measure.worker import Worker
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
+from tilestep.plugin.devices import compiler_named
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.importers.layers import Layer, layers_as_source
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration, print_table
-from tilestep.plugin.tuning import compiler_named, network_of, tuned_choices
+from tilestep.plugin.tuning import network_of, tuned_choices
 from tilestep.schedules.conv.problem import Operand, Problem, Task, Window
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError

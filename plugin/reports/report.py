@@ -12,18 +12,19 @@ from markupsafe import Markup
 
 from tilestep.passes.mlir.host import host_target
 from tilestep.plugin import files
+from tilestep.plugin.devices import backend_for, compiler_named
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration
 from tilestep.plugin.records import existing_store
 from tilestep.plugin.reports.pages import plots, write_page
-from tilestep.plugin.tuning import backend_for, compiler_named, network_of, prior_for
+from tilestep.plugin.tuning import network_of, prior_for
 from tilestep.schedules.conv.loop_nest import loop_nest
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.cost import bytes_moved
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.measurement import Timed
-from tilestep.schedules.space import REGISTER_STAGE, STAGES, Candidate
+from tilestep.schedules.space import Candidate
 from tilestep.search.models.gaussian import GaussianProcess
 from tilestep.search.prior.prior import Prior
 from tilestep.search.trial import History
@@ -179,7 +180,9 @@ def _verdict(history: History, numbers: list[int]) -> str:
     for title, (rival, its) in ((title, each[0]) for title, each in rivals.items() if each):
         changes = [
             " ".join(map(str, theirs)) or f"no {stage.name}"
-            for stage, own, theirs in zip(STAGES, winner.parts, rival.parts, strict=True)
+            for stage, own, theirs in zip(
+                history.space.stages, winner.parts, rival.parts, strict=True
+            )
             if own != theirs
         ]
         words.append(
@@ -216,8 +219,11 @@ def _tree(history: History) -> Markup:
         )
     probed = (history.space.complete(t.schedule) for t in history.trials if t.kind == "probe")
     for candidate in [candidate for candidate in probed if history.is_pruned(candidate)][:5]:
-        ends[candidate.parts[: REGISTER_STAGE + 1]] = "pruned by its probe", plots.DROPPED
-    stages = [i for i in range(len(STAGES)) if any(any(path[i : i + 1]) for path in ends)]
+        ends[candidate.parts[: history.space.register_stage + 1]] = (
+            "pruned by its probe",
+            plots.DROPPED,
+        )
+    stages = [i for i in range(len(winner.parts)) if any(any(path[i : i + 1]) for path in ends)]
     # The winner's row comes first, and each subtree stays together.
     order: dict[object, int] = {}
     paths = sorted(

@@ -12,10 +12,11 @@ from math import prod
 from typing import Any
 
 from tilestep.passes.measure.cores import usable_count
+from tilestep.plugin.devices import backend_for
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options, whole_number
 from tilestep.plugin.progress import duration, print_table
-from tilestep.plugin.tuning import backend_for, network_of, recorded_choices, tuned_choices
+from tilestep.plugin.tuning import network_of, recorded_choices, tuned_choices
 from tilestep.schedules.conv.legality import problem_fault
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.conv.resize import resized

@@ -1,47 +1,14 @@
 """The decisions that lower a convolution. Each is a small frozen value."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 
-@dataclass(frozen=True)
-class Direct:
-    """The plain sum of products."""
+class Algorithm:
+    """The decision that chooses a family. Each family defines its own, as a frozen dataclass."""
 
-    def __str__(self) -> str:
-        return "direct"
-
-
-@dataclass(frozen=True)
-class Matmul:
-    """The plain sum of products of a 1×1 convolution, with all its pixels along `w`."""
-
-    def __str__(self) -> str:
-        return "matmul"
-
-
-@dataclass(frozen=True)
-class Winograd:
-    """Compute tiles of `height × width` outputs with fewer multiplications.
-
-    The tiles of all images are numbered along the axis `t`, which replaces `n`, `h` and `w`.
-    """
-
-    height: int
-    width: int
-
-    def __str__(self) -> str:
-        return f"winograd({self.height},{self.width})"
-
-
-@dataclass(frozen=True)
-class Strassen:
-    """Compute a 1×1 convolution with 7/8 of the multiplications.
-
-    Pairs of pixels are numbered along the axis `t`, and `k` runs over half of the filters.
-    """
-
-    def __str__(self) -> str:
-        return "strassen"
+    family: ClassVar[str]
+    keeps_axes: ClassVar[bool] = False  # whether its pixels lie along the source op's own axes
 
 
 @dataclass(frozen=True)
@@ -146,7 +113,6 @@ class Prefetch:
         return f"prefetch({self.operand})"
 
 
-Algorithm = Direct | Matmul | Winograd | Strassen
 Decision = (
     Algorithm | Vectorize | RegisterTile | Parallel | Unroll | Tile | Reorder | Pack | Prefetch
 )

@@ -3,22 +3,17 @@
 from math import prod
 
 from tilestep.schedules.conv import decisions as d
+from tilestep.schedules.conv.nest import Nest
 from tilestep.schedules.conv.plan import (
     MAX_SHUFFLED_STRIDE,
-    Nest,
     Plan,
     registers_needed,
     vectors_in,
 )
 from tilestep.schedules.conv.problem import (
-    IMAGE_AXES,
     MOST_ELEMENTS,
-    OUTPUT_AXES,
-    WEIGHT_AXES,
     Problem,
 )
-from tilestep.schedules.conv.strassen import ALIGNMENT
-from tilestep.schedules.conv.winograd import MAX_POINTS, Filtering
 from tilestep.schedules.elements import ELEMENTS
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.evaluate import FOLDED_OPS
@@ -30,9 +25,7 @@ MAX_TILE_LEVELS = 12
 
 def problem_fault(problem: Problem) -> str | None:
     """Why a problem that was read from a file cannot be one that tilestep wrote."""
-    operands = [(problem.image, IMAGE_AXES), (problem.output, OUTPUT_AXES)]
-    operands += [(x, OUTPUT_AXES) for x in problem.extras]
-    operands += [(problem.weights, WEIGHT_AXES)] if problem.weights else []
+    operands = problem.operands
     formulas = problem.widen_image, problem.widen_weights, problem.epilogue
     sizes = [*problem.extents.values()]
     sizes += [n for w in problem.windows for n in (w.size, w.stride, w.dilation, w.spread)]
@@ -52,42 +45,10 @@ def problem_fault(problem: Problem) -> str | None:
     return None
 
 
-def algorithm_objection(problem: Problem, algorithm: d.Algorithm) -> str | None:
-    flat = problem.as_matmul
-    if isinstance(algorithm, d.Matmul | d.Strassen) and flat is None:
-        return "it needs a 1x1 filter, stride 1, no padding and rows without gaps"
-    if isinstance(algorithm, d.Strassen) and flat is not None:
-        if not problem.constant_weights or problem.compute not in ("f32", "f64"):
-            return "it needs constant floating-point weights"
-        if problem.accumulate or any(flat.extents[axis] > 1 for axis in "ngdh"):
-            return "it needs one matrix product, on tensors"
-        if problem.channels % (2 * ALIGNMENT) or problem.filters < 2 * ALIGNMENT:
-            return (
-                f"it needs channels in multiples of {2 * ALIGNMENT}, and that many filters at least"
-            )
-    if not isinstance(algorithm, d.Winograd):
-        return None
-    depth, *windows = problem.windows
-    if problem.weights is None or problem.groups > 1 or depth.reach > 1 or depth.is_padded:
-        return "it is for dense 1-d and 2-d convolutions"
-    if problem.compute not in ("f32", "f64"):
-        return "integer sums must be exact"
-    if any(w.dilation > 1 or w.spread > 1 for w in windows):
-        return "the convolution is dilated or transposed"
-    if all(w.kernel <= w.stride for w in windows):
-        return "neighbouring outputs share no input, so no multiplication is saved"
-    for window, outputs in zip(windows, (algorithm.height, algorithm.width), strict=True):
-        if outputs < 1 or Filtering(window, outputs).points > MAX_POINTS:
-            most = MAX_POINTS + 1 - Filtering(window, 1).points
-            return (
-                f"with this filter a tile holds 1 to {most} outputs a side within the error bound"
-            )
-    return None
-
-
 def vector_objection(nest: Nest, axis: str) -> str | None:
-    if axis not in (("k",) if nest.is_transformed else ("k", "g", "w")):
-        return "vectors lie along k" + ("" if nest.is_transformed else ", g or w")
+    if axis not in set(nest.vector_axes):
+        *others, last = list(nest.vector_axes)
+        return "vectors lie along " + " or ".join(filter(None, [", ".join(others), last]))
     window = nest.problem.window("w")
     if axis == "w" and (window.spread > 1 or window.stride > MAX_SHUFFLED_STRIDE):
         return "the inputs of neighbouring pixels are too far apart"
@@ -111,7 +72,7 @@ def check_decisions(nest: Nest, schedule: Schedule) -> None:
         raise IllegalDecision(f"{tiles[-1]}: a schedule has {MAX_TILE_LEVELS} cache tiles at most")
     for position, tile in enumerate(tiles):
         for outer in tiles[:position]:
-            if outer.axis == tile.axis and (nest.is_transformed or tile.size > outer.size):
+            if outer.axis == tile.axis and not nest.may_nest(outer, tile):
                 raise IllegalDecision(f"{tile}: it does not fit inside {outer}")
 
 
@@ -135,7 +96,7 @@ def check_plan(plan: Plan) -> None:
 
 def _subject(decision: d.Decision) -> object:
     match decision:
-        case d.Direct() | d.Matmul() | d.Winograd() | d.Strassen():
+        case d.Algorithm():
             return "algorithm"
         case d.Unroll(axis=axis) | d.Tile(axis="c" as axis):
             return type(decision), axis
@@ -155,21 +116,20 @@ def _objection(nest: Nest, decision: d.Decision) -> str | None:
         case d.RegisterTile(sizes=sizes) | d.Parallel(sizes=sizes):
             return _size_objection(nest.extents, dict(sizes))
         case d.Tile(axis, size):
-            channels = {} if nest.is_transformed else {"c": problem.channels}
-            return _size_objection(nest.extents | channels, {axis: size})
+            return _size_objection(nest.tileable, {axis: size})
         case d.Unroll(axis, factor):
-            reductions = {a: problem.extents[a] for a in ("c" if nest.is_transformed else "cqrs")}
+            reductions = {a: problem.extents[a] for a in nest.reduction_axes}
             return _size_objection(reductions, {axis: factor})
         case d.Reorder(axes):
             if len(set(axes)) < len(axes):
                 return "it names an axis twice"
-            if nest.is_transformed and axes not in ((), ("k",), ("t", "k")):
-                return "tiles are transformed once for all filters, so t lies outside k"
-            return _size_objection(nest.extents, dict.fromkeys(axes, 1))
+            return nest.order_objection(axes) or _size_objection(
+                nest.extents, dict.fromkeys(axes, 1)
+            )
         case d.Pack(operand) | d.Prefetch(operand):
             known = ["image", *(["weights"] if problem.weights else []), "output"]
             return None if operand in known else f"the operand is one of {', '.join(known)}"
-    return algorithm_objection(nest.task.problem, decision)
+    return None  # the algorithm, which the nest has accepted
 
 
 def _size_objection(extents: dict[str, int], sizes: dict[str, int]) -> str | None:

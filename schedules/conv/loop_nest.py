@@ -8,59 +8,36 @@ from tilestep.schedules.conv.plan import Plan
 def loop_nest(plan: Plan) -> str:
     problem = plan.problem
     finish = "apply the epilogue, and store" if len(problem.epilogue) > 1 else "store"
-    nest = (_transformed if plan.nest.is_transformed else _direct)(
-        plan, "store" if plan.packs_output else finish
-    )
+    nest = plan.nest.loops(plan, "store" if plan.packs_output else finish)
     shares = [f"parallel for each of {n} shares of {axis}:" for axis, n in plan.shares.items()]
     before = ["pack the image"] * plan.packs_image
     before += ["pack the weights"] * (plan.packs_weights and not problem.constant_weights)
     after = [f"unpack the output, {finish}"] * plan.packs_output
-    return "\n".join([*before, _inside(shares, nest), *after])
+    return "\n".join([*before, inside(shares, nest), *after])
 
 
-def _direct(plan: Plan, finish: str) -> str:
-    problem = plan.problem
-    loops = [_cache_loop(plan, tile.axis, tile.size) for tile in plan.tiles]
-    loops += [loop for axis in plan.order for loop in _tile_loop(plan, axis)]
-    reductions = {axis: problem.extents[axis] for axis in "qrs"} | {"c": plan.channel_block}
-    return _inside(loops, _register_tile(plan, reductions, finish))
-
-
-def _transformed(plan: Plan, finish: str) -> str:
-    nest, filters = plan.nest, plan.covers["k"]
-    blocks = {"k": filters.size} | {tile.axis: tile.size for tile in plan.tiles}
-    loops = _tile_loop(plan, "k") if blocks["k"] > filters.size else []
-    loops += ["for each of {}×{} points:".format(*nest.points), *_tile_loop(plan, "t")]
-    products = _inside(loops, _register_tile(plan, {"c": nest.channels}, "store"))
-    return _inside(
-        [_cache_loop(plan, "t", blocks["t"])],
-        f"transform these tiles of the image by {nest.algorithm}",
-        _inside([_cache_loop(plan, "k", blocks["k"])], products, f"transform back, {finish}"),
-    )
-
-
-def _register_tile(plan: Plan, reductions: dict[str, int], finish: str) -> str:
-    problem = plan.problem
+def register_tile(plan: Plan, finish: str) -> str:
+    problem, reductions = plan.problem, plan.nest.reduction(plan)
     shape = ", ".join(f"{axis}={size}" for axis, size in plan.registers.items() if size > 1)
     unrolled = {axis: f"  # unrolled by {n}" for axis, n in plan.unroll.items() if n > 1}
     loops = [f"for {a} in 0..{n}:{unrolled.get(a, '')}" for a, n in reductions.items() if n > 1]
     step = "sums += image × weights" if problem.weights else f"{problem.combine} with the image"
     step += f"  # and prefetch {', '.join(plan.prefetches)}" * bool(plan.prefetches)
     start = f"sums[{shape}] in registers, {plan.lanes} lanes along {plan.vector}"
-    return "\n".join([start, _inside(loops, step), finish])
+    return "\n".join([start, inside(loops, step), finish])
 
 
-def _cache_loop(plan: Plan, axis: str, step: int) -> str:
+def cache_loop(plan: Plan, axis: str, step: int) -> str:
     extent = plan.nest.extents.get(axis, plan.problem.channels)
     return f"for {axis} in 0..{extent} step {step}:  # cache tile"
 
 
-def _tile_loop(plan: Plan, axis: str) -> list[str]:
+def tile_loop(plan: Plan, axis: str) -> list[str]:
     sizes = " or ".join(str(size) for size, _ in plan.covers[axis].parts)
     trips = plan.inner_trips(axis)
     return [f"for {axis} in {trips} tiles of {sizes}:"] * (trips > 1)
 
 
-def _inside(loops: list[str], *body: str) -> str:
+def inside(loops: list[str], *body: str) -> str:
     heads = ["  " * depth + loop for depth, loop in enumerate(loops)]
     return "\n".join([*heads, indent("\n".join(body), "  " * len(loops))])

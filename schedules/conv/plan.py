@@ -4,112 +4,24 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from tilestep.schedules.conv import strassen
 from tilestep.schedules.conv.cover import Cover
-from tilestep.schedules.conv.decisions import Algorithm, Matmul, Strassen, Tile, Winograd
+from tilestep.schedules.conv.decisions import Tile
+from tilestep.schedules.conv.nest import Nest
 from tilestep.schedules.conv.problem import (
-    OUTPUT_AXES,
     SPATIAL_AXES,
     Operand,
     Problem,
-    Task,
     Window,
     ceil_div,
     round_up,
 )
-from tilestep.schedules.conv.winograd import Filtering, phases_at
-from tilestep.schedules.elements import size_of
+from tilestep.schedules.families import families
+from tilestep.schedules.protocols import Family
 
 # Where a packed image or output keeps its axes, for each vector axis.
 _PACKED_ORDER = {"k": "ndhwg{}", "g": "ndhw{}g", "w": "ng{}dhw"}
 # Up to this stride, a vector is cheaply picked out of contiguous loads.
 MAX_SHUFFLED_STRIDE = 4
-
-
-@dataclass(frozen=True)
-class Nest:
-    """The loops of a task under one algorithm."""
-
-    task: Task
-    algorithm: Algorithm
-
-    @cached_property
-    def problem(self) -> Problem:
-        flat = (
-            self.task.problem.as_matmul if isinstance(self.algorithm, Matmul | Strassen) else None
-        )
-        return flat or self.task.problem
-
-    @property
-    def is_transformed(self) -> bool:
-        """Whether the products are of transformed tiles, numbered along `t`."""
-        return isinstance(self.algorithm, Winograd | Strassen)
-
-    @property
-    def is_strassen(self) -> bool:
-        return isinstance(self.algorithm, Strassen)
-
-    @cached_property
-    def filterings(self) -> tuple[Filtering, Filtering]:
-        assert isinstance(self.algorithm, Winograd)
-        _, rows, columns = self.problem.windows
-        return Filtering(rows, self.algorithm.height), Filtering(columns, self.algorithm.width)
-
-    @cached_property
-    def points(self) -> tuple[int, int]:
-        """The rows and columns of a transformed tile. Each point is a matrix product of its own."""
-        if isinstance(self.algorithm, Winograd):
-            return self.filterings[0].points, self.filterings[1].points
-        return 1, len(strassen.INPUT_MATRIX) if self.is_strassen else 1
-
-    def phases(self, i: int, j: int) -> int:
-        """How many sets of `channels` are summed at a point."""
-        return 1 if self.is_strassen else len(phases_at(*self.filterings, i, j))
-
-    @property
-    def channels(self) -> int:
-        return self.problem.channels // (2 if self.is_strassen else 1)
-
-    @cached_property
-    def products(self) -> int:
-        """Multiplications for each of `channels`, for one element of `extents`."""
-        if not self.is_transformed:
-            return self.problem.taps
-        rows, columns = self.points
-        return sum(self.phases(i, j) for i in range(rows) for j in range(columns))
-
-    @property
-    def depth(self) -> int:
-        return self.products * self.channels
-
-    @property
-    def weight_bytes(self) -> int:
-        """After their transform."""
-        count = self.depth * self.extents["k"] * self.problem.groups
-        return count * size_of(self.problem.compute) if self.problem.weights else 0
-
-    @cached_property
-    def extents(self) -> dict[str, int]:
-        """The axes along which outputs are independent."""
-        if self.is_strassen:
-            pairs = ceil_div(self.problem.extents["w"], 2)
-            return {"t": pairs, "k": strassen.first_half(self.problem.filters)}
-        if self.is_transformed:
-            tiles = self.problem.batch * prod(f.tiles for f in self.filterings)
-            return {"t": tiles, "k": self.problem.filters}
-        return {axis: self.problem.extents[axis] for axis in OUTPUT_AXES}
-
-    @cached_property
-    def flops(self) -> int:
-        """Operations that the register tiles do under this algorithm, idle lanes aside."""
-        if not self.is_transformed:
-            return self.problem.flops
-        return 2 * prod(self.extents.values()) * self.depth
-
-    @property
-    def row_axis(self) -> str:
-        """The innermost axis of pixels."""
-        return "t" if self.is_transformed else "w"
 
 
 @dataclass(frozen=True)
@@ -128,6 +40,10 @@ class Plan:
     @property
     def problem(self) -> Problem:
         return self.nest.problem
+
+    @property
+    def family(self) -> Family:
+        return families()[self.nest.algorithm.family]
 
     @cached_property
     def covers(self) -> dict[str, Cover]:
@@ -163,12 +79,6 @@ class Plan:
     def workers(self) -> int:
         return min(self.nest.task.threads, prod(self.shares.values()))
 
-    @property
-    def shares_inputs(self) -> bool:
-        """Whether threads that divide the filters first transform all tiles together."""
-        is_divided = self.nest.is_transformed and self.workers > 1 and self.shares.get("k", 1) > 1
-        return is_divided and self.inner_trips("t") == self.covers["t"].count
-
     def inner_trips(self, axis: str) -> int:
         """Register tiles along `axis` in the innermost cache tile."""
         share = ceil_div(self.covers[axis].count, self.shares.get(axis, 1))
@@ -176,25 +86,15 @@ class Plan:
 
     @cached_property
     def packs_image(self) -> bool:
-        problem = self.problem
-        if "image" in self.packs or len(problem.widen_image) > 1:
-            return True
-        is_padded = any(window.is_padded and window.spread == 1 for window in problem.windows)
-        if self.nest.is_transformed:
-            has_fill = is_padded and float(problem.pad_value) != 0
-            return has_fill or problem.image.stride("c") > 1
-        if is_padded and not problem.may_skip_padding:
-            return True
-        if self.vector == "w":
-            return problem.window("w").is_padded or problem.image.stride("w") > 1
-        return self.vector == "g" and problem.image.stride("g") > 1
+        is_widened = len(self.problem.widen_image) > 1
+        return "image" in self.packs or is_widened or self.nest.needs_packed_image(self)
 
     @cached_property
     def packs_weights(self) -> bool:
         problem = self.problem
         if problem.weights is None:
             return False
-        if problem.constant_weights or self.nest.is_transformed or "weights" in self.packs:
+        if problem.constant_weights or self.nest.needs_packed_weights() or "weights" in self.packs:
             return True
         return len(problem.widen_weights) > 1 or problem.weights.stride(self.vector) > 1
 
@@ -209,9 +109,7 @@ class Plan:
     @cached_property
     def windows(self) -> tuple[Window, ...]:
         """The windows over the image that the kernel reads: a packed one holds its padding."""
-        if not self.packs_image or (
-            self.nest.is_transformed and float(self.problem.pad_value) == 0
-        ):
+        if not (self.packs_image and self.nest.packs_padding()):
             return self.problem.windows
         return tuple(
             w if w.spread > 1 else replace(w, size=w.reach, pad=0) for w in self.problem.windows

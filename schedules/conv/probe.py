@@ -1,10 +1,9 @@
 """The part of a convolution that a partial schedule has decided, as a small problem of its own."""
 
 from dataclasses import dataclass, replace
-from math import prod
+from math import lcm, log2
 
 from tilestep.schedules.conv import decisions as d
-from tilestep.schedules.conv.defaults import resolve
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import (
     SPATIAL_AXES,
@@ -15,11 +14,14 @@ from tilestep.schedules.conv.problem import (
     ceil_div,
     round_up,
 )
-from tilestep.schedules.conv.strassen import ALIGNMENT
+from tilestep.schedules.cpu.cost import estimate
 from tilestep.schedules.elements import size_of
+from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.formula import identity
 from tilestep.schedules.schedule import Schedule
 
+# A band lasts about this long: enough to stream through L2 many times, and to be timed well.
+_BAND_SECONDS = 0.004
 _DEEP = 16  # channels from which the taps no longer matter to a register tile
 
 
@@ -28,31 +30,24 @@ class Part:
     task: Task
     schedule: Schedule
     scale: float  # how many such parts the whole op is, on each thread
+    # For a band: how far it may move through the op's own buffers, in outputs along each axis.
+    places: tuple[tuple[str, range], ...] = ()
 
 
-def decided_part(task: Task, schedule: Schedule) -> Part:
-    """One cache tile if there is one, else one register tile on resident data, else all of it."""
-    plan = resolve(task, schedule)
-    if schedule.first(d.Tile):
-        return _cache_tile(plan)
-    if schedule.first(d.RegisterTile):
-        return _register_tile(plan)
-    return Part(task, schedule, 1)
-
-
-def _register_tile(plan: Plan) -> Part:
+def register_tile(plan: Plan) -> Part:
+    """One register tile on resident data, as a plain sum of products."""
     problem, nest = plan.problem, plan.nest
     sizes = {axis.replace("t", "w"): cover.size for axis, cover in plan.covers.items()}
     windows, unroll = problem.windows, plan.unroll
     channels = min(problem.channels, _DEEP)
-    if nest.is_transformed or problem.channels >= _DEEP:
+    has_taps = nest.reduction_axes != "c"
+    if not has_taps or problem.channels >= _DEEP:
         step = (sizes["k"] + sizes["w"]) * sizes.get("g", 1) * size_of(problem.compute)
         resident = max(_DEEP, nest.task.target.l1 * 3 // 4 // step // _DEEP * _DEEP)
-        channels = min(resident, nest.channels if nest.is_transformed else nest.depth)
+        channels = min(resident, nest.depth if has_taps else nest.channels)
         windows, unroll = (Window(),) * 3, {"c": min(channels, unroll.get("c", 1))}
     part = _shrunk(plan, sizes | {"c": channels}, windows)
     decisions = Schedule().then(
-        d.Direct(),
         d.Vectorize(plan.vector, plan.lanes),
         d.RegisterTile(**{axis: size for axis, size in sizes.items() if size > 1}),
         *(d.Unroll(axis, factor) for axis, factor in unroll.items()),
@@ -65,27 +60,79 @@ def _register_tile(plan: Plan) -> Part:
     return Part(Task(part, nest.task.target), decisions, scale)
 
 
-def _cache_tile(plan: Plan) -> Part:
-    nest = plan.nest
-    sizes = {a: min(n, plan.inner_trips(a) * plan.covers[a].size) for a, n in nest.extents.items()}
-    share = prod(nest.extents.values()) / prod(sizes.values())
-    registers = {axis: min(size, sizes[axis]) for axis, size in plan.registers.items()}
-    if nest.is_strassen:
-        sizes |= {"w": 2 * sizes.pop("t"), "k": round_up(2 * sizes["k"], 2 * ALIGNMENT)}
-    elif nest.is_transformed:
-        rows, columns = nest.filterings
-        tiles = sizes.pop("t")
-        sizes |= {"h": rows.outputs, "w": tiles * columns.outputs}
-    part = _shrunk(plan, sizes | {"c": plan.channel_block}, plan.problem.windows)
-    decisions = Schedule().then(
-        nest.algorithm if nest.is_transformed else d.Direct(),
-        d.Vectorize(plan.vector, plan.lanes),
-        d.RegisterTile(**registers),
-        *(d.Unroll(a, min(n, part.extents[a])) for a, n in plan.unroll.items()),
-        d.Reorder(*plan.order),
+def band(plan: Plan) -> Part:
+    """A few rows or samples at the real strides, with all that the plan does to them.
+
+    It holds at least one of each cache tile for each thread, so it may be the whole op.
+    """
+    task, schedule = plan.nest.task, plan.family.spell_out(plan)
+    # Powers of two, so that most candidates get the same band and share its compiled routines.
+    count = 2 ** round(log2(max(1, estimate(plan).seconds / _BAND_SECONDS)))
+    while count > 1:
+        problem = _cropped(plan, count)
+        # The whole op fetches cold weights once, and not for each band.
+        part = replace(task, problem=problem, cold=False)
+        if (own := _plan_on(part, plan, schedule)) and problem != task.problem:
+            return Part(part, schedule, plan.nest.flops / own.nest.flops, _places(task, problem))
+        count //= 2
+    return Part(task, schedule, 1)
+
+
+def _plan_on(part: Task, whole: Plan, schedule: Schedule) -> Plan | None:
+    """None if the schedule would mean other loops on the part."""
+    try:
+        plan = whole.family.resolve(part, schedule)
+    except IllegalDecision:
+        return None
+    is_alike = all(
+        plan.covers[axis].size == cover.size and plan.covers[axis].count >= plan.shares.get(axis, 1)
+        for axis, cover in whole.covers.items()
     )
-    scale = share * plan.problem.channels / plan.channel_block / plan.workers
-    return Part(Task(part, nest.task.target), decisions, scale)
+    holds_tiles = all(
+        plan.inner_trips(tile.axis) == whole.inner_trips(tile.axis)
+        for tile in whole.tiles
+        if tile.axis in whole.covers
+    )
+    return plan if is_alike and holds_tiles else None
+
+
+def _cropped(plan: Plan, count: float) -> Problem:
+    """About one part in `count`, cut along the outermost axes."""
+    problem = plan.nest.task.problem
+    sizes = {}
+    for axis in "n" + SPATIAL_AXES:
+        extent, window = problem.extents[axis], Window() if axis == "n" else problem.window(axis)
+        tile = plan.nest.pixels_a_tile.get(axis) or plan.registers.get(axis, 1)
+        step = lcm(tile * plan.shares.get(axis, 1), window.spread)
+        # With fewer rows than taps, it would read each input far more often than the whole does.
+        wanted = max(round(extent / count), window.kernel) if count > 1.5 else extent
+        sizes[axis] = min(extent, round_up(wanted, step))
+        count *= sizes[axis] / extent
+    depth, rows, columns = (_crop(problem.window(axis), sizes[axis]) for axis in SPATIAL_AXES)
+    sized = replace(problem, batch=sizes["n"], windows=(depth, rows, columns))
+    output, *extras = (
+        Operand.of(x.type, sized.output_extents, x.strides)
+        for x in (problem.output, *problem.extras)
+    )
+    image = Operand.of(problem.image.type, sized.image_extents, problem.image.strides)
+    return replace(sized, image=image, output=output, extras=tuple(extras))
+
+
+def _crop(window: Window, outputs: int) -> Window:
+    """From the inside of the image, as most bands are."""
+    if outputs == window.out:
+        return window
+    cut = replace(window, out=outputs, pad=window.pad % window.spread)
+    return replace(cut, size=max(1, min(window.size, ceil_div(cut.reach - cut.pad, cut.spread))))
+
+
+def _places(task: Task, band: Problem) -> tuple[tuple[str, range], ...]:
+    whole = task.problem
+    places = [("n", range(0, whole.batch - band.batch + 1, band.batch))]
+    for axis, all_of_it, cut in zip(SPATIAL_AXES, whole.windows, band.windows, strict=True):
+        last = min(all_of_it.out - cut.out, (all_of_it.size - cut.size) * cut.spread // cut.stride)
+        places.append((axis, range(0, last + 1, cut.out)))
+    return tuple(places)
 
 
 def _shrunk(plan: Plan, sizes: dict[str, int], windows: tuple[Window, ...]) -> Problem:

@@ -4,17 +4,17 @@ Axes: batch `n`, group `g`, filter `k` and channel `c` (both within a group), ou
 `d`, `h`, `w`, and filter tap `q`, `r`, `s`. Lower ranks have extent 1 on the leading axes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Literal
 
-import msgspec
-
+from tilestep.schedules.conv import keys
 from tilestep.schedules.cpu.target import Target
-from tilestep.schedules.elements import size_of
+from tilestep.schedules.elements import Array, size_of
 from tilestep.schedules.formula import Formula, identity
+from tilestep.schedules.protocols import Expectation
 
 IMAGE_AXES = "ngcdhw"
 WEIGHT_AXES = "gkcqrs"
@@ -208,14 +208,26 @@ class Problem:
     @cached_property
     def key(self) -> str:
         """Canonical JSON: equal problems, and only they, have equal keys."""
-        return msgspec.json.encode(self).decode()
+        return keys.problem_key(self)
 
     @property
     def sizes_key(self) -> str:
         """Equal for problems that differ only in layouts, init and epilogue."""
-        sizes = (self.batch, self.groups, self.channels, self.filters, self.windows)
-        kind = (self.compute, self.combine, self.weights is None, self.constant_weights)
-        return msgspec.json.encode((sizes, kind)).decode()
+        return keys.sizes_key(self)
+
+    @property
+    def operands(self) -> list[tuple[Operand, Extents]]:
+        """The image, any weights, the output and the extras, each with its extents."""
+        weights = [(self.weights, self.weight_extents)] if self.weights else []
+        written = ((operand, self.output_extents) for operand in (self.output, *self.extras))
+        return [(self.image, self.image_extents), *weights, *written]
+
+    def reference(
+        self, image: Array, weights: Array | None, extras: Sequence[Array], init: Array | None
+    ) -> Expectation:
+        from tilestep.schedules.conv.reference import Reference
+
+        return Reference(self, image, weights, extras, init)
 
     def __hash__(self) -> int:
         return hash(self.key)

@@ -7,11 +7,15 @@ unit-stride filters of fewer taps, and whose products are summed like further ch
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import product
 from math import prod
 
-from tilestep.schedules.conv.problem import Window, ceil_div
-
-Matrix = tuple[tuple[Fraction, ...], ...]
+from tilestep.schedules.conv.decisions import Algorithm
+from tilestep.schedules.conv.family import ConvFamily
+from tilestep.schedules.conv.problem import Task, Window, ceil_div
+from tilestep.schedules.conv.transformed import Matrix, TransformedNest
+from tilestep.schedules.protocols import Syntax
+from tilestep.schedules.schedule import Schedule
 
 # More points than this miss the f32 error bound.
 MAX_POINTS = 8
@@ -26,6 +30,22 @@ _FINITE_POINTS = (
     "1 -1 2 -2 1/2 -1/2",
     "0 1 -1 2 -2 1/2 -1/2",
 )
+_MOST_VARIANTS = 10
+
+
+@dataclass(frozen=True)
+class Winograd(Algorithm):
+    """Compute tiles of `height × width` outputs with fewer multiplications.
+
+    The tiles of all images are numbered along the axis `t`, which replaces `n`, `h` and `w`.
+    """
+
+    family = "winograd"
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"winograd({self.height},{self.width})"
 
 
 @dataclass(frozen=True)
@@ -124,3 +144,90 @@ def _polynomial(roots: list[Fraction]) -> list[Fraction]:
             a - root * b for a, b in zip([Fraction(0), *terms], [*terms, Fraction(0)], strict=True)
         ]
     return terms
+
+
+class WinogradNest(TransformedNest):
+    @cached_property
+    def filterings(self) -> tuple[Filtering, Filtering]:
+        assert isinstance(self.algorithm, Winograd)
+        _, rows, columns = self.problem.windows
+        return Filtering(rows, self.algorithm.height), Filtering(columns, self.algorithm.width)
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        tiles = self.problem.batch * prod(f.tiles for f in self.filterings)
+        return {"t": tiles, "k": self.problem.filters}
+
+    @cached_property
+    def points(self) -> tuple[int, int]:
+        return self.filterings[0].points, self.filterings[1].points
+
+    def phases(self, i: int, j: int) -> int:
+        return len(phases_at(*self.filterings, i, j))
+
+    @property
+    def longest_sum(self) -> int:
+        return longest_sum(*self.filterings)
+
+    @property
+    def pixels_a_tile(self) -> dict[str, int]:
+        return {axis: f.outputs for axis, f in zip("hw", self.filterings, strict=True)}
+
+    @property
+    def is_accurate(self) -> bool:
+        """With room to spare: a first guess is not measured, and other data may round worse."""
+        return all(self.phases(0, 0) * self.channels <= f.safe_depth for f in self.filterings)
+
+    def objection(self) -> str | None:
+        problem = self.problem
+        depth, *windows = problem.windows
+        if problem.weights is None or problem.groups > 1 or depth.reach > 1 or depth.is_padded:
+            return "it is for dense 1-d and 2-d convolutions"
+        if problem.compute not in ("f32", "f64"):
+            return "integer sums must be exact"
+        if any(w.dilation > 1 or w.spread > 1 for w in windows):
+            return "the convolution is dilated or transposed"
+        if all(w.kernel <= w.stride for w in windows):
+            return "neighbouring outputs share no input, so no multiplication is saved"
+        for filtering in self.filterings:
+            if filtering.outputs < 1 or filtering.points > MAX_POINTS:
+                most = MAX_POINTS + 1 - filtering.taps
+                return (
+                    f"with this filter a tile holds 1 to {most} outputs a side "
+                    "within the error bound"
+                )
+        return None
+
+
+def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
+    problem = task.problem
+    sides = [
+        [m for m in range(1, min(w.out + 1, MAX_POINTS)) if Filtering(w, m).points <= MAX_POINTS]
+        if w.kernel > w.stride
+        else [1]
+        for w in problem.windows[1:]
+    ]
+    # Of a tile and its mirror image on a square problem, the wide one reads longer rows.
+    is_square = problem.windows[1] == problem.windows[2]
+    tiles = [Winograd(h, w) for h, w in product(*sides) if h * w > 1 and (w >= h or not is_square)]
+    nests = [WinogradNest(task, tile) for tile in tiles]
+    usable = (nest for nest in nests if not nest.objection() and nest.is_accurate)
+    by_work = sorted(usable, key=lambda nest: nest.flops)
+    # A tile with more work earns its place only by smaller transformed weights.
+    kept: list[WinogradNest] = []
+    for nest in by_work:
+        beaten = sum(other.products <= nest.products for other in kept)
+        if beaten < 2 and nest.flops < problem.flops:
+            kept.append(nest)
+    if len(kept) > _MOST_VARIANTS:
+        kept.sort(key=_estimate)
+    chosen = kept[:_MOST_VARIANTS] if kept or not is_forced else by_work[:1]
+    return [nest.algorithm for nest in chosen]
+
+
+def _estimate(nest: WinogradNest) -> float:
+    return FAMILY.estimate(FAMILY.resolve(nest.task, Schedule((nest.algorithm,)))).seconds
+
+
+_WORDS = {"winograd": Syntax(Winograd, "[0-9]{1,9},[0-9]{1,9}", "winograd(4,4)")}
+FAMILY: ConvFamily = ConvFamily("winograd", WinogradNest, _WORDS, _variants)

@@ -32,6 +32,17 @@ class Cost:
         return busy + self.transforms
 
 
+@dataclass(frozen=True)
+class Work:
+    """What an algorithm adds to its register tiles, or saves of them."""
+
+    products: float  # a factor on their time
+    transform_slots: float  # issue slots of all threads
+    near: float  # bytes that one thread reads from L2
+    far: float  # bytes of activations from further away
+    weights: float  # and of weights
+
+
 def estimate(plan: Plan) -> Cost:
     problem, task = plan.problem, plan.nest.task
     target, element = task.target, size_of(problem.compute)
@@ -52,16 +63,10 @@ def estimate(plan: Plan) -> Cost:
     copy_cost = TRANSPOSE_COST * slot / lanes + element * _L3 * (copied * element > target.l2)
     transforms = copied * copy_cost / plan.workers + _FORK * (plan.workers > 1)
 
-    if plan.nest.is_transformed:
-        transforms += _transform_slots(plan) * slot * share
-        near, far, streamed = _transformed_traffic(plan)
-    else:
-        products *= prod(_live_share(plan, axis) for axis in SPATIAL_AXES)
-        # Each further block of channels takes the sums out to memory and back.
-        products *= 1 + 5 * (1 / plan.channel_block - 1 / problem.channels) / problem.taps
-        near = sum(traffic(plan, target.l1).values())
-        *activations, streamed = traffic(plan, target.l2).values()
-        far = sum(activations)
+    work = plan.nest.work(plan)
+    products *= work.products
+    transforms += work.transform_slots * slot * share
+    near, far, streamed = work.near, work.far, work.weights
     resident = (image + output + weights) * element / plan.workers < 0.75 * target.l2
     source = _MEMORY if (image + output) * element > target.l3 / 2 else _L3
     is_cold = task.cold or weights * element > target.l3 / 2
@@ -91,12 +96,7 @@ def bytes_moved(plan: Plan) -> tuple[float, float, float]:
     weights = plan.nest.weight_bytes
     # A copy reads its operand and writes as much again.
     copied = 2 * (image * plan.packs_image + output * plan.packs_output) / plan.workers
-    if plan.nest.is_transformed:
-        near, far, streamed = _transformed_traffic(plan)
-        passes = [near, far + streamed, (image + output + weights) / plan.workers]
-    else:
-        levels = task.target.l1, task.target.l2, task.target.l3
-        passes = [sum(traffic(plan, capacity).values()) for capacity in levels]
+    passes = plan.nest.bytes_into_caches(plan)
     footprint = (image + output + weights) / plan.workers + copied / 2
     capacities = task.target.l1, task.target.l2, task.target.l3 / plan.workers
     l1, l2, l3 = (
@@ -151,41 +151,3 @@ def _footprints(plan: Plan, sizes: dict[str, int]) -> dict[str, float]:
         "output": element * prod(sizes[axis] for axis in "ngkdhw"),
         "weights": element * sizes["g"] * sizes["k"] * sizes["c"] * problem.taps,
     }
-
-
-def _live_share(plan: Plan, axis: str) -> float:
-    """Of all taps, those that are not skipped as padding or as inserted zeros."""
-    window = plan.windows[SPATIAL_AXES.index(axis)]
-    skipped = window.pad * (window.pad + 1) / window.stride / window.dilation
-    return max(0.5, 1 - skipped / (window.out * window.kernel)) / window.spread
-
-
-def _transform_slots(plan: Plan) -> float:
-    nest, lanes = plan.nest, plan.nest.task.target.lanes(plan.problem.compute)
-    per_point = 1.5 + 0.3 * sum(nest.points)
-    inputs = nest.phases(0, 0) * ceil_div(nest.channels, lanes)
-    inputs *= 1 if plan.shares_inputs else plan.shares.get("k", 1)
-    outputs = ceil_div(nest.extents["k"], plan.lanes)
-    return nest.extents["t"] * (prod(nest.points) * per_point * (inputs + 0.8 * outputs) + 100)
-
-
-def _transformed_traffic(plan: Plan) -> tuple[float, float, float]:
-    """Bytes from L2, activations from further away, and weights from further away."""
-    problem, nest, element = plan.problem, plan.nest, size_of(plan.problem.compute)
-    cover, target = plan.covers["t"], nest.task.target
-    tiles, filters = (nest.extents[axis] / plan.shares.get(axis, 1) for axis in "tk")
-    block = plan.inner_trips("t") * cover.size
-    blocks = ceil_div(ceil_div(cover.count, plan.shares.get("t", 1)), plan.inner_trips("t"))
-    width = next((tile.size for tile in plan.tiles if tile.axis == "k"), plan.covers["k"].size)
-    points = prod(nest.points)
-    weights = nest.depth * filters * element
-    inputs, sums = nest.depth * element, points * element
-    between = block * (inputs + sums * width)
-    panel = nest.channels * plan.covers["k"].size * element
-    near = weights * (blocks if panel < target.l1 / 2 else tiles / cover.size)
-    near += tiles * (inputs * (1 + filters / width) + 2 * sums * filters)
-    spilled = min(1.0, max(0.0, between / target.l2 - 0.5))
-    far = spilled * tiles * (inputs * (1 + filters / width) + sums * filters)
-    activations = prod(problem.image_extents.values()) + prod(problem.output_extents.values())
-    far += activations * element / plan.workers
-    return near, far, weights * (1 if weights + between < 0.8 * target.l2 else blocks)

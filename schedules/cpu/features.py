@@ -3,16 +3,13 @@
 Trained priors name the features that they read: add to these, but keep each name's meaning.
 """
 
-from collections.abc import Sequence
 from math import log, prod
-from zlib import crc32
-
-import numpy as np
 
 from tilestep.schedules.conv.plan import Plan, registers_needed, vectors_in
 from tilestep.schedules.cpu.cost import CACHE_LINE
-from tilestep.schedules.elements import Array, size_of
-from tilestep.schedules.space import STAGES, Candidate
+from tilestep.schedules.elements import size_of
+from tilestep.schedules.protocols import Features
+from tilestep.schedules.space import Candidate
 
 _OF_SCHEDULE = (
     *("rows", "columns", "work", "vector_axis", "lanes", "sums", "registers", "vectors", "row"),
@@ -29,23 +26,13 @@ _OF_PROBLEM = (
     *("cold", "constant", "extras", "threads", "image_aliasing", "output_aliasing", "in_planes"),
 )
 FEATURES = (*_OF_SCHEDULE, *_OF_PROBLEM)
-# Each stage's option, as a number that means nothing but equal or not.
-OPTIONS = tuple(f"{stage.name}_option" for stage in STAGES)
-COORDINATES = (*FEATURES, *OPTIONS)
-
-
-def coordinates(candidates: Sequence[Candidate]) -> Array:
-    """One row of COORDINATES each."""
-    for candidate in candidates:
-        if "coordinates" not in candidate.notes:
-            options = (crc32(repr(part).encode()) & 0xFFFFFF for part in candidate.parts)
-            row = [*_of_schedule(candidate), *_of_problem(candidate.plan), *options]
-            candidate.notes["coordinates"] = np.array(row, np.float32)
-    return np.array([candidate.notes["coordinates"] for candidate in candidates])
-
-
-def features(candidates: Sequence[Candidate]) -> Array:
-    return np.ascontiguousarray(coordinates(candidates)[:, : len(FEATURES)])
+_OF_TILE = _OF_SCHEDULE[: _OF_SCHEDULE.index("packs_image")]
+_DECIDED = (
+    *("rows", "columns", "vector_axis", "lanes", "vectors", "row", "height", "unroll_c"),
+    *("unroll_taps", "packs_image", "packs_weights", "channel_shares", "channel_loop"),
+    *("outer_pixels", "outer_filters", "channel_blocks"),
+    *("fetches_weights", "fetches_image", "fetches_output"),
+)
 
 
 def _of_schedule(candidate: Candidate) -> list[float]:
@@ -60,8 +47,8 @@ def _of_schedule(candidate: Candidate) -> list[float]:
     inner_pixels = prod(inner[a] * covers[a].size for a in covers if a not in "gk")
     inner_filters = prod(inner[a] * covers[a].size for a in covers if a in "gk")
     outer = {axis: covers[axis].count / inner[axis] for axis in covers}
-    channels = nest.channels if nest.is_transformed else plan.channel_block
-    taps = 1 if nest.is_transformed else problem.taps
+    reduction = nest.reduction(plan)
+    channels, taps = reduction["c"], prod(reduction[tap] for tap in "qrs")
     across = covers["k"].size * sizes.get("g", 1)
     row, along = covers[nest.row_axis], covers[vector]
     unroll_taps = prod(plan.unroll.get(tap, 1) for tap in "qrs")
@@ -100,8 +87,8 @@ def _of_schedule(candidate: Candidate) -> list[float]:
         log((1 + nest.weight_bytes) / target.l2),
         log((1 + nest.weight_bytes) / target.l3),
         *(operand in plan.prefetches for operand in ("weights", "image", "output")),
-        *(term / candidate.prior for term in terms),
-        log(problem.flops / target.lanes(problem.compute) / plan.workers / candidate.prior / 1e9),
+        *(term / cost.seconds for term in terms),
+        log(problem.flops / target.lanes(problem.compute) / plan.workers / cost.seconds / 1e9),
         next(("ngkdhwt".index(axis) for axis in reversed(live) if inner[axis] > 1), -1),
         *_streams(plan, inner),
     ]
@@ -122,12 +109,8 @@ def _streams(plan: Plan, inner: dict[str, int]) -> list[float]:
         log(element * problem.groups * width * part * (pixels if part == 1 else 1) / CACHE_LINE)
         for width, part in ((problem.channels, read), (problem.filters, share))
     ]
-    pixel_blocks = prod(
-        covers[a].count / (1 if is_inside and not plan.nest.is_transformed else inner[a])
-        for a in covers
-        if a not in "gk"
-    )
-    return [log(share), *runs, log(pixel_blocks), -log(share) * (problem.groups == 1)]
+    passes = plan.nest.weight_passes(plan, is_inside)
+    return [log(share), *runs, log(passes), -log(share) * (problem.groups == 1)]
 
 
 def _of_problem(plan: Plan) -> list[float]:
@@ -152,3 +135,6 @@ def _of_problem(plan: Plan) -> list[float]:
         *((pitch * element & -pitch * element).bit_length() for pitch in pitches),
         problem.image.stride("w") == 1,
     ]
+
+
+ON_A_CPU = Features(FEATURES, lambda c: _of_schedule(c) + _of_problem(c.plan), _DECIDED, _OF_TILE)

@@ -7,7 +7,8 @@ from math import prod
 from tilestep.schedules.conv.cover import Cover
 from tilestep.schedules.conv.decisions import Vectorize
 from tilestep.schedules.conv.legality import vector_objection
-from tilestep.schedules.conv.plan import Nest, registers_needed, vectors_in
+from tilestep.schedules.conv.nest import Nest
+from tilestep.schedules.conv.plan import registers_needed, vectors_in
 
 # In issue slots of one vector FMA. Current cores need about this many sums in flight.
 _LATENCY = 8
@@ -66,7 +67,7 @@ def tile_options(nest: Nest, vector: str, lanes: int) -> list[dict[str, int]]:
     axes = {vector: 6, "k" if vector == "w" else row: 16}
     if vector == "g":
         axes["k"] = 4
-    if not nest.is_transformed and (nest.problem.channels == 1 or extents["w"] <= 8):
+    if "h" in extents and (nest.problem.channels == 1 or extents["w"] <= 8):
         axes["h"] = 4 if nest.problem.channels == 1 else 2
     tiles = [
         dict(zip(axes, sizes, strict=True))
@@ -86,7 +87,6 @@ def tile_cost(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -> flo
     steps = nest.depth
     calls = prod(nest.points)
     available = nest.task.target.isa.registers
-    stores = 4 if nest.is_transformed else 2  # transformed products go out to L2 and come back
     total = 0.0
     for combination in product(*parts):
         shape = {axis: size for axis, (size, _) in zip(sizes, combination, strict=True)}
@@ -105,6 +105,6 @@ def tile_cost(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -> flo
         if shape.get("h", 1) > 1 and problem.window("h").is_padded:
             step *= 1.05  # its many edge cases are slow to compile
         total += prod(count for _, count in combination) * (
-            steps * step + calls * (stores * sums + 25)
+            steps * step + calls * (nest.store_slots * sums + 25)
         )
     return total * prod(n for axis, n in nest.extents.items() if axis not in sizes)

@@ -7,7 +7,7 @@ from tilestep.schedules.elements import Array
 from tilestep.schedules.space import Candidate
 
 
-class Model(ABC):
+class Surrogate(ABC):
     @abstractmethod
     def learn(self, candidate: Candidate, seconds: float) -> None: ...
 

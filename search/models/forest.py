@@ -8,28 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from tilestep.schedules.cpu.features import features
 from tilestep.schedules.elements import Array
-from tilestep.schedules.space import STAGES, Candidate
-from tilestep.search.models.base import Model
+from tilestep.schedules.space import Candidate
+from tilestep.search.models.base import Surrogate
+from tilestep.search.models.coordinates import features
 from tilestep.search.prior.prior import Prior
 
 _TREES = 16
 _LEAST_SAMPLES = 4
 _OWN_SAMPLES, _OTHER_SAMPLES = 250, 150
 _OWN_WEIGHT = 5.0
-# How much an option that was never measured on this task may surprise, as a share of the time.
-# The trees cannot disagree about what none of them has seen.
-_SURPRISE = {"algorithm": 0.10, "vector": 0.10, "pack": 0.06, "parallel": 0.06, "prefetch": 0.06}
-_SURPRISES = np.array([_SURPRISE.get(stage.name, 0.03) for stage in STAGES])
 
 Sample = tuple[Array, float]
 
 
-class _Ensemble(Model):
+class _Ensemble(Surrogate):
     """One task's model. `shared` holds the samples of all tasks of the run, which it learns too."""
 
-    def __init__(self, prior: Prior, seed: int, shared: list[tuple[Model, Sample]]) -> None:
+    def __init__(self, prior: Prior, seed: int, shared: list[tuple[Surrogate, Sample]]) -> None:
         self._prior, self._seed, self._shared = prior, seed, shared
         self._own: deque[Sample] = deque(maxlen=_OWN_SAMPLES)
         self._seen: Counter[object] = Counter()
@@ -60,7 +56,9 @@ class _Ensemble(Model):
         else:
             votes = self._votes(features(candidates))
         counts = np.array([[self._seen[key] for key in _options_of(c)] for c in candidates])
-        unfamiliar = ((_SURPRISES / (1 + 2 * counts)) ** 2).sum(1)
+        # The trees cannot disagree about what none of them has seen.
+        surprises = np.array([stage.surprise for stage in candidates[0].family.stages])
+        unfamiliar = ((surprises / (1 + 2 * counts)) ** 2).sum(1)
         deviation = np.sqrt(np.minimum(votes.std(0), 0.1) ** 2 / 2 + unfamiliar)
         return self._prior.scores(candidates) + votes.mean(0), deviation
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilestep.schedules.elements import Array
 from tilestep.schedules.space import Candidate
-from tilestep.search.models.base import Model
+from tilestep.search.models.base import Surrogate
 from tilestep.search.prior.prior import Prior
 
 # It keeps the fastest and the latest, so that its cost does not grow with the search.
@@ -18,7 +18,7 @@ _NOISE_BEHIND = 0.15
 _FAITH = 4
 
 
-class GaussianProcess(Model):
+class GaussianProcess(Surrogate):
     def __init__(self, prior: Prior) -> None:
         self._prior = prior
         self._times: dict[Candidate, float] = {}

@@ -13,7 +13,7 @@ from tilestep.schedules.backend import InnerLoop
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Misses
 from tilestep.schedules.space import Candidate
-from tilestep.search.models.base import Model
+from tilestep.search.models.base import Surrogate
 
 # The first pattern that an instruction matches gives its kind.
 _KINDS = {
@@ -38,7 +38,7 @@ def kind_of(instruction: str) -> int:
     return next(i for i, pattern in enumerate(_KINDS.values()) if re.search(pattern, instruction))
 
 
-class CodeModel(Model):
+class CodeModel(Surrogate):
     """Learns across layers and machines: its unit is the time of the arithmetic at the peak."""
 
     def __init__(self, evidence: Callable[[Candidate], Evidence], *, sees_misses: bool) -> None:

@@ -2,7 +2,7 @@
 
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
-from tilestep.schedules.schedule import FAMILIES
+from tilestep.schedules.families import all_families
 from tilestep.search.budget import Budget, spend
 from tilestep.search.prior.prior import Prior
 from tilestep.search.store import Store
@@ -16,7 +16,7 @@ _RACE_SECONDS = 1.3
 
 def collect(task: Task, backend: Backend, store: Store, prior: Prior) -> None:
     """A trial's time is good to a few percent, too coarse a label. So all are raced at the end."""
-    history = recorded_history(task, FAMILIES, backend, store)
+    history = recorded_history(task, all_families(), backend, store)
     tuner = Tuner(history, backend, store, Survey, 0, {}, prior)
     spend(_BUDGET, {tuner: 1}, [], backend, lambda *_: None)
     if history.needs_race:

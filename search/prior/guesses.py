@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import REGISTER_STAGE, STAGES, VECTOR_STAGE, Candidate, Space
+from tilestep.schedules.space import Candidate, Space
 from tilestep.search.prior.prior import Prior, Scorer
 
 _ALGORITHMS, _SWEPT = 4, 2
@@ -21,15 +21,15 @@ def ranked_pool(space: Space, score: Scorer) -> list[Candidate]:
         return sorted(candidates, key=scores.__getitem__)
 
     def descend(beam: list[Candidate], first_stage: int) -> list[Candidate]:
-        for stage in range(first_stage, len(STAGES)):
+        for stage in range(first_stage, len(space.stages)):
             beam = [ranked([c, *space.alternatives(c, stage)])[0] for c in beam]
         return ranked(beam)
 
     starts = ranked(space.alternatives(space.complete(Schedule((space.algorithms[0],))), 0))
     leaders = {c.schedule.family: c for c in reversed(starts)}.values()
-    beam = descend(list(dict.fromkeys([*starts[:_ALGORITHMS], *leaders])), VECTOR_STAGE)
+    beam = descend(list(dict.fromkeys([*starts[:_ALGORITHMS], *leaders])), 1)
     # The register tile was chosen among default loops, which the later stages have changed.
-    descend(beam[:_SWEPT], REGISTER_STAGE)
+    descend(beam[:_SWEPT], space.register_stage)
     return sorted(scores, key=scores.__getitem__)
 
 

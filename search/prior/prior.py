@@ -9,11 +9,13 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from tilestep.schedules.cpu.features import COORDINATES, coordinates
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
+from tilestep.schedules.families import families
+from tilestep.schedules.protocols import Family
 from tilestep.schedules.space import Candidate
 from tilestep.search.formats import decode_stored
+from tilestep.search.models.coordinates import coordinate_names, coordinates
 from tilestep.search.models.distances import weighted
 
 FORMAT_VERSION = 1
@@ -33,7 +35,7 @@ class Tree(msgspec.Struct, frozen=True, array_like=True):
     leaves: Annotated[list[float], msgspec.Meta(min_length=_SPLITS + 1, max_length=_SPLITS + 1)]
 
 
-class Kernel(msgspec.Struct, frozen=True):
+class Covariance(msgspec.Struct, frozen=True):
     """The trees' errors on two schedules covary by `spread² × exp(-weighted distance)`."""
 
     spread: _Positive
@@ -47,7 +49,7 @@ class Trained(msgspec.Struct, frozen=True):
     format: int
     cpus: dict[str, int]  # measurements that it has seen of each
     features: list[str]
-    kernel: Kernel
+    kernel: Covariance
     trees: list[Tree]
 
 
@@ -55,14 +57,13 @@ class Prior:
     def __init__(self, trained: Trained, base: Scorer | None = None) -> None:
         """The trees correct `base`, which is the one-shot model unless given."""
         self.trained, self.kernel, self._base = trained, trained.kernel, base or one_shot_scores
-        columns = np.array([COORDINATES.index(name) for name in trained.features], int)
-        self._columns = columns[np.array([tree.features for tree in trained.trees], int)].ravel()
+        self._columns: dict[Family, Array] = {}
         self._thresholds = np.array([tree.thresholds for tree in trained.trees], "f").ravel()
         self._leaves = np.array([tree.leaves for tree in trained.trees]).ravel()
 
     def scores(self, candidates: Sequence[Candidate]) -> Array:
         if unscored := [candidate for candidate in candidates if self not in candidate.notes]:
-            scores = self._base(unscored) + self._corrections(coordinates(unscored))
+            scores = self._base(unscored) + self._corrections(unscored)
             for candidate, score in zip(unscored, scores.tolist(), strict=True):
                 candidate.notes[self] = score
         return np.array([candidate.notes[self] for candidate in candidates])
@@ -82,19 +83,28 @@ class Prior:
         kernel = msgspec.structs.replace(self.kernel, spread=2 * self.kernel.spread)
         return Prior(msgspec.structs.replace(self.trained, trees=[], kernel=kernel), base)
 
-    def _corrections(self, rows: Array) -> Array:
+    def _columns_of(self, family: Family) -> Array:
+        """The coordinate that each node of each tree reads."""
+        if family not in self._columns:
+            names, trees = coordinate_names(family), self.trained.trees
+            columns = np.array([names.index(name) for name in self.trained.features], int)
+            self._columns[family] = columns[np.array([t.features for t in trees], int)].ravel()
+        return self._columns[family]
+
+    def _corrections(self, candidates: Sequence[Candidate]) -> Array:
+        rows, columns = coordinates(candidates), self._columns_of(candidates[0].family)
         trees = np.arange(len(self.trained.trees))
         starts = np.arange(len(rows))[:, None] * rows.shape[1]
         nodes = np.zeros((len(rows), len(trees)), int)
         for _ in range(DEPTH):
             at = nodes + trees * _SPLITS
-            goes_right = rows.take(starts + self._columns.take(at)) >= self._thresholds.take(at)
+            goes_right = rows.take(starts + columns.take(at)) >= self._thresholds.take(at)
             nodes = 2 * nodes + 1 + goes_right
         return np.asarray(self._leaves.take(nodes - _SPLITS + trees * (_SPLITS + 1)).sum(1))
 
 
 def one_shot_scores(candidates: Sequence[Candidate]) -> Array:
-    return np.log([candidate.prior for candidate in candidates])
+    return np.log([candidate.estimate for candidate in candidates])
 
 
 @cache
@@ -114,7 +124,8 @@ def decode(data: bytes, name: str) -> Prior:
         trained = decode_stored(data, Trained, FORMAT_VERSION, f"{name}: the prior")
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{name}: this is no prior, or a damaged one ({error})") from None
-    if unknown := {*trained.features, *trained.kernel.weights} - set(COORDINATES):
+    known = {name for family in families().values() for name in coordinate_names(family)}
+    if unknown := {*trained.features, *trained.kernel.weights} - known:
         raise InputError(f"{name}: the prior reads {min(unknown)!r}, and needs a newer tilestep")
     if any(not 0 <= i < len(trained.features) for tree in trained.trees for i in tree.features):
         raise InputError(f"{name}: the prior is damaged: a tree reads a feature that it lacks")

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from tilestep.schedules.backend import Backend
-from tilestep.schedules.cpu.features import COORDINATES, FEATURES, features
 from tilestep.schedules.elements import Array
-from tilestep.schedules.schedule import FAMILIES
+from tilestep.schedules.families import all_families
 from tilestep.schedules.space import Candidate
+from tilestep.search.models.coordinates import coordinate_names, features
 from tilestep.search.models.distances import gaps
-from tilestep.search.prior.prior import DEPTH, FORMAT_VERSION, Kernel, Prior, Trained, Tree
+from tilestep.search.prior.prior import DEPTH, FORMAT_VERSION, Covariance, Prior, Trained, Tree
 from tilestep.search.store import Store
 from tilestep.search.trial import History
 from tilestep.search.warm_start import recorded_history
@@ -64,13 +64,13 @@ def recorded_groups(store: Store, backend: Backend) -> list[Group]:
     """Of a large store, an even spread of its tasks."""
     tasks = store.costliest(backend.name, backend.version)
     spread = tasks[:: 1 + len(tasks) // _MOST_TASKS]
-    groups = (Group.of(recorded_history(task, FAMILIES, backend, store)) for task in spread)
+    groups = (Group.of(recorded_history(task, all_families(), backend, store)) for task in spread)
     return [group for group in groups if len(group.times) >= _LEAST_TRIALS]
 
 
 def untrained() -> Prior:
-    kernel = Kernel(spread=0.1, noise=0.02, weights={})
-    return Prior(Trained(FORMAT_VERSION, {}, list(FEATURES), kernel, []))
+    kernel = Covariance(spread=0.1, noise=0.02, weights={})
+    return Prior(Trained(FORMAT_VERSION, {}, [], kernel, []))
 
 
 def train(start: Prior, groups: Sequence[Group]) -> Training:
@@ -96,7 +96,7 @@ def _geomean(values: Sequence[float]) -> float:
     return float(np.exp(np.log(values).mean()))
 
 
-def _boosted(start: Prior, groups: Sequence[Group], kernel: Kernel) -> Prior:
+def _boosted(start: Prior, groups: Sequence[Group], kernel: Covariance) -> Prior:
     import xgboost
 
     candidates = [candidate for group in groups for candidate in group.candidates]
@@ -119,33 +119,34 @@ def _boosted(start: Prior, groups: Sequence[Group], kernel: Kernel) -> Prior:
     data = xgboost.DMatrix(features(candidates), base_margin=start.scores(candidates))
     rounds = min(_MOST_ROUNDS, 20 + _ROUNDS_A_TASK * len(groups))
     booster = xgboost.train(_SETTINGS, data, rounds, obj=pairwise)
-    names = list(dict.fromkeys([*start.trained.features, *FEATURES]))
-    trees = [_complete(json.loads(t), names) for t in booster.get_dump(dump_format="json")]
+    read = candidates[0].family.features.names
+    names = list(dict.fromkeys([*start.trained.features, *read]))
+    trees = [_complete(json.loads(t), read, names) for t in booster.get_dump(dump_format="json")]
     cpus = Counter(start.trained.cpus)
     cpus.update(candidate.plan.nest.task.target.key for candidate in candidates)
     return Prior(Trained(FORMAT_VERSION, dict(cpus), names, kernel, start.trained.trees + trees))
 
 
-def _complete(root: dict[str, Any], names: list[str]) -> Tree:
+def _complete(root: dict[str, Any], read: Sequence[str], names: list[str]) -> Tree:
     """A leaf above the last level stands for both of its children."""
     level, columns, thresholds = [root], [], []
     for _ in range(DEPTH):
-        columns += [names.index(FEATURES[int(node.get("split", "f0")[1:])]) for node in level]
+        columns += [names.index(read[int(node.get("split", "f0")[1:])]) for node in level]
         thresholds += [node.get("split_condition", 0) for node in level]
         level = [child for node in level for child in node.get("children", [node, node])]
     return Tree(columns, thresholds, [round(node["leaf"], 5) for node in level])
 
 
-def _fit_kernel(scored: Sequence[tuple[Group, Array]]) -> Kernel:
+def _fit_kernel(scored: Sequence[tuple[Group, Array]]) -> Covariance:
     """By the likelihood of the held-out errors among the schedules that matter."""
     from scipy.optimize import minimize
 
-    tasks = []
+    tasks, names = [], coordinate_names(scored[0][0].candidates[0].family)
     for group, score in scored:
         kept = np.flatnonzero(score - score.min() < _NEAR)[:_MOST_IN_KERNEL]
         near, errors = [group.candidates[i] for i in kept], (group.times - score)[kept]
         errors = (errors - np.median(errors)).clip(-_NEAR, _NEAR)
-        tasks.append((gaps(near, near, COORDINATES).astype(float), errors))
+        tasks.append((gaps(near, near, names).astype(float), errors))
     scales = np.mean([apart.mean((0, 1)) for apart, _ in tasks], 0) + 1e-3
 
     def surprise(parameters: Array) -> tuple[float, Array]:
@@ -162,12 +163,12 @@ def _fit_kernel(scored: Sequence[tuple[Group, Array]]) -> Kernel:
             slope[2:] -= np.tensordot(sensitivity * shared, apart, 2) / scales
         return total / len(tasks), slope / len(tasks)
 
-    first = np.array([np.log(0.06), np.log(0.02), *[0.02] * len(COORDINATES)])
-    bounds = [(-5, 0), (-6, 0), *[(0, 5)] * len(COORDINATES)]
+    first = np.array([np.log(0.06), np.log(0.02), *[0.02] * len(names)])
+    bounds = [(-5, 0), (-6, 0), *[(0, 5)] * len(names)]
     best = minimize(surprise, first, jac=True, bounds=bounds, options={"maxiter": 40}).x
     weights = {
         name: round(float(weight / scale), 4)
-        for name, weight, scale in zip(COORDINATES, best[2:], scales, strict=True)
+        for name, weight, scale in zip(names, best[2:], scales, strict=True)
         if weight > 0.003 and scale > 1.1e-3
     }
-    return Kernel(round(float(np.exp(best[0])), 4), round(float(np.exp(best[1])), 4), weights)
+    return Covariance(round(float(np.exp(best[0])), 4), round(float(np.exp(best[1])), 4), weights)

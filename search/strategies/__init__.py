@@ -4,7 +4,7 @@ from functools import partial
 from importlib.metadata import entry_points
 
 from tilestep.schedules.errors import InputError, TilestepError
-from tilestep.search.models.base import Model
+from tilestep.search.models.base import Surrogate
 from tilestep.search.models.forest import Boosting, Forest
 from tilestep.search.models.gaussian import GaussianProcess
 from tilestep.search.strategies.base import Context, StrategyMaker
@@ -19,17 +19,17 @@ from tilestep.search.strategies.walks import GuidedWalk, RandomWalk
 ENTRY_POINTS = "tilestep.strategies"
 
 
-def forest(context: Context) -> Model:
+def forest(context: Context) -> Surrogate:
     samples = context.shared.setdefault("samples", [])
     return Forest(context.prior, context.random.getrandbits(31), samples)
 
 
-def boosting(context: Context) -> Model:
+def boosting(context: Context) -> Surrogate:
     samples = context.shared.setdefault("samples", [])
     return Boosting(context.prior, context.random.getrandbits(31), samples)
 
 
-def gaussian_process(context: Context) -> Model:
+def gaussian_process(context: Context) -> Surrogate:
     return GaussianProcess(context.prior)
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Measurement, Timed
-from tilestep.schedules.space import STAGES, Candidate
-from tilestep.search.models.base import Model
+from tilestep.schedules.space import Candidate
+from tilestep.search.models.base import Surrogate
 from tilestep.search.prior.guesses import ranked_pool
 from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.trial import History
@@ -66,13 +66,15 @@ class Strategy(ABC):
     def neighbours(self, candidate: Candidate) -> list[Candidate]:
         """Those that differ from it by the decision of one stage."""
         found = (
-            c for stage in range(len(STAGES)) for c in self.space.alternatives(candidate, stage)
+            c
+            for stage in range(len(self.space.stages))
+            for c in self.space.alternatives(candidate, stage)
         )
         return [c for c in dict.fromkeys(found) if c != candidate]
 
 
 StrategyMaker = Callable[[Context], Strategy]
-ModelMaker = Callable[[Context], Model]
+ModelMaker = Callable[[Context], Surrogate]
 
 
 class Guided(Strategy):

@@ -1,6 +1,6 @@
 """A steady-state genetic search, whose genes are the stages."""
 
-from tilestep.schedules.space import STAGES, Candidate
+from tilestep.schedules.space import Candidate
 from tilestep.search.strategies.base import Strategy
 
 _POPULATION, _FOUNDERS = 8, 6
@@ -22,7 +22,7 @@ class Genetic(Strategy):
         child, other = (
             population[min(self.random.choices(range(len(population)), k=2))] for _ in range(2)
         )
-        for stage in range(len(STAGES)):
+        for stage in range(len(self.space.stages)):
             options = self.space.alternatives(child, stage)
             if self.random.random() < 0.1 + 0.15 * budget_left:
                 child = self.random.choice(options or [child])

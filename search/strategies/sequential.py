@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from tilestep.schedules.space import STAGES, Candidate
+from tilestep.schedules.space import Candidate
 from tilestep.search.prior.guesses import shortlist
 from tilestep.search.strategies.base import Context, Guided, ModelMaker
 
@@ -33,7 +33,7 @@ class Sequential(Guided):
             return self.any_open()
         changed, candidate = backed_up
         # One surprise a trial: the later decisions are made by prediction more than by curiosity.
-        for stage in range(changed + 1, len(STAGES)):
+        for stage in range(changed + 1, len(self.space.stages)):
             others = filter(self.history.is_open, self.space.alternatives(candidate, stage))
             candidate = self.most_promising([*dict.fromkeys([candidate, *others])], boldness / 4)
         self._gain = self.expected_improvement(candidate)
@@ -56,12 +56,12 @@ class Sequential(Guided):
         # The runners-up are the best of other algorithms and register tiles, not near copies.
         leaders = {c.parts[0]: c for c in reversed(ranked)}.values()
         anchors = sorted({*sorted(leaders, key=ranked.index)[:2], *ranked[:2]}, key=ranked.index)
-        hopefuls = dict.fromkeys(self.guesses[:_HOPEFULS], len(STAGES))
+        hopefuls = dict.fromkeys(self.guesses[:_HOPEFULS], len(self.space.stages))
         for group in (anchors[:_ANCHORS], ranked[: 4 * _ANCHORS]):
             steps = hopefuls | {
                 candidate: stage
                 for anchor in group
-                for stage in range(len(STAGES))
+                for stage in range(len(self.space.stages))
                 for candidate in self.space.alternatives(anchor, stage)
             }
             if untried := list(filter(self.history.is_open, steps)):

@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from tilestep.schedules.space import STAGES, Candidate
+from tilestep.schedules.space import Candidate
 from tilestep.search.strategies.base import Strategy
 
 _ALGORITHMS = 5
 _AT_RANDOM = 0.08
 _ATTEMPTS = 30
-_ATTENTION = {"algorithm": 2, "vector": 0.7, "registers": 4, "unroll": 1.5, "pack": 1}
-_ATTENTION |= {"parallel": 2, "order": 2, "tiles": 3, "prefetch": 3}
 _TEMPERATURE = 0.1
 
 
@@ -25,8 +23,8 @@ class Survey(Strategy):
         if not ranked or random.random() < _AT_RANDOM:
             return self.space.draw(random)
         candidate = ranked[min(len(ranked) - 1, int(random.expovariate(0.6)))][0]
-        attention = [_ATTENTION[stage.name] for stage in STAGES]
-        for stage in random.choices(range(len(STAGES)), attention, k=random.choice([1, 1, 2])):
+        attention = [stage.attention for stage in self.space.stages]
+        for stage in random.choices(range(len(attention)), attention, k=random.choice([1, 1, 2])):
             if others := [c for c in self.space.alternatives(candidate, stage) if c != candidate]:
                 scores = self.prior.scores(others)
                 (candidate,) = random.choices(

@@ -6,7 +6,7 @@ from math import sqrt
 import numpy as np
 
 from tilestep.schedules.measurement import Measurement
-from tilestep.schedules.space import STAGES, Candidate
+from tilestep.schedules.space import Candidate
 from tilestep.search.strategies.base import Context, Guided, ModelMaker
 
 _DESCENTS = 40
@@ -36,7 +36,7 @@ class TreeSearch(Guided):
 
     def _descend(self, candidate: Candidate, budget_left: float) -> Candidate:
         """By the PUCT rule. A leaf that is closed counts as a visit, so the next descent turns."""
-        for stage in range(len(STAGES)):
+        for stage in range(len(self.space.stages)):
             options = {c.parts[: stage + 1]: c for c in self.space.alternatives(candidate, stage)}
             options[candidate.parts[: stage + 1]] = candidate
             children = [self._champions.get(p, (0, c))[1] for p, c in options.items()]
@@ -53,4 +53,4 @@ class TreeSearch(Guided):
 
 
 def _prefixes(candidate: Candidate) -> list[object]:
-    return [candidate.parts[: stage + 1] for stage in range(len(STAGES))]
+    return [candidate.parts[: stage + 1] for stage in range(len(candidate.parts))]

@@ -10,11 +10,10 @@ from statistics import median
 from tilestep.schedules.backend import Backend, InnerLoop, Inspects, Rival, rules_of
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.problem import Task
-from tilestep.schedules.cpu.cost import predicted_misses
 from tilestep.schedules.errors import IllegalDecision, TilestepError
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import REGISTER_STAGE, Candidate, Space
+from tilestep.schedules.space import Candidate, Space
 from tilestep.search.strategies import STRATEGIES
 from tilestep.search.strategies.base import Context
 from tilestep.search.study.recording import FORMAT_VERSION, Entry, Origin, Recording
@@ -82,12 +81,12 @@ def record(
             list(map(_rounded, timings[candidate])),
             _rounded(seconds[candidate]),
             round(cost, 3),
-            timed.misses or predicted_misses(candidate.plan),
+            timed.misses or candidate.family.misses(candidate.plan),
             loops.setdefault(backend.inner_loop(task, candidate.schedule), len(loops)),
         )
         for candidate, (origin, timed, cost) in found.items()
     ]
-    prefixes = (c.prefix(REGISTER_STAGE + 1) for c in found if found[c][0] != "unconstrained")
+    prefixes = (c.prefix(space.register_stage + 1) for c in found if found[c][0] != "unconstrained")
     return Recording(
         FORMAT_VERSION,
         name,
@@ -147,7 +146,7 @@ def _unconstrained(space: Space, random: Random) -> Iterator[Candidate]:
             d.Vectorize(plan.vector, lanes),
             d.RegisterTile(**sizes),
             d.Unroll("c", random.randint(1, min(4, plan.problem.channels))),
-            d.Reorder(*([] if plan.nest.is_transformed else random.sample(live, len(live)))),
+            d.Reorder(*(random.sample(live, len(live)) if plan.nest.free_axes(plan) else [])),
             d.Tile(tiled, random.randint(1, extents[tiled])),
         )
         with suppress(IllegalDecision):

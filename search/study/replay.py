@@ -11,21 +11,18 @@ import numpy as np
 from tilestep.schedules.backend import InnerLoop, Rival
 from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.problem import Task
-from tilestep.schedules.cpu.features import OPTIONS, coordinates
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import REGISTER_STAGE, Candidate, Option, Space
+from tilestep.schedules.space import Candidate, Option, Space
+from tilestep.search.models.coordinates import coordinates
 from tilestep.search.prior.prior import Prior
 from tilestep.search.store import Store
 from tilestep.search.strategies.base import StrategyMaker
 from tilestep.search.study.recording import Entry, Recording
 from tilestep.search.trial import History
 from tilestep.search.tuner import Tuner
-
-# A changed decision in an early stage takes a schedule further than one in a late stage.
-_STAGE_WEIGHTS = np.linspace(2, 1, len(OPTIONS))
 
 
 class RecordedSpace(Space):
@@ -40,7 +37,7 @@ class RecordedSpace(Space):
         if not self.members:
             raise InputError(f"{recording.name}: this recorded space is empty")
         self.best_seconds = min(entry.seconds for entry in self.entries.values())
-        self._options = coordinates(self.members)[:, -len(OPTIONS) :]
+        self._options = coordinates(self.members)[:, -len(self.stages) :]
         self._undrawn: list[Candidate] = []
 
     def start_drawing(self, random: Random) -> None:
@@ -61,7 +58,7 @@ class RecordedSpace(Space):
         if (candidate, stage) not in self._alternatives:
             order = self._distances(candidate).argsort(kind="stable")
             # What an option means depends on the algorithm and the vectors.
-            shared = min(stage, REGISTER_STAGE)
+            shared = min(stage, self.register_stage)
             kin = order[(self._options[order, :shared] == self._options[order[0], :shared]).all(1)]
             _, firsts = np.unique(self._options[kin, stage], return_index=True)
             self._alternatives[candidate, stage] = [self.members[i] for i in kin[np.sort(firsts)]]
@@ -75,8 +72,9 @@ class RecordedSpace(Space):
         """It is no larger than its recording."""
 
     def _distances(self, candidate: Candidate) -> Array:
-        own = coordinates([candidate])[0, -len(OPTIONS) :]
-        return np.asarray((self._options != own) @ _STAGE_WEIGHTS)
+        own = coordinates([candidate])[0, -len(self.stages) :]
+        # A changed decision in an early stage takes a schedule further than one in a late stage.
+        return np.asarray((self._options != own) @ np.linspace(2, 1, len(own)))
 
 
 class ReplayBackend:

@@ -16,19 +16,18 @@ if TYPE_CHECKING:
     from tilestep.plugin.pipelines.passes import ApplyPass, LowerPass, TunePass
     from tilestep.plugin.result import Result
     from tilestep.schedules.conv.decisions import (
-        Direct,
-        Matmul,
         Pack,
         Parallel,
         Prefetch,
         RegisterTile,
         Reorder,
-        Strassen,
         Tile,
         Unroll,
         Vectorize,
-        Winograd,
     )
+    from tilestep.schedules.conv.direct import Direct, Matmul
+    from tilestep.schedules.conv.strassen import Strassen
+    from tilestep.schedules.conv.winograd import Winograd
     from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
     from tilestep.schedules.measurement import Failed, Timed
     from tilestep.schedules.schedule import Schedule
@@ -73,6 +72,9 @@ _HOMES = {
     "plugin.pipelines.manager": "pass_manager",
     "plugin.pipelines.passes": "ApplyPass LowerPass TunePass",
     "plugin.result": "Result",
+    "schedules.conv.direct": "Direct Matmul",
+    "schedules.conv.strassen": "Strassen",
+    "schedules.conv.winograd": "Winograd",
     "schedules.errors": "IllegalDecision InputError TilestepError",
     "schedules.measurement": "Failed Timed",
     "schedules.schedule": "Schedule",

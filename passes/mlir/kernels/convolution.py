@@ -3,13 +3,10 @@
 from math import prod
 
 from tilestep.passes.mlir.kernels import packing
-from tilestep.passes.mlir.kernels.direct import direct
 from tilestep.passes.mlir.kernels.elementwise import copy, elementwise
+from tilestep.passes.mlir.kernels.emitter import emitter_of
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
-from tilestep.passes.mlir.kernels.routine import in_parallel
-from tilestep.passes.mlir.kernels.transformed import Workspace, transform_together, transformed
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.passes.mlir.kernels.winograd import transform_weights
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.formula import identity
@@ -20,17 +17,15 @@ GENERATOR_VERSION = 1
 
 def scratch_parts(plan: Plan) -> dict[str, int]:
     """Elements of the compute type that each temporary needs, in whole cache lines."""
-    problem, parts = plan.problem, {}
+    problem, emitter, parts = plan.problem, emitter_of(plan), {}
     if plan.packs_image:
         parts["image"] = prod(plan.packed_image_extents.values())
     if plan.packs_weights and not problem.constant_weights:
         parts["weights"] = prod(packing.weight_blocks(plan)[0].values())
-        if plan.nest.is_transformed:
-            parts["transformed"] = packing.packed_weight_count(plan)
+        parts |= emitter.weight_scratch()
     if plan.packs_output:
         parts["output"] = prod(problem.output_extents.values())
-    if plan.nest.is_transformed:
-        parts["workspace"] = plan.workers * Workspace(plan).size
+    parts |= emitter.scratch()
     return {name: round_up(size, 16) for name, size in parts.items()}
 
 
@@ -69,18 +64,7 @@ def convolution(plan: Plan, buffers: list[View]) -> None:
         if problem.accumulate:
             copy(problem.output_extents, sums, output, plan.workers)
 
-    if weights is not None and plan.nest.is_transformed:
-        block = packing.blocked_weight_count(plan) // plan.covers["k"].count
-        streamed = temporaries.get("transformed", weights).laid_out({"K": block})
-        if "transformed" in temporaries:
-            in_parallel(plan.workers, transform_weights, plan, weights, streamed)
-        workspace = temporaries["workspace"]
-        if plan.shares_inputs:
-            in_parallel(plan.workers, transform_together, plan, image, streamed, workspace)
-        arguments = image, streamed, sums, epilogue, workspace
-        in_parallel(plan.workers, transformed, plan, *arguments)
-    else:
-        in_parallel(plan.workers, direct, plan, image, weights, sums, epilogue)
+    emitter_of(plan).multiply(image, weights, sums, epilogue, temporaries)
 
     if plan.packs_output:
         elementwise(problem.output_extents, output, problem.epilogue, [sums, *extras], plan.workers)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop, most
+from tilestep.passes.mlir.kernels.emitter import Emitter
 from tilestep.passes.mlir.kernels.loops import Ranges, cache_tiles, shares_of
+from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks
 from tilestep.passes.mlir.kernels.prefetch import direct_streams, next_rows
 from tilestep.passes.mlir.kernels.register_tile import (
     Epilogue,
@@ -14,9 +16,32 @@ from tilestep.passes.mlir.kernels.register_tile import (
     TileShape,
     register_tile,
 )
+from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF, Window, ceil_div
+from tilestep.schedules.elements import Array
+
+
+class DirectEmitter(Emitter):
+    def prepack(self, weights: Array) -> Array:
+        return in_blocks(self.plan, weights)
+
+    def packed_weight_count(self) -> int:
+        return blocked_weight_count(self.plan)
+
+    def multiply(
+        self,
+        image: View,
+        weights: View | None,
+        sums: View,
+        epilogue: Epilogue,
+        temporaries: dict[str, View],
+    ) -> None:
+        in_parallel(self.plan.workers, direct, self.plan, image, weights, sums, epilogue)
+
+
+EMITTER = DirectEmitter
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,13 @@ from math import prod
 
 import numpy as np
 
-from tilestep.passes.mlir.kernels.balance import balance
 from tilestep.passes.mlir.kernels.elementwise import elementwise
+from tilestep.passes.mlir.kernels.emitter import emitter_of
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.conv import strassen
 from tilestep.schedules.conv.cover import Cover
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import SPATIAL_AXES, ceil_div, dense_strides, round_up
-from tilestep.schedules.conv.winograd import phases_at
-from tilestep.schedules.elements import Array, dtype_of
+from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import bind_first_input
 
 
@@ -45,7 +43,7 @@ def weight_blocks(plan: Plan) -> tuple[dict[str, int], str]:
         # Keeping the source's order makes packing one plain transposition.
         taps = sorted("qrsc", key=problem.weights.stride, reverse=True)
         return extents, "GKC" + "".join(taps) + "kg"
-    block = plan.nest.channels if plan.nest.is_transformed else plan.channel_block
+    block = plan.nest.reduction(plan)["c"]
     extents |= {"c": block, "C": ceil_div(plan.nest.channels, block)}
     loops = [tile.axis for tile in plan.tiles] + list(plan.order)
     after_channels = loops[loops.index("c") :] if "c" in loops else []
@@ -84,17 +82,11 @@ def pack_weights(plan: Plan, weights: View, extras: list[View], packed: View) ->
 
 def prepack_weights(plan: Plan, weights: Array) -> Array:
     """At compile time. `weights` has the axes g, k, c, q, r, s; the result is flat."""
-    if not plan.nest.is_strassen:
-        return _in_blocks(plan, weights)
-    matrix = weights.reshape(weights.shape[1:3]).astype(dtype_of(plan.problem.compute), copy=False)
-    balanced, channel_scales, filter_scales = balance(matrix)
-    return np.concatenate([_in_blocks(plan, _quarters(balanced)), channel_scales, filter_scales])
+    return emitter_of(plan).prepack(weights)
 
 
 def packed_weight_count(plan: Plan) -> int:
-    """Strassen's blocks are followed by a scale for each channel, and one for each filter."""
-    scales = plan.problem.channels + plan.problem.filters if plan.nest.is_strassen else 0
-    return blocked_weight_count(plan) + scales
+    return emitter_of(plan).packed_weight_count()
 
 
 def blocked_weight_count(plan: Plan) -> int:
@@ -102,10 +94,10 @@ def blocked_weight_count(plan: Plan) -> int:
     return prod(extents.values()) // plan.problem.taps * plan.nest.products
 
 
-def _in_blocks(plan: Plan, weights: Array) -> Array:
+def in_blocks(plan: Plan, weights: Array) -> Array:
+    """Six-axis weights in the order of `weight_blocks`, with however many taps they have."""
     extents, order = weight_blocks(plan)
-    if plan.nest.is_strassen:
-        extents |= {"r": 2, "s": 2}
+    extents |= dict(zip("qrs", weights.shape[3:], strict=True))
     split = "GgKkCcqrs"
     padding = [
         (0, extents[axis.upper()] * extents[axis] - size)
@@ -114,32 +106,4 @@ def _in_blocks(plan: Plan, weights: Array) -> Array:
     if any(after for _, after in padding):
         weights = np.pad(weights, [*padding, *[(0, 0)] * 3])
     blocks = weights.reshape([extents[axis] for axis in split])
-    packed = np.ascontiguousarray(blocks.transpose([split.index(axis) for axis in order]))
-    if plan.nest.is_transformed:
-        taps = packed.reshape(extents["K"], prod(weights.shape[3:]), -1)
-        packed = _filter_transform(plan).astype(dtype_of(plan.problem.compute)) @ taps
-    return packed.reshape(-1)
-
-
-def _quarters(weights: Array) -> Array:
-    """The channel half and the filter half become the two taps `r` and `s`."""
-    filters, channels = weights.shape
-    half = strassen.first_half(filters)
-    padded = np.pad(weights, [(0, 2 * half - filters), (0, 0)])
-    return padded.reshape(2, half, 2, channels // 2).transpose(1, 3, 2, 0)[None, :, :, None]
-
-
-def _filter_transform(plan: Plan) -> Array:
-    """One row for each product of a tile, over all taps of the filter."""
-    if plan.nest.is_strassen:
-        return np.array(strassen.FILTER_MATRIX, float)
-    rows, columns = plan.nest.filterings
-    down = [np.array(rows.phase_matrix(phase), float) for phase in range(rows.phases)]
-    across = [np.array(columns.phase_matrix(phase), float) for phase in range(columns.phases)]
-    return np.array(
-        [
-            np.outer(down[a][i], across[b][j]).ravel()
-            for i, j in product(range(rows.points), range(columns.points))
-            for a, b in phases_at(rows, columns, i, j)
-        ]
-    )
+    return np.ascontiguousarray(blocks.transpose([split.index(axis) for axis in order])).reshape(-1)

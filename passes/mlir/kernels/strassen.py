@@ -5,15 +5,20 @@ The weights were balanced when they were packed. The inputs and the sums take th
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tilestep.passes.mlir.kernels.arithmetic import multiply
+from tilestep.passes.mlir.kernels.balance import balance
 from tilestep.passes.mlir.kernels.builder import Ix, is_less, least, loop, most, when
 from tilestep.passes.mlir.kernels.packing import blocked_weight_count
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.transformed import TransformedEmitter, Transforms
 from tilestep.passes.mlir.kernels.transforms import apply
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.strassen import INPUT_MATRIX, OUTPUT_MATRIX
+from tilestep.schedules.conv.strassen import FILTER_MATRIX, INPUT_MATRIX, OUTPUT_MATRIX, first_half
+from tilestep.schedules.elements import Array, dtype_of
 
 
 @dataclass(frozen=True)
@@ -94,3 +99,31 @@ def _sum_outputs(
                 (total,) = apply((OUTPUT_MATRIX[2 * w + half],), loaded)
                 total, place = multiply(total, scale), {"w": w, "k": k}
                 output.at(place).store(epilogue.at(place).apply(total, "k", valid), "k", valid)
+
+
+def _quarters(weights: Array) -> Array:
+    """The channel half and the filter half become the two taps `r` and `s`."""
+    filters, channels = weights.shape
+    half = first_half(filters)
+    padded = np.pad(weights, [(0, 2 * half - filters), (0, 0)])
+    return padded.reshape(2, half, 2, channels // 2).transpose(1, 3, 2, 0)[None, :, :, None]
+
+
+class StrassenEmitter(TransformedEmitter):
+    def transforms(self, weights: View) -> Transforms:
+        return StrassenPairs(self.plan, weights)
+
+    def prepack(self, weights: Array) -> Array:
+        element = dtype_of(self.plan.problem.compute)
+        matrix = weights.reshape(weights.shape[1:3]).astype(element, copy=False)
+        balanced, channel_scales, filter_scales = balance(matrix)
+        blocks = self.transformed_weights(_quarters(balanced), np.array(FILTER_MATRIX, float))
+        return np.concatenate([blocks, channel_scales, filter_scales])
+
+    def packed_weight_count(self) -> int:
+        """The blocks are followed by a scale for each channel, and one for each filter."""
+        problem = self.plan.problem
+        return super().packed_weight_count() + problem.channels + problem.filters
+
+
+EMITTER = StrassenEmitter

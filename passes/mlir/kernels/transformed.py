@@ -1,16 +1,18 @@
-"""The loop nest of Winograd and Strassen: transform, multiply at each point, transform back.
+"""A loop nest for several algorithms: transform, multiply at each point, transform back.
 
 It takes a block of tiles at a time, so that what lies between the three stays in cache.
 """
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from math import ceil
+from math import ceil, prod
 from typing import Protocol
 
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop
+from tilestep.passes.mlir.kernels.emitter import Emitter, emitter_of
 from tilestep.passes.mlir.kernels.loops import cache_tiles, shares_of, start_of, tiles_in
-from tilestep.passes.mlir.kernels.packing import weight_blocks
+from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks, weight_blocks
 from tilestep.passes.mlir.kernels.register_tile import (
     Epilogue,
     Operands,
@@ -19,15 +21,14 @@ from tilestep.passes.mlir.kernels.register_tile import (
     register_tile,
     register_tile_in_parts,
 )
-from tilestep.passes.mlir.kernels.strassen import StrassenPairs
+from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.passes.mlir.kernels.winograd import WinogradTiles
 from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, round_up
-from tilestep.schedules.conv.winograd import longest_sum
+from tilestep.schedules.conv.transformed import TransformedNest, shares_inputs
 from tilestep.schedules.cpu.cost import CACHE_LINE
-from tilestep.schedules.elements import size_of
+from tilestep.schedules.elements import Array, dtype_of, size_of
 from tilestep.schedules.formula import identity
 
 _TILE_CAPACITY = 48
@@ -54,6 +55,11 @@ class Workspace:
 
     plan: Plan
 
+    @property
+    def nest(self) -> TransformedNest:
+        assert isinstance(self.plan.nest, TransformedNest)
+        return self.plan.nest
+
     def block(self, axis: str) -> Tile:
         tiles = (tile for tile in self.plan.tiles if tile.axis == axis)
         return next(tiles, Tile(axis, self.plan.covers[axis].size))
@@ -68,7 +74,7 @@ class Workspace:
 
     @cached_property
     def inputs(self) -> tuple[dict[str, int], int]:
-        return self._layout("c", self.plan.nest.phases(0, 0) * self.plan.nest.channels)
+        return self._layout("c", self.nest.phases(0, 0) * self.nest.channels)
 
     @cached_property
     def products(self) -> tuple[dict[str, int], int]:
@@ -95,8 +101,47 @@ class Workspace:
         return {"i": columns * point, "j": point, "t": row, axis: 1}, rows * columns * point
 
 
+class TransformedEmitter(Emitter):
+    @abstractmethod
+    def transforms(self, weights: View) -> Transforms: ...
+
+    def packed_weight_count(self) -> int:
+        return blocked_weight_count(self.plan)
+
+    def scratch(self) -> dict[str, int]:
+        return {"workspace": self.plan.workers * Workspace(self.plan).size}
+
+    def multiply(
+        self,
+        image: View,
+        weights: View | None,
+        sums: View,
+        epilogue: Epilogue,
+        temporaries: dict[str, View],
+    ) -> None:
+        assert weights is not None
+        plan, workspace = self.plan, temporaries["workspace"]
+        streamed = self._in_panels(weights)
+        if shares_inputs(plan):
+            in_parallel(plan.workers, transform_together, plan, image, streamed, workspace)
+        in_parallel(plan.workers, transformed, plan, image, streamed, sums, epilogue, workspace)
+
+    def _in_panels(self, weights: View) -> View:
+        panel = blocked_weight_count(self.plan) // self.plan.covers["k"].count
+        return weights.laid_out({"K": panel})
+
+    def transformed_weights(self, weights: Array, matrix: Array) -> Array:
+        """`matrix` has a row for each product of a tile, over all taps of the weights."""
+        shape = self.plan.covers["k"].count, prod(weights.shape[3:]), -1
+        taps = in_blocks(self.plan, weights).reshape(shape)
+        packed: Array = matrix.astype(dtype_of(self.plan.problem.compute)) @ taps
+        return packed.reshape(-1)
+
+
 def _transforms(plan: Plan, weights: View) -> Transforms:
-    return StrassenPairs(plan, weights) if plan.nest.is_strassen else WinogradTiles(plan)
+    emitter = emitter_of(plan)
+    assert isinstance(emitter, TransformedEmitter)
+    return emitter.transforms(weights)
 
 
 def transform_together(worker: Ix, plan: Plan, image: View, weights: View, scratch: View) -> None:
@@ -116,12 +161,12 @@ def transformed(
 ) -> None:
     space, filters = Workspace(plan), plan.covers["k"]
     transforms, own = _transforms(plan, weights), scratch + worker * space.size
-    inputs = (scratch if plan.shares_inputs else own).laid_out(space.inputs[0])
+    inputs = (scratch if shares_inputs(plan) else own).laid_out(space.inputs[0])
     products = (own + space.inputs[1]).laid_out(space.products[0])
     for share in shares_of(worker, plan):
         for block in cache_tiles(plan, [space.block("t")], share):
             first, stop = (start_of(plan.covers["t"], index) for index in block["t"])
-            for t in () if plan.shares_inputs else loop(first, stop):
+            for t in () if shares_inputs(plan) else loop(first, stop):
                 transforms.transform(t, image, inputs.at(t=t - first))
             for ranges in cache_tiles(plan, [space.block("k")], block):
                 k_first, k_stop = ranges["k"]
@@ -172,7 +217,7 @@ def _multiply(
     streams: list[View],
 ) -> None:
     """For each point, tiles × channels by channels × filters. The weights stream by in order."""
-    plan, width, nest = space.plan, space.filter_width, space.plan.nest
+    plan, width, nest = space.plan, space.filter_width, space.nest
     cover, passes = plan.covers["t"], plan.inner_trips("t")
     last_i, last_j = (count - 1 for count in nest.points)
     # The channels at the first and last point of the first and last row.
@@ -205,8 +250,8 @@ def _multiply(
                 )
                 operands = Operands(source, panel, tuple(ahead))
                 shape = _shape(plan, size, filters)
-                if not nest.is_strassen and usual > (part := longest_sum(*nest.filterings)):
-                    register_tile_in_parts(shape, operands, depth, part, target)
+                if usual > nest.longest_sum:
+                    register_tile_in_parts(shape, operands, depth, nest.longest_sum, target)
                 else:
                     register_tile(shape, operands, {"c": depth}, target, as_is, 0, 1)
 

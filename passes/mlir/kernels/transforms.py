@@ -23,7 +23,8 @@ from tilestep.passes.mlir.kernels.builder import (
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.conv.winograd import Filtering, Matrix, phases_at
+from tilestep.schedules.conv.transformed import Matrix
+from tilestep.schedules.conv.winograd import Filtering, phases_at
 from tilestep.schedules.elements import size_of
 
 Filterings = tuple[Filtering, Filtering]

@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
+
+import numpy as np
 
 from tilestep.passes.mlir.kernels.builder import Ix, least, loop
 from tilestep.passes.mlir.kernels.loops import tiles_in
 from tilestep.passes.mlir.kernels.packing import weight_blocks
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.routine import in_parallel
+from tilestep.passes.mlir.kernels.transformed import TransformedEmitter, Transforms
 from tilestep.passes.mlir.kernels.transforms import (
     Filterings,
     transform_filters,
@@ -16,7 +21,8 @@ from tilestep.passes.mlir.kernels.transforms import (
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div
-from tilestep.schedules.conv.winograd import Filtering
+from tilestep.schedules.conv.winograd import Filtering, WinogradNest, phases_at
+from tilestep.schedules.elements import Array
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class WinogradTiles:
     @cached_property
     def filterings(self) -> Filterings:
         """Over the image that the kernel reads, which may be a padded copy."""
-        (rows, columns), (_, down, across) = self.plan.nest.filterings, self.plan.windows
+        (rows, columns), (_, down, across) = _filterings(self.plan), self.plan.windows
         return Filtering(down, rows.outputs), Filtering(across, columns.outputs)
 
     def transform(self, t: Ix, image: View, result: View) -> None:
@@ -100,4 +106,44 @@ def transform_weights(worker: Ix, plan: Plan, packed: View, result: View) -> Non
     start, stop = (part * cover.count // plan.workers for part in (worker, worker + 1))
     for k, size in tiles_in(cover, start, stop):
         target = block + k * result.stride("K")
-        transform_filters(plan.nest.filterings, packed.at(K=k), channels, plan.lanes, size, target)
+        transform_filters(_filterings(plan), packed.at(K=k), channels, plan.lanes, size, target)
+
+
+def _filterings(plan: Plan) -> Filterings:
+    assert isinstance(plan.nest, WinogradNest)
+    return plan.nest.filterings
+
+
+class WinogradEmitter(TransformedEmitter):
+    def transforms(self, weights: View) -> Transforms:
+        return WinogradTiles(self.plan)
+
+    def prepack(self, weights: Array) -> Array:
+        rows, columns = _filterings(self.plan)
+        down = [np.array(rows.phase_matrix(phase), float) for phase in range(rows.phases)]
+        across = [np.array(columns.phase_matrix(phase), float) for phase in range(columns.phases)]
+        matrix = [
+            np.outer(down[a][i], across[b][j]).ravel()
+            for i, j in product(range(rows.points), range(columns.points))
+            for a, b in phases_at(rows, columns, i, j)
+        ]
+        return self.transformed_weights(weights, np.array(matrix))
+
+    def weight_scratch(self) -> dict[str, int]:
+        return {"transformed": self.packed_weight_count()}
+
+    def multiply(
+        self,
+        image: View,
+        weights: View | None,
+        sums: View,
+        epilogue: Epilogue,
+        temporaries: dict[str, View],
+    ) -> None:
+        if weights is not None and "transformed" in temporaries:
+            packed, weights = weights, self._in_panels(temporaries["transformed"])
+            in_parallel(self.plan.workers, transform_weights, self.plan, packed, weights)
+        super().multiply(image, weights, sums, epilogue, temporaries)
+
+
+EMITTER = WinogradEmitter

@@ -8,9 +8,9 @@ import numpy as np
 from tilestep.passes.loader.model import Model
 from tilestep.passes.loader.signature import Parameter
 from tilestep.passes.measure.buffers import random_values
-from tilestep.passes.measure.reference import relative_error
 from tilestep.passes.measure.timing import alternate, timer_of
 from tilestep.passes.mlir.library.program import Program
+from tilestep.schedules.conv.reference import relative_error
 from tilestep.schedules.elements import Array, dtype_of, is_float
 
 # For each function, the sets of input shapes to try.

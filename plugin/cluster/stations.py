@@ -1,4 +1,4 @@
-"""What runs on a Dask worker. A lane is a measuring process with cores of its own."""
+"""What runs on a Dask worker. A station is a measuring process with cores of its own."""
 
 import threading
 import time
@@ -8,7 +8,7 @@ from typing import Any
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.measure.cores import claimed_count, idle_cores, usable_count
 from tilestep.passes.mlir.host import host_target
-from tilestep.plugin.tuning import compiler_named
+from tilestep.plugin.devices import compiler_named
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
@@ -20,21 +20,21 @@ from tilestep.search.tuner import Tuner
 
 _START_SECONDS = 120
 
-# The backend's name, the threads, and a number among this worker's lanes.
-LaneKey = tuple[str, int, int]
+# The backend's name, the threads, and a number among this worker's stations.
+StationKey = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
 class Enrolment:
     cpu: str
     generator: int
-    lanes: int
+    stations: int
     cores: int  # that it may use, whoever holds them now
 
 
 @dataclass(frozen=True)
 class Briefing:
-    """What a lane needs to take up a task."""
+    """What a station needs to take up a task."""
 
     task: Task
     families: tuple[str, ...]
@@ -47,9 +47,9 @@ class Briefing:
 @dataclass(frozen=True)
 class Shift:
     run: str
-    briefing: Briefing | None  # None if the lane stays on its task
+    briefing: Briefing | None  # None if the station stays on its task
     news: list[Trial]  # what the others have found since its last shift
-    part: tuple[int, int]  # of the space: no other lane in flight tries the same candidates
+    part: tuple[int, int]  # of the space: no other station in flight tries the same candidates
     trials: int
     seconds: float
     budget_left: float
@@ -59,10 +59,10 @@ class Shift:
 class Outcome:
     trials: list[Trial]
     is_exhausted: bool = False
-    needs_briefing: bool = False  # the lane was not to be had, or another client has used it
+    needs_briefing: bool = False  # the station was not to be had, or another client has used it
 
 
-class _Lane:
+class _Station:
     def __init__(self, backend: str, threads: int) -> None:
         self.backend, self.lock = LocalBackend(compiler_named(backend), threads), threading.Lock()
         self.run = ""
@@ -79,61 +79,61 @@ class _Lane:
         return False
 
 
-_lanes: dict[LaneKey, _Lane] = {}
+_stations: dict[StationKey, _Station] = {}
 
 
 def enrol(backend: str, threads: int, most: int) -> Enrolment:
-    """Open as many lanes as there are cores that no other measuring process holds."""
-    for key in [key for key in _lanes if key[:2] != (backend, threads)]:
+    """Open as many stations as there are cores that no other measuring process holds."""
+    for key in [key for key in _stations if key[:2] != (backend, threads)]:
         release(key)
     count = 0
     while count < min(most, usable_count() // threads):
-        lane = _lane((backend, threads, count))
-        with lane.lock:
-            if not lane.claim(threads):
+        station = _station((backend, threads, count))
+        with station.lock:
+            if not station.claim(threads):
                 break
         count += 1
     return Enrolment(host_target().key, compiler_named(backend).version, count, usable_count())
 
 
-def work(key: LaneKey, shift: Shift) -> Outcome:
-    lane, deadline = _lane(key), time.perf_counter() + shift.seconds
-    with lane.lock:
+def work(key: StationKey, shift: Shift) -> Outcome:
+    station, deadline = _station(key), time.perf_counter() + shift.seconds
+    with station.lock:
         # A process that was ended, by a crash or a release, may have lost its cores to another.
-        while lane.backend.worker.pid is None and not lane.claim(key[1]):
+        while station.backend.worker.pid is None and not station.claim(key[1]):
             if time.perf_counter() > deadline:
                 return Outcome([], needs_briefing=True)
             time.sleep(0.1)
         if shift.briefing:
-            lane.run, lane.tuner = shift.run, _tuner(lane.backend, shift.briefing)
-        if lane.tuner is None or lane.run != shift.run:
+            station.run, station.tuner = shift.run, _tuner(station.backend, shift.briefing)
+        if station.tuner is None or station.run != shift.run:
             return Outcome([], needs_briefing=True)
-        tuner, history = lane.tuner, lane.tuner.history
+        tuner, history = station.tuner, station.tuner.history
         for trial in shift.news:
             tuner.learn(trial)
         (history.part, history.parts), tuner.is_exhausted = shift.part, False
         first = len(history.trials)
         while (left := first + shift.trials - len(history.trials)) > 0 and not tuner.is_exhausted:
             tuner.step(shift.budget_left, left)
-            if time.perf_counter() > deadline or lane.backend.worker.pid is None:
+            if time.perf_counter() > deadline or station.backend.worker.pid is None:
                 break
         return Outcome(history.trials[first:], tuner.is_exhausted)
 
 
-def call(key: LaneKey, method: str, *arguments: Any) -> Any:
-    """A method of the lane's backend."""
-    lane = _lane(key)
-    with lane.lock:
-        return getattr(lane.backend, method)(*arguments)
+def call(key: StationKey, method: str, *arguments: Any) -> Any:
+    """A method of the station's backend."""
+    station = _station(key)
+    with station.lock:
+        return getattr(station.backend, method)(*arguments)
 
 
-def release(key: LaneKey) -> None:
+def release(key: StationKey) -> None:
     """Give its cores back. It takes them again when it is next used."""
     call(key, "close")
 
 
-def _lane(key: LaneKey) -> _Lane:
-    return _lanes.get(key) or _lanes.setdefault(key, _Lane(*key[:2]))
+def _station(key: StationKey) -> _Station:
+    return _stations.get(key) or _stations.setdefault(key, _Station(*key[:2]))
 
 
 def _tuner(backend: LocalBackend, briefing: Briefing) -> Tuner:

@@ -1,0 +1,62 @@
+"""What a family's kernel gives to the code that all convolutions share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+
+from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.elements import Array
+
+ENTRY_POINTS = "tilestep.kernels"
+
+
+@dataclass(frozen=True)
+class Emitter(ABC):
+    plan: Plan
+
+    @abstractmethod
+    def prepack(self, weights: Array) -> Array:
+        """At compile time. `weights` has the axes g, k, c, q, r, s; the result is flat."""
+
+    @abstractmethod
+    def packed_weight_count(self) -> int: ...
+
+    def weight_scratch(self) -> dict[str, int]:
+        """Elements of each temporary that it needs if the weights are packed in the call."""
+        return {}
+
+    def scratch(self) -> dict[str, int]:
+        """Elements of each temporary that it always needs."""
+        return {}
+
+    @abstractmethod
+    def multiply(
+        self,
+        image: View,
+        weights: View | None,
+        sums: View,
+        epilogue: Epilogue,
+        temporaries: dict[str, View],
+    ) -> None:
+        """Emit all between the packing and the unpacking."""
+
+
+def emitter_of(plan: Plan) -> Emitter:
+    return _emitter_named(plan.family.name)(plan)
+
+
+@cache
+def _emitter_named(family: str) -> Callable[[Plan], Emitter]:
+    """EMITTER in this folder's file of the family's name, or another package's entry point."""
+    path = f"{__package__}.{family}"
+    offered = () if find_spec(path) else entry_points(group=ENTRY_POINTS, name=family)
+    emitter: Callable[[Plan], Emitter] = (
+        next((point.load() for point in offered), None) or import_module(path).EMITTER
+    )
+    return emitter

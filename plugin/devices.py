@@ -1,0 +1,20 @@
+"""The device and the backend that the options name."""
+
+from tilestep.passes.measure.backend import Compiler, LocalBackend
+from tilestep.passes.mlir.build import MLIR
+from tilestep.plugin.options import Options
+
+# More would wait for the one core that measures.
+_MOST_BUILDERS = 3
+
+
+def compiler_named(name: str) -> Compiler:
+    if name == "mlir":
+        return MLIR
+    from tilestep.passes.tvm.build import TVM
+
+    return TVM
+
+
+def backend_for(options: Options) -> LocalBackend:
+    return LocalBackend(compiler_named(options.backend), options.threads, builders=_MOST_BUILDERS)

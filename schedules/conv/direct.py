@@ -1,0 +1,169 @@
+"""The plain sum of products, which applies to every problem."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from tilestep.schedules.conv.decisions import Algorithm, Parallel, RegisterTile, Reorder, Tile
+from tilestep.schedules.conv.family import ConvFamily
+from tilestep.schedules.conv.loop_nest import cache_loop, inside, register_tile, tile_loop
+from tilestep.schedules.conv.nest import Nest
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import OUTPUT_AXES, SPATIAL_AXES, Problem, Task, ceil_div
+from tilestep.schedules.cpu.cost import Work, traffic
+from tilestep.schedules.cpu.stages import even_tile
+from tilestep.schedules.elements import size_of
+from tilestep.schedules.protocols import Syntax
+from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import Option
+
+NOT_A_MATMUL = "it needs a 1x1 filter, stride 1, no padding and rows without gaps"
+
+
+@dataclass(frozen=True)
+class Direct(Algorithm):
+    """The plain sum of products."""
+
+    family = "direct"
+    keeps_axes = True
+
+    def __str__(self) -> str:
+        return "direct"
+
+
+@dataclass(frozen=True)
+class Matmul(Algorithm):
+    """The plain sum of products of a 1×1 convolution, with all its pixels along `w`."""
+
+    family = "direct"
+
+    def __str__(self) -> str:
+        return "matmul"
+
+
+class DirectNest(Nest):
+    is_transformed = False
+    row_axis, vector_axes, reduction_axes = "w", "kgw", "cqrs"
+    store_slots = 2
+
+    @cached_property
+    def problem(self) -> Problem:
+        flat = self.task.problem.as_matmul if isinstance(self.algorithm, Matmul) else None
+        return flat or self.task.problem
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        return {axis: self.problem.extents[axis] for axis in OUTPUT_AXES}
+
+    @cached_property
+    def flops(self) -> int:
+        return self.problem.flops
+
+    def reduction(self, plan: Plan) -> dict[str, int]:
+        return {axis: self.problem.extents[axis] for axis in "qrs"} | {"c": plan.channel_block}
+
+    def objection(self) -> str | None:
+        is_misplaced = isinstance(self.algorithm, Matmul) and self.task.problem.as_matmul is None
+        return NOT_A_MATMUL if is_misplaced else None
+
+    @property
+    def tileable(self) -> dict[str, int]:
+        return self.extents | {"c": self.channels}
+
+    def needs_packed_image(self, plan: Plan) -> bool:
+        problem = self.problem
+        is_padded = any(window.is_padded and window.spread == 1 for window in problem.windows)
+        if is_padded and not problem.may_skip_padding:
+            return True
+        if plan.vector == "w":
+            return problem.window("w").is_padded or problem.image.stride("w") > 1
+        return plan.vector == "g" and problem.image.stride("g") > 1
+
+    def default_order(self, vector: str) -> tuple[str, ...]:
+        """Stream the larger of image and weights past the smaller."""
+        if vector == "g":
+            return tuple("ndhwgk")
+        if self.problem.weight_bytes <= self.task.target.l2 // 4:
+            return tuple("ngdhwk" if vector == "w" else "ndhwgk")
+        return tuple("gkndhw")
+
+    def tile_options(self, plan: Plan) -> Iterator[Option]:
+        problem, target = plan.problem, self.task.target
+        element, covers = size_of(problem.compute), plan.covers
+        yield ()
+        row = next((axis for axis in "hw" if covers[axis].count > 1), None)
+        per_filter = problem.channels * problem.taps * covers["g"].size * element
+        image = prod(problem.image_extents.values()) * element
+        filters, rows, channels = [], [], []
+        for capacity in (target.l1 // 2, target.l2 // 8, target.l2 // 2):
+            filters += even_tile(plan, "k", capacity / per_filter)
+            if row:
+                rows += even_tile(plan, row, self.extents[row] * capacity / image)
+            block = capacity // (problem.taps * covers["k"].size * covers["g"].size * element)
+            chunks = ceil_div(problem.channels, max(block, 16))
+            channels += [Tile("c", ceil_div(problem.channels, 16 * chunks) * 16)] * (chunks > 1)
+        if plan.vector == "g":
+            per_group = problem.windows[2].size * (problem.windows[1].kernel + 1) * element
+            filters += even_tile(plan, "g", target.l1 * 0.75 / per_group)
+            if covers["h"].count > 1:
+                rows += even_tile(plan, "w", covers["w"].size)
+        for tile in (*filters, *rows, *channels):
+            yield (tile,)
+        for block_of_channels in channels:
+            outer = "k" if covers["k"].count > 1 else None
+            yield from ((tile, block_of_channels) for tile in rows[-1:])
+            yield from [(Tile(outer, covers[outer].size), block_of_channels)] if outer else []
+
+    def may_read_padding_in_place(self) -> bool:
+        return True
+
+    def may_deal_small_shares(self) -> bool:
+        return True
+
+    def work(self, plan: Plan) -> Work:
+        problem, target = self.problem, self.task.target
+        products = prod(_live_share(plan, axis) for axis in SPATIAL_AXES)
+        # Each further block of channels takes the sums out to memory and back.
+        products *= 1 + 5 * (1 / plan.channel_block - 1 / problem.channels) / problem.taps
+        *activations, weights = traffic(plan, target.l2).values()
+        return Work(products, 0, sum(traffic(plan, target.l1).values()), sum(activations), weights)
+
+    def bytes_into_caches(self, plan: Plan) -> list[float]:
+        target = self.task.target
+        return [sum(traffic(plan, size).values()) for size in (target.l1, target.l2, target.l3)]
+
+    def weight_passes(self, plan: Plan, filters_are_inside: bool) -> float:
+        return prod(
+            cover.count / (1 if filters_are_inside else plan.inner_trips(axis))
+            for axis, cover in plan.covers.items()
+            if axis not in "gk"
+        )
+
+    def loops(self, plan: Plan, finish: str) -> str:
+        loops = [cache_loop(plan, tile.axis, tile.size) for tile in plan.tiles]
+        loops += [loop for axis in plan.order for loop in tile_loop(plan, axis)]
+        return inside(loops, register_tile(plan, finish))
+
+
+def _live_share(plan: Plan, axis: str) -> float:
+    """Of all taps, those that are not skipped as padding or as inserted zeros."""
+    window = plan.windows[SPATIAL_AXES.index(axis)]
+    skipped = window.pad * (window.pad + 1) / window.stride / window.dilation
+    return max(0.5, 1 - skipped / (window.out * window.kernel)) / window.spread
+
+
+class _DirectFamily(ConvFamily):
+    def unnamed_algorithm(self, task: Task, schedule: Schedule) -> Algorithm:
+        """Direct, whose axes are those of the source, unless no decision depends on the axes."""
+        on_axes = Tile | RegisterTile | Parallel | Reorder
+        names_axes = any(isinstance(decision, on_axes) for decision in schedule)
+        return Direct() if names_axes else _variants(task, True)[0]
+
+
+def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
+    return [Direct() if task.problem.as_matmul is None else Matmul()]
+
+
+_WORDS = {"direct": Syntax(Direct, "", "direct"), "matmul": Syntax(Matmul, "", "matmul")}
+FAMILY = _DirectFamily("direct", DirectNest, _WORDS, _variants)

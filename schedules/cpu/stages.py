@@ -1,0 +1,111 @@
+"""The stages of a convolution's schedule on a CPU, and the decisions worth trying at each."""
+
+from collections.abc import Iterator
+from itertools import permutations, product
+from math import prod
+
+from tilestep.schedules.conv import decisions as d
+from tilestep.schedules.conv.defaults import default_unroll, share_options
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import ceil_div
+from tilestep.schedules.cpu import registers
+from tilestep.schedules.elements import size_of
+from tilestep.schedules.protocols import Stage
+from tilestep.schedules.space import Option
+
+
+def even_tile(plan: Plan, axis: str, limit: float) -> list[d.Tile]:
+    """A cache tile of about `limit`, sized so that the last one is no sliver. None if all fits."""
+    cover = plan.covers[axis]
+    count = ceil_div(cover.count, plan.shares.get(axis, 1))
+    blocks = ceil_div(count, max(1, int(limit) // cover.size))
+    return [d.Tile(axis, ceil_div(count, blocks) * cover.size)] if blocks > 1 else []
+
+
+def _vectors(plan: Plan) -> list[Option]:
+    return [(vector,) for vector in registers.vector_options(plan.nest)]
+
+
+def _register_tiles(plan: Plan) -> list[Option]:
+    options = registers.tile_options(plan.nest, plan.vector, plan.lanes)
+    return [(d.RegisterTile(**sizes),) for sizes in options]
+
+
+def _unrolls(plan: Plan) -> Iterator[Option]:
+    extents = plan.problem.extents
+    default = default_unroll(plan.nest, plan.vector, plan.lanes, plan.registers)
+    options = [default, {"c": 1}]
+    if extents["c"] > 4:
+        options += [{"c": factor} for factor in (2, 4) if extents["c"] % factor == 0]
+    elif "s" in plan.nest.reduction_axes and extents["s"] <= 7:
+        row = {"c": extents["c"], "s": extents["s"]}
+        options += [
+            row,
+            *([row | {"r": extents["r"]}] if prod(row.values()) * extents["r"] <= 49 else []),
+        ]
+    for option in options:
+        yield tuple(d.Unroll(axis, factor) for axis, factor in option.items())
+
+
+def _packs(plan: Plan) -> Iterator[Option]:
+    problem = plan.problem
+    optional = []
+    is_scattered = plan.vector == "k" and problem.image.stride("c") > 1
+    if is_scattered or any(w.is_padded for w in problem.windows):
+        optional += ["image"] * plan.nest.may_read_padding_in_place()
+    if problem.weights and not problem.constant_weights:
+        optional.append("weights")
+    for chosen in product((False, True), repeat=len(optional)):
+        yield tuple(d.Pack(name) for name, is_on in zip(optional, chosen, strict=True) if is_on)
+
+
+def _shares(plan: Plan) -> Iterator[Option]:
+    if plan.nest.task.threads == 1:
+        return
+    options = share_options(plan.nest, plan.registers)[:6]
+    for shares in options:
+        yield (d.Parallel(**shares),)
+    for axis, count in options[0].items():
+        if 4 * count <= plan.covers[axis].count and plan.nest.may_deal_small_shares():
+            yield (d.Parallel(**options[0] | {axis: 4 * count}),)
+
+
+def _orders(plan: Plan) -> Iterator[Option]:
+    live = [axis for axis in "gkndhw" if axis in plan.nest.free_axes(plan)]
+    for order in permutations(live) if live else ():
+        pixels, channels = ([a for a in order if a in axes] for axes in ("ndhw", "gk"))
+        in_order = pixels == [a for a in live if a in "ndhw"] and channels != ["k", "g"]
+        if in_order:
+            yield (d.Reorder(*order),)
+
+
+def _prefetches(plan: Plan) -> Iterator[Option]:
+    """Only what does not stay in L2 from one call to the next is worth fetching."""
+    problem, target, element = plan.problem, plan.nest.task.target, size_of(plan.problem.compute)
+    weights = plan.nest.weight_bytes
+    activations = element * sum(
+        prod(e.values()) for e in (problem.image_extents, problem.output_extents)
+    )
+    operands = []
+    if plan.packs_weights and (plan.nest.task.cold or weights > target.l2 // 8):
+        operands.append("weights")
+    if plan.vector == "k" and activations + weights > target.l2 // 2:
+        operands += ["image"] * (plan.packs_image or problem.image.stride("c") == 1) + ["output"]
+    if plan.vector == "g" and activations > target.l3 // 4:
+        operands += ["image"] * (problem.channels == 1) + ["output"]
+    for chosen in product((False, True), repeat=len(operands)):
+        yield tuple(d.Prefetch(name) for name, on in zip(operands, chosen, strict=True) if on)
+
+
+STAGES = (
+    Stage("algorithm", (d.Algorithm,), surprise=0.1, attention=2),
+    Stage("vector", (d.Vectorize,), _vectors, surprise=0.1, attention=0.7),
+    Stage("registers", (d.RegisterTile,), _register_tiles, attention=4),
+    Stage("unroll", (d.Unroll,), _unrolls, attention=1.5),
+    Stage("pack", (d.Pack,), _packs, surprise=0.06),
+    Stage("parallel", (d.Parallel,), _shares, surprise=0.06, attention=2),
+    Stage("order", (d.Reorder,), _orders, attention=2),
+    Stage("tiles", (d.Tile,), lambda plan: plan.nest.tile_options(plan), attention=3),
+    Stage("prefetch", (d.Prefetch,), _prefetches, surprise=0.06, attention=3),
+)
+VECTOR_STAGE, REGISTER_STAGE, UNROLL_STAGE = 1, 2, 3

@@ -1,0 +1,37 @@
+"""The toy algorithm's kernel. Its result is right only if both negations are its own."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilestep.passes.mlir.kernels.builder import loop, op
+from tilestep.passes.mlir.kernels.transformed import TransformedEmitter
+from tilestep.schedules.conv.plan import Plan
+
+
+@dataclass(frozen=True)
+class NegatedPixels:
+    plan: Plan
+
+    def transform(self, t, image, result):
+        lanes = self.plan.lanes
+        for c in loop(0, self.plan.problem.channels, lanes):
+            value = image.at(w=t, c=c).load("c", lanes, lanes)
+            result.at(c=c).store(op("arith.negf", value.type, value), "c", lanes)
+
+    def finish(self, t, k, count, products, output, epilogue):
+        lanes = self.plan.lanes
+        for offset in loop(0, count, lanes):
+            total, place = products.at(k=offset).load("k", lanes, lanes), {"w": t, "k": k + offset}
+            output.at(place).store(epilogue.at(place).apply(total, "k", lanes), "k", lanes)
+
+    def footprint(self, view, is_input):
+        return view, view.stride("w")
+
+
+class NegatedEmitter(TransformedEmitter):
+    def transforms(self, weights):
+        return NegatedPixels(self.plan)
+
+    def prepack(self, weights):
+        return self.transformed_weights(weights, np.array([[-1.0]]))
