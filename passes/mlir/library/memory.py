@@ -51,7 +51,7 @@ def pass_results_in(function: Any) -> None:
                 with ir.InsertionPoint(end):
                     memref.CopyOp(end.operands[position], output)
         with ir.InsertionPoint(end):
-            func.ReturnOp([value for i, value in enumerate(end.operands) if i not in outputs])
+            func.ReturnOp(_unshared([v for i, v in enumerate(end.operands) if i not in outputs]))
         end.erase()
     kept = [kind for position, kind in enumerate(results) if position not in outputs]
     signature = ir.FunctionType.get([argument.type for argument in entry.arguments], kept)
@@ -61,10 +61,36 @@ def pass_results_in(function: Any) -> None:
             del function.attributes[name]
 
 
-def _allocation_of(value: Any) -> Any:
-    count = prod(value.type.shape)
+def _unshared(results: list[Any]) -> list[Any]:
+    """The caller frees each buffer, so one that may lie in an earlier one is copied."""
+    roots, returned = [], []
+    for value in results:
+        if isinstance(value.type, ir.MemRefType):
+            roots.append(producer(_before_reshapes(value)))
+            are_own = all(root is not None and root.name == "memref.alloc" for root in roots)
+            if len(roots) > 1 and not (are_own and len(set(roots)) == len(roots)):
+                value = _copied(value)
+        returned.append(value)
+    return returned
+
+
+def _copied(value: Any) -> Any:
+    dynamic = (dim for dim, size in enumerate(value.type.shape) if size == DYNAMIC)
+    sizes = [memref.dim(value, arith.constant(ir.IndexType.get(), dim)) for dim in dynamic]
+    copy = memref.AllocOp(value.type, sizes, [], alignment=64).result
+    memref.CopyOp(value, copy)
+    return copy
+
+
+def _before_reshapes(value: Any) -> Any:
     while (op := producer(value)) is not None and op.name in _RESHAPES:
         value = op.operands[0]
+    return value
+
+
+def _allocation_of(value: Any) -> Any:
+    count, value = prod(value.type.shape), _before_reshapes(value)
+    op = producer(value)
     is_whole = op is not None and op.name == "memref.alloc" and _bytes(value.type) is not None
     return op if is_whole and prod(value.type.shape) == count else None
 
