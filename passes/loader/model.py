@@ -3,7 +3,7 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -16,6 +16,7 @@ from tilestep.passes.loader.elf import check_whole
 from tilestep.passes.loader.signature import (
     BAD_SHAPE,
     FORMAT_VERSION,
+    MOST_WORDS,
     Function,
     Manifest,
     Parameter,
@@ -58,15 +59,20 @@ def _dtype_of(parameter: Parameter) -> np.dtype[Any]:
     return np.dtype(f"u{dtype.itemsize}") if parameter.unsigned else dtype
 
 
+def _caller(signature: Function, address: int) -> Callable[..., int]:
+    if not signature.is_wide:
+        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * signature.words)(address)
+    packed = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(address)
+    return lambda *words: int(packed((ctypes.c_int64 * len(words))(*words)))
+
+
 class CompiledFunction:
     """Returns one result as an array, several as a tuple, and writes memrefs in place."""
 
     def __init__(self, signature: Function, address: int, owner: object) -> None:
         self.name, self.inputs, self.results = signature.name, signature.inputs, signature.results
         self._owner = owner
-        words = sum(1 + (*p.shape, *(p.strides or ())).count(None) for p in self.inputs)
-        words += sum(2 - p.is_static for p in self.results)
-        self._entry = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * words)(address)
+        self._entry = _caller(signature, address)
         # What lets an argument through with no further look.
         self._usual = [
             (p.shape, _dtype_of(p)) if p.kind == "tensor" and p.is_static else None
@@ -240,6 +246,8 @@ def load(path: str | os.PathLike[str]) -> Model:
             f"{path}: it was built for {manifest.instruction_set}, and this CPU lacks one of "
             f"{', '.join(manifest.features)}; build it again on this machine"
         )
+    if any(function.is_wide for function in manifest.functions):
+        raise InputError(f"{path}: Python cannot pass over {MOST_WORDS} parameters; call it from C")
     trim, *entries = (
         ctypes.cast(library[name], ctypes.c_void_p).value or 0
         for name in (f"{manifest.prefix}_trim", *manifest.symbols)

@@ -5,6 +5,7 @@ from typing import Literal
 
 FORMAT_VERSION = 1
 UNSUPPORTED_CPU, OUT_OF_MEMORY, BAD_SHAPE = 1, 2, 3
+MOST_WORDS = 1024  # that ctypes can pass
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,17 @@ class Function:
     name: str
     inputs: tuple[Parameter, ...]
     results: tuple[Parameter, ...]
+
+    @property
+    def words(self) -> int:
+        """How many parameters it has in C."""
+        given = sum(1 + (*p.shape, *(p.strides or ())).count(None) for p in self.inputs)
+        return given + sum(2 - p.is_static for p in self.results)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether Python must call it through an entry that takes its parameters as one array."""
+        return self.words > MOST_WORDS
 
 
 @dataclass(frozen=True)

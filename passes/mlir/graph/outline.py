@@ -1,5 +1,6 @@
-"""Copies a linalg op on memrefs into a function of its own."""
+"""Copies a linalg op or a loop on memrefs into a function of its own."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from mlir import ir
@@ -8,11 +9,15 @@ from mlir.dialects import func
 from tilestep.passes.mlir.graph.structured import is_structured, operations_in
 from tilestep.passes.mlir.kernels.routine import keep_out_of_line
 
+_MOST_OPTIMISED_OPS = 2000
+
 
 def outlined(op: Any, name: str, module: Any) -> tuple[Any, list[Any]]:
     """A private function at the end of `module`, and the values to call it with."""
     inner = list(operations_in(op))
-    defined = {*op.regions[0].blocks[0].arguments, *(r for each in inner for r in each.results)}
+    blocks = (block for each in (op, *inner) for region in each.regions for block in region)
+    defined = {value for block in blocks for value in block.arguments}
+    defined.update(result for each in inner for result in each.results)
     captured = (value for each in inner for value in each.operands if value not in defined)
     arguments = list(dict.fromkeys([*op.operands, *captured]))
     with ir.InsertionPoint(module.regions[0].blocks[0]):
@@ -28,13 +33,55 @@ def outlined(op: Any, name: str, module: Any) -> tuple[Any, list[Any]]:
     return function, arguments
 
 
+def _leaves(op: Any) -> Iterator[Any]:
+    """The linalg ops without results, and the outermost loops that only load, compute and store."""
+    for inner in (each.operation for r in op.regions for block in r for each in block.operations):
+        if is_structured(inner):
+            if not inner.results and not any(len(each.regions) for each in operations_in(inner)):
+                yield inner
+        elif (
+            inner.name == "scf.for"
+            and not inner.results
+            and all(map(_is_scalar, operations_in(inner)))
+        ):
+            yield inner
+        else:
+            yield from _leaves(inner)
+
+
+def _is_scalar(op: Any) -> bool:
+    return bool(
+        op.name.startswith(("arith.", "math.", "scf.", "cf.assert", "memref.load", "memref.store"))
+    )
+
+
+def spare_long_functions(module: Any) -> None:
+    """One that only allocates and calls gains nothing from LLVM's optimiser, which is slow on it."""
+    for function in module.regions[0].blocks[0].operations:
+        ops = list(operations_in(function))
+        if len(ops) > _MOST_OPTIMISED_OPS and not any(map(_is_hot, ops)):
+            function.attributes["passthrough"] = ir.Attribute.parse('["noinline", "optnone"]')
+
+
+def _is_hot(op: Any) -> bool:
+    is_loop = op.name in (
+        "scf.for",
+        "scf.while",
+        "scf.forall",
+        "scf.parallel",
+        "affine.for",
+        "cf.br",
+    )
+    return is_structured(op) or (
+        is_loop and all(each.name != "func.call" for each in operations_in(op))
+    )
+
+
 def outline_all(module: Any) -> None:
     """LLVM's time grows faster than a function does, and a network repeats few distinct ops."""
     table = ir.SymbolTable(module)
     known: dict[str, Any] = {}
-    for op in list(filter(is_structured, operations_in(module))):
-        if op.results or any(len(inner.regions) for inner in operations_in(op)):
-            continue
+    for op in list(_leaves(module)):
         function, arguments = outlined(op, "tilestep_op", module)
         text = function.get_asm(use_local_scope=True, assume_verified=True)
         if text in known:

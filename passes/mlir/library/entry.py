@@ -46,6 +46,19 @@ def runtime_ir(functions: list[Function], arena_bytes: int) -> str:
     return text + "".join(_entry(number, function) for number, function in enumerate(functions))
 
 
+def _packed_entry(number: int, parameters: list[str]) -> str:
+    loads = "".join(
+        f"  %at{i} = getelementptr i64, ptr %words, i64 {i}\n  {name} = load {kind}, ptr %at{i}\n"
+        for i, (kind, name) in enumerate(map(str.split, parameters))
+    )
+    return f"""
+define i32 @tilestep_packed_{number}(ptr %words) {{
+{loads}  %status = call i32 @tilestep_entry_{number}({", ".join(parameters)})
+  ret i32 %status
+}}
+"""
+
+
 def _entry(number: int, function: Function) -> str:
     parameters: list[str] = []
     lines: list[str] = []
@@ -105,7 +118,9 @@ def _entry(number: int, function: Function) -> str:
                 f"store [{rank} x i64] {sizes}, ptr {shape}",
             ]
     body = "\n  ".join(lines)
-    return f"""
+    return (
+        _packed_entry(number, parameters) * function.is_wide
+        + f"""
 declare {kind} @tilestep_body_{number}({", ".join(argument.split()[0] for argument in arguments)})
 define i32 @tilestep_entry_{number}({", ".join(parameters)}) {{
 start:
@@ -123,3 +138,4 @@ done:
   ret i32 %outcome
 }}
 """
+    )

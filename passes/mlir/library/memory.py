@@ -69,15 +69,26 @@ def _unshared(results: list[Any]) -> list[Any]:
             roots.append(producer(_before_reshapes(value)))
             are_own = all(root is not None and root.name == "memref.alloc" for root in roots)
             if len(roots) > 1 and not (are_own and len(set(roots)) == len(roots)):
-                value = _copied(value)
+                value = _copied(value, value.type)
         returned.append(value)
     return returned
 
 
-def _copied(value: Any) -> Any:
-    dynamic = (dim for dim, size in enumerate(value.type.shape) if size == DYNAMIC)
+def close_gaps(cast: Any) -> None:
+    """Bufferisation casts a slice to a plain memref if the strides of both are dynamic. Copy it."""
+    source, kind = cast.operands[0], cast.result.type
+    if not (isinstance(source.type, ir.MemRefType) and isinstance(kind, ir.MemRefType)):
+        return
+    if has_plain_layout(kind) and not has_plain_layout(source.type) and DYNAMIC in kind.shape[1:]:
+        with cast.location, ir.InsertionPoint(cast):
+            cast.result.replace_all_uses_with(_copied(source, kind))
+        cast.erase()
+
+
+def _copied(value: Any, kind: Any) -> Any:
+    dynamic = (dim for dim, size in enumerate(kind.shape) if size == DYNAMIC)
     sizes = [memref.dim(value, arith.constant(ir.IndexType.get(), dim)) for dim in dynamic]
-    copy = memref.AllocOp(value.type, sizes, [], alignment=64).result
+    copy = memref.AllocOp(kind, sizes, [], alignment=64).result
     memref.CopyOp(value, copy)
     return copy
 

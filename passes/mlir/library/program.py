@@ -15,7 +15,7 @@ from tilestep.passes.loader.signature import BAD_SHAPE, Function, Parameter
 from tilestep.passes.measure.cores import usable_cores
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
-from tilestep.passes.mlir.graph.outline import outline_all
+from tilestep.passes.mlir.graph.outline import outline_all, spare_long_functions
 from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
 from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.graph.structured import operations_in
@@ -48,6 +48,7 @@ _TO_LLVM = (
 )
 _LINKED_ELEMENTS = 64
 _MOST_COMPILERS = 8
+_OWN_CAST = "tilestep.own"  # marks a cast of the source, whose author vouches for its strides
 
 _Part = tuple[dict[str, bytes], dict[str, Array]]  # objects and data, by name
 
@@ -63,7 +64,10 @@ class Program:
         """Link it into this process. No C compiler is needed."""
         data = dict(zip(self.data, aligned_copy(list(self.data.values())), strict=True))
         loaded = objects.load_objects(self.objects, {n: a.ctypes.data for n, a in data.items()})
-        entries = [loaded.address(f"tilestep_entry_{i}") for i in range(len(self.functions))]
+        entries = [
+            loaded.address(f"tilestep_{'packed' if function.is_wide else 'entry'}_{number}")
+            for number, function in enumerate(self.functions)
+        ]
         return Model(self.functions, entries, loaded.address("tilestep_trim"), (loaded, data))
 
 
@@ -123,7 +127,13 @@ def _compile_bodies(
 ) -> _Part:
     with module.context, ir.Location.unknown():
         _name_bodies(module)
+        for op in operations_in(module):
+            if op.name == "memref.cast":
+                op.attributes[_OWN_CAST] = ir.UnitAttr.get()
         objects.run_passes(module, _BUFFERISE)
+        for op in list(operations_in(module)):
+            if op.name == "memref.cast" and _OWN_CAST not in op.attributes:
+                memory.close_gaps(op)
         data = _take_constants(module, resources)
         arena = 0
         for function in _defined_functions(module):
@@ -137,6 +147,7 @@ def _compile_bodies(
             objects.run_passes(module, _DEALLOCATE)
         _call_runtime(module)
         outline_all(module)
+        spare_long_functions(module)
         objects.run_passes(module, _TO_LOOPS)
         widen_booleans(module)
         _return_on_failure(module)
@@ -176,6 +187,7 @@ def _name_bodies(module: Any) -> None:
 def _take_constants(module: Any, resources: dict[str, Array]) -> dict[str, Array]:
     """LLVM is slow on large constants, so they become symbols that the linker supplies."""
     data: dict[str, Array] = {}
+    renamed: dict[str, str] = {}
     constants = Constants(module, resources)
     for op in module.regions[0].blocks[0].operations:
         attributes = op.operation.attributes
@@ -197,12 +209,17 @@ def _take_constants(module: Any, resources: dict[str, Array]) -> dict[str, Array
             raise InputError(f"the data of {attributes['initial_value']} is not in the file")
         if values is not None:
             name = f"tilestep_constant_{len(data)}"
-            ir.SymbolTable.replace_all_symbol_uses(attributes["sym_name"].value, name, module)
+            renamed[attributes["sym_name"].value] = name
             data[name] = np.ascontiguousarray(values).reshape(-1)
             attributes["sym_name"], attributes["sym_visibility"] = map(
                 ir.StringAttr.get, (name, "public")
             )
             del attributes["initial_value"]
+    for op in operations_in(module):
+        if op.name == "memref.get_global" and (
+            name := renamed.get(op.attributes["name"].value, "")
+        ):
+            op.attributes["name"] = ir.FlatSymbolRefAttr.get(name)
     return data
 
 

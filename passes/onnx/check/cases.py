@@ -13,6 +13,7 @@ from tilestep.passes.onnx.language.elements import Refusal
 from tilestep.schedules.elements import Array
 
 _GENERAL_CASES = 2
+_MOST_IDLE = 6  # as a detector finds nothing in noise at any size
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,14 @@ class _Search:
         count: int,
         avoided: Sequence[Sequence[Sizes]] = (),
     ) -> None:
-        wanted = len(self.cases) + count
+        """Sizes that give empty results are taken only if no others run."""
+        telling: list[Case] = []
+        idle: list[Case] = []
         for shapes in fillings(self._file.inputs, partial):
-            if len(self.cases) < wanted and not any(_fits(shapes, each) for each in avoided):
-                self.cases += filter(None, [self._case(shapes, sizes)])
+            is_new = len(telling) < count and not any(_fits(shapes, each) for each in avoided)
+            if is_new and len(idle) < _MOST_IDLE and (case := self._case(shapes, sizes)):
+                (telling if all(array.size for array in case.outputs) else idle).append(case)
+        self.cases += telling or idle[:count]
 
     def _case(self, shapes: Shapes, sizes: Sequence[Sizes] | None) -> Case | None:
         found = None

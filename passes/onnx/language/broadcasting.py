@@ -48,11 +48,17 @@ def broadcast_reader(x: Tensor, shape: Sequence[Size]) -> Callable[..., Scalar]:
     pairs = zip(x.shape, wanted, strict=True)
     x = conform(x, [size if _is_one_batch(own, size) else own for own, size in pairs], _MISMATCH)
     for own, size in zip(x.shape, wanted, strict=True):
-        require(equal(own, size) | equal(own, 1), _MISMATCH)
+        if own not in (size, 1):
+            require(equal(own, size) | equal(own, 1), _MISMATCH)
 
     def read(*position: Size) -> Scalar:
         triples = zip(position[len(shape) - x.rank :], x.shape, wanted, strict=True)
-        return x[[i if own == size else where(equal(own, 1), 0, i) for i, own, size in triples]]
+        return x[
+            [
+                i if own == size else 0 if own == 1 else where(equal(own, 1), 0, i)
+                for i, own, size in triples
+            ]
+        ]
 
     return read
 

@@ -9,7 +9,7 @@ sizes are provably equal, and `equal(a, b)` is the test at run time:
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from hashlib import blake2b
 from math import inf
 from typing import Any
@@ -154,9 +154,21 @@ def lift(value: Operand, dtype: DType | None = None) -> Scalar:
         return value
     if dtype is None:
         dtype = BOOL if isinstance(value, bool) else I64 if isinstance(value, int) else F32
+    # The two float zeros are equal, and would share an entry.
+    return (
+        _constant(value, dtype)
+        if value == 0 and isinstance(value, float | np.floating)
+        else _kept_constant(value, dtype)
+    )
+
+
+def _constant(value: float, dtype: DType) -> Scalar:
     with np.errstate(all="ignore"):
         literal = np.asarray(value).astype(dtype).item()
     return Scalar("constant", dtype, literal=literal, bounds=(literal, literal))
+
+
+_kept_constant = lru_cache(maxsize=4096, typed=True)(_constant)
 
 
 def settled(size: Size) -> Size:
@@ -181,7 +193,8 @@ def apply(name: str, *operands: Operand) -> Scalar:
     operation.spelling(args[0].dtype)
     if all(arg.op == "constant" for arg in args):
         with np.errstate(all="ignore"):
-            return lift(operation.evaluate(*(np.array(a.literal, a.dtype) for a in args)), dtype)
+            result = operation.evaluate(*(np.array(a.literal, a.dtype) for a in args))
+        return lift(result.item(), dtype)
     if args[0].dtype == I64 and len(args) == 2:
         return _on_sizes(name, dtype, *args)
     if dtype == BOOL and name in ("and", "or"):
@@ -192,6 +205,8 @@ def apply(name: str, *operands: Operand) -> Scalar:
 
 
 def _on_sizes(name: str, dtype: DType, a: Scalar, b: Scalar) -> Scalar:
+    if (name, b) in (("add", 0), ("subtract", 0), ("multiply", 1)):
+        return a
     if name in ("add", "subtract"):
         terms, sign = terms_of(a), 1 if name == "add" else -1
         for product, n in terms_of(b).items():
@@ -207,7 +222,8 @@ def _on_sizes(name: str, dtype: DType, a: Scalar, b: Scalar) -> Scalar:
     # The difference of two polynomials is the sharper test, unless it could overflow.
     (low, high), (least, most) = a.bounds, b.bounds
     is_small = max(-low, high, -least, most) < 2**62
-    below, above = (a - b).bounds if is_small else (low - most, high - least)
+    is_tied = is_small and "constant" not in (a.op, b.op) and a != b
+    below, above = (a - b).bounds if is_tied else (low - most, high - least)
     below, above = (0, 0) if a == b else (below, above)
     if name in ("minimum", "maximum"):
         if below >= 0 or above <= 0:
@@ -335,6 +351,8 @@ def checked(value: Scalar, condition: Operand, complaint: str) -> Scalar:
 
 
 def equal(a: Operand, b: Operand) -> Scalar:
+    if type(a) is type(b) is int:  # most sizes, and worth a short cut
+        return lift(a == b)
     return apply("equal", a, b)
 
 

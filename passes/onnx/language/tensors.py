@@ -152,6 +152,8 @@ def conform(x: Tensor, shape: Sequence[Size], complaint: str) -> Tensor:
     writer = current_writer()
     if len(shape) != x.rank:
         raise Refusal(complaint)
+    if x.shape == tuple(shape):
+        return x
     for own, wanted in zip(x.shape, map(settled, shape), strict=True):
         require(equal(own, wanted), complaint)
         for symbol, number in ((own, wanted), (wanted, own)):

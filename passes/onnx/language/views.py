@@ -110,7 +110,14 @@ def window(
     if tuple(shape) == x.shape and all(n == 0 for n in starts) and all(n == 1 for n in steps):
         return x
     is_forward = all(isinstance(step, int) and step > 0 for step in steps)
-    if not is_forward or 0 in shape or 0 in x.shape or (x.holds_sizes and x.array is None):
+    # Between dynamic strides, bufferisation would take a slice for a tensor without gaps.
+    has_static_rows = static_shape([*x.shape[1:], *shape[1:]]) is not None
+    if (
+        not (is_forward and has_static_rows)
+        or 0 in shape
+        or 0 in x.shape
+        or (x.holds_sizes and x.array is None)
+    ):
         lines = list(zip(starts, steps, strict=True))
         return compute(
             shape, lambda *at: x[[a + i * b for i, (a, b) in zip(at, lines, strict=True)]], x.dtype

@@ -32,7 +32,9 @@ _NO_INDEX = np.iinfo(np.int64).max
 def _axes(node: Node, x: Tensor) -> list[Axis]:
     if "Global" in node.kind:
         return [Axis(size, size, 1, 1, 0, 0) for size in x.shape[2:]]
-    return sliding_axes(node, x, node.get("kernel_shape"))
+    # ONNX Runtime gives one window to an input that is a little smaller than it.
+    rounding = "up" if node.get("ceil_mode", 0) else "to zero"
+    return sliding_axes(node, x, node.get("kernel_shape"), rounding)
 
 
 def _over_windows(
@@ -76,7 +78,9 @@ def max_pool(node: Node) -> tuple[Tensor, ...]:
 
 def average(node: Node, x: Tensor) -> Tensor:
     axes, counts_padding = _axes(node, x), node.get("count_include_pad", 0)
-    if counts_padding and any(axis.dilation > 1 and axis.overhang != 0 for axis in axes):
+    if counts_padding and any(
+        axis.dilation > 1 and axis.rounding == "up" and axis.overhang != 0 for axis in axes
+    ):
         raise Refusal(
             "with dilations, ceil_mode and count_include_pad together, ONNX and ONNX Runtime "
             "divide its last window differently"

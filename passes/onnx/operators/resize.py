@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import reduce as fold
 
 from tilestep.passes.onnx.language.broadcasting import pointwise
-from tilestep.passes.onnx.language.elements import F32, I64, Refusal, extremes, is_float
+from tilestep.passes.onnx.language.elements import F32, F64, I64, Refusal, extremes, is_float
 from tilestep.passes.onnx.language.loops import compute, reduce
 from tilestep.passes.onnx.language.scalars import (
     Operand,
@@ -51,7 +51,8 @@ def _half_pixel(x: Scalar, line: _Line) -> Scalar:
 
 def _symmetric(x: Scalar, line: _Line) -> Scalar:
     size = cast(line.size, F32)
-    return size / 2 * (1 - cast(line.out, F32) / (line.scale * size)) + _half_pixel(x, line)
+    offset = size / 2 * (1 - cast(line.out, F32) / (line.scale * size))
+    return cast(cast(offset, F64) + (cast(x, F64) + 0.5) / cast(line.scale, F64) - 0.5, F32)
 
 
 def _cropped(x: Scalar, line: _Line) -> Scalar:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilestep.passes.onnx.language.elements import Refusal
 from tilestep.passes.onnx.language.scalars import (
@@ -26,17 +27,19 @@ class Axis:
     dilation: int
     before: Size
     after: Size
-    rounds_up: bool = False
+    rounding: str = "down"  # of the number of strides that fit; or "up", or "to zero"
 
     @property
     def span(self) -> Size:
         return (self.kernel - 1) * self.dilation + 1
 
-    @property
+    @cached_property
     def out(self) -> Size:
-        room = self.before + self.size + self.after - self.span
-        if not self.rounds_up:
+        room = lift(self.before + self.size + self.after - self.span)
+        if self.rounding == "down":
             return settled(room // self.stride + 1)
+        if self.rounding == "to zero":
+            return settled(maximum(room / self.stride + 1, 0))
         # A last window that would start in the padding is left out.
         last = ceil_divide(room, self.stride)
         return settled(where(lift(last * self.stride) >= self.before + self.size, last, last + 1))
@@ -44,9 +47,11 @@ class Axis:
     @property
     def overhang(self) -> Size:
         """How far the last window reaches past the padding."""
-        end = (self.out - 1) * self.stride + self.span
-        return (
-            settled(maximum(end - self.before - self.size - self.after, 0)) if self.rounds_up else 0
+        if self.rounding == "down":
+            return 0
+        last = self.out - 1 if self.rounding == "up" else 0
+        return settled(
+            maximum(self.reach(last, 0) + self.span - self.before - self.size - self.after, 0)
         )
 
     def reach(self, position: Size, tap: Size) -> Size:
@@ -89,13 +94,15 @@ def axes_of(node: Node, sizes: Sequence[Size], kernel: Sequence[Size]) -> list[A
     return [Axis(*values) for values in zip(*columns, strict=True)]
 
 
-def sliding_axes(node: Node, x: Tensor, kernel: Sequence[Size]) -> list[Axis]:
-    mode, rounds_up, axes = padding_mode(node), bool(node.get("ceil_mode", 0)), []
+def sliding_axes(
+    node: Node, x: Tensor, kernel: Sequence[Size], rounding: str = "down"
+) -> list[Axis]:
+    mode, axes = padding_mode(node), []
     for axis in axes_of(node, x.shape[2:], kernel):
         if mode.startswith("SAME"):
             last = ceil_divide(axis.size, axis.stride) - 1
             axis = axis.padded_by(last * axis.stride + axis.span - axis.size, mode)
-        axes.append(replace(axis, rounds_up=rounds_up))
+        axes.append(replace(axis, rounding=rounding))
         require(axes[-1].out > 0, "its input is smaller than its filter")
     return axes
 
