@@ -9,8 +9,6 @@ from mlir.dialects import func
 from tilestep.passes.mlir.graph.structured import is_structured, operations_in
 from tilestep.passes.mlir.kernels.routine import keep_out_of_line
 
-_MOST_OPTIMISED_OPS = 2000
-
 
 def outlined(op: Any, name: str, module: Any) -> tuple[Any, list[Any]]:
     """A private function at the end of `module`, and the values to call it with."""
@@ -55,28 +53,6 @@ def _is_scalar(op: Any) -> bool:
     )
 
 
-def spare_long_functions(module: Any) -> None:
-    """One that only allocates and calls gains nothing from LLVM's optimiser, which is slow on it."""
-    for function in module.regions[0].blocks[0].operations:
-        ops = list(operations_in(function))
-        if len(ops) > _MOST_OPTIMISED_OPS and not any(map(_is_hot, ops)):
-            function.attributes["passthrough"] = ir.Attribute.parse('["noinline", "optnone"]')
-
-
-def _is_hot(op: Any) -> bool:
-    is_loop = op.name in (
-        "scf.for",
-        "scf.while",
-        "scf.forall",
-        "scf.parallel",
-        "affine.for",
-        "cf.br",
-    )
-    return is_structured(op) or (
-        is_loop and all(each.name != "func.call" for each in operations_in(op))
-    )
-
-
 def outline_all(module: Any) -> None:
     """LLVM's time grows faster than a function does, and a network repeats few distinct ops."""
     table = ir.SymbolTable(module)
@@ -89,6 +65,9 @@ def outline_all(module: Any) -> None:
         else:
             known[text] = function
             keep_out_of_line(function)
+            if "x?" in str(function.type) and '"parallel"' in text and '"reduction"' not in text:
+                # Unrolled and vectorised for every stride, elementwise ops would slow the build most.
+                function.attributes["passthrough"] = ir.Attribute.parse('["noinline", "optsize"]')
             table.insert(function)
         with ir.InsertionPoint(op):
             func.CallOp(known[text], arguments)

@@ -15,7 +15,7 @@ from tilestep.passes.loader.signature import BAD_SHAPE, Function, Parameter
 from tilestep.passes.measure.cores import usable_cores
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
-from tilestep.passes.mlir.graph.outline import outline_all, spare_long_functions
+from tilestep.passes.mlir.graph.outline import outline_all
 from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
 from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.graph.structured import operations_in
@@ -147,7 +147,6 @@ def _compile_bodies(
             objects.run_passes(module, _DEALLOCATE)
         _call_runtime(module)
         outline_all(module)
-        spare_long_functions(module)
         objects.run_passes(module, _TO_LOOPS)
         widen_booleans(module)
         _return_on_failure(module)
