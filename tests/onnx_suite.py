@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.reference.ops  # so that no case spends its time on loading them
 from onnx import numpy_helper
 from onnx_support import with_constants
 

@@ -79,12 +79,15 @@ def _rehearse_parse(text: str | bytes, name: str, context: Any) -> None:
 
     def parse() -> None:
         with suppress(ir.MLIRError):  # the real parse reports it
-            _parse(text, name, context)
+            module = _parse(text, name, context)
+            module.get_asm(large_elements_limit=0, large_resource_limit=0, enable_debug_info=True)
 
     try:
         isolated([parse], f"{name}: MLIR's reader", MOST_PARSE_SECONDS)
     except TilestepError as error:
         raise InputError(str(error)) from None
+    except (RuntimeError, ValueError):
+        raise InputError(f"{name}: it is damaged: it holds text that is not UTF-8") from None
 
 
 def _check_nesting(data: bytes, name: str) -> None:

@@ -221,7 +221,7 @@ def _standard_function(proto: Any, schema: Any, opset: int, inputs: Sequence[Val
         text = schema.get_function_with_opset_version(
             _nearest(schema.function_opset_versions, opset)
         )
-    if not text:
+    if not text or proto.op_type == "Bernoulli":  # no peer could follow the draws inside it
         raise Refusal(f"this operator{f' of {proto.domain}' * bool(proto.domain)} is not supported")
     return onnx.FunctionProto.FromString(text)
 

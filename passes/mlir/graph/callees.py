@@ -32,12 +32,17 @@ def use_callers_sizes(module: Any) -> None:
                 _return_static_types(copies[key])
             _redirect(call, copies[key], operands)
         replaced[callee] = None
-    text = module.get_asm(large_elements_limit=0, large_resource_limit=0) if replaced else ""
-    for callee in replaced:
-        name = str(ir.FlatSymbolRefAttr.get(callee.name.value))
-        mentions = len(re.findall(rf"{re.escape(name)}(?![\w.$-])", text))
-        if "sym_visibility" in callee.attributes and mentions == 1:
-            callee.erase()
+    unused = [callee for callee in replaced if "sym_visibility" in callee.attributes]
+    while callee := next((each for each in unused if not _is_mentioned(each, module)), None):
+        unused.remove(callee)
+        callee.erase()
+
+
+def _is_mentioned(function: Any, module: Any) -> bool:
+    """The bindings cannot list a symbol's uses."""
+    text = module.get_asm(large_elements_limit=0, large_resource_limit=0, assume_verified=True)
+    name = str(ir.FlatSymbolRefAttr.get(function.name.value))
+    return len(re.findall(rf"{re.escape(name)}(?![\w.$-])", text)) > 1
 
 
 def _callee(call: Any) -> Any:

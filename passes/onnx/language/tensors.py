@@ -1,11 +1,13 @@
 """Tensors, whose sizes may be symbolic and whose elements may be known."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import mul
 from typing import Any
 
 import numpy as np
 
-from tilestep.passes.onnx.language.elements import I64, DType, Refusal, arithmetic_type
+from tilestep.passes.onnx.language.elements import F64, I64, DType, Refusal, arithmetic_type
 from tilestep.passes.onnx.language.scalars import (
     Operand,
     Scalar,
@@ -13,6 +15,7 @@ from tilestep.passes.onnx.language.scalars import (
     cast,
     equal,
     lift,
+    maximum,
     product,
     settled,
 )
@@ -175,10 +178,19 @@ def value_as(x: Tensor, kind: str) -> str:
     return current_writer().emit(f"tensor.cast {x.value} : {x.type} to {kind}")
 
 
+def require_sizes(shape: Sequence[Size]) -> None:
+    """Sizes that come from data may be anything, and their product must not wrap."""
+    sizes = list(map(lift, shape))
+    for size in sizes:
+        require(size >= 0, "a size is negative")
+    if any(size.bounds[1] > 2**62 for size in sizes):
+        count = reduce(mul, (cast(maximum(size, 1), F64) for size in sizes))
+        require(count < 2.0**56, "its sizes are too large")
+
+
 def empty(shape: Sequence[Size], dtype: DType) -> Tensor:
     writer = current_writer()
     sizes = [size for size in map(settled, shape) if isinstance(size, Scalar)]
-    for size in sizes:
-        require(size >= 0, "a size is negative")
+    require_sizes(shape)
     text = f"tensor.empty({', '.join(map(writer.index, sizes))}) : {tensor_type(shape, dtype)}"
     return Tensor(shape, dtype, writer.emit(text))

@@ -12,6 +12,7 @@ from tilestep.passes.onnx.language.scalars import (
     Size,
     cast,
     equal,
+    lift,
     product,
     settled,
     total,
@@ -24,6 +25,7 @@ from tilestep.passes.onnx.language.tensors import (
     listed,
     relabel,
     require,
+    require_sizes,
     static_shape,
 )
 from tilestep.passes.onnx.language.writer import current_writer, tensor_type
@@ -39,8 +41,7 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
         return x
     complaint = f"a tensor of shape {x} cannot take the shape {'x'.join(map(str, shape))}"
     require(equal(x.size, product(shape)), complaint)
-    for size in shape:
-        require(size >= 0, complaint)
+    require_sizes(shape)
     if x.known is not None and (sizes := static_shape(shape)) is not None:
         return from_known(x.known.reshape(sizes), x.dtype)
     if 0 in shape or 0 in x.shape:
@@ -157,7 +158,10 @@ def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: Operand)
         return x
     writer, value = current_writer(), cast(fill, x.dtype)
     shape = [low + size + high for low, size, high in zip(before, x.shape, after, strict=True)]
-    if x.array is not None and static_shape([*before, *after]) and value.op == "constant":
+    is_small = (
+        isinstance(count := product(shape), int) and count <= 2 * lift(x.size).bounds[1] + 4096
+    )
+    if x.array is not None and is_small and value.op == "constant":
         widths = np.array([static_shape(before), static_shape(after)]).T
         return from_known(np.pad(x.array, widths, constant_values=value.literal), x.dtype)
     if static_shape([*before, *after]) is None or 0 in x.shape:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from tilestep.passes.onnx.language.broadcasting import astype, pointwise
-from tilestep.passes.onnx.language.elements import F64, Refusal, is_float, scalar_type
+from tilestep.passes.onnx.language.elements import BOOL, F64, U8, Refusal, is_float, scalar_type
 from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, divide, equal, total, where
 from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.language.views import reshape
@@ -118,8 +118,9 @@ def convert(node: Node) -> Tensor:
 @operator("BitCast")
 def bit_cast(node: Node) -> Tensor:
     x, dtype = node[0], node.dtype("to")
-    if scalar_type(dtype)[-2:] != scalar_type(x.dtype)[-2:]:
+    if dtype.itemsize != x.dtype.itemsize or dtype == BOOL != x.dtype:
         raise Refusal(f"it cannot read the bits of {x.dtype.name} as {dtype.name}")
+    x = astype(x, U8) if x.dtype == BOOL else x
     if x.array is not None:
         return Tensor(x.shape, dtype, known=x.array.view(dtype))
     return pointwise(lambda v: Scalar("bitcast", dtype, [cast(v, x.dtype)]), x, dtype=dtype)

@@ -7,7 +7,7 @@ from tilestep.passes.onnx.language.elements import BOOL, I64, Refusal
 from tilestep.passes.onnx.language.loops import full
 from tilestep.passes.onnx.language.scalars import Scalar, Size, lift
 from tilestep.passes.onnx.language.tensors import Tensor, conform, listed, opaque
-from tilestep.passes.onnx.language.views import concatenate, insert, move_axis, reshape, take
+from tilestep.passes.onnx.language.views import concatenate, insert, move_axis, reshape, stack, take
 from tilestep.passes.onnx.language.writer import current_writer
 from tilestep.passes.onnx.node import Node, Value, axis_of, operator
 
@@ -69,7 +69,7 @@ def loop(node: Node) -> tuple[Tensor, ...]:
         _, trip, *values = carried
         condition, *results = run(trip, values[: len(start)])
         grown = [
-            concatenate([rows, reshape(row, [1, *row.shape])], 0)
+            concatenate([reshape(rows, [rows.shape[0], *row.shape]), stack([row], 0)], 0)
             for rows, row in zip(values[len(start) :], results[len(start) :], strict=True)
         ]
         following = trip.only() + 1

@@ -117,9 +117,10 @@ def rms_normalisation(node: Node) -> tuple[Tensor, Tensor]:
 @operator("MeanVarianceNormalization")
 def mean_variance_norm(node: Node) -> Tensor:
     x = node[0]
-    axes = [axis_of(axis, x.rank) for axis in node.get("axes", [0, 2, 3])]
+    epsilon = node.get("epsilon", 1e-9)
+    axes = [axis_of(axis, x.rank) for axis in node.get("axes", [0, 2, 3]) or range(x.rank)]
     _, centred, variance = _moments(x, marks_of(axes, x.rank))
-    return pointwise(lambda value, v: value / (apply("sqrt", v) + 1e-9), centred, variance)
+    return pointwise(lambda value, v: value / (apply("sqrt", v) + epsilon), centred, variance)
 
 
 @operator("LpNormalization")
