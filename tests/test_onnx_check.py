@@ -117,6 +117,24 @@ def test_a_right_int8_model_is_not_refused_and_a_wrong_one_is(monkeypatch):
         tilestep.apply(quantised_chain(4)).compile()
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        "com.microsoft.QGemm(x, s, z, w, s, o, , t, z)",
+        "QLinearMatMul(x, s, z, w, s, o, t, z)",
+        "MatMulInteger(x, w)",
+    ],
+)
+@pytest.mark.parametrize("element", ["uint8", "int8"])
+def test_sums_that_saturate_in_onnx_runtime_are_no_cause_for_refusal(node, element):
+    model = parse_model(f"""g ({element}[4,64] x) => (y)
+        <float s = {{0.01}}, float t = {{0.3}}, {element} z = {{100}}, int8 o = {{0}}> {{y = {node}}}""")
+    weights = np.random.default_rng(0).choice(np.int8([-127, 127]), (64, 8))
+    result = tilestep.apply(with_constants(model, w=weights))
+    result.compile()
+    assert result.proof is not None
+
+
 def test_rounding_that_grows_is_accepted_and_reported():
     """ONNX Runtime keeps f32 between 16-bit nodes, so it keeps the digits that this sum loses."""
     model = parse_model("g (float16[64] x) => (y) {a = Add(x, big)  b = Sub(a, big)  y = Sin(b)}")

@@ -15,5 +15,5 @@ class Proof:
 
     def __str__(self) -> str:
         where = f", on random inputs of {' and '.join(self.shapes)}" if self.shapes else ""
-        nodes = "; each node agrees by itself, so that is rounding" * self.by_node
+        nodes = "; each node agrees when it is compared by itself" * self.by_node
         return f"within {self.error:.0e} of {self.against}{where}{nodes}"

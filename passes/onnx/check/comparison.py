@@ -11,7 +11,13 @@ from tilestep.passes.loader.model import Model
 from tilestep.passes.measure.timing import alternate, timer_of
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.onnx.check.cases import Case
-from tilestep.passes.onnx.check.peers import PEERS, REFERENCE, comparable_model, fed_model, narrowed
+from tilestep.passes.onnx.check.peers import (
+    INTEGER_PRODUCTS,
+    PEERS,
+    comparable_model,
+    fed_model,
+    unsigned_result,
+)
 from tilestep.passes.onnx.file import OnnxFile, needed_in_order, node_name
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
@@ -42,8 +48,6 @@ _SATURATING = (
 )
 _STEPPED = ("Floor", "Ceil", "Round", "Sign", "Hardmax", "Mod", "ThresholdedRelu", "QuantizeMatMul")
 _ROUNDING = ("Quantize", "QLinear", "QGemm", "Resize", "Upsample", "GridSample")  # to integers
-# Without VNNI, ONNX Runtime's sums of 8-bit products saturate.
-_INTEGER_PRODUCTS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger")
 
 
 @dataclass(frozen=True)
@@ -133,17 +137,15 @@ def diagnose(file: OnnxFile, program: Program, case: Case, peer: int) -> Diagnos
         [known.get(n, a) for n, a in zip(outputs, case.outputs, strict=True)], case
     )
 
-    def opinion(number: int, names: Sequence[str]) -> dict[str, Array]:
-        return dict(zip(names, PEERS[number].open(narrowed(fed, names), file)(feeds), strict=True))
-
     has_steps = any(_makes_steps(node, known) for node in graph.node)
-    theirs = opinion(peer, list(ours))
+    theirs = dict(zip(ours, PEERS[peer].open(fed, file)(feeds), strict=True))
     for number, node in needed_in_order(graph.node, outputs):
         for name in filter(ours.__contains__, node.output):
             noise = _noise(node, ours[name], known.get([*node.input, ""][0]))
             found = difference(ours[name], np.asarray(theirs[name]), noise)
-            if not found.is_negligible and node.op_type in _INTEGER_PRODUCTS:
-                found = difference(ours[name], opinion(PEERS.index(REFERENCE), [name])[name], noise)
+            may_saturate = not (found.is_negligible or peer) and node.op_type in INTEGER_PRODUCTS
+            if may_saturate and (exact := unsigned_result(node, known, file)) is not None:
+                found = difference(ours[name], exact, noise)
             if not found.is_negligible:
                 how = _how(ours[name], np.asarray(theirs[name]), found)
                 return Diagnosis(

@@ -1,6 +1,6 @@
 """The programs that run an ONNX model for comparison. They share no code with our importer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,14 @@ from tilestep.passes.onnx.file import OnnxFile, needed_in_order, node_name, subg
 from tilestep.schedules.elements import Array
 
 Run = Callable[[Mapping[str, Array]], list[Array]]
+
+# For each: the positions of its operands of bytes, and those of their zero points.
+INTEGER_PRODUCTS = {
+    **{name: {0: 2, 3: 5} for name in ("QLinearConv", "QLinearMatMul", "QGemm")},
+    **{name: {0: 2, 1: 3} for name in ("ConvInteger", "MatMulInteger")},
+    "MatMulIntegerToFloat": {0: 4, 1: 5},
+    "DynamicQuantizeMatMul": {1: 3},
+}
 
 
 @dataclass(frozen=True)
@@ -64,9 +72,10 @@ def _open_reference(model: Any, file: OnnxFile) -> Run:
     return run
 
 
-RUNTIME = Peer(_runtime_name, _open_runtime)
-REFERENCE = Peer(lambda: f"onnx.reference {onnx.__version__}", _open_reference)
-PEERS = RUNTIME, REFERENCE
+PEERS = (
+    Peer(_runtime_name, _open_runtime),
+    Peer(lambda: f"onnx.reference {onnx.__version__}", _open_reference),
+)
 
 
 def _copy(model: Any) -> Any:
@@ -108,7 +117,7 @@ def _replace_noise(graph: Any) -> None:
 
 
 def fed_model(model: Any, ours: Mapping[str, Array], inputs: Mapping[str, Array]) -> Any:
-    """Each node reads our values, not its neighbours', and `narrowed` makes its own the outputs."""
+    """Each node reads our values, not its neighbours', and its own become the outputs, in order."""
     fed = _copy(model)
     graph = fed.graph
     for node in graph.node:
@@ -117,17 +126,47 @@ def fed_model(model: Any, ours: Mapping[str, Array], inputs: Mapping[str, Array]
     for field in ("input", "output", "value_info"):
         graph.ClearField(field)
     graph.input.extend(kept)
-    for name, array in {**inputs, **ours}.items():
-        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-        graph.input.append(helper.make_tensor_value_info(name, kind, array.shape))
+    graph.input.extend(_infos({**inputs, **ours}))
+    graph.output.extend(onnx.ValueInfoProto(name=_theirs(name)) for name in ours)
     return fed
 
 
-def narrowed(fed: Any, names: Sequence[str]) -> Any:
-    """The same model, changed to give the peer's own results for these values."""
-    fed.graph.ClearField("output")
-    fed.graph.output.extend(onnx.ValueInfoProto(name=_theirs(name)) for name in names)
-    return fed
+def unsigned_result(node: Any, values: Mapping[str, Array], file: OnnxFile) -> Array | None:
+    """ONNX Runtime's result for a product of bytes, with signed ones moved up by 128.
+
+    That changes no sum. Without VNNI, its sums of unsigned times signed bytes saturate.
+    """
+    weights = {each.name: each for each in file.model.graph.initializer}
+    if not all(name in values or name in weights for name in filter(None, node.input)):
+        return None
+    given = {
+        position: values[name] if name in values else file.array(weights[name])
+        for position, name in enumerate(node.input)
+        if name
+    }
+    for operand, zero in INTEGER_PRODUCTS[node.op_type].items():
+        given.setdefault(zero, np.zeros((), given[operand].dtype))
+    inputs = {
+        f"input{position}": np.asarray(x.view(np.uint8) ^ 128) if x.dtype == np.int8 else x
+        for position, x in given.items()
+    }
+    alone = onnx.NodeProto.FromString(node.SerializeToString())
+    alone.input[:] = [f"input{i}" * (i in given) for i in range(max(given) + 1)]
+    graph = helper.make_graph(
+        [alone], "node", _infos(inputs), [onnx.ValueInfoProto(name=node.output[0])]
+    )
+    model = helper.make_model(
+        graph, opset_imports=file.model.opset_import, ir_version=file.model.ir_version
+    )
+    (result,) = _open_runtime(model, file)(inputs)
+    return (result ^ 128).view(np.int8) if values[node.output[0]].dtype == np.int8 else result
+
+
+def _infos(arrays: Mapping[str, Array]) -> list[Any]:
+    return [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in arrays.items()
+    ]
 
 
 def _copy_value(value: Any) -> Any:

@@ -61,7 +61,10 @@ def _common_groups(a: Sequence[Size], b: Sequence[Size]) -> tuple[list[range], l
     cuts = [(0, 0)]
     for i in range(1, len(a)):
         for j in range(cuts[-1][1] + 1, len(b)):
-            if product(a[:i]) == product(b[:j]) or product(a[i:]) == product(b[j:]):
+            # Equal on one side means equal on the other, unless the tensor may be empty.
+            sides = [(product(a[:i]), product(b[:j])), (product(a[i:]), product(b[j:]))]
+            alike = [left for left, right in sides if left == right]
+            if len(alike) == 2 or any(isinstance(size, int) for size in alike):
                 cuts.append((i, j))
                 break
     ends = [*cuts[1:], (len(a), len(b))]
