@@ -16,7 +16,7 @@ _NUMPY_NAMES |= {f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)} | {
 }
 ELEMENTS = tuple(_NUMPY_NAMES)
 
-# Relative to the largest output. The 16-bit bounds allow a few roundings of the stored result.
+# Relative to an output channel's largest value. The 16-bit bounds allow a few roundings of the stored result.
 _FLOAT_BOUNDS = {"f64": 1e-12, "f32": 1e-4, "f16": 4e-3, "bf16": 3e-2}
 
 
@@ -36,7 +36,7 @@ def size_of(element: str) -> int:
 
 
 def error_bound(element: str) -> float:
-    """The largest error allowed, as a share of the largest output. Integers are exact."""
+    """The largest error allowed, as a share of the channel's size. Integers are exact."""
     return _FLOAT_BOUNDS.get(element, 0.0)
 
 
