@@ -1,12 +1,14 @@
 """The independent reference: the plain sum of products in NumPy, in f64 or exact integers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product
+from math import prod
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from tilestep.schedules.conv.problem import NEUTRAL, Problem
+from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.elements import Array, dtype_of, error_bound, is_float
 from tilestep.schedules.evaluate import evaluate
 
@@ -43,7 +45,7 @@ class Reference:
         if actual.dtype.kind in "iub":
             error = relative_error(actual, self.expected)
         else:
-            errors = _differences(actual, self.expected).max(_PIXEL_AXES, keepdims=True)
+            errors = _largest_errors(actual, self.expected)
             with np.errstate(over="ignore"):
                 error = float((errors / self._sizes).max())
         has_epilogue = len(self._problem.epilogue) > 1 and is_float(self._problem.compute)
@@ -111,14 +113,16 @@ def _largest(values: Array) -> float:
 
 def _largest_by_channel(values: Array) -> Array:
     """The largest finite magnitudes, on the output's axes."""
-    magnitudes = np.abs(values, dtype=np.float64)
-    largest: Array = magnitudes.max(_PIXEL_AXES, keepdims=True)
+    ends = values.max(_PIXEL_AXES, keepdims=True), values.min(_PIXEL_AXES, keepdims=True)
+    largest: Array = np.abs(ends, dtype=np.float64).max(0)
     if np.isfinite(largest).all():
         return largest
-    return _largest_by_channel(np.where(np.isfinite(magnitudes), magnitudes, 0))
+    return _largest_by_channel(np.where(np.isfinite(values), values, 0))
 
 
-_FILTERS_AT_A_TIME = 2048  # bounds the memory of their copy in f64
+_WEIGHTS_AT_A_TIME = 1 << 22  # bounds the memory of their copy in f64
+_BLOCK = 1 << 16  # elements
+_LEAST_PIXELS = 256  # for which the weights are read once
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
@@ -127,41 +131,84 @@ def _reduce(
 ) -> tuple[Array, Array]:
     """The sums; and each channel's standard deviation, were the signs of its terms random."""
     wide = np.float64 if is_float(problem.compute) else np.int64
-    padded = evaluate(problem.widen_image, [_pad(problem, image), *extras], exact=True)
-    padded = np.ascontiguousarray(padded.transpose(1, 0, 3, 4, 5, 2), wide)  # g n d h w c
-    scalars = [extra[0, 0, 0, :1, :1, :1] for extra in extras]  # widening reads only zero points
-    shape = [problem.extents[axis] for axis in "gndhwk"]
-    sums: Array = np.full(shape, float(NEUTRAL[problem.combine]), wide)
-    variances = np.zeros((problem.groups, 1, problem.filters))
+    padded = _pad(problem, image)
+    if len(problem.widen_image) > 1:
+        padded = evaluate(problem.widen_image, [padded, *extras], exact=True)
+    padded = padded.transpose(1, 0, 3, 4, 5, 2)  # g n d h w c
+    groups, depth = problem.groups, problem.taps * problem.channels
+    sums: Array = np.empty([problem.extents[axis] for axis in "gndhwk"], wide)
+    powers = _mean_squares(padded, wide)
+    under = _under_the_filter(problem, padded)
+    blocks = list(_blocks(sums.shape[1:5], max(_LEAST_PIXELS, _BLOCK // (groups * depth))))
+    if weights is None:
+        for block in blocks:
+            terms = under[:, *block].astype(wide)
+            sums[:, *block] = _COMBINE[problem.combine].reduce(terms, (5, 6, 7))
+        variances = np.broadcast_to(powers * problem.taps, (groups, 1, problem.filters))
+    else:
+        scalars = [x[0, 0, 0, :1, :1, :1] for x in extras]  # widening reads only zero points
+        variances = np.zeros((groups, 1, problem.filters))
+        step = max(1, _WEIGHTS_AT_A_TIME // (groups * depth))
+        for some in (slice(k, k + step) for k in range(0, problem.filters, step)):
+            widened = evaluate(problem.widen_weights, [weights[:, some], *scalars], exact=True)
+            matrix = np.ascontiguousarray(widened.transpose(0, 3, 4, 5, 2, 1), wide)
+            matrix = matrix.reshape(groups, depth, -1)
+            for block in blocks:
+                terms = np.ascontiguousarray(under[:, *block], wide)
+                products = terms.reshape(groups, -1, depth) @ matrix
+                sums[:, *block, some] = products.reshape(*terms.shape[:5], -1)
+            variances[..., some] = np.tile(powers, problem.taps) @ np.square(matrix)
     is_rounded = is_float(problem.compute) and problem.combine == "sum"
-    pixels = padded.reshape(problem.groups, -1, problem.channels)
-    powers = np.einsum("gpc,gpc->gc", pixels, pixels)[:, None] / pixels.shape[1]
-    for taps in product(*(range(window.kernel) for window in problem.windows)):
-        under = [
-            slice(tap * w.dilation, tap * w.dilation + (w.out - 1) * w.stride + 1, w.stride)
-            for tap, w in zip(taps, problem.windows, strict=True)
-        ]
-        term = padded[:, :, *under]
-        if weights is None:
-            _COMBINE[problem.combine](sums, term, out=sums)
-            variances += powers
-            continue
-        rows = term.reshape(problem.groups, -1, problem.channels)
-        for k in range(0, problem.filters, _FILTERS_AT_A_TIME):
-            some = weights[:, k : k + _FILTERS_AT_A_TIME, :, taps[0], taps[1], taps[2]]
-            widened = evaluate(problem.widen_weights, [some, *scalars], exact=True)
-            matrix = widened.astype(wide, copy=False).transpose(0, 2, 1)  # g c k
-            products = rows * matrix if problem.channels == 1 else rows @ matrix
-            sums[..., k : k + _FILTERS_AT_A_TIME] += products.reshape(*shape[:-1], -1)
-            variances[..., k : k + _FILTERS_AT_A_TIME] += powers @ np.square(matrix)
     deviations = np.where(is_rounded & np.isfinite(variances), np.sqrt(variances), 0)
-    return sums.transpose(1, 0, 5, 2, 3, 4), deviations.reshape(1, problem.groups, -1, 1, 1, 1)
+    return sums.transpose(1, 0, 5, 2, 3, 4), deviations.reshape(1, groups, -1, 1, 1, 1)
+
+
+def _under_the_filter(problem: Problem, padded: Array) -> Array:
+    """A view of each output's inputs, on the axes g, n, d, h, w, q, r, s, c."""
+    spans = [(w.kernel - 1) * w.dilation + 1 for w in problem.windows]
+    view = sliding_window_view(padded, spans, (2, 3, 4))
+    outputs = [slice(0, (w.out - 1) * w.stride + 1, w.stride) for w in problem.windows]
+    taps = [slice(None, None, w.dilation) for w in problem.windows]
+    return np.moveaxis(view[:, :, *outputs, :, *taps], 5, -1)
+
+
+def _mean_squares(padded: Array, wide: type) -> Array:
+    """Of each channel, on the axes g, 1, c."""
+    groups, *pixels, channels = padded.shape
+    total: Array = np.zeros((groups, channels))
+    for block in _blocks(pixels, _BLOCK // (groups * channels)):
+        values: Array = padded[:, *block].astype(wide)
+        total += np.einsum("gndhwc,gndhwc->gc", values, values)
+    return total[:, None] / prod(pixels)
+
+
+def _blocks(pixels: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
+    """Boxes of about so many pixels. On large images, work that stays in cache is far faster."""
+    cuts = []
+    for extent in reversed(pixels):
+        step = max(1, min(extent, most))
+        cuts.append([slice(start, start + step) for start in range(0, extent, step)])
+        most //= extent
+    return product(*reversed(cuts))
+
+
+def _largest_errors(actual: Array, expected: Array) -> Array:
+    """Of each channel, on the output's axes."""
+    batch, groups, filters, *sides = actual.shape
+    boxes = (
+        (n, slice(None), slice(None), *box)
+        for n, *box in _blocks([batch, *sides], _BLOCK // (groups * filters))
+    )
+    errors = (_differences(actual[b], expected[b]).max(_PIXEL_AXES, keepdims=True) for b in boxes)
+    return np.asarray(reduce(np.maximum, errors))
 
 
 def _pad(problem: Problem, image: Array) -> Array:
     sizes = [max(w.reach, w.pad + (w.size - 1) * w.spread + 1) for w in problem.windows]
     number = float(problem.pad_value) if is_float(problem.image.type) else int(problem.pad_value)
-    padded = np.full([*image.shape[:3], *sizes], number, image.dtype)
+    batch, groups, channels = image.shape[:3]
+    in_memory = np.full([groups, batch, *sizes, channels], number, image.dtype)
+    padded = in_memory.transpose(1, 0, 5, 2, 3, 4)
     places = [slice(w.pad, w.pad + (w.size - 1) * w.spread + 1, w.spread) for w in problem.windows]
     padded[:, :, :, places[0], places[1], places[2]] = image
     return padded
