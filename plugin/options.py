@@ -24,7 +24,7 @@ class Options:
     trials: int | None = None
     threads: int = 1
     algorithms: tuple[str, ...] = field(default_factory=default_families)
-    strategy: str = "sequential-gp"
+    strategy: str = "stepwise"
     backend: str = "mlir"
     db: Path | None = None
     seed: int = 0

@@ -79,7 +79,7 @@ def _best(records: list[Record]) -> Record | None:
 
 def export(options: Options, output: Path | None) -> None:
     with closing(existing_store(options)) as store:
-        lines = (msgspec.json.encode(record) + b"\n" for record in store.records())
+        lines = (record.line for record in store.records())
         if output is None:
             # A reader keeps other runs from writing, so it must not wait on a slow pipe.
             with tempfile.TemporaryFile() as spool:
@@ -121,6 +121,8 @@ def _records(file: BinaryIO, name: str) -> Iterator[Record]:
                 if fault := check_problem(record.problem):
                     raise InputError(f"its problem is unsound: {fault}")
                 check_schedule(record.schedule)
+                if record.rival:
+                    check_schedule(record.rival.schedule)
                 _ = record.outcome  # which refuses a success without a time
                 yield record
             number += 1

@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.measurement import Failed, Measurement
+from tilestep.schedules.protocols import Depth
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -61,6 +62,16 @@ class Backend(Protocol):
         """Whether the machine code computes in vector instructions."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class RunsParts(Protocol):
+    """A backend that can run a part of an op at any depth."""
+
+    def run_part(
+        self, task: Task, schedule: Schedule, depth: Depth, rival: Rival | None = None
+    ) -> Measurement:
+        """Scaled to the whole op. With a rival, its seconds times the ratio of the two parts."""
 
 
 @runtime_checkable

@@ -6,6 +6,7 @@ from tilestep.schedules.conv.probe import Part
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.families import families
+from tilestep.schedules.protocols import Depth
 from tilestep.schedules.schedule import Schedule
 
 
@@ -16,11 +17,11 @@ def resolve(task: Task, schedule: Schedule) -> Plan:
     return families()[schedule.family].resolve(task, schedule)
 
 
+def decided_depth(schedule: Schedule) -> Depth:
+    """The register tile alone if only that is decided. Any other prefix needs its loops."""
+    return "tile" if schedule.first(RegisterTile) and not schedule.first(Tile) else "band"
+
+
 def decided_part(task: Task, schedule: Schedule) -> Part:
-    """A band if a cache tile is decided, else the register tile if that is, else the whole op."""
     plan = resolve(task, schedule)
-    if schedule.first(Tile):
-        return plan.family.part(plan, "band")
-    if schedule.first(RegisterTile):
-        return plan.family.part(plan, "tile")
-    return Part(task, schedule, 1)
+    return plan.family.part(plan, decided_depth(schedule))

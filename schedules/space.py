@@ -61,6 +61,8 @@ class Space:
         self.families, self.rules = default_families() if families is None else families, rules
         self._candidates: dict[Schedule, Candidate] = {}
         self._alternatives: dict[tuple[Candidate, int], list[Candidate]] = {}
+        self._substitutes: dict[tuple[Candidate, int, Option], Candidate | None] = {}
+        self._next: dict[tuple[Schedule, frozenset[str]], tuple[int, list[Option]]] = {}
         self.algorithms = self._expressible(_algorithms(task, self.families))
         first = known_families()[self.algorithms[0].family]
         self.stages, self.register_stage = first.stages, first.register_stage
@@ -86,6 +88,25 @@ class Space:
         if stage == 0:
             return [(algorithm,) for algorithm in self.algorithms]
         return list(plan.family.stages[stage].options(plan))
+
+    def next_options(self, schedule: Schedule, passed: frozenset[str]) -> tuple[int, list[Option]]:
+        """The first open stage that has anything to decide, and its options that are legal here."""
+        if (schedule, passed) not in self._next:
+            plan = self.rules(self.task, schedule)
+            legal = (
+                (
+                    i,
+                    [
+                        o
+                        for o in dict.fromkeys(self.options(plan, i))
+                        if self._is_legal(schedule, o)
+                    ],
+                )
+                for i, stage in enumerate(self.stages)
+                if stage.name not in passed and not stage.part_of(schedule)
+            )
+            self._next[schedule, passed] = next((each for each in legal if any(each[1])), (0, []))
+        return self._next[schedule, passed]
 
     def alternatives(self, candidate: Candidate, stage: int) -> list[Candidate]:
         """Each option at one stage, with the earlier decisions kept and the later ones adapted."""
@@ -133,9 +154,23 @@ class Space:
         if len(self._candidates) > MOST_REMEMBERED:
             self._candidates.clear()
             self._alternatives.clear()
+            self._substitutes.clear()
+            self._next.clear()
 
     def substitute(self, candidate: Candidate, stage: int, option: Option) -> Candidate | None:
         """The candidate with another option at one stage, or None if that is illegal."""
+        if (key := (candidate, stage, option)) not in self._substitutes:
+            self._substitutes[key] = self._substitute(*key)
+        return self._substitutes[key]
+
+    def _is_legal(self, schedule: Schedule, option: Option) -> bool:
+        try:
+            self.rules(self.task, schedule.then(*option))
+        except IllegalDecision:
+            return False
+        return True
+
+    def _substitute(self, candidate: Candidate, stage: int, option: Option) -> Candidate | None:
         start = candidate.prefix(stage).then(*option)
         if option == candidate.parts[stage] and stage:
             return candidate

@@ -115,5 +115,7 @@ def _run_trials(purse: Purse, observe: Observer) -> None:
         # Coming back to a task costs its buffers and its reference, so stay for a few trials.
         for _ in range(4 if tuner.history.best else 1):
             if purse.is_active(tuner) and (tuner.history.best is None or purse.spent() < 1):
-                tuner.step(max(0, 1 - purse.spent()), purse.trials_left(tuner))
+                tuner.step(
+                    max(0, 1 - purse.spent()), purse.trials_left(tuner), purse.seconds_left()
+                )
                 observe(tuner, min(1, purse.spent()))

@@ -8,21 +8,23 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
+from tilestep.schedules.backend import Rival
 from tilestep.schedules.conv.legality import problem_fault
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.guide import Ending
 from tilestep.schedules.measurement import Failed, FailureKind, Measurement, Misses, Timed
-from tilestep.schedules.protocols import Workload
+from tilestep.schedules.protocols import Depth, Workload
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.patient_sqlite import PatientConnection
 from tilestep.search.trial import Trial, TrialKind
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"tstp")
 _SCHEMA = (
     """CREATE TABLE tasks (
@@ -38,12 +40,22 @@ _SCHEMA = (
         seconds REAL, error REAL, detail TEXT NOT NULL, cost REAL NOT NULL, at REAL NOT NULL,
         UNIQUE (task, at, kind, schedule))""",
     f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
+    "PRAGMA user_version = 1",
 )
 # Format 1 may lack this table, and a reader that does not know it loses no time or schedule.
 _MISSES = """CREATE TABLE IF NOT EXISTS misses (
     trial INTEGER PRIMARY KEY REFERENCES trials,
     l1 REAL NOT NULL, l2 REAL NOT NULL, source TEXT NOT NULL)"""
+# Format 2 adds depths, rivals and the ends of transactions. A store is brought to it when written.
+_TO_FORMAT_2 = (
+    _MISSES,
+    """CREATE TABLE steps (
+        trial INTEGER PRIMARY KEY REFERENCES trials,
+        depth TEXT, rival TEXT, rival_seconds REAL, transactions TEXT NOT NULL)""",
+    "PRAGMA user_version = 2",
+)
+_SIDE_TABLES = {"misses": "l1, l2, source", "steps": "depth, rival, rival_seconds, transactions"}
+_ENDINGS = msgspec.json.Decoder(tuple[Ending, ...])
 _MOST_RELATIVES = 2000
 _TASK_COLUMNS = "problem, cpu, threads, cold, backend, generator"
 _TRIAL_COLUMNS = "kind, schedule, status, seconds, error, detail, cost, at"
@@ -54,8 +66,18 @@ _STAGED_TRIALS = f"""staged.trials AS theirs
     CROSS JOIN main.tasks AS our_task USING ({_TASK_COLUMNS})"""
 
 
+class Beside(msgspec.Struct, frozen=True):
+    """The rival of a partial run."""
+
+    schedule: str
+    seconds: Annotated[float, msgspec.Meta(gt=0)]
+
+
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One trial with all that it depends on. As JSON, one line of an export."""
+    """One trial with all that it depends on. As JSON, one line of an export.
+
+    Its format is the oldest that can hold it, so that an old export comes out as it went in.
+    """
 
     format: int
     problem: Problem
@@ -73,6 +95,15 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     cost: float
     at: float  # Unix time
     misses: Misses | None = None
+    depth: Depth | None = None
+    rival: Beside | None = None
+    transactions: tuple[Ending, ...] = ()
+
+    @property
+    def line(self) -> bytes:
+        """The problem is written as its key, which does not follow changes to its class."""
+        key: Any = msgspec.Raw(self.problem.key)
+        return msgspec.json.encode(msgspec.structs.replace(self, problem=key)) + b"\n"
 
     @property
     def task_key(self) -> tuple[object, ...]:
@@ -88,7 +119,11 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def trial(self) -> Trial:
-        return Trial(self.kind, Schedule.parse(self.schedule), self.outcome, self.cost)
+        schedule = Schedule.parse(self.schedule)
+        rival = Rival(Schedule.parse(r.schedule), r.seconds) if (r := self.rival) else None
+        return Trial(
+            self.kind, schedule, self.outcome, self.cost, self.depth, rival, self.transactions
+        )
 
 
 class Store:
@@ -113,7 +148,8 @@ class Store:
         trials = []
         for record in self._select(f"WHERE {_IS_TASK}", key):
             # A schedule may name an algorithm from a package that is no longer installed.
-            if Schedule.has_known_words(record.schedule):
+            texts = record.schedule, record.rival.schedule if record.rival else ""
+            if all(map(Schedule.has_known_words, texts)):
                 trials.append(record.trial)
         return trials
 
@@ -170,6 +206,9 @@ class Store:
                 t.cost,
                 time.time(),
                 t.outcome.misses if isinstance(t.outcome, Timed) else None,
+                t.depth,
+                Beside(str(t.rival.schedule), t.rival.seconds) if t.rival else None,
+                t.endings,
             )
             for t in trials
         )
@@ -181,7 +220,7 @@ class Store:
         """Add those that are not here yet, all or none, and return how many they were."""
         added, key, task = 0, None, None
         with self._guarded(), self._writing():
-            self._database.execute(_MISSES)
+            self._migrate()
             for record in records:
                 if record.task_key != key:
                     key = record.task_key
@@ -195,13 +234,20 @@ class Store:
                 inserted = self._database.execute(
                     f"INSERT OR IGNORE INTO trials (task, {_TRIAL_COLUMNS}) "
                     "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                    (task, *msgspec.structs.astuple(record)[-9:-1]),
+                    (task, *(getattr(record, name) for name in _TRIAL_COLUMNS.split(", "))),
                 )
                 added += inserted.rowcount
                 if inserted.rowcount and (misses := record.misses):
                     self._database.execute(
                         "INSERT INTO misses VALUES (?, ?, ?, ?)",
                         (inserted.lastrowid, misses.l1, misses.l2, misses.source),
+                    )
+                if inserted.rowcount and (record.depth or record.rival or record.transactions):
+                    rival = msgspec.structs.astuple(record.rival) if record.rival else (None, None)
+                    endings = msgspec.json.encode(record.transactions).decode()
+                    self._database.execute(
+                        "INSERT INTO steps VALUES (?, ?, ?, ?, ?)",
+                        (inserted.lastrowid, record.depth, *rival, endings),
                     )
         return added
 
@@ -211,7 +257,7 @@ class Store:
         with self._guarded():
             execute("ATTACH ? AS staged", (str(staged),))
             with self._writing():
-                execute(_MISSES)
+                self._migrate()
                 ((last,),) = execute("SELECT coalesce(max(id), 0) FROM main.trials").fetchall()
                 execute(
                     f"INSERT OR IGNORE INTO main.tasks ({_TASK_COLUMNS}, sizes) "
@@ -221,13 +267,14 @@ class Store:
                     f"INSERT OR IGNORE INTO main.trials (task, {_TRIAL_COLUMNS}) "
                     f"SELECT our_task.id, {_TRIAL_COLUMNS} FROM {_STAGED_TRIALS} ORDER BY theirs.id"
                 ).rowcount
-                execute(
-                    f"INSERT INTO main.misses SELECT ours.id, l1, l2, source FROM {_STAGED_TRIALS} "
-                    "CROSS JOIN staged.misses ON trial = theirs.id "
-                    "CROSS JOIN main.trials AS ours USING (at, kind, schedule) "
-                    "WHERE ours.task = our_task.id AND ours.id > ?",
-                    (last,),
-                )
+                for table, columns in _SIDE_TABLES.items():
+                    execute(
+                        f"INSERT INTO main.{table} SELECT ours.id, {columns} FROM {_STAGED_TRIALS} "
+                        f"CROSS JOIN staged.{table} ON trial = theirs.id "
+                        "CROSS JOIN main.trials AS ours USING (at, kind, schedule) "
+                        "WHERE ours.task = our_task.id AND ours.id > ?",
+                        (last,),
+                    )
         return added
 
     def close(self) -> None:
@@ -246,16 +293,37 @@ class Store:
 
     def _select(self, condition: str, parameters: tuple[object, ...]) -> Iterator[Record]:
         with self._guarded():
-            has_misses = self._database.execute("PRAGMA table_info(misses)").fetchall()
-            misses = "misses" if has_misses else "(SELECT 0 trial, 0 l1, 0 l2, NULL source)"
             query = (
-                f"SELECT {_TASK_COLUMNS}, {_TRIAL_COLUMNS}, l1, l2, source FROM tasks "
-                f"JOIN trials ON task = tasks.id LEFT JOIN {misses} ON trial = trials.id "
-                f"{condition} ORDER BY task, at, trials.id"
+                f"SELECT {_TASK_COLUMNS}, {_TRIAL_COLUMNS}, {', '.join(_SIDE_TABLES.values())} "
+                "FROM tasks JOIN trials ON task = tasks.id "
+                f"{' '.join(map(self._join, _SIDE_TABLES))} {condition} "
+                "ORDER BY task, at, trials.id"
             )
-            for key, cpu, threads, cold, *rest in self._database.execute(query, parameters):
-                rest[-3:] = [rest[-1] and Misses(*rest[-3:])]
-                yield Record(FORMAT_VERSION, _problem_of(key), cpu, threads, bool(cold), *rest)
+            for row in self._database.execute(query, parameters):
+                key, cpu, threads, cold, *trial, l1, l2, source, depth, rival, seconds, ends = row
+                added = (
+                    source and Misses(l1, l2, source),
+                    depth,
+                    rival and Beside(rival, seconds),
+                    _ENDINGS.decode(ends) if ends else (),
+                )
+                head = 2 if ends else 1, _problem_of(key), cpu, threads, bool(cold)
+                fields: list[Any] = [*head, *trial, *added]
+                yield Record(*fields)
+
+    def _join(self, table: str) -> str:
+        """An older store lacks the table, and is read as it is."""
+        source = table
+        if not self._database.execute(f"PRAGMA table_info({table})").fetchall():
+            nothing = ", ".join(f"NULL {name}" for name in _SIDE_TABLES[table].split(", "))
+            source = f"(SELECT 0 trial, {nothing})"
+        return f"LEFT JOIN {source} AS {table} ON {table}.trial = trials.id"
+
+    def _migrate(self) -> None:
+        """Inside a write, so that it happens whole or not at all."""
+        if self._database.execute("PRAGMA main.user_version").fetchall() == [(1,)]:
+            for statement in _TO_FORMAT_2:
+                self._database.execute(statement)
 
     def _version(self) -> int | None:
         """None for an empty file."""

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 from zlib import crc32
 
+from tilestep.schedules.backend import Rival
 from tilestep.schedules.errors import IllegalDecision
+from tilestep.schedules.guide import Ending
 from tilestep.schedules.measurement import Failed, Measurement, Timed
+from tilestep.schedules.protocols import Depth
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate, Space
+from tilestep.schedules.space import Candidate, Option, Space
 
 # A register tile below this share of the peak, or of the best tile if none gets there, is dropped.
 _WORTHY = 0.85
@@ -24,6 +27,28 @@ class Trial:
     schedule: Schedule
     outcome: Measurement
     cost: float = 0.0  # wall seconds
+    depth: Depth | None = None  # of a probe
+    rival: Rival | None = None  # that a probe was timed beside, and whose scale its time has
+    # The commits and rollbacks of the step that made it, in order.
+    endings: tuple[Ending, ...] = ()
+
+
+@dataclass(frozen=True)
+class PartialRun:
+    candidate: Candidate
+    depth: Depth
+    rival: Candidate
+    ratio: float  # of the two parts' times, each scaled to the whole op. Infinite if it failed
+    seconds: float
+
+    @property
+    def prefix(self) -> tuple[Option, ...]:
+        """The decisions that it tested."""
+        return _tested(self.candidate, self.depth)
+
+
+def _tested(candidate: Candidate, depth: Depth) -> tuple[Option, ...]:
+    return candidate.parts[: candidate.family.stages_for(depth)]
 
 
 class History:
@@ -38,12 +63,15 @@ class History:
         self.pending: set[Candidate] = set()  # asked for, and not yet measured
         # Searches of one task on several machines each keep to their own part of the space.
         self.part, self.parts = 0, 1
+        self.partial_runs: list[PartialRun] = []
+        self._tested: set[tuple[Depth, tuple[Option, ...]]] = set()
         self._rates: dict[Schedule, float] = {}
 
     def add(self, trial: Trial) -> Candidate | None:
         """The trial's candidate, or None if it is no part of this space and was left out."""
         try:
             candidate = self.space.complete(trial.schedule)
+            rival = trial.rival and self.space.complete(trial.rival.schedule)
         except IllegalDecision:
             return None  # a record that was imported, or made for another instruction set
         if not self.space.allows(trial.schedule):
@@ -51,6 +79,12 @@ class History:
         starts_race = trial.kind == "race" and not (self.trials and self.trials[-1].kind == "race")
         self.trials.append(trial)
         self.count += trial.kind != "race"
+        if trial.depth and trial.rival and rival:
+            seconds = trial.outcome.seconds
+            run = PartialRun(candidate, trial.depth, rival, seconds / trial.rival.seconds, seconds)
+            self.partial_runs.append(run)
+            self._tested.add((run.depth, run.prefix))
+            return candidate
         if trial.kind == "probe":
             plan = resolve(self.space.task, trial.schedule)
             self._rates[trial.schedule] = plan.nest.flops / trial.outcome.seconds
@@ -78,6 +112,25 @@ class History:
         timed = [(c, m) for c, m in self.measured.items() if isinstance(m, Timed)]
         best = self.best[0].text if self.best else None
         return sorted(timed, key=lambda pair: (pair[0].text != best, pair[1].seconds))
+
+    def ranked_by_any_depth(self) -> list[Candidate]:
+        """The best, then the others by their whole run or else by their band."""
+        seconds = {
+            run.candidate: run.ratio * self.measured[run.rival].seconds
+            for run in self.partial_runs
+            if run.depth == "band" and run.rival in self.measured
+        }
+        seconds |= {candidate: outcome.seconds for candidate, outcome in self.measured.items()}
+        seconds |= {self.best[0]: 0.0} if self.best else {}
+        return sorted((c for c in seconds if seconds[c] < float("inf")), key=seconds.__getitem__)
+
+    def has_run(self, candidate: Candidate, depth: Depth) -> bool:
+        return (depth, _tested(candidate, depth)) in self._tested
+
+    @property
+    def rival(self) -> Rival | None:
+        """What the next candidate is timed beside."""
+        return Rival(self.best[0].schedule, self.best[1].seconds) if self.best else None
 
     @property
     def needs_race(self) -> bool:

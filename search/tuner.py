@@ -1,21 +1,25 @@
-"""Tunes one task: walks each candidate through nested transactions, and races the finalists."""
+"""Tunes one task: hands a strategy its transactions, keeps its runs, and races the finalists."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 from random import Random
 from typing import Any
 
-from tilestep.schedules.backend import Backend, CompilesAhead, Rival
+from tilestep.schedules.backend import Backend
 from tilestep.schedules.families import families
-from tilestep.schedules.measurement import Failed, Measurement, Timed
+from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Candidate
 from tilestep.schedules.transaction import Savepoint, Transaction
+from tilestep.search.descent import commit_all, follow
+from tilestep.search.journal import Clock, Journal
 from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.store import Store
-from tilestep.search.strategies.base import Context, StrategyMaker
-from tilestep.search.trial import History, Trial, TrialKind
+from tilestep.search.strategies.base import Allowance, Context, StepStrategy, StrategyMaker
+from tilestep.search.strategies.whole import WholeSchedules
+from tilestep.search.trial import History, Trial
 from tilestep.search.warm_start import adapt, borrow, recorded_history
 
 __all__ = ["Tuner", "recorded_history"]
@@ -34,13 +38,16 @@ class Tuner:
         seed: int,
         shared: dict[str, Any],
         prior: Prior | None = None,
+        clock: Clock = time.perf_counter,
     ) -> None:
         self.history, self.task = history, history.space.task
         self._backend, self._store = backend, store
         # Resuming with the same seed must not draw the recorded candidates again.
         random = Random(f"{seed} {history.count}")
-        self.strategy = make_strategy(
-            Context(history, random, shared, prior or shipped_prior(), backend)
+        context = Context(history, random, shared, prior or shipped_prior(), backend)
+        self.strategy = strategy = make_strategy(context)
+        self._decider = (
+            strategy if isinstance(strategy, StepStrategy) else WholeSchedules(context, strategy)
         )
         for candidate, outcome in history.measured.items():
             self.strategy.tell(candidate, outcome)
@@ -48,43 +55,28 @@ class Tuner:
         self._least_work = min(
             families()[a.family].work(self.task, a) for a in history.space.algorithms
         )
-        self._ahead: list[Candidate] = []  # with the builders
-        self._root = Savepoint(self.task, backend, str)
-        self._open: list[tuple[Transaction, object]] = []  # one for each stage decided
+        self.committed = Schedule()  # by the last outermost transaction that was committed
+        self._suggestions: list[Candidate] = []
+        self._journal = Journal(history.space, clock)
+        self._root = self._new_root()
 
-    def step(self, budget_left: float, trials_left: float) -> None:
-        """Try one candidate: one whole measurement, or a probe that may spare it."""
-        history, started = self.history, time.perf_counter()
-        history.space.forget()
-        candidate = self._next(budget_left, trials_left)
-        if candidate is None:
-            self.is_exhausted = True
-            return
-        history.pending.discard(candidate)
-        # Until there is a kernel to show, and on the last trial, a probe would be wasted.
-        if (
-            self.strategy.probes
-            and history.best
-            and trials_left > 1
-            and history.tile_rate(candidate) is None
-        ):
-            history.peak = self._backend.peak(self.task) * self.task.threads
-            step = self._descend(candidate, history.space.register_stage + 1)
-            self._record("probe", step.schedule, step.probe(), started)
-            if history.is_pruned(candidate):
-                return
-            started = time.perf_counter()
-        step = self._descend(candidate, len(candidate.parts))
-        rival = Rival(history.best[0].schedule, history.best[1].seconds) if history.best else None
-        outcome = step.measure(rival)
-        if isinstance(outcome, Timed) and outcome.misses is None:
-            outcome = replace(outcome, misses=candidate.family.misses(candidate.plan))
-        self._record("measure", step.schedule, outcome, started)
-        self.strategy.tell(candidate, outcome)
+    def step(self, budget_left: float, trials_left: float, seconds_left: float = inf) -> None:
+        """Hand the strategy the open transaction, for one run."""
+        self.history.space.forget()
+        self._journal.start_clock()
+        step = self._open_step()
+        try:
+            if suggested := self._suggested():
+                follow(step, suggested)
+                self._decider.measure(step)
+            else:
+                self._decider.decide(step, Allowance(budget_left, trials_left, seconds_left))
+        finally:
+            self._close_step()
 
     def suggest(self, schedule: Schedule) -> None:
         """Have it tried next."""
-        self._ahead.insert(0, self.history.space.complete(schedule))
+        self._suggestions.append(self.history.space.complete(schedule))
 
     def learn(self, trial: Trial) -> None:
         """Take in a trial that was made and stored elsewhere."""
@@ -121,59 +113,72 @@ class Tuner:
                 error = self._backend.verify(self.task, candidate.schedule)
             outcome = error if isinstance(error, Failed) else Timed(seconds, error)
             entries.append(Trial("race", candidate.schedule, outcome))
-        self.keep(sorted(entries, key=lambda entry: entry.outcome.seconds))
+        entries.sort(key=lambda entry: entry.outcome.seconds)
+        if entries and entries[0].outcome.verified:
+            self._commit(self.history.space.complete(entries[0].schedule))
+            entries[0] = replace(entries[0], endings=self._journal.take_endings())
+        self.keep(entries)
 
     def commit(self) -> Schedule:
-        """Go back down to the winner, and commit its decisions."""
+        """The winner. One that came from the records or another machine is committed now."""
         if self.history.best:
-            self._descend(self.history.best[0], len(self.history.best[0].parts))
-            while self._open:
-                self._open.pop()[0].commit()
-        return self._root.schedule
+            self._commit(self.history.best[0])
+        return self.committed
 
-    def _next(self, budget_left: float, trials_left: float) -> Candidate | None:
-        """While the worker compiles and times one candidate, idle cores compile the next ones."""
-        history, backend = self.history, self._backend
-        if self._ahead:
-            return self._ahead.pop(0)
-        if (suggested := self._suggested()) and history.is_open(suggested):
-            return suggested
-        is_worth_it = history.best and trials_left > 2 and not self.strategy.probes
-        if is_worth_it and isinstance(backend, CompilesAhead):
-            for _ in range(int(min(backend.idle_builders(), trials_left - 1))):
-                if candidate := self.strategy.ask(budget_left):
-                    backend.prepare(self.task, candidate.schedule)
-                    history.pending.add(candidate)
-                    self._ahead.append(candidate)
-        return self.strategy.ask(budget_left) or (self._ahead.pop(0) if self._ahead else None)
+    def _new_root(self) -> Savepoint:
+        return Savepoint(self.task, self._backend, str, guide=lambda: self._journal)
+
+    def _open_step(self) -> Transaction:
+        """The strategy's transaction. It lies in the tuner's own, which has the last word."""
+        while len(self._root.nested) < 2:
+            self._root.transaction()
+        return self._root.nested[1]
+
+    def _close_step(self) -> None:
+        """Store what ran. What the strategy has committed stands if it is the best verified run."""
+        history, trials = self.history, self._journal.take_trials()
+        self.is_exhausted = not trials
+        added = [(trial, history.add(trial)) for trial in trials]
+        own, *inner = self._root.nested
+        if not inner:
+            is_best = history.best and history.best[0] == history.space.complete(own.schedule)
+            self._end(own, is_kept=bool(is_best and own.schedule))
+        if trials:
+            trials[-1] = replace(trials[-1], endings=self._journal.take_endings())
+            if added[-1][1] is not None:
+                history.trials[-1] = trials[-1]
+            self._store.add(self.task, self._backend.name, self._backend.version, trials)
+        for trial, candidate in added:
+            if candidate is not None and trial.kind == "measure":
+                self.strategy.tell(candidate, trial.outcome)
+
+    def _commit(self, winner: Candidate) -> None:
+        step = self._open_step()
+        own = self._root.nested[0]
+        if winner.schedule != self.committed:
+            step.rollback()
+            follow(step := self._open_step(), winner)
+            commit_all(step)
+        self._end(own, is_kept=winner.schedule != self.committed)
+
+    def _end(self, own: Transaction, *, is_kept: bool) -> None:
+        if is_kept:
+            own.commit()
+            self.committed = self.history.space.complete(self._root.schedule).schedule
+            self._root = self._new_root()
+        else:
+            own.rollback()
 
     def _suggested(self) -> Candidate | None:
         """A new search starts from the records of the same sizes, and then of similar ones."""
-        history = self.history
+        history, found = self.history, None
+        if self._suggestions:
+            return self._suggestions.pop()
         if not history.trials:
-            return borrow(history.space, self._backend, self._store)
-        if len(history.trials) == 1 and history.best:
-            return adapt(history.best[0], history.space, self._backend, self._store)
-        return None
-
-    def _descend(self, candidate: Candidate, stages: int) -> Transaction:
-        """Roll back to the last savepoint that the candidate shares, and decide on from there."""
-        parts = candidate.parts[:stages]
-        shared = 0
-        while shared < min(len(self._open), stages) and self._open[shared][1] == parts[shared]:
-            shared += 1
-        while len(self._open) > shared:
-            self._open.pop()[0].rollback()
-        for part in parts[shared:]:
-            step = self._root.transaction()
-            step.apply(*part)
-            self._open.append((step, part))
-        return self._open[-1][0]
-
-    def _record(
-        self, kind: TrialKind, schedule: Schedule, outcome: Measurement, since: float
-    ) -> None:
-        self.keep([Trial(kind, schedule, outcome, time.perf_counter() - since)])
+            found = borrow(history.space, self._backend, self._store)
+        elif len(history.trials) == 1 and history.best:
+            found = adapt(history.best[0], history.space, self._backend, self._store)
+        return found if found and history.is_open(found) else None
 
     def keep(self, trials: list[Trial]) -> None:
         self._store.add(self.task, self._backend.name, self._backend.version, trials)

@@ -1,8 +1,12 @@
 """`tilestep report`."""
 
 from html.parser import HTMLParser
+from itertools import combinations
 
+from matplotlib.text import Text
 from support import cli
+
+from tilestep.plugin.reports.pages import plots
 
 NAME = "</p><script>alert(1)</script> $x^$ & é"
 
@@ -26,7 +30,7 @@ def test_the_page_is_whole_self_contained_and_keeps_names_as_text(tmp_path):
     table.write_text(
         f"name,in_channels,out_channels,height,kernel\n{NAME},16,32,12,3\nb,8,16,6,1\n"
     )
-    assert cli("tune", table, "--trials", 8, "--strategy", "sequential").returncode == 0
+    assert cli("tune", table, "--trials", 8).returncode == 0
     done = cli("report", table, "-o", tmp_path / "report.html")
     assert done.returncode == 0, done.stderr
     page = Page((tmp_path / "report.html").read_text())
@@ -52,3 +56,14 @@ def test_without_records_it_says_so_and_writes_nothing(tmp_path):
     done = cli("report", "-o", tmp_path / "report.html")
     assert (done.returncode, "tune first" in done.stderr) == (2, True)
     assert not (tmp_path / "report.html").exists()
+
+
+def test_the_labels_of_crowded_points_do_not_overlap():
+    with plots.canvas("crowded") as axes:
+        points = {n: (30 + n % 3 / 10, 99 + n % 2 / 10) for n in range(1, 41)}
+        axes.set(xlim=(0, 64), ylim=(0, 105))
+        labels = plots.label_apart(axes, points)
+        axes.figure.draw_without_rendering()
+        boxes = [Text.get_window_extent(label) for label in labels]
+    assert len(boxes) == 40
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))

@@ -10,6 +10,7 @@ from support import dense_task
 
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
+from tilestep.plugin.options import Options
 from tilestep.schedules.cpu.stages import REGISTER_STAGE
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
 from tilestep.schedules.families import all_families
@@ -37,8 +38,11 @@ class Simulated:
     def __init__(self):
         self.spaces = {}
 
+    def space(self, task):
+        return self.spaces.get(task) or self.spaces.setdefault(task, Space(task))
+
     def true_time(self, task, schedule):
-        candidate = self.spaces.setdefault(task, Space(task)).complete(schedule)
+        candidate = self.space(task).complete(schedule)
         plan = candidate.plan
         penalties = [1.6 * (plan.registers["k"] < 48), 1.2 * (plan.unroll.get("c") != 4)]
         return candidate.estimate * math.prod(penalty or 1 for penalty in penalties)
@@ -61,7 +65,7 @@ class Simulated:
 
 
 def search(
-    tasks, backend, budget, strategy=STRATEGIES["sequential"], seed=0, store=None, families=None
+    tasks, backend, budget, strategy=STRATEGIES[Options.strategy], seed=0, store=None, families=None
 ):
     store, shared = store or Store(None), {}
     tuners = {
@@ -79,7 +83,8 @@ def search(
     return list(tuners)
 
 
-def test_the_sequential_optimiser_beats_pure_random():
+@pytest.mark.parametrize("name", [Options.strategy, "sequential"])
+def test_the_optimiser_beats_pure_random(name):
     task = dense_task(128, 128, 28, 3, target=TARGET)
 
     def typical_best(name):
@@ -89,11 +94,16 @@ def test_the_sequential_optimiser_beats_pure_random():
         )
         return sorted(tuner.history.best[1].seconds for (tuner,) in runs)[2]
 
-    assert typical_best("sequential") < typical_best("random")
+    assert typical_best(name) < typical_best("random")
 
 
 def test_a_slow_register_tile_is_probed_and_not_built_upon():
-    (tuner,) = search({dense_task(64, 96, 28, 1, target=TARGET): 1}, Simulated(), Budget(trials=60))
+    (tuner,) = search(
+        {dense_task(64, 96, 28, 1, target=TARGET): 1},
+        Simulated(),
+        Budget(trials=60),
+        STRATEGIES["sequential"],
+    )
     trials, space = tuner.history.trials, tuner.history.space
     slow = [
         i
@@ -109,10 +119,17 @@ def test_a_slow_register_tile_is_probed_and_not_built_upon():
         }
 
 
-def test_the_winner_is_what_the_transactions_commit():
-    (tuner,) = search({dense_task(32, 64, 14, 3, target=TARGET): 1}, Simulated(), Budget(trials=12))
-    assert tuner.history.count == 12
-    assert tuner.commit() == tuner.history.best[0].schedule
+@pytest.mark.parametrize("name", [Options.strategy, "genetic"])
+def test_the_winner_is_what_the_transactions_commit(name):
+    task, machine, store = dense_task(32, 64, 14, 3, target=TARGET), Simulated(), Store(None)
+    (tuner,) = search({task: 1}, machine, Budget(trials=20), STRATEGIES[name], store=store)
+    runs = [record for record in store.records() if record.kind == "measure"]
+    times = [machine.true_time(task, Schedule.parse(record.schedule)) for record in runs]
+    gains = [r.schedule for i, r in enumerate(runs) if times[i] < min(times[:i], default=math.inf)]
+    endings = [ending for record in store.records() for ending in record.transactions]
+    assert 1 < len(gains) < len(runs) == 20
+    assert [e.decisions for e in endings if (e.action, e.level) == ("commit", 1)] == gains
+    assert str(tuner.committed) == gains[-1]
 
 
 def test_a_race_overrules_a_lucky_timing():

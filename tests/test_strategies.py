@@ -20,7 +20,7 @@ from tilestep.search.strategies.base import Context
 from tilestep.search.trial import History
 
 TASK = dense_task(128, 128, 28, 3, target=TARGET)
-LEARNERS = ["sequential-gp", "mcts", "walk-gp", "walk-forest-ucb"]
+LEARNERS = ["stepwise", "sequential-gp", "mcts", "walk-gp", "walk-forest-ucb"]
 
 
 @pytest.mark.parametrize("name", sorted(set(STRATEGIES) - {"roofline", "sequential"}))
@@ -35,7 +35,7 @@ def test_no_candidate_is_tried_twice_and_a_search_resumes(name):
 def test_it_finds_what_the_prior_cannot_know(name):
     class Odd(Simulated):
         def true_time(self, task, schedule):
-            candidate = self.spaces.setdefault(task, Space(task)).complete(schedule)
+            candidate = self.space(task).complete(schedule)
             score = shipped_prior().scores([candidate])[0]
             return math.exp(score + 0.1 * abs(candidate.plan.covers["t"].size - 2))
 
@@ -93,6 +93,20 @@ def test_candidates_are_compiled_ahead_and_each_is_then_measured():
     assert len(set(measured)) == len(measured) == 12
     assert len(backend.prepared) >= 6
     assert set(backend.prepared) <= set(measured)
+
+
+def test_the_default_strategy_mostly_runs_what_it_had_compiled_ahead():
+    class WithBuilder(Simulated):
+        prepared = ()
+
+        def idle_builders(self):
+            return 1
+
+        def prepare(self, task, schedule):
+            self.prepared += (schedule,)
+
+    (tuner,) = search({TASK: 1}, backend := WithBuilder(), Budget(trials=30))
+    assert sum(c.schedule in backend.prepared for c in tuner.history.measured) >= 10
 
 
 def test_the_roofline_strategy_runs_llvm_mca():

@@ -9,12 +9,13 @@ from tilestep.passes.measure.builders import Builders
 from tilestep.passes.measure.kernel import Builder, Loader
 from tilestep.passes.measure.worker import Worker
 from tilestep.schedules.backend import InnerLoop, Rival, Rules
-from tilestep.schedules.conv.decisions import Tile
+from tilestep.schedules.conv.probe import Part
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.target import Target
-from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
 from tilestep.schedules.measurement import Failed, Measurement, Timed
-from tilestep.schedules.rules import decided_part, resolve
+from tilestep.schedules.protocols import Depth
+from tilestep.schedules.rules import decided_depth, resolve
 from tilestep.schedules.schedule import Schedule
 
 _Result = TypeVar("_Result")
@@ -51,7 +52,6 @@ class LocalBackend:
             builders if compiler.halves else 0, threads, compiler.build.__module__
         )
         self._facts: dict[object, Any] = {}
-        self._probes: dict[tuple[Task, Schedule], Measurement] = {}
 
     def peak(self, task: Task) -> float:
         element = "f64" if task.problem.compute.endswith("64") else "f32"
@@ -62,7 +62,8 @@ class LocalBackend:
 
     def inner_loop(self, task: Task, schedule: Schedule) -> InnerLoop:
         """That of the register tile alone, so that all its outer tilings share one."""
-        part = decided_part(task, Schedule(tuple(d for d in schedule if not isinstance(d, Tile))))
+        plan = resolve(task, schedule)
+        part = plan.family.part(plan, "tile")
         return self._fact(self._compiler.inner_loop, part.task, part.schedule)
 
     def idle_builders(self) -> int:
@@ -73,19 +74,21 @@ class LocalBackend:
             self._builders.submit(self._compiler.halves[0], task, schedule)
 
     def probe(self, task: Task, schedule: Schedule) -> Measurement:
-        self.resolve(task, schedule)
-        part = decided_part(task, schedule)
-        key = (part.task, part.schedule)
-        if key not in self._probes:
-            self._probes[key] = self._call(trials.probe, *key)
-        outcome = self._probes[key]
-        return Timed(outcome.seconds * part.scale) if isinstance(outcome, Timed) else outcome
+        return self.run_part(task, schedule, decided_depth(schedule))
+
+    def run_part(
+        self, task: Task, schedule: Schedule, depth: Depth, rival: Rival | None = None
+    ) -> Measurement:
+        part = self._part(task, schedule, depth)
+        self._adopt(part.task, part.schedule)
+        if rival is None:
+            return self._call(trials.probe, task, part)
+        theirs = self._part(task, rival.schedule, depth)
+        ratio = self._call(trials.compare_parts, task, part, theirs)
+        return ratio if isinstance(ratio, Failed) else Timed(ratio * rival.seconds)
 
     def measure(self, task: Task, schedule: Schedule, rival: Rival | None = None) -> Measurement:
-        if self._compiler.halves and (code := self._builders.take(self._patience, task, schedule)):
-            self.worker.call(
-                _PATIENCE, trials.adopt, self._compiler.halves[1], task, schedule, code
-            )
+        self._adopt(task, schedule)
         return self._call(trials.measure, task, schedule, rival)
 
     def verify(self, task: Task, schedule: Schedule) -> float | Failed:
@@ -118,6 +121,23 @@ class LocalBackend:
     def close(self) -> None:
         self.worker.close()
         self._builders.close()
+
+    def _part(self, task: Task, schedule: Schedule, depth: Depth) -> Part:
+        """The whole op, where the compiler cannot express the part."""
+        plan = self.resolve(task, schedule)
+        part = plan.family.part(plan, depth)
+        try:
+            self.resolve(part.task, part.schedule)
+        except IllegalDecision:
+            return Part(task, schedule, 1)
+        return part
+
+    def _adopt(self, task: Task, schedule: Schedule) -> None:
+        """Hand the worker what a builder has compiled, if one has."""
+        if self._compiler.halves and (code := self._builders.take(self._patience, task, schedule)):
+            self.worker.call(
+                _PATIENCE, trials.adopt, self._compiler.halves[1], task, schedule, code
+            )
 
     def _fact(self, function: Callable[..., _Result] | None, *args: Any) -> _Result:
         """Asked of the worker once."""

@@ -1,15 +1,19 @@
 """The buffers of one task, on which kernels are timed and checked."""
 
 import time
-from collections.abc import Callable
-from functools import cached_property
-from math import sqrt
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from itertools import product
+from math import ceil, sqrt
+from operator import add
 
 import numpy as np
 
 from tilestep.passes.measure.buffers import Fenced, logical_view, random_values
 from tilestep.passes.measure.kernel import Kernel
+from tilestep.passes.measure.repeats import Repeats
 from tilestep.passes.measure.uneven_scales import channel_scales, filter_scales
+from tilestep.schedules.conv.probe import Part
 from tilestep.schedules.conv.problem import Extents, Operand, Task, round_up
 from tilestep.schedules.elements import Array, is_float, size_of
 from tilestep.schedules.measurement import Failed
@@ -53,10 +57,12 @@ class Bench:
         self.task = task
         problem = task.problem
         self._rng = np.random.default_rng(0)
-        self._image = self._random(problem.image, problem.image_extents)
-        self._extras = [self._random(x, problem.output_extents) for x in problem.extras]
-        self._output = self._random(problem.output, problem.output_extents)
+        self._repeats = Repeats.of(problem)
+        self._image = self._activations(problem.image, problem.image_extents, is_image=True)
+        self._extras = [self._activations(x, problem.output_extents) for x in problem.extras]
+        self._output = self._activations(problem.output, problem.output_extents)
         self._scratch = Fenced(0, problem.compute)
+        self._swept = 0.0  # how far through the buffers the bands have come
         self._references: dict[bool, Expectation] = {}
         self._channel_scales = channel_scales(problem, self._rng)
         self._filter_scales = filter_scales(problem, self._rng)
@@ -68,9 +74,13 @@ class Bench:
                 extra.array += np.copysign(0.5, extra.array).astype(extra.array.dtype)
             _scale(logical_view(extra.array, operand, problem.output_extents), self._filter_scales)
 
-    def timer(self, kernel: Kernel) -> Callable[[int], float]:
-        """A function that makes so many calls and returns the seconds of one."""
-        problem, task = self.task.problem, self.task
+    def timer(self, kernel: Kernel, part: Part | None = None) -> Callable[[int], float]:
+        """A function that makes so many calls and returns the seconds of one.
+
+        A band moves on with each call, so that it finds its data where the whole op would.
+        """
+        problem, task = self.task.problem, part.task if part else self.task
+        shifts = self._shifts(part) if part and part.places else []
         size = kernel.packed_size * size_of(problem.compute)
         is_cold = task.cold and size > 0
         weight_pool.reserve(max(size, min(3 * task.target.l3, _MOST_COLD_BYTES) * is_cold))
@@ -80,8 +90,12 @@ class Bench:
         def seconds_a_call(calls: int) -> float:
             runs = [
                 self._addresses(weight_pool.take(size, is_cold) if size else None, self._scratch)
-                for _ in range(calls if is_cold else 1)
+                for _ in range(calls if is_cold or shifts else 1)
             ]
+            for addresses in runs if shifts else ():
+                place = ceil(self._swept * len(shifts) - 1e-9) % len(shifts)
+                self._swept = (place + 1) / len(shifts)
+                addresses[:] = map(add, addresses, shifts[place])
             start = time.perf_counter()
             for addresses in runs:
                 kernel.run(calls // len(runs), addresses)
@@ -111,6 +125,22 @@ class Bench:
         finally:
             self._image.array[:] = signed
 
+    def _shifts(self, band: Part) -> list[list[int]]:
+        """For each place of the band, the bytes by which each address moves."""
+        problem, (axes, ranges) = self.task.problem, zip(*band.places, strict=True)
+
+        def shift(operand: Operand, place: Iterable[int]) -> int:
+            offset = sum(operand.stride(axis) * at for axis, at in zip(axes, place, strict=True))
+            return offset * size_of(operand.type)
+
+        shifts = []
+        for place in product(*ranges):
+            windows = zip(place[1:], problem.windows, strict=True)
+            source = [place[0], *(at * w.stride // w.spread for at, w in windows)]
+            written = (shift(operand, place) for operand in (problem.output, *problem.extras))
+            shifts.append([shift(problem.image, source), 0, *written, 0])
+        return shifts
+
     def _check_once(
         self, kernel: Kernel, packed: Fenced | None, scratch: Fenced, non_negative: bool
     ) -> float | Failed:
@@ -120,8 +150,13 @@ class Bench:
         if problem.accumulate:
             output[...] = random_values(np.random.default_rng(1), output.shape, problem.output.type)
             _scale(output, self._filter_scales)
+            if self._repeats:
+                self._repeats.repeat(output)
         if non_negative not in self._references:
-            self._references[non_negative] = problem.reference(
+            compute = (
+                partial(self._repeats.reference, problem) if self._repeats else problem.reference
+            )
+            self._references[non_negative] = compute(
                 logical_view(self._image.array, problem.image, problem.image_extents),
                 self._logical_weights() if problem.weights else None,
                 [
@@ -163,6 +198,16 @@ class Bench:
     def _addresses(self, packed: int | None, scratch: Fenced) -> list[int]:
         others = (buffer.address for buffer in (self._output, *self._extras, scratch))
         return [self._image.address, packed or self._weights.address, *others]
+
+    def _activations(self, operand: Operand, extents: Extents, *, is_image: bool = False) -> Fenced:
+        if self._repeats is None:
+            return self._random(operand, extents)
+        buffer = Fenced(operand.span(extents), operand.type)
+        view = logical_view(buffer.array, operand, extents)
+        first = self._repeats.first_period(view, is_image=is_image)
+        first[...] = random_values(self._rng, first.shape, operand.type)
+        self._repeats.repeat(view, is_image=is_image)
+        return buffer
 
     def _random(self, operand: Operand, extents: Extents) -> Fenced:
         buffer = Fenced(operand.span(extents), operand.type)

@@ -8,6 +8,8 @@ from tilestep.passes.measure.cores import idle_cores, usable_count
 from tilestep.passes.measure.worker import Worker
 from tilestep.schedules.measurement import Failed
 
+_MOST_KEPT = 16  # a search may change its mind about what it had compiled
+
 
 class Builders:
     def __init__(self, most: int, measuring: int, preload: str) -> None:
@@ -27,6 +29,8 @@ class Builders:
                 self._jobs[worker] = None
         for worker in [worker for worker in self._jobs if worker.has_answered]:
             self._done[self._jobs.pop(worker)] = worker.receive(0)
+        for unclaimed in list(self._done)[:-_MOST_KEPT]:
+            del self._done[unclaimed]
         return len(self._workers) - len(self._jobs)
 
     def submit(self, function: Callable[..., object], *job: object) -> None:

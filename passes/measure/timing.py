@@ -25,12 +25,17 @@ def one_round(timer: Timer, expected: float) -> float:
     """A short call is first made once untimed, to bring back what its rivals evicted."""
     if expected < _LONG_CALL:
         timer(1)
-    return timer(max(1, int(_ROUND / expected)))
+    return timer(calls_a_round(expected))
+
+
+def calls_a_round(expected: float) -> int:
+    return max(1, int(_ROUND / expected))
 
 
 def alternate(timers: Sequence[Timer], seconds: float, least_rounds: int = 3) -> list[float]:
     """Each one's time: its median ratio to the round's middle, at the median pace of all rounds."""
-    expected = [min(timer(1), timer(1)) for timer in timers]
+    firsts = [(timer, timer(1)) for timer in timers]
+    expected = [first if first > _LONG_CALL else min(first, timer(1)) for timer, first in firsts]
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
     while len(rounds) < least_rounds or time.perf_counter() < deadline:

@@ -2,9 +2,9 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 
 import numpy as np
@@ -12,13 +12,15 @@ import numpy as np
 from tilestep.passes.measure.bench import Bench
 from tilestep.passes.measure.counters import count_misses
 from tilestep.passes.measure.kernel import Builder, Kernel, Loader
-from tilestep.passes.measure.timing import Timer, alternate, one_round
+from tilestep.passes.measure.timing import Timer, alternate, calls_a_round, one_round
 from tilestep.schedules.backend import Rival
+from tilestep.schedules.conv.probe import Part
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.schedule import Schedule
 
 _TRIAL_SECONDS = 0.03
+_PART_SECONDS = 0.04
 _LEAST_ROUNDS = 3
 # After so many rounds, a candidate this much slower than its rival is cut short.
 _CUTOFFS = {1: 3.0, 2: 1.5, 3: 1.25, 5: 1.1}
@@ -74,13 +76,39 @@ def waited_share() -> float:
     return 1 - _clocks["running"] / _clocks["wall"] if _clocks["wall"] > _LEAST_WATCHED else 0.0
 
 
-def probe(builder: Builder, task: Task, schedule: Schedule) -> Timed:
+@lru_cache(maxsize=8)
+def _resident_bench(task: Task) -> Bench:
+    """Kept apart, so that a register tile never costs a large op its buffers and references."""
+    return Bench(task)
+
+
+def _part_timer(builder: Builder, task: Task, part: Part) -> tuple[Timer, float]:
+    """A timer whose every call lasts long enough to be timed, and the seconds of one run."""
+    kernel = _kernel(builder, part.task, part.schedule)
+    if part.places or part.task == task:
+        timer = _bench(task).timer(kernel, part)
+    else:
+        timer = _resident_bench(part.task).timer(kernel)
+    expected = timer(1)
+    if expected < 1e-3:
+        expected = timer(20)  # a single call is mostly Python's overhead
+    return timer, expected
+
+
+def probe(builder: Builder, task: Task, part: Part) -> Timed:
     """The best of a few rounds: this stands for what the code can do."""
-    timer = Bench(task).timer(builder(task, schedule))
-    expected = min(timer(1), timer(1))
-    if expected < 1e-4:
-        expected = timer(50)  # a single call is mostly Python's overhead
-    return Timed(min(one_round(timer, expected) for _ in range(3)))
+    timer, expected = _part_timer(builder, task, part)
+    return Timed(part.scale * min(one_round(timer, expected) for _ in range(3)))
+
+
+def compare_parts(builder: Builder, task: Task, part: Part, rival: Part) -> float:
+    """The ratio of the whole times that the two parts stand for."""
+
+    def round_of(own: Part) -> Callable[[], float]:
+        timer, expected = _part_timer(builder, task, own)
+        return lambda: own.scale * timer(calls_a_round(expected))
+
+    return _ratio((round_of(part), round_of(rival)), _PART_SECONDS, _CUTOFFS)
 
 
 def measure(builder: Builder, task: Task, schedule: Schedule, rival: Rival | None) -> Measurement:
@@ -91,12 +119,12 @@ def measure(builder: Builder, task: Task, schedule: Schedule, rival: Rival | Non
         (seconds,) = alternate([timer], _TRIAL_SECONDS, least_rounds=1)
     else:
         rival_timer = bench.timer(_kernel(builder, task, rival.schedule))
-        timers = timer, rival_timer
-        expected = min(timer(1), 4 * rival.seconds), rival.seconds
-        ratio = _ratio(timers, expected, _TRIAL_SECONDS, _CUTOFFS)
+        expected = min(timer(1), 4 * rival.seconds)
+        sides = partial(one_round, timer, expected), partial(one_round, rival_timer, rival.seconds)
+        ratio = _ratio(sides, _TRIAL_SECONDS, _CUTOFFS)
         if ratio < 1:
             # A lead may be luck, which would skew all later times. Fresh rounds know nothing of it.
-            ratio = _ratio(timers, expected, 2 * _TRIAL_SECONDS, {})
+            ratio = _ratio(sides, 2 * _TRIAL_SECONDS, {})
         seconds = ratio * rival.seconds
         if seconds >= rival.seconds:
             return Timed(seconds, None, count_misses(timer))
@@ -106,8 +134,7 @@ def measure(builder: Builder, task: Task, schedule: Schedule, rival: Rival | Non
 
 @_watched()
 def _ratio(
-    timers: tuple[Timer, Timer],
-    expected: tuple[float, float],
+    sides: tuple[Callable[[], float], Callable[[], float]],
     seconds: float,
     cutoffs: dict[int, float],
 ) -> float:
@@ -115,7 +142,7 @@ def _ratio(
     rounds: list[list[float]] = []
     started = time.perf_counter()
     while True:
-        rounds.append([one_round(*pair) for pair in zip(timers, expected, strict=True)])
+        rounds.append([side() for side in sides])
         own, other = np.quantile(rounds, 0.25, axis=0).tolist()
         elapsed = time.perf_counter() - started
         is_enough = elapsed > seconds and (len(rounds) >= _LEAST_ROUNDS or elapsed > 3 * seconds)

@@ -12,7 +12,7 @@ INTERRUPTED = 130
 _OPTIONS = {
     "time": ("90s", "Search budget of the whole run. [default: 10s a convolution]"),
     "trials": ("N", "Candidates for each convolution, recorded ones included."),
-    "strategy": ("NAME", "How to search. [default: sequential-gp]"),
+    "strategy": ("NAME", "How to search. [default: stepwise]"),
     "backend": ("mlir|tvm", "The compiler that builds candidates. [default: mlir]"),
     "cluster": ("ADDRESS|local", "A Dask scheduler whose workers measure."),
     "seed": ("N", "Of the search. [default: 0]"),

@@ -18,6 +18,7 @@ from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration
 from tilestep.plugin.records import existing_store
 from tilestep.plugin.reports.pages import plots, write_page
+from tilestep.plugin.reports.steps import DepthRow, LogRow, depth_rows, log_rows
 from tilestep.plugin.tuning import network_of, prior_for
 from tilestep.schedules.conv.loop_nest import loop_nest
 from tilestep.schedules.conv.problem import Task
@@ -49,6 +50,8 @@ class _Layer:
     verdict: str
     drawings: list[Markup]
     tree: Markup
+    depths: list[DepthRow]
+    log: list[LogRow]
     nest: str
     assembly: str
 
@@ -140,7 +143,11 @@ def _layer(history: History, backend: str, name: str, count: int, prior: Prior) 
     # The final race sets another pace than the trials had.
     pace = timed.seconds / dict(whole.values()).get(winner, timed.seconds)
     candidates, times = [c for c, _ in whole.values()], [pace * s for _, s in whole.values()]
-    drawings = [plots.convergence(list(whole), times), *_foresight(candidates, times, prior)]
+    parts: dict[str, dict[int, float]] = {}
+    for number, trial in enumerate(trials, 1):
+        if trial.depth and isinstance(trial.outcome, Timed):
+            parts.setdefault(trial.depth, {})[number] = pace * trial.outcome.seconds
+    drawings = [plots.convergence(list(whole), times, parts), *_foresight(candidates, times, prior)]
     analyse = compiler_named(backend).inner_loop
     assert analyse is not None
     loop = analyse(task, winner.schedule)
@@ -164,6 +171,8 @@ def _layer(history: History, backend: str, name: str, count: int, prior: Prior) 
         verdict=_verdict(history, [n for n, (c, _) in whole.items() if c == winner]),
         drawings=drawings,
         tree=_tree(history),
+        depths=depth_rows(history, prior),
+        log=log_rows(history),
         nest=loop_nest(winner.plan),
         assembly="\n".join([heading, *loop.instructions]),
     )
@@ -217,6 +226,9 @@ def _tree(history: History) -> Markup:
             if isinstance(outcome, Timed)
             else (outcome.kind, plots.FAILED)
         )
+    for run in sorted(history.partial_runs, key=lambda run: run.ratio)[: _MOST_ROWS // 3]:
+        if not any(path[: len(run.prefix)] == run.prefix for path in ends):
+            ends[run.prefix] = f"{run.depth}, {run.ratio - 1:+.0%}", plots.DROPPED
     probed = (history.space.complete(t.schedule) for t in history.trials if t.kind == "probe")
     for candidate in [candidate for candidate in probed if history.is_pruned(candidate)][:5]:
         ends[candidate.parts[: history.space.register_stage + 1]] = (

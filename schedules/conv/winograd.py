@@ -11,7 +11,7 @@ from itertools import product
 from math import prod
 
 from tilestep.schedules.conv.decisions import Algorithm
-from tilestep.schedules.conv.family import ConvFamily
+from tilestep.schedules.conv.family import ConvFamily, nest_of
 from tilestep.schedules.conv.problem import Task, Window, ceil_div
 from tilestep.schedules.conv.transformed import Matrix, TransformedNest
 from tilestep.schedules.protocols import Syntax
@@ -210,7 +210,7 @@ def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
     # Of a tile and its mirror image on a square problem, the wide one reads longer rows.
     is_square = problem.windows[1] == problem.windows[2]
     tiles = [Winograd(h, w) for h, w in product(*sides) if h * w > 1 and (w >= h or not is_square)]
-    nests = [WinogradNest(task, tile) for tile in tiles]
+    nests = [nest for tile in tiles if isinstance(nest := nest_of(task, tile), WinogradNest)]
     usable = (nest for nest in nests if not nest.objection() and nest.is_accurate)
     by_work = sorted(usable, key=lambda nest: nest.flops)
     # A tile with more work earns its place only by smaller transformed weights.

@@ -1,4 +1,4 @@
-"""Strategies choose what to try next, through one ask-and-tell interface."""
+"""Strategies choose what to try next: a decision at a time, or in whole schedules."""
 
 from functools import partial
 from importlib.metadata import entry_points
@@ -12,6 +12,7 @@ from tilestep.search.strategies.genetic import Genetic
 from tilestep.search.strategies.random import PureRandom
 from tilestep.search.strategies.ranked import ByPrior, ByRoofline
 from tilestep.search.strategies.sequential import Sequential
+from tilestep.search.strategies.stepwise import Stepwise
 from tilestep.search.strategies.survey import Survey
 from tilestep.search.strategies.tree_search import TreeSearch
 from tilestep.search.strategies.walks import GuidedWalk, RandomWalk
@@ -34,6 +35,8 @@ def gaussian_process(context: Context) -> Surrogate:
 
 
 STRATEGIES: dict[str, StrategyMaker] = {
+    "stepwise": Stepwise,
+    "stepwise-whole": partial(Stepwise, depths=()),
     "sequential-gp": partial(Sequential, model=gaussian_process, probes=False),
     "sequential": partial(Sequential, model=forest, probes=True),
     "mcts": partial(TreeSearch, model=gaussian_process),

@@ -1,10 +1,10 @@
-"""The interface of a strategy."""
+"""The two interfaces of a strategy."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import log, sqrt
+from math import inf, log, sqrt
 from random import Random
 from statistics import NormalDist
 from typing import Any
@@ -13,6 +13,8 @@ from tilestep.schedules.backend import Backend
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Measurement, Timed
 from tilestep.schedules.space import Candidate
+from tilestep.schedules.transaction import Transaction
+from tilestep.search.descent import commit_all
 from tilestep.search.models.base import Surrogate
 from tilestep.search.prior.guesses import ranked_pool
 from tilestep.search.prior.prior import Prior, shipped_prior
@@ -30,22 +32,23 @@ class Context:
     backend: Backend | None = None
 
 
-class Strategy(ABC):
-    # Whether a new register tile is probed, and perhaps pruned, before it is built upon.
-    probes = False
+@dataclass(frozen=True)
+class Allowance:
+    """What is left of the budget."""
+
+    share: float  # it falls from 1 to 0
+    trials: float = inf  # of this task
+    seconds: float = inf  # of the whole run
+
+
+class _Searcher:
+    """What both kinds of strategy know."""
 
     def __init__(self, context: Context) -> None:
         self.history, self.space = context.history, context.history.space
         self.random, self.prior = context.random, context.prior
 
-    @abstractmethod
-    def ask(self, budget_left: float) -> Candidate | None:
-        """An open candidate, or None when there is none. `budget_left` falls from 1 to 0.
-
-        It may be asked again before it is told: `history.pending` holds what is in flight.
-        """
-
-    def tell(self, candidate: Candidate, outcome: Measurement) -> None:  # noqa: B027
+    def tell(self, candidate: Candidate, outcome: Measurement) -> None:
         """Called for each whole measurement, recorded ones too. The history has it already."""
 
     def expected_gain(self) -> float:
@@ -73,7 +76,41 @@ class Strategy(ABC):
         return [c for c in dict.fromkeys(found) if c != candidate]
 
 
-StrategyMaker = Callable[[Context], Strategy]
+class StepStrategy(_Searcher, ABC):
+    """Makes its decisions in the open transaction."""
+
+    @abstractmethod
+    def decide(self, step: Transaction, allowance: Allowance) -> None:
+        """Make one run, partial or whole, or none if there is nothing left to try.
+
+        The transactions that it leaves open inside `step` are still open at the next call.
+        Committing `step` itself names a winner, which stands only if it is the best verified run.
+        """
+
+    def measure(self, step: Transaction) -> Measurement:
+        """Run the whole op beside the best so far, and commit all of `step` if it wins."""
+        rival = self.history.rival
+        outcome = [step, *step.nested][-1].measure(rival)
+        if outcome.verified and (rival is None or outcome.seconds < rival.seconds):
+            commit_all(step)
+        return outcome
+
+
+class Strategy(_Searcher, ABC):
+    """Thinks in whole schedules, which are applied for it."""
+
+    # Whether a new register tile is probed, and perhaps pruned, before it is built upon.
+    probes = False
+
+    @abstractmethod
+    def ask(self, budget_left: float) -> Candidate | None:
+        """An open candidate, or None when there is none. `budget_left` falls from 1 to 0.
+
+        It may be asked again before it is told: `history.pending` holds what is in flight.
+        """
+
+
+StrategyMaker = Callable[[Context], Strategy | StepStrategy]
 ModelMaker = Callable[[Context], Surrogate]
 
 

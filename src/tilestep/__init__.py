@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
     from tilestep.schedules.measurement import Failed, Timed
     from tilestep.schedules.schedule import Schedule
-    from tilestep.search.strategies.base import Strategy
+    from tilestep.search.strategies.base import StepStrategy, Strategy
 
 __all__ = [
     "ApplyPass",
@@ -50,6 +50,7 @@ __all__ = [
     "Reorder",
     "Result",
     "Schedule",
+    "StepStrategy",
     "Strassen",
     "Strategy",
     "Tile",
@@ -78,7 +79,7 @@ _HOMES = {
     "schedules.errors": "IllegalDecision InputError TilestepError",
     "schedules.measurement": "Failed Timed",
     "schedules.schedule": "Schedule",
-    "search.strategies.base": "Strategy",
+    "search.strategies.base": "StepStrategy Strategy",
 }
 
 _moved.install()

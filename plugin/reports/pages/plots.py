@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import matplotlib
@@ -17,6 +18,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from tilestep.search.study.findings import Chart
 
 KEPT, DROPPED, FAILED, PLAIN = "#1a8a4a", "#9aa4b2", "#c8372d", "#1f62b5"
+_LABEL_POINTS = 13, 10  # the width and height that a number of two digits needs
 _COLOURS = [*matplotlib.colormaps["tab10"].colors, "black", "gold", "navy"]
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -109,28 +111,56 @@ def roofline(
             roof = np.minimum(peak, bandwidth * span) / 1e9
             axes.plot(span, roof, linewidth=1, label=f"{level}, {bandwidth / 1e9:.0f} GB/s")
         axes.scatter(x, y / 1e9, 16, "black", zorder=3)
-        for number, (intensity, rate) in points.items():
-            axes.annotate(
-                number, (intensity, rate / 1e9), (3, -9), textcoords="offset points", size=7.5
-            )
         _logarithmic(axes, "x")
         _logarithmic(axes, "y")
         axes.set(xlabel="operations done for each byte into L1", ylabel="GFLOP/s done")
         axes.legend(title=f"peak {peak / 1e9:.0f} GFLOP/s", loc="lower right")
+        label_apart(axes, {number: (x, y / 1e9) for number, (x, y) in points.items()})
         return svg_of(axes)
 
 
-def convergence(numbers: Sequence[int], seconds: Sequence[float]) -> Markup:
+def label_apart(axes: Any, points: dict[int, tuple[float, float]]) -> list[Any]:
+    """Each number in the nearest free cell of a grid, with a line to its point."""
+    axes.figure.draw_without_rendering()
+    axes.figure.set_layout_engine("none")  # the places are in pixels, so nothing may move now
+    size = np.array(_LABEL_POINTS) * axes.figure.dpi / 72
+    corner, far = axes.get_window_extent().get_points() + np.array([size, -size]) / 2
+    sides = (np.arange(*limits) for limits in zip(corner, far, size, strict=True))
+    cells = np.array(list(product(*sides)))
+    dots = axes.transData.transform(list(points.values()))
+    is_free = (np.abs(cells[:, None] - dots) > 0.75 * size).any(2).all(1)
+    if legend := axes.get_legend():
+        is_free &= [not legend.get_window_extent().padded(size[0]).contains(*c) for c in cells]
+    labels = []
+    for (number, point), dot in zip(points.items(), dots, strict=True):
+        cell = np.where(is_free, np.hypot(*(cells - dot).T), np.inf).argmin()
+        is_free[cell] = False
+        place = axes.transData.inverted().transform(cells[cell])
+        line = {"arrowstyle": "-", "color": DROPPED, "lw": 0.5, "shrinkA": 0, "shrinkB": 1}
+        labels.append(
+            axes.annotate(number, point, place, size=7.5, ha="center", va="center", arrowprops=line)
+        )
+    return labels
+
+
+def convergence(
+    numbers: Sequence[int], seconds: Sequence[float], parts: dict[str, dict[int, float]]
+) -> Markup:
+    """`parts` has, for each depth, what its trials foretold of the whole time."""
     with canvas("Convergence", height=2.7) as axes:
         times = np.array(seconds) * 1e6
-        axes.scatter(numbers, times, 12, DROPPED, label="a trial")
+        axes.scatter(numbers, times, 12, DROPPED, label="a whole run")
+        for (depth, runs), marker in zip(parts.items(), "x+", strict=False):
+            foretold = np.array([*runs.values()]) * 1e6
+            axes.scatter([*runs], foretold, 14, PLAIN, marker=marker, lw=0.8, label=f"a {depth}")
+        shown = np.array([*seconds, *(s for runs in parts.values() for s in runs.values())]) * 1e6
         axes.step(
             numbers, np.minimum.accumulate(times), KEPT, where="post", label="the best so far"
         )
         axes.set(
             xlabel="trial",
             ylabel="µs",
-            ylim=(0.95 * times.min(), min(1.1 * times.max(), 2 * times[0])),
+            ylim=(0.95 * shown.min(), min(1.1 * shown.max(), 2 * times[0])),
         )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))

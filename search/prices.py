@@ -1,0 +1,28 @@
+"""What one more run of a task is expected to cost at each depth, in seconds of the search."""
+
+from statistics import median
+
+from tilestep.search.models.forecast import RunDepth
+from tilestep.search.trial import History
+
+# Until runs have shown better: choosing and compiling a candidate, and the calls that time it.
+_PREPARATION, _CALLS = 0.15, 4
+_OF_PREPARATION: dict[RunDepth, float] = {"band": 1.2, "tile": 0.5}
+_REMEMBERED = 7
+_LEAST = 1e-3
+
+
+def prices(history: History) -> dict[RunDepth, float]:
+    """Partial depths are left out where compiling, not running, is what makes a trial dear."""
+    assert history.best is not None
+    running = _CALLS * history.best[1].seconds
+    guesses: dict[RunDepth, float] = {"whole": _PREPARATION + running}
+    if running > _PREPARATION / 2:
+        guesses |= {depth: share * _PREPARATION for depth, share in _OF_PREPARATION.items()}
+    # The first trial also paid for the buffers and the reference.
+    runs = [trial for trial in history.trials[1:][-20 * _REMEMBERED :] if trial.kind != "race"]
+    paid = {d: [t.cost for t in runs if (t.depth or "whole") == d] for d in guesses}
+    return {
+        d: max(_LEAST, median([guess, guess, *paid[d][-_REMEMBERED:]]))
+        for d, guess in guesses.items()
+    }

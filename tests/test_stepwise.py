@@ -1,0 +1,184 @@
+"""The default strategy: its transactions, its depths, and what it leaves in the store."""
+
+import json
+import math
+from random import Random
+
+import pytest
+from support import INPUTS, cli, dense_task
+from test_search import TARGET, Simulated
+
+import tilestep
+from tilestep.plugin.options import Options
+from tilestep.schedules.measurement import Failed, Timed
+from tilestep.search.budget import Budget, spend
+from tilestep.search.models.forecast import Forecaster
+from tilestep.search.prior.prior import shipped_prior
+from tilestep.search.store import Store
+from tilestep.search.strategies import STRATEGIES
+from tilestep.search.tuner import Tuner
+from tilestep.search.warm_start import recorded_history
+
+LARGE, SMALL = (dense_task(64, 64, size, 3, target=TARGET) for size in (900, 14))
+
+
+class Clocked(Simulated):
+    """A machine whose runs cost what real ones do, on a clock of its own."""
+
+    def __init__(self, band_noise=0.0):
+        super().__init__()
+        self.now, self._band_noise = 0.0, band_noise
+
+    def measure(self, task, schedule, rival=None):
+        outcome = super().measure(task, schedule)
+        self.now += 0.15 + 6 * outcome.seconds
+        return outcome
+
+    def run_part(self, task, schedule, depth, rival):
+        self.now += 0.15 if depth == "band" else 0.07
+        own, other = (self._part(task, each, depth) for each in (schedule, rival.schedule))
+        return Timed(rival.seconds * own / other)
+
+    def _part(self, task, schedule, depth):
+        if depth == "tile":
+            return self.probe(task, schedule).seconds
+        distortion = Random(str(schedule)).gauss(0, self._band_noise)
+        return self.true_time(task, schedule) * math.exp(distortion)
+
+
+def tuner_of(task, backend, strategy=STRATEGIES[Options.strategy], store=None):
+    store = store or Store(None)
+    history = recorded_history(task, Options().algorithms, backend, store)
+    return Tuner(history, backend, store, strategy, 0, {}, clock=lambda: backend.now)
+
+
+def tuned(task, backend, trials, **options):
+    tuner = tuner_of(task, backend, **options)
+    spend(Budget(trials=trials), {tuner: 1}, [], backend, lambda *_: None)
+    return tuner
+
+
+def depths(trials):
+    return [trial.depth or "whole" for trial in trials]
+
+
+def test_a_large_layer_runs_mostly_in_parts_and_a_small_one_whole():
+    large, small = (tuned(task, Clocked(), 40).history for task in (LARGE, SMALL))
+    assert depths(large.trials).count("band") > depths(large.trials).count("whole")
+    assert depths(large.trials)[0] == depths(large.trials)[-1] == "whole"
+    assert set(depths(small.trials)) == {"whole"}
+    assert large.count == small.count == 40
+
+
+def test_parts_find_as_good_a_schedule_for_less():
+    machines = {name: Clocked() for name in ("stepwise", "stepwise-whole")}
+    best = {
+        name: tuned(LARGE, machine, 40, strategy=STRATEGIES[name]).history.best[1].seconds
+        for name, machine in machines.items()
+    }
+    assert best["stepwise"] < 1.03 * best["stepwise-whole"]
+    assert machines["stepwise"].now < 0.6 * machines["stepwise-whole"].now
+
+
+def test_a_depth_that_misleads_loses_trust_and_is_chosen_less():
+    true, false = (tuned(LARGE, Clocked(noise), 60).history for noise in (0, 0.5))
+    trusted, distrusted = (Forecaster(h, shipped_prior()).distortions for h in (true, false))
+    assert trusted["band"] < 0.04 < 0.15 < distrusted["band"]
+    assert depths(false.trials[20:]).count("band") < depths(true.trials[20:]).count("band") / 2
+
+
+def test_a_band_changes_the_forecast_of_its_whole_run():
+    machine = Clocked()
+    tuner = tuned(LARGE, machine, 1)
+    before = Forecaster(tuner.history, shipped_prior())
+    while not (bands := [run for run in tuner.history.partial_runs if run.depth == "band"]):
+        tuner.step(1, 10)
+    run = bands[0]
+    old, new = (
+        m.predict([run.candidate]) for m in (before, Forecaster(tuner.history, shipped_prior()))
+    )
+    assert abs(new.mean[0] - math.log(run.ratio)) < abs(old.mean[0] - math.log(run.ratio)) / 2
+    assert new.deviation[0] < 0.8 * old.deviation[0]
+
+
+def test_a_part_never_wins_however_fast_it_is():
+    class Flattering(Clocked):
+        def run_part(self, task, schedule, depth, rival):
+            return Timed(rival.seconds / 10)
+
+        def measure(self, task, schedule, rival=None):
+            return Failed("wrong", "") if rival else super().measure(task, schedule)
+
+    tuner = tuned(LARGE, Flattering(), 12)
+    assert tuner.history.partial_runs
+    assert tuner.commit() == tuner.history.trials[0].schedule
+
+
+def test_a_search_resumes_with_its_partial_runs_and_repeats_none():
+    store = Store(None)
+    first = tuned(LARGE, Clocked(), 12, store=store).history
+    assert tuner_of(LARGE, Clocked(), store=store).history.trials == first.trials
+    runs = [(t.depth, t.schedule) for t in tuned(LARGE, Clocked(), 24, store=store).history.trials]
+    assert len(set(runs)) == len(runs) == 24
+
+
+def test_a_strategy_of_ones_own_decides_in_the_transaction_but_cannot_commit_a_loser():
+    class LastOption(tilestep.StepStrategy):
+        def decide(self, step, allowance):
+            while options := step.next_decisions():
+                step.apply(options[-1 if self.history.best else 0])
+            step.measure(self.history.rival)
+            step.commit()
+
+    class FirstIsBest(Clocked):
+        def measure(self, task, schedule, rival=None):
+            return Timed(2.0 if rival else 1.0, 0.0)
+
+    tuner = tuned(SMALL, FirstIsBest(), 2, strategy=LastOption)
+    first, second = tuner.history.trials
+    assert tuner.committed == first.schedule != second.schedule
+    assert [(e.action, e.level) for e in first.endings] == [("commit", 2), ("commit", 1)]
+    assert [(e.action, e.level) for e in second.endings] == [("commit", 2), ("rollback", 1)]
+
+
+def test_a_real_search_exports_and_reports_its_depths_and_transactions(tmp_path):
+    layer = "mb48ic128ih28oc128kh3ph1"
+    done = cli("tune", layer, "--algorithms", "direct", "--trials", 4, "--json")
+    assert json.loads(done.stdout)["inputs"][0]["layers"][0]["trials"] == 4, done.stderr
+    records = [json.loads(line) for line in cli("db", "export").stdout.splitlines()]
+    probes = [record for record in records if record["kind"] == "probe"]
+    assert probes
+    assert all(r["depth"] in ("band", "tile") and r["status"] == "ok" for r in probes)
+    assert all(record["error"] is None for record in probes)
+    endings = [ending for record in records for ending in record.get("transactions", [])]
+    assert {ending["action"] for ending in endings} == {"commit", "rollback"}
+    assert cli("report", "-o", tmp_path / "report.html").returncode == 0
+    page = (tmp_path / "report.html").read_text()
+    assert all(words in page for words in (f"a {probes[0]['depth']}", "rolled back", "committed"))
+
+
+def test_a_lowering_lists_its_next_decisions_with_predictions():
+    with tilestep.Lowering(INPUTS / "tosa_conv2d_bias.mlir") as lowering:
+        before = lowering.next_decisions()
+        assert {option.stage for option in before} == {"algorithm"}
+        assert tilestep.Direct() in [option.decisions[0] for option in before]
+        with lowering.transaction() as step:
+            stages = []
+            while options := step.next_decisions():
+                assert options[0].seconds == min(option.seconds for option in options) > 0
+                stages.append(options[0].stage)
+                step.apply(options[0])
+            measured = step.measure()
+        assert stages[:3] == ["algorithm", "vector", "registers"]
+        assert len(set(stages)) == len(stages)
+        after = lowering.next_decisions()
+    assert after[0].seconds <= measured.seconds * 1.0001
+    assert max(option.uncertainty for option in after) < before[0].uncertainty
+
+
+def test_only_legal_decisions_follow_a_prefix_in_any_order():
+    with tilestep.Lowering(INPUTS / "tosa_conv2d_bias.mlir").transaction() as step:
+        step.apply("tile(h,2)")
+        assert list(map(str, step.next_decisions())) == ["direct"]
+        with pytest.raises(tilestep.InputError, match="tile, band"):
+            step.probe("row")
