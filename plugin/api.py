@@ -6,6 +6,7 @@ from os import PathLike
 from typing import Any
 
 from tilestep.passes.mlir.network import Network
+from tilestep.plugin.arranging import tune_networks
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.result import Result
@@ -97,7 +98,7 @@ def results_for(
         ]
     with closing(Search(options)) as search:
         networks = read(search.options)
-        search.run([sequence for network in networks for sequence in network.sequences])
+        tune_networks(search, networks)
     return [
         Result(
             each,

@@ -1,12 +1,13 @@
 """The live display on standard error, and the table at the end."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import TYPE_CHECKING
 
 from tilestep.search.budget import Observer
+from tilestep.search.network.journal import Entry, MoveRecord
 from tilestep.search.tuner import Tuner
 
 if TYPE_CHECKING:
@@ -30,6 +31,23 @@ def showing_progress() -> Iterator[Observer]:
             show(spent, f"{sum(trials.values())} trials | {problem}: {speed}")
 
         yield observe
+
+
+@contextmanager
+def showing_moves() -> Iterator[Callable[[Entry, float], None]]:
+    moves: list[MoveRecord] = []
+    with _bar() as show:
+
+        def observe(entry: Entry, spent: float) -> None:
+            moves.extend(entry.moves)
+            show(spent, f"{_tally(moves)} | {entry.name}: {duration(entry.seconds)}")
+
+        yield observe
+
+
+def _tally(moves: Sequence[MoveRecord]) -> str:
+    commits = sum(move.ending == "commit" for move in moves)
+    return f"{commits} of {len(moves)} moves committed"
 
 
 @contextmanager
@@ -104,7 +122,9 @@ def print_result(result: "Result") -> None:
             "-" if layer.share_of_peak is None else f"{layer.share_of_peak:.0%}",
             "-" if layer.error is None else f"{layer.error:.0e}",
             str(layer.trials),
-            layer.schedule + ("" if layer.origin == "measured" else f"  [{layer.origin}]"),
+            layer.schedule
+            + ("" if layer.origin == "measured" else f"  [{layer.origin}]")
+            + (f"  [{layer.layout}]" if layer.layout else ""),
         ]
         for layer in result.layers
     ]
@@ -114,6 +134,8 @@ def print_result(result: "Result") -> None:
         print_table(headings, rows, left=("layer", "schedule"))
     if result.seconds is not None and sum(layer.count for layer in result.layers) > 1:
         print(f"total of these layers: {duration(result.seconds)}")
+    if result.moves:
+        print(f"tuned as a whole: {_tally(result.moves)}")
     for skipped in result.skipped:
         print(skipped)
     if result.is_slow_at_other_sizes:

@@ -22,10 +22,11 @@ from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LINE_BYTES, in_words
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.formats import decode_stored
+from tilestep.search.network.journal import Entry, NetworkStore, entry_in
 from tilestep.search.store import FORMAT_VERSION, Record, Store, import_records
 
 
-def existing_store(options: Options) -> Store:
+def existing_store(options: Options) -> NetworkStore:
     """For a command that only shows records, a mistyped name must not look like an empty store."""
     path = options.store_path
     if not path.exists():
@@ -33,7 +34,7 @@ def existing_store(options: Options) -> Store:
         raise InputError(f"{path}: there is no such record store{remedy}")
     if not path.stat().st_size:
         raise InputError(f"{path}: this is an empty file, and no record store")
-    return Store(path, create=False)
+    return NetworkStore(path, create=False)
 
 
 def print_summary(options: Options, as_json: bool) -> None:
@@ -79,7 +80,7 @@ def _best(records: list[Record]) -> Record | None:
 
 def export(options: Options, output: Path | None) -> None:
     with closing(existing_store(options)) as store:
-        lines = (record.line for record in store.records())
+        lines = (record.line for kept in (store.records(), store.entries()) for record in kept)
         if output is None:
             # A reader keeps other runs from writing, so it must not wait on a slow pipe.
             with tempfile.TemporaryFile() as spool:
@@ -95,18 +96,25 @@ def export(options: Options, output: Path | None) -> None:
 
 def import_lines(path: Path, file: BinaryIO, name: str) -> tuple[int, int]:
     """How many trials were new, and how many there were."""
-    total = 0
+    total, entries = 0, list[Entry]()
 
     def counted() -> Iterator[Record]:
         nonlocal total
         for record in _records(file, name):
-            total += 1
-            yield record
+            if isinstance(record, Entry):
+                entries.append(record)
+            else:
+                total += 1
+                yield record
 
-    return import_records(path, counted()), total
+    added = import_records(path, counted())
+    if entries:
+        with closing(NetworkStore(path)) as store:
+            store.add_entries(entries)
+    return added, total
 
 
-def _records(file: BinaryIO, name: str) -> Iterator[Record]:
+def _records(file: BinaryIO, name: str) -> Iterator[Record | Entry]:
     text, number = io.TextIOWrapper(file, "utf-8-sig"), 1
     check_problem, check_schedule = (
         lru_cache(1024)(problem_fault),
@@ -116,7 +124,9 @@ def _records(file: BinaryIO, name: str) -> Iterator[Record]:
         while line := text.readline(MOST_LINE_BYTES):
             if len(line) == MOST_LINE_BYTES:
                 raise InputError(f"the line is longer than {in_words(MOST_LINE_BYTES)}")
-            if line.strip():
+            if entry := entry_in(line):
+                yield entry
+            elif line.strip():
                 record = decode_stored(line, Record, FORMAT_VERSION, "it")
                 if fault := check_problem(record.problem):
                     raise InputError(f"its problem is unsound: {fault}")

@@ -9,20 +9,24 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from tilestep.passes.loader.model import Model
 from tilestep.passes.mlir.graph.graph import Skipped
 from tilestep.passes.mlir.library.link import link
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import Network, Site
 from tilestep.plugin import files
+from tilestep.plugin.arranging import recorded_arrangement
+from tilestep.plugin.build import Build
 from tilestep.plugin.options import Options
 from tilestep.plugin.proof import Proof, build_and_prove
 from tilestep.plugin.targets import runs_here
 from tilestep.plugin.tuning import network_of, recorded_choices
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import TilestepError
-from tilestep.schedules.schedule import Schedule
 from tilestep.search.choice import Choice
+from tilestep.search.network.journal import MoveRecord
 
 if TYPE_CHECKING:
     from tilestep.passes.tvm.decisions import TvmKernel
@@ -46,6 +50,7 @@ class Layer:
     gflops: float | None  # of the plain sum of products, so Winograd can pass the peak
     share_of_peak: float | None
     error: float | None
+    layout: str | None = None  # of its result, where the network's arrangement chose one
 
 
 class Result:
@@ -66,13 +71,17 @@ class Result:
         self.proof: Proof | None = None  # set once the whole module has been checked
         self._source, self._options, self._choices = network.source, options, dict(choices)
         self._unused: Network | None = network
-        self._is_timed = bool(peaks)
-        by_task: dict[Task, list[Site]] = {}
+        self._is_timed, self._is_native = bool(peaks), network.native
+        self._build = self._build_of(network)
+        # Every transaction on the network as a whole, in this run and in earlier ones.
+        self.moves: list[MoveRecord] = self._build.moves
+        alike: dict[object, list[Site]] = {}
         for site in network.sites:
-            by_task.setdefault(site.task, []).append(site)
-        layers = {task: self._layer(sites, peaks.get(task)) for task, sites in by_task.items()}
-        order = sorted(layers, key=lambda task: -(layers[task].seconds or 0) * layers[task].count)
-        self.tasks, self.layers = order, [layers[task] for task in order]
+            code = site.task, self._build.schedule_of(site), self._build.layout_of(site)
+            alike.setdefault(code, []).append(site)
+        layers = [(s[0].task, self._layer(s, peaks.get(s[0].task))) for s in alike.values()]
+        layers.sort(key=lambda pair: -(pair[1].seconds or 0) * pair[1].count)
+        self.tasks, self.layers = [task for task, _ in layers], [layer for _, layer in layers]
 
     @property
     def seconds(self) -> float | None:
@@ -94,7 +103,8 @@ class Result:
 
     def lower(self) -> Any:
         """A new MLIR module operation, with its convolutions lowered."""
-        return self._network(native=False).lower(self._schedule_of)
+        network, build = self._network(native=False)
+        return network.lower(build.schedule_of, build.layouts)
 
     @property
     def ir(self) -> str:
@@ -126,14 +136,15 @@ class Result:
             "seconds": self.seconds,
             "layers": [asdict(layer) for layer in self.layers],
             "skipped": [asdict(skipped) for skipped in self.skipped],
+            "moves": msgspec.to_builtins(self.moves),
             "check": self.proof and asdict(self.proof),
         }
 
     @cached_property
     def program(self) -> Program:
         """The module's objects and data, checked as a whole."""
-        network = self._network(native=True)
-        build = partial(network.compile, self._schedule_of)
+        network, chosen = self._network(native=True)
+        build = partial(network.compile, chosen.schedule_of, chosen.layouts)
         if not runs_here(self.target):
             message = f"{self.name}: not checked, as this machine cannot run {self.target.isa.name}"
             warnings.warn(message, stacklevel=1)
@@ -150,7 +161,7 @@ class Result:
             )
         return build()
 
-    def _network(self, *, native: bool) -> Network:
+    def _network(self, *, native: bool) -> tuple[Network, Build]:
         if self._options.backend == "tvm":
             warnings.warn(
                 f"{self.name}: this output has MLIR's code for the schedules that TVM ran; "
@@ -160,16 +171,16 @@ class Result:
         network, self._unused = self._unused, None
         if network is None or network.native != native:
             network = network_of(self._source, self._options, native)
+        # Another run may have changed the store since, and `layers` must stay true.
+        return network, self._build if native == self._is_native else self._build_of(network)
+
+    def _build_of(self, network: Network) -> Build:
         unseen = [site.task for site in network.sites if site.task not in self._choices]
         self._choices |= recorded_choices(unseen, self._options)
-        return network
-
-    def _schedule_of(self, site: Site) -> Schedule:
-        return self._choices[site.task].schedule
+        return Build(self._choices, recorded_arrangement(network, self._options))
 
     def _layer(self, sites: list[Site], peak: float | None) -> Layer:
-        task = sites[0].task
-        choice = self._choices[task]
+        task, choice = sites[0].task, self._build.choice_of(sites)
         layer = Layer(
             name=sites[0].location,
             problem=str(task.problem),
@@ -183,6 +194,7 @@ class Result:
             gflops=None,
             share_of_peak=None,
             error=None,
+            layout=self._build.layout_of(sites[0]),
         )
         if choice.timed is None:
             return layer

@@ -31,6 +31,7 @@ from tilestep.search.prior.prior import Prior, read_prior, shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.random import PureRandom
+from tilestep.search.trial import History
 from tilestep.search.tuner import Tuner
 from tilestep.search.warm_start import recorded_history
 
@@ -93,6 +94,8 @@ class Search:
         self._prior = prior_for(options)
         self.choices: dict[Task, Choice] = {}
         self.peaks: dict[Task, float] = {}
+        self.histories: dict[Task, History] = {}
+        self.new_trials = 0
         self.was_interrupted = False
         with ExitStack() as opened:
             self._store = opened.enter_context(closing(Store(options.store_path)))
@@ -101,7 +104,8 @@ class Search:
             )
             self.close = opened.pop_all().close
 
-    def run(self, networks: Networks) -> None:
+    def run(self, networks: Networks, budget: Budget | None = None) -> None:
+        """The budget is that of the options, unless another is given."""
         options, backend, store = self.options, self.backend, self._store
         counts: Counter[Task] = Counter()
         for task, count in (entry for network in networks for entry in network):
@@ -123,14 +127,18 @@ class Search:
             ]
             for h in histories
         }
+        self.histories = {tuner.task: tuner.history for tuner in tuners}
+        recorded = sum(history.count for history in self.histories.values())
+        budget = budget or Budget(options.time, options.trials)
         try:
             if tuners:
                 sequences = [[task for task, _ in network] for network in networks]
                 with showing_progress() as observe:
-                    spend(Budget(options.time, options.trials), tuners, sequences, backend, observe)
+                    spend(budget, tuners, sequences, backend, observe)
             self._review(list(tuners))
         except KeyboardInterrupt:
             self.was_interrupted = True
+        self.new_trials = sum(history.count for history in self.histories.values()) - recorded
         self.choices = recorded_choices(list(refused), options) | {
             tuner.task: choose(tuner.history, backend, store, lambda: self._prior)
             for tuner in tuners

@@ -24,6 +24,11 @@ class Budget:
     seconds: float | None = None  # of the whole run
     trials: int | None = None  # for each task, recorded ones included
 
+    def less(self, seconds: float) -> "Budget":
+        """What is left after that long. One trial always runs, so it never reaches nothing."""
+        left = None if self.seconds is None else max(self.seconds - seconds, 1e-3)
+        return Budget(left, self.trials)
+
 
 # Told the task just stepped, and the share of the budget that is spent.
 Observer = Callable[[Tuner, float], None]

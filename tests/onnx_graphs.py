@@ -80,7 +80,7 @@ class Graph:
             session = session_of(self.model([name]))
             arrays = [session.run(None, feeds)[0] for feeds in self.feeds]
             # Constant or huge values would only test rounding.
-            assert all(a.dtype == F and 1 < a.size < 30_000 and 0.01 < a.std() for a in arrays)
+            assert all(a.dtype == F and 1 < a.size < 30_000 and a.std() > 0.01 for a in arrays)
             assert all(a.ndim and np.abs(a).max() < 100 for a in arrays)
             self.values[name] = arrays
         except Exception:

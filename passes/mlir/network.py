@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -11,12 +11,14 @@ from mlir import ir
 from tilestep.passes.mlir import objects, partial
 from tilestep.passes.mlir.graph.callees import use_callers_sizes
 from tilestep.passes.mlir.graph.graph import Graph
+from tilestep.passes.mlir.graph.keys import network_key
 from tilestep.passes.mlir.graph.layout import Layout
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.graph.structured import enclosing_function
 from tilestep.passes.mlir.library.program import Program, compile_program, signatures
 from tilestep.passes.mlir.source import Source, check_sizes
+from tilestep.schedules.arrangement import Layouts, Outline
 from tilestep.schedules.conv.problem import Task, task_in_network
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
@@ -37,6 +39,8 @@ class Site:
     location: str
     function: str
     count: int
+    node: int  # its place among all the kernels
+    decided: Schedule  # by an earlier partial lowering
 
 
 class Network:
@@ -54,7 +58,7 @@ class Network:
     ):
         """`only` picks one convolution by its position, and leaves the others as they are."""
         self.source, self.native = source, native
-        self.target, self._threads = target, threads
+        self.target, self.threads = target, threads
         self.module = source.module if in_place else source.copy()
         with self.module.context, ir.Location.unknown():
             use_callers_sizes(self.module)
@@ -70,14 +74,48 @@ class Network:
             if only is not None:
                 chosen = self._convolution_number(only)
                 self.graph = Graph(self.module, source, everything=False, only=chosen)
-            self._layout = Layout(self.graph)
-        functions = {node: _function_of(node.ops[0]) for node in self.graph.convolutions}
-        counts = {node: source.counts.get(name, 1) for node, name in functions.items()}
-        weights = sum(node.problem.weight_bytes * count for node, count in counts.items())
+        self.layout = functools.lru_cache(maxsize=4)(functools.partial(_lay_out, self.graph))
+        nodes = {i: n for i, n in enumerate(self.layout(()).nodes) if isinstance(n, Convolution)}
+        functions = {i: _function_of(node.ops[0]) for i, node in nodes.items()}
+        counts = {i: source.counts.get(name, 1) for i, name in functions.items()}
+        weights = sum(nodes[i].problem.weight_bytes * count for i, count in counts.items())
         self._sites: dict[Convolution, Site] = {}
-        for node, name in functions.items():
+        for i, node in nodes.items():
             task = task_in_network(node.problem, weights, target, threads)
-            self._sites[node] = Site(task, self.graph.location_of(node.ops[0]), name, counts[node])
+            location, decided = self.graph.location_of(node.ops[0]), partial.decided(node.ops[0])
+            self._sites[node] = Site(task, location, functions[i], counts[i], i, decided)
+
+    @property
+    def is_arrangeable(self) -> bool:
+        """Whether it has layers that feed one another, and whose schedules are all open."""
+        on_tensors = all(node.ops[-1].results for node in self.graph.nodes)
+        is_open = not any(site.decided for site in self.sites)
+        is_connected = len(self._sites) > 1 and self.graph.flow.number_of_edges() > 0
+        return on_tensors and is_open and is_connected and not self.source.counts
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        graph, layout, tasks = self.graph, self.layout(()), self.tasks(())
+        numbers = {node: i for i, node in enumerate(graph.nodes)}
+        readers = tuple(
+            tuple(sorted(numbers[reader] for reader in graph.flow.successors(node)))
+            for node in graph.nodes
+        )
+        return Outline(
+            network_key(graph.nodes, tasks, readers),
+            tuple(graph.location_of(node.ops[0]) for node in graph.nodes),
+            tasks,
+            readers,
+            tuple(map(layout.alternatives, graph.nodes)),
+        )
+
+    def tasks(self, layouts: Layouts) -> tuple[Task | None, ...]:
+        """One for each node that is a convolution, a product or a pooling."""
+        sites = {site.node: site for site in self.sites}
+        return tuple(
+            replace(sites[i].task, problem=node.problem) if isinstance(node, Convolution) else None
+            for i, node in enumerate(self.layout(layouts).nodes)
+        )
 
     @property
     def sequences(self) -> list[list[tuple[Task, int]]]:
@@ -89,9 +127,9 @@ class Network:
     def sites(self) -> list[Site]:
         return list(self._sites.values())
 
-    def lower(self, choose: Chooser) -> Any:
+    def lower(self, choose: Chooser, layouts: Layouts = ()) -> Any:
         """The module with its convolutions replaced, in upstream dialects."""
-        self._rewrite(choose)
+        self._rewrite(choose, layouts)
         return self.module
 
     def lower_partly(self, schedule: Schedule) -> Any:
@@ -104,8 +142,8 @@ class Network:
                 partial.tile_in_place(self.module, node, schedule)
         return self.module
 
-    def compile(self, choose: Chooser) -> Program:
-        rewriter = self._rewrite(choose)
+    def compile(self, choose: Chooser, layouts: Layouts = ()) -> Program:
+        rewriter = self._rewrite(choose, layouts)
         parts = rewriter.routines.values(), rewriter.data, self.source
         return compile_program(self.module, self.functions, *parts, self.target)
 
@@ -119,14 +157,23 @@ class Network:
             raise InputError(f"{self.source.name}: {'; '.join(map(str, causes))}")
         return found[number].ops[0]
 
-    def _rewrite(self, choose: Chooser) -> Rewriter:
-        rewriter = Rewriter(self.graph, self._layout, self.target, self._threads, self.native)
+    def _rewrite(self, choose: Chooser, layouts: Layouts) -> Rewriter:
+        layout, tasks = self.layout(layouts), self.tasks(layouts)
+        plans = {
+            layout.nodes[site.node]: resolve(task, choose(site))
+            for site in self.sites
+            if (task := tasks[site.node])
+        }
+        rewriter = Rewriter(self.graph, layout, self.target, self.threads, self.native)
         with self.module.context, ir.Location.unknown():
-            rewriter.rewrite(
-                lambda node: resolve(self._sites[node].task, choose(self._sites[node]))
-            )
+            rewriter.rewrite(plans.__getitem__)
         self.module.verify()
         return rewriter
+
+
+def _lay_out(graph: Graph, layouts: Layouts) -> Layout:
+    with graph.module.context, ir.Location.unknown():
+        return Layout(graph, layouts)
 
 
 def _function_of(op: Any) -> str:

@@ -25,6 +25,11 @@ def needs_kernel(schedule: Schedule) -> bool:
     return schedule.first(d.RegisterTile) is not None
 
 
+def decided(op: Any) -> Schedule:
+    """What an earlier partial lowering left on the op."""
+    return Schedule.parse(op.attributes[ATTRIBUTE].value if ATTRIBUTE in op.attributes else "")
+
+
 def tile_in_place(module: Any, node: Convolution, schedule: Schedule) -> None:
     if not schedule:
         return

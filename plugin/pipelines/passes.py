@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, fields, replace
 from os import PathLike
 from typing import Any, ClassVar
@@ -9,9 +10,11 @@ from typing import Any, ClassVar
 from tilestep.passes.mlir.graph.shapes import specialise
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
+from tilestep.plugin.arranging import recorded_arrangement, tune_networks
+from tilestep.plugin.build import Build
 from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.options import Options
-from tilestep.plugin.tuning import network_of, recorded_choices, tuned_choices
+from tilestep.plugin.tuning import Search, network_of, recorded_choices
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.schedule import Schedule
 
@@ -72,7 +75,8 @@ class ApplyPass(ModulePass):
 
     def _lower(self, network: Network, options: Options) -> None:
         choices = recorded_choices([site.task for site in network.sites], options)
-        network.lower(lambda site: choices[site.task].schedule)
+        build = Build(choices, recorded_arrangement(network, options))
+        network.lower(build.schedule_of, build.layouts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,12 +92,14 @@ class TunePass(ApplyPass):
 
     def _lower(self, network: Network, options: Options) -> None:
         try:
-            choices = tuned_choices(
-                network.sequences, replace(options, target=options.target or "native")
-            )
+            with closing(Search(replace(options, target=options.target or "native"))) as search:
+                tune_networks(search, [network])
+            if search.was_interrupted:
+                raise KeyboardInterrupt
         except KeyboardInterrupt:
             raise TilestepError("interrupted; the finished trials are recorded") from None
-        network.lower(lambda site: choices[site.task].schedule)
+        build = Build(search.choices, recorded_arrangement(network, options))
+        network.lower(build.schedule_of, build.layouts)
 
 
 @dataclass(frozen=True, kw_only=True)

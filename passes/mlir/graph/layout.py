@@ -1,10 +1,12 @@
 """Chooses where each kernel's result lies, and from that the problem of each convolution.
 
-Between kernels, channels lie last and nothing is ever converted. Only a result that another op
-or the caller sees keeps the order of the source, and the kernel that makes it writes it so.
+Between kernels, channels lie last unless an arrangement names another layout, and nothing is ever
+converted. A result that another op or the caller sees keeps the order of the source, and the
+kernel that makes it writes it so.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -23,10 +25,32 @@ from tilestep.passes.mlir.graph.access import (
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.memrefs import strides_of
 from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise
+from tilestep.schedules.arrangement import Layouts
 from tilestep.schedules.conv.problem import OUTPUT_AXES, WEIGHT_AXES, Operand, Problem
+from tilestep.schedules.cpu.cost import CACHE_LINE
+from tilestep.schedules.elements import Array, size_of
 
 # With fewer channels than this, vectors are better spent on pixels.
 _FEWEST_CHANNELS = 4
+# Pixels that lie a multiple of this many bytes apart crowd into a few sets of the L1 cache.
+_CROWDED_BYTES = 512
+
+
+@dataclass(frozen=True)
+class _Form:
+    axes: str  # from innermost to outermost
+    gap: int  # bytes after each run of the innermost dimension
+    suits: Callable[[int, int], bool]  # the channels, and the bytes of one of them
+
+
+# Stored arrangements hold these names.
+FORMS = {
+    "channels last": _Form("kgwhdn", 0, lambda channels, _: 1 < channels < _FEWEST_CHANNELS),
+    "channels first": _Form("whdkgn", 0, lambda channels, _: _FEWEST_CHANNELS <= channels < 16),
+    "channels last, padded": _Form(
+        "kgwhdn", CACHE_LINE, lambda channels, size: channels * size % _CROWDED_BYTES == 0
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -34,17 +58,22 @@ class Placement:
     """A value lies in the buffer of `home`: itself, or the concatenation that it is part of."""
 
     home: Any
+    room: tuple[int, ...]  # the shape of that buffer, gaps included
     strides: tuple[int, ...]
     offset: int = 0
 
 
 class Layout:
-    def __init__(self, graph: Graph) -> None:
+    """`nodes` are copies of the graph's, with their problems. The graph stays as it is."""
+
+    def __init__(self, graph: Graph, layouts: Layouts = ()) -> None:
         self._graph = graph
         self.placements: dict[Any, Placement] = {}
-        for node in graph.nodes:
+        self.nodes = list(map(_copy_of, graph.nodes))
+        names = layouts or [None] * len(self.nodes)
+        for original, node, name in zip(graph.nodes, self.nodes, names, strict=True):
             if node.ops[-1].results and node.result.value not in self.placements:
-                self.placements[node.result.value] = self._place(node)
+                self.placements[node.result.value] = self._place(original, name)
             self._arrange_constants(node)
             if isinstance(node, Convolution):
                 node.problem = self._problem(node)
@@ -64,33 +93,61 @@ class Layout:
                 return tuple(strides_of(access.value)[0])
         return row_major(access.shape)
 
-    def is_in_place(self, part: Pointwise) -> bool:
+    def tables(self, access: Access) -> dict[str, Array]:
+        """For each axis that is read through a table, the offsets in elements."""
+        offsets: dict[str, Array] = {}
+        for dim, (axis, table) in access.tables.items():
+            offsets[axis] = offsets.get(axis, 0) + table * self.strides(access)[dim]
+        return {axis: table.astype(np.int32) for axis, table in offsets.items()}
+
+    def maps_of(self, node: Node) -> list[Pointwise]:
+        """The node if it is pointwise, or its parts that no earlier kernel wrote in place."""
+        if isinstance(node, Concat):
+            return [part for part in node.parts if not self._is_in_place(part)]
+        return [node] if isinstance(node, Pointwise) else []
+
+    def alternatives(self, node: Node) -> tuple[str, ...]:
+        """The other layouts worth trying for a result that has a buffer to itself."""
+        value = node.result.value
+        is_own = value in self.placements and self.placements[value].home == value
+        if not isinstance(node, Convolution) or not is_own or self._graph.escapes(value):
+            return ()
+        channels, size = node.extents["g"] * node.extents["k"], size_of(node.result.type)
+        has_pixels = prod(node.static_extents[axis] for axis in "ndhw") > 1
+        return tuple(n for n, form in FORMS.items() if has_pixels and form.suits(channels, size))
+
+    def _is_in_place(self, part: Pointwise) -> bool:
         source = part.sources[0]
         placement = None if source.is_constant else self.placements.get(source.value)
         is_home = placement is not None and placement.home == part.result.value
         return is_home and self.address(source) == self.address(part.result)
 
-    def _place(self, node: Node) -> Placement:
+    def _place(self, node: Node, name: str | None) -> Placement:
         value, shape = node.result.value, node.result.shape
         if self._graph.escapes(value):
-            return Placement(value, row_major(shape))
-        order = self._preferred_order(node)
+            return Placement(value, shape, row_major(shape))
+        form = FORMS[name] if name else None
+        order = self._preferred_order(node, form)
         for concat in self._graph.flow.successors(node):
             part = _part_for(concat, node)
             if part is None or self._graph.escapes(concat.result.value):
                 continue
-            home = concat.result.value
-            self.placements.setdefault(home, Placement(home, _strides(concat.result.shape, order)))
+            home, room = concat.result.value, concat.result.shape
+            self.placements.setdefault(home, Placement(home, room, _strides(room, order)))
             strides = self.placements[home].strides
-            return Placement(home, strides, part.result.flattened(strides).offset)
-        return Placement(value, _strides(shape, order))
+            return Placement(home, room, strides, part.result.flattened(strides).offset)
+        if form and (live := [dim for dim in order if shape[dim] > 1]):
+            gap = form.gap // size_of(node.result.type)
+            shape = tuple(size + gap * (dim == live[-1]) for dim, size in enumerate(shape))
+        return Placement(value, shape, _strides(shape, order))
 
-    def _preferred_order(self, node: Node) -> list[int]:
+    def _preferred_order(self, node: Node, form: _Form | None) -> list[int]:
         """The result's dimensions from outermost to innermost."""
         weights: Mapping[str, int] = {}
         if isinstance(node, Convolution):
-            if node.extents["g"] * node.extents["k"] >= _FEWEST_CHANNELS:
-                weights = {axis: rank for rank, axis in enumerate("kgwhdn")}
+            if form or node.extents["g"] * node.extents["k"] >= _FEWEST_CHANNELS:
+                axes = (form or FORMS["channels last"]).axes
+                weights = {axis: rank for rank, axis in enumerate(axes)}
         else:
             # Follow the largest input, so that the loop over both is one stream.
             placed = [a for a in node.reads if not a.is_constant and a.value in self.placements]
@@ -126,9 +183,9 @@ class Layout:
             node.image = arranged(node.image, node.problem.image_extents)
             if node.weights is not None and not node.problem.constant_weights:
                 node.weights = arranged(node.weights, node.problem.weight_extents)
-        for copy in node.parts if isinstance(node, Concat) else [node]:
-            if isinstance(copy, Pointwise):
-                copy.sources = [arranged(source, copy.static_extents) for source in copy.sources]
+        for part in node.parts if isinstance(node, Concat) else [node]:
+            if isinstance(part, Pointwise):
+                part.sources = [arranged(source, part.static_extents) for source in part.sources]
 
     def _problem(self, node: Convolution) -> Problem:
         problem = node.problem
@@ -146,6 +203,12 @@ class Layout:
             output=operand(node.result, problem.output_extents),
             extras=tuple(operand(extra, problem.output_extents) for extra in node.extras),
         )
+
+
+def _copy_of(node: Node) -> Node:
+    return (
+        replace(node, parts=list(map(copy, node.parts))) if isinstance(node, Concat) else copy(node)
+    )
 
 
 def _strides(shape: tuple[int, ...], order: list[int]) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from tilestep.passes.mlir.graph.access import DYNAMIC, Access, element_of, row_m
 from tilestep.passes.mlir.graph.constants import enclosing_module
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.layout import Layout
-from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise
+from tilestep.passes.mlir.graph.nodes import Convolution, Node, Pointwise
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.builder import Frame, Index, Ix, emitting, loop, type_of, value_of
 from tilestep.passes.mlir.kernels.convolution import convolution, scratch_parts
@@ -64,19 +64,19 @@ class Rewriter:
         self._replacements: list[tuple[Any, Any]] = []
 
     def rewrite(self, plan_of: Callable[[Convolution], Plan]) -> None:
-        for node in self._graph.nodes:
+        for original, node in zip(self._graph.nodes, self._layout.nodes, strict=True):
             root = node.ops[-1]
             self._module = enclosing_module(root)
             frame = Frame(root.block, self._target.isa, self._native)
             with node.ops[0].location, emitting(frame, before=root):
-                self._emit(node, plan_of)
+                self._emit(node, plan_of, is_read=self._graph.flow.out_degree(original) > 0)
                 self._link(list(frame.callees.values()))
         for value, replacement in self._replacements:
             value.replace_all_uses_with(replacement)
         for op in self._graph.obsolete:
             op.erase()
 
-    def _emit(self, node: Node, plan_of: Callable[[Convolution], Plan]) -> None:
+    def _emit(self, node: Node, plan_of: Callable[[Convolution], Plan], *, is_read: bool) -> None:
         value, batch = node.result.value, self._batch(node)
         self._cells.clear()
         on_tensors = bool(node.ops[-1].results)
@@ -86,27 +86,26 @@ class Rewriter:
             terms = node.result.dims[0].terms.items()
             leading = 1 + sum(step * (node.extents[axis] - 1) for axis, step in terms)
         if on_tensors:
-            home = self._layout.placements[value].home
-            count = prod(leading if size == DYNAMIC else size for size in shape_of(home))
+            placement = self._layout.placements[value]
+            home = placement.home
+            count = prod(leading if size == DYNAMIC else size for size in placement.room)
             if home not in self._buffers:
                 self._buffers[home] = allocate(node.result.type, count), count
             self._batches[value] = leading
 
         if isinstance(node, Convolution):
             self._guarded(node, lambda: self._convolve(node, plan_of(node), batch))
-        for part in node.parts if isinstance(node, Concat) else [node]:
-            if isinstance(part, Pointwise) and not (
-                part is not node and self._layout.is_in_place(part)
-            ):
-                self._map(part, batch)
+        for part in self._layout.maps_of(node):
+            self._map(part, batch)
 
         if on_tensors and self._graph.escapes(value):
             sizes = [leading if size == DYNAMIC else size for size in shape_of(value)]
             kind = ir.MemRefType.get(list(shape_of(value)), value.type.element_type)
             shaped = reinterpret(self._buffers[value][0], kind, sizes)
             # Bufferisation cannot see that later kernels read this buffer too.
-            is_free = not self._graph.flow.out_degree(node)
-            result = bufferization.ToTensorOp(value.type, shaped, restrict=True, writable=is_free)
+            result = bufferization.ToTensorOp(
+                value.type, shaped, restrict=True, writable=not is_read
+            )
             if node.destination is not None:
                 result = bufferization.MaterializeInDestinationOp(
                     value.type, result, node.destination
@@ -166,12 +165,8 @@ class Rewriter:
             elementwise(node.static_extents, result.at(at), node.formula, moved, self._threads)
 
     def _tables(self, access: Access) -> dict[str, View]:
-        offsets: dict[str, Array] = {}
-        for dim, (axis, table) in access.tables.items():
-            offsets[axis] = offsets.get(axis, 0) + table * self._layout.strides(access)[dim]
-        return {
-            axis: self._constant(table.astype(np.int32), "i32") for axis, table in offsets.items()
-        }
+        tables = self._layout.tables(access)
+        return {axis: self._constant(table, "i32") for axis, table in tables.items()}
 
     def _batch(self, node: Node) -> Ix:
         axis = node.dynamic_axis

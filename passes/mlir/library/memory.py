@@ -104,12 +104,30 @@ def expand_copies(op: Any) -> None:
 
 
 @dataclass
-class _Buffer:
-    allocation: Any
+class Stay:
+    """A buffer's time in the arena."""
+
     size: int
-    first: int  # the positions in the block of its first and last use
+    first: int  # the positions of its first and last use
     last: int
     offset: int = 0
+
+    @property
+    def room(self) -> int:
+        # Buffers a whole number of pages apart would fight over the same cache sets.
+        return round_up(max(self.size, 1), 64) + (0 if self.size < _PAGE else 5 * 64)
+
+
+def pack_stays(stays: list[Stay]) -> int:
+    """Give each its offset, and return the bytes that they need together."""
+    stays = sorted(stays, key=lambda stay: -stay.room)
+    for count, stay in enumerate(stays):
+        alive = (s for s in stays[:count] if s.first <= stay.last and stay.first <= s.last)
+        for other in sorted(alive, key=lambda s: s.offset):
+            if stay.offset + stay.room <= other.offset:
+                break
+            stay.offset = max(stay.offset, other.offset + other.room)
+    return max(stay.offset + stay.room for stay in stays)
 
 
 def plan_arena(function: Any) -> int:
@@ -118,31 +136,22 @@ def plan_arena(function: Any) -> int:
         return 0
     ops = [op.operation for op in function.entry_block.operations]
     positions = {op: position for position, op in enumerate(ops)}
-    found = (_lifetime(op, positions) for op in ops if op.name == "memref.alloc")
-    buffers = sorted(filter(None, found), key=lambda buffer: -buffer.size)
-    if not buffers:
+    allocations = (op for op in ops if op.name == "memref.alloc")
+    stays = {op: stay for op in allocations if (stay := _lifetime(op, positions))}
+    if not stays:
         return 0
-    for count, buffer in enumerate(buffers):
-        alive = (b for b in buffers[:count] if b.first <= buffer.last and buffer.first <= b.last)
-        for other in sorted(alive, key=lambda b: b.offset):
-            if buffer.offset + buffer.size <= other.offset:
-                break
-            buffer.offset = max(buffer.offset, other.offset + other.size)
-    total = max(buffer.offset + buffer.size for buffer in buffers)
+    total = pack_stays(list(stays.values()))
     with ir.InsertionPoint(ops[0]):
         arena = memref.AllocOp(ir.MemRefType.get([total], ir.IntegerType.get_signless(8)), [], [])
     with ir.InsertionPoint(ops[-1]):
         release = memref.DeallocOp(arena)
     for op in (arena, release):
         op.attributes[MANUAL] = op.attributes[ARENA] = ir.UnitAttr.get()
-    for buffer in buffers:
-        with ir.InsertionPoint(buffer.allocation):
-            old, offset = (
-                buffer.allocation.result,
-                arith.constant(ir.IndexType.get(), buffer.offset),
-            )
+    for allocation, stay in stays.items():
+        with ir.InsertionPoint(allocation):
+            old, offset = allocation.result, arith.constant(ir.IndexType.get(), stay.offset)
             old.replace_all_uses_with(memref.ViewOp(old.type, arena, offset, []).result)
-        buffer.allocation.erase()
+        allocation.erase()
     return total
 
 
@@ -153,7 +162,7 @@ def _bytes(kind: Any) -> int | None:
     return prod(kind.shape) * size_of(str(kind.element_type))
 
 
-def _lifetime(allocation: Any, positions: dict[Any, int]) -> _Buffer | None:
+def _lifetime(allocation: Any, positions: dict[Any, int]) -> Stay | None:
     """None if the buffer may outlive the call, or is freed by the source itself."""
     size = _bytes(allocation.result.type)
     if size is None:
@@ -175,6 +184,4 @@ def _lifetime(allocation: Any, positions: dict[Any, int]) -> _Buffer | None:
             seen.update(results)
             if user.name not in (*_RESHAPES, "memref.subview") or top != user:
                 used.append(positions[top])
-    # Buffers a whole number of pages apart would fight over the same cache sets.
-    padded = round_up(max(size, 1), 64) + (0 if size < _PAGE else 5 * 64)
-    return _Buffer(allocation, padded, min(used, default=0), max(used, default=0))
+    return Stay(size, min(used, default=0), max(used, default=0))

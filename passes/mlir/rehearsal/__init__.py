@@ -1,0 +1,1 @@
+"""Runs the kernels of a network in order, without building its module."""

@@ -1,0 +1,160 @@
+"""The network stage of `tune`, and the arrangement that `apply` finds recorded."""
+
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from tilestep.passes.measure.backend import LocalBackend
+from tilestep.passes.mlir.build import MLIR
+from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.rehearsal.runner import Rehearsal
+from tilestep.plugin.options import Options
+from tilestep.plugin.progress import showing_moves
+from tilestep.plugin.tuning import Search, recorded_choices
+from tilestep.schedules.arrangement import Arrangement
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.errors import IllegalDecision
+from tilestep.schedules.rules import resolve
+from tilestep.schedules.schedule import Schedule
+from tilestep.search.budget import Budget
+from tilestep.search.network.allowance import Allowance, divide, least_seconds, run_within
+from tilestep.search.network.journal import (
+    FORMAT_VERSION,
+    Entry,
+    MoveRecord,
+    NetworkStore,
+    NodeRecord,
+    Subject,
+)
+from tilestep.search.network.tuner import CannotRun, NetworkTuner
+from tilestep.search.trial import History
+
+
+@dataclass(frozen=True)
+class Arranged:
+    """A network's recorded arrangement, with every move that was ever tried on it."""
+
+    latest: Entry
+    moves: list[MoveRecord]
+
+
+def subject_of(network: Network, options: Options) -> Subject:
+    conditions = network.target.key, network.threads, MLIR.name, MLIR.version, options.algorithms
+    return Subject(network.outline.key, *conditions)
+
+
+def recorded_arrangement(network: Network, options: Options) -> Arranged | None:
+    if not _is_arranged(network, options):
+        return None
+    with closing(NetworkStore(options.store_path, create=False)) as store:
+        entries = list(store.entries(subject_of(network, options)))
+    if not entries or not entries[-1].nodes:
+        return None
+    if fault := _misfit(entries[-1], network):
+        message = f"{network.source.name}: its recorded arrangement is left out, as {fault}"
+        warnings.warn(message, stacklevel=1)
+        return None
+    return Arranged(entries[-1], [move for entry in entries for move in entry.moves])
+
+
+def tune_networks(search: Search, networks: Sequence[Network]) -> None:
+    """First the layers alone, then each network as a whole, on one budget. All is recorded."""
+    options, started = search.options, time.perf_counter()
+    sequences = [sequence for network in networks for sequence in network.sequences]
+    wholes = {n.outline.key: n for n in networks if _is_arranged(n, options)}.values()
+    if not isinstance(backend := search.backend, LocalBackend):
+        search.run(sequences)
+        _give_up(list(wholes), options)
+        return
+    needs = [least_seconds(network.outline) for network in wholes]
+    budget, allowances = divide(Budget(options.time, options.trials), needs, options.threads)
+    # Before the layers' records change what `apply` would build.
+    starts = [_incumbent(network, options) for network in wholes if allowances]
+    search.run(sequences, budget.less(time.perf_counter() - started))
+    if options.trials is not None and not search.new_trials:
+        return
+    try:
+        for number, (network, start) in enumerate(zip(wholes, starts, strict=False)):
+            if not search.was_interrupted:
+                left = (
+                    None if options.time is None else options.time - time.perf_counter() + started
+                )
+                allowance = allowances[number].out_of(left, allowances[number:])
+                _arrange(Rehearsal(network, backend), start, search.histories, allowance, options)
+    except KeyboardInterrupt:
+        search.was_interrupted = True
+
+
+def _is_arranged(network: Network, options: Options) -> bool:
+    return options.backend == MLIR.name and network.is_arrangeable
+
+
+def _incumbent(network: Network, options: Options) -> tuple[Arrangement, list[MoveRecord]]:
+    """What `apply` would build now, and the moves that led there."""
+    if recorded := recorded_arrangement(network, options):
+        return recorded.latest.arrangement, recorded.moves
+    tasks = network.outline.tasks
+    choices = recorded_choices([task for task in tasks if task], options)
+    schedules = tuple(choices[task].schedule if task else None for task in tasks)
+    return Arrangement((None,) * len(tasks), schedules), []
+
+
+def _arrange(
+    runner: Rehearsal,
+    start: tuple[Arrangement, list[MoveRecord]],
+    histories: Mapping[Task, History],
+    allowance: Allowance,
+    options: Options,
+) -> None:
+    network = runner.network
+    own = {site.task: histories[site.task] for site in network.sites}
+    tuner = NetworkTuner(network, runner, start[0], own, start[1])
+    with closing(NetworkStore(options.store_path)) as store, showing_moves() as observe:
+        try:
+            for moves, spent in run_within(tuner, allowance):
+                store.add_entries([entry := _entry(network, options, tuner.nodes, moves)])
+                observe(entry, spent)
+        except CannotRun as failure:
+            message = f"{network.source.name}: not tuned as a whole ({failure})"
+            warnings.warn(message, stacklevel=1)
+
+
+def _give_up(networks: Sequence[Network], options: Options) -> None:
+    """A cluster runs layers alone, and an older arrangement would hide its winners."""
+    if recorded := [n for n in networks if recorded_arrangement(n, options)]:
+        with closing(NetworkStore(options.store_path)) as store:
+            store.add_entries(_entry(network, options, (), ()) for network in recorded)
+
+
+def _entry(
+    network: Network, options: Options, nodes: Sequence[NodeRecord], moves: Sequence[MoveRecord]
+) -> Entry:
+    head = FORMAT_VERSION, subject_of(network, options), network.source.name
+    return Entry(*head, time.time(), tuple(nodes), tuple(moves))
+
+
+def _misfit(entry: Entry, network: Network) -> str | None:
+    """An imported entry may say anything."""
+    offered = network.outline.layouts
+    if len(entry.nodes) != len(offered):
+        return "it has another number of nodes"
+    if not all(Schedule.has_known_words(node.schedule or "") for node in entry.nodes):
+        return "it names an algorithm that is not installed"
+    arrangement = entry.arrangement
+    if any(
+        name and name not in own for name, own in zip(arrangement.layouts, offered, strict=True)
+    ):
+        return "it names a layout that does not suit its layer"
+    for task, schedule in zip(
+        network.tasks(arrangement.layouts), arrangement.schedules, strict=True
+    ):
+        if (task is None) != (schedule is None):
+            return "its schedules are for other nodes"
+        if task and schedule is not None:
+            try:
+                resolve(task, schedule)
+            except IllegalDecision as refusal:
+                return str(refusal)
+    return None

@@ -1,0 +1,36 @@
+"""What each layer of a network is built with: its arrangement if it has one, else its choices."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from tilestep.passes.mlir.network import Site
+from tilestep.plugin.arranging import Arranged
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.measurement import Timed
+from tilestep.schedules.schedule import Schedule
+from tilestep.search.choice import Choice
+
+
+class Build:
+    def __init__(self, choices: Mapping[Task, Choice], arranged: Arranged | None) -> None:
+        self._choices = choices
+        self._nodes = arranged.latest.nodes if arranged else ()
+        self.layouts = tuple(node.layout for node in self._nodes)
+        self.moves = arranged.moves if arranged else []
+
+    def schedule_of(self, site: Site) -> Schedule:
+        return self.choice_of([site]).schedule
+
+    def layout_of(self, site: Site) -> str | None:
+        return self.layouts[site.node] if self.layouts else None
+
+    def choice_of(self, sites: Sequence[Site]) -> Choice:
+        """Of sites that run the same code. In an arrangement, the time is that in their places."""
+        choice = self._choices[sites[0].task]
+        if not self._nodes:
+            return choice
+        nodes = [self._nodes[site.node] for site in sites]
+        timed = Timed(fmean(node.seconds for node in nodes), nodes[0].error)
+        schedule = Schedule.parse(nodes[0].schedule or "")
+        return replace(choice, schedule=schedule, origin="measured", timed=timed)

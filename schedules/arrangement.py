@@ -1,0 +1,61 @@
+"""How a whole network is laid out and scheduled, and what it takes to try another way."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.elements import Array
+from tilestep.schedules.measurement import Failed
+from tilestep.schedules.schedule import Schedule
+
+# The layout of each node's result. None leaves it to the rule.
+Layouts = tuple[str | None, ...]
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """One entry for each node, in the order in which they run.
+
+    A schedule also says how the node is divided among threads, and whether its epilogue is fused.
+    A node that only maps or copies has none.
+    """
+
+    layouts: Layouts
+    schedules: tuple[Schedule | None, ...]
+
+    def changed(
+        self, layouts: Mapping[int, str | None], schedules: Mapping[int, Schedule]
+    ) -> "Arrangement":
+        return Arrangement(
+            tuple(layouts.get(node, old) for node, old in enumerate(self.layouts)),
+            tuple(schedules.get(node, old) for node, old in enumerate(self.schedules)),
+        )
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What all arrangements of a network share. It has an entry for each node."""
+
+    key: str
+    names: tuple[str, ...]
+    tasks: tuple[Task | None, ...]  # where every layout is the rule's
+    readers: tuple[tuple[int, ...], ...]
+    layouts: tuple[tuple[str, ...], ...]  # worth trying in place of the rule's
+
+
+class Arrangeable(Protocol):
+    @property
+    def outline(self) -> Outline: ...
+
+    def tasks(self, layouts: Layouts) -> tuple[Task | None, ...]:
+        """A pure function of the layouts."""
+
+
+class NetworkRunner(Protocol):
+    def race(
+        self, arrangements: Sequence[Arrangement], rounds: int, seconds: float
+    ) -> Array | Failed:
+        """Seconds by round, arrangement and node, for at least that many rounds and that long."""
+
+    def verify(self, task: Task, schedule: Schedule) -> float | Failed: ...

@@ -1,0 +1,72 @@
+"""What the network stage gets of a budget, and how it keeps to that."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import inf
+
+from tilestep.schedules.arrangement import Outline
+from tilestep.search.budget import Budget
+from tilestep.search.network.journal import MoveRecord
+from tilestep.search.network.tuner import NetworkTuner
+
+# Threads add the division to the moves, and make a layer's time alone say less.
+_SHARE, _THREADED_SHARE, _LARGEST_SHARE = 0.3, 0.45, 0.6
+# Of the first step: to compile and verify a distinct layer, and to run the passes of two races.
+_SECONDS_A_LAYER, _PASSES, _RATE = 0.25, 40, 6e10
+_STEPS_WITH_TRIALS = 3
+# Without a stated budget: how many first steps it may last, and how many may commit nothing.
+_OPEN_ENDED_LENGTH, _PATIENCE = 10, 5
+
+
+@dataclass(frozen=True)
+class Allowance:
+    seconds: float = inf
+    steps: float = inf
+    patience: float = inf
+
+    def out_of(self, seconds: float | None, waiting: Sequence["Allowance"]) -> "Allowance":
+        """With its share of the time that is really left, if there is a limit."""
+        if seconds is None:
+            return self
+        return replace(self, seconds=seconds * self.seconds / sum(a.seconds for a in waiting))
+
+
+def least_seconds(outline: Outline) -> float:
+    """About what it takes to race the layers' winners against the incumbent."""
+    tasks = [task for task in outline.tasks if task]
+    flops = sum(task.problem.flops / task.threads for task in tasks)
+    return 0.5 + _SECONDS_A_LAYER * len(set(tasks)) + _PASSES * flops / _RATE
+
+
+def divide(budget: Budget, needs: Sequence[float], threads: int) -> tuple[Budget, list[Allowance]]:
+    """The layers' budget and each network's. The networks get none if it would be too little."""
+    steps = inf if budget.trials is None else _STEPS_WITH_TRIALS
+    if budget == Budget():
+        return budget, [Allowance(_OPEN_ENDED_LENGTH * n, patience=_PATIENCE) for n in needs]
+    if budget.seconds is None:
+        return budget, [Allowance(steps=steps) for _ in needs]
+    if not 0 < sum(needs) <= _LARGEST_SHARE * budget.seconds:
+        return budget, []
+    kept = max(sum(needs), budget.seconds * (_THREADED_SHARE if threads > 1 else _SHARE))
+    return budget.less(kept), [Allowance(kept * need / sum(needs), steps) for need in needs]
+
+
+def run_within(
+    tuner: NetworkTuner, allowance: Allowance, clock: Callable[[], float] = time.perf_counter
+) -> Iterator[tuple[list[MoveRecord], float]]:
+    """Each step's moves, and the share that is spent. The first step always runs."""
+    started, steps, fruitless = clock(), 0, 0
+    affordable, seconds_a_move = inf, 0.0
+    while steps < allowance.steps and fruitless < allowance.patience and affordable >= 1:
+        before = clock()
+        if (moves := tuner.step(affordable)) is None:
+            return
+        if steps:  # the first also loads the whole network
+            latest = (clock() - before) / len(moves)
+            seconds_a_move = (latest + (seconds_a_move or latest)) / 2
+        steps += 1
+        fruitless = 0 if any(move.ending == "commit" for move in moves) else fruitless + 1
+        spent = clock() - started
+        affordable = (allowance.seconds - spent) / (seconds_a_move or _SECONDS_A_LAYER * 2)
+        yield moves, min(1, max(steps / allowance.steps, spent / max(allowance.seconds, 1e-9)))

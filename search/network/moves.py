@@ -1,0 +1,155 @@
+"""The changes worth trying on a network. A new kind of move is one more function in `KINDS`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from tilestep.schedules.conv import decisions as d
+from tilestep.schedules.conv.problem import SPATIAL_AXES
+from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import Candidate
+from tilestep.search.network.position import Position
+
+_FINALISTS = 4
+# Alone, a schedule this much slower than the winner may still be the faster one in its place.
+_WITHIN_REACH = 1.3
+# A shorter epilogue leaves the register tile all the registers that it needs.
+_HEAVY_EPILOGUE = 10
+# The axes of each way to divide a layer, the better ones first.
+_DIVISIONS = {"rows": "ndhtw", "channels": "gk"}
+
+
+@dataclass(frozen=True)
+class Move:
+    kind: str
+    text: str
+    promise: float  # the share of its nodes' time that such a move is expected to save
+    schedules: Mapping[int, Schedule] = field(default_factory=dict)
+    layouts: Mapping[int, str | None] = field(default_factory=dict)
+
+    @property
+    def nodes(self) -> list[int]:
+        return sorted({*self.schedules, *self.layouts})
+
+
+def to_winners(position: Position) -> Move:
+    """Every layer takes what won alone. A resumed search has chosen in place before."""
+    winners = {
+        node: position.fitted(task, best[0])
+        for node, task in position.tasks.items()
+        if (best := position.history(node).best)
+    }
+    return Move("finalist", "each layer's own winner", 1.0, _news(position, winners))
+
+
+def finalists(position: Position) -> Iterator[Move]:
+    for group in position.groups:
+        ranked = position.history(group[0]).ranked()
+        close = [(c, t.seconds / ranked[0][1].seconds) for c, t in ranked]
+        close = [pair for pair in close if pair[1] <= _WITHIN_REACH]
+        # The caches and the neighbours favour another algorithm or division more than a detail.
+        leaders: dict[object, tuple[Candidate, float]] = {}
+        for pair in close:
+            leaders.setdefault((pair[0].parts[0], tuple(pair[0].plan.shares)), pair)
+        for candidate, ratio in dict([*close[:2], *list(leaders.values())[:_FINALISTS]]).items():
+            schedule = position.fitted(position.tasks[group[0]], candidate)
+            yield _swap("finalist", str(schedule), 0.06 / ratio**6, group, schedule)
+
+
+def divisions(position: Position) -> Iterator[Move]:
+    """Neighbours that are divided alike each read what their own core wrote."""
+
+    def pixels(node: int) -> list[int]:
+        return [position.tasks[node].problem.output_extents[axis] for axis in SPATIAL_AXES]
+
+    threaded = [node for node, task in position.tasks.items() if task.threads > 1]
+    groups = position.groups if threaded else []
+    readers = position.network.outline.readers
+    runs: list[tuple[Sequence[int], float]] = [
+        *((list(stretch), 0.1) for _, stretch in groupby(threaded, key=pixels)),
+        *(([*group, *(r for node in group for r in readers[node])], 0.04) for group in groups),
+        *((group, 0.03) for group in groups),
+    ]
+    for way, axes in _DIVISIONS.items():
+        divided = {node: _divided(position, node, axes) for node in threaded}
+        for nodes, promise in runs:
+            if changed := _news(position, {n: divided[n] for n in nodes if n in divided}):
+                yield Move("division", f"by {way}", promise, changed)
+
+
+def fusions(position: Position) -> Iterator[Move]:
+    """An epilogue runs on the sums in their registers, or in a pass of its own over a copy."""
+    apart = d.Pack("output")
+    for group in position.groups:
+        candidate = position.candidate(group[0])
+        if len(candidate.plan.problem.epilogue) >= _HEAVY_EPILOGUE:
+            stage = _stage(candidate, d.Pack)
+            packs = candidate.parts[stage]
+            is_apart = apart in packs
+            option = tuple(x for x in packs if x != apart) if is_apart else (*packs, apart)
+            if other := position.space(group[0]).substitute(candidate, stage, option):
+                text = "epilogue fused" if is_apart else "epilogue in a pass of its own"
+                yield _swap("fusion", text, 0.04, group, other.schedule)
+
+
+def layouts(position: Position) -> Iterator[Move]:
+    offered, current = position.network.outline.layouts, position.arrangement.layouts
+    for group in position.groups:
+        for name in dict.fromkeys([*(name for node in group for name in offered[node]), None]):
+            nodes = [n for n in group if name in (*offered[n], None) and name != current[n]]
+            if nodes:
+                yield Move("layout", name or "by rule", 0.04, layouts=dict.fromkeys(nodes, name))
+
+
+def cache_decisions(position: Position) -> Iterator[Move]:
+    """What to fetch, and in which order, depends on what the layers before left in the caches."""
+    for group in position.groups:
+        candidate, space = position.candidate(group[0]), position.space(group[0])
+        for kind, promise in ((d.Prefetch, 0.04), (d.Reorder, 0.025), (d.Tile, 0.025)):
+            stage = _stage(candidate, kind)
+            others = [c for c in space.alternatives(candidate, stage) if c != candidate]
+            # Among those that the estimate cannot tell apart, the smallest change comes first.
+            others.sort(key=lambda c: (c.estimate, len({*c.schedule} ^ {*candidate.schedule})))
+            for rank, other in enumerate(others[:_FINALISTS]):
+                schedule = other.schedule
+                yield _swap("caching", str(schedule), promise / (1 + rank), group, schedule)
+
+
+KINDS: tuple[Callable[[Position], Iterable[Move]], ...] = (
+    finalists,
+    divisions,
+    fusions,
+    layouts,
+    cache_decisions,
+)
+
+
+def open_moves(position: Position) -> Iterator[Move]:
+    for move in (move for kind in KINDS for move in kind(position)):
+        if move.layouts or _news(position, move.schedules):
+            yield move
+
+
+def _swap(kind: str, text: str, promise: float, group: Sequence[int], schedule: Schedule) -> Move:
+    return Move(kind, text, promise, dict.fromkeys(group, schedule))
+
+
+def _news(position: Position, schedules: Mapping[int, Schedule]) -> dict[int, Schedule]:
+    return {n: s for n, s in schedules.items() if s != position.arrangement.schedules[n]}
+
+
+def _stage(candidate: Candidate, kind: type) -> int:
+    return next(i for i, stage in enumerate(candidate.family.stages) if kind in stage.kinds)
+
+
+def _divided(position: Position, node: int, axes: str) -> Schedule:
+    """One share for each thread, along the first of these axes that allows it."""
+    candidate, threads = position.candidate(node), position.tasks[node].threads
+    covers = candidate.plan.covers
+    for axis in (a for a in axes if a in covers and covers[a].count >= threads):
+        option = (d.Parallel(**{axis: threads}),)
+        if other := position.space(node).substitute(
+            candidate, _stage(candidate, d.Parallel), option
+        ):
+            return other.schedule
+    return candidate.schedule
