@@ -93,7 +93,12 @@ def results_for(
 
     if not measure:
         return [
-            Result(each, options, recorded_choices([s.task for s in each.sites], options), {})
+            Result(
+                each,
+                options,
+                recorded_choices([s.task for s in each.sites], options, each.decided),
+                {},
+            )
             for each in read(options)
         ]
     with closing(Search(options)) as search:

@@ -15,7 +15,7 @@ from tilestep.plugin.progress import showing_moves
 from tilestep.plugin.tuning import Search, recorded_choices
 from tilestep.schedules.arrangement import Arrangement
 from tilestep.schedules.conv.problem import Task
-from tilestep.schedules.errors import IllegalDecision
+from tilestep.schedules.errors import IllegalDecision, InputError
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget
@@ -64,7 +64,10 @@ def tune_networks(search: Search, networks: Sequence[Network]) -> None:
     options, started = search.options, time.perf_counter()
     sequences = [sequence for network in networks for sequence in network.sequences]
     wholes = {n.outline.key: n for n in networks if _is_arranged(n, options)}.values()
+    decided = {task: own for network in networks for task, own in network.decided.items()}
     if not isinstance(backend := search.backend, LocalBackend):
+        if decided:
+            raise InputError("a cluster cannot continue a partial lowering; tune it on one machine")
         search.run(sequences)
         _give_up(list(wholes), options)
         return
@@ -72,7 +75,7 @@ def tune_networks(search: Search, networks: Sequence[Network]) -> None:
     budget, allowances = divide(Budget(options.time, options.trials), needs, options.threads)
     # Before the layers' records change what `apply` would build.
     starts = [_incumbent(network, options) for network in wholes if allowances]
-    search.run(sequences, budget.less(time.perf_counter() - started))
+    search.run(sequences, budget.less(time.perf_counter() - started), decided)
     if options.trials is not None and not search.new_trials:
         return
     try:

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from tilestep.passes.mlir.network import Site
 from tilestep.plugin.arranging import Arranged
+from tilestep.schedules.continuation import continued
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.measurement import Timed
 from tilestep.schedules.schedule import Schedule
@@ -27,7 +28,11 @@ class Build:
 
     def choice_of(self, sites: Sequence[Site]) -> Choice:
         """Of sites that run the same code. In an arrangement, the time is that in their places."""
-        choice = self._choices[sites[0].task]
+        site, choice = sites[0], self._choices[sites[0].task]
+        # Equal layers share one choice, but a partial lowering may have treated them apart.
+        own = site.decided and continued(site.task, choice.schedule, site.decided)
+        if own and own != choice.schedule:
+            return Choice(own, "guessed", None, choice.trials)
         if not self._nodes:
             return choice
         nodes = [self._nodes[site.node] for site in sites]

@@ -1,21 +1,29 @@
 """The optimiser's own mechanism, open to users."""
 
+import os
 from contextlib import closing
+from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, Self
 
+from tilestep.passes.loader.model import Model
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.partial import note
 from tilestep.plugin.devices import backend_for
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
-from tilestep.plugin.tuning import prior_for
+from tilestep.plugin.result import Result
+from tilestep.plugin.tuning import network_of, prior_for, recorded_choices
 from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.transaction import Savepoint
 from tilestep.search.adviser import Adviser
+from tilestep.search.choice import Choice
 from tilestep.search.store import Store
 from tilestep.search.warm_start import recorded_history
 
@@ -33,11 +41,23 @@ class Lowering(Savepoint):
         )
         settings = ignoring(settings, ["target"], "a Lowering is for this machine's CPU")
         self._source = read_input(source, settings)
-        self._index, self._threads = index, settings.threads
+        self._index, self._options = index, settings
         (site,) = self._network().sites
         backend = backend_for(settings)
         adviser = cache(partial(_adviser, site.task, backend, settings))
-        super().__init__(site.task, backend, self._lower, guide=adviser)
+        super().__init__(site.task, backend, self._lower, site.decided, guide=adviser)
+
+    def compile(self) -> Model:
+        """The whole module as a callable on NumPy arrays. It is checked first.
+
+        The committed decisions are finished by the default rules, as `measure` finishes them. Any
+        other layer gets its recorded schedule, or else the prior's first choice.
+        """
+        return self._result(native=True).compile()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write what `compile` builds, in any form that `Result.save` can."""
+        self._result(native=Path(path).suffix.lower() == ".so").save(path)
 
     def close(self) -> None:
         """End the worker process now, rather than when this object is collected."""
@@ -50,10 +70,23 @@ class Lowering(Savepoint):
         self.close()
 
     def _network(self) -> Network:
-        return Network(self._source, host_target(), self._threads, native=False, only=self._index)
+        return Network(
+            self._source, host_target(), self._options.threads, native=False, only=self._index
+        )
 
     def _lower(self, schedule: Schedule) -> str:
-        return str(self._network().lower_partly(schedule))
+        return str(self._network().lower_partly(lambda _: schedule))
+
+    def _result(self, *, native: bool) -> Result:
+        """The op carries its schedule into the whole module, whose fusions may differ."""
+        plan, alone = resolve(self.task, self.schedule), self._network()
+        note(alone.graph.convolutions[0].ops[0], plan.family.spell_out(plan))
+        network = network_of(replace(self._source, module=alone.module), self._options, native)
+        others = [site.task for site in network.sites if site.task not in network.decided]
+        choices = recorded_choices(others, self._options) | {
+            task: Choice(schedule, "guessed", None, 0) for task, schedule in network.decided.items()
+        }
+        return Result(network, self._options, choices, {})
 
 
 def _adviser(task: Task, backend: Backend, options: Options) -> Adviser:

@@ -176,7 +176,7 @@ class Result:
 
     def _build_of(self, network: Network) -> Build:
         unseen = [site.task for site in network.sites if site.task not in self._choices]
-        self._choices |= recorded_choices(unseen, self._options)
+        self._choices |= recorded_choices(unseen, self._options, network.decided)
         return Build(self._choices, recorded_arrangement(network, self._options))
 
     def _layer(self, sites: list[Site], peak: float | None) -> Layer:

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, partial
@@ -37,6 +37,9 @@ from tilestep.search.warm_start import recorded_history
 
 # Each network lists its tasks in the order in which they run, with how often they do.
 Networks = Sequence[Sequence[tuple[Task, int]]]
+# What a partial lowering has decided, which a choice must keep.
+Decided = Mapping[Task, Schedule]
+_NOTHING: Decided = {}
 _NOISY_SHARE = 0.2
 
 
@@ -60,7 +63,9 @@ def network_of(
     return Network(source, target_for(options), options.threads, native=native, in_place=in_place)
 
 
-def recorded_choices(tasks: Sequence[Task], options: Options) -> dict[Task, Choice]:
+def recorded_choices(
+    tasks: Sequence[Task], options: Options, decided: Decided = _NOTHING
+) -> dict[Task, Choice]:
     """From the records, else the prior's first choice. Nothing is measured or stored."""
     choices, prior = {}, cache(partial(prior_for, options))
     with closing(Store(options.store_path, create=False)) as store:
@@ -68,7 +73,7 @@ def recorded_choices(tasks: Sequence[Task], options: Options) -> dict[Task, Choi
             backend = backend_for(
                 replace(options, backend="mlir") if _refusal(task, options) else options
             )
-            history = recorded_history(task, options.algorithms, backend, store)
+            history = recorded_history(task, options.algorithms, backend, store, decided.get(task))
             choices[task] = choose(history, backend, store, prior)
     return choices
 
@@ -104,7 +109,9 @@ class Search:
             )
             self.close = opened.pop_all().close
 
-    def run(self, networks: Networks, budget: Budget | None = None) -> None:
+    def run(
+        self, networks: Networks, budget: Budget | None = None, decided: Decided = _NOTHING
+    ) -> None:
         """The budget is that of the options, unless another is given."""
         options, backend, store = self.options, self.backend, self._store
         counts: Counter[Task] = Counter()
@@ -114,7 +121,7 @@ class Search:
         for task, reason in refused.items():
             warnings.warn(f"{task.problem}: not tuned, as {reason}", stacklevel=1)
         histories = (
-            recorded_history(task, options.algorithms, backend, store)
+            recorded_history(task, options.algorithms, backend, store, decided.get(task))
             for task in counts
             if task not in refused
         )
@@ -132,14 +139,15 @@ class Search:
         budget = budget or Budget(options.time, options.trials)
         try:
             if tuners:
-                sequences = [[task for task, _ in network] for network in networks]
+                # A race among a part of the space would unseat the winner of all of it.
+                sequences = [[t for t, _ in network if t not in decided] for network in networks]
                 with showing_progress() as observe:
                     spend(budget, tuners, sequences, backend, observe)
             self._review(list(tuners))
         except KeyboardInterrupt:
             self.was_interrupted = True
         self.new_trials = sum(history.count for history in self.histories.values()) - recorded
-        self.choices = recorded_choices(list(refused), options) | {
+        self.choices = recorded_choices(list(refused), options, decided) | {
             tuner.task: choose(tuner.history, backend, store, lambda: self._prior)
             for tuner in tuners
         }

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from math import inf, log2
 
 from tilestep.schedules.backend import Backend, rules_of
+from tilestep.schedules.continuation import Continuation
 from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Candidate, Space
 from tilestep.search.store import Store
 from tilestep.search.trial import History
@@ -14,9 +16,18 @@ _SIMILAR = 2.1
 
 
 def recorded_history(
-    task: Task, families: Sequence[str], backend: Backend, store: Store
+    task: Task,
+    families: Sequence[str],
+    backend: Backend,
+    store: Store,
+    decided: Schedule | None = None,
 ) -> History:
-    history = History(Space(task, families, rules_of(backend)))
+    """With `decided`, of the schedules that keep those decisions."""
+    rules = rules_of(backend)
+    space = (
+        Continuation(task, families, decided, rules) if decided else Space(task, families, rules)
+    )
+    history = History(space)
     for trial in store.trials(task, backend.name, backend.version):
         history.add(trial)
     return history

@@ -126,12 +126,10 @@ def test_odd_names_stay_text_and_several_results_form_a_tuple(tmp_path):
 def test_a_wrong_module_is_never_written(tmp_path, monkeypatch):
     real = Network.compile
 
-    def without_bias(network, choose):
-        (node,) = network.graph.convolutions
-        site = network._sites[node]
-        problem = replace(site.task.problem, epilogue=site.task.problem.epilogue[:1])
-        network._sites[node] = replace(site, task=replace(site.task, problem=problem))
-        return real(network, lambda _: Schedule())
+    def without_bias(network, choose, layouts):
+        (node,) = network.layout(layouts).nodes
+        node.problem = replace(node.problem, epilogue=node.problem.epilogue[:1])
+        return real(network, lambda _: Schedule(), layouts)
 
     monkeypatch.setattr(Network, "compile", without_bias)
     (tmp_path / "old.so").write_text("old")

@@ -18,6 +18,7 @@ from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.graph.structured import enclosing_function
 from tilestep.passes.mlir.library.program import Program, compile_program, signatures
 from tilestep.passes.mlir.source import Source, check_sizes
+from tilestep.passes.mlir.untile import untile
 from tilestep.schedules.arrangement import Layouts, Outline
 from tilestep.schedules.conv.problem import Task, task_in_network
 from tilestep.schedules.cpu.target import Target
@@ -61,6 +62,7 @@ class Network:
         self.target, self.threads = target, threads
         self.module = source.module if in_place else source.copy()
         with self.module.context, ir.Location.unknown():
+            untile(self.module)
             use_callers_sizes(self.module)
             if native:
                 check_sizes(self.module, source.name, MOST_LIBRARY_TENSOR_BYTES)
@@ -86,12 +88,16 @@ class Network:
             self._sites[node] = Site(task, location, functions[i], counts[i], i, decided)
 
     @property
+    def decided(self) -> dict[Task, Schedule]:
+        """What an earlier partial lowering has decided, for the tasks that it touched."""
+        return {site.task: site.decided for site in self.sites if site.decided}
+
+    @property
     def is_arrangeable(self) -> bool:
         """Whether it has layers that feed one another, and whose schedules are all open."""
         on_tensors = all(node.ops[-1].results for node in self.graph.nodes)
-        is_open = not any(site.decided for site in self.sites)
         is_connected = len(self._sites) > 1 and self.graph.flow.number_of_edges() > 0
-        return on_tensors and is_open and is_connected and not self.source.counts
+        return on_tensors and is_connected and not self.decided and not self.source.counts
 
     @functools.cached_property
     def outline(self) -> Outline:
@@ -132,14 +138,14 @@ class Network:
         self._rewrite(choose, layouts)
         return self.module
 
-    def lower_partly(self, schedule: Schedule) -> Any:
-        """The module with each convolution lowered as far as the schedule goes."""
-        if partial.needs_kernel(schedule):
-            return self.lower(lambda _: schedule)
+    def lower_partly(self, choose: Chooser) -> Any:
+        """The module with each convolution lowered as far as its schedule goes."""
+        if any(partial.needs_kernel(choose(site)) for site in self.sites):
+            return self.lower(choose)
         with self.module.context, ir.Location.unknown():
             for node, site in self._sites.items():
-                resolve(site.task, schedule)
-                partial.tile_in_place(self.module, node, schedule)
+                resolve(site.task, choose(site))
+                partial.tile_in_place(self.module, node, choose(site))
         return self.module
 
     def compile(self, choose: Chooser, layouts: Layouts = ()) -> Program:

@@ -1,7 +1,8 @@
 """The IR of a convolution that is lowered only part of the way.
 
 Until a register tile is decided the arithmetic stays a linalg op, inside loops that upstream's
-tiling makes. The decisions so far stand on it as the attribute `tilestep.schedule`.
+tiling makes. The decisions so far stand on it as the attribute `tilestep.schedule`,
+and each of those loops has the attribute `tilestep.loop`.
 """
 
 from typing import Any
@@ -18,6 +19,7 @@ from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.schedule import Schedule
 
 ATTRIBUTE = "tilestep.schedule"
+LOOP = "tilestep.loop"
 _TARGET = "tilestep.target"
 
 
@@ -30,11 +32,15 @@ def decided(op: Any) -> Schedule:
     return Schedule.parse(op.attributes[ATTRIBUTE].value if ATTRIBUTE in op.attributes else "")
 
 
+def note(op: Any, schedule: Schedule) -> None:
+    op.attributes[ATTRIBUTE] = ir.StringAttr.get(str(schedule), op.context)
+
+
 def tile_in_place(module: Any, node: Convolution, schedule: Schedule) -> None:
     if not schedule:
         return
     op, ranks = node.ops[0], 1 + max(node.loops.values())
-    op.attributes[ATTRIBUTE] = ir.StringAttr.get(str(schedule))
+    note(op, schedule)
     op.attributes[_TARGET] = ir.UnitAttr.get()
     # Other algorithms number their pixels in ways that the source op has no loop for.
     shared = node.loops if not schedule.algorithm or schedule.algorithm.keeps_axes else "gkc"
@@ -63,10 +69,13 @@ def tile_in_place(module: Any, node: Convolution, schedule: Schedule) -> None:
                 **{a: ceil_div(node.static_extents.get(a, 1), n) for a, n in parallel.sizes}
             )
             if any(shares):
-                handle = structured.TileUsingForallOp(handle, tile_sizes=shares).tiled_op
+                division = structured.TileUsingForallOp(handle, tile_sizes=shares)
+                transform.AnnotateOp(division.forall_op, LOOP)
+                handle = division.tiled_op
         for tile in schedule.all(d.Tile):
             if tile.axis in loops:
                 tiling = structured.TileUsingForOp(handle, sizes=sizes(**{tile.axis: tile.size}))
+                transform.AnnotateOp(tiling.loops[0], LOOP)
                 handle = tiling.tiled_linalg_op
         transform.YieldOp()
     run_passes(module, "transform-interpreter")

@@ -74,7 +74,7 @@ class ApplyPass(ModulePass):
     target: str | None = None
 
     def _lower(self, network: Network, options: Options) -> None:
-        choices = recorded_choices([site.task for site in network.sites], options)
+        choices = recorded_choices([s.task for s in network.sites], options, network.decided)
         build = Build(choices, recorded_arrangement(network, options))
         network.lower(build.schedule_of, build.layouts)
 
@@ -104,13 +104,16 @@ class TunePass(ApplyPass):
 
 @dataclass(frozen=True, kw_only=True)
 class LowerPass(ModulePass):
-    """Applies a written schedule, whole or partial, to each convolution."""
+    """Applies a written schedule, whole or partial, to each convolution after its earlier ones."""
 
     name = "tilestep-lower"
     schedule: str = ""
 
     def _lower(self, network: Network, options: Options) -> None:
-        network.lower_partly(Schedule.parse(self.schedule))
+        added = Schedule.parse(self.schedule)
+        network.lower_partly(
+            lambda site: site.decided.then(*(x for x in added if x not in site.decided.decisions))
+        )
 
 
 PASSES: dict[str, type[ModulePass]] = {kind.name: kind for kind in (TunePass, ApplyPass, LowerPass)}

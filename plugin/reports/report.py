@@ -17,6 +17,7 @@ from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration
 from tilestep.plugin.records import existing_store
+from tilestep.plugin.reports.networks import network_sections
 from tilestep.plugin.reports.pages import plots, write_page
 from tilestep.plugin.reports.steps import DepthRow, LogRow, depth_rows, log_rows
 from tilestep.plugin.tuning import network_of, prior_for
@@ -61,17 +62,20 @@ def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
     files.check_output(path, suffixes=(".html", ".htm"), inputs=[*inputs, *options.files])
     names: dict[Task, str] = {}
     counts: Counter[Task] = Counter()
+    keys: set[str] = set()
     for given in inputs:
         source = read_input(given, options)
         # Fusion differs between a library and a module, and either may have been tuned.
         for native in (None, False):
-            sites = network_of(source, options, native).sites
+            sites = (network := network_of(source, options, native)).sites
+            keys.add(network.outline.key)
             for site in [site for site in sites if native is None or site.task not in names]:
                 names.setdefault(site.task, site.location)
                 counts[site.task] += site.count
     with closing(existing_store(options)) as store:
         backends = [options.backend] if inputs else store.backends()
         histories, left_out = [], 0
+        networks = network_sections(store, keys if inputs else None)
         for name in filter({"mlir", "tvm"}.__contains__, backends):
             backend = backend_for(replace(options, backend=name))
             recorded = store.costliest(backend.name, backend.version)
@@ -105,6 +109,7 @@ def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
         subject=", ".join(map(str, inputs)) or "All records",
         cpus=dict.fromkeys(history.space.task.target.key for _, history in histories),
         layers=layers,
+        networks=networks,
         left_out=left_out,
         overview=overview + _roofline([history for _, history in histories]),
     )

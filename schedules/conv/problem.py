@@ -232,7 +232,24 @@ class Problem:
     def __hash__(self) -> int:
         return hash(self.key)
 
+    @property
+    def is_matrix_product(self) -> bool:
+        """Whether it has rows, in one batch or several, and no window that slides over them."""
+        *outer, rows = self.windows
+        is_plain = outer == [Window()] * 2 and rows == Window(rows.size, rows.size)
+        return is_plain and self.weights is not None and self.channels * self.filters > 1
+
     def __str__(self) -> str:
+        words = self._product_words() if self.is_matrix_product else self._window_words()
+        return " ".join(words + [self.image.type] * (self.image.type != "f32"))
+
+    def _product_words(self) -> list[str]:
+        """A batch that shares its weights is only more rows."""
+        rows, depth = self.batch * self.windows[2].size, self.channels
+        words = [f"matmul {rows}x{depth} by {depth}x{self.filters}"]
+        return words + [f"batch {self.groups}"] * (self.groups > 1)
+
+    def _window_words(self) -> list[str]:
         used = [w for w in self.windows if w != Window()] or [Window()]
 
         def along(field: str) -> str:
@@ -251,9 +268,7 @@ class Problem:
             words.append("depthwise" if self.channels == 1 else f"groups {self.groups}")
         if self.batch > 1:
             words.append(f"batch {self.batch}")
-        if self.image.type != "f32":
-            words.append(self.image.type)
-        return " ".join(words)
+        return words
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tilestep.search.network.journal import MoveRecord
 from tilestep.search.network.tuner import NetworkTuner
 
 # Threads add the division to the moves, and make a layer's time alone say less.
-_SHARE, _THREADED_SHARE, _LARGEST_SHARE = 0.3, 0.45, 0.6
+_SHARE, _THREADED_SHARE, _LARGEST_SHARE = 0.25, 0.35, 0.6
 # Of the first step: to compile and verify a distinct layer, and to run the passes of two races.
 _SECONDS_A_LAYER, _PASSES, _RATE = 0.25, 40, 6e10
 _STEPS_WITH_TRIALS = 3
@@ -57,16 +57,23 @@ def run_within(
 ) -> Iterator[tuple[list[MoveRecord], float]]:
     """Each step's moves, and the share that is spent. The first step always runs."""
     started, steps, fruitless = clock(), 0, 0
-    affordable, seconds_a_move = inf, 0.0
+    affordable = inf
+    costs: list[tuple[float, int]] = []  # the seconds and the moves of each step
     while steps < allowance.steps and fruitless < allowance.patience and affordable >= 1:
         before = clock()
         if (moves := tuner.step(affordable)) is None:
             return
-        if steps:  # the first also loads the whole network
-            latest = (clock() - before) / len(moves)
-            seconds_a_move = (latest + (seconds_a_move or latest)) / 2
+        costs.append((clock() - before, len(moves)))
         steps += 1
         fruitless = 0 if any(move.ending == "commit" for move in moves) else fruitless + 1
         spent = clock() - started
-        affordable = (allowance.seconds - spent) / (seconds_a_move or _SECONDS_A_LAYER * 2)
+        affordable = _affordable_moves(allowance.seconds - spent, costs[1:] or costs)
         yield moves, min(1, max(steps / allowance.steps, spent / max(allowance.seconds, 1e-9)))
+
+
+def _affordable_moves(seconds: float, costs: Sequence[tuple[float, int]]) -> float:
+    """A race takes its time however few moves share it."""
+    if seconds < min(cost for cost, _ in costs):
+        return 0
+    total, moves = sum(cost for cost, _ in costs), sum(count for _, count in costs)
+    return max(1, seconds * max(moves, 1) / max(total, 1e-9))

@@ -51,7 +51,7 @@ class MoveRecord(msgspec.Struct, frozen=True):
     ending: Literal["commit", "rollback"]
     reason: str  # of a rollback
     # Of the nodes that it changes and those that read them. None if it did not run.
-    before: _Seconds | None
+    before: float | None
     after: float | None
 
 

@@ -31,6 +31,7 @@ _LEAST_PROMISE = 1e-4
 # Nor does one join a race whose best move promises this many times as much.
 _SPREAD = 6
 _MOST_MOVES = 12
+_TICK = 1e-9  # a node with nothing to do may take less than the clock can see
 
 
 class CannotRun(TilestepError):
@@ -72,7 +73,8 @@ class NetworkTuner:
             error = self._errors[kernel] if kernel else None
             assert not isinstance(error, Failed)
             schedule = str(kernel[1]) if kernel else None
-            records.append(NodeRecord(float(self._seconds[node]), layout, schedule, error))
+            seconds = max(float(self._seconds[node]), _TICK)
+            records.append(NodeRecord(seconds, layout, schedule, error))
         return tuple(records)
 
     def step(self, most_moves: float = _MOST_MOVES) -> list[MoveRecord] | None:

@@ -1,0 +1,81 @@
+"""Takes away the loops of a partial lowering, so that a later pass sees the whole convolution.
+
+Nothing is lost: the loops are a function of the decisions, which stay on the op. The convolution
+gets its padding, its epilogue and its records back.
+"""
+
+from typing import Any
+
+from mlir import ir
+
+from tilestep.passes.mlir import partial
+from tilestep.passes.mlir.graph.access import producer
+from tilestep.passes.mlir.graph.nodes import is_in_loop
+from tilestep.passes.mlir.graph.structured import operations_in
+from tilestep.schedules.conv import decisions as d
+from tilestep.schedules.schedule import Schedule
+
+_VIEWS = ("tensor.extract_slice", "tensor.cast", "memref.subview", "memref.cast")
+_WRITTEN_BY_TILING = (
+    *_VIEWS,
+    *("tensor.insert_slice", "tensor.parallel_insert_slice", "tensor.dim", "memref.dim"),
+    *("affine.apply", "affine.min", "affine.max", "arith.constant"),
+    *("scf.yield", "scf.forall.in_parallel"),
+)
+
+
+def untile(module: Any) -> None:
+    for op in [op for op in operations_in(module) if partial.ATTRIBUTE in op.attributes]:
+        loops, inner = [], op
+        while partial.LOOP in inner.parent.attributes and _holds_only(inner.parent, inner):
+            loops.append(inner := inner.parent)
+        if not (loops and _replace(loops, op)) and is_in_loop(op) and _is_tile(op):
+            # Another pass has changed the loops. They stay, and must not be made a second time.
+            kept = (x for x in partial.decided(op) if not isinstance(x, d.Tile | d.Parallel))
+            partial.note(op, Schedule(tuple(kept)))
+
+
+def _is_tile(op: Any) -> bool:
+    source = producer(op.operands[len(op.operands) - 1])
+    return source is not None and source.name in _VIEWS
+
+
+def _holds_only(loop: Any, inner: Any) -> bool:
+    body = (op.operation for op in loop.regions[0].blocks[0].operations)
+    return all(op == inner or op.name in _WRITTEN_BY_TILING for op in body)
+
+
+def _replace(loops: list[Any], op: Any) -> bool:
+    """Put the op on its whole operands in the place of its loops, if it has them all."""
+    outermost = loops[-1]
+    operands = [_whole(value, loops) for value in op.operands]
+    kinds = [result.type for result in outermost.results]
+    is_indexed = any(inner.name == "linalg.index" for inner in operations_in(op))
+    if is_indexed or any(v is None for v in operands) or len(kinds) != len(op.results):
+        return False
+    with ir.InsertionPoint(outermost):
+        whole = op.clone().operation
+    for position, value in enumerate(operands):
+        whole.operands[position] = value
+    for result, old in zip(whole.results, outermost.results, strict=True):
+        result.set_type(old.type)
+        old.replace_all_uses_with(result)
+    outermost.erase()
+    return True
+
+
+def _whole(value: Any, loops: list[Any]) -> Any:
+    """What a value inside the loops is a part of. None if it is no part of anything."""
+    while True:
+        source = producer(value)
+        parent = value.owner.owner.operation if source is None else source.parent
+        if parent not in loops:
+            return value
+        if source is None:  # the tensor that a loop carries
+            if not parent.results:
+                return None
+            value = parent.operands[len(parent.operands) - 1]
+        elif source.name in _VIEWS:
+            value = source.operands[0]
+        else:
+            return None

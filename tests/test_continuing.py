@@ -1,0 +1,110 @@
+"""What a user has decided by hand is kept by all that comes after."""
+
+import numpy as np
+import pytest
+from onnx_support import assert_same, random_feeds, results_of, session_of
+from small_networks import chain, with_weights
+from support import ROOT, assert_close, network_of, parse, random_arguments, run_stock
+
+import tilestep
+from tilestep.passes.mlir.network import Network
+from tilestep.schedules.rules import resolve
+
+CONV = (ROOT / "examples" / "conv.mlir").read_text()
+ON_MEMREFS = """
+func.func @main(%a: memref<1x9x9x8xf32>, %w: memref<3x3x8x32xf32>, %o: memref<1x7x7x32xf32>) {
+  linalg.conv_2d_nhwc_hwcf ins(%a, %w : memref<1x9x9x8xf32>, memref<3x3x8x32xf32>)
+                           outs(%o : memref<1x7x7x32xf32>)
+  return
+}"""
+
+
+def after(passes, text=CONV):
+    module = parse(text)
+    tilestep.pass_manager(f"builtin.module({passes})", module.context).run(module.operation)
+    return str(module)
+
+
+def assert_computes_the_same(lowered, source):
+    def result(text):
+        arguments = random_arguments(source)
+        returned = run_stock(text, *arguments)
+        return arguments[-1] if returned is None else returned
+
+    assert_close(result(lowered), result(source))
+
+
+@pytest.mark.parametrize("source", [CONV, ON_MEMREFS], ids=["tensors", "memrefs"])
+@pytest.mark.parametrize("between", ["", ",canonicalize,cse"])
+@pytest.mark.parametrize("decided", ["parallel(h=2) tile(k,24) tile(c,5)", "unroll(c,4)"])
+def test_a_later_pass_sees_the_whole_layer_and_its_decisions(source, between, decided):
+    partial = after(f'tilestep-lower{{schedule="{decided}"}}{between}', source)
+    (site,), (untouched,) = (network_of(text, native=False).sites for text in (partial, source))
+    assert (site.task, str(site.decided)) == (untouched.task, decided)
+
+
+@pytest.mark.parametrize("source", [CONV, ON_MEMREFS], ids=["tensors", "memrefs"])
+@pytest.mark.parametrize("finish", ["tilestep-apply", "tilestep-tune{trials=6}"])
+def test_the_passes_keep_what_was_decided(finish, source, monkeypatch):
+    used, real = [], Network.lower
+
+    def lower(network, choose, layouts):
+        used.extend(map(choose, network.sites))
+        return real(network, choose, layouts)
+
+    monkeypatch.setattr(Network, "lower", lower)
+    first, second = "vectorize(k,4) tile(c,5)", "unroll(s,3)"
+    passes = [f'tilestep-lower{{schedule="{text}"}}' for text in (first, second)]
+    lowered = after(",".join([*passes, finish]), source)
+    assert set(tilestep.Schedule.parse(f"{first} {second}")) <= set(used[0])
+    assert "linalg.conv" not in lowered
+    assert "tilestep.loop" not in lowered
+    assert_computes_the_same(lowered, source)
+
+
+def test_records_count_only_if_they_keep_the_decisions():
+    (free,) = tilestep.tune(parse(CONV), trials=4).layers
+    partial = after('tilestep-lower{schedule="tile(c,5)"}')
+    (guessed,) = tilestep.apply(parse(partial)).layers
+    assert (guessed.trials, "tile(c,5)" in guessed.schedule) == (0, True)
+    (bound,) = tilestep.tune(parse(partial), trials=3).layers
+    assert (bound.origin, bound.trials, "tile(c,5)" in bound.schedule) == ("measured", 3, True)
+    assert tilestep.apply(parse(partial)).layers[0].schedule == bound.schedule
+    assert tilestep.apply(parse(CONV)).layers[0].trials == free.trials + 3
+
+
+def test_a_lowering_compiles_and_saves_what_it_has_committed(tmp_path, monkeypatch):
+    used, real = [], Network.compile
+
+    def compile_(network, choose, layouts):
+        used[:] = map(choose, network.sites)
+        return real(network, choose, layouts)
+
+    monkeypatch.setattr(Network, "compile", compile_)
+    model = chain()
+    feeds = random_feeds(model)
+    expected = session_of(model).run(None, feeds)
+    with tilestep.Lowering(model, index=1) as lowering:
+        with lowering.transaction() as step:
+            step.apply("vectorize(k) registers(k=8,w=3) tile(c,5)")
+            step.commit()
+        assert_same(results_of(lowering.compile(), feeds), expected)
+        plan = resolve(lowering.task, lowering.schedule)
+        assert used[1] == plan.family.spell_out(plan) != used[0]
+        for name in ("model.so", "model.mlir"):
+            lowering.save(tmp_path / name)
+    assert_same(results_of(tilestep.load(tmp_path / "model.so"), feeds), expected)
+    assert_same([run_stock((tmp_path / "model.mlir").read_text(), *feeds.values())], expected)
+
+
+def test_a_matrix_product_is_shown_and_scheduled_as_one():
+    text = """g (float[8,40,120] a, float[8,32,24] b) => (float[8,40,24] y) {
+        shared = MatMul(a, w)
+        y = MatMul(shared, b)
+    }"""
+    result = tilestep.apply(with_weights(text, w=(120, 32)))
+    shared, batched = result.layers
+    assert shared.problem == "matmul 320x120 by 120x32"
+    assert batched.problem == "matmul 40x32 by 32x24 batch 8"
+    extents = resolve(result.tasks[0], tilestep.Schedule.parse(shared.schedule)).nest.extents
+    assert (extents["w"], np.prod([extents[axis] for axis in "ngdh"])) == (320, 1)
