@@ -36,6 +36,8 @@ from tilestep.search.study.replay import RecordedSpace
 from tilestep.search.study.strategies import ABLATIONS, judge_strategies, with_prior
 
 PARTS = ("spaces", "strategies", "ablations", "models", "distances", "classical", "costs")
+# One only gathers data, and the other is `stepwise` where no part can run.
+_NOT_JUDGED = "survey", "stepwise-whole"
 _REPLAYS = "strategies", "ablations"
 PARTS_USING = {
     "strategies": ("strategies",),
@@ -82,7 +84,8 @@ def study(
     if unknown := [part for part in parts if part not in PARTS]:
         raise InputError(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
     strategies = {
-        n: with_prior(strategy_named(n)) for n in names or [n for n in STRATEGIES if n != "survey"]
+        n: with_prior(strategy_named(n))
+        for n in names or [n for n in STRATEGIES if n not in _NOT_JUDGED]
     }
     found = space_files(paths)
     if paths and not found:

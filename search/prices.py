@@ -1,6 +1,6 @@
 """What one more run of a task is expected to cost at each depth, in seconds of the search."""
 
-from statistics import median
+from statistics import fmean
 
 from tilestep.search.models.forecast import RunDepth
 from tilestep.search.trial import History
@@ -8,6 +8,7 @@ from tilestep.search.trial import History
 # Until runs have shown better: choosing and compiling a candidate, and the calls that time it.
 _PREPARATION, _CALLS = 0.15, 4
 _OF_PREPARATION: dict[RunDepth, float] = {"band": 1.2, "tile": 0.5}
+_COMPILING = 0.6  # of the preparation
 _REMEMBERED = 7
 _LEAST = 1e-3
 
@@ -22,7 +23,9 @@ def prices(history: History) -> dict[RunDepth, float]:
     # The first trial also paid for the buffers and the reference.
     runs = [trial for trial in history.trials[1:][-20 * _REMEMBERED :] if trial.kind != "race"]
     paid = {d: [t.cost for t in runs if (t.depth or "whole") == d] for d in guesses}
-    return {
-        d: max(_LEAST, median([guess, guess, *paid[d][-_REMEMBERED:]]))
-        for d, guess in guesses.items()
-    }
+    return {d: max(_LEAST, fmean([guess, *paid[d][-_REMEMBERED:]])) for d, guess in guesses.items()}
+
+
+def once_compiled(price: float) -> float:
+    """What is left of a run's price after a builder has compiled it."""
+    return price - _COMPILING * min(price, _PREPARATION)

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -20,10 +20,11 @@ from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.schedule import Schedule
 
 _TRIAL_SECONDS = 0.03
-_PART_SECONDS = 0.04
 _LEAST_ROUNDS = 3
 # After so many rounds, a candidate this much slower than its rival is cut short.
 _CUTOFFS = {1: 3.0, 2: 1.5, 3: 1.25, 5: 1.1}
+# A part is short, so it gets its rounds however slow the machine is.
+_PART_ROUNDS, _PART_CUTOFFS = 5, {2: 1.6, 3: 1.25}
 _KEPT_ELEMENTS = 12 << 20
 _KEPT_BENCHES = 64  # however small: their fences are memory maps, of which a process has few
 _LEAST_WATCHED = 0.1  # seconds
@@ -102,13 +103,14 @@ def probe(builder: Builder, task: Task, part: Part) -> Timed:
 
 
 def compare_parts(builder: Builder, task: Task, part: Part, rival: Part) -> float:
-    """The ratio of the whole times that the two parts stand for."""
-
-    def round_of(own: Part) -> Callable[[], float]:
-        timer, expected = _part_timer(builder, task, own)
-        return lambda: own.scale * timer(calls_a_round(expected))
-
-    return _ratio((round_of(part), round_of(rival)), _PART_SECONDS, _CUTOFFS)
+    """The ratio of the whole times that the two parts stand for, by their lower quartiles."""
+    sides = [(own.scale, *_part_timer(builder, task, own)) for own in (part, rival)]
+    rounds: list[list[float]] = []
+    while True:
+        rounds.append([scale * timer(calls_a_round(once)) for scale, timer, once in sides])
+        own, other = np.quantile(rounds, 0.25, axis=0).tolist()
+        if len(rounds) == _PART_ROUNDS or own / other > _PART_CUTOFFS.get(len(rounds), inf):
+            return float(own / other)
 
 
 def measure(builder: Builder, task: Task, schedule: Schedule, rival: Rival | None) -> Measurement:

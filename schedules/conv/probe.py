@@ -21,7 +21,7 @@ from tilestep.schedules.formula import identity
 from tilestep.schedules.schedule import Schedule
 
 # A band lasts about this long: enough to stream through L2 many times, and to be timed well.
-_BAND_SECONDS = 0.004
+_BAND_SECONDS = 0.002
 _DEEP = 16  # channels from which the taps no longer matter to a register tile
 
 
@@ -66,8 +66,9 @@ def band(plan: Plan) -> Part:
     It holds at least one of each cache tile for each thread, so it may be the whole op.
     """
     task, schedule = plan.nest.task, plan.family.spell_out(plan)
-    # Powers of two, so that most candidates get the same band and share its compiled routines.
-    count = 2 ** round(log2(max(1, estimate(plan).seconds / _BAND_SECONDS)))
+    # By the algorithm alone, so that its candidates get one band and share its compiled routines.
+    usual = estimate(plan.family.resolve(task, Schedule((plan.nest.algorithm,))))
+    count = 2 ** round(log2(max(1, usual.seconds / _BAND_SECONDS)))
     while count > 1:
         problem = _cropped(plan, count)
         # The whole op fetches cold weights once, and not for each band.

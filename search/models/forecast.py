@@ -29,13 +29,15 @@ DEPTHS: tuple[RunDepth, ...] = ("whole", "band", "tile")
 _FASTEST, _LATEST = 40, 30
 # A candidate that falls behind is timed briefly, and says little about those near the best.
 _NOISE_BEHIND = 0.15
+# A call this long is timed in a round or two, and so has that many times the usual variance.
+_LONG_CALL, _FEW_ROUNDS = 0.02, 4
 # Measurements that the prior's own spread counts for, against this task's.
 _FAITH = 4
 # The share of the prior's variance that the register tile settles.
 _OF_TILE = 0.2
 # Each depth's distortion until it is learned, and the schedules that this belief counts for.
 _DISTORTION: dict[Depth, float] = {"band": 0.04, "tile": 0.08}
-_FAITH_IN_DEPTH = 2
+_FAITH_IN_DEPTH = 3
 # A run that failed counts as this much slower than the best.
 _FAILURE = log(2)
 
@@ -133,7 +135,8 @@ class Forecaster:
 
         It is on the prior's scale: where whole runs scatter widely too, a part is not blamed.
         """
-        measured, noise = self._history.measured, self._prior.kernel.noise
+        measured = self._history.measured
+        noise = self._noise("whole") + self._prior.kernel.noise**2
         found = {}
         for depth, believed in _DISTORTION.items():
             squares = [believed**2] * _FAITH_IN_DEPTH
@@ -148,7 +151,7 @@ class Forecaster:
                 if 0 < ratio < np.inf:
                     expected = np.diff(self._prior.scores([run.rival, twin]))[0]
                     gap = self._error_of(run) - (log(ratio) - expected)
-                    own_noise = noise**2 + (_NOISE_BEHIND * log(ratio)) ** 2
+                    own_noise = noise + (_NOISE_BEHIND * log(ratio)) ** 2
                     squares.append(gap**2 / self._surprise - own_noise)
             found[depth] = sqrt(max(fmean(squares), (believed / 2) ** 2))
         return found
@@ -176,8 +179,11 @@ class Forecaster:
         return of_rest, of_tile
 
     def _noise(self, depth: RunDepth) -> float:
-        distortion = 0 if depth == "whole" else self.distortions[depth]
-        return self._prior.kernel.noise**2 + distortion**2 / 2
+        """The variance that one run adds by itself."""
+        noise = self._prior.kernel.noise**2
+        if depth == "whole":
+            return noise * (_FEW_ROUNDS if self._seconds > _LONG_CALL else 1)
+        return noise + self.distortions[depth] ** 2 / 2
 
     def _correlations(self, candidates: Sequence[Candidate]) -> tuple[Array, Array]:
         by_tile = np.exp(-weighted(candidates, self._points, self._tile_weights))

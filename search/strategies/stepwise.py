@@ -16,7 +16,7 @@ from tilestep.schedules.space import Candidate
 from tilestep.schedules.transaction import Transaction
 from tilestep.search.descent import decide_stage, follow
 from tilestep.search.models.forecast import Forecaster, RunDepth
-from tilestep.search.prices import prices
+from tilestep.search.prices import once_compiled, prices
 from tilestep.search.prior.guesses import shortlist
 from tilestep.search.strategies.base import Allowance, Context, StepStrategy
 
@@ -26,9 +26,7 @@ _HOPEFULS = 60
 # A part must be at most this share of the op to be worth running by itself.
 _LARGEST_PART = 1 / 3
 # The share of partial runs that lead to a whole run, whose price they thus bear too.
-_FOLLOWED_UP = 0.1
-# What is left of a run's price once a builder has compiled it.
-_PREPARED = 0.4
+_FOLLOWED_UP = 0.05
 
 
 @dataclass(frozen=True)
@@ -85,9 +83,9 @@ class Stepwise(StepStrategy):
         partial = {d: known[d] + _FOLLOWED_UP * whole for d in self._depths if d in known}
         return {"whole": whole, **partial}
 
-    def discount(self, candidate: Candidate, depth: RunDepth) -> float:
+    def is_prepared(self, candidate: Candidate, depth: RunDepth) -> bool:
         ready = self._prepared
-        return _PREPARED if ready and (ready.candidate, ready.depth) == (candidate, depth) else 1
+        return ready is not None and (ready.candidate, ready.depth) == (candidate, depth)
 
     def may_run(self, candidate: Candidate, depth: RunDepth) -> bool:
         """Whether it has such a part, and that has not run yet."""
@@ -152,7 +150,7 @@ class Stepwise(StepStrategy):
 
     def _compile_ahead(self, run: _Run, pool: Iterable[Candidate], allowance: Allowance) -> None:
         """While the worker compiles this run, an idle core compiles the likeliest next one."""
-        backend, was_prepared = self._backend, self.discount(run.candidate, run.depth) < 1
+        backend, was_prepared = self._backend, self.is_prepared(run.candidate, run.depth)
         self._prepared = None
         if was_prepared or allowance.trials <= 2 or not isinstance(backend, CompilesAhead):
             return
@@ -195,21 +193,23 @@ class _Weigher:
         return next((r for r in runs if self._strategy.may_run(r.candidate, r.depth)), None)
 
     def _rate(self, candidates: list[Candidate]) -> None:
-        forecast = self._model.predict(candidates, list(self._prices))
+        forecast, share = self._model.predict(candidates, list(self._prices)), self._share
         self._lead = min(self._lead, float(forecast.mean.min()))
         self._runs |= {candidate: [] for candidate in candidates}
         for depth, price in self._prices.items():
-            if depth == "whole":
-                gains = worth = _expected_gain(-forecast.mean, forecast.news[depth])
-            else:
-                # A part wins nothing itself. It may show a better schedule to run whole than the
-                # present favourite, which is worth less as the budget to do so runs out.
-                gains = _expected_gain(self._lead - forecast.mean, forecast.news[depth])
-                worth = 2 * self._share * gains
-            for candidate, gain, rate in zip(
-                candidates, gains.tolist(), (worth / price).tolist(), strict=True
-            ):
-                rate /= self._strategy.discount(candidate, depth)
+            news = forecast.news[depth]
+            gains = worth = _expected_gain(-forecast.mean, news)
+            if self.may_run_parts:
+                # Any run may show a better schedule than the favourite. That is worth less when
+                # little budget is left to make use of it.
+                worth = min(1, 4 * share) * _expected_gain(self._lead - forecast.mean, news)
+                if depth == "whole":
+                    # It also banks a gain. Early on, a later find would likely make that needless.
+                    worth += (1 - share) * np.maximum(-forecast.mean - share * news, 0)
+            rates = (worth / price).tolist()
+            for candidate, gain, rate in zip(candidates, gains.tolist(), rates, strict=True):
+                if self._strategy.is_prepared(candidate, depth):
+                    rate *= price / once_compiled(price)
                 self._runs[candidate].append(_Run(candidate, depth, gain, rate))
 
 

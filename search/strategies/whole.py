@@ -1,7 +1,6 @@
 """Lets a strategy that thinks in whole schedules work on transactions."""
 
 from tilestep.schedules.backend import CompilesAhead
-from tilestep.schedules.measurement import Measurement
 from tilestep.schedules.space import Candidate
 from tilestep.schedules.transaction import Transaction
 from tilestep.search.descent import follow
@@ -30,12 +29,6 @@ class WholeSchedules(StepStrategy):
         else:
             follow(step, candidate)
             self.measure(step)
-
-    def tell(self, candidate: Candidate, outcome: Measurement) -> None:
-        self._strategy.tell(candidate, outcome)
-
-    def expected_gain(self) -> float:
-        return self._strategy.expected_gain()
 
     def _next(self, allowance: Allowance) -> Candidate | None:
         """While the worker compiles and times one candidate, idle cores compile the next ones."""
