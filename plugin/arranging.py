@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
+from tilestep.passes.mlir.library.packers import PACKERS
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.rehearsal.runner import Rehearsal
 from tilestep.plugin.options import Options
@@ -25,7 +26,6 @@ from tilestep.search.network.journal import (
     Entry,
     MoveRecord,
     NetworkStore,
-    NodeRecord,
     Subject,
 )
 from tilestep.search.network.tuner import CannotRun, NetworkTuner
@@ -117,7 +117,7 @@ def _arrange(
     with closing(NetworkStore(options.store_path)) as store, showing_moves() as observe:
         try:
             for moves, spent in run_within(tuner, allowance):
-                store.add_entries([entry := _entry(network, options, tuner.nodes, moves)])
+                store.add_entries([entry := _entry(network, options, tuner, moves)])
                 observe(entry, spent)
         except CannotRun as failure:
             message = f"{network.source.name}: not tuned as a whole ({failure})"
@@ -128,14 +128,15 @@ def _give_up(networks: Sequence[Network], options: Options) -> None:
     """A cluster runs layers alone, and an older arrangement would hide its winners."""
     if recorded := [n for n in networks if recorded_arrangement(n, options)]:
         with closing(NetworkStore(options.store_path)) as store:
-            store.add_entries(_entry(network, options, (), ()) for network in recorded)
+            store.add_entries(_entry(network, options, None, ()) for network in recorded)
 
 
 def _entry(
-    network: Network, options: Options, nodes: Sequence[NodeRecord], moves: Sequence[MoveRecord]
+    network: Network, options: Options, tuner: NetworkTuner | None, moves: Sequence[MoveRecord]
 ) -> Entry:
     head = FORMAT_VERSION, subject_of(network, options), network.source.name
-    return Entry(*head, time.time(), tuple(nodes), tuple(moves))
+    nodes, arena = (tuner.nodes, tuner.position.arrangement.arena) if tuner else ((), None)
+    return Entry(*head, time.time(), nodes, tuple(moves), arena)
 
 
 def _misfit(entry: Entry, network: Network) -> str | None:
@@ -143,6 +144,8 @@ def _misfit(entry: Entry, network: Network) -> str | None:
     offered = network.outline.layouts
     if len(entry.nodes) != len(offered):
         return "it has another number of nodes"
+    if entry.arena and entry.arena not in PACKERS:
+        return "it names an unknown way to place buffers"
     if not all(Schedule.has_known_words(node.schedule or "") for node in entry.nodes):
         return "it names an algorithm that is not installed"
     arrangement = entry.arrangement

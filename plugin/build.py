@@ -18,6 +18,7 @@ class Build:
         self._choices = choices
         self._nodes = arranged.latest.nodes if arranged else ()
         self.layouts = tuple(node.layout for node in self._nodes)
+        self.arena = arranged.latest.arena if arranged else None
         self.moves = arranged.moves if arranged else []
 
     def schedule_of(self, site: Site) -> Schedule:

@@ -144,7 +144,7 @@ class Result:
     def program(self) -> Program:
         """The module's objects and data, checked as a whole."""
         network, chosen = self._network(native=True)
-        build = partial(network.compile, chosen.schedule_of, chosen.layouts)
+        build = partial(network.compile, chosen.schedule_of, chosen.layouts, chosen.arena)
         if not runs_here(self.target):
             message = f"{self.name}: not checked, as this machine cannot run {self.target.isa.name}"
             warnings.warn(message, stacklevel=1)

@@ -23,6 +23,7 @@ class Arrangement:
 
     layouts: Layouts
     schedules: tuple[Schedule | None, ...]
+    arena: str | None = None  # how the buffers share memory. None leaves it to the rule
 
     def changed(
         self, layouts: Mapping[int, str | None], schedules: Mapping[int, Schedule]
@@ -30,18 +31,20 @@ class Arrangement:
         return Arrangement(
             tuple(layouts.get(node, old) for node, old in enumerate(self.layouts)),
             tuple(schedules.get(node, old) for node, old in enumerate(self.schedules)),
+            self.arena,
         )
 
 
 @dataclass(frozen=True)
 class Outline:
-    """What all arrangements of a network share. It has an entry for each node."""
+    """What all arrangements of a network share. Most of it has an entry for each node."""
 
     key: str
     names: tuple[str, ...]
     tasks: tuple[Task | None, ...]  # where every layout is the rule's
     readers: tuple[tuple[int, ...], ...]
     layouts: tuple[tuple[str, ...], ...]  # worth trying in place of the rule's
+    arenas: tuple[str, ...]  # for the whole network, that of the rule first
 
 
 class Arrangeable(Protocol):

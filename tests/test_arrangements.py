@@ -1,12 +1,17 @@
 """Arranged networks give right results, and their records reproduce a build."""
 
+import ctypes
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
+from itertools import combinations
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from onnx_support import assert_same, random_feeds, results_of, session_of
 from small_networks import branching, chain, network_for
 from support import INPUTS, cli, run_stock
@@ -14,6 +19,7 @@ from support import INPUTS, cli, run_stock
 import tilestep
 from tilestep.passes.mlir.graph.layout import FORMS
 from tilestep.passes.mlir.kernels.packing import prepack_weights
+from tilestep.passes.mlir.library.packers import PACKERS, Stay
 from tilestep.passes.mlir.rehearsal import timing
 from tilestep.passes.mlir.rehearsal.runner import Rehearsal
 from tilestep.plugin.arranging import subject_of
@@ -47,7 +53,7 @@ def record(store, network, arrangement):
     )
     with closing(NetworkStore(store)) as opened:
         subject = subject_of(network, Options(threads=network.threads))
-        opened.add_entries([Entry(1, subject, "test", 1.0, tuple(nodes), ())])
+        opened.add_entries([Entry(1, subject, "test", 1.0, tuple(nodes), (), arrangement.arena)])
 
 
 @pytest.mark.parametrize(
@@ -64,6 +70,36 @@ def test_every_layout_gives_the_right_result(batch, threads, forms, store):
     result, feeds = tilestep.apply(model, threads=threads), random_feeds(model)
     assert {layer.layout for layer in result.layers} == {None, *forms}
     assert_same(results_of(result.compile(), feeds), session_of(model).run(None, feeds))
+
+
+@pytest.mark.parametrize("name", PACKERS)
+@given(st.lists(st.tuples(st.integers(0, 20000), st.integers(0, 8), st.integers(0, 3)), min_size=1))
+def test_buffers_that_live_together_never_overlap(name, drawn):
+    stays = [Stay(size, first, first + length) for size, first, length in drawn]
+    total = PACKERS[name](stays)
+    assert all(s.offset % 64 == 0 and 0 <= s.offset <= total - s.size for s in stays)
+    for a, b in combinations(stays, 2):
+        is_apart = a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
+        assert is_apart or a.last < b.first or b.last < a.first
+
+
+def test_centred_buffers_keep_each_half_to_one_thread():
+    stays = [Stay(size << 10, step, step + 1) for step, size in enumerate([64, 32, 16, 8])]
+    PACKERS["centred"](stays)
+    middles = [stay.offset + stay.size // 2 for stay in stays]
+    assert middles[:2] == middles[2:]
+
+
+def test_apply_repeats_the_recorded_arena(store):
+    network = network_for(chain(4), threads=2)
+    start = first_position(network).arrangement
+    record(store, network, replace(start, arena="tight"))
+    applied = tilestep.apply(chain(4), threads=2).program.objects
+    tight, by_rule = (
+        network_for(chain(4), 2).compile(lambda site: start.schedules[site.node], (), arena).objects
+        for arena in ("tight", None)
+    )
+    assert applied == tight != by_rule
 
 
 def test_a_module_is_arranged_too(store):
@@ -108,11 +144,10 @@ def test_a_rehearsal_computes_what_the_library_computes():
             extras = zip(names[3:], own.extras, strict=False)
             values |= {name: extra.value for name, extra in extras if extra.is_constant}
     assert set(values) == set(script.lasting)
-    stays = timing._stays([script])
-    arena = np.zeros(timing.pack_stays(list(stays.values())), np.uint8)
-    addresses = {name: arena.ctypes.data + stay.offset for name, stay in stays.items()}
-    timing._time(timing._bound(script, addresses | {n: v.ctypes.data for n, v in values.items()}))
-    result = arena[stays[script.calls[-1][0].operands[2][0]].offset :][: 5 * 4].view(np.float32)
+    arena = timing._Arena([script], "centred")
+    addresses = arena.addresses(script) | {name: v.ctypes.data for name, v in values.items()}
+    timing._time(timing._bound(script, addresses))
+    result = np.frombuffer(ctypes.string_at(addresses[script.calls[-1][0].operands[2][0]], 20), "f")
     assert_same([result[None]], session_of(model).run(None, feeds))
 
 

@@ -76,9 +76,9 @@ def test_records_count_only_if_they_keep_the_decisions():
 def test_a_lowering_compiles_and_saves_what_it_has_committed(tmp_path, monkeypatch):
     used, real = [], Network.compile
 
-    def compile_(network, choose, layouts):
+    def compile_(network, choose, *rest):
         used[:] = map(choose, network.sites)
-        return real(network, choose, layouts)
+        return real(network, choose, *rest)
 
     monkeypatch.setattr(Network, "compile", compile_)
     model = chain()

@@ -126,10 +126,10 @@ def test_odd_names_stay_text_and_several_results_form_a_tuple(tmp_path):
 def test_a_wrong_module_is_never_written(tmp_path, monkeypatch):
     real = Network.compile
 
-    def without_bias(network, choose, layouts):
+    def without_bias(network, choose, layouts, arena):
         (node,) = network.layout(layouts).nodes
         node.problem = replace(node.problem, epilogue=node.problem.epilogue[:1])
-        return real(network, lambda _: Schedule(), layouts)
+        return real(network, lambda _: Schedule(), layouts, arena)
 
     monkeypatch.setattr(Network, "compile", without_bias)
     (tmp_path / "old.so").write_text("old")

@@ -109,7 +109,21 @@ def test_noise_alone_commits_nothing():
     start = uniformly("parallel(w=2)")
     end, moves = tuned(Machine(lambda *_: 1.0, noise=0.2), start, start)
     assert end == start
-    assert {"finalist", "division", "caching"} >= {move.kind for move in moves} >= {"division"}
+    assert {move.kind for move in moves} >= {"division", "arena"}
+
+
+def test_another_arena_is_kept_if_it_is_faster():
+    start = uniformly("parallel(w=2)")
+    end, _ = tuned(
+        Machine(lambda each, _: 0.9 if each.arena == "tight" else 1, noise=0), start, start
+    )
+    assert (end.arena, end.schedules) == ("tight", start.schedules)
+
+
+def test_a_division_that_joins_a_core_with_its_data_is_tried_first():
+    start = uniformly("parallel(w=2)").changed({}, {1: scheduled(1, "parallel(w=8)")})
+    first = tuned(Machine(lambda *_: 1.0), start, start)[1][0]
+    assert (first.text, first.nodes) == ("by rows", (1,))
 
 
 def test_the_sign_test_keeps_to_its_risk():

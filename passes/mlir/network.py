@@ -16,6 +16,7 @@ from tilestep.passes.mlir.graph.layout import Layout
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.graph.structured import enclosing_function
+from tilestep.passes.mlir.library.packers import PACKERS
 from tilestep.passes.mlir.library.program import Program, compile_program, signatures
 from tilestep.passes.mlir.source import Source, check_sizes
 from tilestep.passes.mlir.untile import untile
@@ -93,6 +94,11 @@ class Network:
         return {site.task: site.decided for site in self.sites if site.decided}
 
     @property
+    def arenas(self) -> tuple[str, ...]:
+        """The ways worth trying to place a library's buffers, that of the rule first."""
+        return ("centred", "tight") if self.native and self.threads > 1 else ("tight",)
+
+    @property
     def is_arrangeable(self) -> bool:
         """Whether it has layers that feed one another, and whose schedules are all open."""
         on_tensors = all(node.ops[-1].results for node in self.graph.nodes)
@@ -113,6 +119,7 @@ class Network:
             tasks,
             readers,
             tuple(map(layout.alternatives, graph.nodes)),
+            self.arenas,
         )
 
     def tasks(self, layouts: Layouts) -> tuple[Task | None, ...]:
@@ -148,10 +155,11 @@ class Network:
                 partial.tile_in_place(self.module, node, choose(site))
         return self.module
 
-    def compile(self, choose: Chooser, layouts: Layouts = ()) -> Program:
+    def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Program:
         rewriter = self._rewrite(choose, layouts)
         parts = rewriter.routines.values(), rewriter.data, self.source
-        return compile_program(self.module, self.functions, *parts, self.target)
+        pack = PACKERS[arena or self.arenas[0]]
+        return compile_program(self.module, self.functions, *parts, self.target, pack=pack)
 
     def _convolution_number(self, number: int) -> Any:
         found = sorted(self.graph.convolutions, key=self.graph.position_of)

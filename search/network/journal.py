@@ -64,6 +64,7 @@ class Entry(msgspec.Struct, frozen=True):
     at: float  # Unix time
     nodes: tuple[NodeRecord, ...]
     moves: tuple[MoveRecord, ...]
+    arena: str | None = None
 
     @property
     def arrangement(self) -> Arrangement:
@@ -71,6 +72,7 @@ class Entry(msgspec.Struct, frozen=True):
         return Arrangement(
             tuple(node.layout for node in self.nodes),
             tuple(None if text is None else Schedule.parse(text) for text in texts),
+            self.arena,
         )
 
     @property

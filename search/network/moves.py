@@ -1,7 +1,7 @@
 """The changes worth trying on a network. A new kind of move is one more function in `KINDS`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from tilestep.schedules.conv import decisions as d
@@ -9,6 +9,7 @@ from tilestep.schedules.conv.problem import SPATIAL_AXES
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Candidate
 from tilestep.search.network.position import Position
+from tilestep.search.network.traffic import relief
 
 _FINALISTS = 4
 # Alone, a schedule this much slower than the winner may still be the faster one in its place.
@@ -26,6 +27,7 @@ class Move:
     promise: float  # the share of its nodes' time that such a move is expected to save
     schedules: Mapping[int, Schedule] = field(default_factory=dict)
     layouts: Mapping[int, str | None] = field(default_factory=dict)
+    arena: str | None = None  # such a move also names every node's layout, as it touches them all
 
     @property
     def nodes(self) -> list[int]:
@@ -33,7 +35,7 @@ class Move:
 
 
 def to_winners(position: Position) -> Move:
-    """Every layer takes what won alone. A resumed search has chosen in place before."""
+    """Every layer takes what won alone."""
     winners = {
         node: position.fitted(task, best[0])
         for node, task in position.tasks.items()
@@ -53,7 +55,12 @@ def finalists(position: Position) -> Iterator[Move]:
             leaders.setdefault((pair[0].parts[0], tuple(pair[0].plan.shares)), pair)
         for candidate, ratio in dict([*close[:2], *list(leaders.values())[:_FINALISTS]]).items():
             schedule = position.fitted(position.tasks[group[0]], candidate)
-            yield _swap("finalist", str(schedule), 0.06 / ratio**6, group, schedule)
+            own, space = position.candidate(group[0]), position.space(group[0])
+            stage = _stage(own, d.Parallel)
+            # Alone, a layer cannot know how its neighbours are divided.
+            alike = space.substitute(space.complete(schedule), stage, own.parts[stage])
+            for each in dict.fromkeys([alike.schedule if alike else schedule, schedule]):
+                yield _swap("finalist", str(each), 0.06 / ratio**6, group, each)
 
 
 def divisions(position: Position) -> Iterator[Move]:
@@ -115,19 +122,31 @@ def cache_decisions(position: Position) -> Iterator[Move]:
                 yield _swap("caching", str(schedule), promise / (1 + rank), group, schedule)
 
 
+def arenas(position: Position) -> Iterator[Move]:
+    offered, arrangement = position.network.outline.arenas, position.arrangement
+    for name in offered:
+        if name != (arrangement.arena or offered[0]):
+            yield Move(
+                "arena", name, 0.01, layouts=dict(enumerate(arrangement.layouts)), arena=name
+            )
+
+
 KINDS: tuple[Callable[[Position], Iterable[Move]], ...] = (
     finalists,
     divisions,
     fusions,
     layouts,
     cache_decisions,
+    arenas,
 )
 
 
 def open_moves(position: Position) -> Iterator[Move]:
     for move in (move for kind in KINDS for move in kind(position)):
         if move.layouts or _news(position, move.schedules):
-            yield move
+            # Most divisions part a core from its data, and are not worth an early try.
+            hope = min(3, max(0.1, relief(position, move.schedules) ** 2))
+            yield replace(move, promise=move.promise * hope)
 
 
 def _swap(kind: str, text: str, promise: float, group: Sequence[int], schedule: Schedule) -> Move:

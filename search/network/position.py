@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilestep.schedules.arrangement import Arrangeable, Arrangement
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.schedule import Schedule
@@ -37,6 +38,16 @@ class Position:
         for node, kernel in self.kernels.items():
             groups.setdefault(kernel, []).append(node)
         return list(map(tuple, groups.values()))
+
+    @cached_property
+    def plans(self) -> dict[int, Plan]:
+        return {node: self.candidate(node).plan for node in self.tasks}
+
+    @cached_property
+    def edges(self) -> list[tuple[int, int]]:
+        """From each layer to each layer that reads its result."""
+        readers = self.network.outline.readers
+        return [(node, r) for node in self.tasks for r in readers[node] if r in self.tasks]
 
     def space(self, node: int) -> Space:
         return self.space_of(self.tasks[node])

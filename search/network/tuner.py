@@ -161,10 +161,11 @@ class NetworkTuner:
         return {near for node in move.nodes for near in (node, *self._outline.readers[node])}
 
     def _after(self, moves: Sequence[Move]) -> Arrangement:
-        return self.position.after(
+        moved = self.position.after(
             {node: name for move in moves for node, name in move.layouts.items()},
             {node: schedule for move in moves for node, schedule in move.schedules.items()},
         )
+        return replace(moved, arena=next((m.arena for m in moves if m.arena), moved.arena))
 
     def _race(self, rival: Arrangement, rounds: int, seconds: float) -> Array | Failed:
         times = self._runner.race([self.position.arrangement, rival], rounds, seconds)

@@ -1,6 +1,5 @@
 """Plans a bufferised function's memory: results go to the caller's, the rest to one arena."""
 
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -9,7 +8,7 @@ from mlir.dialects import arith, func, linalg, memref
 
 from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, producer
 from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
-from tilestep.schedules.conv.problem import round_up
+from tilestep.passes.mlir.library.packers import Packer, Stay
 from tilestep.schedules.elements import ELEMENTS, size_of
 
 _RESHAPES = (
@@ -18,7 +17,6 @@ _RESHAPES = (
     "memref.expand_shape",
     "memref.cast",
 )
-_PAGE = 4096
 ARENA = "tilestep.arena"  # marks the allocation and the release of an arena
 
 
@@ -114,34 +112,7 @@ def expand_copies(op: Any) -> None:
             op.erase()
 
 
-@dataclass
-class Stay:
-    """A buffer's time in the arena."""
-
-    size: int
-    first: int  # the positions of its first and last use
-    last: int
-    offset: int = 0
-
-    @property
-    def room(self) -> int:
-        # Buffers a whole number of pages apart would fight over the same cache sets.
-        return round_up(max(self.size, 1), 64) + (0 if self.size < _PAGE else 5 * 64)
-
-
-def pack_stays(stays: list[Stay]) -> int:
-    """Give each its offset, and return the bytes that they need together."""
-    stays = sorted(stays, key=lambda stay: -stay.room)
-    for count, stay in enumerate(stays):
-        alive = (s for s in stays[:count] if s.first <= stay.last and stay.first <= s.last)
-        for other in sorted(alive, key=lambda s: s.offset):
-            if stay.offset + stay.room <= other.offset:
-                break
-            stay.offset = max(stay.offset, other.offset + other.room)
-    return max(stay.offset + stay.room for stay in stays)
-
-
-def plan_arena(function: Any) -> int:
+def plan_arena(function: Any, pack: Packer) -> int:
     """Buffers that are never alive together share bytes of one allocation. Returns its size."""
     if len(function.body.blocks) != 1:
         return 0
@@ -151,7 +122,7 @@ def plan_arena(function: Any) -> int:
     stays = {op: stay for op in allocations if (stay := _lifetime(op, positions))}
     if not stays:
         return 0
-    total = pack_stays(list(stays.values()))
+    total = pack(list(stays.values()))
     with ir.InsertionPoint(ops[0]):
         arena = memref.AllocOp(ir.MemRefType.get([total], ir.IntegerType.get_signless(8)), [], [])
     with ir.InsertionPoint(ops[-1]):

@@ -24,6 +24,7 @@ from tilestep.passes.mlir.kernels.view import buffer_type
 from tilestep.passes.mlir.library import memory
 from tilestep.passes.mlir.library.booleans import widen_booleans
 from tilestep.passes.mlir.library.entry import parameter_of, runtime_ir
+from tilestep.passes.mlir.library.packers import Packer, tight
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import ELEMENTS, Array
@@ -107,6 +108,7 @@ def compile_program(
     source: Source,
     target: Target,
     passes: str = "default<O2>",
+    pack: Packer = tight,
 ) -> Program:
     """`routines` and `data` are what the module declares without defining."""
 
@@ -114,7 +116,7 @@ def compile_program(
         return {r.name: code for r, code in objects.compile_routines(share, target).items()}, {}
 
     roots, shares = list(routines), min(len(usable_cores()), _MOST_COMPILERS)
-    jobs = [partial(_compile_bodies, module, functions, source.resources, target, passes)]
+    jobs = [partial(_compile_bodies, module, functions, source.resources, target, passes, pack)]
     jobs += [partial(compile_share, roots[i::shares]) for i in range(shares) if roots[i:]]
     code: dict[str, bytes] = {}
     for own_code, own_data in objects.apart(module, jobs, f"{source.name}: the compiler"):
@@ -123,7 +125,12 @@ def compile_program(
 
 
 def _compile_bodies(
-    module: Any, functions: list[Function], resources: dict[str, Array], target: Target, passes: str
+    module: Any,
+    functions: list[Function],
+    resources: dict[str, Array],
+    target: Target,
+    passes: str,
+    pack: Packer,
 ) -> _Part:
     with module.context, ir.Location.unknown():
         _name_bodies(module)
@@ -139,7 +146,7 @@ def _compile_bodies(
         for function in _defined_functions(module):
             if function.name.value.startswith("tilestep_body_"):
                 memory.pass_results_in(function)
-            arena = max(arena, memory.plan_arena(function))
+            arena = max(arena, memory.plan_arena(function, pack))
         if not any(
             op.name == "memref.dealloc" and MANUAL not in op.attributes
             for op in operations_in(module)

@@ -42,6 +42,7 @@ class Call:
 
 @dataclass
 class Script:
+    arena: str  # the name of its packer
     calls: list[list[Call]] = field(default_factory=list)  # for each node
     transient: dict[BufferName, int] = field(default_factory=dict)  # bytes, in the arena
     lasting: dict[BufferName, int] = field(default_factory=dict)  # bytes of weights and inputs
@@ -82,9 +83,9 @@ def _map(calls: Ix, *arguments: Any) -> None:
 class ScriptWriter:
     """The counterpart of `Rewriter`: the same kernels on the same buffers, with no IR."""
 
-    def __init__(self, layout: Layout, target: Target, threads: int) -> None:
+    def __init__(self, layout: Layout, target: Target, threads: int, arena: str) -> None:
         self._layout, self._target, self._threads = layout, target, threads
-        self._script = Script()
+        self._script = Script(arena)
         self._numbers: dict[Any, int] = {}
 
     def write(self, tasks: Sequence[Task | None], schedules: Sequence[Schedule | None]) -> Script:

@@ -38,5 +38,6 @@ class Rehearsal:
 
     def script(self, arrangement: Arrangement) -> Script:
         network, layouts = self.network, arrangement.layouts
-        writer = ScriptWriter(network.layout(layouts), network.target, network.threads)
+        arena = arrangement.arena or network.arenas[0]
+        writer = ScriptWriter(network.layout(layouts), network.target, network.threads, arena)
         return writer.write(network.tasks(layouts), arrangement.schedules)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilestep.passes.measure.bench import weight_pool
 from tilestep.passes.measure.buffers import Fenced
-from tilestep.passes.mlir.library.memory import Stay, pack_stays
+from tilestep.passes.mlir.library.packers import PACKERS, Stay
 from tilestep.passes.mlir.rehearsal.calls import BufferName, Loadable, Run, Script
 from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.elements import Array
@@ -20,17 +20,14 @@ _Pass = list[list[tuple[Run, list[int]]]]
 def race(scripts: Sequence[Script], rounds: int, seconds: float) -> Array:
     """Seconds by round, script and node.
 
-    The rivals share all memory, so that neither pushes the other's weights out of the cache.
+    Rivals share what memory they can, so that neither pushes the other's data out of the cache.
     """
     lasting = _largest(script.lasting for script in scripts)
     starts = list(accumulate((round_up(size, 64) for size in lasting.values()), initial=0))
     weight_pool.reserve(starts[-1])
     addresses = {name: weight_pool.address + at for name, at in zip(lasting, starts, strict=False)}
-    stays = _stays(scripts)
-    arena = Fenced(pack_stays(list(stays.values())), "i8")
-    arena.array[:] = 0
-    addresses |= {name: arena.address + stay.offset for name, stay in stays.items()}
-    passes = [_bound(script, addresses) for script in scripts]
+    arenas = {name: _Arena(scripts, name) for name in {script.arena for script in scripts}}
+    passes = [_bound(s, addresses | arenas[s.arena].addresses(s)) for s in scripts]
 
     for each in passes:
         _time(each)
@@ -40,6 +37,25 @@ def race(scripts: Sequence[Script], rounds: int, seconds: float) -> Array:
         step = -1 if len(times) % 2 else 1  # neither always runs first
         times.append([_time(each) for each in passes[::step]][::step])
     return np.diff(times, axis=2)
+
+
+class _Arena:
+    """Buffers share bytes as they will in the library, since that decides what is in the cache."""
+
+    def __init__(self, scripts: Sequence[Script], packer: str) -> None:
+        used: dict[BufferName, list[int]] = {}
+        for node, calls in (pair for script in scripts for pair in enumerate(script.calls)):
+            for name, _ in (operand for call in calls for operand in call.operands):
+                used.setdefault(name, []).append(node)
+        sizes = _largest(script.transient for script in scripts).items()
+        self._stays = {name: Stay(size, min(used[name]), max(used[name])) for name, size in sizes}
+        self._memory = Fenced(PACKERS[packer](list(self._stays.values())), "i8")
+        self._memory.array[:] = 0
+
+    def addresses(self, script: Script) -> dict[BufferName, int]:
+        stays = ((name, self._stays[name], size) for name, size in script.transient.items())
+        start = self._memory.address
+        return {name: start + stay.offset + stay.margin_around(size) for name, stay, size in stays}
 
 
 def _time(nodes: _Pass) -> list[float]:
@@ -69,13 +85,3 @@ def _largest(sizes: Iterable[Mapping[BufferName, int]]) -> dict[BufferName, int]
     for name, size in (pair for each in sizes for pair in each.items()):
         largest[name] = max(size, largest.get(name, 0))
     return largest
-
-
-def _stays(scripts: Sequence[Script]) -> dict[BufferName, Stay]:
-    """Buffers share bytes as they will in the library, since that decides what is in the cache."""
-    used: dict[BufferName, list[int]] = {}
-    for node, calls in (pair for script in scripts for pair in enumerate(script.calls)):
-        for name, _ in (operand for call in calls for operand in call.operands):
-            used.setdefault(name, []).append(node)
-    sizes = _largest(script.transient for script in scripts)
-    return {name: Stay(size, min(used[name]), max(used[name])) for name, size in sizes.items()}
