@@ -2,9 +2,10 @@
 
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
@@ -61,33 +62,44 @@ def recorded_arrangement(network: Network, options: Options) -> Arranged | None:
 
 def tune_networks(search: Search, networks: Sequence[Network]) -> None:
     """First the layers alone, then each network as a whole, on one budget. All is recorded."""
-    options, started = search.options, time.perf_counter()
     sequences = [sequence for network in networks for sequence in network.sequences]
-    wholes = {n.outline.key: n for n in networks if _is_arranged(n, options)}.values()
     decided = {task: own for network in networks for task, own in network.decided.items()}
-    if not isinstance(backend := search.backend, LocalBackend):
-        if decided:
-            raise InputError("a cluster cannot continue a partial lowering; tune it on one machine")
+    wholes = list({n.outline.key: n for n in networks if _is_arranged(n, search.options)}.values())
+    if isinstance(search.backend, LocalBackend):
+        try:
+            _tune_here(
+                search, search.backend, wholes, partial(search.run, sequences, decided=decided)
+            )
+        except KeyboardInterrupt:
+            search.was_interrupted = True
+    elif decided:
+        raise InputError("a cluster cannot continue a partial lowering; tune it on one machine")
+    else:
         search.run(sequences)
-        _give_up(list(wholes), options)
-        return
-    needs = [least_seconds(network.outline) for network in wholes]
-    budget, allowances = divide(Budget(options.time, options.trials), needs, options.threads)
+        _give_up(wholes, search.options)
+
+
+def _tune_here(
+    search: Search,
+    backend: LocalBackend,
+    networks: Sequence[Network],
+    tune_layers: Callable[[Budget], None],
+) -> None:
+    options, started = search.options, time.perf_counter()
+    budget, needs = (
+        Budget(options.time, options.trials),
+        [least_seconds(n.outline) for n in networks],
+    )
+    for_layers, allowances = divide(budget, needs, options.threads)
     # Before the layers' records change what `apply` would build.
-    starts = [_incumbent(network, options) for network in wholes if allowances]
-    search.run(sequences, budget.less(time.perf_counter() - started), decided)
-    if options.trials is not None and not search.new_trials:
+    starts = [_incumbent(network, options) for network in networks if allowances]
+    tune_layers(for_layers.less(time.perf_counter() - started))
+    if search.was_interrupted or (options.trials is not None and not search.new_trials):
         return
-    try:
-        for number, (network, start) in enumerate(zip(wholes, starts, strict=False)):
-            if not search.was_interrupted:
-                left = (
-                    None if options.time is None else options.time - time.perf_counter() + started
-                )
-                allowance = allowances[number].out_of(left, allowances[number:])
-                _arrange(Rehearsal(network, backend), start, search.histories, allowance, options)
-    except KeyboardInterrupt:
-        search.was_interrupted = True
+    for number, (network, start) in enumerate(zip(networks, starts, strict=False)):
+        left = budget.less(time.perf_counter() - started).seconds
+        allowance = allowances[number].out_of(left, allowances[number:])
+        _arrange(Rehearsal(network, backend), start, search.histories, allowance, options)
 
 
 def _is_arranged(network: Network, options: Options) -> bool:

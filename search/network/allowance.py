@@ -12,8 +12,8 @@ from tilestep.search.network.tuner import NetworkTuner
 
 # Threads add the division to the moves, and make a layer's time alone say less.
 _SHARE, _THREADED_SHARE, _LARGEST_SHARE = 0.25, 0.35, 0.6
-# Of the first step: to compile and verify a distinct layer, and to run the passes of two races.
-_SECONDS_A_LAYER, _PASSES, _RATE = 0.25, 40, 6e10
+# Of the first step: to compile and verify a distinct layer, and to run the passes of its race.
+_SECONDS_A_LAYER, _PASSES, _RATE = 0.25, 44, 6e10
 _STEPS_WITH_TRIALS = 3
 # Without a stated budget: how many first steps it may last, and how many may commit nothing.
 _OPEN_ENDED_LENGTH, _PATIENCE = 10, 5

@@ -6,7 +6,7 @@ are verified, and must then gain again together in a fresh race, which luck seld
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -24,13 +24,23 @@ from tilestep.search.network.moves import Move, open_moves, to_winners
 from tilestep.search.network.position import Position
 from tilestep.search.trial import History
 
-# The least rounds and seconds of each race, and the risk that it takes noise for a gain.
-_SCREENING, _CONFIRMING = (7, 0.1, 0.1), (11, 0.15, 0.035)
+
+@dataclass(frozen=True)
+class _Race:
+    rounds: int  # at least
+    seconds: float  # at least
+    risk: float  # that it takes noise for a gain
+
+
+_SCREENING, _CONFIRMING = _Race(9, 0.1, 0.1), _Race(11, 0.2, 0.035)
+# All that the layers' search has found hangs on this one race.
+_OPENING = _Race(21, 0.3, 0.035)
 # A move is not worth compiling if it promises less than this share of the network's time.
 _LEAST_PROMISE = 1e-4
 # Nor does one join a race whose best move promises this many times as much.
 _SPREAD = 6
 _MOST_MOVES = 12
+_NO_GAIN = "no gain beyond noise"
 _TICK = 1e-9  # a node with nothing to do may take less than the clock can see
 
 
@@ -86,7 +96,7 @@ class NetworkTuner:
 
     def _open(self) -> list[MoveRecord]:
         winners = to_winners(self.position)
-        records = self._try([winners]) if winners.nodes else []
+        records = self._confirm([winners], _OPENING) if winners.nodes else []
         # A first guess that has kept its place has yet to be checked.
         position = self.position
         wrong = [node for node, kernel in position.kernels.items() if self._fault([kernel])]
@@ -97,7 +107,7 @@ class NetworkTuner:
             if fault := self._fault(self.position.kernels.values()):
                 raise CannotRun(fault)
         if wrong or self._seconds is None:
-            times = self._runner.race([self.position.arrangement], *_SCREENING[:2])
+            times = self._runner.race([self.position.arrangement], _SCREENING.rounds, 0)
             if isinstance(times, Failed):
                 raise CannotRun(f"{times.kind}: {times.detail}")
             self._seconds = np.median(times[:, 0], axis=0)
@@ -105,28 +115,28 @@ class NetworkTuner:
 
     def _try(self, moves: Sequence[Move]) -> list[MoveRecord]:
         self._tried.update(map(_identity, moves))
-        times = self._race(self._after(moves), *_SCREENING[:2])
+        times = self._race(self._after(moves), _SCREENING)
         if isinstance(times, Failed):
             return [self._end(move, None, f"{times.kind}: {times.detail}") for move in moves]
         records, hopeful = [], []
         for move in moves:
             seen = Comparison.of(times, self._reach(move))
-            is_faster = seen.shows_gain(_SCREENING[2])
-            if reason := self._fault_of([move]) if is_faster else "no gain beyond noise":
+            is_faster = seen.shows_gain(_SCREENING.risk)
+            if reason := self._fault_of([move]) if is_faster else _NO_GAIN:
                 records.append(self._end(move, seen, reason))
             else:
                 hopeful.append(move)
-        return records + (self._confirm(hopeful) if hopeful else [])
+        return records + (self._confirm(hopeful, _CONFIRMING) if hopeful else [])
 
-    def _confirm(self, moves: Sequence[Move]) -> list[MoveRecord]:
+    def _confirm(self, moves: Sequence[Move], race: _Race) -> list[MoveRecord]:
         rival = self._after(moves)
-        times = self._race(rival, *_CONFIRMING[:2])
+        times = self._race(rival, race)
         if isinstance(times, Failed):
             return [self._end(move, None, f"{times.kind}: {times.detail}") for move in moves]
         near = Comparison.of(times, {node for move in moves for node in self._reach(move)})
         whole = Comparison.of(times, range(times.shape[2]))
-        if not near.shows_gain(_CONFIRMING[2]):
-            reason = "its gain did not repeat"
+        if not near.shows_gain(race.risk):
+            reason = _NO_GAIN
         elif whole.gain <= 0:
             reason = "the network as a whole was no faster"
         elif not (reason := self._fault_of(moves)):
@@ -167,8 +177,8 @@ class NetworkTuner:
         )
         return replace(moved, arena=next((m.arena for m in moves if m.arena), moved.arena))
 
-    def _race(self, rival: Arrangement, rounds: int, seconds: float) -> Array | Failed:
-        times = self._runner.race([self.position.arrangement, rival], rounds, seconds)
+    def _race(self, rival: Arrangement, race: _Race) -> Array | Failed:
+        times = self._runner.race([self.position.arrangement, rival], race.rounds, race.seconds)
         if not isinstance(times, Failed):
             self._seconds = np.median(times[:, 0], axis=0)
         return times
