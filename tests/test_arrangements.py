@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from tilestep.passes.mlir.kernels.packing import prepack_weights
 from tilestep.passes.mlir.library.packers import PACKERS, Stay
 from tilestep.passes.mlir.rehearsal import timing
 from tilestep.passes.mlir.rehearsal.runner import Rehearsal
-from tilestep.plugin.arranging import subject_of
+from tilestep.plugin.arranging import recorded_arrangement, subject_of, tune_networks
 from tilestep.plugin.options import Options
 from tilestep.plugin.reports.report import write_report
 from tilestep.schedules.arrangement import Arrangement
@@ -179,6 +180,15 @@ def test_a_tune_starts_from_the_recorded_arrangement(store, monkeypatch):
     result = tilestep.tune(chain(), trials=1)
     assert result.moves[0].ending == "rollback"
     assert {layer.schedule for layer in result.layers} == set(map(str, schedules))
+
+
+def test_a_tune_on_other_machines_gives_the_arrangement_up(store):
+    network, runs = network_for(chain()), []
+    record(store, network, first_position(network).arrangement)
+    assert recorded_arrangement(network, Options())
+    tune_networks(SimpleNamespace(options=Options(), backend=None, run=runs.append), [network])
+    assert runs == [network.sequences]
+    assert recorded_arrangement(network, Options()) is None
 
 
 def test_an_arrangement_that_does_not_fit_is_left_out(store):
