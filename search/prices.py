@@ -20,9 +20,9 @@ def prices(history: History) -> dict[RunDepth, float]:
     guesses: dict[RunDepth, float] = {"whole": _PREPARATION + running}
     if running > _PREPARATION / 2:
         guesses |= {depth: share * _PREPARATION for depth, share in _OF_PREPARATION.items()}
-    # The first trial also paid for the buffers and the reference.
-    runs = [trial for trial in history.trials[1:][-20 * _REMEMBERED :] if trial.kind != "race"]
-    paid = {d: [t.cost for t in runs if (t.depth or "whole") == d] for d in guesses}
+    runs = [trial for trial in history.trials if trial.kind != "race"]
+    # The first run at a depth also paid for buffers, the reference or the rival's part.
+    paid = {d: [t.cost for t in runs if (t.depth or "whole") == d][1:] for d in guesses}
     return {d: max(_LEAST, fmean([guess, *paid[d][-_REMEMBERED:]])) for d, guess in guesses.items()}
 
 

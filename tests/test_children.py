@@ -103,7 +103,7 @@ def test_a_hung_descendant_dies_with_tilestep(code, tool, fifo):
     ("mark", "code"),
     [
         (
-            "runtime.worker",
+            "measure.worker",
             "from tilestep.passes.measure.worker import Worker\nWorker(1).call(600, id, 0)",
         ),
         (

@@ -84,7 +84,7 @@ def test_a_depth_that_misleads_loses_trust_and_is_chosen_less():
     true, false = (tuned(LARGE, Clocked(noise), 60).history for noise in (0, 0.5))
     trusted, distrusted = (Forecaster(h, shipped_prior()).distortions for h in (true, false))
     assert trusted["band"] < 0.04 < 0.15 < distrusted["band"]
-    assert depths(false.trials[20:]).count("band") < depths(true.trials[20:]).count("band") / 2
+    assert depths(false.trials[-20:]).count("band") <= 2 < depths(true.trials[-20:]).count("band")
 
 
 def test_a_band_changes_the_forecast_of_its_whole_run():

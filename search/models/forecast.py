@@ -98,6 +98,9 @@ class Forecaster:
         self._solved = np.linalg.solve(own[: len(seen), : len(seen)], errors)
         self._inverse = np.linalg.inv(own)
         self._scale = (_FAITH + errors @ self._solved) / (_FAITH + len(seen) - 1)
+        if history.partial_runs:
+            # Parts that scatter wildly must be put to the test, not make everything look doubtful.
+            self._scale = min(self._scale, self._surprise)
 
     def predict(self, candidates: Sequence[Candidate], depths: Sequence[RunDepth] = ()) -> Forecast:
         correlations = self._correlations(candidates)
@@ -153,7 +156,8 @@ class Forecaster:
                     gap = self._error_of(run) - (log(ratio) - expected)
                     own_noise = noise + (_NOISE_BEHIND * log(ratio)) ** 2
                     squares.append(gap**2 / self._surprise - own_noise)
-            found[depth] = sqrt(max(fmean(squares), (believed / 2) ** 2))
+            # The worst gap is forgiven: one disturbed timing must not end a depth's use for good.
+            found[depth] = sqrt(max(fmean(sorted(squares)[:-1]), (believed / 2) ** 2))
         return found
 
     @cached_property

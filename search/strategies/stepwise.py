@@ -205,7 +205,8 @@ class _Weigher:
                 worth = min(1, 4 * share) * _expected_gain(self._lead - forecast.mean, news)
                 if depth == "whole":
                     # It also banks a gain. Early on, a later find would likely make that needless.
-                    worth += (1 - share) * np.maximum(-forecast.mean - share * news, 0)
+                    doubt = min(1, 2 * share) * forecast.deviation
+                    worth += (1 - share) * np.maximum(-forecast.mean - doubt, 0)
             rates = (worth / price).tolist()
             for candidate, gain, rate in zip(candidates, gains.tolist(), rates, strict=True):
                 if self._strategy.is_prepared(candidate, depth):
