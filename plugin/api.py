@@ -6,6 +6,7 @@ from os import PathLike
 from typing import Any
 
 from tilestep.passes.mlir.network import Network
+from tilestep.plugin.arranging import tune_networks
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.result import Result
@@ -92,12 +93,17 @@ def results_for(
 
     if not measure:
         return [
-            Result(each, options, recorded_choices([s.task for s in each.sites], options), {})
+            Result(
+                each,
+                options,
+                recorded_choices([s.task for s in each.sites], options, each.decided),
+                {},
+            )
             for each in read(options)
         ]
     with closing(Search(options)) as search:
         networks = read(search.options)
-        search.run([sequence for network in networks for sequence in network.sequences])
+        tune_networks(search, networks)
     return [
         Result(
             each,

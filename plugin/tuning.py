@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, partial
@@ -31,11 +31,15 @@ from tilestep.search.prior.prior import Prior, read_prior, shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.random import PureRandom
+from tilestep.search.trial import History
 from tilestep.search.tuner import Tuner
 from tilestep.search.warm_start import recorded_history
 
 # Each network lists its tasks in the order in which they run, with how often they do.
 Networks = Sequence[Sequence[tuple[Task, int]]]
+# What a partial lowering has decided, which a choice must keep.
+Decided = Mapping[Task, Schedule]
+_NOTHING: Decided = {}
 _NOISY_SHARE = 0.2
 
 
@@ -59,7 +63,9 @@ def network_of(
     return Network(source, target_for(options), options.threads, native=native, in_place=in_place)
 
 
-def recorded_choices(tasks: Sequence[Task], options: Options) -> dict[Task, Choice]:
+def recorded_choices(
+    tasks: Sequence[Task], options: Options, decided: Decided = _NOTHING
+) -> dict[Task, Choice]:
     """From the records, else the prior's first choice. Nothing is measured or stored."""
     choices, prior = {}, cache(partial(prior_for, options))
     with closing(Store(options.store_path, create=False)) as store:
@@ -67,7 +73,7 @@ def recorded_choices(tasks: Sequence[Task], options: Options) -> dict[Task, Choi
             backend = backend_for(
                 replace(options, backend="mlir") if _refusal(task, options) else options
             )
-            history = recorded_history(task, options.algorithms, backend, store)
+            history = recorded_history(task, options.algorithms, backend, store, decided.get(task))
             choices[task] = choose(history, backend, store, prior)
     return choices
 
@@ -93,6 +99,8 @@ class Search:
         self._prior = prior_for(options)
         self.choices: dict[Task, Choice] = {}
         self.peaks: dict[Task, float] = {}
+        self.histories: dict[Task, History] = {}
+        self.new_trials = 0
         self.was_interrupted = False
         with ExitStack() as opened:
             self._store = opened.enter_context(closing(Store(options.store_path)))
@@ -101,7 +109,10 @@ class Search:
             )
             self.close = opened.pop_all().close
 
-    def run(self, networks: Networks) -> None:
+    def run(
+        self, networks: Networks, budget: Budget | None = None, decided: Decided = _NOTHING
+    ) -> None:
+        """The budget is that of the options, unless another is given."""
         options, backend, store = self.options, self.backend, self._store
         counts: Counter[Task] = Counter()
         for task, count in (entry for network in networks for entry in network):
@@ -110,7 +121,7 @@ class Search:
         for task, reason in refused.items():
             warnings.warn(f"{task.problem}: not tuned, as {reason}", stacklevel=1)
         histories = (
-            recorded_history(task, options.algorithms, backend, store)
+            recorded_history(task, options.algorithms, backend, store, decided.get(task))
             for task in counts
             if task not in refused
         )
@@ -123,15 +134,20 @@ class Search:
             ]
             for h in histories
         }
+        self.histories = {tuner.task: tuner.history for tuner in tuners}
+        recorded = sum(history.count for history in self.histories.values())
+        budget = budget or Budget(options.time, options.trials)
         try:
             if tuners:
-                sequences = [[task for task, _ in network] for network in networks]
+                # A race among a part of the space would unseat the winner of all of it.
+                sequences = [[t for t, _ in network if t not in decided] for network in networks]
                 with showing_progress() as observe:
-                    spend(Budget(options.time, options.trials), tuners, sequences, backend, observe)
+                    spend(budget, tuners, sequences, backend, observe)
             self._review(list(tuners))
         except KeyboardInterrupt:
             self.was_interrupted = True
-        self.choices = recorded_choices(list(refused), options) | {
+        self.new_trials = sum(history.count for history in self.histories.values()) - recorded
+        self.choices = recorded_choices(list(refused), options, decided) | {
             tuner.task: choose(tuner.history, backend, store, lambda: self._prior)
             for tuner in tuners
         }

@@ -24,6 +24,11 @@ class Budget:
     seconds: float | None = None  # of the whole run
     trials: int | None = None  # for each task, recorded ones included
 
+    def less(self, seconds: float) -> "Budget":
+        """What is left after that long. One trial always runs, so it never reaches nothing."""
+        left = None if self.seconds is None else max(self.seconds - seconds, 1e-3)
+        return Budget(left, self.trials)
+
 
 # Told the task just stepped, and the share of the budget that is spent.
 Observer = Callable[[Tuner, float], None]
@@ -115,5 +120,7 @@ def _run_trials(purse: Purse, observe: Observer) -> None:
         # Coming back to a task costs its buffers and its reference, so stay for a few trials.
         for _ in range(4 if tuner.history.best else 1):
             if purse.is_active(tuner) and (tuner.history.best is None or purse.spent() < 1):
-                tuner.step(max(0, 1 - purse.spent()), purse.trials_left(tuner))
+                tuner.step(
+                    max(0, 1 - purse.spent()), purse.trials_left(tuner), purse.seconds_left()
+                )
                 observe(tuner, min(1, purse.spent()))

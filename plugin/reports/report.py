@@ -17,7 +17,9 @@ from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration
 from tilestep.plugin.records import existing_store
+from tilestep.plugin.reports.networks import network_sections
 from tilestep.plugin.reports.pages import plots, write_page
+from tilestep.plugin.reports.steps import DepthRow, LogRow, depth_rows, log_rows
 from tilestep.plugin.tuning import network_of, prior_for
 from tilestep.schedules.conv.loop_nest import loop_nest
 from tilestep.schedules.conv.problem import Task
@@ -49,6 +51,8 @@ class _Layer:
     verdict: str
     drawings: list[Markup]
     tree: Markup
+    depths: list[DepthRow]
+    log: list[LogRow]
     nest: str
     assembly: str
 
@@ -58,17 +62,20 @@ def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
     files.check_output(path, suffixes=(".html", ".htm"), inputs=[*inputs, *options.files])
     names: dict[Task, str] = {}
     counts: Counter[Task] = Counter()
+    keys: set[str] = set()
     for given in inputs:
         source = read_input(given, options)
         # Fusion differs between a library and a module, and either may have been tuned.
         for native in (None, False):
-            sites = network_of(source, options, native).sites
+            sites = (network := network_of(source, options, native)).sites
+            keys.add(network.outline.key)
             for site in [site for site in sites if native is None or site.task not in names]:
                 names.setdefault(site.task, site.location)
                 counts[site.task] += site.count
     with closing(existing_store(options)) as store:
         backends = [options.backend] if inputs else store.backends()
         histories, left_out = [], 0
+        networks = network_sections(store, keys if inputs else None)
         for name in filter({"mlir", "tvm"}.__contains__, backends):
             backend = backend_for(replace(options, backend=name))
             recorded = store.costliest(backend.name, backend.version)
@@ -102,6 +109,7 @@ def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
         subject=", ".join(map(str, inputs)) or "All records",
         cpus=dict.fromkeys(history.space.task.target.key for _, history in histories),
         layers=layers,
+        networks=networks,
         left_out=left_out,
         overview=overview + _roofline([history for _, history in histories]),
     )
@@ -140,7 +148,11 @@ def _layer(history: History, backend: str, name: str, count: int, prior: Prior) 
     # The final race sets another pace than the trials had.
     pace = timed.seconds / dict(whole.values()).get(winner, timed.seconds)
     candidates, times = [c for c, _ in whole.values()], [pace * s for _, s in whole.values()]
-    drawings = [plots.convergence(list(whole), times), *_foresight(candidates, times, prior)]
+    parts: dict[str, dict[int, float]] = {}
+    for number, trial in enumerate(trials, 1):
+        if trial.depth and isinstance(trial.outcome, Timed):
+            parts.setdefault(trial.depth, {})[number] = pace * trial.outcome.seconds
+    drawings = [plots.convergence(list(whole), times, parts), *_foresight(candidates, times, prior)]
     analyse = compiler_named(backend).inner_loop
     assert analyse is not None
     loop = analyse(task, winner.schedule)
@@ -164,6 +176,8 @@ def _layer(history: History, backend: str, name: str, count: int, prior: Prior) 
         verdict=_verdict(history, [n for n, (c, _) in whole.items() if c == winner]),
         drawings=drawings,
         tree=_tree(history),
+        depths=depth_rows(history, prior),
+        log=log_rows(history),
         nest=loop_nest(winner.plan),
         assembly="\n".join([heading, *loop.instructions]),
     )
@@ -217,6 +231,9 @@ def _tree(history: History) -> Markup:
             if isinstance(outcome, Timed)
             else (outcome.kind, plots.FAILED)
         )
+    for run in sorted(history.partial_runs, key=lambda run: run.ratio)[: _MOST_ROWS // 3]:
+        if not any(path[: len(run.prefix)] == run.prefix for path in ends):
+            ends[run.prefix] = f"{run.depth}, {run.ratio - 1:+.0%}", plots.DROPPED
     probed = (history.space.complete(t.schedule) for t in history.trials if t.kind == "probe")
     for candidate in [candidate for candidate in probed if history.is_pruned(candidate)][:5]:
         ends[candidate.parts[: history.space.register_stage + 1]] = (

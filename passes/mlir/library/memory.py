@@ -1,6 +1,5 @@
 """Plans a bufferised function's memory: results go to the caller's, the rest to one arena."""
 
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -9,7 +8,7 @@ from mlir.dialects import arith, func, linalg, memref
 
 from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, producer
 from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
-from tilestep.schedules.conv.problem import round_up
+from tilestep.passes.mlir.library.packers import Packer, Stay
 from tilestep.schedules.elements import ELEMENTS, size_of
 
 _RESHAPES = (
@@ -18,7 +17,6 @@ _RESHAPES = (
     "memref.expand_shape",
     "memref.cast",
 )
-_PAGE = 4096
 ARENA = "tilestep.arena"  # marks the allocation and the release of an arena
 
 
@@ -114,46 +112,28 @@ def expand_copies(op: Any) -> None:
             op.erase()
 
 
-@dataclass
-class _Buffer:
-    allocation: Any
-    size: int
-    first: int  # the positions in the block of its first and last use
-    last: int
-    offset: int = 0
-
-
-def plan_arena(function: Any) -> int:
+def plan_arena(function: Any, pack: Packer) -> int:
     """Buffers that are never alive together share bytes of one allocation. Returns its size."""
     if len(function.body.blocks) != 1:
         return 0
     ops = [op.operation for op in function.entry_block.operations]
     positions = {op: position for position, op in enumerate(ops)}
-    found = (_lifetime(op, positions) for op in ops if op.name == "memref.alloc")
-    buffers = sorted(filter(None, found), key=lambda buffer: -buffer.size)
-    if not buffers:
+    allocations = (op for op in ops if op.name == "memref.alloc")
+    stays = {op: stay for op in allocations if (stay := _lifetime(op, positions))}
+    if not stays:
         return 0
-    for count, buffer in enumerate(buffers):
-        alive = (b for b in buffers[:count] if b.first <= buffer.last and buffer.first <= b.last)
-        for other in sorted(alive, key=lambda b: b.offset):
-            if buffer.offset + buffer.size <= other.offset:
-                break
-            buffer.offset = max(buffer.offset, other.offset + other.size)
-    total = max(buffer.offset + buffer.size for buffer in buffers)
+    total = pack(list(stays.values()))
     with ir.InsertionPoint(ops[0]):
         arena = memref.AllocOp(ir.MemRefType.get([total], ir.IntegerType.get_signless(8)), [], [])
     with ir.InsertionPoint(ops[-1]):
         release = memref.DeallocOp(arena)
     for op in (arena, release):
         op.attributes[MANUAL] = op.attributes[ARENA] = ir.UnitAttr.get()
-    for buffer in buffers:
-        with ir.InsertionPoint(buffer.allocation):
-            old, offset = (
-                buffer.allocation.result,
-                arith.constant(ir.IndexType.get(), buffer.offset),
-            )
+    for allocation, stay in stays.items():
+        with ir.InsertionPoint(allocation):
+            old, offset = allocation.result, arith.constant(ir.IndexType.get(), stay.offset)
             old.replace_all_uses_with(memref.ViewOp(old.type, arena, offset, []).result)
-        buffer.allocation.erase()
+        allocation.erase()
     return total
 
 
@@ -164,7 +144,7 @@ def _bytes(kind: Any) -> int | None:
     return prod(kind.shape) * size_of(str(kind.element_type))
 
 
-def _lifetime(allocation: Any, positions: dict[Any, int]) -> _Buffer | None:
+def _lifetime(allocation: Any, positions: dict[Any, int]) -> Stay | None:
     """None if the buffer may outlive the call, or is freed by the source itself."""
     size = _bytes(allocation.result.type)
     if size is None:
@@ -186,6 +166,4 @@ def _lifetime(allocation: Any, positions: dict[Any, int]) -> _Buffer | None:
             seen.update(results)
             if user.name not in (*_RESHAPES, "memref.subview") or top != user:
                 used.append(positions[top])
-    # Buffers a whole number of pages apart would fight over the same cache sets.
-    padded = round_up(max(size, 1), 64) + (0 if size < _PAGE else 5 * 64)
-    return _Buffer(allocation, padded, min(used, default=0), max(used, default=0))
+    return Stay(size, min(used, default=0), max(used, default=0))
