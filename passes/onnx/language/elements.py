@@ -77,7 +77,7 @@ def _test(evaluate: Callable[..., Any], on_floats: str, signed: str, unsigned: s
     return Operation(evaluate, *spellings, is_test=True)
 
 
-_SAME_NAME = "exp expm1 log log1p sqrt floor ceil sin cos tan sinh cosh tanh"
+_SAME_NAME = "exp log sqrt floor ceil sin cos tan sinh cosh tanh"
 OPERATIONS: dict[str, Operation] = {
     "add": Operation(np.add, "arith.addf", "arith.addi"),
     "subtract": Operation(np.subtract, "arith.subf", "arith.subi"),

@@ -205,7 +205,7 @@ def apply(name: str, *operands: Operand) -> Scalar:
 
 
 def _on_sizes(name: str, dtype: DType, a: Scalar, b: Scalar) -> Scalar:
-    if (name, b) in (("add", 0), ("subtract", 0), ("multiply", 1)):
+    if b == {"add": 0, "subtract": 0, "multiply": 1}.get(name):
         return a
     if name in ("add", "subtract"):
         terms, sign = terms_of(a), 1 if name == "add" else -1

@@ -15,6 +15,7 @@ from tilestep.passes.onnx.language.loops import full
 from tilestep.passes.onnx.language.scalars import Operand, Scalar, apply, cast, lift, where
 from tilestep.passes.onnx.language.tensors import Tensor, require
 from tilestep.passes.onnx.node import Node, operator
+from tilestep.passes.onnx.operators.arithmetic import log_of_one_plus
 
 
 def relu(x: Scalar) -> Scalar:
@@ -60,7 +61,7 @@ def _hard_swish(x: Scalar) -> Scalar:
 
 
 def _softplus(x: Scalar) -> Scalar:
-    return relu(x) + apply("log1p", apply("exp", -apply("abs", x)))
+    return relu(x) + log_of_one_plus(apply("exp", -apply("abs", x)))
 
 
 def _elu(x: Scalar, alpha: float) -> Scalar:

@@ -12,11 +12,26 @@ from tilestep.passes.onnx.node import Node, operator
 
 _MOST_MULTIPLIES = 8  # that a whole power is spelled out in
 _NAMED_ALIKE = (
-    "Exp Expm1 Log Log1p Sqrt Floor Ceil Round Erf Sin Cos Tan Sinh Cosh Tanh "
-    "Asin Acos Atan Asinh Acosh Atanh"
+    "Exp Log Sqrt Floor Ceil Round Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh"
 )
+
+
+def log_of_one_plus(x: Scalar) -> Scalar:
+    """MLIR lowers its own op to the plain formula. This is Kahan's, which undoes the rounding."""
+    u = x + 1
+    plain = apply("log", u)
+    return where(equal(u, 1), x, where(u < 2, plain * (x / (u - 1)), plain))
+
+
+def exp_minus_one(x: Scalar) -> Scalar:
+    u = apply("exp", x)
+    return where(equal(u, 1), x, where(apply("abs", x) < 1, (u - 1) * (x / apply("log", u)), u - 1))
+
+
 FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     **{name: partial(apply, name.lower()) for name in _NAMED_ALIKE.split()},
+    "Log1p": log_of_one_plus,
+    "Expm1": exp_minus_one,
     "Abs": lambda x: x if x.dtype.kind == "u" else apply("abs", x),
     "Neg": lambda x: -x,
     "Reciprocal": lambda x: 1 / x,
