@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -12,6 +12,7 @@ from typing import Any
 
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.measure.cores import usable_cores, usable_count
+from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.cluster import join_cluster
@@ -22,6 +23,7 @@ from tilestep.plugin.targets import target_for
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
+from tilestep.schedules.limits import MOST_COMPILE_SECONDS
 from tilestep.schedules.measurement import Failed
 from tilestep.schedules.protocols import Device
 from tilestep.schedules.schedule import Schedule
@@ -40,6 +42,7 @@ Networks = Sequence[Sequence[tuple[Task, int]]]
 # What a partial lowering has decided, which a choice must keep.
 Decided = Mapping[Task, Schedule]
 _NOTHING: Decided = {}
+_TASKS_A_PROCESS = 6  # with fewer, a process of their own would not pay
 _NOISY_SHARE = 0.2
 
 
@@ -67,9 +70,19 @@ def recorded_choices(
     tasks: Sequence[Task], options: Options, decided: Decided = _NOTHING
 ) -> dict[Task, Choice]:
     """From the records, else the prior's first choice. Nothing is measured or stored."""
+    distinct = list(dict.fromkeys(tasks))
+    shares = min(usable_count(), len(distinct) // _TASKS_A_PROCESS)
+    if shares < 2:
+        return _choose_each(distinct, options, decided)
+    jobs = [partial(_choose_each, distinct[i::shares], options, decided) for i in range(shares)]
+    found = ChainMap(*isolated(jobs, "choosing the schedules", MOST_COMPILE_SECONDS))
+    return {task: found[task] for task in distinct}
+
+
+def _choose_each(tasks: Sequence[Task], options: Options, decided: Decided) -> dict[Task, Choice]:
     choices, prior = {}, cache(partial(prior_for, options))
     with closing(Store(options.store_path, create=False)) as store:
-        for task in dict.fromkeys(tasks):
+        for task in tasks:
             backend = backend_for(
                 replace(options, backend="mlir") if _refusal(task, options) else options
             )

@@ -16,7 +16,7 @@ _NUMPY_NAMES |= {f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)} | {
 }
 ELEMENTS = tuple(_NUMPY_NAMES)
 
-# Relative to an output channel's largest value. The 16-bit bounds allow a few roundings of the stored result.
+# Relative to a channel's largest value. The 16-bit bounds allow a few roundings of the result.
 _FLOAT_BOUNDS = {"f64": 1e-12, "f32": 1e-4, "f16": 4e-3, "bf16": 3e-2}
 
 

@@ -66,7 +66,7 @@ def outline_all(module: Any) -> None:
             known[text] = function
             keep_out_of_line(function)
             if "x?" in str(function.type) and '"parallel"' in text and '"reduction"' not in text:
-                # Unrolled and vectorised for every stride, elementwise ops would slow the build most.
+                # Unrolled and vectorised for every stride, these would slow the build most.
                 function.attributes["passthrough"] = ir.Attribute.parse('["noinline", "optsize"]')
             table.insert(function)
         with ir.InsertionPoint(op):

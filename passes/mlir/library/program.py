@@ -12,7 +12,7 @@ from mlir.dialects import llvm as llvm_dialect
 
 from tilestep.passes.loader.model import Model, aligned_copy
 from tilestep.passes.loader.signature import BAD_SHAPE, Function, Parameter
-from tilestep.passes.measure.cores import usable_cores
+from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
 from tilestep.passes.mlir.graph.outline import outline_all
@@ -115,7 +115,7 @@ def compile_program(
     def compile_share(share: list[Routine]) -> _Part:
         return {r.name: code for r, code in objects.compile_routines(share, target).items()}, {}
 
-    roots, shares = list(routines), min(len(usable_cores()), _MOST_COMPILERS)
+    roots, shares = list(routines), min(usable_count(), _MOST_COMPILERS)
     jobs = [partial(_compile_bodies, module, functions, source.resources, target, passes, pack)]
     jobs += [partial(compile_share, roots[i::shares]) for i in range(shares) if roots[i:]]
     code: dict[str, bytes] = {}
