@@ -38,6 +38,7 @@ def _runtime_name() -> str:
 def _open_runtime(model: Any, file: OnnxFile) -> Run:
     import onnxruntime
 
+    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
