@@ -13,7 +13,9 @@ from support import MLIR_HOME, ROOT, parse, random_arguments
 import tilestep
 
 FREEING, PLAIN = re.findall(
-    r"```\n(builtin\.module\(.*?)```", (ROOT / "docs" / "passes.md").read_text(), re.DOTALL
+    r"```\n(builtin\.module\(canonicalize.*?)```",
+    (ROOT / "docs" / "passes.md").read_text(),
+    re.DOTALL,
 )
 X, W, Y = "1x6x6x4xi8", "3x3x4x8xi8", "1x4x4x8xi32"
 ON_MEMREFS = f"""linalg.conv_2d_nhwc_hwcf_q ins(%copy, %w, %zero, %zero : memref<{X}>, memref<{W}>, i32, i32)

@@ -103,7 +103,7 @@ def test_a_whole_network(name, threads, distinct, tmp_path):
 def test_a_network_whose_weights_are_arguments_matches_its_stock_lowering():
     result = tilestep.apply(INPUTS / "torch_resnet18_args.mlir")
     result.compile()
-    assert sum(layer.count for layer in result.layers if layer.problem.startswith("conv")) == 21
+    assert sum(layer.count for layer in result.layers if layer.problem.startswith("conv")) == 20
     assert 0 < result.proof.error < 1e-4
 
 

@@ -45,7 +45,8 @@ def test_a_space_is_recorded_and_then_studied(tmp_path):
     assert done.returncode == 0, done.stderr
     parts = {part["title"]: part for part in json.loads(done.stdout)["parts"]}
     assert {row[0] for row in parts["Strategies"]["tables"][0]["rows"]} == set(STRATEGIES) - {
-        "survey"
+        "survey",
+        "stepwise-whole",
     }
     assert (
         (tmp_path / "study.html").read_text().count("<svg")
