@@ -159,7 +159,9 @@ class Network:
         rewriter = self._rewrite(choose, layouts)
         parts = rewriter.routines.values(), rewriter.data, self.source
         pack = PACKERS[arena or self.arenas[0]]
-        return compile_program(self.module, self.functions, *parts, self.target, pack=pack)
+        return compile_program(
+            self.module, self.functions, *parts, self.target, pack=pack, threads=self.threads
+        )
 
     def _convolution_number(self, number: int) -> Any:
         found = sorted(self.graph.convolutions, key=self.graph.position_of)

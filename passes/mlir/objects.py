@@ -33,7 +33,7 @@ _FORK = """
 declare void @GOMP_parallel(ptr, ptr, i32, i32)
 declare i32 @omp_get_thread_num()
 declare i32 @omp_get_num_threads()
-declare void @{share}(i64, {types})
+declare void @{share}({types})
 define internal void @member(ptr %frame) {{
 start:
   %number = call i32 @omp_get_thread_num()
@@ -45,9 +45,9 @@ start:
   br label %work
 work:
   %worker = phi i64 [%first, %start], [%next, %work]
-  call void @{share}(i64 %worker, {arguments})
+  call void @{share}(i64 %worker, {shared})
   %next = add i64 %worker, %size
-  %more = icmp ult i64 %next, {workers}
+  %more = icmp ult i64 %next, %a0
   br i1 %more, label %work, label %done
 done:
   ret void
@@ -55,7 +55,8 @@ done:
 define void @{name}({arguments}) {{
   %frame = alloca {{{types}}}
   {pack}
-  call void @GOMP_parallel(ptr @member, ptr %frame, i32 {workers}, i32 0)
+  %workers = trunc i64 %a0 to i32
+  call void @GOMP_parallel(ptr @member, ptr %frame, i32 %workers, i32 0)
   ret void
 }}
 """
@@ -96,7 +97,7 @@ def apart(module: Any, jobs: Sequence[Callable[[], _Result]], subject: str) -> l
 def to_llvm_ir(routine: Routine, target: Target) -> tuple[str, list[Routine]]:
     """The routine's text, and the routines that it calls."""
     if routine.forks:
-        return _fork_ir(routine, *routine.forks), [routine.forks[0]]
+        return _fork_ir(routine, routine.forks), [routine.forks]
     # A context never frees a type or an attribute, so it is replaced now and then.
     with _shared_context(_compile.cache_info().misses // 128), ir.Location.unknown():
         module = ir.Module.create()
@@ -109,13 +110,13 @@ def to_llvm_ir(routine: Routine, target: Target) -> tuple[str, list[Routine]]:
         return llvm_dialect.translate_module_to_llvmir(module.operation), callees
 
 
-def _fork_ir(routine: Routine, share: Routine, workers: int) -> str:
+def _fork_ir(routine: Routine, share: Routine) -> str:
     types = ["ptr" if parameter else "i64" for parameter in routine.parameters]
     frame = "{" + ", ".join(types) + "}"
     return _FORK.format(
         name=routine.name,
         share=share.name,
-        workers=workers,
+        shared=", ".join(f"{kind} %a{i}" for i, kind in enumerate(types) if i),
         types=", ".join(types),
         arguments=", ".join(f"{kind} %a{i}" for i, kind in enumerate(types)),
         unpack="\n".join(f"%a{i} = extractvalue {frame} %all, {i}" for i in range(len(types))),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from mlir import ir
@@ -11,6 +12,7 @@ from mlir.dialects import scf
 
 from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.elements import is_float
+from tilestep.schedules.sizes import Quotient, Size, Unknown
 
 Value = Any
 Values = list[Value]
@@ -23,6 +25,7 @@ class Frame:
     block: Any
     isa: InstructionSet
     native: bool
+    unknown: Callable[[str], Value] = dict[str, Value]().__getitem__  # the index of this name
     callees: dict[str, Any] = field(default_factory=dict)
     constants: dict[tuple[str, str, int], Value] = field(default_factory=dict)
 
@@ -79,12 +82,14 @@ class Index:
     offset: int = 0
 
     def __add__(self, other: "Ix") -> "Index":
+        if isinstance(other, Size):
+            other = _index_of(other)
         if isinstance(other, int):
             return Index(self.base, self.offset + other)
         return Index(_binary("addi", self.base, other.base), self.offset + other.offset)
 
     def __mul__(self, other: "Ix") -> "Ix":
-        if isinstance(other, Index):
+        if isinstance(other, Index | Size):
             return Index(_binary("muli", value_of(self), value_of(other)))
         if other in (0, 1):
             return self if other else 0
@@ -94,7 +99,7 @@ class Index:
     __rmul__ = __mul__
 
     def __sub__(self, other: "Ix") -> "Ix":
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return self + -other
         if other.base is self.base:
             return self.offset - other.offset
@@ -103,13 +108,13 @@ class Index:
     def __rsub__(self, other: int) -> "Index":
         return Index(_binary("subi", value_of(other - self.offset), self.base))
 
-    def __floordiv__(self, divisor: int) -> "Index":
+    def __floordiv__(self, divisor: "Ix") -> "Index":
         """Of a number that is not negative."""
         if divisor == 1:
             return self
         return Index(_binary("divui", value_of(self), value_of(divisor)))
 
-    def __mod__(self, divisor: int) -> "Ix":
+    def __mod__(self, divisor: "Ix") -> "Ix":
         return 0 if divisor == 1 else Index(_binary("remui", value_of(self), value_of(divisor)))
 
 
@@ -121,7 +126,31 @@ def _binary(name: str, a: Value, b: Value) -> Value:
     return op(f"arith.{name}", a.type, a, b)
 
 
+def _index_of(size: Size) -> Index:
+    terms = (
+        reduce(_times, [*map(_factor, product), *[value_of(n)] * (n != 1)])
+        for product, n in size.terms.items()
+        if product
+    )
+    return Index(reduce(lambda a, b: _binary("addi", a, b), terms), size.terms.get((), 0))
+
+
+def _times(a: Value, b: Value) -> Value:
+    return _binary("muli", a, b)
+
+
+def _factor(factor: Unknown | Quotient) -> Value:
+    if isinstance(factor, Unknown):
+        return current_frame().unknown(factor.name)
+    dividend, divisor = value_of(factor.dividend), factor.divisor
+    if divisor & (divisor - 1):
+        return _binary("floordivsi", dividend, value_of(divisor))
+    return _binary("shrsi", dividend, value_of(divisor.bit_length() - 1))
+
+
 def value_of(index: Ix) -> Value:
+    if isinstance(index, Size):
+        index = _index_of(index)
     if isinstance(index, int):
         return constant(index, "index")
     return _binary("addi", index.base, value_of(index.offset)) if index.offset else index.base
@@ -143,6 +172,22 @@ def is_less(a: Ix, b: Ix) -> Condition:
     if isinstance(a, int) and isinstance(b, int):
         return a < b
     return op("arith.cmpi", type_of("i1"), value_of(a), value_of(b), predicate=integer(2))
+
+
+def is_equal(a: Ix, b: Ix) -> Condition:
+    if a == b or (isinstance(a, int) and isinstance(b, int)):
+        return a == b
+    return op("arith.cmpi", type_of("i1"), value_of(a), value_of(b), predicate=integer(0))
+
+
+def negated(condition: Condition) -> Condition:
+    if isinstance(condition, bool):
+        return not condition
+    return _binary("xori", condition, constant(1, "i1"))
+
+
+def are_positive(*sizes: Ix) -> Condition:
+    return reduce(both, (is_less(0, size) for size in sizes), True)
 
 
 def both(a: Condition, b: Condition) -> Condition:

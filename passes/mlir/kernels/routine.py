@@ -3,6 +3,7 @@
 Views and run-time indices among the arguments become parameters. All other arguments are
 compile-time facts, and their hash names the function. So equal pieces of two kernels are one
 function, compiled once: a new loop order around a known register tile costs only its loops.
+A fact may mention sizes that are known only at run time. Their unknowns become parameters too.
 """
 
 import hashlib
@@ -28,6 +29,7 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.passes.mlir.kernels.view import View, buffer_type
 from tilestep.schedules.cpu.target import InstructionSet
+from tilestep.schedules.sizes import unknowns_in
 
 _P = ParamSpec("_P")
 
@@ -46,8 +48,10 @@ class Routine:
     parameters: tuple[str, ...]  # the element type of each buffer, "" for each index
     body: Callable[..., None] = field(compare=False)
     arguments: tuple[Any, ...] = field(compare=False)
-    # If set, this only starts `body`'s routine on that many threads. Native code alone has these.
-    forks: "tuple[Routine, int] | None" = field(default=None, compare=False)
+    unknowns: tuple[str, ...] = ()  # what the last parameters are
+    # If set, this only runs that routine once for each worker. Its first parameter is their count,
+    # where the other's is one worker's number. Native code alone has these.
+    forks: "Routine | None" = field(default=None, compare=False)
 
     def declare(self, native: bool) -> Any:
         types = [buffer_type(p, native) if p else type_of("index") for p in self.parameters]
@@ -62,7 +66,9 @@ class Routine:
         if not native:
             function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
             keep_out_of_line(function)
-        frame = Frame(function.add_entry_block(), isa, native)
+        block = function.add_entry_block()
+        unknowns = dict(zip(self.unknowns[::-1], list(block.arguments)[::-1], strict=False))
+        frame = Frame(block, isa, native, unknowns.__getitem__)
         with ir.InsertionPoint(frame.block):
             end = func.ReturnOp([])
         with emitting(frame, before=end):
@@ -87,17 +93,19 @@ def routine(body: Callable[_P, None]) -> Callable[_P, None]:
 
 
 def in_parallel(
-    workers: int, body: Callable[Concatenate[Ix, _P], None], *arguments: _P.args, **_: _P.kwargs
+    workers: Ix, body: Callable[Concatenate[Ix, _P], None], *arguments: _P.args, **_: _P.kwargs
 ) -> None:
     """Run `body(worker, *arguments)` once for each worker."""
     if workers == 1:
         emit_call(*specialise(body, (0, *arguments)))
     elif current_frame().native:
         share, operands = specialise(body, (Index(value_of(0)), *arguments))
-        name = f"{share.name}_on_{workers}"
-        emit_call(Routine(name, share.parameters[1:], body, (), (share, workers)), operands[1:])
+        fork = Routine(f"{share.name}_forked", share.parameters, body, (), forks=share)
+        emit_call(fork, [value_of(workers), *operands[1:]])
     else:
-        forall = scf.ForallOp([0], [workers], [1])
+        forall = scf.ForallOp(
+            [0], [workers if isinstance(workers, int) else value_of(workers)], [1]
+        )
         with ir.InsertionPoint(forall.body):
             emit_call(*specialise(body, (Index(forall.body.arguments[0]), *arguments)))
             scf.InParallelOp()
@@ -117,7 +125,7 @@ def specialise(body: Callable[..., None], arguments: tuple[Any, ...]) -> tuple[R
             operands += [item.buffer, value_of(item.offset)]
         else:
             operands.append(value_of(item))
-    return described, operands
+    return described, operands + list(map(current_frame().unknown, described.unknowns))
 
 
 def describe(
@@ -125,13 +133,15 @@ def describe(
 ) -> Routine:
     """The routine for these arguments. Emits nothing; collects what must be passed at run time."""
     template = _abstract(arguments, passed)
-    digest = hashlib.blake2b(repr(template).encode(), digest_size=8).hexdigest()
+    text = repr(template)
+    digest, unknowns = hashlib.blake2b(text.encode(), digest_size=8).hexdigest(), unknowns_in(text)
     parameters = (
-        p for item in passed for p in ((item.type, "") if isinstance(item, View) else [""])
+        p
+        for item in (*passed, *unknowns)
+        for p in ((item.type, "") if isinstance(item, View) else [""])
     )
-    return Routine(
-        f"tilestep_{body.__name__.strip('_')}_{digest}", tuple(parameters), body, template
-    )
+    name = f"tilestep_{body.__name__.strip('_')}_{digest}"
+    return Routine(name, tuple(parameters), body, template, tuple(unknowns))
 
 
 def _abstract(argument: Any, passed: list[View | Index]) -> Any:

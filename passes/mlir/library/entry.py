@@ -38,11 +38,12 @@ def parameter_of(kind: Any, name: str, function: str) -> Parameter:
     return Parameter(name, "memref", element, shape, strides, max(0, offset))
 
 
-def runtime_ir(functions: list[Function], arena_bytes: int) -> str:
+def runtime_ir(functions: list[Function], arena_bytes: int, threads: int) -> str:
     alignment = _HUGE_PAGE if arena_bytes > _HUGE_PAGE // 8 else 4096
     parts = "".join((files(__package__) / name).read_text() for name in ("arena.ll", "calls.ll"))
     size = round_up(max(arena_bytes, 1), alignment)
     text = Template(parts).substitute(alignment=alignment, size=size, out_of_memory=OUT_OF_MEMORY)
+    text += f"define i64 @tilestep_threads() {{\n  ret i64 {threads}\n}}\n"
     return text + "".join(_entry(number, function) for number, function in enumerate(functions))
 
 

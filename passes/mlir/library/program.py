@@ -109,6 +109,7 @@ def compile_program(
     target: Target,
     passes: str = "default<O2>",
     pack: Packer = tight,
+    threads: int = 1,
 ) -> Program:
     """`routines` and `data` are what the module declares without defining."""
 
@@ -116,7 +117,9 @@ def compile_program(
         return {r.name: code for r, code in objects.compile_routines(share, target).items()}, {}
 
     roots, shares = list(routines), min(usable_count(), _MOST_COMPILERS)
-    jobs = [partial(_compile_bodies, module, functions, source.resources, target, passes, pack)]
+    jobs = [
+        partial(_compile_bodies, module, functions, source.resources, target, passes, pack, threads)
+    ]
     jobs += [partial(compile_share, roots[i::shares]) for i in range(shares) if roots[i:]]
     code: dict[str, bytes] = {}
     for own_code, own_data in objects.apart(module, jobs, f"{source.name}: the compiler"):
@@ -131,6 +134,7 @@ def _compile_bodies(
     target: Target,
     passes: str,
     pack: Packer,
+    threads: int,
 ) -> _Part:
     with module.context, ir.Location.unknown():
         _name_bodies(module)
@@ -159,7 +163,7 @@ def _compile_bodies(
         _return_on_failure(module)
         objects.run_passes(module, _TO_LLVM)
         text = llvm_dialect.translate_module_to_llvmir(module.operation)
-    runtime = llvm.compile_ir(runtime_ir(functions, arena), target, "default<O1>")
+    runtime = llvm.compile_ir(runtime_ir(functions, arena, threads), target, "default<O1>")
     return {"bodies": llvm.compile_ir(text, target, passes), "runtime": runtime}, data
 
 
