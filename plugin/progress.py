@@ -138,8 +138,9 @@ def print_result(result: "Result") -> None:
         print(f"tuned as a whole: {_tally(result.moves)}")
     for skipped in result.skipped:
         print(skipped)
-    if result.is_slow_at_other_sizes:
-        print("sizes other than those named run plain loops, which are right but much slower")
+    for shapes in result.chosen_shapes:
+        named = ",".join(f"{name}={'x'.join(map(str, sizes))}" for name, sizes in shapes.items())
+        print(f"tuned for the typical sizes {named}; it takes any others too")
     if proof := result.proof:
         timing = f"{duration(proof.seconds)} a call, " if proof.seconds else ""
         print(f"whole module: {timing}{proof}")

@@ -67,7 +67,8 @@ class Result:
         self.target = network.target
         self.interrupted = was_interrupted
         self.skipped: list[Skipped] = network.graph.skipped
-        self.is_slow_at_other_sizes = network.graph.is_slow_at_other_sizes
+        # The sizes that were tuned for, of each input that `--shape` did not name in full.
+        self.chosen_shapes = network.chosen_shapes
         self.proof: Proof | None = None  # set once the whole module has been checked
         self._source, self._options, self._choices = network.source, options, dict(choices)
         self._unused: Network | None = network
@@ -136,6 +137,7 @@ class Result:
             "seconds": self.seconds,
             "layers": [asdict(layer) for layer in self.layers],
             "skipped": [asdict(skipped) for skipped in self.skipped],
+            "chosen_shapes": self.chosen_shapes,
             "moves": msgspec.to_builtins(self.moves),
             "check": self.proof and asdict(self.proof),
         }

@@ -159,8 +159,7 @@ func.func @main(%x: tensor<1x?x?x8xf32>, %w: tensor<3x3x8x16xf32>) -> tensor<1x?
 """
 
 
-def test_named_shapes_run_tuned_code_and_all_others_run_right():
-    assert "--shape" in tilestep.apply(parse(DYNAMIC_IMAGE)).skipped[0].reason
+def test_each_named_shape_is_tuned_for_and_all_others_run_right():
     result = tilestep.apply(parse(DYNAMIC_IMAGE), shapes=["1x9x9x8", "arg0=1x12x12x8"])
     assert sorted(layer.problem for layer in result.layers) == [
         "conv 3x3 8->16 at 12x12",

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import open_differential
 import pytest
 from differential import mismatches
 from support import dense_task
@@ -31,6 +32,11 @@ TARGETS = {
 @pytest.mark.parametrize("first", range(0, 160, 20))
 def test_random_problems_under_random_schedules(first):
     assert list(mismatches(range(first, first + 20))) == []
+
+
+@pytest.mark.parametrize("first", range(0, 60, 20))
+def test_random_sizes_at_run_time_between_unreadable_pages(first):
+    assert list(open_differential.mismatches(range(first, first + 20))) == []
 
 
 @pytest.mark.parametrize("tile", ["2,2", "4,4", "6,6", "3,5"])

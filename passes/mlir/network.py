@@ -15,12 +15,14 @@ from tilestep.passes.mlir.graph.keys import network_key
 from tilestep.passes.mlir.graph.layout import Layout
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.rewrite import Rewriter
+from tilestep.passes.mlir.graph.sizing import size_up
 from tilestep.passes.mlir.graph.structured import enclosing_function
 from tilestep.passes.mlir.library.packers import PACKERS
 from tilestep.passes.mlir.library.program import Program, compile_program, signatures
 from tilestep.passes.mlir.source import Source, check_sizes
 from tilestep.passes.mlir.untile import untile
 from tilestep.schedules.arrangement import Layouts, Outline
+from tilestep.schedules.conv.opening import at_typical_sizes
 from tilestep.schedules.conv.problem import Task, task_in_network
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
@@ -29,8 +31,6 @@ from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
 Chooser = Callable[["Site"], Schedule]
-# Reads sizes from the arguments, so that asking for one does not keep a whole tensor alive.
-_PREPARE = "func.func(resolve-shaped-type-result-dims,canonicalize,cse)"
 
 
 @dataclass(frozen=True)
@@ -68,23 +68,25 @@ class Network:
             if native:
                 check_sizes(self.module, source.name, MOST_LIBRARY_TENSOR_BYTES)
                 self.functions = signatures(self.module, source)
-                is_static = all(p.is_static for each in self.functions for p in each.inputs)
-                if not is_static and not source.is_onnx:
-                    prepare = functools.partial(objects.run_passes, self.module, _PREPARE)
-                    objects.apart(self.module, [prepare], f"{source.name}: MLIR's canonicaliser")
-                    prepare()
-            self.graph = Graph(self.module, source, everything=native)
-            if only is not None:
-                chosen = self._convolution_number(only)
-                self.graph = Graph(self.module, source, everything=False, only=chosen)
+            sizing = size_up(self.module, target.isa, adds_checks=native and not source.is_onnx)
+        # For each function, the shapes of those inputs whose typical sizes the user did not name.
+        self.chosen_shapes = [
+            {source.input_names[i] if source.input_names else f"arg{i}": n for i, n in each.items()}
+            for each in sizing.chosen
+        ]
+        self.graph = Graph(self.module, source, sizing, everything=native)
+        if only is not None:
+            chosen = self._convolution_number(only)
+            self.graph = Graph(self.module, source, sizing, everything=False, only=chosen)
         self.layout = functools.lru_cache(maxsize=4)(functools.partial(_lay_out, self.graph))
         nodes = {i: n for i, n in enumerate(self.layout(()).nodes) if isinstance(n, Convolution)}
         functions = {i: _function_of(node.ops[0]) for i, node in nodes.items()}
         counts = {i: source.counts.get(name, 1) for i, name in functions.items()}
-        weights = sum(nodes[i].problem.weight_bytes * count for i, count in counts.items())
+        problems = {i: at_typical_sizes(node.problem) for i, node in nodes.items()}
+        weights = sum(problems[i].weight_bytes * count for i, count in counts.items())
         self._sites: dict[Convolution, Site] = {}
         for i, node in nodes.items():
-            task = task_in_network(node.problem, weights, target, threads)
+            task = task_in_network(problems[i], weights, target, threads)
             location, decided = self.graph.location_of(node.ops[0]), partial.decided(node.ops[0])
             self._sites[node] = Site(task, location, functions[i], counts[i], i, decided)
 
@@ -126,7 +128,9 @@ class Network:
         """One for each node that is a convolution, a product or a pooling."""
         sites = {site.node: site for site in self.sites}
         return tuple(
-            replace(sites[i].task, problem=node.problem) if isinstance(node, Convolution) else None
+            replace(sites[i].task, problem=at_typical_sizes(node.problem))
+            if isinstance(node, Convolution)
+            else None
             for i, node in enumerate(self.layout(layouts).nodes)
         )
 
@@ -149,7 +153,7 @@ class Network:
         """The module with each convolution lowered as far as its schedule goes."""
         if any(partial.needs_kernel(choose(site)) for site in self.sites):
             return self.lower(choose)
-        with self.module.context, ir.Location.unknown():
+        with self.graph.reading():
             for node, site in self._sites.items():
                 resolve(site.task, choose(site))
                 partial.tile_in_place(self.module, node, choose(site))
@@ -181,14 +185,14 @@ class Network:
             if (task := tasks[site.node])
         }
         rewriter = Rewriter(self.graph, layout, self.target, self.threads, self.native)
-        with self.module.context, ir.Location.unknown():
+        with self.graph.reading():
             rewriter.rewrite(plans.__getitem__)
         self.module.verify()
         return rewriter
 
 
 def _lay_out(graph: Graph, layouts: Layouts) -> Layout:
-    with graph.module.context, ir.Location.unknown():
+    with graph.reading():
         return Layout(graph, layouts)
 
 

@@ -160,14 +160,19 @@ def load_objects(objects: list[bytes], data: Mapping[str, int]) -> llvm.LoadedOb
 
 def load_repeated(
     entry: Routine, target: Target, code: list[bytes] | None = None
-) -> Callable[[int, Sequence[int]], None]:
+) -> Callable[..., None]:
     """A routine of a count and buffers, as a function of that count and their addresses."""
     loaded = load_objects(code or list(compile_routines([entry], target).values()), {})
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(entry.parameters))
     function = signature(loaded.address(entry.name))
 
-    def run(calls: int, addresses: Sequence[int], keep_alive: object = loaded) -> None:
-        function(calls, *(word for address in addresses for word in (address, 0)))
+    def run(
+        calls: int,
+        addresses: Sequence[int],
+        unknowns: Sequence[int] = (),
+        keep_alive: object = loaded,
+    ) -> None:
+        function(calls, *(word for address in addresses for word in (address, 0)), *unknowns)
 
     return run
 

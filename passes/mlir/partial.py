@@ -66,7 +66,7 @@ def tile_in_place(module: Any, node: Convolution, schedule: Schedule) -> None:
         handle = structured.MatchOp(handle_type, sequence.bodyTarget, op_attrs=marked).result
         for parallel in schedule.all(d.Parallel):
             shares = sizes(
-                **{a: ceil_div(node.static_extents.get(a, 1), n) for a, n in parallel.sizes}
+                **{a: ceil_div(node.typical_extents.get(a, 1), n) for a, n in parallel.sizes}
             )
             if any(shares):
                 division = structured.TileUsingForallOp(handle, tile_sizes=shares)

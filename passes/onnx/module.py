@@ -1,4 +1,4 @@
-"""An ONNX file as an MLIR module: one function for any sizes, and one for each named set."""
+"""An ONNX file as an MLIR module, whose function takes any sizes that the model does."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,8 @@ from functools import cached_property
 from typing import Any
 
 import onnx
-from mlir import ir
 
-from tilestep.passes.mlir.graph.shapes import Sizes, dispatch, parse_shapes, typical_sizes
+from tilestep.passes.mlir.graph.shapes import Sizes, parse_shapes, tune_for, typical_sizes
 from tilestep.passes.mlir.graph.structured import operations_in
 from tilestep.passes.mlir.source import Source, parse_generated, resource_attribute
 from tilestep.passes.onnx.file import Declared, OnnxFile, declared
@@ -48,18 +47,10 @@ def import_onnx(file: OnnxFile, shapes: Sequence[str] = ()) -> OnnxSource:
     importer = _Importer(file)
     general = importer.lower([each.shape for each in file.inputs])
     results = importer.results(general)
-    texts = [importer.text("@main", general, results)]
-    for number, (text, sizes) in enumerate(named_sizes(file, shapes).items()):
-        try:
-            static = importer.lower(sizes)
-        except InputError as error:
-            raise InputError(f"--shape {text}: {error}") from None
-        texts.append(importer.text(f"private @main_static_{number}", static, results))
-    source = importer.source(texts, general, results)
+    source = importer.source([importer.text("@main", general, results)], general, results)
     with source.module.context:
-        main, *copies = source.module.regions[0].blocks[0].operations
-        if copies:
-            dispatch(ir.SymbolTable(source.module), main, copies)
+        (main,) = source.module.regions[0].blocks[0].operations
+        tune_for(source.module, main, list(named_sizes(file, shapes).values()))
     return source
 
 

@@ -12,7 +12,6 @@ from typing import Any
 from mlir import ir
 
 from tilestep.passes.mlir.graph.shapes import specialise
-from tilestep.passes.mlir.objects import apart
 from tilestep.passes.mlir.source import Source, decode, parse_mlir
 from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.importers.descriptor import parse_descriptor
@@ -33,13 +32,8 @@ def read_input(given: Any, options: Options) -> Source:
     options = applicable(options, source)
     if options.shapes and not source.is_onnx:  # else its importer has used them
         source.module = source.copy()
-
-        def add_copies() -> None:
-            with source.module.context:
-                specialise(source.module, options.shapes, source.input_names)
-
-        apart(source.module, [add_copies], f"{source.name}: MLIR's canonicaliser")
-        add_copies()
+        with source.module.context:
+            specialise(source.module, options.shapes, source.input_names)
     return source
 
 

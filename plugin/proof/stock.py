@@ -4,8 +4,12 @@ import re
 import warnings
 from contextlib import closing, suppress
 
+from mlir.dialects import func
+
 from tilestep.passes.measure.worker import Worker
+from tilestep.passes.mlir.graph.dimensions import Dimensions
 from tilestep.passes.mlir.graph.shapes import parse_shapes, typical_sizes
+from tilestep.passes.mlir.graph.typical import settle, shapes_of
 from tilestep.passes.mlir.library import check
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
@@ -20,17 +24,12 @@ from tilestep.schedules.measurement import Failed
 _MODEL_SLACK = 10
 _COARSE_BOUND = 0.5
 _ROUNDING = re.compile(r"\b(arith\.fpto[su]i|math\.(round|floor|ceil|trunc))")
-_BATCH = 2
+_BATCH, _SMALL_SIDES = 2, (37, 21, 9)
 
 
 def prove(source: Source, program: Program, options: Options, *, timed: bool) -> Proof | None:
     """Raises TilestepError if they disagree. None if the source cannot run on random data."""
     cases = _cases(source, program, options)
-    if not cases:
-        warnings.warn(
-            f"{source.name}: not checked as a whole; name its sizes with --shape", stacklevel=1
-        )
-        return None
     with closing(Worker(options.threads, check.__name__)) as worker:
         worker.start()
         expected = worker.call(
@@ -80,20 +79,25 @@ def _judge(source: Source, found: check.Comparison) -> None:
 
 
 def _cases(source: Source, program: Program, options: Options) -> check.Cases:
-    """Each typical shape, and a small batch where only the batch is dynamic."""
+    """Each named shape, and small sizes that were never named."""
     cases: check.Cases = []
-    for function in program.functions:
-        declared = [parameter.shape for parameter in function.inputs]
-        variants = []
-        for text in options.shapes:
-            with suppress(LookupError):
-                variants.append(
-                    typical_sizes(declared, [p.name for p in function.inputs], parse_shapes(text))
-                )
-        for shapes in (*variants, declared):
-            if not any(None in shape[1:] for shape in shapes):
-                sizes = [
-                    tuple(_BATCH if size is None else size for size in shape) for shape in shapes
-                ]
-                cases.append((function.name, sizes))
+    module = source.module
+    with module.context:
+        dimensions = Dimensions(module, {})
+        # With several named shapes, a function only passes its arguments on to a copy.
+        functions = {
+            each.name.value: each
+            for each in module.regions[0].blocks[0].operations
+            if isinstance(each, func.FuncOp)
+        }
+        for function in program.functions:
+            declared = [parameter.shape for parameter in function.inputs]
+            names, variants = [parameter.name for parameter in function.inputs], []
+            for text in options.shapes:
+                with suppress(LookupError):
+                    variants.append(typical_sizes(declared, names, parse_shapes(text)))
+            body = functions.get(f"{function.name}_sized", functions[function.name])
+            for shapes in dict.fromkeys(map(tuple, (*variants, declared))):
+                sizes = settle(body, dimensions, shapes, _BATCH, _SMALL_SIDES)
+                cases.append((function.name, shapes_of(body, sizes)))
     return cases

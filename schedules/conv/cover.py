@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tilestep.schedules.conv.problem import ceil_div
+from tilestep.schedules.sizes import is_open
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Cover:
     @staticmethod
     def blocks(extent: int, size: int) -> "Cover":
         """Whole blocks and one tail, as vectors need: 34 under 16 is 2×16 + 2."""
+        if is_open(extent):
+            return Cover(size, ceil_div(extent, size), 0, 0)  # the last may reach past the end
         size = min(size, extent)
         full, tail = divmod(extent, size)
         return Cover(size, full, tail, int(tail > 0))

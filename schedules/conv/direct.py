@@ -16,9 +16,11 @@ from tilestep.schedules.cpu.stages import even_tile
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.protocols import Syntax
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.sizes import is_open
 from tilestep.schedules.space import Option
 
 NOT_A_MATMUL = "it needs a 1x1 filter, stride 1, no padding and rows without gaps"
+_LEAST_PIECE = 128  # pixels, which pay for a pass over weights that come from memory
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,19 @@ class DirectNest(Nest):
         if self.problem.weight_bytes <= self.task.target.l2 // 4:
             return tuple("ngdhwk" if vector == "w" else "ndhwgk")
         return tuple("gkndhw")
+
+    def open_tiles(self, plan: Plan, tuned: Plan) -> tuple[Tile, ...]:
+        """Where filters or channels pass over all pixels, a larger image is taken in pieces."""
+        tiles = [t for t in tuned.tiles if t.axis != "c" or not is_open(self.channels)]
+        loops = [*(tile.axis for tile in tiles), *plan.order]
+        passes = [i for i, axis in enumerate(loops) if axis in "gkc" and self.tileable[axis] != 1]
+        inner = [a for a in plan.order if a not in "gk" and passes and loops.index(a) > passes[0]]
+        pieces = [
+            Tile(axis, max(3 * tuned.nest.extents[axis] // 2, _LEAST_PIECE * (axis == "w"), 1))
+            for axis in inner
+            if plan.is_open(axis)
+        ]
+        return *pieces, *tiles
 
     def tile_options(self, plan: Plan) -> Iterator[Option]:
         problem, target = plan.problem, self.task.target

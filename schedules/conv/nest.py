@@ -127,6 +127,10 @@ class Nest(ABC):
         """How to write a cache tile whose loop runs once."""
         return None
 
+    @abstractmethod
+    def open_tiles(self, plan: Plan, tuned: Plan) -> tuple[Tile, ...]:
+        """The cache tiles of `plan`, which runs at other sizes and threads than `tuned` did."""
+
     # What is worth trying.
 
     @abstractmethod

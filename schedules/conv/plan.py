@@ -17,6 +17,7 @@ from tilestep.schedules.conv.problem import (
 )
 from tilestep.schedules.families import families
 from tilestep.schedules.protocols import Family
+from tilestep.schedules.sizes import is_open, typical
 
 # Where a packed image or output keeps its axes, for each vector axis.
 _PACKED_ORDER = {"k": "ndhwg{}", "g": "ndhw{}g", "w": "ng{}dhw"}
@@ -51,10 +52,15 @@ class Plan:
         covers = {}
         for axis, extent in self.nest.extents.items():
             is_spread = axis in SPATIAL_AXES and self.problem.window(axis).spread > 1
-            in_blocks = axis in ("g", "k", self.vector) or is_spread
+            in_blocks = axis in ("g", "k", self.vector) or is_spread or self.is_open(axis)
             cover = Cover.blocks if in_blocks else Cover.even
             covers[axis] = cover(extent, self.registers.get(axis, 1))
         return covers
+
+    def is_open(self, axis: str) -> bool:
+        """Whether its outputs, or the inputs under them, are counted only at run time."""
+        is_slid = axis in SPATIAL_AXES and self.problem.window(axis).is_open
+        return is_slid or is_open(self.nest.extents[axis])
 
     def tile_step(self, tile: Tile) -> int:
         """A cache tile's size in register tiles, or in channels for `c`."""
@@ -70,6 +76,11 @@ class Plan:
         return min([self.problem.channels, *sizes])
 
     @property
+    def channel_blocks(self) -> int:
+        channels = self.problem.channels
+        return 1 if is_open(channels) else ceil_div(channels, self.channel_block)
+
+    @property
     def issued_flops(self) -> float:
         """Operations that the register tiles do, idle lanes included."""
         extent = self.nest.extents[self.vector]
@@ -77,11 +88,14 @@ class Plan:
 
     @property
     def workers(self) -> int:
-        return min(self.nest.task.threads, prod(self.shares.values()))
+        """The most threads that it may use."""
+        threads = self.nest.task.threads
+        is_ruled = is_open(threads, self.nest.flops)
+        return threads if is_ruled else min(threads, prod(self.shares.values()))
 
     def inner_trips(self, axis: str) -> int:
-        """Register tiles along `axis` in the innermost cache tile."""
-        share = ceil_div(self.covers[axis].count, self.shares.get(axis, 1))
+        """Register tiles along `axis` in the innermost cache tile, at typical sizes."""
+        share = ceil_div(typical(self.covers[axis].count), self.shares.get(axis, 1))
         return min([share, *(self.tile_step(tile) for tile in self.tiles if tile.axis == axis)])
 
     @cached_property

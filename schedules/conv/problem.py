@@ -2,6 +2,7 @@
 
 Axes: batch `n`, group `g`, filter `k` and channel `c` (both within a group), output position
 `d`, `h`, `w`, and filter tap `q`, `r`, `s`. Lower ranks have extent 1 on the leading axes.
+In a problem that is compiled, and not in one that is tuned, sizes may be open: see `sizes.py`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import Array, size_of
 from tilestep.schedules.formula import Formula, identity
 from tilestep.schedules.protocols import Expectation
+from tilestep.schedules.sizes import is_at_most, is_open
 
 IMAGE_AXES = "ngcdhw"
 WEIGHT_AXES = "gkcqrs"
@@ -37,7 +39,7 @@ def dense_strides(extents: Extents, order: str) -> dict[str, int]:
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b if is_open(a) else -(-a // b)
 
 
 def round_up(a: int, b: int) -> int:
@@ -62,13 +64,31 @@ class Window:
         return (self.out - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
 
     @property
+    def ends_inside(self) -> bool:
+        """Whether it is sure that no padding follows the last input."""
+        return is_at_most(self.reach - self.pad, (self.size - 1) * self.spread + 1)
+
+    @property
     def is_padded(self) -> bool:
-        return self.pad > 0 or self.reach - self.pad > (self.size - 1) * self.spread + 1
+        return self.pad != 0 or not self.ends_inside
+
+    @property
+    def is_open(self) -> bool:
+        return is_open(self.size, self.out, self.kernel, self.pad)
 
     def source(self, position: int, tap: int) -> int | None:
         """The input element under a tap, or None for padding and inserted zeros."""
         index, gap = divmod(position * self.stride + tap * self.dilation - self.pad, self.spread)
         return index if gap == 0 and 0 <= index < self.size else None
+
+
+@dataclass(frozen=True)
+class InnerWindow(Window):
+    """Its source vouches that it ends inside the input, which open sizes may not show."""
+
+    @property
+    def ends_inside(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.loop_nest import cache_loop, inside, register_tile, tile_loop
 from tilestep.schedules.conv.nest import Nest
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import ceil_div
+from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.cpu.cost import Work
 from tilestep.schedules.cpu.stages import even_tile
 from tilestep.schedules.elements import size_of
@@ -79,6 +79,15 @@ class TransformedNest(Nest):
     def whole_tile(self, axis: str) -> Tile | None:
         """Left out, it would mean the default block."""
         return Tile(axis, self.extents[axis])
+
+    def open_tiles(self, plan: Plan, tuned: Plan) -> tuple[Tile, ...]:
+        """The workspace holds one block, so no count of threads or tiles may make that larger."""
+        trips, cover = tuned.inner_trips("t"), tuned.covers["t"]
+        block = trips * cover.size
+        if plan.is_open("t") and trips * tuned.shares.get("t", 1) >= cover.count:
+            block = max(block, _ample_block(self, plan.registers))
+        others = (tile for tile in tuned.tiles if tile.axis != "t")
+        return Tile("t", round_up(block, plan.covers["t"].size)), *others
 
     def tile_options(self, plan: Plan) -> Iterator[Option]:
         extents, row, width = self.extents, plan.covers["t"].size, plan.covers["k"].size
@@ -153,12 +162,16 @@ def shares_inputs(plan: Plan) -> bool:
 
 
 def default_tile_block(nest: Nest, sizes: dict[str, int]) -> int:
-    """Tiles to transform at a time: what L2 holds, or enough to pay for the weights."""
-    problem, row = nest.problem, sizes.get("t", 1)
-    element = size_of(problem.compute)
-    per_tile = nest.products * (nest.channels + sizes.get("k", 1)) * element
-    weights = nest.weight_bytes
-    least = 12 if weights < nest.task.target.l2 else 24 if weights < nest.task.target.l3 / 4 else 48
+    """Tiles to transform at a time, in even blocks."""
+    row = sizes.get("t", 1)
     tiles = ceil_div(nest.extents["t"], row)
-    blocks = max(1, tiles // ceil_div(max(least, nest.task.target.l2 // 4 // per_tile), row))
+    blocks = max(1, tiles // ceil_div(_ample_block(nest, sizes), row))
     return min(nest.extents["t"], ceil_div(tiles, blocks) * row)
+
+
+def _ample_block(nest: Nest, sizes: dict[str, int]) -> int:
+    """The tiles that L2 holds, or enough to pay for the weights."""
+    weights, target = nest.weight_bytes, nest.task.target
+    per_tile = nest.products * (nest.channels + sizes.get("k", 1)) * size_of(nest.problem.compute)
+    least = 12 if weights < target.l2 else 24 if weights < target.l3 / 4 else 48
+    return max(least, target.l2 // 4 // per_tile)

@@ -1,16 +1,22 @@
 """How a loop nest indexes a value: each dimension as a linear function of the loop axes."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from mlir import ir
 
 from tilestep.schedules.elements import ELEMENTS, Array
+from tilestep.schedules.sizes import exact_quotient, is_at_most, is_open
+
+if TYPE_CHECKING:
+    from tilestep.passes.mlir.graph.dimensions import Dimensions
 
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
+current_dimensions: ContextVar["Dimensions"] = ContextVar("dimensions")
 
 
 class Unsupported(Exception):
@@ -27,7 +33,7 @@ class Linear:
         return Linear({axis: 1})
 
     def __add__(self, other: "Linear | int") -> "Linear":
-        if isinstance(other, int):
+        if not isinstance(other, Linear):
             return Linear(self.terms, self.offset + other)
         axes = {**self.terms, **other.terms}
         terms = {a: self.terms.get(a, 0) + other.terms.get(a, 0) for a in axes}
@@ -57,15 +63,21 @@ class Access:
     type: str
     dims: tuple[Linear, ...]
     # For a dimension that is read through a table: the axis that indexes the table, and the table.
-    tables: Mapping[int, tuple[str, Array]] = field(default_factory=dict)
+    tables: Mapping[int, tuple[str, "Array | Access"]] = field(default_factory=dict)
+    shape: tuple[int, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        shape = tuple(self.value.shape) if self.is_constant else shape_of(self.value)
+        object.__setattr__(self, "shape", shape)
 
     @property
     def is_constant(self) -> bool:
         return isinstance(self.value, np.ndarray)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.value.shape) if self.is_constant else shape_of(self.value)
+    def is_open(self, extents: Mapping[str, int]) -> bool:
+        """Whether it is known only at run time which elements it reaches."""
+        numbers = (n for dim in self.dims for n in (dim.offset, *dim.terms.values()))
+        return is_open(*numbers, *(extents[axis] for axis in self.axes))
 
     @property
     def axes(self) -> set[str]:
@@ -104,11 +116,17 @@ def whole(value: Any) -> tuple[Access, dict[str, int]]:
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
-    if not isinstance(value.type, ir.ShapedType):
+    """Dynamic sizes are open ones, from the current `Dimensions`."""
+    kind = value.type
+    if not isinstance(kind, ir.ShapedType):
         return ()
-    if not isinstance(value.type, ir.RankedTensorType | ir.MemRefType):
-        raise Unsupported(f"it has an operand of type {value.type}")
-    return tuple(value.type.shape)
+    if not isinstance(kind, ir.RankedTensorType | ir.MemRefType):
+        raise Unsupported(f"it has an operand of type {kind}")
+    return tuple(kind.shape) if kind.has_static_shape else current_dimensions.get().shape(value)
+
+
+def is_ranked(value: Any) -> bool:
+    return isinstance(value.type, ir.RankedTensorType | ir.MemRefType)
 
 
 def element_of(value: Any) -> str:
@@ -136,10 +154,8 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
-def merge_dims(dims: Sequence[Linear], sizes: Sequence[int]) -> Linear | None:
+def merge_dims(dims: Sequence[Linear], sizes: Sequence[int]) -> Linear:
     """The index into the one dimension that these are collapsed to."""
-    if DYNAMIC in sizes[1:]:
-        return None
     return sum((d * stride for d, stride in zip(dims, row_major(sizes), strict=True)), Linear())
 
 
@@ -147,18 +163,23 @@ def split_dim(
     index: Linear, sizes: Sequence[int], extents: Mapping[str, int]
 ) -> list[Linear] | None:
     """The indices into the dimensions that one is expanded to, if no axis straddles two."""
-    if DYNAMIC in sizes[1:] or 0 in sizes:
+    if 0 in sizes:
         return None
-    terms, offset, dims = dict(index.terms), index.offset, []
+    terms, offset = dict(index.terms), index.offset
+    dims: list[Linear] = []
     for size, stride in zip(sizes, row_major(sizes), strict=True):
-        own = {
-            a: terms.pop(a) // stride for a in list(terms) if size != 1 and terms[a] % stride == 0
-        }
-        start, offset = divmod(offset, stride)
-        if size != DYNAMIC:
-            if any(extents[axis] == DYNAMIC for axis in own):
-                return None
-            if start + sum(n * (extents[axis] - 1) for axis, n in own.items()) >= size:
-                return None
+        steps = {a: exact_quotient(n, stride) for a, n in terms.items() if size != 1}
+        own = {a: n for a, n in steps.items() if n is not None}
+        terms = {a: n for a, n in terms.items() if a not in own}
+        start = (
+            (exact_quotient(offset, stride) or 0) if is_open(offset, stride) else offset // stride
+        )
+        offset -= start * stride
+        last = start + sum(n * (extents[axis] - 1) for axis, n in own.items())
+        # Where the inner indices are in their ranges, so is the outermost.
+        is_outermost = is_open(size, last) and all(n == 1 for n in sizes[: len(dims)])
+        is_forward = not is_open(start, *own.values())
+        if not is_outermost and not (is_forward and is_at_most(last + 1, size)):
+            return None
         dims.append(Linear(own, start))
     return None if terms else dims

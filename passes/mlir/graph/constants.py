@@ -7,14 +7,15 @@ import numpy as np
 from mlir import ir
 
 from tilestep.passes.mlir.graph.access import (
-    DYNAMIC,
     Unsupported,
+    current_dimensions,
     element_of,
     producer,
     shape_of,
 )
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, operations_in
 from tilestep.schedules.elements import Array, dtype_of
+from tilestep.schedules.sizes import is_open
 
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "tensor.reshape")
 _RESOURCE_NAME = re.compile(r"dense_resource<(.*)> :")
@@ -45,7 +46,7 @@ class Constants:
 
     def _fold(self, op: Any, value: Any) -> Array | None:
         shape = shape_of(value)
-        if DYNAMIC in shape:
+        if is_open(*shape):
             return None
         if op.name == "arith.constant":
             return self.read_attribute(op, "value", element_of(value), shape)
@@ -56,7 +57,10 @@ class Constants:
             return None if source is None else source.reshape(shape)
         if op.name == "tensor.extract_slice" and len(op.operands) == 1:
             source = self(op.operands[0])
-            cuts = (slice(at, at + size * step, step) for at, size, step in static_slice(op))
+            cuts = (
+                slice(at, at + size * step, step)
+                for at, size, step in current_dimensions.get().slice(op)
+            )
             return None if source is None else source[tuple(cuts)].reshape(shape)
         if op.name == "tensor.concat":
             parts = [part for part in map(self, op.operands) if part is not None]
@@ -119,12 +123,6 @@ def _printed_bytes(op: Any) -> Array:
     start = text.find(_HEX) + len(_HEX)
     digits = text[start : text.index('"', start)] if start >= len(_HEX) else ""
     return np.frombuffer(bytes.fromhex(digits), np.uint8)
-
-
-def static_slice(op: Any) -> list[tuple[int, int, int]]:
-    """The offset, size and stride of each dimension."""
-    parts = (op.attributes[f"static_{part}"] for part in ("offsets", "sizes", "strides"))
-    return list(zip(*parts, strict=True))
 
 
 def enclosing_module(op: Any) -> Any:

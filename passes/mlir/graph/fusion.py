@@ -13,7 +13,7 @@ from tilestep.passes.mlir.graph.access import (
 )
 from tilestep.passes.mlir.graph.nodes import Convolution, Node
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, literal_of
-from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, is_addressable, loops_of, reshaped
+from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, loops_of, reshaped
 from tilestep.schedules.conv.problem import WEIGHT_AXES
 from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import Formula, FormulaBuilder, Step, inputs_of
@@ -36,8 +36,8 @@ class Arithmetic:
             values = access.along(self.extents)
             if values.size == 1:
                 return self.steps.add("const", access.type, literal=literal_of(values, access.type))
-        if access.type in ("i1", "index") or not is_addressable(access, self.extents):
-            raise Unsupported(f"it reads a tensor of {access.type}, or one of dynamic shape")
+        if access.type in ("i1", "index"):
+            raise Unsupported(f"it reads a tensor of {access.type}")
         self.sources.append(access)
         return self.steps.input(access.type, self.first + len(self.sources) - 1)
 
@@ -70,7 +70,7 @@ def fuse_consumers(node: Node, arithmetic: Arithmetic, step: int, read: Containe
             )
         except Unsupported:
             absorbed = None
-        if absorbed is None or not is_addressable(absorbed[1], node.extents):
+        if absorbed is None:
             break
         ops.append(user)
         is_closed = not _users_outside(values, ops) and not any(value in read for value in values)
@@ -88,7 +88,7 @@ def _users_outside(values: Mapping[Any, object], ops: list[Any]) -> list[Any]:
 def _absorb(
     op: Any, values: Mapping[Any, tuple[int, Access]], arithmetic: Arithmetic
 ) -> tuple[int, Access] | None:
-    if op.name in RESHAPES:
+    if op.name in RESHAPES and op.operands[0] in values:
         step, access = values[op.operands[0]]
         moved = reshaped(op, access, op.result, arithmetic.extents)
         return None if moved is None else (step, moved)
@@ -178,7 +178,7 @@ def _fold_scale(node: Convolution) -> None:
         )
         if extra is None or not extra.is_constant:
             return None
-        values = extra.along(filters | node.static_extents)
+        values = extra.along(filters | node.extents)
         is_per_filter = values.size == values.shape[0] * values.shape[1]
         return values.reshape(values.shape[:2]).astype(np.float64) if is_per_filter else None
 

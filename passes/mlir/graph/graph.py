@@ -1,6 +1,8 @@
 """A module as a graph of kernels, with the ops that stay as they are around it."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +10,6 @@ import networkx as nx
 from mlir import ir
 
 from tilestep.passes.mlir.graph.access import (
-    DYNAMIC,
     Access,
     Unsupported,
     producer,
@@ -18,7 +19,8 @@ from tilestep.passes.mlir.graph.constants import Constants
 from tilestep.passes.mlir.graph.fusion import Arithmetic, drop_unused, fuse_consumers, fuse_epilogue
 from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise, is_in_loop
 from tilestep.passes.mlir.graph.recognise import is_product, recognise
-from tilestep.passes.mlir.graph.shapes import OTHER_SIZES
+from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
+from tilestep.passes.mlir.graph.sizing import Sizing
 from tilestep.passes.mlir.graph.structured import (
     Body,
     Structured,
@@ -26,9 +28,10 @@ from tilestep.passes.mlir.graph.structured import (
     is_structured,
     operations_in,
 )
-from tilestep.passes.mlir.graph.views import Tracer, is_addressable, reshaped
+from tilestep.passes.mlir.graph.views import Tracer, reshaped
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.formula import identity, inputs_of
+from tilestep.schedules.sizes import unknowns_in
 
 _FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
 
@@ -48,31 +51,22 @@ class Skipped:
 class Graph:
     """With `everything`, pooling and elementwise ops become kernels too, not only convolutions."""
 
-    def __init__(self, module: Any, source: Source, *, everything: bool, only: Any = None) -> None:
+    def __init__(
+        self, module: Any, source: Source, sizing: Sizing, *, everything: bool, only: Any = None
+    ) -> None:
         """`only` restricts it to the convolution that is this op."""
-        self.module = module
+        self.module, self.dimensions, self._early = module, sizing.dimensions, sizing.early
         self.constants = Constants(module, source.resources)
         self._source_name = source.name
         self.skipped: list[Skipped] = []
-        self.is_slow_at_other_sizes = False  # than those named, whose copies `skipped` speaks of
         self._owner: dict[Any, Node] = {}
         self._read: set[Any] = set()
         self._destinations: set[Any] = set()
         self._tracer = Tracer(self.constants, self._owner)
         self._ops = list(operations_in(module))
 
-        # Convolutions first, so that they get the first claim on the ops that follow them.
-        for op in filter(is_structured, self._ops):
-            if only is None or op == only:
-                self._take_convolution(op, everything)
-        for finder in (self._arithmetic, self._movement) if everything else ():
-            for op in self._ops:
-                if op not in self._owner and len(op.results) == 1 and not is_in_loop(op):
-                    try:
-                        self._add(finder(op))
-                    except Unsupported:
-                        continue
-
+        with self.reading():
+            self._find_nodes(everything, only)
         self.obsolete: dict[Any, None] = {}  # ops to erase, users before their producers
         self.nodes = self._live_nodes()
         producers = {n.result.value: n for n in self.nodes if n.ops[-1].results}
@@ -85,6 +79,16 @@ class Graph:
     @property
     def convolutions(self) -> list[Convolution]:
         return [node for node in self.nodes if isinstance(node, Convolution)]
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """All work on the graph's values happens under this."""
+        with self.module.context, ir.Location.unknown(), self.dimensions.active():
+            yield
+
+    def is_known_early(self, sizes: object) -> bool:
+        """Whether all the sizes in it are worked out, and checked, before any kernel runs."""
+        return all(self.dimensions.leaves[name].value in self._early for name in unknowns_in(sizes))
 
     def location_of(self, op: Any) -> str:
         """The name that an importer gave the op, else its place in a file."""
@@ -101,15 +105,24 @@ class Graph:
     def escapes(self, value: Any) -> bool:
         """Whether an op that stays needs it as an ordinary tensor."""
         is_used = any(not self._is_gone(use.owner.operation) for use in value.uses)
-        return is_used or value in self._destinations
+        return is_used or value in self._destinations or value in self.dimensions.measured
+
+    def _find_nodes(self, everything: bool, only: Any) -> None:
+        # Convolutions first, so that they get the first claim on the ops that follow them.
+        for op in filter(is_structured, self._ops):
+            if only is None or op == only:
+                self._take_convolution(op, everything)
+        for finder in (self._arithmetic, self._movement) if everything else ():
+            for op in self._ops:
+                if op not in self._owner and len(op.results) == 1 and not is_in_loop(op):
+                    try:
+                        self._add(finder(op))
+                    except Unsupported:
+                        continue
 
     def _add(self, node: Node | None) -> None:
         if node is None:
             return
-        axis = node.dynamic_axis
-        knows_size = any(access.dims and access.dims[0].axis == axis for access in node.reads)
-        if axis and not (knows_size and list(node.extents.values()).count(DYNAMIC) == 1):
-            raise Unsupported("the size of its dynamic batch cannot be read from its operands")
         if node.destination is not None:
             self._destinations.add(node.destination)
             self._read.add(node.destination)
@@ -131,13 +144,12 @@ class Graph:
                 self._add(node)
         except Unsupported as reason:
             skipped = Skipped(op.name, self.location_of(op), str(reason))
-            if is_wanted and OTHER_SIZES in enclosing_function(op).attributes:
-                self.is_slow_at_other_sizes = True
-            elif is_wanted:
+            is_repeated = FURTHER_COPY in enclosing_function(op).attributes
+            if is_wanted and not is_repeated:
                 self.skipped.append(skipped)
 
     def _arithmetic(self, op: Any) -> Node | None:
-        if not is_structured(op) or (structured := Structured(op)).copied_operand() is not None:
+        if not is_structured(op) or (structured := Structured(op)).copied:
             return None
         return self._pointwise(structured, fuses=True)
 
@@ -145,8 +157,7 @@ class Graph:
         """Copies that the kernels after them could not do in passing. Unread ones are dropped."""
         if is_structured(op):
             structured = Structured(op)
-            operand = structured.copied_operand()
-            moves_data = operand is not None and structured.axes_of(operand)
+            moves_data = structured.copied and structured.copied.axes
             return self._pointwise(structured, fuses=False) if moves_data else None
         if op.name == "tensor.collapse_shape" and op.result in self._read:
             source, extents = whole(op.operands[0])
@@ -159,7 +170,8 @@ class Graph:
             for value in op.operands:
                 source, sizes = whole(value)
                 dims = tuple(d + start * (i == dim) for i, d in enumerate(source.dims))
-                if sizes[str(dim)] == DYNAMIC or sizes | {str(dim): 0} != extents | {str(dim): 0}:
+                pairs = zip(sizes.values(), extents.values(), strict=True)
+                if any(i != dim and (a == 1) != (b == 1) for i, (a, b) in enumerate(pairs)):
                     return None
                 parts.append(self._copy(op, source, replace(result, dims=dims), sizes))
                 start += sizes[str(dim)]
@@ -168,7 +180,7 @@ class Graph:
 
     def _copy(self, op: Any, source: Access, result: Access, extents: dict[str, int]) -> Pointwise:
         source = self._tracer.trace(source, extents)
-        self._require_plain(extents, source, result)
+        self._require_plain(source, result)
         return Pointwise([op], extents, result, identity(result.type), [source])
 
     def _pointwise(self, structured: Structured, *, fuses: bool) -> Node | None:
@@ -176,7 +188,7 @@ class Graph:
         if not structured.is_elementwise or self.constants(op.result) is not None:
             return None
         result = replace(structured.access(-1), value=op.result)
-        self._require_plain(extents, result)
+        self._require_plain(result)
         body = Body(structured, self.constants)
         arithmetic = Arithmetic(self._tracer, extents, first=0)
         formula = body.formula
@@ -193,11 +205,10 @@ class Graph:
         return node
 
     @staticmethod
-    def _require_plain(extents: dict[str, int], *accesses: Access) -> None:
+    def _require_plain(*accesses: Access) -> None:
         for access in accesses:
-            is_plain = access.type not in ("i1", "index") and 0 not in access.shape
-            if not is_plain or not is_addressable(access, extents):
-                raise Unsupported("it works on booleans, indices, or an empty or dynamic shape")
+            if access.type in ("i1", "index") or 0 in access.shape:
+                raise Unsupported("it works on booleans, indices, or an empty shape")
 
     def _live_nodes(self) -> list[Node]:
         """From the back: the nodes whose results are needed, and the ops that no longer are."""

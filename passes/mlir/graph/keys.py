@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tilestep.passes.mlir.graph.access import DYNAMIC
 from tilestep.passes.mlir.graph.nodes import Node
 from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.sizes import is_open
 
 
 def network_key(
@@ -21,7 +21,7 @@ def network_key(
         {
             "problem": task and task.problem.key,
             "type": node.result.type,
-            "shape": [None if size == DYNAMIC else size for size in node.result.shape],
+            "shape": [None if is_open(size) else size for size in node.result.shape],
             "readers": read_by,
         }
         for node, task, read_by in zip(nodes, tasks, readers, strict=True)

@@ -15,7 +15,6 @@ import numpy as np
 from mlir import ir
 
 from tilestep.passes.mlir.graph.access import (
-    DYNAMIC,
     Access,
     Linear,
     constant_access,
@@ -28,7 +27,8 @@ from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwis
 from tilestep.schedules.arrangement import Layouts
 from tilestep.schedules.conv.problem import OUTPUT_AXES, WEIGHT_AXES, Operand, Problem
 from tilestep.schedules.cpu.cost import CACHE_LINE
-from tilestep.schedules.elements import Array, size_of
+from tilestep.schedules.elements import size_of
+from tilestep.schedules.sizes import is_open, typical, unknowns_in
 
 # With fewer channels than this, vectors are better spent on pixels.
 _FEWEST_CHANNELS = 4
@@ -93,12 +93,21 @@ class Layout:
                 return tuple(strides_of(access.value)[0])
         return row_major(access.shape)
 
-    def tables(self, access: Access) -> dict[str, Array]:
-        """For each axis that is read through a table, the offsets in elements."""
-        offsets: dict[str, Array] = {}
+    def tables(self, access: Access) -> list[tuple[Access, str, int]]:
+        """For each axis that is read through one: the table, the axis and the entries' scale."""
+        tables: list[tuple[Access, str, int]] = []
+        offsets: dict[tuple[str, int], Any] = {}
         for dim, (axis, table) in access.tables.items():
-            offsets[axis] = offsets.get(axis, 0) + table * self.strides(access)[dim]
-        return {axis: table.astype(np.int32) for axis, table in offsets.items()}
+            stride = self.strides(access)[dim]
+            if isinstance(table, Access):
+                tables.append((table, axis, stride))
+            else:
+                scale, factor = (stride, 1) if is_open(stride) else (1, stride)
+                offsets[axis, scale] = offsets.get((axis, scale), 0) + table * factor
+        return tables + [
+            (Access(table.astype(np.int32), "i32", (Linear.of(axis),)), axis, scale)
+            for (axis, scale), table in offsets.items()
+        ]
 
     def maps_of(self, node: Node) -> list[Pointwise]:
         """The node if it is pointwise, or its parts that no earlier kernel wrote in place."""
@@ -112,8 +121,8 @@ class Layout:
         is_own = value in self.placements and self.placements[value].home == value
         if not isinstance(node, Convolution) or not is_own or self._graph.escapes(value):
             return ()
-        channels, size = node.extents["g"] * node.extents["k"], size_of(node.result.type)
-        has_pixels = prod(node.static_extents[axis] for axis in "ndhw") > 1
+        channels, size = typical(node.extents["g"] * node.extents["k"]), size_of(node.result.type)
+        has_pixels = prod(node.typical_extents[axis] for axis in "ndhw") > 1
         return tuple(n for n, form in FORMS.items() if has_pixels and form.suits(channels, size))
 
     def _is_in_place(self, part: Pointwise) -> bool:
@@ -132,6 +141,8 @@ class Layout:
             part = _part_for(concat, node)
             if part is None or self._graph.escapes(concat.result.value):
                 continue
+            if not self._has_room_yet(concat, part):
+                continue
             home, room = concat.result.value, concat.result.shape
             self.placements.setdefault(home, Placement(home, room, _strides(room, order)))
             strides = self.placements[home].strides
@@ -141,11 +152,18 @@ class Layout:
             shape = tuple(size + gap * (dim == live[-1]) for dim, size in enumerate(shape))
         return Placement(value, shape, _strides(shape, order))
 
+    def _has_room_yet(self, concat: Concat, part: Pointwise) -> bool:
+        """Whether, when the part is computed, the whole's sizes are known and known to fit it."""
+        shapes = [concat.result.shape, *(each.extents for each in concat.parts)]
+        differing = sum(a != b for a, b in zip(shapes[0], part.extents.values(), strict=True))
+        are_its_own = set(unknowns_in(shapes)) <= set(unknowns_in(part.extents)) and differing <= 1
+        return are_its_own or self._graph.is_known_early(shapes)
+
     def _preferred_order(self, node: Node, form: _Form | None) -> list[int]:
         """The result's dimensions from outermost to innermost."""
         weights: Mapping[str, int] = {}
         if isinstance(node, Convolution):
-            if form or node.extents["g"] * node.extents["k"] >= _FEWEST_CHANNELS:
+            if form or typical(node.extents["g"] * node.extents["k"]) >= _FEWEST_CHANNELS:
                 axes = (form or FORMS["channels last"]).axes
                 weights = {axis: rank for rank, axis in enumerate(axes)}
         else:
@@ -156,11 +174,12 @@ class Layout:
                 strides = self.strides(leader)
                 weights = {axis: strides[dim] for dim, (axis, _) in leader.tables.items()}
                 weights |= self.address(leader).terms
-        shape, dims = node.result.shape, node.result.dims
+                weights = {axis: typical(n) for axis, n in weights.items() if typical(n)}
+        dims = node.result.dims
 
         def depth(position: int) -> float:
             known = [weights[axis] for axis in dims[position].terms if axis in weights]
-            return min(known) if known and shape[position] != DYNAMIC else float("inf")
+            return min(known) if known else float("inf")
 
         return sorted(range(len(dims)), key=depth, reverse=True)
 
@@ -178,14 +197,14 @@ class Layout:
             )
 
         if isinstance(node, Convolution):
-            extents = node.static_extents
+            extents = node.extents
             node.extras = [arranged(x, {a: extents[a] for a in OUTPUT_AXES}) for x in node.extras]
             node.image = arranged(node.image, node.problem.image_extents)
             if node.weights is not None and not node.problem.constant_weights:
                 node.weights = arranged(node.weights, node.problem.weight_extents)
         for part in node.parts if isinstance(node, Concat) else [node]:
             if isinstance(part, Pointwise):
-                part.sources = [arranged(source, part.static_extents) for source in part.sources]
+                part.sources = [arranged(source, part.extents) for source in part.sources]
 
     def _problem(self, node: Convolution) -> Problem:
         problem = node.problem
@@ -221,7 +240,7 @@ def _strides(shape: tuple[int, ...], order: list[int]) -> tuple[int, ...]:
 
 def _part_for(concat: Node, node: Node) -> Pointwise | None:
     """The stretch of a concatenation that `node` can write straight into."""
-    if not isinstance(concat, Concat) or isinstance(node, Concat) or concat.dynamic_axis:
+    if not isinstance(concat, Concat) or isinstance(node, Concat):
         return None
     if concat.ops[0].block != node.ops[-1].block:
         return None

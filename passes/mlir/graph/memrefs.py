@@ -5,7 +5,15 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import memref
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, Unsupported, element_of, producer
+from tilestep.passes.mlir.graph.access import (
+    DYNAMIC,
+    Unsupported,
+    element_of,
+    has_plain_layout,
+    producer,
+    row_major,
+    shape_of,
+)
 from tilestep.passes.mlir.graph.outline import outlined
 from tilestep.passes.mlir.kernels.builder import Index, Ix, both, is_less, op, type_of
 from tilestep.passes.mlir.objects import run_passes
@@ -17,6 +25,8 @@ _ALLOCATIONS = ("memref.alloc", "memref.alloca")
 
 def strides_of(value: Any) -> tuple[list[int], int]:
     """The strides and the offset, which may be DYNAMIC."""
+    if has_plain_layout(value.type) and value.type.memory_space is None:
+        return list(row_major(shape_of(value))), 0
     try:
         strides, offset = value.type.get_strides_and_offset()
     except RuntimeError:
@@ -31,8 +41,8 @@ def strides_of(value: Any) -> tuple[list[int], int]:
 def check_memrefs(output: Any, inputs: list[Any]) -> None:
     strides, _ = strides_of(output)
     reach = 0
-    for stride, size in sorted(zip(strides, output.type.shape, strict=True)):
-        if size != 1 and stride <= reach:
+    for stride, size in sorted(zip(strides, shape_of(output), strict=True)):
+        if size != 1 and not has_plain_layout(output.type) and stride <= reach:
             raise Unsupported("elements of its result share memory")
         reach += stride * (size - 1)
     for value in inputs:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, Access
+from tilestep.passes.mlir.graph.access import Access
 from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.formula import Formula
+from tilestep.schedules.sizes import typical
 
 
 def is_in_loop(op: Any) -> bool:
@@ -32,13 +33,8 @@ class Node:
         return op.operands[len(op.operands) - 1] if op.results and is_in_loop(op) else None
 
     @property
-    def dynamic_axis(self) -> str | None:
-        return next((axis for axis, extent in self.extents.items() if extent == DYNAMIC), None)
-
-    @property
-    def static_extents(self) -> dict[str, int]:
-        """Of one trip of the loop over a dynamic batch."""
-        return {axis: 1 if extent == DYNAMIC else extent for axis, extent in self.extents.items()}
+    def typical_extents(self) -> dict[str, int]:
+        return {axis: typical(extent) for axis, extent in self.extents.items()}
 
 
 @dataclass(eq=False)
@@ -48,7 +44,8 @@ class Pointwise(Node):
 
     @property
     def reads(self) -> list[Access]:
-        return self.sources
+        tables = (table for source in self.sources for _, table in source.tables.values())
+        return [*self.sources, *(table for table in tables if isinstance(table, Access))]
 
 
 @dataclass(eq=False)

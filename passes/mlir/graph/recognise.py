@@ -8,7 +8,6 @@ import numpy as np
 from mlir import ir
 
 from tilestep.passes.mlir.graph.access import (
-    DYNAMIC,
     Access,
     Linear,
     Unsupported,
@@ -20,7 +19,7 @@ from tilestep.passes.mlir.graph.fusion import Arithmetic
 from tilestep.passes.mlir.graph.memrefs import check_memrefs
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.structured import Body, Structured
-from tilestep.passes.mlir.graph.views import Tracer, is_addressable
+from tilestep.passes.mlir.graph.views import Tracer, inside
 from tilestep.schedules.conv.problem import (
     IMAGE_AXES,
     MOST_ELEMENTS,
@@ -36,6 +35,7 @@ from tilestep.schedules.conv.problem import (
 from tilestep.schedules.elements import compute_type, is_float
 from tilestep.schedules.evaluate import evaluate
 from tilestep.schedules.formula import Formula, identity, inputs_of
+from tilestep.schedules.sizes import is_open, typical
 
 _COMBINERS: dict[str, Literal["sum", "max", "min"]] = {
     "arith.addf": "sum",
@@ -60,7 +60,7 @@ def is_product(structured: Structured) -> bool:
 def recognise(structured: Structured, tracer: Tracer) -> Convolution:
     """The op alone, with its padding and init. Raises Unsupported with the reason."""
     image_at, weights_at = _factors(structured, tracer)
-    if 0 in structured.extents.values():
+    if any(typical(extent) < 1 for extent in structured.extents.values()):
         raise Unsupported("it has an empty dimension")
     repeated = set() if weights_at is None else _repeated_axes(structured, weights_at, tracer)
     roles, windows = _assign_axes(structured, image_at, weights_at, repeated)
@@ -71,13 +71,6 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
     weight_loops = {axis: role for axis, role in loops.items() if roles[axis] in WEIGHT_AXES}
     weights = None if weights_at is None else structured.access(weights_at).substitute(weight_loops)
     init = structured.access(-1).substitute(loops)
-    is_dynamic = [role for role, extent in extents.items() if extent == DYNAMIC and role != "n"]
-    if is_dynamic or not all(
-        is_addressable(a, extents) for a in filter(None, (image, weights, init))
-    ):
-        raise Unsupported(
-            "a size other than a leading batch is dynamic; name the inputs' with --shape"
-        )
 
     kept = (len(structured.operands) - 1, image_at, *([] if weights_at is None else [weights_at]))
     body = Body(structured, tracer.constants, kept)
@@ -109,7 +102,7 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
         total = _with_init(arithmetic, total, init, combine, body.formula[-1].op)
     unset = Operand(compute, ())
     problem = Problem(
-        batch=1 if extents["n"] == DYNAMIC else extents["n"],
+        batch=extents["n"],
         groups=extents["g"],
         channels=extents["c"],
         filters=extents["k"],
@@ -126,12 +119,14 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
         epilogue=arithmetic.steps.finish(total),
     )
     largest = max(
-        prod(e.values())
+        typical(prod(e.values()))
         for e in (problem.image_extents, problem.weight_extents, problem.output_extents)
     )
+    if any(typical(window.size) < 1 for window in problem.windows):
+        raise Unsupported("it has an empty dimension")
     if largest > MOST_ELEMENTS:
         raise Unsupported(f"an operand has more than {MOST_ELEMENTS:,} elements")
-    if problem.taps > _MOST_TAPS:
+    if typical(problem.taps) > _MOST_TAPS:
         raise Unsupported(f"its window has more than {_MOST_TAPS} taps")
     result = init if on_memrefs else replace(init, value=structured.op.result)
     source_loops = {role: int(axis) for axis, role in roles.items()}
@@ -205,15 +200,15 @@ def _assign_axes(
         return entry[0].axis is not None and entry[3] is None
 
     roles = {}
-    if spatial and is_plain(spatial[0]) and (spatial[1:] or extents[str(spatial[0][2])] == DYNAMIC):
+    if spatial and is_plain(spatial[0]) and spatial[1:]:
         roles[str(spatial.pop(0)[2])] = "n"
     if weights is None and (plain := [entry for entry in spatial if is_plain(entry)]):
-        lanes = max(reversed(plain), key=lambda entry: extents[str(entry[2])])
+        lanes = max(reversed(plain), key=lambda entry: typical(extents[str(entry[2])]))
         spatial.remove(lanes)
         groups.append(str(lanes[2]))
     if channels:
         # Further reductions over both operands are filters as large as the image.
-        deepest = max(reversed(channels), key=lambda entry: extents[str(entry[3])])
+        deepest = max(reversed(channels), key=lambda entry: typical(extents[str(entry[3])]))
         roles[str(deepest[3])] = "c"
         spatial += [entry for entry in channels if entry is not deepest]
     filters = [axis for axis in structured.axes if axis in in_output and axis not in mentions]
@@ -236,6 +231,7 @@ def _assign_axes(
             dim.terms[axis] if axis and extents[axis] != 1 else 1 for axis in (position, tap)
         )
         windows[role] = Window(size - dim.offset, out, kernel, stride, dilation)
+        windows[role] = inside(windows[role]) if windows[role].is_open else windows[role]
         roles |= {axis: name for axis, name in ((position, role), (tap, TAP_OF[role])) if axis}
     if any(extents[axis] != 1 for axis in structured.axes if axis not in roles):
         raise Unsupported("one of its loops indexes neither the image nor the result")
@@ -297,9 +293,9 @@ def _widening(
 
 def _constant_weights(weights: Access, widen: Formula, extents: dict[str, int]) -> Access | None:
     """Widened now, if they are known. Infinities and NaNs make them count as arguments."""
-    if not weights.is_constant or inputs_of(widen) != [0]:
-        return None
     sizes = {axis: extents[axis] for axis in WEIGHT_AXES}
+    if not weights.is_constant or inputs_of(widen) != [0] or is_open(*sizes.values()):
+        return None
     widened = np.broadcast_to(evaluate(widen, [weights.along(sizes)]), tuple(sizes.values()))
     element = widen[-1].type
     if is_float(element) and not np.isfinite(widened).all():

@@ -1,41 +1,58 @@
 """Replaces a graph's nodes by calls to kernels, in the module that it was read from."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 from mlir import ir
-from mlir.dialects import bufferization, func, memref, scf, tensor
+from mlir.dialects import bufferization, func, memref, scf
 
 from tilestep.passes.mlir.graph import memrefs
-from tilestep.passes.mlir.graph.access import DYNAMIC, Access, element_of, row_major, shape_of
+from tilestep.passes.mlir.graph.access import DYNAMIC, Access, element_of, row_major
 from tilestep.passes.mlir.graph.constants import enclosing_module
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.layout import Layout
 from tilestep.passes.mlir.graph.nodes import Convolution, Node, Pointwise
+from tilestep.passes.mlir.graph.sizing import assert_that
 from tilestep.passes.mlir.kernels import packing
-from tilestep.passes.mlir.kernels.builder import Frame, Index, Ix, emitting, loop, type_of, value_of
+from tilestep.passes.mlir.kernels.builder import (
+    Frame,
+    Ix,
+    are_positive,
+    both,
+    emitting,
+    most,
+    negated,
+    type_of,
+    value_of,
+)
 from tilestep.passes.mlir.kernels.convolution import convolution, scratch_parts
-from tilestep.passes.mlir.kernels.elementwise import Lookup, elementwise
+from tilestep.passes.mlir.kernels.elementwise import Lookup, Table, elementwise
 from tilestep.passes.mlir.kernels.routine import Routine, routine
 from tilestep.passes.mlir.kernels.view import View, buffer_type
+from tilestep.schedules.conv.opening import opened
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import Array
+from tilestep.schedules.sizes import is_open, unknown, unknowns_in
 
 MANUAL = "bufferization.manual_deallocation"
+_THREAD_COUNT = "tilestep_threads"  # a library's function, and the unknown that holds its answer
 
 
 def reinterpret(buffer: Any, result_type: Any, sizes: list[Ix]) -> Any:
     """The same memory from its start, as a row-major memref of the given type."""
     shape = list(result_type.shape)
-    dynamic = [
-        value_of(size) for size, static in zip(sizes, shape, strict=True) if static == DYNAMIC
-    ]
+    strides = [DYNAMIC if DYNAMIC in shape[i + 1 :] else n for i, n in enumerate(row_major(shape))]
+
+    def dynamic(values: Sequence[Ix], statics: list[int]) -> list[Any]:
+        return [value_of(v) for v, static in zip(values, statics, strict=True) if static == DYNAMIC]
+
+    steps = dynamic(row_major(sizes), strides)  # type: ignore[arg-type]
     return memref.ReinterpretCastOp(
-        result_type, buffer, [], dynamic, [], [0], shape, list(row_major(shape))
+        result_type, buffer, [], dynamic(sizes, shape), steps, [0], shape, strides
     ).result
 
 
@@ -56,9 +73,9 @@ class Rewriter:
         self.routines: dict[str, Routine] = {}
         self.data: dict[str, Array] = {}
         self._graph, self._layout = graph, layout
-        self._target, self._threads, self._native = target, threads, native
+        self._target, self._native = target, native
+        self._threads = unknown(_THREAD_COUNT, threads) if native else threads
         self._buffers: dict[Any, tuple[Any, Ix]] = {}  # by home: the memref and its length
-        self._batches: dict[Any, Ix] = {}
         self._symbols: dict[Any, Any] = {}
         self._cells: list[Any] = []  # that hold the current node's scalars
         self._replacements: list[tuple[Any, Any]] = []
@@ -67,8 +84,10 @@ class Rewriter:
         for original, node in zip(self._graph.nodes, self._layout.nodes, strict=True):
             root = node.ops[-1]
             self._module = enclosing_module(root)
-            frame = Frame(root.block, self._target.isa, self._native)
+            frame = Frame(root.block, self._target.isa, self._native, self._graph.dimensions.emit)
             with node.ops[0].location, emitting(frame, before=root):
+                if self._native:
+                    frame.named[_THREAD_COUNT] = self._read_threads()
                 self._emit(node, plan_of, is_read=self._graph.flow.out_degree(original) > 0)
                 self._link(list(frame.callees.values()))
         for value, replacement in self._replacements:
@@ -77,31 +96,20 @@ class Rewriter:
             op.erase()
 
     def _emit(self, node: Node, plan_of: Callable[[Convolution], Plan], *, is_read: bool) -> None:
-        value, batch = node.result.value, self._batch(node)
+        value, on_tensors = node.result.value, bool(node.ops[-1].results)
         self._cells.clear()
-        on_tensors = bool(node.ops[-1].results)
-        leading = batch
-        if node.dynamic_axis is None and node.result.dims:
-            # The result's type may call dynamic what the operands have settled.
-            terms = node.result.dims[0].terms.items()
-            leading = 1 + sum(step * (node.extents[axis] - 1) for axis, step in terms)
-        if on_tensors:
-            placement = self._layout.placements[value]
-            home = placement.home
-            count = prod(leading if size == DYNAMIC else size for size in placement.room)
-            if home not in self._buffers:
-                self._buffers[home] = allocate(node.result.type, count), count
-            self._batches[value] = leading
+        if on_tensors and (placement := self._layout.placements[value]).home not in self._buffers:
+            count = prod(placement.room)
+            self._buffers[placement.home] = allocate(node.result.type, count), count
 
         if isinstance(node, Convolution):
-            self._guarded(node, lambda: self._convolve(node, plan_of(node), batch))
+            self._guarded(node, lambda: self._convolve(node, plan_of(node)))
         for part in self._layout.maps_of(node):
-            self._map(part, batch)
+            self._map(part)
 
         if on_tensors and self._graph.escapes(value):
-            sizes = [leading if size == DYNAMIC else size for size in shape_of(value)]
-            kind = ir.MemRefType.get(list(shape_of(value)), value.type.element_type)
-            shaped = reinterpret(self._buffers[value][0], kind, sizes)
+            kind = ir.MemRefType.get(value.type.shape, value.type.element_type)
+            shaped = reinterpret(self._buffers[value][0], kind, list(node.result.shape))
             # Bufferisation cannot see that later kernels read this buffer too.
             result = bufferization.ToTensorOp(
                 value.type, shaped, restrict=True, writable=not is_read
@@ -132,8 +140,14 @@ class Rewriter:
             emit()
             scf.YieldOp([])
 
-    def _convolve(self, node: Convolution, plan: Plan, batch: Ix) -> None:
-        problem = plan.problem
+    def _convolve(self, node: Convolution, plan: Plan) -> None:
+        problem = node.problem
+        if unknowns_in((problem, self._threads)):
+            plan = opened(plan, problem, self._threads)
+        if sides := [w.size for w in problem.windows if w.is_padded and is_open(w.size)]:
+            has_outputs = are_positive(*problem.output_extents.values())
+            is_blind = both(has_outputs, negated(are_positive(*sides)))
+            assert_that(negated(is_blind), "a padded window slides over an empty image")
         image = self._view(node.image)
         if node.weights is None:
             weights = image
@@ -144,44 +158,33 @@ class Rewriter:
         else:
             weights = self._view(node.weights)
         views = [image, weights, self._view(node.result), *map(self._view, node.extras)]
-        size = max(1, sum(scratch_parts(plan).values()))
+        size = most(1, sum(scratch_parts(plan).values()))
         scratch = allocate(problem.compute, size)
         flat = self._flat(scratch, problem.compute, size)
-        for n in loop(0, batch):
-            moved = [view.at(n=n).laid_out({}) for view in views]
-            routine(convolution)(plan, [*moved, flat])
+        routine(convolution)(plan, [*(view.laid_out({}) for view in views), flat])
         if not self._native:
             # Freed here, so that code on memrefs does not depend on a deallocation pipeline.
             for buffer in (scratch, *self._cells):
                 for op in (buffer.owner, memref.DeallocOp(buffer)):
                     op.attributes[MANUAL] = ir.UnitAttr.get()
 
-    def _map(self, node: Pointwise, batch: Ix) -> None:
-        result = self._view(node.result)
+    def _map(self, node: Pointwise) -> None:
         sources = [Lookup(self._view(source), self._tables(source)) for source in node.sources]
-        for n in loop(0, batch):
-            at = {node.dynamic_axis or "": n}
-            moved = [Lookup(source.view.at(at), source.tables) for source in sources]
-            elementwise(node.static_extents, result.at(at), node.formula, moved, self._threads)
+        elementwise(node.extents, self._view(node.result), node.formula, sources, self._threads)
 
-    def _tables(self, access: Access) -> dict[str, View]:
+    def _tables(self, access: Access) -> tuple[Table, ...]:
         tables = self._layout.tables(access)
-        return {axis: self._constant(table, "i32") for axis, table in tables.items()}
+        return tuple(Table(self._view(table), axis, scale) for table, axis, scale in tables)
 
-    def _batch(self, node: Node) -> Ix:
-        axis = node.dynamic_axis
-        if axis is None:
-            return 1
-        value = next(a.value for a in node.reads if a.dims and a.dims[0].axis == axis)
-        return self._leading_size(value)
-
-    def _leading_size(self, value: Any) -> Ix:
-        if shape_of(value)[0] != DYNAMIC:
-            return shape_of(value)[0]
-        if value in self._batches:
-            return self._batches[value]
-        dialect = memref if isinstance(value.type, ir.MemRefType) else tensor
-        return Index(dialect.DimOp(value, value_of(0)).result)
+    def _read_threads(self) -> Any:
+        """Once for each node, whose workspace must fit the count that it then runs with."""
+        if _THREAD_COUNT not in self._symbol_table():
+            with ir.InsertionPoint(self._module.regions[0].blocks[0]):
+                signature = ir.FunctionType.get([], [type_of("index")])
+                self._symbol_table().insert(
+                    func.FuncOp(_THREAD_COUNT, signature, visibility="private")
+                )
+        return func.CallOp([type_of("index")], _THREAD_COUNT, []).result
 
     def _view(self, access: Access) -> View:
         value, element = access.value, access.type
@@ -194,9 +197,7 @@ class Rewriter:
             base, offset, end = memrefs.base_and_offset(value)
             start = self._flat(base, element, end) + offset
         elif isinstance(value.type, ir.RankedTensorType):
-            shape = shape_of(value)
-            count = prod(shape[1:]) * (self._leading_size(value) if shape else 1)
-            start = self._flat(self._to_buffer(value), element, count)
+            start = self._flat(self._to_buffer(value), element, prod(access.shape))
         else:
             self._cells.append(cell := allocate(element, 1))
             memref.StoreOp(value, cell, [value_of(0)])
@@ -205,7 +206,7 @@ class Rewriter:
         return (start + address.offset).laid_out(address.terms)
 
     def _to_buffer(self, value: Any) -> Any:
-        kind = ir.MemRefType.get(list(shape_of(value)), type_of(element_of(value)))
+        kind = ir.MemRefType.get(value.type.shape, type_of(element_of(value)))
         users = (use.owner.operation for use in value.uses)
         if any(user not in self._graph.obsolete and _may_overwrite(user, value) for user in users):
             # CSE may move this read above that op, which would then be free to write in place.

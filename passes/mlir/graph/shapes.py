@@ -1,25 +1,31 @@
-"""Gives a function with dynamic sizes a static copy for each typical shape that the user names."""
+"""Notes on each function the typical sizes that the user names. Several sets get a copy each."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+from math import isqrt, prod
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith, func, memref, scf, tensor
 from mlir.passmanager import PassManager
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout
+from tilestep.passes.mlir.graph.access import DYNAMIC, is_ranked
 from tilestep.schedules.errors import InputError
 
-_SHAPE = re.compile(r"(?:(.+)[=:])?\s*([0-9]{1,9}(?:\s*x\s*[0-9]{1,9})*)", re.IGNORECASE)
+_SHAPE = re.compile(
+    r"(?:(.+)[=:])?\s*((?:[0-9]{1,9}|\?)(?:\s*x\s*(?:[0-9]{1,9}|\?))*)", re.IGNORECASE
+)
 _REFINE = (
     "func.func("
     + ",".join(["canonicalize,resolve-shaped-type-result-dims,cse"] * 3)
     + ",canonicalize)"
 )
 
-OTHER_SIZES = "tilestep.other_sizes"  # marks the function for the sizes that were not named
+TYPICAL = "tilestep.typical"  # a function's named sizes, until `sizing.py` has read them
+FURTHER_COPY = "tilestep.further_copy"  # marks all but the first of a function's copies
 
 Sizes = tuple[int | None, ...]  # None: dynamic
 
@@ -27,15 +33,16 @@ Sizes = tuple[int | None, ...]  # None: dynamic
 @dataclass(frozen=True)
 class Shape:
     name: str | None  # of the input; None for the next dynamic one
-    sizes: tuple[int, ...]
+    sizes: Sizes
 
 
 def parse_shapes(text: str) -> list[Shape]:
-    """`1x3x224x224`, or `image=1x3x224x224,mask=1x224x224`."""
+    """`1x3x224x224`, or `image=1x3x224x224,mask=1x224x224`. A `?` leaves one size open."""
     shapes = []
     for part in text.replace("×", "x").split(","):
         found = _SHAPE.fullmatch(part.strip())
-        sizes = tuple(map(int, re.findall("[0-9]+", found[2]))) if found else ()
+        words = re.findall(r"[0-9]+|\?", found[2]) if found else ()
+        sizes = tuple(None if word == "?" else int(word) for word in words)
         if not found or 0 in sizes:
             raise InputError(f"--shape {text}: write it like 1x3x224x224 or input=1x3x224x224")
         shapes.append(Shape(found[1] and found[1].strip(), sizes))
@@ -48,63 +55,93 @@ def public_functions(module: Any) -> list[Any]:
 
 
 def specialise(module: Any, typical: Sequence[str], input_names: Sequence[str]) -> None:
-    """Each function that the shapes fit branches to its static copies, or else to itself."""
-    table, problems = (
-        ir.SymbolTable(module),
-        dict.fromkeys(typical, "the module has no public function"),
-    )
+    """Gives each function the shapes that fit it."""
+    problems = dict.fromkeys(typical, "the module has no public function")
     for function in public_functions(module):
-        variants = []
+        declared, variants = declared_shapes(function), []
+        names = input_names or [f"arg{i}" for i in range(len(declared))]
         for text in typical:
             try:
-                variants.append(_static_types(function, parse_shapes(text), input_names))
+                variants.append(typical_sizes(declared, names, parse_shapes(text)))
                 problems.pop(text, None)
             except LookupError as mismatch:
                 problems |= {text: mismatch.args[0]} if text in problems else {}
-        variants = [types for types in variants if types != list(function.type.inputs)]
-        if variants:
-            with function.location:
-                copies = [static_copy(table, function, types) for types in variants]
-            dispatch(table, function, copies)
+        tune_for(module, function, [sizes for sizes in variants if sizes != declared])
     for text, problem in problems.items():
         raise InputError(f"--shape {text}: {problem}")
+
+
+def tune_for(module: Any, function: Any, variants: Sequence[Sequence[Sizes]]) -> None:
+    """Each copy takes any sizes. A call goes to the one whose named sizes are nearest in volume."""
+    by_volume = {_volume(declared_shapes(function), each): each for each in reversed(variants)}
+    with function.location:
+        if len(by_volume) == 1:
+            _name_shapes(function, variants[0])
+        elif by_volume:
+            table, copies = ir.SymbolTable(module), {}
+            for volume, sizes in sorted(by_volume.items()):
+                copies[volume] = _private_copy(table, function, "sized")
+                _name_shapes(copies[volume], sizes)
+                if len(copies) > 1:
+                    copies[volume].attributes[FURTHER_COPY] = ir.UnitAttr.get()
+            _dispatch(table, function, copies, variants)
+
+
+def declared_shapes(function: Any) -> list[Sizes]:
+    shapes = (each.type.shape if is_ranked(each) else () for each in function.arguments)
+    return [tuple(None if size == DYNAMIC else size for size in shape) for shape in shapes]
+
+
+def named_shapes(function: Any) -> list[Sizes]:
+    """The declared ones, with what `tune_for` was told."""
+    if TYPICAL not in function.attributes:
+        return declared_shapes(function)
+    return [
+        tuple(None if n == DYNAMIC else n for n in each) for each in function.attributes[TYPICAL]
+    ]
+
+
+def _name_shapes(function: Any, shapes: Sequence[Sizes]) -> None:
+    rows = ([DYNAMIC if n is None else n for n in shape] for shape in shapes)
+    function.attributes[TYPICAL] = ir.ArrayAttr.get(list(map(ir.DenseI64ArrayAttr.get, rows)))
+
+
+def _named_dims(declared: Sequence[Sizes], named: Sequence[Sizes]) -> list[tuple[int, int, int]]:
+    """The argument, the dimension and the size."""
+    return [
+        (position, dim, size)
+        for position, shape in enumerate(named)
+        for dim, size in enumerate(shape)
+        if size is not None and declared[position][dim] is None
+    ]
+
+
+def _volume(declared: Sequence[Sizes], named: Sequence[Sizes]) -> int:
+    dims = _named_dims(declared, named)
+    return sum(prod(n for own, _, n in dims if own == at) for at in {at for at, _, _ in dims})
 
 
 def typical_sizes(
     declared: Sequence[Sizes], names: Sequence[str], shapes: list[Shape]
 ) -> list[Sizes]:
     """The inputs' sizes with the shapes put in. Raises LookupError if one does not fit."""
-    sizes = list(declared)
+    sizes, dynamic = list(declared), [i for i, each in enumerate(declared) if None in each]
     for shape in shapes:
         if shape.name is None:
-            position = next((i for i, each in enumerate(sizes) if None in each), 0 if sizes else -1)
+            position = next(iter(dynamic), 0 if sizes else -1)
         else:
             name = shape.name.removeprefix("%")
             position = names.index(name) if name in names else -1
         if position < 0:
             raise LookupError(f"it names no input; the inputs are {', '.join(names[:8])}")
-        fits = (old in (None, new) for old, new in zip(sizes[position], shape.sizes, strict=True))
+        pairs = list(zip(sizes[position], shape.sizes, strict=False))
+        fits = (None in (old, new) or old == new for old, new in pairs)
         if len(sizes[position]) != len(shape.sizes) or not all(fits):
             actual = "x".join("?" if size is None else str(size) for size in sizes[position])
             raise LookupError(f"it does not fit the input {names[position]} of shape {actual}")
-        sizes[position] = shape.sizes
+        sizes[position] = tuple(new if old is None else old for old, new in pairs)
+        dynamic = [i for i in dynamic if i != position]
     return sizes
-
-
-def _static_types(function: Any, shapes: list[Shape], input_names: Sequence[str]) -> list[Any]:
-    types = list(function.type.inputs)
-    names = input_names or [f"arg{i}" for i in range(len(types))]
-    ranks = (t.shape if isinstance(t, ir.RankedTensorType | ir.MemRefType) else () for t in types)
-    declared = [tuple(None if size == DYNAMIC else size for size in shape) for shape in ranks]
-    for position, sizes in enumerate(typical_sizes(declared, names, shapes)):
-        kind = types[position]
-        with function.location:
-            if sizes != declared[position] and isinstance(kind, ir.RankedTensorType):
-                types[position] = ir.RankedTensorType.get(list(sizes), kind.element_type)
-            elif sizes != declared[position]:
-                layout = None if has_plain_layout(kind) else kind.layout
-                types[position] = ir.MemRefType.get(list(sizes), kind.element_type, layout)
-    return types
 
 
 def _dialect(kind: Any) -> Any:
@@ -145,42 +182,42 @@ def static_copy(table: Any, function: Any, types: list[Any]) -> Any:
     return copy
 
 
-def dispatch(table: Any, function: Any, copies: list[Any]) -> None:
-    """The function comes to call the first copy that its arguments fit, or else its old body."""
-    with function.location:
-        _dispatch(table, function, copies)
-
-
-def _dispatch(table: Any, function: Any, copies: list[Any]) -> None:
-    general = _private_copy(table, function, "dynamic")
-    general.attributes[OTHER_SIZES] = ir.UnitAttr.get()
+def _dispatch(
+    table: Any, function: Any, copies: dict[int, Any], variants: Sequence[Sequence[Sizes]]
+) -> None:
+    """The function comes to call one of its copies, which are given by their volumes."""
+    dims = {
+        each[:2] for sizes in variants for each in _named_dims(declared_shapes(function), sizes)
+    }
     with ir.InsertionPoint(function):
         entry = func.FuncOp("tilestep_entry", function.type)
     for name in function.attributes:
         entry.attributes[name] = function.attributes[name]
     table.erase(function)
     table.insert(entry)
+    _name_shapes(entry, [tuple(n or 1 for n in shape) for shape in variants[0]])
     arguments = list(entry.add_entry_block().arguments)
+    limits = [min(isqrt(a * b), 1 << 62) for a, b in pairwise(copies)]
 
-    def branch(remaining: list[Any]) -> list[Any]:
-        if not remaining:
-            return list(func.CallOp(general, arguments).results)
-        copy, matches = remaining[0], arith.constant(ir.IntegerType.get_signless(1), 1)
-        changed = {
-            a: kind for a, kind in zip(arguments, copy.type.inputs, strict=True) if a.type != kind
-        }
-        for argument, kind in changed.items():
-            for dim, size in enumerate(kind.shape):
-                position, wanted = (arith.constant(ir.IndexType.get(), n) for n in (dim, size))
-                actual = _dialect(kind).DimOp(argument, position).result
-                matches = arith.andi(matches, arith.cmpi(arith.CmpIPredicate.eq, actual, wanted))
-        choice = scf.IfOp(matches, entry.type.results, has_else=True)
+    def index(number: int) -> Any:
+        return arith.constant(ir.IndexType.get(), number)
+
+    def volume_of(position: int) -> Any:
+        value, own = arguments[position], sorted(dim for at, dim in dims if at == position)
+        return reduce(arith.muli, [_dialect(value.type).DimOp(value, index(i)).result for i in own])
+
+    def branch(volume: Any, first: int) -> list[Any]:
+        copy = list(copies.values())[first]
+        if first == len(limits):
+            return list(func.CallOp(copy, arguments).results)
+        is_near = arith.cmpi(arith.CmpIPredicate.sle, volume, index(limits[first]))
+        choice = scf.IfOp(is_near, entry.type.results, has_else=True)
         with ir.InsertionPoint(choice.then_block):
-            casts = {a: cast_to(kind, a) for a, kind in changed.items()}
-            scf.YieldOp(list(func.CallOp(copy, [casts.get(a, a) for a in arguments]).results))
+            scf.YieldOp(list(func.CallOp(copy, arguments).results))
         with ir.InsertionPoint(choice.else_block):
-            scf.YieldOp(branch(remaining[1:]))
+            scf.YieldOp(branch(volume, first + 1))
         return list(choice.results)
 
     with ir.InsertionPoint(entry.entry_block):
-        func.ReturnOp(branch(copies))
+        volumes = map(volume_of, sorted({at for at, _ in dims}))
+        func.ReturnOp(branch(reduce(arith.addi, volumes), 0))

@@ -9,17 +9,19 @@ from mlir import ir
 from mlir.dialects import linalg
 
 from tilestep.passes.mlir.graph.access import (
-    DYNAMIC,
     Access,
     Linear,
     Unsupported,
     constant_access,
     element_of,
+    producer,
     shape_of,
 )
+from tilestep.passes.mlir.graph.indices import before_casts, linear_index, runs_forward
 from tilestep.schedules.elements import Array, is_float
 from tilestep.schedules.evaluate import FOLDED_OPS, VECTOR_OPS, evaluate_step
 from tilestep.schedules.formula import Formula, FormulaBuilder, Step
+from tilestep.schedules.sizes import is_open
 
 # The value of an MLIR value if it is known at compile time, else None.
 ConstantLookup = Callable[[Any], Array | None]
@@ -62,12 +64,15 @@ class Structured:
 
     @cached_property
     def extents(self) -> dict[str, int]:
-        extents = dict.fromkeys(self.axes, DYNAMIC)
+        """A static size where an operand has one, and otherwise that of the last operand."""
+        extents: dict[str, int] = {}
         for operand, dims in zip(self.operands, self.maps, strict=True):
             for dim, size in zip(dims, shape_of(operand), strict=True):
-                if dim.axis and size != DYNAMIC:
+                if dim.axis and is_open(extents.get(dim.axis, size)) >= is_open(size):
                     extents[dim.axis] = size
-        return extents
+        if len(extents) < len(self.axes):
+            raise Unsupported("no operand gives the length of one of its loops")
+        return {axis: extents[axis] for axis in self.axes}
 
     def axes_of(self, operand: int) -> set[str]:
         return {axis for dim in self.maps[operand] for axis in dim.terms}
@@ -85,13 +90,24 @@ class Structured:
         live = {axis: Linear.of(axis) for axis, extent in self.extents.items() if extent != 1}
         return Access(value, element_of(value), self.maps[operand]).substitute(live)
 
-    def copied_operand(self) -> int | None:
-        """The operand that it only moves, as a transpose, a broadcast or a fill does."""
-        arguments = list(self.block.arguments)[: len(self.operands) - 1]
-        is_copy = self.is_elementwise and len(self.block.operations) == 1
-        return (
-            arguments.index(self.yielded[0]) if is_copy and self.yielded[0] in arguments else None
-        )
+    @cached_property
+    def copied(self) -> Access | None:
+        """What it only moves, as a transpose, a broadcast, a slice or a fill does."""
+        arguments, value = list(self.block.arguments)[: len(self.operands) - 1], self.yielded[0]
+        if not self.is_elementwise:
+            return None
+        if len(self.block.operations) == 1:
+            return self.access(arguments.index(value)) if value in arguments else None
+        read, names = producer(value), [each.operation.name for each in self.block.operations]
+        if read is None or read.name != "tensor.extract" or read.block != self.block:
+            return None
+        if not all(name.startswith(("arith.", "linalg.", "tensor.extract")) for name in names):
+            return None
+        source, *indices = read.operands
+        found = (linear_index(index, self.block, self.extents) for index in indices)
+        dims = tuple(index for index in found if index is not None and runs_forward(index))
+        copied = Access(source, element_of(source), dims) if len(dims) == len(indices) else None
+        return copied if copied and copied.is_open(self.extents) else None
 
 
 def _linear(expression: Any) -> Linear:
@@ -118,12 +134,18 @@ class Body:
         self.steps = FormulaBuilder()
         self._structured, self._known = structured, known
         self._values: dict[Any, Array | int] = {}  # a constant over the loop axes, or a step
+        self._faults: dict[Any, Unsupported] = {}  # they matter only if the value is needed
         self._operands = {argument: i for i, argument in enumerate(structured.block.arguments)}
         for position, operand in enumerate(kept):
             argument = structured.block.arguments[operand]
             self._values[argument] = self.steps.input(self.sources[position].type, position)
         for inner in list(structured.block.operations)[:-1]:
-            self._read_op(inner.operation)
+            try:
+                self._read_op(inner.operation)
+            except Unsupported as fault:
+                if inner.operation.name not in (*FOLDED_OPS, "linalg.index"):
+                    raise
+                self._faults[inner.operation.result] = fault
         self._result = self._read(structured.yielded[0])
 
     @property
@@ -140,6 +162,8 @@ class Body:
         return self.steps.finish(self.result_step)
 
     def _read(self, value: Any) -> Array | int:
+        if value in self._faults:
+            raise self._faults[value]
         if value not in self._values:
             structured = self._structured
             is_operand = value in self._operands
@@ -151,13 +175,16 @@ class Body:
                 else Access(value, element_of(value), ())
             )
             array = self._known(access.value)
-            if array is None or any(structured.extents[axis] == DYNAMIC for axis in access.axes):
+            if array is None or access.is_open(structured.extents):
                 self._values[value] = self._source(access)
             else:
                 self._values[value] = Access(array, access.type, access.dims).along(
                     structured.extents
                 )
         return self._values[value]
+
+    def _try_read(self, value: Any) -> Array | int | None:
+        return None if value in self._faults else self._read(value)
 
     def _source(self, access: Access) -> int:
         self.sources.append(access)
@@ -182,7 +209,9 @@ class Body:
                 raise Unsupported("its body holds an assertion")
         elif op.name == "arith.constant" and (value := self._known(op.result)) is not None:
             self._values[op.result] = value.reshape([1] * len(extents))
-        elif op.name == "linalg.index" and extents[axis := str(op.attributes["dim"].value)] >= 0:
+        elif op.name == "linalg.index" and not is_open(
+            extents[axis := str(op.attributes["dim"].value)]
+        ):
             shape = [extents[a] if a == axis else 1 for a in extents]
             self._values[op.result] = np.arange(extents[axis]).reshape(shape)
         elif op.name == "tensor.extract":
@@ -205,36 +234,55 @@ class Body:
             raise Unsupported(f"its body holds {op.name}")
 
     def _extract(self, tensor: Any, *index_values: Any) -> Array | int:
-        """Indices that depend on the loop position alone become tables."""
+        """Indices that are not linear in the loops, but follow one of them, become tables."""
         axes, shape = self._structured.axes, shape_of(tensor)
-        indices = [np.asarray(index) for index in map(self._read, index_values)]
-        if any(isinstance(self._read(value), int) for value in index_values):
-            raise Unsupported("its body reads a tensor at a position that depends on data")
-        for index, size in zip(indices, shape, strict=True):
-            if index.size == 0 or index.min() < 0 or index.max() >= size:
+        read = enumerate(map(self._try_read, index_values))
+        indices = {dim: index for dim, index in read if isinstance(index, np.ndarray)}
+        for index, size in ((index, shape[dim]) for dim, index in indices.items()):
+            if index.size == 0 or index.min() < 0 or int(index.max()) >= size:
                 raise Unsupported("its body may read a tensor out of bounds")
-        if (array := self._known(tensor)) is not None:
-            return np.asarray(array[tuple(indices)]).reshape(
-                np.broadcast_shapes([1] * len(axes), *(index.shape for index in indices))
+        if len(indices) == len(shape) and (array := self._known(tensor)) is not None:
+            return np.asarray(array[tuple(indices.values())]).reshape(
+                np.broadcast_shapes([1] * len(axes), *(index.shape for index in indices.values()))
             )
-        dims, tables = [], {}
-        for dim, index in enumerate(indices):
-            varying = [axis for axis, n in zip(axes, index.shape, strict=True) if n > 1]
-            if len(varying) > 1:
-                raise Unsupported("its body reads a tensor at a position that mixes loops")
-            table = index.ravel()
-            steps = np.unique(np.diff(table))
-            if len(steps) > 1 or (steps < 0).any():
-                tables[dim] = (varying[0], table)
-                dims.append(Linear())
-            else:
-                terms = {axis: int(steps[0]) for axis in varying if steps[0]}
-                dims.append(Linear(terms, int(table[0])))
+        dims: list[Linear] = []
+        tables: dict[int, tuple[str, Array | Access]] = {}
+        for dim, value in enumerate(index_values):
+            found = _known_index(indices[dim], axes) if dim in indices else self._open_index(value)
+            dims.append(found if isinstance(found, Linear) else Linear())
+            tables |= {} if isinstance(found, Linear) else {dim: found}
         # A table gives the whole offset along its axis.
         for axis in {axis for axis, _ in tables.values()}:
-            for dim in (dim for dim, index in enumerate(dims) if axis in index.terms):
+            sharing = [dim for dim, index in enumerate(dims) if axis in index.terms]
+            count = len(sharing) + sum(axis == own for own, _ in tables.values())
+            if count > 1 and (is_open(*shape) or len(indices) < len(shape)):
+                raise Unsupported("its body reads two dimensions of a tensor along one loop")
+            for dim in sharing:
                 tables[dim], dims[dim] = (axis, indices[dim].ravel()), Linear()
         return self._source(Access(tensor, element_of(tensor), tuple(dims), tables))
+
+    def _open_index(self, value: Any) -> Linear | tuple[str, Access]:
+        structured = self._structured
+        index = linear_index(value, structured.block, structured.extents)
+        if index is not None and runs_forward(index):
+            return index
+        read = self._try_read(before_casts(value, structured.block))
+        if isinstance(read, int) and (step := self.steps.steps[read]).op == "input":
+            table = self.sources[int(step.literal)]
+            if len(table.axes) == 1 and not table.tables and table.type in ("i32", "i64"):
+                return next(iter(table.axes)), table
+        raise Unsupported("its body reads a tensor at a position that depends on data")
+
+
+def _known_index(index: Array, axes: list[str]) -> Linear | tuple[str, Array]:
+    varying = [axis for axis, n in zip(axes, index.shape, strict=True) if n > 1]
+    if len(varying) > 1:
+        raise Unsupported("its body reads a tensor at a position that mixes loops")
+    table = index.ravel()
+    steps = np.unique(np.diff(table))
+    if len(steps) > 1 or (steps < 0).any():
+        return varying[0], table
+    return Linear({axis: int(steps[0]) for axis in varying if steps[0]}, int(table[0]))
 
 
 def literal_of(array: Array, element: str) -> str:

@@ -7,45 +7,40 @@ from typing import Any
 from mlir import ir
 
 from tilestep.passes.mlir.graph.access import (
-    DYNAMIC,
     Access,
     Linear,
     Unsupported,
+    current_dimensions,
     merge_dims,
     producer,
     shape_of,
     split_dim,
 )
-from tilestep.passes.mlir.graph.constants import Constants, static_slice
+from tilestep.passes.mlir.graph.constants import Constants
 from tilestep.passes.mlir.graph.structured import Structured, is_structured, literal_of
-from tilestep.schedules.conv.problem import Window
+from tilestep.schedules.conv.problem import InnerWindow, Window
 from tilestep.schedules.elements import Array
+from tilestep.schedules.sizes import is_at_most, is_open
 
-RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
-
-
-def is_addressable(access: Access, extents: Mapping[str, int]) -> bool:
-    """Whether its strides are static: only the first dimension may be dynamic, and only alone."""
-    if DYNAMIC in access.shape[1:]:
-        return False
-    for position, dim in enumerate(access.dims):
-        if any(extents[axis] == DYNAMIC for axis in dim.terms) and (position or not dim.axis):
-            return False
-    return True
+RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape")
 
 
 def reshaped(op: Any, access: Access, to: Any, extents: Mapping[str, int]) -> Access | None:
     """The same elements in `to`, which is on the other side of a reshape."""
-    groups = [[index.value for index in group] for group in op.attributes["reassociation"]]
     shape, dims = shape_of(to), []
+    if op.result in current_dimensions.get().measured:
+        return None
+    if op.name == "tensor.reshape":
+        parts = split_dim(merge_dims(access.dims, access.shape), shape, extents)
+        return None if parts is None else Access(to, access.type, tuple(parts))
+    groups = [[index.value for index in group] for group in op.attributes["reassociation"]]
     if not groups:
         return Access(to, access.type, (Linear(),) * len(shape))
     for position, group in enumerate(groups):
         if len(shape) > len(access.dims):
             parts = split_dim(access.dims[position], [shape[i] for i in group], extents)
         else:
-            merged = merge_dims([access.dims[i] for i in group], [access.shape[i] for i in group])
-            parts = None if merged is None else [merged]
+            parts = [merge_dims([access.dims[i] for i in group], [access.shape[i] for i in group])]
         if parts is None:
             return None
         dims += parts
@@ -69,14 +64,13 @@ class Tracer:
         """Back to the value that really holds the data, or to constants."""
         while not access.is_constant and not access.tables:
             if (array := self.constants(access.value)) is not None:
-                known = replace(access, value=array)
-                return known if all(extents[a] != DYNAMIC for a in known.axes) else access
+                return access if access.is_open(extents) else replace(access, value=array)
             op = producer(access.value)
             try:
                 before = None if op is None or op in self.owned else _before(op, access, extents)
-                if before is None or not is_addressable(before, extents):
-                    break
             except Unsupported:
+                before = None
+            if before is None:
                 break
             access = before
         return access
@@ -112,38 +106,55 @@ class Tracer:
             if (before, spread, size) == (0, 1, image.shape[position]):
                 continue
             axis = Linear(dim.terms).axis
-            if axis not in windows or dim.offset > before or size < 1:
+            starts_inside = dim.offset != 0 and not is_at_most(dim.offset, before)
+            if axis not in windows or starts_inside or size < 1:
                 return image, windows, "0"
-            inner[axis] = replace(windows[axis], size=size, pad=before - dim.offset, spread=spread)
+            old, pad = windows[axis], before - dim.offset
+            if spread > 1 and is_open(pad, old.kernel):
+                return image, windows, "0"
+            window = Window(size, old.out, old.kernel, old.stride, old.dilation, pad, spread)
+            has_no_more = before + (size - 1) * spread + 1 == image.shape[position]
+            inner[axis] = inside(window) if has_no_more else window
             dims[position] = Linear.of(axis)
         sizes = {axis: window.size for axis, window in inner.items()}
         unpadded = Access(source, image.type, tuple(dims))
-        if not is_addressable(unpadded, {**extents, **sizes}):
-            return image, windows, "0"
         return self.trace(unpadded, {**extents, **sizes}), inner, literal_of(fill, image.type)
 
     def _padding(
         self, op: Any, may_spread: bool
     ) -> tuple[Any, Array, list[tuple[int, int]]] | None:
         """The source, the fill, and for each dimension where the source starts and its stride."""
-        if op.name == "tensor.pad" and len(op.operands) == 1:
+        dimensions = current_dimensions.get()
+        if op.name == "tensor.pad":
             body = list(op.regions[0].blocks[0].operations)
             fill = self.constants(body[-1].operands[0])
-            layout = [(before, 1) for before in op.attributes["static_low"]]
-            if min(op.attributes["static_high"], default=0) < 0:
+            low, high = dimensions.mixed(op, ["static_low", "static_high"], 1)
+            layout = [(before, 1) for before in low]
+            if any(map(_is_negative, high)):
                 return None
         elif op.name == "tensor.insert_slice":
             fill = self.scalar(op.operands[1])
-            layout = [(offset, stride) for offset, _, stride in static_slice(op)]
+            layout = [(offset, stride) for offset, _, stride in dimensions.slice(op)]
             is_spread = any(stride > 1 for _, stride in layout)
             if is_spread and (not may_spread or fill is None or fill.any()):
                 return None
         else:
             return None
         is_plain = len(layout) == len(shape_of(op.operands[0]))
-        if fill is None or not is_plain or any(start < 0 or step < 1 for start, step in layout):
+        is_plain &= not any(_is_negative(at) or is_open(step) or step < 1 for at, step in layout)
+        if fill is None or not is_plain:
             return None
         return op.operands[0], fill, layout
+
+
+def inside(window: Window) -> Window:
+    """For a window that is known to end inside its input."""
+    return window if window.ends_inside else InnerWindow(*vars(window).values())
+
+
+def _is_negative(amount: int) -> bool:
+    """An open one is not: its op would be invalid."""
+    return not is_open(amount) and amount < 0
 
 
 def _before(op: Any, access: Access, extents: Mapping[str, int]) -> Access | None:
@@ -154,15 +165,16 @@ def _before(op: Any, access: Access, extents: Mapping[str, int]) -> Access | Non
     if op.name == "tensor.cast":
         return replace(access, value=op.operands[0])
     if op.name == "tensor.extract_slice":
-        kept, dims = list(zip(access.shape, access.dims, strict=True)), []
-        for offset, size, stride in static_slice(op):
-            if offset < 0 or stride < 1:
+        kept, dims = list(zip(access.value.type.shape, access.dims, strict=True)), []
+        cuts = zip(current_dimensions.get().slice(op), op.attributes["static_sizes"], strict=True)
+        for (offset, _, stride), size in cuts:
+            if _is_negative(offset) or is_open(stride) or stride < 1:
                 return None
             # Dimensions of size 1 may have been dropped; their index is 0 either way.
             index = kept.pop(0)[1] if kept and kept[0][0] == size else Linear()
             dims.append(index * stride + offset)
         return None if kept else Access(op.operands[0], access.type, tuple(dims))
-    if is_structured(op) and (operand := (copy := Structured(op)).copied_operand()) is not None:
+    if is_structured(op) and (source := (copy := Structured(op)).copied) is not None:
         pairs = zip(copy.maps[-1], access.dims, strict=True)
-        return copy.access(operand).substitute({own.axis: dim for own, dim in pairs if own.axis})
+        return source.substitute({own.axis: dim for own, dim in pairs if own.axis})
     return None

@@ -3,7 +3,17 @@
 import math
 from collections.abc import Callable
 
-from tilestep.passes.mlir.kernels.builder import Value, Values, constant, integer, op, type_of
+from tilestep.passes.mlir.kernels.builder import (
+    Condition,
+    Value,
+    Values,
+    constant,
+    current_frame,
+    integer,
+    op,
+    type_of,
+)
+from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import Formula, Step
 
 _GREATER, _LESS, _UNORDERED_GREATER, _UNORDERED_LESS, _UNORDERED = 2, 4, 9, 11, 14
@@ -63,6 +73,21 @@ def fma(a: Value, b: Value, total: Value) -> Value:
 
 def like(vector: Value, number: float) -> Value:
     return constant(number, str(vector.type.element_type), vector.type.shape[0])
+
+
+def masked(value: Value, is_kept: Condition, otherwise: float = 0) -> Value:
+    """Without a branch, which LLVM would make of a choice between vectors by one flag."""
+    if isinstance(is_kept, bool):
+        return value if is_kept else like(value, otherwise)
+    lanes, element = value.type.shape[0], str(value.type.element_type)
+    if otherwise or current_frame().isa.has_masks:
+        flags = op("vector.broadcast", type_of("i1", lanes), is_kept)
+        return _select(flags, value, like(value, otherwise))
+    word = f"i{8 * size_of(element)}"
+    wide = type_of(word, lanes)
+    ones = op("vector.broadcast", wide, op("arith.extsi", type_of(word), is_kept))
+    bits = op("arith.andi", wide, op("arith.bitcast", wide, value), ones)
+    return op("arith.bitcast", value.type, bits)
 
 
 def extreme(kind: str, value: Value, best: Value) -> Value:

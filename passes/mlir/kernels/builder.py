@@ -12,7 +12,7 @@ from mlir.dialects import scf
 
 from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.elements import is_float
-from tilestep.schedules.sizes import Quotient, Size, Unknown
+from tilestep.schedules.sizes import Quotient, Size, Unknown, unknown
 
 Value = Any
 Values = list[Value]
@@ -27,7 +27,11 @@ class Frame:
     native: bool
     unknown: Callable[[str], Value] = dict[str, Value]().__getitem__  # the index of this name
     callees: dict[str, Any] = field(default_factory=dict)
+    named: dict[str, Value] = field(default_factory=dict)  # the unknowns that it has worked out
     constants: dict[tuple[str, str, int], Value] = field(default_factory=dict)
+
+    def value_named(self, name: str) -> Value:
+        return self.named[name] if name in self.named else self.unknown(name)
 
 
 _frame: ContextVar[Frame] = ContextVar("frame")
@@ -114,6 +118,12 @@ class Index:
             return self
         return Index(_binary("divui", value_of(self), value_of(divisor)))
 
+    def __rfloordiv__(self, dividend: int) -> "Index":
+        return run_time(dividend) // self
+
+    def __rmod__(self, dividend: int) -> "Ix":
+        return run_time(dividend) % self
+
     def __mod__(self, divisor: "Ix") -> "Ix":
         return 0 if divisor == 1 else Index(_binary("remui", value_of(self), value_of(divisor)))
 
@@ -141,7 +151,7 @@ def _times(a: Value, b: Value) -> Value:
 
 def _factor(factor: Unknown | Quotient) -> Value:
     if isinstance(factor, Unknown):
-        return current_frame().unknown(factor.name)
+        return current_frame().value_named(factor.name)
     dividend, divisor = value_of(factor.dividend), factor.divisor
     if divisor & (divisor - 1):
         return _binary("floordivsi", dividend, value_of(divisor))
@@ -154,6 +164,18 @@ def value_of(index: Ix) -> Value:
     if isinstance(index, int):
         return constant(index, "index")
     return _binary("addi", index.base, value_of(index.offset)) if index.offset else index.base
+
+
+def run_time(index: Ix) -> Index:
+    return index if isinstance(index, Index) else Index(value_of(index))
+
+
+def as_size(index: Ix, name: str, typical: int) -> int:
+    """An index as an unknown of this name, which can stand among the facts of a routine."""
+    if not isinstance(index, Index):
+        return index
+    current_frame().named[name] = value_of(index)
+    return unknown(name, typical)
 
 
 def least(a: Ix, b: Ix) -> Ix:
@@ -202,10 +224,11 @@ def choose(condition: Condition, yes: Ix, no: Ix) -> Ix:
     return Index(op("arith.select", type_of("index"), condition, value_of(yes), value_of(no)))
 
 
-def loop(start: Ix, stop: Ix, step: int = 1) -> Iterator[Ix]:
+def loop(start: Ix, stop: Ix, step: Ix = 1) -> Iterator[Ix]:
     """`for i in loop(0, n): ...` emits one loop. One known to run once emits only its body."""
-    if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
-        yield from range(start, stop, step)
+    is_static = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
+    if is_static and start + step >= stop:  # type: ignore[operator]
+        yield from range(start, stop, step)  # type: ignore[arg-type]
         return
     emitted = scf.ForOp(value_of(start), value_of(stop), value_of(step))
     with ir.InsertionPoint(emitted.body):
@@ -236,11 +259,16 @@ def when(condition: Condition) -> Iterator[None]:
 
 
 def either(condition: Condition, yes: Callable[[], Values], no: Sequence[Value]) -> Values:
+    return branch_of(condition, [value.type for value in no], yes, lambda: list(no))
+
+
+def branch_of(
+    condition: Condition, types: list[Any], yes: Callable[[], Values], no: Callable[[], Values]
+) -> Values:
     if isinstance(condition, bool):
-        return yes() if condition else list(no)
-    branch = scf.IfOp(condition, [value.type for value in no], has_else=True)
-    with ir.InsertionPoint(branch.then_block):
-        scf.YieldOp(yes())
-    with ir.InsertionPoint(branch.else_block):
-        scf.YieldOp(list(no))
+        return yes() if condition else no()
+    branch = scf.IfOp(condition, types, has_else=True)
+    for block, values in ((branch.then_block, yes), (branch.else_block, no)):
+        with ir.InsertionPoint(block):
+            scf.YieldOp(values())
     return list(branch.results)

@@ -3,6 +3,7 @@
 from math import prod
 
 from tilestep.passes.mlir.kernels import packing
+from tilestep.passes.mlir.kernels.builder import are_positive, when
 from tilestep.passes.mlir.kernels.elementwise import copy, elementwise
 from tilestep.passes.mlir.kernels.emitter import emitter_of
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
@@ -38,6 +39,11 @@ def buffer_types(plan: Plan) -> list[str]:
 
 def convolution(plan: Plan, buffers: list[View]) -> None:
     """Constant weights arrive as `prepack_weights` made them."""
+    for _ in when(are_positive(*plan.nest.task.problem.output_extents.values())):
+        _convolve(plan, buffers)
+
+
+def _convolve(plan: Plan, buffers: list[View]) -> None:
     problem = plan.problem
     image, source_weights, output, *others, scratch = buffers
     image, output = image.laid_out(problem.image.strides), output.laid_out(problem.output.strides)

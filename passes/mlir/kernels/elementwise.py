@@ -10,28 +10,44 @@ from tilestep.passes.mlir.kernels.builder import (
     Ix,
     Value,
     Values,
+    are_positive,
+    choose,
     current_frame,
+    is_less,
     least,
     loop,
+    most,
+    negated,
     op,
     type_of,
+    when,
 )
 from tilestep.passes.mlir.kernels.routine import in_parallel
-from tilestep.passes.mlir.kernels.view import View, pick, shuffle
+from tilestep.passes.mlir.kernels.view import View, pick, scaled, shuffle
 from tilestep.schedules.conv.plan import MAX_SHUFFLED_STRIDE
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import Formula, FormulaBuilder, inputs_of
+from tilestep.schedules.sizes import is_open, typical
 
 # Below this many elements, waking a thread costs more than it saves.
 _PARALLEL_ELEMENTS = 1 << 14
+_MANY_THREADS = 4
+
+
+class Table(NamedTuple):
+    """Integers along one axis. Each, times the scale, is an offset in elements."""
+
+    view: View
+    axis: str
+    scale: int = 1
 
 
 class Lookup(NamedTuple):
-    """A source that is read through a table of i32 offsets along some axes, as resizing is."""
+    """A source that is read through tables along some axes, as resizing is."""
 
     view: View
-    tables: dict[str, View]
+    tables: tuple[Table, ...] = ()
 
 
 Source = View | Lookup
@@ -55,18 +71,29 @@ def elementwise(
     if 0 in extents.values():
         return
     used = {i: sources[i] for i in inputs_of(formula)}
-    lookups = {i: s if isinstance(s, Lookup) else Lookup(s, {}) for i, s in used.items()}
+    lookups = {i: s if isinstance(s, Lookup) else Lookup(s) for i, s in used.items()}
     merged = _merge_axes(extents, result, list(lookups.values()))
-    workers = threads if prod(merged.values()) >= _PARALLEL_ELEMENTS else 1
-    in_parallel(workers, _elementwise, workers, merged, result, formula, lookups)
+    workers = choose(is_less(prod(merged.values()), _PARALLEL_ELEMENTS), 1, threads)
+    # A library that was tuned for one thread may be given many.
+    expected = _MANY_THREADS if typical(threads) == 1 and workers != 1 else typical(threads)
+    in_parallel(
+        workers,
+        _elementwise,
+        workers,
+        1 if workers == 1 else expected,
+        merged,
+        result,
+        formula,
+        lookups,
+    )
 
 
 def _merge_axes(extents: Mapping[str, int], result: View, sources: list[Lookup]) -> dict[str, int]:
     """The axes from outermost to innermost in the result, with gapless neighbours as one."""
     views = [result, *(source.view for source in sources)]
-    looked_up = {axis for source in sources for axis in source.tables}
+    looked_up = {table.axis for source in sources for table in source.tables}
     merged: list[tuple[str, int]] = []
-    for axis in sorted((a for a in extents if extents[a] > 1), key=result.stride):
+    for axis in sorted((a for a in extents if extents[a] != 1), key=result.stride):
         if merged:
             inner, extent = merged[-1]
             is_gapless = all(view.stride(axis) == view.stride(inner) * extent for view in views)
@@ -79,54 +106,62 @@ def _merge_axes(extents: Mapping[str, int], result: View, sources: list[Lookup])
 
 def _elementwise(
     worker: Ix,
-    workers: int,
+    workers: Ix,
+    expected_workers: int,
     extents: dict[str, int],
     result: View,
     formula: Formula,
     sources: dict[int, Lookup],
 ) -> None:
-    widest = max(size_of(step.type) for step in formula)
-    lanes = current_frame().isa.vector_bytes // max(widest, 4)
+    isa, widest = current_frame().isa, max(size_of(step.type) for step in formula)
+    lanes = isa.vector_bytes // max(widest, 4)
     inner = list(extents)[-1]
     across = _axis_across(extents, inner, result, list(sources.values()))
-    lanes = min(lanes, 1 << (max(extents[inner], extents.get(across, 1)) - 1).bit_length())
-    steps = {inner: lanes} | ({across: lanes} if across else {})
-    order = [axis for axis in extents if axis not in steps] + [across] * bool(across) + [inner]
-    if across and extents[inner] > extents[across]:
-        order[-2:] = inner, across
-    counts = {axis: ceil_div(extents[axis], steps.get(axis, 1)) for axis in order}
-    shared = next(
-        (a for a in order if counts[a] >= 4 * workers), max(order, key=counts.__getitem__)
-    )
+    sides = extents[inner], extents.get(across, 1)
+    if not is_open(*sides):
+        lanes = min(lanes, 1 << (max(sides) - 1).bit_length())
 
-    def positions(axis: str) -> Iterator[Ix]:
-        step, count = steps.get(axis, 1), counts[axis]
-        start, stop = (
-            (0, count)
-            if axis != shared
-            else (worker * count // workers, (worker + 1) * count // workers)
-        )
-        for index in loop(start, stop):
-            overlaps = extents[axis] % step
-            yield least(index * step, max(0, extents[axis] - step)) if overlaps else index * step
+    def emit(across: str, valid: Ix) -> None:
+        steps = {inner: lanes} | ({across: lanes} if across else {})
+        order = [axis for axis in extents if axis not in steps] + [across] * bool(across) + [inner]
+        if across and typical(extents[inner]) > typical(extents[across]):
+            order[-2:] = inner, across
+        counts = {axis: ceil_div(extents[axis], steps.get(axis, 1)) for axis in order}
+        ample = (axis for axis in order if typical(counts[axis]) >= 4 * expected_workers)
+        shared = next(ample, max(order, key=lambda axis: typical(counts[axis])))
 
-    def walk(axes: list[str], result: View, sources: dict[int, Lookup]) -> None:
-        if not axes:
-            sizes = {axis: min(lanes, extents[axis]) for axis in steps}
-            if across:
+        def positions(axis: str) -> Iterator[Ix]:
+            step, count = steps.get(axis, 1), counts[axis]
+            ends = (worker * count // workers, (worker + 1) * count // workers)
+            last = most(0, extents[axis] - step) if extents[axis] % step else None
+            for index in loop(*(ends if axis == shared else (0, count))):
+                yield index * step if last is None else least(index * step, last)
+
+        def walk(axes: list[str], result: View, sources: dict[int, Lookup]) -> None:
+            if axes:
+                axis, *rest = axes
+                for index in positions(axis):
+                    moved = {i: _move(s, axis, index, axis in steps) for i, s in sources.items()}
+                    walk(rest, result.at({axis: index}), moved)
+            elif across:
+                sizes = {a: lanes if is_open(extents[a]) else min(lanes, extents[a]) for a in steps}
                 _transposing_tile(result, formula, sources, lanes, inner, across, sizes)
             else:
                 value = emit_formula(
-                    formula, lambda i: _read(sources[i], inner, lanes, sizes[inner]), lanes
+                    formula, lambda i: _read(sources[i], inner, lanes, valid), lanes
                 )
-                result.store(value, inner, sizes[inner])
-            return
-        axis, *rest = axes
-        for index in positions(axis):
-            moved = {i: _move(s, axis, index, axis in steps) for i, s in sources.items()}
-            walk(rest, result.at({axis: index}), moved)
+                result.store(value, inner, valid)
 
-    walk(order, result, sources)
+        walk(order, result, sources)
+
+    # Whole vectors need sides that are as long. Shorter ones go under a mask, which may be slow.
+    fills_vectors = are_positive(*(side - lanes + 1 for side in sides if is_open(side)))
+    if is_open(*sides) and isa.has_masks and not across:
+        fills_vectors = False
+    for _ in when(fills_vectors):
+        emit(across, lanes if is_open(extents[inner]) else min(lanes, extents[inner]))
+    for _ in when(negated(fills_vectors)):
+        emit("", least(lanes, extents[inner]))
 
 
 def _axis_across(extents: dict[str, int], inner: str, result: View, sources: list[Lookup]) -> str:
@@ -134,25 +169,28 @@ def _axis_across(extents: dict[str, int], inner: str, result: View, sources: lis
     if result.stride(inner) != 1 or any(source.tables for source in sources):
         return ""
     for source in sources:
-        if source.view.stride(inner) > MAX_SHUFFLED_STRIDE:
-            return next((axis for axis in extents if source.view.stride(axis) == 1), "")
+        if typical(source.view.stride(inner)) > MAX_SHUFFLED_STRIDE:
+            return next((axis for axis in extents if typical(source.view.stride(axis)) == 1), "")
     return ""
 
 
 def _move(source: Lookup, axis: str, index: Ix, is_vector_axis: bool) -> Lookup:
-    view, tables = source.view.at({axis: index}), dict(source.tables)
-    if axis in tables:
-        tables[axis] += index
-        if not is_vector_axis:
-            view += Index(op("arith.index_cast", type_of("index"), tables.pop(axis).scalar()))
-    return Lookup(view, tables)
+    view, tables = source.view.at({axis: index}), []
+    for table in source.tables:
+        moved = table._replace(view=table.view.at({axis: index}))
+        if table.axis != axis or is_vector_axis:
+            tables.append(moved)
+        else:
+            entry = op("arith.index_cast", type_of("index"), moved.view.scalar())
+            view += Index(entry) * table.scale
+    return Lookup(view, tuple(tables))
 
 
-def _read(source: Lookup, axis: str, lanes: int, valid: int) -> Value:
-    if axis in source.tables:
-        offsets = source.tables[axis].laid_out({axis: 1}).load(axis, lanes, valid)
-        return source.view.gather(offsets, valid)
-    return source.view.load(axis, lanes, valid)
+def _read(source: Lookup, axis: str, lanes: int, valid: Ix) -> Value:
+    if not source.tables:
+        return source.view.load(axis, lanes, valid)
+    (table,) = source.tables
+    return source.view.gather(scaled(table.view.load(axis, lanes, valid), table.scale), valid)
 
 
 def _transposing_tile(
@@ -168,7 +206,7 @@ def _transposing_tile(
     rows, columns = sizes[inner], sizes[across]
 
     def along_across(view: View) -> Values:
-        if view.stride(inner) == 1 and view.stride(across) > MAX_SHUFFLED_STRIDE:
+        if view.stride(inner) == 1 and typical(view.stride(across)) > MAX_SHUFFLED_STRIDE:
             lines = [view.at({across: j}).load(inner, lanes, rows) for j in range(columns)]
             return _transpose(lines, rows)
         return [view.at({inner: i}).load(across, lanes, columns) for i in range(rows)]

@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from tilestep.passes.mlir.kernels.builder import as_size, least
 from tilestep.passes.mlir.kernels.elementwise import elementwise
 from tilestep.passes.mlir.kernels.emitter import emitter_of
 from tilestep.passes.mlir.kernels.view import View
@@ -13,6 +14,7 @@ from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import SPATIAL_AXES, ceil_div, dense_strides, round_up
 from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import bind_first_input
+from tilestep.schedules.sizes import is_at_most, typical
 
 
 def pack_image(plan: Plan, image: View, extras: list[View], packed: View) -> None:
@@ -21,13 +23,20 @@ def pack_image(plan: Plan, image: View, extras: list[View], packed: View) -> Non
     extents = plan.packed_image_extents
     border = bind_first_input(problem.widen_image, problem.pad_value)
     for axis, source, window in zip(SPATIAL_AXES, problem.windows, plan.windows, strict=True):
-        before = min(source.pad - window.pad, window.size)
-        inside = min(source.size, window.size - before)
+        before = _least_size(source.pad - window.pad, window.size, f"before_{axis}")
+        inside = _least_size(source.size, window.size - before, f"inside_{axis}")
         for start, stop in ((0, before), (before + inside, window.size)):
             slab = extents | {axis: stop - start}
             elementwise(slab, packed.at({axis: start}), border, [image, *extras], threads)
         extents[axis], packed = inside, packed.at({axis: before})
     elementwise(extents, packed, problem.widen_image, [image, *extras], threads)
+
+
+def _least_size(a: int, b: int, name: str) -> int:
+    """Of two sizes that are not negative."""
+    if a == 0 or is_at_most(a, b) or is_at_most(b, a):
+        return a if a == 0 or is_at_most(a, b) else b
+    return as_size(least(a, b), name, max(1, min(typical(a), typical(b))))
 
 
 def weight_blocks(plan: Plan) -> tuple[dict[str, int], str]:
@@ -71,11 +80,17 @@ def pack_weights(plan: Plan, weights: View, extras: list[View], packed: View) ->
     covers = {axis: plan.covers.get(axis, Cover.blocks(1, 1)) for axis in "gk"}
     between = {axis.upper(): weights.stride(axis) * covers[axis].size for axis in "gk"}
     source = weights.laid_out({**weights.strides, **between})
-    for parts in product(*(enumerate(cover.parts) for cover in covers.values())):
+
+    def whole_and_last(axis: str) -> list[tuple[int, int, int]]:
+        """The first block, the size of each, and their count."""
+        extent, size = problem.extents[axis], covers[axis].size
+        return [(0, size, extent // size), (extent // size, extent % size, 1)]
+
+    for parts in product(*map(whole_and_last, covers)):
         extents, first = problem.weight_extents, {}
-        for (axis, cover), (is_tail, (size, count)) in zip(covers.items(), parts, strict=True):
+        for axis, (start, size, count) in zip(covers, parts, strict=True):
             extents |= {axis: size, axis.upper(): count}
-            first[axis.upper()] = cover.full * is_tail
+            first[axis.upper()] = start
         sources = [source.at(first), *extras]
         elementwise(extents, packed.at(first), problem.widen_weights, sources, plan.workers)
 

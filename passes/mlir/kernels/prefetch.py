@@ -14,6 +14,7 @@ from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, dense_strides
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
+from tilestep.schedules.sizes import typical
 
 _TILES_AHEAD = 2
 
@@ -54,9 +55,9 @@ def _next_weights(plan: Plan, weights: View, turns: Mapping[str, Ix]) -> View:
     turn: Ix = 0
     for axis in reversed(reusers):
         turn = turn * plan.inner_trips(axis) + turns[axis]
-    reduction = {axis: weights.stride(axis) for axis in "qrsc" if weights.stride(axis)}
+    reduction = {axis: n for axis in "qrsc" if (n := typical(weights.stride(axis)))}
     step = min(reduction.values(), default=1)
-    steps = plan.problem.taps * plan.channel_block
+    steps = typical(plan.problem.taps * plan.channel_block)
     part = ceil_div(step, prod(plan.inner_trips(axis) for axis in reusers))
     strides = {axis: stride // step * part for axis, stride in reduction.items()}
     return (weights + steps * step + turn * (steps * part)).laid_out(strides)
@@ -67,7 +68,9 @@ def _next_pixels(plan: Plan, image: View) -> View:
     _, rows, columns = plan.windows
     pixels = plan.covers["w"].size * columns.stride
     reduction = plan.problem.weight_extents | {"c": plan.channel_block}
-    part = ceil_div(pixels * image.stride("w"), plan.problem.taps * plan.channel_block)
-    strides = {axis: n * part for axis, n in dense_strides(reduction, "qrsc").items()}
+    part = ceil_div(
+        typical(pixels * image.stride("w")), typical(prod(reduction[a] for a in "qrsc"))
+    )
+    strides = {axis: typical(n) * part for axis, n in dense_strides(reduction, "qrsc").items()}
     start = image.at(h=(rows.kernel - 1) * rows.dilation, w=_TILES_AHEAD * pixels)
     return start.laid_out(strides)

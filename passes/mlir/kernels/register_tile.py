@@ -18,6 +18,7 @@ from tilestep.passes.mlir.kernels.builder import (
     loop,
     op,
 )
+from tilestep.passes.mlir.kernels.edges import Edges, Reader, output_places
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import NEUTRAL, SPATIAL_AXES, TAP_OF
@@ -59,11 +60,14 @@ class Operands(NamedTuple):
     image: View
     weights: View | None
     ahead: tuple[View, ...] = ()  # streams to prefetch
+    edges: Edges = ()
 
     def at(self, axis: str, inputs: Ix, taps: Ix) -> "Operands":
         tap = {TAP_OF.get(axis, axis): taps}
         ahead = tuple(stream.at(tap) for stream in self.ahead)
-        return Operands(self.image.at({axis: inputs}), self.weights and self.weights.at(tap), ahead)
+        edges = tuple(edge.moved(inputs) if edge.axis == axis else edge for edge in self.edges)
+        weights = self.weights and self.weights.at(tap)
+        return Operands(self.image.at({axis: inputs}), weights, ahead, edges)
 
 
 class Epilogue(NamedTuple):
@@ -77,7 +81,7 @@ class Epilogue(NamedTuple):
     def at(self, position: Mapping[str, Ix]) -> "Epilogue":
         return Epilogue(self.formula, {i: view.at(position) for i, view in self.extras.items()})
 
-    def apply(self, total: Value, axis: str, valid: int) -> Value:
+    def apply(self, total: Value, axis: str, valid: Ix) -> Value:
         lanes = total.type.shape[0]
         return arithmetic.emit_formula(
             self.formula, lambda i: self.extras[i].load(axis, lanes, valid) if i else total, lanes
@@ -104,12 +108,13 @@ def register_tile(
 
     A tile that `resumes` adds to the output. Only one that `finishes` applies the epilogue.
     """
-    slots, places = _slots(shape)
+    slots, whole = _slots(shape)
+    places = output_places(operands.edges, shape.vector, shape.lanes, whole)
     positions, valid = zip(*places, strict=True)
 
     for view in (output, *epilogue.extras.values()) if shape.fetches_output else ():
         line = CACHE_LINE // size_of(view.type)
-        offsets = {sum(view.stride(a) * n for a, n in at.items()) // line for at in positions}
+        offsets = {sum(view.stride(a) * n for a, n in at.items()) // line for at, _ in whole}
         for offset in sorted(offsets) if view.stride("w") else ():
             (view + offset * line).prefetch()
     for offset in shape.fetched_lines:
@@ -126,7 +131,7 @@ def register_tile(
 
     if not isinstance(finishes, int):
         sums = either(is_less(0, finishes), lambda: [finish(s) for s in slots.values()], sums)
-    for slot, (position, lanes) in enumerate(places):
+    for slot, (position, lanes) in list(enumerate(places))[:: -1 if operands.edges else 1]:
         value = finish(slot) if finishes == 1 else sums[slot]
         output.at(position).store(value, shape.vector, lanes)
 
@@ -223,7 +228,7 @@ def _accumulate(
     shape: TileShape, slots: _Slots, jam: _Jam, channels: int, operands: Operands, sums: Values
 ) -> Values:
     """One trip of the innermost loop: each input is loaded once, and meets all of its weights."""
-    image, weights, ahead = operands
+    image, weights, ahead, edges = operands
     vector, lanes = shape.vector, shape.lanes
     along = {axis: sorted({place[_AXES.index(axis)] for place in slots}) for axis in "gnk"}
     pixel_count = len(slots) // len(along["g"]) // len(along["k"])
@@ -236,14 +241,14 @@ def _accumulate(
         ):
             if (slot := slots.get((g, n, d, h, w, k))) is None:
                 continue
-            pixel = image.at(n=n, g=g, c=c, d=z, h=y, w=x)
-            weight = weights and weights.at(g=g, k=k, c=c, q=q, r=r, s=s)
-            valid = shape.valid_lanes({"g": g, "k": k, "w": w}[vector])
+            pixel = {"n": n, "g": g, "c": c, "d": z, "h": y, "w": x}
+            weight = {"g": g, "k": k, "c": c, "q": q, "r": r, "s": s}
+            lane = {"g": g, "k": k, "w": w}[vector]
             if vector == "g":
                 order = (c, g, n, z, y, x, k)
             else:
                 order = (step, g, n, z, y, x, k) if streams_pixels else (step, g, k, n, z, y, x)
-            products.append((order, slot, pixel, weight, valid))
+            products.append((order, slot, pixel, weight, lane))
 
     for stream in ahead:
         line = CACHE_LINE // size_of(stream.type)
@@ -251,22 +256,14 @@ def _accumulate(
             for offset in range(0, channels * stream.stride("c"), line):
                 (stream.at(q=q, r=r, s=s) + offset).prefetch()
 
-    loaded: dict[tuple[object, ...], Value] = {}
-
-    def load(view: View, origin: View, valid: int) -> Value:
-        key = (origin is image, view.offset - origin.offset, valid * bool(view.stride(vector)))
-        if key not in loaded:
-            step = shape.pixel_step if origin is image else 1
-            loaded[key] = view.laid_out({vector: step * view.stride(vector)}).load(
-                vector, lanes, valid
-            )
-        return loaded[key]
-
+    pixels = Reader(image, edges, vector, lanes, shape.pixel_step, float(NEUTRAL[shape.combine]))
+    filters = weights and Reader(weights, edges, vector, lanes, 1, 0)
     sums = list(sums)
-    for _, slot, pixel, weight, valid in sorted(products, key=lambda entry: entry[0]):
-        factors = [load(pixel, image, valid)]
-        if weights is not None and weight is not None:
-            factors.append(load(weight, weights, lanes if shape.padded_weights else valid))
+    for _, slot, pixel, weight, lane in sorted(products, key=lambda entry: entry[0]):
+        valid = shape.valid_lanes(lane)
+        factors = [pixels.read(pixel, lane, valid)]
+        if filters:
+            factors.append(filters.read(weight, lane, lanes if shape.padded_weights else valid))
         sums[slot] = _combine(shape, factors, sums[slot])
     return sums
 

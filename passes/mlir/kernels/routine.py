@@ -125,7 +125,7 @@ def specialise(body: Callable[..., None], arguments: tuple[Any, ...]) -> tuple[R
             operands += [item.buffer, value_of(item.offset)]
         else:
             operands.append(value_of(item))
-    return described, operands + list(map(current_frame().unknown, described.unknowns))
+    return described, operands + list(map(current_frame().value_named, described.unknowns))
 
 
 def describe(

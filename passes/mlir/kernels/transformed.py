@@ -9,9 +9,18 @@ from functools import cached_property
 from math import ceil, prod
 from typing import Protocol
 
-from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop
+from tilestep.passes.mlir.kernels.builder import (
+    Ix,
+    both,
+    choose,
+    is_equal,
+    is_less,
+    least,
+    loop,
+    when,
+)
 from tilestep.passes.mlir.kernels.emitter import Emitter, emitter_of
-from tilestep.passes.mlir.kernels.loops import cache_tiles, shares_of, start_of, tiles_in
+from tilestep.passes.mlir.kernels.loops import cache_tiles, start_of, tiles_in
 from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks, weight_blocks
 from tilestep.passes.mlir.kernels.register_tile import (
     Epilogue,
@@ -22,14 +31,16 @@ from tilestep.passes.mlir.kernels.register_tile import (
     register_tile_in_parts,
 )
 from tilestep.passes.mlir.kernels.routine import in_parallel
+from tilestep.passes.mlir.kernels.team import Team, shares_of, team_of
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, round_up
-from tilestep.schedules.conv.transformed import TransformedNest, shares_inputs
+from tilestep.schedules.conv.transformed import TransformedNest
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import Array, dtype_of, size_of
 from tilestep.schedules.formula import identity
+from tilestep.schedules.sizes import typical
 
 _TILE_CAPACITY = 48
 
@@ -66,7 +77,9 @@ class Workspace:
 
     @property
     def tiles(self) -> int:
-        return self.plan.inner_trips("t") * self.plan.covers["t"].size
+        plan = self.plan
+        trips = plan.tile_step(self.block("t")) if plan.is_open("t") else plan.inner_trips("t")
+        return trips * plan.covers["t"].size
 
     @cached_property
     def filter_width(self) -> int:
@@ -88,7 +101,10 @@ class Workspace:
     def overflows(self) -> bool:
         """Whether the transformed inputs leave L2 before the next filters need them again."""
         nest = self.plan.nest
-        return self.tiles * nest.depth * size_of(nest.problem.compute) > nest.task.target.l2 // 2
+        tiles = (
+            min(self.tiles, typical(nest.extents["t"])) if self.plan.is_open("t") else self.tiles
+        )
+        return tiles * nest.depth * size_of(nest.problem.compute) > nest.task.target.l2 // 2
 
     def _layout(self, axis: str, length: int) -> tuple[dict[str, int], int]:
         """Strides and size. An odd count of cache lines keeps rows out of each other's sets."""
@@ -122,9 +138,16 @@ class TransformedEmitter(Emitter):
         assert weights is not None
         plan, workspace = self.plan, temporaries["workspace"]
         streamed = self._in_panels(weights)
-        if shares_inputs(plan):
-            in_parallel(plan.workers, transform_together, plan, image, streamed, workspace)
-        in_parallel(plan.workers, transformed, plan, image, streamed, sums, epilogue, workspace)
+        team = team_of(plan)
+        # Threads that divide only the filters first transform all tiles together, if they fit.
+        is_divided = both(is_less(1, team.workers), is_less(1, team.parts.get("k", 1)))
+        fits = is_less(plan.nest.extents["t"], Workspace(plan).tiles + 1)
+        is_shared = both(both(is_divided, is_equal(team.parts.get("t", 1), 1)), fits)
+        for _ in when(is_shared):
+            arguments = plan, team.workers, image, streamed, workspace
+            in_parallel(team.workers, transform_together, *arguments)
+        operands = image, streamed, sums, epilogue, workspace
+        in_parallel(team.workers, transformed, plan, team, choose(is_shared, 0, 1), *operands)
 
     def _in_panels(self, weights: View) -> View:
         panel = blocked_weight_count(self.plan) // self.plan.covers["k"].count
@@ -144,15 +167,19 @@ def _transforms(plan: Plan, weights: View) -> Transforms:
     return emitter.transforms(weights)
 
 
-def transform_together(worker: Ix, plan: Plan, image: View, weights: View, scratch: View) -> None:
+def transform_together(
+    worker: Ix, plan: Plan, workers: Ix, image: View, weights: View, scratch: View
+) -> None:
     inputs, tiles = scratch.laid_out(Workspace(plan).inputs[0]), plan.nest.extents["t"]
-    for t in loop(worker * tiles // plan.workers, (worker + 1) * tiles // plan.workers):
+    for t in loop(worker * tiles // workers, (worker + 1) * tiles // workers):
         _transforms(plan, weights).transform(t, image, inputs.at(t=t))
 
 
 def transformed(
     worker: Ix,
     plan: Plan,
+    team: Team,
+    has_own_inputs: Ix,
     image: View,
     weights: View,
     output: View,
@@ -161,16 +188,18 @@ def transformed(
 ) -> None:
     space, filters = Workspace(plan), plan.covers["k"]
     transforms, own = _transforms(plan, weights), scratch + worker * space.size
-    inputs = (scratch if shares_inputs(plan) else own).laid_out(space.inputs[0])
+    inputs = (scratch + worker * has_own_inputs * space.size).laid_out(space.inputs[0])
     products = (own + space.inputs[1]).laid_out(space.products[0])
-    for share in shares_of(worker, plan):
+    for share in shares_of(worker, plan, team):
         for block in cache_tiles(plan, [space.block("t")], share):
             first, stop = (start_of(plan.covers["t"], index) for index in block["t"])
-            for t in () if shares_inputs(plan) else loop(first, stop):
-                transforms.transform(t, image, inputs.at(t=t - first))
+            stop = least(stop, plan.nest.extents["t"]) if plan.is_open("t") else stop
+            for _ in when(is_less(0, has_own_inputs)):
+                for t in loop(first, stop):
+                    transforms.transform(t, image, inputs.at(t=t - first))
             for ranges in cache_tiles(plan, [space.block("k")], block):
                 k_first, k_stop = ranges["k"]
-                for k, size in tiles_in(filters, k_first, k_stop):
+                for k, size in tiles_in(plan, "k", k_first, k_stop):
                     columns = products + (k - k_first) * space.filter_width
                     streams = _streams(
                         space, transforms, image, output, epilogue, first, k - share["k"][0]
@@ -194,6 +223,7 @@ def _streams(
     """The transforms wait for memory and the products do not, so the products fetch for them."""
     plan = space.plan
     steps = plan.nest.depth * plan.inner_trips("t")
+    tiles = plan.inner_trips("t") * plan.covers["t"].size
     turns = ceil_div(plan.covers["k"].count, plan.shares.get("k", 1))
     written = (view for view in (output, *epilogue.extras.values()) if view.stride("w") > 1)
     wanted = [(image, True)] * ("image" in plan.prefetches)
@@ -201,8 +231,8 @@ def _streams(
     streams = []
     for view, is_input in wanted:
         start, tile = transforms.footprint(view, is_input)
-        pace = ceil(space.tiles * tile / steps / turns)
-        stream = (start + (first + space.tiles * is_input) * tile).laid_out({"c": pace})
+        pace = ceil(tiles * typical(tile) / steps / turns)
+        stream = (start + (first + tiles * is_input) * tile).laid_out({"c": pace})
         streams.append(stream.at(c=turn * steps))
     return streams
 
@@ -232,7 +262,7 @@ def _multiply(
             depth = choose(is_less(j, last_j), inner, end)
             done = i * (last_j * usual + at_end) + j * inner
             panel = (weights + done * width).laid_out({"c": width, "k": 1})
-            for index, size in tiles_in(cover, *tiles):
+            for index, size in tiles_in(plan, "t", *tiles):
                 turn = (index - tiles[0]) * depth
                 ahead = [stream.at(c=done * passes + turn) for stream in streams]
                 if "image" in plan.prefetches and space.overflows:

@@ -1,23 +1,20 @@
 """Winograd's transforms of one tile, with vectors along the channels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from itertools import combinations, product
 
-from tilestep.passes.mlir.kernels.arithmetic import add, fma, like, multiply, subtract
+from tilestep.passes.mlir.kernels.arithmetic import add, fma, like, masked, multiply, subtract
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
     Ix,
     Value,
     Values,
     both,
-    constant,
     is_less,
     least,
     loop,
     most,
-    op,
-    type_of,
     when,
 )
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
@@ -25,7 +22,7 @@ from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.transformed import Matrix
 from tilestep.schedules.conv.winograd import Filtering, phases_at
-from tilestep.schedules.elements import size_of
+from tilestep.schedules.sizes import is_at_most
 
 Filterings = tuple[Filtering, Filtering]
 
@@ -47,15 +44,15 @@ def transform_input(
         [row * image.stride("h") for row in rows.inputs],
         [column * image.stride("w") for column in columns.inputs],
     ]
-    keep_row, keep_column = (edge.masks(image.type, lanes) for edge in (rows, columns))
     last_i, last_j = (filtering.points - 1 for filtering in filterings)
     for c in loop(0, vectors * lanes, lanes):
         lines = [image.at(c=c) + offset for offset in offsets[0]]
         halfway = []
         for j, offset in enumerate(offsets[1]):
             inputs = [(line + offset).load("c", lanes, valid) for line in lines]
-            inputs = [keep(value) for keep, value in zip(keep_row, inputs, strict=True)]
-            halfway.append([keep_column[j](v) for v in apply(filterings[0].input_matrix, inputs)])
+            inputs = list(map(masked, inputs, rows.inside))
+            down = apply(filterings[0].input_matrix, inputs)
+            halfway.append([masked(value, columns.inside[j]) for value in down])
         for i, row in enumerate(zip(*halfway, strict=True)):
             for j, value in enumerate(apply(filterings[1].input_matrix, row)):
                 view = last_column if j == last_j and i < last_i else result
@@ -70,35 +67,19 @@ class _Edge:
         last_start = (filtering.tiles - 1) * filtering.outputs * window.stride - window.pad
         # Past an unpadded end the last input is repeated. No output needs what lies there, but a
         # drop to zero from a large mean would coarsen the whole tile.
-        has_padding_after = window.reach - window.pad > window.size
+        has_padding_after = not window.ends_inside
         self.inputs: list[Ix] = []
-        self._inside: list[Condition] = []
+        self.inside: list[Condition] = []
         for step in range(0, filtering.points * window.stride, window.stride):
             at, inside = start + step, True
-            if step < window.pad:
+            if not is_at_most(window.pad, step):
                 at, inside = most(at, 0), is_less(-1, at)
-            if last_start + filtering.phases - 1 + step >= window.size:
+            if not is_at_most(last_start + filtering.phases + step, window.size):
                 if has_padding_after:
                     inside = both(inside, is_less(at, window.size))
                 at = least(at, window.size - 1)
             self.inputs.append(at)
-            self._inside.append(inside)
-
-    def masks(self, element: str, lanes: int) -> list[Callable[[Value], Value]]:
-        bits = f"i{8 * size_of(element)}"
-
-        def mask(inside: Condition) -> Callable[[Value], Value]:
-            if isinstance(inside, bool):
-                return lambda value: value if inside else constant(0, element, lanes)
-            wide = type_of(bits, lanes)
-            ones = op("vector.broadcast", wide, op("arith.extsi", type_of(bits), inside))
-            return lambda value: op(
-                "arith.bitcast",
-                value.type,
-                op("arith.andi", wide, op("arith.bitcast", wide, value), ones),
-            )
-
-        return [mask(inside) for inside in self._inside]
+            self.inside.append(inside)
 
 
 @routine
@@ -116,7 +97,10 @@ def transform_output(
     """`remaining` is how many rows and columns the output has from this tile on."""
     rows, columns = filterings
     exists = [
-        [i <= (f.window.out - 1) % f.outputs or is_less(i, left) for i in range(f.outputs)]
+        [
+            is_at_most(i, (f.window.out - 1) % f.outputs) or is_less(i, left)
+            for i in range(f.outputs)
+        ]
         for f, left in zip(filterings, remaining, strict=True)
     ]
     for k in loop(0, vectors * lanes, lanes):

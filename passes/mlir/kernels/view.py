@@ -1,23 +1,31 @@
 """A position in a flat buffer with named axes, and vector access along one of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from mlir import ir
 
 from tilestep.passes.mlir.kernels.builder import (
+    Index,
     Ix,
     Value,
+    branch_of,
     constant,
     current_frame,
+    either,
     integer,
+    is_equal,
+    is_less,
     op,
     type_of,
     value_of,
+    when,
 )
 from tilestep.schedules.conv.plan import MAX_SHUFFLED_STRIDE
+from tilestep.schedules.sizes import is_open, typical
 
 # LLVM gets a bare pointer only for a memref of static size.
 _UNBOUNDED = 1 << 40
@@ -69,34 +77,48 @@ class View:
     def scalar(self) -> Value:
         return op("memref.load", type_of(self.type), self.buffer, value_of(self.offset))
 
-    def load(self, axis: str, lanes: int, valid: int) -> Value:
+    def load(self, axis: str, lanes: int, valid: Ix) -> Value:
         """A vector along `axis`. No memory past its `valid` first lanes is touched."""
         stride = self.stride(axis)
         if stride == 0:
             return op("vector.broadcast", type_of(self.type, lanes), self.scalar())
         if stride == 1:
             return self._contiguous(lanes, valid)
-        if stride > MAX_SHUFFLED_STRIDE:
-            return self.gather(_lane_offsets(lanes, stride), valid)
+        if is_open(stride) or stride > MAX_SHUFFLED_STRIDE:
+            # A stride is 1 or 0 where it is not known until run time whether an axis is broadcast.
+            is_dense = typical(stride) == 1 and is_equal(stride, 1)
+            return branch_of(
+                is_dense,
+                [type_of(self.type, lanes)],
+                lambda: [self._contiguous(lanes, valid)],
+                lambda: [self.gather(_lane_offsets(lanes, stride), valid)],
+            )[0]
+        if not isinstance(valid, int):
+            ends = ((valid - 1) * stride + 1 - i * lanes for i in range(stride))
+            parts = [(self + i * lanes)._contiguous(lanes, end) for i, end in enumerate(ends)]
+            return pick(parts, [divmod(lane * stride, lanes) for lane in range(lanes)])
         span = (valid - 1) * stride + 1
         starts = [max(0, min(start, span - lanes)) for start in range(0, span, lanes)]
         pieces = [(self + start)._contiguous(lanes, min(lanes, span)) for start in starts]
         wanted = [min(lane, valid - 1) * stride for lane in range(lanes)]
         return pick(pieces, [(at // lanes, at - starts[at // lanes]) for at in wanted])
 
-    def gather(self, offsets: Value, valid: int) -> Value:
+    def gather(self, offsets: Value, valid: Ix) -> Value:
         lanes = offsets.type.shape[0]
+        if self._lacks_masks(valid):
+            as_index = partial(op, "arith.index_cast", type_of("index"))
+            return self._by_lane([Index(as_index(_lane(offsets, i))) for i in range(lanes)], valid)
         operands = self._address, offsets, _mask(lanes, valid), constant(0, self.type, lanes)
         return op("vector.gather", type_of(self.type, lanes), self.buffer, *operands)
 
-    def store(self, vector: Value, axis: str, valid: int) -> None:
+    def store(self, vector: Value, axis: str, valid: Ix) -> None:
         lanes, stride = vector.type.shape[0], self.stride(axis)
-        if stride > 1:
-            for lane in range(valid):
-                position = ir.DenseI64ArrayAttr.get([lane])
-                scalar = op("vector.extract", type_of(self.type), vector, static_position=position)
-                op("memref.store", None, scalar, self.buffer, (self + lane * stride)._address)
-        elif _is_masked(lanes, valid):
+        if stride not in (0, 1) or self._lacks_masks(valid):
+            for lane in range(lanes):
+                for _ in when(is_less(lane, valid)):
+                    place = (self + lane * stride)._address
+                    op("memref.store", None, _lane(vector, lane), self.buffer, place)
+        elif not isinstance(valid, int) or _is_masked(lanes, valid):
             op("vector.maskedstore", None, self.buffer, self._address, _mask(lanes, valid), vector)
         else:
             kept = vector if valid == lanes else shuffle(vector, vector, list(range(valid)))
@@ -112,8 +134,25 @@ class View:
     def _address(self) -> Value:
         return value_of(self.offset)
 
-    def _contiguous(self, lanes: int, valid: int) -> Value:
-        if _is_masked(lanes, valid):
+    def _lacks_masks(self, valid: Ix) -> bool:
+        """Under a run-time mask, LLVM calls a helper for bf16 that a C library may lack."""
+        return self.type == "bf16" and not isinstance(valid, int)
+
+    def _by_lane(self, offsets: Sequence[Ix], valid: Ix) -> Value:
+        def bits(offset: Ix) -> list[Value]:
+            return [op("arith.bitcast", type_of("i16"), (self + offset).scalar())]
+
+        words = [
+            either(is_less(lane, valid), partial(bits, offset), [constant(0, "i16")])[0]
+            for lane, offset in enumerate(offsets)
+        ]
+        vector = op("vector.from_elements", type_of("i16", len(words)), *words)
+        return op("arith.bitcast", type_of(self.type, len(words)), vector)
+
+    def _contiguous(self, lanes: int, valid: Ix) -> Value:
+        if self._lacks_masks(valid):
+            return self._by_lane(range(lanes), valid)
+        if not isinstance(valid, int) or _is_masked(lanes, valid):
             operands = self._address, _mask(lanes, valid), constant(0, self.type, lanes)
             return op("vector.maskedload", type_of(self.type, lanes), self.buffer, *operands)
         loaded = op("vector.load", type_of(self.type, valid), self.buffer, self._address)
@@ -122,17 +161,36 @@ class View:
         return shuffle(loaded, constant(0, self.type, valid), [min(i, valid) for i in range(lanes)])
 
 
+def _lane(vector: Value, lane: int) -> Value:
+    position = ir.DenseI64ArrayAttr.get([lane])
+    return op("vector.extract", vector.type.element_type, vector, static_position=position)
+
+
 def _is_masked(lanes: int, valid: int) -> bool:
     """Without mask registers, a short vector is moved in power-of-two pieces instead."""
     return valid < lanes and valid & (valid - 1) != 0 and current_frame().isa.has_masks
 
 
-def _mask(lanes: int, valid: int) -> Value:
+def _mask(lanes: int, valid: Ix) -> Value:
+    if not isinstance(valid, int):
+        return op("vector.create_mask", type_of("i1", lanes), value_of(valid))
     sizes = ir.DenseI64ArrayAttr.get([valid])
     return op("vector.constant_mask", type_of("i1", lanes), mask_dim_sizes=sizes)
 
 
+def scaled(offsets: Value, factor: int) -> Value:
+    """A vector of integers times a size, in 64 bits."""
+    if factor == 1:
+        return offsets
+    wide = type_of("i64", offsets.type.shape[0])
+    offsets = offsets if offsets.type == wide else op("arith.extsi", wide, offsets)
+    factors = op("vector.broadcast", wide, op("arith.index_cast", type_of("i64"), value_of(factor)))
+    return op("arith.muli", wide, offsets, factors)
+
+
 def _lane_offsets(lanes: int, stride: int) -> Value:
+    if is_open(stride):
+        return scaled(_lane_offsets(lanes, 1), stride)
     element = "i32" if lanes * stride < 1 << 31 else "i64"
     offsets = (np.arange(lanes) * stride).astype(f"int{element[1:]}")
     attribute = ir.DenseElementsAttr.get(offsets, type=type_of(element, lanes))

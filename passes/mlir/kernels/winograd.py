@@ -11,6 +11,7 @@ from tilestep.passes.mlir.kernels.loops import tiles_in
 from tilestep.passes.mlir.kernels.packing import weight_blocks
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import in_parallel
+from tilestep.passes.mlir.kernels.team import team_of
 from tilestep.passes.mlir.kernels.transformed import TransformedEmitter, Transforms
 from tilestep.passes.mlir.kernels.transforms import (
     Filterings,
@@ -23,6 +24,7 @@ from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.conv.winograd import Filtering, WinogradNest, phases_at
 from tilestep.schedules.elements import Array
+from tilestep.schedules.sizes import typical
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class WinogradTiles:
         window = rows.window
         height = rows.outputs * (window.stride if is_input else 1)
         lead = height + (window.kernel - window.stride - window.pad) * is_input
-        return view.at(h=lead), ceil_div(height * view.stride("h"), columns.tiles)
+        return view.at(h=lead), ceil_div(typical(height * view.stride("h")), typical(columns.tiles))
 
     def _first_output(self, t: Ix) -> dict[str, Ix]:
         rows, columns = self.filterings
@@ -99,12 +101,12 @@ class WinogradTiles:
         }
 
 
-def transform_weights(worker: Ix, plan: Plan, packed: View, result: View) -> None:
+def transform_weights(worker: Ix, workers: Ix, plan: Plan, packed: View, result: View) -> None:
     """In the call, for weights that are arguments."""
     cover, channels, width = plan.covers["k"], plan.problem.channels, weight_blocks(plan)[0]["k"]
     block = result.laid_out({"p": channels * width, "c": width, "k": 1})
-    start, stop = (part * cover.count // plan.workers for part in (worker, worker + 1))
-    for k, size in tiles_in(cover, start, stop):
+    start, stop = (part * cover.count // workers for part in (worker, worker + 1))
+    for k, size in tiles_in(plan, "k", start, stop):
         target = block + k * result.stride("K")
         transform_filters(_filterings(plan), packed.at(K=k), channels, plan.lanes, size, target)
 
@@ -142,7 +144,8 @@ class WinogradEmitter(TransformedEmitter):
     ) -> None:
         if weights is not None and "transformed" in temporaries:
             packed, weights = weights, self._in_panels(temporaries["transformed"])
-            in_parallel(self.plan.workers, transform_weights, self.plan, packed, weights)
+            workers = team_of(self.plan).workers
+            in_parallel(workers, transform_weights, workers, self.plan, packed, weights)
         super().multiply(image, weights, sums, epilogue, temporaries)
 
 

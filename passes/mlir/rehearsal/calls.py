@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, Protocol
 
 import numpy as np
 
 from tilestep.passes.mlir import objects
 from tilestep.passes.mlir.build import build_kernel
-from tilestep.passes.mlir.graph.access import DYNAMIC, Access
+from tilestep.passes.mlir.graph.access import Access
 from tilestep.passes.mlir.graph.layout import Layout
 from tilestep.passes.mlir.graph.nodes import Convolution, Pointwise
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.builder import Index, Ix, loop
 from tilestep.passes.mlir.kernels.convolution import scratch_parts
-from tilestep.passes.mlir.kernels.elementwise import Lookup, elementwise
+from tilestep.passes.mlir.kernels.elementwise import Lookup, Table, elementwise
 from tilestep.passes.mlir.kernels.routine import describe
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import Task
@@ -23,6 +24,7 @@ from tilestep.schedules.elements import Array, size_of
 from tilestep.schedules.formula import Formula
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.sizes import typical
 
 Run = Callable[[int, Sequence[int]], None]
 # What a buffer is for, and numbers that tell it from the others. Every arrangement uses the same.
@@ -62,14 +64,19 @@ class _Convolving:
 class _Mapping:
     extents: _Pairs
     formula: Formula
-    operands: tuple[tuple[str, _Pairs, tuple[str, ...]], ...]  # type, strides, axes with a table
+    operands: tuple[
+        tuple[str, _Pairs, _Pairs], ...
+    ]  # type, strides, and each table's axis and scale
     target: Target
     threads: int
 
     def load(self) -> Run:
         result, *sources = (
-            Lookup(View(None, kind).laid_out(dict(strides)), {a: View(None, "i32") for a in axes})
-            for kind, strides, axes in self.operands
+            Lookup(
+                View(None, kind, 0, dict(strides)),
+                tuple(Table(View(None, "i32", 0, {a: 1}), a, scale) for a, scale in tables),
+            )
+            for kind, strides, tables in self.operands
         )
         arguments = dict(self.extents), result.view, self.formula, sources, self.threads
         return objects.load_repeated(describe(_map, (Index(None), *arguments), []), self.target)
@@ -113,17 +120,21 @@ class ScriptWriter:
         described, operands = [], []
         for access in (node.result, *node.sources):
             tables = self._layout.tables(access)
-            strides = tuple(self._layout.address(access).terms.items())
-            described.append((access.type, strides, tuple(tables)))
-            operands += [self._operand(access), *map(self._table, tables.values())]
-        extents = tuple(node.static_extents.items())
+            strides = tuple((a, typical(n)) for a, n in self._layout.address(access).terms.items())
+            described.append((access.type, strides, tuple((a, typical(n)) for _, a, n in tables)))
+            operands.append(self._operand(access))
+            for table, axis, _ in tables:
+                # One that the model computes is rehearsed as if it always named the first element.
+                blank = np.zeros(node.typical_extents[axis], np.int32)
+                operands.append(self._table(table.value if table.is_constant else blank))
+        extents = tuple(node.typical_extents.items())
         return Call(
             _Mapping(extents, node.formula, tuple(described), self._target, self._threads), operands
         )
 
     def _operand(self, access: Access) -> tuple[BufferName, int]:
         layout, element = self._layout, size_of(access.type)
-        offset = element * layout.address(access).offset
+        offset = element * typical(layout.address(access).offset)
         if access.is_constant:
             return self._constant(access.value.nbytes)[0], offset
         placement = layout.placements.get(access.value)
@@ -132,7 +143,7 @@ class ScriptWriter:
         )
         name = "value", self._numbers.setdefault(home, len(self._numbers))
         sizes = self._script.transient if placement else self._script.lasting
-        sizes[name] = element * int(np.prod([1 if n == DYNAMIC else n for n in shape]))
+        sizes[name] = element * prod(map(typical, shape))
         return name, offset
 
     def _constant(self, size: int) -> tuple[BufferName, int]:

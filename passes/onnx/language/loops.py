@@ -181,6 +181,7 @@ def _mapped_loads(value: Scalar, extents: dict[Scalar, Size]) -> list[Scalar]:
             continue
         seen.add(part.key)
         is_size = part.dtype in (I64, BOOL) and part.op not in ("constant", "product")
+        is_size |= part.op == "cast" and part.args[0].dtype == I64
         if is_size and not part.has_axis:
             writer.scalar(part)
         elif part.op == "load" and all(

@@ -148,10 +148,22 @@ def softmax(x: Tensor, axis: int, *, takes_log: bool = False) -> Tensor:
     marks = marks_of([axis], x.rank)
     shifted = pointwise(lambda value, top: value - top, x, reduced("maximum", x, marks))
     powers = pointwise(lambda value: apply("exp", value), shifted)
-    sums = reduced("add", powers, marks)
     if takes_log:
-        return pointwise(lambda value, s: value - apply("log", s), shifted, sums)
-    return pointwise(lambda power, s: power / s, powers, sums)
+        return pointwise(lambda value, log: value - log, shifted, _log_of_sum(powers, marks))
+    return pointwise(lambda power, s: power / s, powers, reduced("add", powers, marks))
+
+
+def _log_of_sum(powers: Tensor, marks: Marks) -> Tensor:
+    """The largest power is 1. The rest are added apart, so that a tiny loss keeps its digits."""
+    small = reduced("add", powers, marks, lambda power: where(equal(power, 1), 0, power))
+    ones = reduced("add", powers, marks, lambda power: where(equal(power, 1), power, 0))
+
+    def log(rest: Scalar, count: Scalar) -> Scalar:
+        excess = rest + (count - 1)
+        rounded = excess + 1
+        return where(equal(rounded, 1), excess, apply("log", rounded) * (excess / (rounded - 1)))
+
+    return pointwise(log, small, ones)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:

@@ -89,6 +89,8 @@ def average(node: Node, x: Tensor) -> Tensor:
     sums = _over_windows("add", x, axes, lambda _, place: image[place])
 
     def taps_counted(axis: Axis, position: Scalar) -> Size:
+        if axis.overhang == 0 and (counts_padding or axis.before == axis.after == 0):
+            return axis.kernel
         low = 0 if counts_padding else axis.before
         high = axis.before + axis.size + (axis.after if counts_padding else 0)
         first, end = (ceil_divide(n - position * axis.stride, axis.dilation) for n in (low, high))

@@ -7,6 +7,7 @@ from functools import cached_property
 from tilestep.passes.onnx.language.elements import Refusal
 from tilestep.passes.onnx.language.scalars import (
     Operand,
+    Scalar,
     Size,
     ceil_divide,
     lift,
@@ -33,13 +34,22 @@ class Axis:
     def span(self) -> Size:
         return (self.kernel - 1) * self.dilation + 1
 
+    @property
+    def room(self) -> Scalar:
+        """How far the filter can slide."""
+        return lift(self.before + self.size + self.after - self.span)
+
+    @property
+    def has_outputs(self) -> Scalar:
+        return self.room > -self.stride if self.rounding == "to zero" else lift(self.out) > 0
+
     @cached_property
     def out(self) -> Size:
-        room = lift(self.before + self.size + self.after - self.span)
+        room = self.room
         if self.rounding == "down":
             return settled(room // self.stride + 1)
         if self.rounding == "to zero":
-            return settled(maximum(room / self.stride + 1, 0))
+            return settled(maximum(room, 0) // self.stride + 1)
         # A last window that would start in the padding is left out.
         last = ceil_divide(room, self.stride)
         return settled(where(lift(last * self.stride) >= self.before + self.size, last, last + 1))
@@ -103,7 +113,7 @@ def sliding_axes(
             last = ceil_divide(axis.size, axis.stride) - 1
             axis = axis.padded_by(last * axis.stride + axis.span - axis.size, mode)
         axes.append(replace(axis, rounding=rounding))
-        require(axes[-1].out > 0, "its input is smaller than its filter")
+        require(axes[-1].has_outputs, "its input is smaller than its filter")
     return axes
 
 
