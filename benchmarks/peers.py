@@ -1,11 +1,13 @@
 """The libraries that tilestep is measured against, each as a call on fixed buffers."""
 
 import ctypes
+import os
 import weakref
 from pathlib import Path
 
 import numpy as np
 
+from tilestep.passes.measure.cores import pinned_cores
 from tilestep.passes.measure.onnx_runtime import convolution_model
 
 PEERS = Path(__file__).parents[1] / ".peers"
@@ -13,6 +15,8 @@ PEERS = Path(__file__).parents[1] / ".peers"
 
 def onednn(layer, layout, image, weights, output, threads):
     """`weights` is OIHW."""
+    if cores := pinned_cores():  # so that its threads are pinned as tilestep's are
+        os.environ["GOMP_CPU_AFFINITY"] = " ".join(map(str, cores))
     harness = ctypes.CDLL(str(PEERS / "onednn_harness.so"))
     harness.omp_set_num_threads(threads)
     harness.convolution_create.restype = ctypes.c_void_p

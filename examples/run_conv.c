@@ -1,7 +1,7 @@
 /* Calls a tuned library from C:
  *
  *   tilestep tune examples/conv.mlir -o conv.so
- *   cc examples/run_conv.c -I. ./conv.so -o run_conv && ./run_conv
+ *   cc examples/run_conv.c -I. conv.so -Wl,-rpath,'$ORIGIN' -o run_conv && ./run_conv
  */
 #include <stdio.h>
 

@@ -1,7 +1,10 @@
 """The Python API."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import cache
 from os import PathLike
 from typing import Any
 
@@ -10,7 +13,9 @@ from tilestep.plugin.arranging import tune_networks
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.result import Result
+from tilestep.plugin.targets import ONLY_LIBRARIES, for_each_target, target_to_measure
 from tilestep.plugin.tuning import Search, network_of, recorded_choices
+from tilestep.schedules.errors import InputError
 
 
 def tune(
@@ -29,7 +34,7 @@ def tune(
     weights: str = "constant",
     prior: str | PathLike[str] | None = None,
     cluster: str | None = None,
-    target: str | None = None,
+    target: str | Sequence[str] | None = None,
 ) -> Result:
     """Search for the fastest schedule of each convolution in `source`.
 
@@ -66,7 +71,7 @@ def apply(
     weights: str = "constant",
     backend: str = "mlir",
     prior: str | PathLike[str] | None = None,
-    target: str | None = None,
+    target: str | Sequence[str] | None = None,
 ) -> Result:
     """Like `tune`, but from the records or else the prior's first choice. It measures nothing."""
     options = Options.of(
@@ -86,21 +91,47 @@ def apply(
 def results_for(
     inputs: Sequence[Any], options: Options, *, native: bool | None, measure: bool
 ) -> list[Result]:
-    """One budget for all the inputs. Without `measure`, from the records and the prior."""
+    """One budget for all the inputs and targets. Without `measure`, from the records and prior."""
+    each_target = for_each_target(options)
+    if native is False and len(each_target) > 1:
+        raise InputError(ONLY_LIBRARIES)
+    sources = cache(lambda: [read_input(given, options) for given in inputs])
 
     def read(options: Options) -> list[Network]:
-        return [network_of(read_input(given, options), options, native) for given in inputs]
+        return [network_of(source, options, native) for source in sources()]
 
-    if not measure:
-        return [
-            Result(
-                each,
-                options,
-                recorded_choices([s.task for s in each.sites], options, each.decided),
-                {},
-            )
-            for each in read(options)
-        ]
+    measured = _measured(each_target) if measure else []
+    share = options.time and options.time / max(1, len(measured))
+    found: list[list[Result]] = []
+    for own in each_target:
+        if own in measured and not any(results[0].interrupted for results in found):
+            found.append(_tuned(read, replace(own, time=share)))
+        else:
+            found.append([_recorded(network, own) for network in read(own)])
+    for widest, *narrower in zip(*found, strict=True):
+        widest.narrower = narrower
+        widest.interrupted |= any(result.interrupted for result in narrower)
+    return found[0]
+
+
+def _measured(each_target: list[Options]) -> list[Options]:
+    """Those to search for. If that is none of them, the search itself says why."""
+    if len(each_target) == 1:
+        return each_target
+    measured = [own for own in each_target if own.cluster or target_to_measure(own)]
+    for own in each_target:
+        if measured and own not in measured:
+            message = f"{own.target} cannot be measured here, so it is built as by `apply`"
+            warnings.warn(message, stacklevel=1)
+    return measured or each_target
+
+
+def _recorded(network: Network, options: Options) -> Result:
+    tasks = [site.task for site in network.sites]
+    return Result(network, options, recorded_choices(tasks, options, network.decided), {})
+
+
+def _tuned(read: Callable[[Options], list[Network]], options: Options) -> list[Result]:
     with closing(Search(options)) as search:
         networks = read(search.options)
         tune_networks(search, networks)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tilestep.passes.loader.signature import MOST_THREADS
 from tilestep.passes.measure.cores import usable_count
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.families import all_families, default_families
 
-_MOST_THREADS = 1024
 _LONGEST_DURATION = 100  # characters
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION_PART = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(ms|sec|s|min|m|h|$)")
@@ -32,6 +32,7 @@ class Options:
     layout: str = "nhwc"
     weights: str = "constant"
     target: str | None = None
+    other_targets: tuple[str, ...] = ()  # that the same library is to hold code for
     prior: str | None = None
     cluster: str | None = None
     # Those on the command line, where a default that is written out is still a choice.
@@ -43,7 +44,8 @@ class Options:
         if unknown := [name for name in given if name not in _READERS]:
             raise InputError(f"there is no option {unknown[0]!r}; use {', '.join(_READERS)}")
         read = {name: _READERS[name](value) for name, value in given.items() if value is not None}
-        return Options(**read)
+        target, *others = read.pop("target", None) or [None]
+        return Options(**read, target=target, other_targets=tuple(others))
 
     @staticmethod
     def of_flags(**given: Any) -> "Options":
@@ -93,7 +95,7 @@ def whole_number(name: str, value: Any, least: int, most: int = 1 << 62) -> int:
 def _threads(value: Any) -> int:
     if str(value).lower() == "all":
         return usable_count()
-    return whole_number("threads, unless 'all',", value, 1, _MOST_THREADS)
+    return whole_number("threads, unless 'all',", value, 1, MOST_THREADS)
 
 
 def _one_of(name: str, value: Any, choices: Sequence[str]) -> str:
@@ -121,6 +123,12 @@ def _shapes(value: Any) -> tuple[str, ...]:
     return tuple(map(text, [value] if is_single else value))
 
 
+def _targets(value: Any) -> list[str]:
+    """Each entry is one name, or several with commas between them."""
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [name.strip() for entry in entries for name in str(entry).split(",")]
+
+
 _READERS: dict[str, Any] = {
     "time": parse_duration,
     "trials": lambda value: whole_number("trials", value, 1),
@@ -129,7 +137,7 @@ _READERS: dict[str, Any] = {
     "strategy": lambda value: str(value).strip().lower(),
     "backend": lambda value: _one_of("backend", value, ("mlir", "tvm")),
     "db": Path,
-    "target": lambda value: str(value).strip(),
+    "target": _targets,
     "prior": os.fspath,
     "cluster": lambda value: str(value).strip(),
     "seed": lambda value: whole_number("seed", value, 0),

@@ -21,10 +21,10 @@ from tilestep.plugin.arranging import recorded_arrangement
 from tilestep.plugin.build import Build
 from tilestep.plugin.options import Options
 from tilestep.plugin.proof import Proof, build_and_prove
-from tilestep.plugin.targets import runs_here
+from tilestep.plugin.targets import ONLY_LIBRARIES, runs_here
 from tilestep.plugin.tuning import network_of, recorded_choices
 from tilestep.schedules.conv.problem import Task
-from tilestep.schedules.errors import TilestepError
+from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.search.choice import Choice
 from tilestep.search.network.journal import MoveRecord
 
@@ -65,6 +65,8 @@ class Result:
     ) -> None:
         self.name = network.source.name
         self.target = network.target
+        # With several targets this result is the widest's, and these are the others', in order.
+        self.narrower: list[Result] = []
         self.interrupted = was_interrupted
         self.skipped: list[Skipped] = network.graph.skipped
         self.is_slow_at_other_sizes = network.graph.is_slow_at_other_sizes
@@ -91,18 +93,21 @@ class Result:
 
     def compile(self) -> Model:
         """The whole module as a callable on NumPy arrays. It is checked first."""
-        if not runs_here(self.target):
-            raise TilestepError(f"this machine cannot run code for {self.target.isa.name}")
-        return self.program.load()
+        for result in (self, *self.narrower):
+            if runs_here(result.target):
+                return result.program.load()
+        raise TilestepError(f"this machine cannot run code for {self.target.isa.name}")
 
     def tvm_kernels(self) -> dict[str, "TvmKernel"]:
         """Each layer's schedule as a TVM function, in the order of `layers`."""
         from tilestep.passes.tvm.decisions import kernels_of
 
+        self._require_one_target()
         return kernels_of({task: self._choices[task].schedule for task in self.tasks})
 
     def lower(self) -> Any:
         """A new MLIR module operation, with its convolutions lowered."""
+        self._require_one_target()
         network, build = self._network(native=False)
         return network.lower(build.schedule_of, build.layouts)
 
@@ -115,9 +120,9 @@ class Result:
         path = Path(path)
         files.check_output(path)
         if path.suffix.lower() == ".so":
-            program = self.program
+            program, narrower = self.program, [result.program for result in self.narrower]
             with files.staging(path) as folder:
-                library, header = link(program, path.stem, folder)
+                library, header = link(program, path.stem, folder, narrower, path.suffix)
                 header.replace(path.with_suffix(".h").resolve())
                 library.replace(path.resolve())
         elif path.suffix.lower() == ".py":
@@ -138,6 +143,7 @@ class Result:
             "skipped": [asdict(skipped) for skipped in self.skipped],
             "moves": msgspec.to_builtins(self.moves),
             "check": self.proof and asdict(self.proof),
+            "narrower": [{"cpu": each.target.key} | each.as_json() for each in self.narrower],
         }
 
     @cached_property
@@ -160,6 +166,10 @@ class Result:
                 stacklevel=1,
             )
         return build()
+
+    def _require_one_target(self) -> None:
+        if self.narrower:
+            raise InputError(ONLY_LIBRARIES)
 
     def _network(self, *, native: bool) -> tuple[Network, Build]:
         if self._options.backend == "tvm":

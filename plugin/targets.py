@@ -1,16 +1,21 @@
 """Which CPU to build for."""
 
 from contextlib import closing
+from dataclasses import replace
 
 from tilestep.passes.mlir.host import host_target
 from tilestep.plugin.options import Options
-from tilestep.schedules.cpu.target import KNOWN_CPUS, Target
+from tilestep.schedules.cpu.target import INSTRUCTION_SETS, KNOWN_CPUS, InstructionSet, Target
 from tilestep.schedules.errors import InputError
 from tilestep.search.store import Store
+
+ONLY_LIBRARIES = "only a library (.so) can hold code for several targets"
 
 
 def target_for(options: Options) -> Target:
     """A name stands for the recorded CPU that has it, or else for a typical one."""
+    if options.other_targets:
+        raise InputError(ONLY_LIBRARIES)
     if options.target is None or options.target.lower() == "native":
         return host_target()
     if exact := Target.from_key(options.target):
@@ -20,12 +25,52 @@ def target_for(options: Options) -> Target:
     for target in (*recorded, host_target()):
         if is_named(target, options.target):
             return target
+    if isa := _instruction_set_named(options.target):
+        alike = [target for target in recorded if target.isa == isa]
+        return next(filter(is_measurable, alike), alike[0] if alike else KNOWN_CPUS[isa.name])
     if options.target.lower() not in KNOWN_CPUS:
         raise InputError(
             f"there is no CPU {options.target!r}; name one as `tilestep db list` does, "
             f"or choose from native, {', '.join(KNOWN_CPUS)}"
         )
     return KNOWN_CPUS[options.target.lower()]
+
+
+def target_to_measure(options: Options) -> Target | None:
+    """This CPU, held to the instruction set if one is named. None if it is not what is named."""
+    target = target_for(options)
+    if isa := _instruction_set_named(options.target or ""):
+        target = replace(host_target(), isa=isa)
+    return target if is_measurable(target) else None
+
+
+def for_each_target(options: Options) -> list[Options]:
+    """The options with one target each, that of the widest instruction set first."""
+    if not options.other_targets:
+        return [options]
+    names = options.target, *options.other_targets
+    singles = (replace(options, target=name, other_targets=()) for name in names)
+    chosen: dict[InstructionSet, Options] = {}
+    for single in singles:
+        target = target_for(single)
+        if target_for(rival := chosen.setdefault(target.isa, single)) != target:
+            raise InputError(
+                f"{rival.target} and {single.target} both use {target.isa.name}, and a library "
+                "has one version for each instruction set"
+            )
+    if len(architectures := sorted({isa.architecture for isa in chosen})) > 1:
+        raise InputError(f"one library cannot be for both {' and '.join(architectures)}")
+    return [chosen[isa] for isa in INSTRUCTION_SETS.values() if isa in chosen]
+
+
+def _instruction_set_named(name: str) -> InstructionSet | None:
+    target = KNOWN_CPUS.get(name.lower())
+    return target.isa if target and target.cpu == target.isa.baseline else None
+
+
+def is_measurable(target: Target) -> bool:
+    """Whether it is this CPU, with any instruction set that it runs."""
+    return runs_here(target) and target == replace(host_target(), isa=target.isa)
 
 
 def is_named(target: Target, name: str) -> bool:

@@ -19,7 +19,7 @@ from tilestep.plugin.cluster import join_cluster
 from tilestep.plugin.devices import backend_for, compiler_named
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import showing_progress
-from tilestep.plugin.targets import target_for
+from tilestep.plugin.targets import target_for, target_to_measure
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
@@ -102,7 +102,7 @@ def tuned_choices(networks: Networks, options: Options) -> dict[Task, Choice]:
 class Search:
     """After `run`, `choices` holds the best so far, even if the user interrupted it.
 
-    Read the input with its `options`: on a cluster they name the workers' CPU as the target.
+    Read the input with its `options`: they name the CPU that measures as the target.
     """
 
     def __init__(self, options: Options) -> None:
@@ -172,10 +172,13 @@ class Search:
             raise InputError(
                 f"{options.threads} threads cannot be measured on {usable} usable cores{cause}"
             )
-        if target_for(options) != target_for(Options()):
+        if (target := target_to_measure(options)) is None:
             raise InputError(
-                f"{options.target} is not this machine's CPU, so it cannot be measured"
+                f"{options.target} is not this machine's CPU, nor an instruction set that it "
+                "runs, so it cannot be measured"
             )
+        if options.target:
+            self.options = replace(options, target=target.key)
         backend = backend_for(options)
         backend.worker.start()  # it imports its compiler while the input is read
         return backend

@@ -22,4 +22,4 @@ def ignoring(options: Options, names: Iterable[str], reason: str) -> Options:
         if name in options.typed or getattr(options, name) != default:
             warn_ignored(name, reason)
             options = replace(options, typed=options.typed - {name}, **{name: default})
-    return options
+    return options if options.target else replace(options, other_targets=())

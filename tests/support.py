@@ -22,6 +22,7 @@ from tilestep.schedules.space import Space
 
 INPUTS = Path(__file__).parent / "inputs"
 ROOT = Path(__file__).parents[1]
+RPATH = "-Wl,-rpath,$ORIGIN"  # a program finds a library beside it by its SONAME
 MLIR_HOME = Path(ir.__file__).parent
 STOCK_PIPELINE = """builtin.module(canonicalize,
   one-shot-bufferize{bufferize-function-boundaries
@@ -38,6 +39,20 @@ def command(name="tilestep"):
 def cli(*arguments, name="tilestep", **options):
     words = [command(name), *map(str, arguments)]
     return subprocess.run(words, capture_output=True, text=True, check=False, **options)
+
+
+def run_c(source, folder, *libraries, compiler="cc", runner=()):
+    """Build and run a C program beside the libraries. `CHECK(x)` ends it if x is false."""
+    (folder / "main.c").write_text(f"""#define _GNU_SOURCE
+        #include <stdint.h>
+        #include <stdio.h>
+        #include <stdlib.h>
+        #include <string.h>
+        #define CHECK(x) if (!(x)) exit((fprintf(stderr, "failed: %s\\n", #x), 1))
+        {source}""")
+    flags = ["-Wall", "-Werror", "-pthread", RPATH, "-o", "main", "-ldl"]
+    subprocess.run([compiler, "main.c", *libraries, *flags], cwd=folder, check=True)
+    return subprocess.check_output([*runner, "./main"], cwd=folder, text=True, timeout=120)
 
 
 def parse(text):

@@ -1,13 +1,16 @@
 """What was written against a release, or stored by it, must work in every later one."""
 
+import ctypes.util
 import json
+import platform
 import shutil
 
 import numpy as np
 import public_api
 import pytest
-from support import INPUTS, cli
+from support import INPUTS, assert_close, cli, random_arguments, run_stock
 
+import tilestep
 from tilestep.search.prior.prior import read_prior
 from tilestep.search.study.recording import read_recording
 from tilestep.search.study.replay import RecordedSpace
@@ -48,3 +51,21 @@ def test_every_call_that_worked_still_binds(path):
             new[own][1] == kind and new[own][2] >= is_optional for own, kind, is_optional in old
         ), name
         assert all(p[2] for p in new.values() if p[0] not in [own[0] for own in old]), name
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples are for SSE2")
+@pytest.mark.parametrize("name", ["library_1", "library_1_threaded", "library_2"])
+def test_a_library_loads_and_runs(name):
+    """Each was built from `library.mlir`."""
+    if "threaded" in name and not ctypes.util.find_library("gomp"):
+        pytest.skip("a threaded library of format 1 needs the system's libgomp")
+    model, text = tilestep.load(STORED / f"{name}.so"), (STORED / "library.mlir").read_text()
+    inputs = random_arguments(text)
+    expected = run_stock(text, *map(np.copy, inputs))
+    assert_close(model(*inputs), expected)
+    out = np.zeros_like(expected)
+    assert model.run(*inputs, out=out)["result0"] is out
+    assert_close(out, expected)
+    with pytest.raises(tilestep.InputError, match="out does not fit"):
+        model(*inputs, out=out[:1])
+    assert model.threads == (2 if name == "library_2" else None)

@@ -133,8 +133,7 @@ def test_a_tuner_that_openmp_has_pinned_still_gives_its_worker_every_core():
         import os
         from tilestep.passes.measure import cores
         from tilestep.passes.measure import worker
-        from tilestep.passes.mlir.objects import _openmp
-        _openmp()
+        import sklearn.ensemble
         print(len(worker.Worker(cores.usable_count()).call(60, os.sched_getaffinity, 0)))"""
     environment = os.environ | {"OMP_PROC_BIND": "true"}
     output = subprocess.check_output([sys.executable, "-P", "-c", code], env=environment)

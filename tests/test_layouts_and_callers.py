@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 from onnx_support import parse_model
-from support import INPUTS, assert_close, parse, random_arguments, run_stock
+from support import INPUTS, RPATH, assert_close, parse, random_arguments, run_stock
 
 import tilestep
 
@@ -85,5 +85,7 @@ def test_cpp_written_against_signed_bytes_still_compiles(tmp_path):
           uint8_t now[2] = {100, 2}, sums[2];
           return twice_run(old, old_sums) || twice_run(now, sums) || old_sums[1] + sums[0] != 204;
         }""")
-    subprocess.run(["c++", "-Wall", "-Werror", "main.cpp", "./twice.so"], cwd=tmp_path, check=True)
+    subprocess.run(
+        ["c++", "-Wall", "-Werror", "main.cpp", "twice.so", RPATH], cwd=tmp_path, check=True
+    )
     assert subprocess.run(["./a.out"], cwd=tmp_path, check=False).returncode == 0

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import INPUTS, ROOT, assert_close, parse, random_arguments, run_stock
+from support import INPUTS, ROOT, RPATH, assert_close, parse, random_arguments, run_stock
 
 import tilestep
 from tilestep.passes.mlir.library.link import link
@@ -35,14 +35,17 @@ print(*{{"mlir", "llvm", "tvm", "sklearn", "onnx"}} & set(sys.modules))"""
     output = subprocess.check_output([sys.executable, "-P", "-c", code, library], text=True).split()
     assert list(map(float, output)) == pytest.approx([145], rel=1e-4)
     needed = subprocess.check_output(["readelf", "-d", library], text=True)
-    assert not any(word in needed.lower() for word in ("mlir", "llvm", "python"))
+    assert not any(word in needed.lower() for word in ("mlir", "llvm", "python", "gomp"))
+    assert "soname: [conv.so]" in needed
 
 
 def test_the_c_example(library):
     program = library.with_name("run_conv")
     source = ROOT / "examples" / "run_conv.c"
     flags = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
-    subprocess.run(["cc", *flags, source, "-I", library.parent, library, "-o", program], check=True)
+    subprocess.run(
+        ["cc", *flags, source, "-I", library.parent, library, RPATH, "-o", program], check=True
+    )
     assert subprocess.check_output([program], text=True) == "corner 65.0, centre 145.0\n"
 
 

@@ -25,6 +25,7 @@ func.func @main(%x: tensor<?xf32>, %m: tensor<?xi1>, %flip: i1) -> (tensor<?xf32
 }"""
 
 
+@pytest.mark.filterwarnings("error:.*not checked")
 def test_boolean_tensors_work_in_mlir():
     compiled = tilestep.apply(parse(MASKS), shapes="arg0=3,arg1=3").compile()
     y, both, known = compiled(np.float32([1, 2, -3, 4]), np.array([True, False, True, True]), True)
@@ -97,3 +98,17 @@ def test_a_function_with_more_parameters_than_ctypes_takes():
         parse_model(f"g (float[2] x) => ({', '.join(names)}) {{{nodes}}}")
     ).compile()
     assert [y.tolist() for y in compiled(np.float32([1, 2]))] == [[1, 2]] * 1030
+
+
+@pytest.mark.filterwarnings("ignore:.*not checked")
+def test_a_division_that_would_trap_is_an_error():
+    compiled = tilestep.apply(
+        parse("""func.func @main(%a: tensor<2xi32>, %b: tensor<2xi32>) -> tensor<2xi32> {
+          %y = arith.divsi %a, %b : tensor<2xi32>
+          return %y : tensor<2xi32>
+        }""")
+    ).compile()
+    for divisor in (0, -1):
+        with pytest.raises(tilestep.InputError, match="divisor"):
+            compiled(np.int32([6, -(2**31)]), np.int32([3, divisor]))
+    assert compiled(np.int32([6, 6]), np.int32([3, -1])).tolist() == [2, -6]

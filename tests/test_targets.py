@@ -8,8 +8,10 @@ import subprocess
 from importlib.resources import files
 
 import numpy as np
+import onnx
 import pytest
-from support import INPUTS, assert_close, cli, random_arguments, run_stock
+from onnx_support import parse_model, with_constants
+from support import INPUTS, RPATH, assert_close, cli, random_arguments, run_c, run_stock
 
 import tilestep
 from tilestep.passes.mlir.host import host_target
@@ -77,7 +79,9 @@ def test_the_library_is_right_under_emulation(target, source, tmp_path):
             count=expected.size,
         )
     )
-    subprocess.run([compiler, "driver.c", "./net.so", "-o", "driver"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [compiler, "driver.c", "net.so", RPATH, "-o", "driver"], cwd=tmp_path, check=True
+    )
     output = subprocess.check_output(
         [f"qemu-{architecture}", *flags, "./driver"],
         input=b"".join(a.tobytes() for a in inputs),
@@ -115,3 +119,54 @@ def test_what_cannot_be_done_for_another_cpu_is_refused():
 
 def test_a_key_gives_its_target_back():
     assert all(Target.from_key(t.key) == t for t in (host_target(), *KNOWN_CPUS.values()))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm has one instruction set")
+def test_one_library_picks_its_code_and_holds_equal_weights_once(tmp_path):
+    table = np.random.default_rng(0).random((1 << 18, 1), "f")
+    model = parse_model("""g (int64[1] i, float[1,8,6,6] x) => (y) {
+        row = Gather(table, i)  c = Conv(x, w)  y = Add(c, row)}""")
+    onnx.save(with_constants(model, table=table, w=np.ones((8, 8, 3, 3), "f")), tmp_path / "m.onnx")
+    targets = "--target", "sse2,avx512", "--target", "avx2"
+    done = cli("apply", tmp_path / "m.onnx", *targets, "-o", tmp_path / "net.so")
+    assert re.findall(r"^for (\w+)", done.stdout, re.M) == ["avx512", "avx2", "sse2"], done.stderr
+    assert table.nbytes < (tmp_path / "net.so").stat().st_size < 1.5 * table.nbytes
+    source = """#include "net.h"
+        int main(void) {
+          static float x[8 * 36], y[8 * 16];
+          int64_t i = 5;
+          for (int n = 0; n < 8 * 36; n++) x[n] = 1;
+          CHECK(net_run(&i, x, y) == TILESTEP_OK);
+          printf("%s %.2f", net_instruction_set(), y[77]);
+        }"""
+    runners = {host_target().isa.name: []}
+    if shutil.which("qemu-x86_64"):
+        runners |= {"avx2": ["qemu-x86_64", "-cpu", "max,-avx512f"]}
+        runners |= {"sse2": ["qemu-x86_64", "-cpu", "core2duo"]}
+    for name, runner in runners.items():
+        assert run_c(source, tmp_path, "net.so", runner=runner) == f"{name} {72 + table[5, 0]:.2f}"
+
+
+@pytest.mark.skipif(host_target().isa.name not in ("avx2", "avx512"), reason="needs AVX2")
+def test_each_instruction_set_of_this_cpu_is_measured_and_then_applied():
+    tuned = tilestep.tune(CONV, trials=2, target=["sse2", "avx2"])
+    applied = tilestep.apply(CONV, target="avx2,sse2")
+    for result in (tuned, applied):
+        assert [
+            (each.target.isa.name, each.target.model, each.layers[0].origin)
+            for each in (result, *result.narrower)
+        ] == [(name, host_target().model, "measured") for name in ("avx2", "sse2")]
+    inputs = random_arguments(CONV.read_text())
+    assert_close(applied.compile()(*inputs), run_stock(CONV.read_text(), *inputs))
+
+
+def test_targets_that_cannot_share_an_output_are_refused(tmp_path):
+    for target, cause in (
+        ("avx2,neon", "both aarch64 and x86_64"),
+        ("haswell,znver3", "both use avx2"),
+        ("avx2,", "no CPU ''"),
+    ):
+        with pytest.raises(tilestep.InputError, match=cause):
+            tilestep.apply(CONV, target=target)
+    with pytest.raises(tilestep.InputError, match="only a library"):
+        tilestep.apply(CONV, target="avx2,sse2").save(tmp_path / "out.mlir")

@@ -3,20 +3,31 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from math import prod
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import numpy as np
 
 from tilestep.passes.loader.elf import check_whole
+from tilestep.passes.loader.entries import (
+    ALLOCATE,
+    RECORD_HEAD,
+    Entries,
+    FirstFormatEntries,
+    free,
+)
 from tilestep.passes.loader.signature import (
     BAD_SHAPE,
     FORMAT_VERSION,
+    MOST_THREADS,
     MOST_WORDS,
+    RESULT_TOO_LARGE,
+    SHAPE_NEEDS_DATA,
     Function,
     Manifest,
     Parameter,
@@ -25,8 +36,7 @@ from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.errors import InputError, TilestepError
 
 _LINE = 64
-_free = ctypes.CDLL(None).free
-_free.argtypes = (ctypes.c_void_p,)
+Shape = tuple[int, ...]
 
 
 def address_of(array: Array) -> int:
@@ -59,20 +69,16 @@ def _dtype_of(parameter: Parameter) -> np.dtype[Any]:
     return np.dtype(f"u{dtype.itemsize}") if parameter.unsigned else dtype
 
 
-def _caller(signature: Function, address: int) -> Callable[..., int]:
-    if not signature.is_wide:
-        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * signature.words)(address)
-    packed = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(address)
-    return lambda *words: int(packed((ctypes.c_int64 * len(words))(*words)))
-
-
 class CompiledFunction:
-    """Returns one result as an array, several as a tuple, and writes memrefs in place."""
+    """Returns one result as an array, several as a tuple, and writes memrefs in place.
 
-    def __init__(self, signature: Function, address: int, owner: object) -> None:
+    The keyword `out` gives arrays for the results: one, a sequence, or a mapping by name.
+    """
+
+    def __init__(self, signature: Function, number: int, entries: Entries) -> None:
         self.name, self.inputs, self.results = signature.name, signature.inputs, signature.results
-        self._owner = owner
-        self._entry = _caller(signature, address)
+        self._entries = entries
+        self._run, self._shapes = entries.run(number, signature), entries.shapes(number)
         # What lets an argument through with no further look.
         self._usual = [
             (p.shape, _dtype_of(p)) if p.kind == "tensor" and p.is_static else None
@@ -80,9 +86,38 @@ class CompiledFunction:
         ]
         self._outputs = [(p.shape, _dtype_of(p)) if p.is_static else None for p in self.results]
 
-    def __call__(self, *arrays: Any, **named: Any) -> Any:
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        results = self._call(arrays, named)
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def run(self, /, *arrays: Any, **named: Any) -> dict[str, Array]:
+        """Like a call, but it gives the results by name."""
+        results = self._call(arrays, named)
+        return {p.name: result for p, result in zip(self.results, results, strict=True)}
+
+    def result_shapes(self, /, *shapes: Sequence[int], **named: Sequence[int]) -> dict[str, Shape]:
+        """For inputs of these shapes, by name. Nothing is computed."""
+        given, words = [tuple(shape) for shape in self._bind(shapes, named)], []
+        for shape, parameter in zip(given, self.inputs, strict=True):
+            self._check_shape(shape, parameter)
+            words += [n for n, size in zip(shape, parameter.shape, strict=True) if size is None]
+        if not all(isinstance(n, Integral) and 0 <= int(n) < 1 << 63 for n in words):
+            self._fail(BAD_SHAPE, given)
+        found = [np.array([size or 0 for size in p.shape], np.int64) for p in self.results]
+        pairs = list(zip(self.results, found, strict=True))
+        places = [address_of(shape) for p, shape in pairs if not p.is_static]
+        if places and (status := self._shapes(words + places, 1)):
+            self._fail(status, given)
+        return {p.name: tuple(shape.tolist()) for p, shape in pairs}
+
+    def _call(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> list[Array]:
+        out = None
         if named or len(arrays) != len(self.inputs):
+            # An input that is itself named `out` comes first.
+            if all(p.name != "out" for p in self.inputs[len(arrays) :]):
+                out = named.pop("out", None)
             arrays = self._bind(arrays, named)
+        lent = [None] * len(self.results) if out is None else self._lent(out, arrays)
         words: list[int] = []
         held, written_back = [], []
         for given, usual, parameter in zip(arrays, self._usual, self.inputs, strict=True):
@@ -111,27 +146,84 @@ class CompiledFunction:
         before = [placed.copy() for _, placed in written_back]
 
         results = []
-        for output, parameter in zip(self._outputs, self.results, strict=True):
-            shape, dtype = output or ((1 + len(parameter.shape),), np.dtype(np.int64))
-            result, address = aligned_empty(shape, dtype)  # type: ignore[arg-type]
-            results.append(result)
-            words += (address,) if output else (address, address + 8)
-        if status := self._entry(*words):
-            if status == BAD_SHAPE:
-                shapes = ", ".join("x".join(map(str, np.shape(a))) or "()" for a in arrays[:8])
-                raise InputError(
-                    f"{self.name}: the model cannot take inputs of the shapes {shapes}, or an "
-                    "index among their values is out of range"
+        for own, output, parameter in zip(lent, self._outputs, self.results, strict=True):
+            if output is None:
+                result = np.empty(RECORD_HEAD + len(parameter.shape), np.int64)
+                result[:RECORD_HEAD] = (
+                    (0, ALLOCATE) if own is None else (address_of(own), own.nbytes)
                 )
-            raise MemoryError(f"{self.name}: its working memory could not be allocated")
+                address = address_of(result)
+            elif own is None:
+                result, address = aligned_empty(*output)  # type: ignore[arg-type]
+            else:
+                result, address = own, address_of(own)
+            results.append(result)
+            words.append(address)
+        status = self._run(words, self._entries.threads or 1)
+        if status not in (0, RESULT_TOO_LARGE):
+            self._fail(status, [np.shape(array) for array in arrays])
 
         for (array, placed), old in zip(written_back, before, strict=True):
             if placed.tobytes() != old.tobytes():
                 array[...] = placed
         if None in self._outputs:
-            pairs = zip(results, self.results, strict=True)
-            results = [result if p.is_static else _adopt(result, p) for result, p in pairs]
-        return results[0] if len(results) == 1 else tuple(results) or None
+            self._resolve_records(results, lent, is_failed=bool(status))
+        return results
+
+    def _resolve_records(
+        self, results: list[Array], lent: Sequence[Array | None], *, is_failed: bool
+    ) -> None:
+        """Put each result of dynamic shape in the place of its record."""
+        complaint = ""
+        for i, (own, parameter) in enumerate(zip(lent, self.results, strict=True)):
+            if parameter.is_static:
+                continue
+            address, _, *shape = results[i].tolist()
+            if own is not None:
+                results[i] = own
+                if own.shape != tuple(shape):
+                    complaint = f"{parameter.name} has the shape {tuple(shape)}, not {own.shape}"
+            elif is_failed:
+                free(address)
+            else:
+                results[i] = _adopt(address, tuple(shape), parameter)
+        if complaint:
+            raise InputError(f"{self.name}: out does not fit, as {complaint}")
+
+    def _fail(self, status: int, shapes: Sequence[Shape]) -> NoReturn:
+        if status == BAD_SHAPE:
+            listed = ", ".join("x".join(map(str, shape)) or "()" for shape in shapes[:8])
+            raise InputError(
+                f"{self.name}: the model cannot take inputs of the shapes {listed}, or an "
+                "index or a divisor among their values is out of range"
+            )
+        if status == SHAPE_NEEDS_DATA:
+            raise TilestepError(f"{self.name}: the shapes of its results are known only by a run")
+        raise MemoryError(f"{self.name}: its working memory could not be allocated")
+
+    def _lent(self, out: Any, inputs: tuple[Any, ...]) -> Sequence[Array | None]:
+        """The caller's array for each result, if it gave one."""
+        names = [result.name for result in self.results]
+        if isinstance(out, Mapping) and set(out) <= set(names):
+            out = [out.get(name) for name in names]
+        lent = list(out) if isinstance(out, list | tuple) else [out]
+        if isinstance(out, Mapping) or len(lent) != len(names):
+            raise TypeError(f"{self.name}: out must match its results ({', '.join(names[:8])})")
+        others = [array for array in inputs if isinstance(array, np.ndarray)]
+        for array, parameter in zip(lent, self.results, strict=True):
+            if array is None:
+                continue
+            subject, dtype = f"{self.name}: out for {parameter.name}", _dtype_of(parameter)
+            if not isinstance(array, np.ndarray) or array.dtype != dtype:
+                raise TypeError(f"{subject} must be a NumPy array of {dtype}")
+            if not _fits(array.shape, parameter):
+                raise InputError(f"{subject} must be {parameter}, not of shape {array.shape}")
+            if not array.flags.carray:
+                raise InputError(f"{subject} must be writable, aligned and C-contiguous")
+            if any(np.may_share_memory(array, other) for other in others):
+                raise InputError(f"{subject} overlaps an input or another result")
+            others.append(array)
+        return lent
 
     def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         rest = [parameter.name for parameter in self.inputs[len(arrays) :]]
@@ -151,12 +243,19 @@ class CompiledFunction:
             array = array.view(dtype)
         if array.dtype != dtype:
             raise TypeError(f"{self.name}: {parameter.name} must be {dtype}, not {array.dtype}")
-        sizes = zip(array.shape, parameter.shape, strict=True)
-        if array.ndim != len(parameter.shape) or any(size not in (None, n) for n, size in sizes):
-            raise ValueError(
-                f"{self.name}: {parameter.name} must be {parameter}, not of shape {array.shape}"
-            )
+        self._check_shape(array.shape, parameter)
         return array
+
+    def _check_shape(self, shape: Shape, parameter: Parameter) -> None:
+        if not _fits(shape, parameter):
+            raise InputError(
+                f"{self.name}: {parameter.name} must be {parameter}, not of shape {shape}"
+            )
+
+
+def _fits(shape: Shape, parameter: Parameter) -> bool:
+    sizes = zip(shape, parameter.shape, strict=True)
+    return len(shape) == len(parameter.shape) and all(size in (None, n) for n, size in sizes)
 
 
 def _laid_out(array: Array, parameter: Parameter) -> Array:
@@ -183,46 +282,67 @@ def _laid_out(array: Array, parameter: Parameter) -> Array:
     return copy
 
 
-def _adopt(record: Array, parameter: Parameter) -> Array:
-    """A result that the call allocated. `record` holds its address and its shape."""
-    address, *shape = map(int, record)
+def _adopt(address: int, shape: Shape, parameter: Parameter) -> Array:
+    """A result that the call allocated."""
     dtype = _dtype_of(parameter)
     memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address)
-    weakref.finalize(memory, _free, address)
+    weakref.finalize(memory, free, address)
     return np.frombuffer(memoryview(memory).cast("B") if len(memory) else b"", dtype).reshape(shape)
 
 
 class Model:
     """Call it for its only function or for `main`; `model["name"]` gives any of them."""
 
-    def __init__(
-        self, functions: Sequence[Function], entries: Sequence[int], trim: int, owner: object
-    ):
+    def __init__(self, functions: Sequence[Function], entries: Entries):
+        self._entries = entries
         self.functions = {
-            function.name: CompiledFunction(function, entry, _Memory(trim, owner))
-            for function, entry in zip(functions, entries, strict=True)
+            function.name: CompiledFunction(function, number, entries)
+            for number, function in enumerate(functions)
         }
         is_alone = len(functions) == 1
         self._default = self.functions.get(functions[0].name if is_alone else "main")
 
-    def __call__(self, *arrays: Any, **named: Any) -> Any:
-        if self._default is None:
-            raise TypeError(f"choose a function with model[name]: {', '.join(self.functions)}")
-        return self._default(*arrays, **named)
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        return self._main()(*arrays, **named)
 
     def __getitem__(self, name: str) -> CompiledFunction:
         return self.functions[name]
 
+    def run(self, /, *arrays: Any, **named: Any) -> dict[str, Array]:
+        """Like a call, but it gives the results by name."""
+        return self._main().run(*arrays, **named)
 
-class _Memory:
-    """Keeps the code alive, and frees its idle arenas before it goes."""
+    def result_shapes(self, /, *shapes: Sequence[int], **named: Sequence[int]) -> dict[str, Shape]:
+        """For inputs of these shapes, by name. Nothing is computed."""
+        return self._main().result_shapes(*shapes, **named)
 
-    def __init__(self, trim: int, owner: object) -> None:
-        weakref.finalize(self, lambda _: ctypes.CFUNCTYPE(None)(trim)(), owner).atexit = False
+    @property
+    def threads(self) -> int | None:
+        """How many each call uses. None for a library of format 1, whose count is built in."""
+        return self._entries.threads
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        if self._entries.threads is None:
+            raise InputError("this library's thread count is built in; build it again to choose")
+        is_whole = isinstance(count, Integral) and not isinstance(count, bool)
+        if not is_whole or not 1 <= count <= MOST_THREADS:
+            raise InputError(
+                f"threads must be a whole number from 1 to {MOST_THREADS}, not {count!r}"
+            )
+        self._entries.threads = int(count)
+
+    def _main(self) -> CompiledFunction:
+        if self._default is None:
+            raise TypeError(f"choose a function with model[name]: {', '.join(self.functions)}")
+        return self._default
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Open a library that tilestep saved. Like any library it is code: load only what you trust."""
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Open a library that tilestep saved. Like any library it is code: load only what you trust.
+
+    `threads` is for this model alone, and by default the count that it was tuned for.
+    """
     try:
         status = Path(path).stat()
         check_whole(Path(path))
@@ -246,13 +366,22 @@ def load(path: str | os.PathLike[str]) -> Model:
             f"{path}: it was built for {manifest.instruction_set}, and this CPU lacks one of "
             f"{', '.join(manifest.features)}; build it again on this machine"
         )
-    if any(function.is_wide for function in manifest.functions):
-        raise InputError(f"{path}: Python cannot pass over {MOST_WORDS} parameters; call it from C")
-    trim, *entries = (
-        ctypes.cast(library[name], ctypes.c_void_p).value or 0
-        for name in (f"{manifest.prefix}_trim", *manifest.symbols)
-    )
-    return Model(manifest.functions, entries, trim, library)
+    if version == 1 and any(function.words > MOST_WORDS for function in manifest.functions):
+        raise InputError(f"{path}: Python cannot pass over {MOST_WORDS} parameters; build it again")
+    model = Model(manifest.functions, _entries_of(library, manifest))
+    if threads is not None:
+        model.threads = threads
+    return model
+
+
+def _entries_of(library: ctypes.CDLL, manifest: Manifest) -> Entries:
+    trim = library[f"{manifest.prefix}_trim"]
+    if manifest.format == 1:
+        pointers = (ctypes.cast(library[name], ctypes.c_void_p) for name in manifest.symbols)
+        return FirstFormatEntries([each.value or 0 for each in pointers], None, trim, library)
+    table = library["tilestep_entries"]
+    table.restype = ctypes.POINTER(ctypes.c_int64)
+    return Entries(table()[: 2 * len(manifest.functions)], manifest.threads, trim, library)
 
 
 @cache

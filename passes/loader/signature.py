@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 UNSUPPORTED_CPU, OUT_OF_MEMORY, BAD_SHAPE = 1, 2, 3
-MOST_WORDS = 1024  # that ctypes can pass
+SHAPE_NEEDS_DATA, RESULT_TOO_LARGE, BAD_THREAD_COUNT = 4, 5, 6
+MOST_THREADS = 1024
+MOST_WORDS = 1024  # that ctypes can pass to a function of format 1
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,16 @@ class Function:
         return given + sum(2 - p.is_static for p in self.results)
 
     @property
-    def is_wide(self) -> bool:
-        """Whether Python must call it through an entry that takes its parameters as one array."""
-        return self.words > MOST_WORDS
+    def dynamic_results(self) -> list[Parameter]:
+        return [result for result in self.results if not result.is_static]
 
 
 @dataclass(frozen=True)
 class Manifest:
     format: int
     prefix: str
-    instruction_set: str
-    features: tuple[str, ...]
+    instruction_set: str  # the least that the library has code for
+    features: tuple[str, ...]  # of that one
     functions: list[Function]
     symbols: list[str]
+    threads: int | None = None  # tuned for. In format 1 the count is built in, and not told

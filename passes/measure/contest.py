@@ -10,6 +10,7 @@ from statistics import median
 import numpy as np
 
 from tilestep.passes.measure.buffers import Fenced, logical_view, random_values
+from tilestep.passes.measure.cores import pinned_cores
 from tilestep.passes.measure.kernel import Builder
 from tilestep.passes.measure.timing import Timer, alternate, timer_of
 from tilestep.schedules.conv.problem import Extents, Operand, Task
@@ -82,7 +83,7 @@ def contest(
 
 def race(runners: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
     """The seconds of one call of each. A turn is some warm-up calls, then timed ones."""
-    has_threads = len(os.sched_getaffinity(0)) > 1
+    has_threads = len(pinned_cores() or os.sched_getaffinity(0)) > 1
 
     def turn(timer: Timer) -> Timer:
         def timed(_: int) -> float:

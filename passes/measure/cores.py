@@ -13,6 +13,7 @@ _FAST_SHARE = 0.8  # of the highest capacity: fast cores differ a little in thei
 _BINDING_SETTINGS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 _ALLOWED_AT_FIRST = os.sched_getaffinity(0)
 _held_alone: list[int] = []
+_pinned: list[int] = []
 
 
 def allowed_cpus() -> set[int]:
@@ -45,6 +46,17 @@ def claim_cores(count: int) -> list[int]:
     fast = whole - _slow(set(usable))
     _held_alone[:] = (fast if len(fast) >= count else whole).intersection(claimed)
     return (claimed + [cpu for cpu in usable if cpu not in claimed])[:count]
+
+
+def pin_to(cores: list[int]) -> None:
+    """Keep this process on these cores. The threads of its kernels then take one each."""
+    os.sched_setaffinity(0, cores)
+    _pinned[:] = cores
+
+
+def pinned_cores() -> list[int]:
+    """Those given to `pin_to`. Only a worker has any."""
+    return list(_pinned)
 
 
 def claimed_count() -> int:

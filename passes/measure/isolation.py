@@ -98,7 +98,7 @@ def _serve(job: Callable[[], object], parent: int, answer: IO[bytes], log: IO[by
         faulthandler.disable()
         os.dup2(log.fileno(), 2)
         try:
-            # A new thread has no OpenMP team, whose other members were not copied.
+            # A new thread has no OpenMP team (XGBoost's), whose other members were not copied.
             outcome: tuple[Exception | None, object] = (
                 None,
                 ThreadPoolExecutor(1).submit(job).result(),

@@ -17,13 +17,19 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from tilestep.passes.measure.children import Child
-from tilestep.passes.measure.cores import allowed_cpus, claim_cores, idle_cores, usable_cores
+from tilestep.passes.measure.cores import (
+    allowed_cpus,
+    claim_cores,
+    idle_cores,
+    pin_to,
+    usable_cores,
+)
 from tilestep.schedules.measurement import Failed
 
 _Result = TypeVar("_Result")
 _STALL_SECONDS = 60.0  # for which a message may stand still, on its way there or back
 _EXIT_SECONDS = 10.0
-# These would change how many threads a kernel gets, where they run and how they wait.
+# With these, a peer that uses OpenMP would move the measuring thread when it is loaded.
 _OPENMP_SETTINGS = ("OMP_", "GOMP_", "KMP_")
 
 
@@ -143,8 +149,7 @@ def _kill(process: Child, *files: Any) -> None:
 def _serve(connection: Connection, threads: int, preload: str) -> None:
     cores = claim_cores(threads) if threads else idle_cores() or usable_cores()
     os.nice(0 if threads else 5)
-    os.sched_setaffinity(0, cores)
-    os.environ["GOMP_CPU_AFFINITY"] = " ".join(map(str, cores))
+    pin_to(cores)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     import_module(preload)
     while True:

@@ -125,7 +125,8 @@ class LoadedObjects:
     def __init__(self, objects: Iterable[bytes], symbols: Mapping[str, int]) -> None:
         self._jit = _POINTER()
         _check(_call("OrcCreateLLJIT", byref(self._jit), None))
-        weakref.finalize(self, _call, "OrcDisposeLLJIT", self._jit).atexit = False
+        self.unload = weakref.finalize(self, _call, "OrcDisposeLLJIT", self._jit)
+        self.unload.atexit = False
         library = _call("OrcLLJITGetMainJITDylib", self._jit)
         table = (_Symbol * len(symbols))()
         for entry, (name, address) in zip(table, symbols.items(), strict=True):

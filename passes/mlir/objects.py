@@ -2,8 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, lru_cache
-from importlib.metadata import files
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from mlir import ir
@@ -13,8 +12,8 @@ from mlir.passmanager import PassManager
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir import llvm
 from tilestep.passes.mlir.kernels.routine import Routine
+from tilestep.passes.mlir.library import runtime
 from tilestep.schedules.cpu.target import Target
-from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.limits import MOST_COMPILE_SECONDS
 
 _Result = TypeVar("_Result")
@@ -28,39 +27,29 @@ _TO_LLVM = "convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-u
 # The kernels arrive scheduled: they need tidying, not optimising.
 TIDY = "function(early-cse,loop-mssa(loop-rotate,licm),simplifycfg)"
 
-# libgomp may grant fewer threads than were asked for, so each takes every `size`-th worker.
 _FORK = """
-declare void @GOMP_parallel(ptr, ptr, i32, i32)
-declare i32 @omp_get_thread_num()
-declare i32 @omp_get_num_threads()
+declare void @tilestep_fork(ptr, ptr, i64)
 declare void @{share}({types})
-define internal void @member(ptr %frame) {{
-start:
-  %number = call i32 @omp_get_thread_num()
-  %team = call i32 @omp_get_num_threads()
-  %first = zext i32 %number to i64
-  %size = zext i32 %team to i64
+define internal void @member(i64 %worker, ptr %frame) {{
   %all = load {{{types}}}, ptr %frame
   {unpack}
-  br label %work
-work:
-  %worker = phi i64 [%first, %start], [%next, %work]
-  call void @{share}(i64 %worker, {shared})
-  %next = add i64 %worker, %size
-  %more = icmp ult i64 %next, %a0
-  br i1 %more, label %work, label %done
-done:
+  call void @{share}(i64 %worker{shared})
   ret void
 }}
 define void @{name}({arguments}) {{
-  %frame = alloca {{{types}}}
+start:
+  %frame = alloca {{{types}}}, align 64
+  %alone = icmp eq i64 %a0, 1
+  br i1 %alone, label %direct, label %fork
+direct:
+  call void @{share}(i64 0{shared})
+  ret void
+fork:
   {pack}
-  %workers = trunc i64 %a0 to i32
-  call void @GOMP_parallel(ptr @member, ptr %frame, i32 %workers, i32 0)
+  call void @tilestep_fork(ptr @member, ptr %frame, i64 %a0)
   ret void
 }}
 """
-_OPENMP_SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
 def new_context() -> Any:
@@ -116,7 +105,7 @@ def _fork_ir(routine: Routine, share: Routine) -> str:
     return _FORK.format(
         name=routine.name,
         share=share.name,
-        shared=", ".join(f"{kind} %a{i}" for i, kind in enumerate(types) if i),
+        shared="".join(f", {kind} %a{i}" for i, kind in enumerate(types) if i),
         types=", ".join(types),
         arguments=", ".join(f"{kind} %a{i}" for i, kind in enumerate(types)),
         unpack="\n".join(f"%a{i} = extractvalue {frame} %all, {i}" for i in range(len(types))),
@@ -150,12 +139,8 @@ def assembly_of(routine: Routine, target: Target) -> str:
     return llvm.compile_ir(to_llvm_ir(routine, target)[0], target, TIDY, assembly=True).decode()
 
 
-def needs_openmp(objects: Iterable[bytes]) -> bool:
-    return any(b"GOMP_parallel" in code for code in objects)
-
-
 def load_objects(objects: list[bytes], data: Mapping[str, int]) -> llvm.LoadedObjects:
-    return llvm.LoadedObjects(objects, {**data, **(_openmp() if needs_openmp(objects) else {})})
+    return llvm.LoadedObjects(objects, {**data, **runtime.symbols_for(objects)})
 
 
 def load_repeated(
@@ -170,16 +155,3 @@ def load_repeated(
         function(calls, *(word for address in addresses for word in (address, 0)))
 
     return run
-
-
-@cache
-def _openmp() -> dict[str, int]:
-    """scikit-learn's wheel carries libgomp, so threads work on a machine with no compiler."""
-    bundled = [f.locate() for f in files("scikit-learn") or () if f.name.startswith("libgomp")]
-    try:
-        library = ctypes.CDLL(str(bundled[0]) if bundled else "libgomp.so.1")
-    except OSError as error:
-        raise TilestepError(f"threads need the GNU OpenMP runtime: {error}") from None
-    return {
-        name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _OPENMP_SYMBOLS
-    }

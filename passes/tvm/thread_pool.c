@@ -1,5 +1,5 @@
-/* The three OpenMP calls that kernels make, on TVM's own pool: two pools that both spin while
- * idle would take each other's cores. */
+/* The fork that kernels call, on TVM's own pool: two pools that both spin while idle would take
+ * each other's cores. */
 #include <stdint.h>
 
 typedef struct {
@@ -10,26 +10,19 @@ typedef struct {
 int TVMBackendParallelLaunch(int (*task)(int, Group *, void *), void *data, int num_task);
 
 typedef struct {
-  void (*member)(void *);
+  void (*routine)(int64_t, void *);
   void *frame;
-  int wanted;
-} Team;
+  int64_t count;
+} Job;
 
-static __thread int number, size;
-
-int omp_get_thread_num(void) { return number; }
-int omp_get_num_threads(void) { return size; }
-
-static int join(int task, Group *group, void *data) {
-  Team *team = data;
-  number = task;
-  size = group->num_task < team->wanted ? group->num_task : team->wanted;
-  if (number < size) team->member(team->frame);
+static int work(int task, Group *group, void *data) {
+  Job *job = data;
+  for (int64_t index = task; index < job->count; index += group->num_task)
+    job->routine(index, job->frame);
   return 0;
 }
 
-void GOMP_parallel(void (*member)(void *), void *frame, unsigned wanted, unsigned flags) {
-  (void)flags;
-  Team team = {member, frame, (int)wanted};
-  TVMBackendParallelLaunch(join, &team, 0);
+void tilestep_fork(void (*routine)(int64_t, void *), void *frame, int64_t count) {
+  Job job = {routine, frame, count};
+  TVMBackendParallelLaunch(work, &job, 0);
 }

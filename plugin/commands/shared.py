@@ -21,7 +21,10 @@ _OPTIONS = {
         "direct,winograd,strassen",
         "Algorithms to choose from. [default: direct,winograd]",
     ),
-    "target": ("CPU", "The CPU to build for. [default: this machine's]"),
+    "target": (
+        "CPU,...",
+        "CPU or instruction set to build for; a .so may have several. [default: this machine's]",
+    ),
     "prior": (
         "FILE|none",
         "What ranks untried schedules. [default: the store's, else the shipped]",
@@ -47,8 +50,8 @@ def options(*names: str) -> Callable[[_Command], _Command]:
 
     def decorate(command: _Command) -> _Command:
         for name in reversed(names):
-            (metavar, text), is_many = _OPTIONS[name], name == "shape"
-            declared = f"--{name}", f"{name}s" if is_many else name
+            (metavar, text), is_many = _OPTIONS[name], name in ("shape", "target")
+            declared = f"--{name}", "shapes" if name == "shape" else name
             command = click.option(*declared, metavar=metavar, help=text, multiple=is_many)(command)
         return command
 

@@ -74,11 +74,15 @@ def _is_library(
     others = [name for name in inputs if not name.lower().endswith(_MODULES)]
     check_output(Path(output), inputs=[*others, *settings.files])
     is_library = output.lower().endswith(".so")
+    from tilestep.plugin.targets import ONLY_LIBRARIES, for_each_target, target_for
+
+    widest, *narrower = for_each_target(settings)
     if is_library:
         from tilestep.passes.mlir.library.link import c_compiler
-        from tilestep.plugin.targets import target_for
 
-        c_compiler(None if settings.cluster else target_for(settings).isa.architecture)
+        c_compiler(None if settings.cluster else target_for(widest).isa.architecture)
+    elif narrower:
+        raise InputError(ONLY_LIBRARIES)
     return None if output.lower().endswith(".py") else is_library
 
 
@@ -99,4 +103,7 @@ def _finish(results: list["Result"], settings: Options, output: str | None, as_j
         print(json.dumps(head | {"inputs": [result.as_json() for result in results]}, indent=2))
     else:
         for result in results:
-            print_result(result)
+            for each in (result, *result.narrower):
+                if result.narrower:
+                    print(f"for {each.target.isa.name}, ", end="")
+                print_result(each)

@@ -58,6 +58,8 @@ NAMES = {
     **_each("DEFAULT_FAMILIES FAMILIES", "schedules.schedule", "_retired"),
     **_each("REGISTER_STAGE STAGES VECTOR_STAGE", "schedules.space", "schedules.cpu.stages"),
     **_each("Stage", "schedules.space", "schedules.protocols"),
+    **_each("ARENA", "passes.mlir.library.memory", "_retired"),
+    **_each("needs_openmp", "passes.mlir.objects", "_retired"),
     "plugin.cluster.crew.Lane": "plugin.cluster.crew.Station",
     "plugin.cluster.stations.LaneKey": "plugin.cluster.stations.StationKey",
     "search.models.base.Model": "search.models.base.Surrogate",

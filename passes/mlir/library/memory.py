@@ -1,5 +1,10 @@
-"""Plans a bufferised function's memory: results go to the caller's, the rest to one arena."""
+"""Plans a bufferised function's memory: results go to the caller's, the rest to a workspace.
 
+Buffers of static size share one arena in it. The others are placed at run time, by `workspace.ll`.
+"""
+
+from collections.abc import Iterator
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -8,6 +13,8 @@ from mlir.dialects import arith, func, linalg, memref
 
 from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, producer
 from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
+from tilestep.passes.mlir.graph.structured import operations_in
+from tilestep.passes.mlir.kernels.view import buffer_type
 from tilestep.passes.mlir.library.packers import Packer, Stay
 from tilestep.schedules.elements import ELEMENTS, size_of
 
@@ -17,11 +24,16 @@ _RESHAPES = (
     "memref.expand_shape",
     "memref.cast",
 )
-ARENA = "tilestep.arena"  # marks the allocation and the release of an arena
+# These look at no element, so the buffer need not be alive for them.
+_BLIND = (*_RESHAPES, "memref.subview", "memref.dim")
 
 
 def is_static_buffer(kind: Any) -> bool:
     return isinstance(kind, ir.MemRefType) and DYNAMIC not in kind.shape
+
+
+def is_dynamic_buffer(kind: Any) -> bool:
+    return isinstance(kind, ir.MemRefType) and DYNAMIC in kind.shape
 
 
 def pass_results_in(function: Any) -> None:
@@ -49,7 +61,7 @@ def pass_results_in(function: Any) -> None:
                 with ir.InsertionPoint(end):
                     memref.CopyOp(end.operands[position], output)
         with ir.InsertionPoint(end):
-            func.ReturnOp(_unshared([v for i, v in enumerate(end.operands) if i not in outputs]))
+            func.ReturnOp([v for i, v in enumerate(end.operands) if i not in outputs])
         end.erase()
     kept = [kind for position, kind in enumerate(results) if position not in outputs]
     signature = ir.FunctionType.get([argument.type for argument in entry.arguments], kept)
@@ -59,17 +71,53 @@ def pass_results_in(function: Any) -> None:
             del function.attributes[name]
 
 
-def _unshared(results: list[Any]) -> list[Any]:
-    """The caller frees each buffer, so one that may lie in an earlier one is copied."""
-    roots, returned = [], []
-    for value in results:
-        if isinstance(value.type, ir.MemRefType):
-            roots.append(producer(_before_reshapes(value)))
-            are_own = all(root is not None and root.name == "memref.alloc" for root in roots)
-            if len(roots) > 1 and not (are_own and len(set(roots)) == len(roots)):
-                value = _copied(value, value.type)
-        returned.append(value)
-    return returned
+def check_dynamic_sizes(module: Any) -> None:
+    """A size that is negative, or that makes a buffer's bytes overflow, fails the call."""
+    index = ir.IndexType.get()
+    with ir.InsertionPoint(module.regions[0].blocks[0]):
+        times = func.FuncOp("tilestep_times", ([index, index], [index]), visibility="private")
+    for op in [op for op in operations_in(module) if op.name == "memref.alloc"]:
+        kind = op.result.type
+        if is_dynamic_buffer(kind):
+            with ir.InsertionPoint(op):
+                one, size = arith.constant(index, 1), arith.constant(index, _static_bytes(kind))
+                for i in range(kind.shape.count(DYNAMIC)):
+                    # Upstream would fold a constant size in, and drop the allocation's marks.
+                    op.operands[i] = func.CallOp(times, [one, op.operands[i]]).result
+                    size = func.CallOp(times, [size, op.operands[i]]).result
+
+
+def place_dynamic_results(module: Any, bodies: list[Any]) -> None:
+    """They are computed in the memory that they end in."""
+    index, raw = ir.IndexType.get(), buffer_type("i8", native=True)
+    with ir.InsertionPoint(module.regions[0].blocks[0]):
+        result = func.FuncOp("tilestep_result", ([index, index], [raw]), visibility="private")
+    result.attributes["llvm.bareptr"] = ir.UnitAttr.get()
+    numbers = {op: number for body in bodies for op, number in _returned_allocations(body)}
+    for op, number in numbers.items():
+        kind, sizes = op.result.type, list(op.operands)
+        with ir.InsertionPoint(op):
+            size = reduce(arith.muli, sizes, arith.constant(index, _static_bytes(kind)))
+            place = func.CallOp(result, [arith.constant(index, number), size]).result
+            view = memref.ViewOp(kind, place, arith.constant(index, 0), sizes)
+        op.result.replace_all_uses_with(view.result)
+        op.erase()
+
+
+def _static_bytes(kind: Any) -> int:
+    """The bytes of a buffer whose dynamic sizes are all 1."""
+    return prod((size for size in kind.shape if size != DYNAMIC), start=_element_bytes(kind) or 1)
+
+
+def _returned_allocations(function: Any) -> Iterator[tuple[Any, int]]:
+    """Each with its place among the results of dynamic shape. The entry copies the others."""
+    if len(function.body.blocks) == 1:
+        operations = function.entry_block.operations
+        returned = operations[len(operations) - 1].operands
+        for number, value in enumerate(v for v in returned if is_dynamic_buffer(v.type)):
+            op = producer(_before_reshapes(value))
+            if op is not None and op.name == "memref.alloc" and _element_bytes(op.result.type):
+                yield op.operation, number
 
 
 def close_gaps(cast: Any) -> None:
@@ -112,43 +160,57 @@ def expand_copies(op: Any) -> None:
             op.erase()
 
 
-def plan_arena(function: Any, pack: Packer) -> int:
-    """Buffers that are never alive together share bytes of one allocation. Returns its size."""
+def plan_arena(function: Any, pack: Packer) -> None:
+    """Static buffers that are never alive together share bytes of one allocation.
+
+    Each dynamic one is given back right after its last use, while it is still in the cache.
+    """
     if len(function.body.blocks) != 1:
-        return 0
+        return
     ops = [op.operation for op in function.entry_block.operations]
     positions = {op: position for position, op in enumerate(ops)}
     allocations = (op for op in ops if op.name == "memref.alloc")
-    stays = {op: stay for op in allocations if (stay := _lifetime(op, positions))}
+    lives = {op: life for op in allocations if (life := _lifetime(op, positions))}
+    stays = {}
+    for allocation, (first, last) in lives.items():
+        if (size := _bytes(allocation.result.type)) is not None:
+            stays[allocation] = Stay(size, first, last)
+        else:
+            _free_before(ops[last + 1], allocation)
     if not stays:
-        return 0
-    total = pack(list(stays.values()))
-    with ir.InsertionPoint(ops[0]):
-        arena = memref.AllocOp(ir.MemRefType.get([total], ir.IntegerType.get_signless(8)), [], [])
-    with ir.InsertionPoint(ops[-1]):
-        release = memref.DeallocOp(arena)
-    for op in (arena, release):
-        op.attributes[MANUAL] = op.attributes[ARENA] = ir.UnitAttr.get()
+        return
+    kind = ir.MemRefType.get([pack(list(stays.values()))], ir.IntegerType.get_signless(8))
+    with ir.InsertionPoint.at_block_begin(function.entry_block):
+        arena = memref.AllocOp(kind, [], [], alignment=64)
+    _free_before(ops[-1], arena)
     for allocation, stay in stays.items():
         with ir.InsertionPoint(allocation):
             old, offset = allocation.result, arith.constant(ir.IndexType.get(), stay.offset)
             old.replace_all_uses_with(memref.ViewOp(old.type, arena, offset, []).result)
         allocation.erase()
-    return total
+
+
+def _free_before(op: Any, allocation: Any) -> None:
+    with ir.InsertionPoint(op):
+        release = memref.DeallocOp(allocation.result)
+    for each in (allocation, release):
+        each.attributes[MANUAL] = ir.UnitAttr.get()
+
+
+def _element_bytes(kind: Any) -> int | None:
+    """None unless the buffer can be a view of plain bytes."""
+    element = str(kind.element_type)
+    is_plain = has_plain_layout(kind) and kind.memory_space is None and element in ELEMENTS
+    return size_of(element) if is_plain else None
 
 
 def _bytes(kind: Any) -> int | None:
-    is_plain = is_static_buffer(kind) and has_plain_layout(kind)
-    if not is_plain or kind.memory_space is not None or str(kind.element_type) not in ELEMENTS:
-        return None
-    return prod(kind.shape) * size_of(str(kind.element_type))
+    element = _element_bytes(kind) if is_static_buffer(kind) else None
+    return element and element * prod(kind.shape)
 
 
-def _lifetime(allocation: Any, positions: dict[Any, int]) -> Stay | None:
-    """None if the buffer may outlive the call, or is freed by the source itself."""
-    size = _bytes(allocation.result.type)
-    if size is None:
-        return None
+def _lifetime(allocation: Any, positions: dict[Any, int]) -> tuple[int, int] | None:
+    """The places of its first and last use. None if it may be returned, or the source frees it."""
     aliases, used = [allocation.result], []
     seen = set(aliases)
     while aliases:
@@ -164,6 +226,7 @@ def _lifetime(allocation: Any, positions: dict[Any, int]) -> Stay | None:
             ]
             aliases += [result for result in results if result not in seen]
             seen.update(results)
-            if user.name not in (*_RESHAPES, "memref.subview") or top != user:
+            if user.name not in _BLIND or top != user:
                 used.append(positions[top])
-    return Stay(size, min(used, default=0), max(used, default=0))
+    used = used or [positions[allocation]]
+    return min(used), max(used)

@@ -7,24 +7,32 @@ from typing import Any
 
 import numpy as np
 from mlir import ir
-from mlir.dialects import arith, func, scf
+from mlir.dialects import func
 from mlir.dialects import llvm as llvm_dialect
 
+from tilestep.passes.loader.entries import Entries
 from tilestep.passes.loader.model import Model, aligned_copy
-from tilestep.passes.loader.signature import BAD_SHAPE, Function, Parameter
+from tilestep.passes.loader.signature import Function, Parameter
 from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
 from tilestep.passes.mlir.graph.outline import outline_all
-from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
+from tilestep.passes.mlir.graph.rewrite import MANUAL
 from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.graph.structured import operations_in
 from tilestep.passes.mlir.kernels.routine import Routine
-from tilestep.passes.mlir.kernels.view import buffer_type
-from tilestep.passes.mlir.library import memory
+from tilestep.passes.mlir.library import memory, runtime
 from tilestep.passes.mlir.library.booleans import widen_booleans
-from tilestep.passes.mlir.library.entry import parameter_of, runtime_ir
+from tilestep.passes.mlir.library.entry import (
+    body_name,
+    entry_names,
+    parameter_of,
+    runtime_ir,
+    sizes_name,
+)
+from tilestep.passes.mlir.library.failures import guard_divisions, return_on_failure
 from tilestep.passes.mlir.library.packers import Packer, tight
+from tilestep.passes.mlir.library.shapes import add_shape_functions
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import ELEMENTS, Array
@@ -60,16 +68,15 @@ class Program:
     objects: list[bytes]
     data: dict[str, Array]
     target: Target
+    threads: int = 1  # that it was tuned for
 
     def load(self) -> Model:
         """Link it into this process. No C compiler is needed."""
         data = dict(zip(self.data, aligned_copy(list(self.data.values())), strict=True))
         loaded = objects.load_objects(self.objects, {n: a.ctypes.data for n, a in data.items()})
-        entries = [
-            loaded.address(f"tilestep_{'packed' if function.is_wide else 'entry'}_{number}")
-            for number, function in enumerate(self.functions)
-        ]
-        return Model(self.functions, entries, loaded.address("tilestep_trim"), (loaded, data))
+        addresses = [loaded.address(name) for name in entry_names(len(self.functions))]
+        entries = Entries(addresses, self.threads, runtime.trim, owner=(loaded, data))
+        return Model(self.functions, entries)
 
 
 def signatures(module: Any, source: Source) -> list[Function]:
@@ -117,14 +124,12 @@ def compile_program(
         return {r.name: code for r, code in objects.compile_routines(share, target).items()}, {}
 
     roots, shares = list(routines), min(usable_count(), _MOST_COMPILERS)
-    jobs = [
-        partial(_compile_bodies, module, functions, source.resources, target, passes, pack, threads)
-    ]
+    jobs = [partial(_compile_bodies, module, functions, source.resources, target, passes, pack)]
     jobs += [partial(compile_share, roots[i::shares]) for i in range(shares) if roots[i:]]
     code: dict[str, bytes] = {}
     for own_code, own_data in objects.apart(module, jobs, f"{source.name}: the compiler"):
         code, data = code | own_code, data | own_data
-    return Program(functions, [code[name] for name in sorted(code)], data, target)
+    return Program(functions, [code[name] for name in sorted(code)], data, target, threads)
 
 
 def _compile_bodies(
@@ -134,7 +139,6 @@ def _compile_bodies(
     target: Target,
     passes: str,
     pack: Packer,
-    threads: int,
 ) -> _Part:
     with module.context, ir.Location.unknown():
         _name_bodies(module)
@@ -146,25 +150,35 @@ def _compile_bodies(
             if op.name == "memref.cast" and _OWN_CAST not in op.attributes:
                 memory.close_gaps(op)
         data = _take_constants(module, resources)
-        arena = 0
+        dynamic = (number for number, each in enumerate(functions) if each.dynamic_results)
+        sized = add_shape_functions(module, {body_name(n): sizes_name(n) for n in dynamic})
+        for body in _bodies(module, functions):
+            memory.pass_results_in(body)
+        memory.check_dynamic_sizes(module)
         for function in _defined_functions(module):
-            if function.name.value.startswith("tilestep_body_"):
-                memory.pass_results_in(function)
-            arena = max(arena, memory.plan_arena(function, pack))
+            memory.plan_arena(function, pack)
         if not any(
             op.name == "memref.dealloc" and MANUAL not in op.attributes
             for op in operations_in(module)
         ):
             objects.run_passes(module, _DEALLOCATE)
-        _call_runtime(module)
+        memory.place_dynamic_results(module, _bodies(module, functions))
+        for op in [op for op in operations_in(module) if op.name == "memref.copy"]:
+            memory.expand_copies(op)
         outline_all(module)
         objects.run_passes(module, _TO_LOOPS)
         widen_booleans(module)
-        _return_on_failure(module)
+        guard_divisions(module)
+        return_on_failure(module)
         objects.run_passes(module, _TO_LLVM)
         text = llvm_dialect.translate_module_to_llvmir(module.operation)
-    runtime = llvm.compile_ir(runtime_ir(functions, arena, threads), target, "default<O1>")
-    return {"bodies": llvm.compile_ir(text, target, passes), "runtime": runtime}, data
+    entries = llvm.compile_ir(runtime_ir(functions, sized), target, "default<O1>")
+    return {"bodies": llvm.compile_ir(text, target, passes), "entries": entries}, data
+
+
+def _bodies(module: Any, functions: list[Function]) -> list[Any]:
+    table = ir.SymbolTable(module)
+    return [table[body_name(number)] for number in range(len(functions))]
 
 
 def _defined_functions(module: Any) -> list[Any]:
@@ -177,7 +191,7 @@ def _name_bodies(module: Any) -> None:
     table = ir.SymbolTable(module)
     for number, function in enumerate(public_functions(module)):
         body = function.clone(ir.InsertionPoint(function))
-        body.attributes["sym_name"] = ir.StringAttr.get(f"tilestep_body_{number}")
+        body.attributes["sym_name"] = ir.StringAttr.get(body_name(number))
         fixed = ir.DictAttr.get({"bufferization.writable": ir.BoolAttr.get(False)})
         body.attributes["arg_attrs"] = ir.ArrayAttr.get(
             [
@@ -231,41 +245,3 @@ def _take_constants(module: Any, resources: dict[str, Array]) -> dict[str, Array
         ):
             op.attributes["name"] = ir.FlatSymbolRefAttr.get(name)
     return data
-
-
-def _call_runtime(module: Any) -> None:
-    """Arenas come from the library's free list, and copies need no runtime."""
-    arena = buffer_type("i8", native=True)
-    with ir.InsertionPoint(module.regions[0].blocks[0]):
-        acquire = func.FuncOp("tilestep_acquire", ([], [arena]), visibility="private")
-        release = func.FuncOp("tilestep_release", ([arena], []), visibility="private")
-    for function in (acquire, release):
-        function.attributes["llvm.bareptr"] = ir.UnitAttr.get()
-    for op in list(operations_in(module)):
-        if op.name == "memref.copy":
-            memory.expand_copies(op)
-        elif memory.ARENA in op.attributes:
-            with ir.InsertionPoint(op):
-                if op.results:
-                    kind = op.result.type
-                    op.result.replace_all_uses_with(
-                        reinterpret(func.CallOp(acquire, []).result, kind, kind.shape)
-                    )
-                else:
-                    func.CallOp(release, [reinterpret(op.operands[0], arena, arena.shape)])
-            op.erase()
-
-
-def _return_on_failure(module: Any) -> None:
-    """A failed assertion makes the call return a status, where upstream would abort."""
-    word, flag = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(1)
-    with ir.InsertionPoint(module.regions[0].blocks[0]):
-        fail = func.FuncOp("tilestep_fail", ([word], []), visibility="private")
-    fail.attributes["passthrough"] = ir.Attribute.parse('["noreturn", "cold"]')
-    for op in [op for op in operations_in(module) if op.name == "cf.assert"]:
-        with ir.InsertionPoint(op):
-            branch = scf.IfOp(arith.xori(op.operands[0], arith.constant(flag, 1)))
-        with ir.InsertionPoint(branch.then_block):
-            func.CallOp(fail, [arith.constant(word, BAD_SHAPE)])
-            scf.YieldOp([])
-        op.erase()
