@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 import warnings
-from importlib.metadata import files
 from pathlib import Path
 
 import numpy as np
@@ -19,64 +18,17 @@ from support import cli
 
 import tilestep
 
-RNG = np.random.default_rng(0)
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+from published import dinov2, from_rapidocr, image, minilm, phonemes, piper, sentences
 
-
-def from_rapidocr(part):
-    return lambda folder: next(
-        each.locate() for each in files("rapidocr") if each.suffix == ".onnx" and part in each.name
-    )
-
-
-def from_hub(repository, name):
-    def download(folder):
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(repository, name))
-
-    return download
-
-
-def dinov2(folder):
-    path = folder / "dinov2.onnx"
-    if not path.exists():
-        import torch
-        from transformers import AutoModel
-
-        network = AutoModel.from_pretrained("facebook/dinov2-small").eval()
-        network.forward = (lambda whole: lambda x: whole(x)[0])(network.forward)
-        options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "n", 2: "h", 3: "w"}}}
-        torch.onnx.export(network, (torch.randn(1, 3, 224, 224),), path, dynamo=False, **options)
-    return path
-
-
-def image(*shape):
-    """Dark strokes on white, in which a text model finds something."""
-    strokes = RNG.random((shape[0], 1, shape[2] // 2, shape[3] // 2)) < 0.3
-    lines = np.arange(shape[2] // 2)[:, None] % 24 // 12
-    pixels = 1 - 2.0 * (strokes * lines).repeat(2, 2).repeat(2, 3)
-    return [(pixels + RNG.normal(0, 0.05, shape)).astype("f")]
-
-
-def sentences(batch, length):
-    mask = np.arange(length) < length - 3 * np.arange(batch)[:, None]
-    return [RNG.integers(1000, 30000, mask.shape), mask.astype("i8"), np.zeros(mask.shape, "i8")]
-
-
-def phonemes(batch, length):
-    """The scales turn the noise off."""
-    return [RNG.integers(3, 60, (batch, length)), np.full(batch, length), np.float32([0, 1, 0])]
-
-
-PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 # Where each comes from, its inputs, the sizes to tune for, and other sizes.
 MODELS = {
     "detector": (from_rapidocr("det"), image, (1, 3, 320, 320), (2, 3, 96, 160)),
     "classifier": (from_rapidocr("cls"), image, (1, 3, 48, 192), (3, 3, 48, 100)),
     "recogniser": (from_rapidocr("rec"), image, (1, 3, 48, 320), (2, 3, 48, 136)),
-    "minilm": (from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), sentences, (1, 64), (3, 17)),
+    "minilm": (minilm, sentences, (1, 64), (3, 17)),
     "dinov2": (dinov2, image, (1, 3, 224, 224), (2, 3, 70, 98)),
-    "piper": (from_hub(*PIPER), phonemes, (1, 40), (1, 13)),
+    "piper": (piper, phonemes, (1, 40), (1, 13)),
 }
 
 
@@ -101,7 +53,7 @@ def check(name, folder, seconds):
         flush=True,
     )
     assert max(errors) < 1e-3
-    assert not report["skipped"] or name == "piper"  # its decoder's length depends on the data
+    assert not report["skipped"]
 
 
 def main():
