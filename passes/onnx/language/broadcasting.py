@@ -5,6 +5,7 @@ from functools import reduce
 
 from tilestep.passes.onnx.language.elements import I64, DType
 from tilestep.passes.onnx.language.loops import compute
+from tilestep.passes.onnx.language.sampling import may_differ
 from tilestep.passes.onnx.language.scalars import Operand, Scalar, Size, equal, lift, where
 from tilestep.passes.onnx.language.tensors import Shape, Tensor, conform, require
 
@@ -26,11 +27,20 @@ def _broadcast_size(a: Size, b: Size) -> Size:
     left, right = (size.args if size.op == "broadcast" else (size,) for size in (lift(a), lift(b)))
     if set(left) >= set(right) or set(left) <= set(right):
         return a if len(left) > len(right) else b
+    if _are_one_size(a, b):
+        return min(a, b, key=lambda size: len(list(lift(size).walk())))
     require(equal(a, b) | equal(a, 1) | equal(b, 1), _MISMATCH)
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
     candidates = sorted({*left, *right}, key=lambda size: size.key)
     return Scalar("broadcast", I64, candidates, bounds=(0, max(a.bounds[1], b.bounds[1])))
+
+
+def _are_one_size(a: Size, b: Size) -> bool:
+    """Whether two symbolic sizes are meant to be equal, so that neither is ever repeated."""
+    if not (isinstance(a, Scalar) and isinstance(b, Scalar)):
+        return False
+    return a == b or _is_one_batch(a, b) or not may_differ(a, b)
 
 
 def _is_one_batch(a: Size, b: Size) -> bool:
@@ -46,7 +56,7 @@ def broadcast_reader(x: Tensor, shape: Sequence[Size]) -> Callable[..., Scalar]:
     require(x.rank <= len(shape), _MISMATCH)
     wanted = shape[len(shape) - x.rank :]
     pairs = zip(x.shape, wanted, strict=True)
-    x = conform(x, [size if _is_one_batch(own, size) else own for own, size in pairs], _MISMATCH)
+    x = conform(x, [size if _are_one_size(own, size) else own for own, size in pairs], _MISMATCH)
     for own, size in zip(x.shape, wanted, strict=True):
         if own not in (size, 1):
             require(equal(own, size) | equal(own, 1), _MISMATCH)

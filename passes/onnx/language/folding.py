@@ -1,6 +1,6 @@
 """Evaluates a scalar expression in NumPy, over all values of its axes at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -14,6 +14,12 @@ from tilestep.schedules.elements import Array
 def evaluate(expression: Scalar, axes: Sequence[Scalar], extents: Sequence[int]) -> Array:
     """One dimension an axis. Along one that it does not use, the result is not copied."""
     values = dict(zip((axis.key for axis in axes), np.indices(extents, sparse=True), strict=True))
+    return np.broadcast_to(evaluate_with(expression, values), extents)
+
+
+def evaluate_with(expression: Scalar, leaves: Mapping[bytes, Array]) -> Array:
+    """`leaves` holds, by key, the values of all that is not constant in it."""
+    values = dict(leaves)
 
     def value_of(part: Scalar) -> Array:
         if part.key not in values:
@@ -22,7 +28,7 @@ def evaluate(expression: Scalar, axes: Sequence[Scalar], extents: Sequence[int])
         return values[part.key]
 
     with np.errstate(all="ignore"):
-        return np.broadcast_to(value_of(expression), extents)
+        return value_of(expression)
 
 
 def _step(part: Scalar, args: list[Array]) -> Any:
@@ -37,6 +43,8 @@ def _step(part: Scalar, args: list[Array]) -> Any:
             return sum(n * term for n, term in zip(part.literal, args, strict=True))
         case "where":
             return np.where(*args)
+        case "broadcast":
+            return reduce(lambda a, b: np.where(a == 1, b, a), args)
         case "cast":
             return args[0]
         case "bitcast":

@@ -275,6 +275,8 @@ def divide(name: str, dividend: Operand, divisor: Operand) -> Scalar:
     if is_float(a.dtype):
         return apply(name, a, b)
     if a.dtype == I64 and name != "remainder" and a.op != "constant":
+        if b == 1:
+            return a
         if a.bounds[1] < inf and (exact := _exact_quotient(a, b)) is not None:
             return exact
         if a.bounds[0] >= 0 and b.bounds[0] > 0:

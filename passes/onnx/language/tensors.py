@@ -13,6 +13,7 @@ from tilestep.passes.onnx.language.scalars import (
     Scalar,
     Size,
     cast,
+    clamp,
     equal,
     lift,
     maximum,
@@ -176,6 +177,12 @@ def value_as(x: Tensor, kind: str) -> str:
     if kind == x.type:
         return x.value
     return current_writer().emit(f"tensor.cast {x.value} : {x.type} to {kind}")
+
+
+def bounded(count: Scalar) -> Scalar:
+    """A count that comes from data as a size, whose arithmetic then cannot overflow."""
+    require(count <= _LARGEST_SIZE, "its sizes are too large")
+    return clamp(count, 0, _LARGEST_SIZE)
 
 
 def require_sizes(shape: Sequence[Size]) -> None:

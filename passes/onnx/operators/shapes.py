@@ -21,7 +21,7 @@ from tilestep.passes.onnx.language.scalars import (
     total,
     where,
 )
-from tilestep.passes.onnx.language.tensors import Tensor, constant, listed, require
+from tilestep.passes.onnx.language.tensors import Tensor, bounded, constant, listed, require
 from tilestep.passes.onnx.language.views import concatenate, reshape, transpose
 from tilestep.passes.onnx.node import Node, Value, axis_of, operator, sizes_in
 
@@ -66,7 +66,7 @@ def arange(node: Node) -> Tensor:
     else:
         count = maximum(-((cast(start, I64) - cast(limit, I64)) // cast(delta, I64)), 0)
         count = maximum(cast(limit, I64) - cast(start, I64), 0) if delta == 1 else count
-    return compute([count], lambda i: start + cast(i, start.dtype) * delta, node[0].dtype)
+    return compute([bounded(count)], lambda i: start + cast(i, start.dtype) * delta, node[0].dtype)
 
 
 @operator("EyeLike")
