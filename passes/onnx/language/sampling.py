@@ -10,7 +10,7 @@ _SMALL, _LARGE = 4, 1 << 16
 
 
 def may_differ(a: Scalar, b: Scalar) -> bool:
-    """`max(n - 5, 0) + min(n, 5)` and `n` do not. It is no proof: a call must still compare them."""
+    """`max(n - 5, 0) + min(n, 5)` and `n` do not. That is no proof: a call still compares them."""
     unknowns = {part.key: part for size in (a, b) for part in size.walk() if part.tensor}
     if any(part.op in ("load", "axis", "checked") for size in (a, b) for part in size.walk()):
         return True
