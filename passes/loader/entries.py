@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from math import prod
 
+from tilestep.passes.loader.profile import Profiler
 from tilestep.passes.loader.signature import RESULT_TOO_LARGE, SHAPE_NEEDS_DATA, Function
 from tilestep.schedules.elements import size_of
 
@@ -21,10 +22,15 @@ class Entries:
     """Keeps `owner` and so the code alive, and frees its idle memory before it goes."""
 
     def __init__(
-        self, addresses: Sequence[int], threads: int | None, trim: Callable[[], None], owner: object
+        self,
+        addresses: Sequence[int],
+        threads: int | None,
+        trim: Callable[[], None],
+        owner: object,
+        profiler: Profiler | None = None,
     ) -> None:
         """`threads` is the default count, or None if the code has its own built in."""
-        self._addresses, self.threads = addresses, threads
+        self._addresses, self.threads, self.profiler = addresses, threads, profiler
         weakref.finalize(self, lambda _: trim(), owner).atexit = False
 
     def run(self, number: int, function: Function) -> Entry:

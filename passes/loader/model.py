@@ -21,6 +21,7 @@ from tilestep.passes.loader.entries import (
     FirstFormatEntries,
     free,
 )
+from tilestep.passes.loader.profile import OpTime, Profiler
 from tilestep.passes.loader.signature import (
     BAD_SHAPE,
     FORMAT_VERSION,
@@ -36,6 +37,7 @@ from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.errors import InputError, TilestepError
 
 _LINE = 64
+_PROFILE_SECONDS = 1.0
 Shape = tuple[int, ...]
 
 
@@ -109,6 +111,14 @@ class CompiledFunction:
         if places and (status := self._shapes(words + places, 1)):
             self._fail(status, given)
         return {p.name: tuple(shape.tolist()) for p, shape in pairs}
+
+    def profile(self, /, *arrays: Any, **named: Any) -> list[OpTime]:
+        """The time of each op on these inputs. The keyword `seconds` says how long to run."""
+        if self._entries.profiler is None:
+            raise InputError("this library cannot be profiled; build it again")
+        is_input = any(p.name == "seconds" for p in self.inputs[len(arrays) :])
+        seconds = _PROFILE_SECONDS if is_input else named.pop("seconds", _PROFILE_SECONDS)
+        return self._entries.profiler.time(lambda: self._call(arrays, dict(named)), seconds)
 
     def _call(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> list[Array]:
         out = None
@@ -316,6 +326,10 @@ class Model:
         """For inputs of these shapes, by name. Nothing is computed."""
         return self._main().result_shapes(*shapes, **named)
 
+    def profile(self, /, *arrays: Any, **named: Any) -> list[OpTime]:
+        """The time of each op on these inputs. The keyword `seconds` says how long to run."""
+        return self._main().profile(*arrays, **named)
+
     @property
     def threads(self) -> int | None:
         """How many each call uses. None for a library of format 1, whose count is built in."""
@@ -381,7 +395,11 @@ def _entries_of(library: ctypes.CDLL, manifest: Manifest) -> Entries:
         return FirstFormatEntries([each.value or 0 for each in pointers], None, trim, library)
     table = library["tilestep_entries"]
     table.restype = ctypes.POINTER(ctypes.c_int64)
-    return Entries(table()[: 2 * len(manifest.functions)], manifest.threads, trim, library)
+    addresses, profiler = table()[: 2 * len(manifest.functions)], None
+    if manifest.ops is not None:
+        tally = ctypes.cast(library["tilestep_tally"], ctypes.c_void_p)
+        profiler = Profiler(manifest.ops, tally.value or 0)
+    return Entries(addresses, manifest.threads, trim, library, profiler)
 
 
 @cache

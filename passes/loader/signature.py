@@ -7,6 +7,8 @@ FORMAT_VERSION = 2
 UNSUPPORTED_CPU, OUT_OF_MEMORY, BAD_SHAPE = 1, 2, 3
 SHAPE_NEEDS_DATA, RESULT_TOO_LARGE, BAD_THREAD_COUNT = 4, 5, 6
 MOST_THREADS = 1024
+# The marks of a profile. Mark 0 is outside any call, and the ops' own follow the call's.
+CALL_MARK, FIRST_OP_MARK = 1, 2
 MOST_WORDS = 1024  # that ctypes can pass to a function of format 1
 
 
@@ -47,6 +49,14 @@ class Function:
 
 
 @dataclass(frozen=True)
+class Op:
+    """What a profile times as one."""
+
+    name: str
+    kernel: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     format: int
     prefix: str
@@ -55,3 +65,4 @@ class Manifest:
     functions: list[Function]
     symbols: list[str]
     threads: int | None = None  # tuned for. In format 1 the count is built in, and not told
+    ops: list[Op] | None = None  # None if the library cannot be profiled

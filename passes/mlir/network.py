@@ -13,6 +13,7 @@ from tilestep.passes.mlir.graph.callees import use_callers_sizes
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.keys import network_key
 from tilestep.passes.mlir.graph.layout import Layout
+from tilestep.passes.mlir.graph.marks import mark_ops
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.graph.sizing import size_up
@@ -160,12 +161,15 @@ class Network:
         return self.module
 
     def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Program:
+        with self.graph.reading():
+            ops = mark_ops(self.graph, self.layout(layouts).nodes)
         rewriter = self._rewrite(choose, layouts)
         parts = rewriter.routines.values(), rewriter.data, self.source
         pack = PACKERS[arena or self.arenas[0]]
-        return compile_program(
+        program = compile_program(
             self.module, self.functions, *parts, self.target, pack=pack, threads=self.threads
         )
+        return replace(program, ops=ops)
 
     def _convolution_number(self, number: int) -> Any:
         found = sorted(self.graph.convolutions, key=self.graph.position_of)

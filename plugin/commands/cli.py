@@ -5,7 +5,7 @@ import warnings
 
 import click
 
-from tilestep.plugin.commands import analysis, records, tuning
+from tilestep.plugin.commands import analysis, profile, records, tuning
 from tilestep.plugin.commands.shared import INTERRUPTED
 from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.errors import InputError, TilestepError
@@ -13,7 +13,7 @@ from tilestep.schedules.errors import InputError, TilestepError
 
 @click.group(
     commands=[
-        *(tuning.tune, tuning.apply, records.db, records.train),
+        *(tuning.tune, tuning.apply, profile.profile, records.db, records.train),
         *(analysis.compare, analysis.report, analysis.scale, analysis.study),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilestep.passes.mlir.graph.access import Access
+from tilestep.schedules.conv.opening import at_typical_sizes
 from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.formula import Formula
 from tilestep.schedules.sizes import typical
@@ -36,6 +37,10 @@ class Node:
     def typical_extents(self) -> dict[str, int]:
         return {axis: typical(extent) for axis, extent in self.extents.items()}
 
+    @property
+    def sizes_text(self) -> str:
+        return "x".join(str(n) for n in self.typical_extents.values() if n != 1) or "1"
+
 
 @dataclass(eq=False)
 class Pointwise(Node):
@@ -47,6 +52,11 @@ class Pointwise(Node):
         tables = (table for source in self.sources for _, table in source.tables.values())
         return [*self.sources, *(table for table in tables if isinstance(table, Access))]
 
+    def __str__(self) -> str:
+        is_looked_up = any(source.tables for source in self.sources)
+        kind = "gather" if is_looked_up else "copy" if len(self.formula) == 1 else "elementwise"
+        return f"{kind} {self.sizes_text}"
+
 
 @dataclass(eq=False)
 class Concat(Node):
@@ -55,6 +65,9 @@ class Concat(Node):
     @property
     def reads(self) -> list[Access]:
         return [part.sources[0] for part in self.parts]
+
+    def __str__(self) -> str:
+        return f"concatenation {self.sizes_text}"
 
 
 @dataclass(eq=False)
@@ -70,3 +83,6 @@ class Convolution(Node):
     @property
     def reads(self) -> list[Access]:
         return [self.image, *filter(None, [self.weights]), *self.extras]
+
+    def __str__(self) -> str:
+        return str(at_typical_sizes(self.problem))

@@ -106,10 +106,12 @@ run:
   store i64 %threads, ptr %threads.at
   %results.at = getelementptr %Call, ptr %call, i32 0, i32 2
   store ptr %results, ptr %results.at
+  call void @tilestep_mark(i64 $call_mark)
   call void @open_workspace(ptr %call)
   %status = call i32 @attempt(ptr %call, ptr %body, ptr %words)
   %succeeded = icmp eq i32 %status, 0
   call void @close_workspace(ptr %call, i1 %succeeded)
+  call void @tilestep_mark(i64 0)
   br i1 %succeeded, label %done, label %undo
 undo:
   call void @free_results(ptr %results, i64 %count)

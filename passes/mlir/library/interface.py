@@ -10,7 +10,7 @@ import msgspec
 
 from tilestep.passes.loader import signature
 from tilestep.passes.loader.entries import ALLOCATE, RECORD_HEAD
-from tilestep.passes.loader.signature import Function, Manifest, Parameter
+from tilestep.passes.loader.signature import Function, Manifest, Op, Parameter
 from tilestep.passes.mlir.library.c_names import Names, identifier
 from tilestep.passes.mlir.library.entry import entry_names
 from tilestep.schedules.cpu.target import InstructionSet
@@ -50,7 +50,12 @@ class Interface:
     """For these functions, with code for each of `sets`, of which the widest comes first."""
 
     def __init__(
-        self, stem: str, functions: list[Function], sets: Sequence[InstructionSet], threads: int
+        self,
+        stem: str,
+        functions: list[Function],
+        sets: Sequence[InstructionSet],
+        threads: int,
+        ops: Sequence[Op],
     ) -> None:
         self._sets, self._threads = sets, threads
         self._prefix = prefix = _prefix(stem.removeprefix("lib") or stem)
@@ -73,7 +78,7 @@ class Interface:
                 ]
         least = sets[-1].name, sets[-1].features
         self._manifest = Manifest(
-            signature.FORMAT_VERSION, prefix, *least, functions, symbols, threads
+            signature.FORMAT_VERSION, prefix, *least, functions, symbols, threads, list(ops)
         )
 
     @property

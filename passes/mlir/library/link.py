@@ -48,7 +48,7 @@ def link(
     architecture = program.target.isa.architecture
     (folder / "pool.o").write_bytes(runtime.pool_object(architecture))
     (folder / "pool.c").write_text((files(__package__) / "pool_lifetime.c").read_text())
-    names = "; ".join(["tilestep_manifest", "tilestep_entries", *exported])
+    names = "; ".join(["tilestep_manifest", "tilestep_entries", "tilestep_tally", *exported])
     (folder / "exports").write_text(f"{{ global: {names}; local: *; }};\n")
     flags = ["-O2", "-fPIC", "-shared", "-s", "-pthread", "-Xlinker", f"-soname={stem}{suffix}"]
     flags.append("-Wl,--version-script=exports,-Bsymbolic,-z,defs,-z,now")
@@ -81,7 +81,7 @@ def _write_sources(
 ) -> tuple[list[str], list[str]]:
     """The files to link, and the functions that the header declares."""
     first, sets = programs[0], [program.target.isa for program in programs]
-    interface = Interface(stem, first.functions, sets, first.threads)
+    interface = Interface(stem, first.functions, sets, first.threads, first.ops)
     (folder / "library.h").write_text(interface.header)
     (folder / "interface.c").write_text(interface.source)
     (folder / "calls.o").write_bytes(runtime.calls_object(sets[0].architecture))

@@ -1,6 +1,6 @@
 """Lowers a module to objects, with its constants as data beside them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,8 @@ from mlir.dialects import llvm as llvm_dialect
 
 from tilestep.passes.loader.entries import Entries
 from tilestep.passes.loader.model import Model, aligned_copy
-from tilestep.passes.loader.signature import Function, Parameter
+from tilestep.passes.loader.profile import Profiler
+from tilestep.passes.loader.signature import Function, Op, Parameter
 from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
@@ -69,13 +70,15 @@ class Program:
     data: dict[str, Array]
     target: Target
     threads: int = 1  # that it was tuned for
+    ops: Sequence[Op] = ()  # what its marks stand for
 
     def load(self) -> Model:
         """Link it into this process. No C compiler is needed."""
         data = dict(zip(self.data, aligned_copy(list(self.data.values())), strict=True))
         loaded = objects.load_objects(self.objects, {n: a.ctypes.data for n, a in data.items()})
         addresses = [loaded.address(name) for name in entry_names(len(self.functions))]
-        entries = Entries(addresses, self.threads, runtime.trim, owner=(loaded, data))
+        profiler = Profiler(self.ops, runtime.tally_address())
+        entries = Entries(addresses, self.threads, runtime.trim, (loaded, data), profiler)
         return Model(self.functions, entries)
 
 

@@ -24,7 +24,7 @@ _ARCHITECTURES = {
 }
 _OF_CALLS = (
     *(f"tilestep_{name}" for name in ("as_call", "fail", "threads", "times", "span", "trim")),
-    *("tilestep_result", "tilestep_deliver"),
+    *("tilestep_result", "tilestep_deliver", "tilestep_mark"),
     *("_mlir_memref_to_llvm_aligned_alloc", "_mlir_memref_to_llvm_free"),
 )
 
@@ -34,7 +34,7 @@ def pool_object(architecture: str) -> bytes:
 
 
 def calls_object(architecture: str) -> bytes:
-    return _compile(architecture, "workspace.ll", "calls.ll")
+    return _compile(architecture, "workspace.ll", "calls.ll", "profile.ll")
 
 
 @cache
@@ -44,6 +44,7 @@ def _compile(architecture: str, *sources: str) -> bytes:
     filled = text.substitute(
         futex=futex,
         pause=pause,
+        call_mark=signature.CALL_MARK,
         most_threads=signature.MOST_THREADS,
         out_of_memory=signature.OUT_OF_MEMORY,
         bad_shape=signature.BAD_SHAPE,
@@ -61,6 +62,10 @@ def symbols_for(objects: Iterable[bytes]) -> dict[str, int]:
         if b"tilestep_as_call" in code:
             symbols |= {name: _calls().address(name) for name in _OF_CALLS}
     return symbols
+
+
+def tally_address() -> int:
+    return _calls().address("tilestep_tally")
 
 
 def trim() -> None:

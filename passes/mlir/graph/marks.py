@@ -1,0 +1,45 @@
+"""Puts a mark before each op of a library, so that a profile can tell their times apart."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import arith, func
+
+from tilestep.passes.loader.signature import CALL_MARK, FIRST_OP_MARK, Op
+from tilestep.passes.mlir.graph.access import is_ranked
+from tilestep.passes.mlir.graph.constants import enclosing_module
+from tilestep.passes.mlir.graph.graph import Graph
+from tilestep.passes.mlir.graph.nodes import Node
+from tilestep.passes.mlir.graph.structured import is_structured, operations_in
+
+_MARK = "tilestep_mark"
+_TAKE_TIME = "tensor.pad", "tensor.concat", "tensor.insert_slice", "scf.for", "scf.while"
+
+
+def mark_ops(graph: Graph, nodes: Sequence[Node]) -> list[Op]:
+    """Before the nodes are rewritten. Returns what each mark stands for."""
+    kernels, marked = {node.ops[-1]: node for node in nodes}, []
+    for op in list(operations_in(graph.module)):
+        if node := kernels.get(op):
+            marked.append(Op(graph.location_of(node.ops[0]), str(node)))
+        elif op not in graph.obsolete and (is_structured(op) or op.name in _TAKE_TIME):
+            kinds = [str(result.type) for result in op.results if is_ranked(result)]
+            marked.append(Op(graph.location_of(op), " ".join(["loops:", op.name, *kinds[:1]])))
+        else:
+            if op.name == "func.return":
+                _mark(op, CALL_MARK)
+            continue
+        _mark(op, FIRST_OP_MARK + len(marked) - 1)
+    return marked
+
+
+def _mark(op: Any, number: int) -> None:
+    module, index = enclosing_module(op), ir.IndexType.get()
+    body = module.regions[0].blocks[0]
+    last = body.operations[len(body.operations) - 1]
+    if not (isinstance(last, func.FuncOp) and last.name.value == _MARK):
+        with ir.InsertionPoint(body):
+            func.FuncOp(_MARK, ([index], []), visibility="private")
+    with ir.InsertionPoint(op):
+        func.CallOp([], _MARK, [arith.constant(index, number)])
