@@ -9,7 +9,7 @@ from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.source import Source
 from tilestep.passes.onnx.check import cases, comparison
 from tilestep.passes.onnx.check.cases import Case, Expectations
-from tilestep.passes.onnx.check.comparison import Difference
+from tilestep.passes.onnx.check.comparison import Diagnosis, Difference
 from tilestep.passes.onnx.module import OnnxSource, import_every_value, named_sizes
 from tilestep.plugin.options import Options
 from tilestep.plugin.proof.finding import PATIENCE, Proof
@@ -20,6 +20,8 @@ from tilestep.schedules.errors import TilestepError
 _SAME_GROWTH = 4
 # Where values are rounded to steps, one step that falls the other way spreads this far at most.
 _COARSE_BOUND = 0.2
+
+_Sizes = tuple[tuple[int | None, ...], ...]  # of all inputs
 
 
 def build_beside_peer(
@@ -90,8 +92,24 @@ class _Check:
         subject = f"at {case} the result differs from {expected.name}'s"
         if found.is_refusal:
             raise self._refusal(f"the compiled model refuses {case}, which {expected.name} takes")
-        general = [each.shape for each in self._source.file.inputs]
-        unfused = self._unfused(tuple(case.sizes or general))
+        diagnose = partial(self._diagnose, expected, case, subject, found)
+        diagnosis = diagnose(tuple(array.shape for array in case.inputs.values()))
+        if found.typical <= _SAME_GROWTH * diagnosis.whole.typical:
+            return
+        if diagnosis.has_steps and (found.typical <= _COARSE_BOUND or self._was_chance(program)):
+            return
+        # Only now with open sizes, as a large model that returns every value is then slow to build.
+        diagnose(tuple(each.shape for each in self._source.file.inputs))
+        raise self._refusal(
+            f"{subject} by {found.worst:.2g} of the largest output, though each node agrees by "
+            "itself; --algorithms direct rounds least"
+        )
+
+    def _diagnose(
+        self, expected: Expectations, case: Case, subject: str, found: Difference, sizes: _Sizes
+    ) -> Diagnosis:
+        """Raises if a node differs by itself, in a build for these sizes."""
+        unfused = self._unfused(sizes)
         job = partial(comparison.diagnose, self._source.file, unfused, case, expected.peer)
         try:
             (diagnosis,) = isolated([job], "the run", PATIENCE)
@@ -102,14 +120,7 @@ class _Check:
             ) from None
         if diagnosis.wrong_node:
             raise self._refusal(f"{subject}; the first node that differs is {diagnosis.wrong_node}")
-        if found.typical <= _SAME_GROWTH * diagnosis.whole.typical:
-            return
-        if diagnosis.has_steps and (found.typical <= _COARSE_BOUND or self._was_chance(program)):
-            return
-        raise self._refusal(
-            f"{subject} by {found.worst:.2g} of the largest output, though each node agrees by "
-            "itself; --algorithms direct rounds least"
-        )
+        return diagnosis
 
     def _was_chance(self, program: Program) -> bool:
         """A value that lay on a threshold will not do so in other data. A fault shows again."""
@@ -118,7 +129,7 @@ class _Check:
         found = self._compare(program, again, False)[0] if again.cases else []
         return bool(found) and all(each.typical <= _COARSE_BOUND for _, each in found)
 
-    def _build_unfused(self, sizes: tuple[tuple[int | None, ...], ...]) -> Program:
+    def _build_unfused(self, sizes: _Sizes) -> Program:
         network = network_of(import_every_value(self._source.file, sizes), self._options, True)
         choices = recorded_choices([site.task for site in network.sites], self._options)
         return network.compile(lambda site: choices[site.task].schedule)

@@ -18,7 +18,7 @@ _MOST_IDLE = 6  # as a detector finds nothing in noise at any size
 
 @dataclass(frozen=True)
 class Case:
-    sizes: Sequence[Sizes] | None  # the named sizes whose code it runs, if any
+    sizes: Sequence[Sizes] | None  # the named sizes that it stands for, if any
     inputs: dict[str, Array]
     outputs: list[Array]
 
