@@ -36,7 +36,9 @@ def runnable_targets():
 
 def random_window(random, largest, plain):
     kernel, stride = random.choice([1, 2, 3, 3, 3, 4, 5, 7]), random.choice([1, 1, 1, 2, 2, 3])
-    dilation, spread = (1 if plain else random.choice([1, 1, 1, 2, 3]) for _ in range(2))
+    dilation, spread = (random.choice([1, 1, 1, 2, 3]) for _ in range(2))
+    if plain:
+        dilation, spread = dilation if stride == 1 else 1, 1
     size, before, after = random.randint(1, largest), random.randint(0, 3), random.randint(0, 3)
     room = before + (size - 1) * spread + after - (kernel - 1) * dilation
     return Window(size, max(0, room) // stride + 1, kernel, stride, dilation, before, spread)

@@ -72,8 +72,13 @@ class Filtering:
         return self.outputs + self.taps - 1
 
     @property
+    def gap(self) -> int:
+        """Between a tile's outputs. So many tiles interleave, and each sees an undilated filter."""
+        return self.window.dilation if self.window.kernel > 1 else 1
+
+    @property
     def tiles(self) -> int:
-        return ceil_div(self.window.out, self.outputs)
+        return ceil_div(self.window.out, self.outputs * self.gap) * self.gap
 
     @property
     def products(self) -> int:
@@ -171,7 +176,7 @@ class WinogradNest(TransformedNest):
 
     @property
     def pixels_a_tile(self) -> dict[str, int]:
-        return {axis: f.outputs for axis, f in zip("hw", self.filterings, strict=True)}
+        return {axis: f.outputs * f.gap for axis, f in zip("hw", self.filterings, strict=True)}
 
     @property
     def is_accurate(self) -> bool:
@@ -185,8 +190,10 @@ class WinogradNest(TransformedNest):
             return "it is for dense 1-d and 2-d convolutions"
         if problem.compute not in ("f32", "f64"):
             return "integer sums must be exact"
-        if any(w.dilation > 1 or w.spread > 1 for w in windows):
-            return "the convolution is dilated or transposed"
+        if any(w.spread > 1 for w in windows):
+            return "the convolution is transposed"
+        if any(f.gap > 1 and f.window.stride > 1 for f in self.filterings):
+            return "the convolution is both dilated and strided"
         if all(w.kernel <= w.stride for w in windows):
             return "neighbouring outputs share no input, so no multiplication is saved"
         for filtering in self.filterings:

@@ -60,6 +60,7 @@ def tile_options(nest: Nest, vector: str, lanes: int) -> list[dict[str, int]]:
             return sorted({min(extents[axis], n * lanes) for n in range(1, most + 1)})
         spread = nest.problem.window(axis).spread if axis in "hw" else 1
         if spread > 1:
+            most += spread * (axis == "w")  # only pixels of one phase share a weight
             return sorted({1, *(min(extents[axis], n) for n in range(spread, most + 1, spread))})
         return sorted({Cover.even(extents[axis], n).size for n in range(1, most + 1)})
 
@@ -93,6 +94,8 @@ def tile_cost(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -> flo
         sums = vectors_in(shape, "gkhwt", vector, lanes)
         pixels: float = vectors_in(shape, "ghwt", vector, lanes)
         weights = vectors_in(shape, "gk", vector, lanes)
+        if vector == "k" and (phases := min(shape.get("w", 1), problem.window("w").spread)) > 1:
+            pixels, weights = pixels / phases, weights * phases
         if vector == "g" and problem.channels == 1:
             # Neighbouring pixels of a row share most of their loads, while the taps stay in place.
             window, width = problem.window("w"), shape.get("w", 1)

@@ -196,15 +196,24 @@ def _reduce(
     if all(run.count for run in runs) and factor >= sum(run.count for run in runs) > 0:
         taps = [tap for run in runs for tap in _first_taps(run, run.count)]
         return _reduce(shape, slots, axes[1:], jam | {axis: taps}, operands, counts, sums)
-    for run in runs:
+    for together in _side_by_side(runs):
+        run = together[0]
 
-        def some_taps(first: Ix, count: int, sums: Values, run: TapRun = run) -> Values:
-            moved = operands.at(axis, first * run.input_step, first * run.tap_step)
-            inner = jam | {axis: _first_taps(run, count)}
+        def some_taps(first: Ix, count: int, sums: Values, runs: list[TapRun] = together) -> Values:
+            moved = operands.at(axis, first * runs[0].input_step, first * runs[0].tap_step)
+            inner = jam | {axis: [tap for run in runs for tap in _first_taps(run, count)]}
             return _reduce(shape, slots, axes[1:], inner, moved, counts, sums)
 
         sums = _unrolled(run.count or counts[axis], factor, sums, some_taps)
     return sums
+
+
+def _side_by_side(runs: tuple[TapRun, ...]) -> list[list[TapRun]]:
+    """The phases of a transposed filter share one loop, as one alone has few sums in flight."""
+    pixels = [pixel for run in runs for pixel, _ in run.pixels]
+    paces = {(run.count, run.tap_step, run.input_step) for run in runs}
+    are_phases = len(paces) == 1 and len(set(pixels)) == len(pixels)
+    return [list(runs)] if are_phases else [[run] for run in runs]
 
 
 def _first_taps(run: TapRun, count: int) -> list[tuple[int, tuple[tuple[int, int], ...]]]:

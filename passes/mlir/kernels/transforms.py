@@ -59,18 +59,25 @@ def transform_input(
                 view.at(c=c, i=i, j=j).store(value, "c", valid)
 
 
+def first_output(filtering: Filtering, tile: Ix) -> Ix:
+    gap = filtering.gap
+    return tile // gap * (gap * filtering.outputs) + tile % gap
+
+
 class _Edge:
     """The inputs of a tile along one axis. Only those that can fall outside are guarded."""
 
     def __init__(self, filtering: Filtering, start: Ix) -> None:
         window = filtering.window
-        last_start = (filtering.tiles - 1) * filtering.outputs * window.stride - window.pad
+        gap, pace = filtering.gap, window.stride * filtering.gap
+        last_output = (filtering.tiles - gap) * filtering.outputs + gap - 1
+        last_start = last_output * window.stride - window.pad
         # Past an unpadded end the last input is repeated. No output needs what lies there, but a
         # drop to zero from a large mean would coarsen the whole tile.
         has_padding_after = not window.ends_inside
         self.inputs: list[Ix] = []
         self.inside: list[Condition] = []
-        for step in range(0, filtering.points * window.stride, window.stride):
+        for step in range(0, filtering.points * pace, pace):
             at, inside = start + step, True
             if not is_at_most(window.pad, step):
                 at, inside = most(at, 0), is_less(-1, at)
@@ -97,10 +104,7 @@ def transform_output(
     """`remaining` is how many rows and columns the output has from this tile on."""
     rows, columns = filterings
     exists = [
-        [
-            is_at_most(i, (f.window.out - 1) % f.outputs) or is_less(i, left)
-            for i in range(f.outputs)
-        ]
+        [_exists(f, i, left) for i in range(f.outputs)]
         for f, left in zip(filterings, remaining, strict=True)
     ]
     for k in loop(0, vectors * lanes, lanes):
@@ -116,12 +120,18 @@ def transform_output(
             for _ in when(exists[0][h]):
                 for w, total in enumerate(apply(columns.output_matrix, row)):
                     for _ in when(exists[1][w]):
-                        pixel = place.at(h=h, w=w)
+                        at = {"h": h * rows.gap, "w": w * columns.gap}
+                        pixel = place.at(at)
                         if accumulates:
                             total = add(total, pixel.load("k", lanes, valid))
-                        pixel.store(
-                            finish.at({"h": h, "w": w}).apply(total, "k", valid), "k", valid
-                        )
+                        pixel.store(finish.at(at).apply(total, "k", valid), "k", valid)
+
+
+def _exists(filtering: Filtering, output: int, remaining: Ix) -> Condition:
+    """It is tested only if the last tile may lack it."""
+    gap = filtering.gap
+    last = (filtering.window.out - 1) % (filtering.outputs * gap)
+    return is_at_most(output * gap + gap - 1, last) or is_less(output * gap, remaining)
 
 
 @routine

@@ -15,6 +15,7 @@ from tilestep.passes.mlir.kernels.team import team_of
 from tilestep.passes.mlir.kernels.transformed import TransformedEmitter, Transforms
 from tilestep.passes.mlir.kernels.transforms import (
     Filterings,
+    first_output,
     transform_filters,
     transform_input,
     transform_output,
@@ -87,7 +88,7 @@ class WinogradTiles:
         rows, columns = self.filterings
         window = rows.window
         height = rows.outputs * (window.stride if is_input else 1)
-        lead = height + (window.kernel - window.stride - window.pad) * is_input
+        lead = height * rows.gap + (window.kernel - window.stride - window.pad) * is_input
         return view.at(h=lead), ceil_div(typical(height * view.stride("h")), typical(columns.tiles))
 
     def _first_output(self, t: Ix) -> dict[str, Ix]:
@@ -96,8 +97,8 @@ class WinogradTiles:
         n = row // rows.tiles if self.plan.problem.batch > 1 else 0
         return {
             "n": n,
-            "h": row % rows.tiles * rows.outputs,
-            "w": t % columns.tiles * columns.outputs,
+            "h": first_output(rows, row % rows.tiles),
+            "w": first_output(columns, t % columns.tiles),
         }
 
 
