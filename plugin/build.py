@@ -8,9 +8,13 @@ from tilestep.passes.mlir.network import Site
 from tilestep.plugin.arranging import Arranged
 from tilestep.schedules.continuation import continued
 from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.measurement import Timed
+from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.choice import Choice
+
+_FAR_APART = 8
 
 
 class Build:
@@ -35,8 +39,22 @@ class Build:
         if own and own != choice.schedule:
             return Choice(own, "guessed", None, choice.trials)
         if not self._nodes:
-            return choice
+            return choice if own else self._sharing_weights(site, choice)
         nodes = [self._nodes[site.node] for site in sites]
         timed = Timed(fmean(node.seconds for node in nodes), nodes[0].error)
         schedule = Schedule.parse(nodes[0].schedule or "")
         return replace(choice, schedule=schedule, origin="measured", timed=timed)
+
+    def _sharing_weights(self, site: Site, choice: Choice) -> Choice:
+        """A guess does not justify a second packing of the weights, unless sizes are far apart."""
+        problem, twin = site.task.problem, site.twin
+        if twin is None or choice.origin == "measured" or not problem.constant_weights:
+            return choice
+        if problem.flops > _FAR_APART * twin.task.problem.flops:
+            return choice
+        schedule = self.schedule_of(twin)
+        try:
+            resolve(site.task, schedule)
+        except IllegalDecision:
+            return choice
+        return replace(choice, schedule=schedule)

@@ -83,8 +83,22 @@ def _machine(target: Target) -> Any:
     return _call("CreateTargetMachine", backend, _triple(target), target.isa.baseline, "", *options)
 
 
+# LLVM moves a bf16 that passes a branch through f32, by a helper that a C library may lack. Such a
+# value is exact, since `objects.EXPAND_BF16` has replaced all rounding.
+_NARROW_TO_BF16 = """
+@llvm.compiler.used = appending global [1 x ptr] [ptr @__truncsfbf2], section "llvm.metadata"
+define internal bfloat @__truncsfbf2(float %wide) {
+  %halves = bitcast float %wide to <2 x i16>
+  %upper = extractelement <2 x i16> %halves, i32 1
+  %narrow = bitcast i16 %upper to bfloat
+  ret bfloat %narrow
+}
+"""
+
+
 def compile_ir(text: str, target: Target, passes: str, *, assembly: bool = False) -> bytes:
     """Only the instruction set's own features are used, so the code runs on any CPU with them."""
+    text += _NARROW_TO_BF16 * ("bfloat" in text)
     machine, context = _machine(target), _call("ContextCreate")
     options = _call("CreatePassBuilderOptions")
     module, message, output = _POINTER(), c_char_p(), _POINTER()

@@ -16,6 +16,7 @@ from tilestep.passes.mlir.graph.layout import Layout
 from tilestep.passes.mlir.graph.marks import mark_ops
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.rewrite import Rewriter
+from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
 from tilestep.passes.mlir.graph.sizing import size_up
 from tilestep.passes.mlir.graph.structured import enclosing_function
 from tilestep.passes.mlir.library.packers import PACKERS
@@ -44,6 +45,7 @@ class Site:
     count: int
     node: int  # its place among all the kernels
     decided: Schedule  # by an earlier partial lowering
+    twin: "Site | None" = None  # the same layer, as it is tuned for the next smaller named shape
 
 
 class Network:
@@ -86,10 +88,15 @@ class Network:
         problems = {i: at_typical_sizes(node.problem) for i, node in nodes.items()}
         weights = sum(problems[i].weight_bytes * count for i, count in counts.items())
         self._sites: dict[Convolution, Site] = {}
+        latest: dict[object, Site] = {}
         for i, node in nodes.items():
             task = task_in_network(problems[i], weights, target, threads)
             location, decided = self.graph.location_of(node.ops[0]), partial.decided(node.ops[0])
-            self._sites[node] = Site(task, location, functions[i], counts[i], i, decided)
+            layer = location, *task.problem.weight_extents.values()
+            is_repeated = FURTHER_COPY in enclosing_function(node.ops[0]).attributes
+            twin = latest.get(layer) if is_repeated else None
+            site = Site(task, location, functions[i], counts[i], i, decided, twin)
+            self._sites[node] = latest[layer] = site
 
     @property
     def decided(self) -> dict[Task, Schedule]:

@@ -1,21 +1,18 @@
 """A position in a flat buffer with named axes, and vector access along one of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 from mlir import ir
 
 from tilestep.passes.mlir.kernels.builder import (
-    Index,
     Ix,
     Value,
     branch_of,
     constant,
     current_frame,
-    either,
     integer,
     is_equal,
     is_less,
@@ -105,15 +102,12 @@ class View:
 
     def gather(self, offsets: Value, valid: Ix) -> Value:
         lanes = offsets.type.shape[0]
-        if self._lacks_masks(valid):
-            as_index = partial(op, "arith.index_cast", type_of("index"))
-            return self._by_lane([Index(as_index(_lane(offsets, i))) for i in range(lanes)], valid)
         operands = self._address, offsets, _mask(lanes, valid), constant(0, self.type, lanes)
         return op("vector.gather", type_of(self.type, lanes), self.buffer, *operands)
 
     def store(self, vector: Value, axis: str, valid: Ix) -> None:
         lanes, stride = vector.type.shape[0], self.stride(axis)
-        if stride not in (0, 1) or self._lacks_masks(valid):
+        if stride not in (0, 1):
             for lane in range(lanes):
                 for _ in when(is_less(lane, valid)):
                     place = (self + lane * stride)._address
@@ -134,24 +128,7 @@ class View:
     def _address(self) -> Value:
         return value_of(self.offset)
 
-    def _lacks_masks(self, valid: Ix) -> bool:
-        """Under a run-time mask, LLVM calls a helper for bf16 that a C library may lack."""
-        return self.type == "bf16" and not isinstance(valid, int)
-
-    def _by_lane(self, offsets: Sequence[Ix], valid: Ix) -> Value:
-        def bits(offset: Ix) -> list[Value]:
-            return [op("arith.bitcast", type_of("i16"), (self + offset).scalar())]
-
-        words = [
-            either(is_less(lane, valid), partial(bits, offset), [constant(0, "i16")])[0]
-            for lane, offset in enumerate(offsets)
-        ]
-        vector = op("vector.from_elements", type_of("i16", len(words)), *words)
-        return op("arith.bitcast", type_of(self.type, len(words)), vector)
-
     def _contiguous(self, lanes: int, valid: Ix) -> Value:
-        if self._lacks_masks(valid):
-            return self._by_lane(range(lanes), valid)
         if not isinstance(valid, int) or _is_masked(lanes, valid):
             operands = self._address, _mask(lanes, valid), constant(0, self.type, lanes)
             return op("vector.maskedload", type_of(self.type, lanes), self.buffer, *operands)
