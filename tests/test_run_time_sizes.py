@@ -79,7 +79,7 @@ def test_a_second_shape_adds_no_weights():
 
 def test_a_hint_that_the_model_cannot_take_is_refused():
     model = trained("g (float[N,3,H,W] x, float[8,3,5,5] a) => (y) {y = Conv(x, a)}")
-    with pytest.raises(tilestep.InputError, match="--shape 1x3x4x9.*smaller than its filter"):
+    with pytest.raises(tilestep.InputError, match=r"--shape 1x3x4x9.*smaller than its filter"):
         tilestep.apply(model, shapes="1x3x4x9")
     with pytest.raises(tilestep.InputError):
         tilestep.apply(model).compile()(np.ones((1, 3, 4, 9), "f"))
@@ -115,4 +115,4 @@ def test_sizes_that_are_equal_by_a_detour_need_no_general_broadcast():
         a = Slice(x, zero, five, axis)  b = Slice(x, five, end, axis)
         joined = Concat<axis=2>(b, a)  y = Add(joined, x)}"""
     check_model(parse_model(text), [(2, 4, 1)], [(1, 4, 5)], [(3, 4, 9)])
-    assert "arith.select" not in tilestep.apply(parse_model(text)).ir.split("linalg.generic")[-1]
+    assert "arith.ori" not in tilestep.apply(parse_model(text)).ir  # of "equal, or one is 1"
