@@ -116,3 +116,22 @@ def test_sizes_that_are_equal_by_a_detour_need_no_general_broadcast():
         joined = Concat<axis=2>(b, a)  y = Add(joined, x)}"""
     check_model(parse_model(text), [(2, 4, 1)], [(1, 4, 5)], [(3, 4, 9)])
     assert "arith.ori" not in tilestep.apply(parse_model(text)).ir  # of "equal, or one is 1"
+
+
+ON_MEMREFS = """
+func.func @main(%x: memref<?x?x?x8xf32>, %w: memref<3x3x8x16xf32>, %y: memref<?x?x?x16xf32>) {
+  linalg.conv_2d_nhwc_hwcf ins(%x, %w : memref<?x?x?x8xf32>, memref<3x3x8x16xf32>)
+    outs(%y : memref<?x?x?x16xf32>)
+  return
+}
+"""
+
+
+def test_memrefs_take_any_size():
+    result, rng = tilestep.apply(parse(ON_MEMREFS)), np.random.default_rng(0)
+    assert len(result.layers) == 1
+    x, w, y = (rng.standard_normal(s, "f") for s in ((2, 7, 12, 8), (3, 3, 8, 16), (2, 5, 10, 16)))
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))
+    expected = y + np.einsum("nhwcrs,rsck->nhwk", windows, w)
+    result.compile()(x, w, y)
+    assert_close(y, expected)
