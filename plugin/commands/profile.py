@@ -97,7 +97,7 @@ def _read_arrays(path: Path) -> dict[str, Any]:
     import numpy as np
 
     try:
-        with np.lib.npyio.NpzFile(path) as arrays:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             return dict(arrays)
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None

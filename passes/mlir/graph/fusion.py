@@ -1,7 +1,8 @@
 """Pulls elementwise consumers into the node before them, and folds batch norm into weights."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -43,27 +44,26 @@ class Arithmetic:
 
 
 @dataclass(frozen=True)
-class Fused:
+class Run:
     ops: list[Any]
     step: int
     result: Access
 
 
-def fuse_consumers(node: Node, arithmetic: Arithmetic, step: int, read: Container[Any]) -> Fused:
+def fuse_consumers(
+    node: Node, arithmetic: Arithmetic, step: int, read: Container[Any], spare: int = 0
+) -> Run:
     """The longest run of elementwise ops from which only the last result is seen outside.
 
-    `read` holds the values that other nodes read, and which must therefore exist.
+    `read` holds the values that other nodes read, and which must therefore exist. `spare` counts
+    the steps of `arithmetic` that belong to other formulas.
     """
     values = {node.result.value: (step, node.result)}
     ops = list(node.ops)
-    best = Fused(list(ops), step, node.result)
-    while len(arithmetic.steps.steps) < _MOST_STEPS:
-        users = _users_outside(values, ops)
-        if not users or any(user.block != ops[0].block for user in users):
+    best = Run(list(ops), step, node.result)
+    while len(arithmetic.steps.steps) < _MOST_STEPS + spare:
+        if (user := first_user(values, ops)) is None:
             break
-        user = users[0]
-        for other in users[1:]:
-            user = other if other.is_before_in_block(user) else user
         try:
             absorbed = (
                 None if user in arithmetic.tracer.owned else _absorb(user, values, arithmetic)
@@ -73,14 +73,22 @@ def fuse_consumers(node: Node, arithmetic: Arithmetic, step: int, read: Containe
         if absorbed is None:
             break
         ops.append(user)
-        is_closed = not _users_outside(values, ops) and not any(value in read for value in values)
+        is_closed = not users_outside(values, ops) and not any(value in read for value in values)
         if is_closed and absorbed[1].type not in ("i1", "index"):
-            best = Fused(list(ops), *absorbed)
+            best = Run(list(ops), *absorbed)
         values[user.result] = absorbed
     return best
 
 
-def _users_outside(values: Mapping[Any, object], ops: list[Any]) -> list[Any]:
+def first_user(values: Iterable[Any], ops: list[Any]) -> Any:
+    """Of those outside `ops`. None if there is none, or if one lies in another block."""
+    users = users_outside(values, ops)
+    if not users or any(user.block != ops[0].block for user in users):
+        return None
+    return reduce(lambda a, b: a if a.is_before_in_block(b) else b, users)
+
+
+def users_outside(values: Iterable[Any], ops: list[Any]) -> list[Any]:
     users = (use.owner.operation for value in values for use in value.uses)
     return [user for user in users if user not in ops]
 

@@ -1,8 +1,8 @@
 """A module as a graph of kernels, with the ops that stay as they are around it."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +15,12 @@ from tilestep.passes.mlir.graph.access import (
     producer,
     whole,
 )
+from tilestep.passes.mlir.graph.attention import attention_node
 from tilestep.passes.mlir.graph.constants import Constants
 from tilestep.passes.mlir.graph.fusion import Arithmetic, drop_unused, fuse_consumers, fuse_epilogue
 from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise, is_in_loop
 from tilestep.passes.mlir.graph.recognise import is_product, recognise
+from tilestep.passes.mlir.graph.rows import row_ops, rows_node
 from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
 from tilestep.passes.mlir.graph.sizing import Sizing
 from tilestep.passes.mlir.graph.structured import (
@@ -108,17 +110,42 @@ class Graph:
         return is_used or value in self._destinations or value in self.dimensions.measured
 
     def _find_nodes(self, everything: bool, only: Any) -> None:
-        # Convolutions first, so that they get the first claim on the ops that follow them.
-        for op in filter(is_structured, self._ops):
-            if only is None or op == only:
+        ops = [op for op in self._ops if is_structured(op) and (only is None or op == only)]
+        # Layers first, so that they get the first claim on the ops that follow them.
+        later = {op: None for op in ops if everything and not self._is_layer(op)}
+        for op in ops:
+            if op not in later:
                 self._take_convolution(op, everything)
+        self._find_each(self._rows, later)
+        for op in later:
+            self._take_convolution(op, everything)
         for finder in (self._arithmetic, self._movement) if everything else ():
-            for op in self._ops:
-                if op not in self._owner and len(op.results) == 1 and not is_in_loop(op):
-                    try:
-                        self._add(finder(op))
-                    except Unsupported:
-                        continue
+            self._find_each(finder, self._ops)
+
+    def _find_each(self, finder: Callable[[Any], Node | None], ops: Iterable[Any]) -> None:
+        for op in ops:
+            if op not in self._owner and len(op.results) == 1 and not is_in_loop(op):
+                with suppress(Unsupported):
+                    self._add(finder(op))
+
+    def _is_layer(self, op: Any) -> bool:
+        """Whether it slides a window or multiplies by weights, and so is no part of a softmax."""
+        try:
+            structured = Structured(op)
+        except Unsupported:
+            return True
+        if any(len(dim.terms) > 1 for dims in structured.maps for dim in dims):
+            return True
+        factors = structured.operands[:-1]
+        return is_product(structured) and any(self.constants(x) is not None for x in factors)
+
+    def _rows(self, op: Any) -> Node | None:
+        if is_product(Structured(op)) or not (found := row_ops(op, self._tracer, self._read)):
+            return None
+        try:
+            return attention_node(found, self._tracer, self._read)
+        except Unsupported:
+            return rows_node(found, self._tracer, self._read)
 
     def _add(self, node: Node | None) -> None:
         if node is None:

@@ -23,7 +23,7 @@ from tilestep.passes.mlir.graph.access import (
 )
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.memrefs import strides_of
-from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise
+from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Fused, Node, Pointwise
 from tilestep.schedules.arrangement import Layouts
 from tilestep.schedules.conv.problem import OUTPUT_AXES, WEIGHT_AXES, Operand, Problem
 from tilestep.schedules.cpu.cost import CACHE_LINE
@@ -169,7 +169,8 @@ class Layout:
         else:
             # Follow the largest input, so that the loop over both is one stream.
             placed = [a for a in node.reads if not a.is_constant and a.value in self.placements]
-            if placed:
+            # The operands of a product say nothing of the axes that they lack.
+            if placed and node.result.axes.issuperset(a for each in placed for a in each.axes):
                 leader = max(placed, key=lambda access: len(access.axes) + len(access.tables))
                 strides = self.strides(leader)
                 weights = {axis: strides[dim] for dim, (axis, _) in leader.tables.items()}
@@ -203,7 +204,7 @@ class Layout:
             if node.weights is not None and not node.problem.constant_weights:
                 node.weights = arranged(node.weights, node.problem.weight_extents)
         for part in node.parts if isinstance(node, Concat) else [node]:
-            if isinstance(part, Pointwise):
+            if isinstance(part, Pointwise | Fused):
                 part.sources = [arranged(source, part.extents) for source in part.sources]
 
     def _problem(self, node: Convolution) -> Problem:

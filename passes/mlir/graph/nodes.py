@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilestep.passes.mlir.graph.access import Access
+from tilestep.passes.mlir.kernels.fused import FusedKernel
 from tilestep.schedules.conv.opening import at_typical_sizes
 from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.formula import Formula
@@ -68,6 +69,21 @@ class Concat(Node):
 
     def __str__(self) -> str:
         return f"concatenation {self.sizes_text}"
+
+
+@dataclass(eq=False)
+class Fused(Node):
+    """A softmax, a norm or an attention, with the elementwise ops around it."""
+
+    kernel: FusedKernel
+    sources: list[Access]
+
+    @property
+    def reads(self) -> list[Access]:
+        return self.sources
+
+    def __str__(self) -> str:
+        return self.kernel.describe(self.typical_extents)
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from tilestep.passes.mlir.graph.access import DYNAMIC, Access, element_of, row_m
 from tilestep.passes.mlir.graph.constants import enclosing_module
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.layout import Layout
-from tilestep.passes.mlir.graph.nodes import Convolution, Node, Pointwise
+from tilestep.passes.mlir.graph.nodes import Convolution, Fused, Node, Pointwise
 from tilestep.passes.mlir.graph.sizing import assert_that
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.builder import (
@@ -104,6 +104,8 @@ class Rewriter:
 
         if isinstance(node, Convolution):
             self._guarded(node, lambda: self._convolve(node, plan_of(node)))
+        if isinstance(node, Fused):
+            self._fused(node)
         for part in self._layout.maps_of(node):
             self._map(part)
 
@@ -167,6 +169,12 @@ class Rewriter:
             for buffer in (scratch, *self._cells):
                 for op in (buffer.owner, memref.DeallocOp(buffer)):
                     op.attributes[MANUAL] = ir.UnitAttr.get()
+
+    def _fused(self, node: Fused) -> None:
+        size = most(1, node.kernel.scratch(node.extents, self._target.isa, self._threads))
+        scratch = self._flat(allocate("f32", size), "f32", size)
+        sources = list(map(self._view, node.sources))
+        node.kernel.emit(node.extents, self._view(node.result), sources, scratch, self._threads)
 
     def _map(self, node: Pointwise) -> None:
         sources = [Lookup(self._view(source), self._tables(source)) for source in node.sources]

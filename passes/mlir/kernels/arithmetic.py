@@ -2,9 +2,15 @@
 
 import math
 from collections.abc import Callable
+from functools import cache, reduce
+
+import numpy as np
+from mlir import ir
+from mlir.dialects import llvm
 
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
+    Ix,
     Value,
     Values,
     constant,
@@ -12,14 +18,23 @@ from tilestep.passes.mlir.kernels.builder import (
     integer,
     op,
     type_of,
+    value_of,
 )
-from tilestep.schedules.elements import size_of
-from tilestep.schedules.formula import Formula, Step
+from tilestep.schedules.elements import Array, size_of
+from tilestep.schedules.formula import Formula, FormulaBuilder, Step
 
 _GREATER, _LESS, _UNORDERED_GREATER, _UNORDERED_LESS, _UNORDERED = 2, 4, 9, 11, 14
+DECAY = "tilestep.decay"  # a step that is `math.exp` of what is known not to be positive
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+# Fitted to eʳ over |r| ≤ ln 2 / 2, to 1.1e-7 of its value.
+_EXP_SERIES = 1, 1, 0.49999231, 0.16667115, 0.04189027, 0.008312508
+_PIECES, _ERF_WIDTH, _ERF_DEGREE = 16, 17 / 64, 5
 
 
 def emit_formula(formula: Formula, read: Callable[[int], Value], lanes: int) -> Value:
+    if any(step.op == "math.erf" for step in formula):
+        formula = without_divisions(formula, lambda users: users == {"math.erf"})
     values: Values = []
     for step in formula:
         if step.op == "input":
@@ -37,6 +52,21 @@ def emit_formula(formula: Formula, read: Callable[[int], Value], lanes: int) -> 
             else:
                 values.append(_emit_step(step, [values[arg] for arg in step.args], lanes))
     return values[-1]
+
+
+def without_divisions(formula: Formula, may_round: Callable[[set[str]], bool]) -> Formula:
+    """Multiplies by a constant's inverse instead, where the ops that use the quotient allow it."""
+    steps, placed = FormulaBuilder(), list[int]()
+    for position, step in enumerate(formula):
+        name, args = step.op, [placed[arg] for arg in step.args]
+        if (name, step.type) == ("arith.divf", "f32") and _is_number(
+            divisor := formula[step.args[1]]
+        ):
+            users = {user.op for user in formula if position in user.args}
+            if 1e-30 < abs(divisor.number) < 1e30 and may_round(users):
+                name, args[1] = "arith.mulf", steps.add("const", "f32", literal=1 / divisor.number)
+        placed.append(steps.add(name, step.type, *args, literal=step.literal))
+    return steps.finish(placed[-1])
 
 
 def _is_number(step: Step) -> bool:
@@ -96,6 +126,22 @@ def extreme(kind: str, value: Value, best: Value) -> Value:
     return _select(_compare(_UNORDERED, value, value), value, better)
 
 
+def larger(value: Value, best: Value) -> Value:
+    """One instruction, which passes over a value that is NaN."""
+    return _select(_compare(_GREATER, value, best), value, best)
+
+
+def first(value: Value, count: Ix, otherwise: float) -> Value:
+    """So many of its lanes, and a number in the others."""
+    flags = op("vector.create_mask", type_of("i1", value.type.shape[0]), value_of(count))
+    return _select(flags, value, like(value, otherwise))
+
+
+def where_positive(test: Value, value: Value) -> Value:
+    """And 0 in the other lanes."""
+    return _select(_compare(_GREATER, test, like(test, 0)), value, like(value, 0))
+
+
 def _compare(predicate: int, a: Value, b: Value) -> Value:
     return op("arith.cmpf", type_of("i1", a.type.shape[0]), a, b, predicate=integer(predicate))
 
@@ -112,26 +158,68 @@ def _polynomial(x: Value, *coefficients: float) -> Value:
     return total
 
 
-def _exp(x: Value) -> Value:
-    """2ⁿ·eʳ with |r| ≤ ln 2 / 2. LLVM would call the C library once a lane."""
-    lanes = x.type.shape[0]
-    x = _select(_compare(_UNORDERED_GREATER, x, like(x, -104)), x, like(x, -104))
-    x = _select(_compare(_UNORDERED_LESS, x, like(x, 89)), x, like(x, 89))
-    rounder = like(x, 1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+def _exp_parts(x: Value, bias: int) -> tuple[Value, Value, Value]:
+    """eʳ, n and a float with n + bias in its low bits, where eˣ = 2ⁿ·eʳ and |r| ≤ ln 2 / 2."""
+    rounder = like(x, _ROUNDER + bias)
     shifted = fma(x, like(x, 1 / math.log(2)), rounder)
     n = subtract(shifted, rounder)
     coarse = round(math.log(2) * 2**12) / 2**12
     r = fma(n, like(x, coarse - math.log(2)), fma(n, like(x, -coarse), x))
-    result = _polynomial(r, *(1 / math.factorial(power) for power in range(7)))
+    return _polynomial(r, *_EXP_SERIES), n, shifted
+
+
+def _as_exponent(bits: Value) -> Value:
+    lanes = bits.type.shape[0]
+    moved = op("arith.shli", bits.type, bits, constant(23, "i32", lanes))
+    return op("arith.bitcast", type_of("f32", lanes), moved)
+
+
+def _bits(x: Value) -> Value:
+    return op("arith.bitcast", type_of("i32", x.type.shape[0]), x)
+
+
+def _at_least(x: Value, bound: float) -> Value:
+    """It keeps a NaN, as `_at_most` does."""
+    return _select(_compare(_UNORDERED_GREATER, x, like(x, bound)), x, like(x, bound))
+
+
+def _at_most(x: Value, bound: float) -> Value:
+    return _select(_compare(_UNORDERED_LESS, x, like(x, bound)), x, like(x, bound))
+
+
+def decay(x: Value) -> Value:
+    """eˣ for x ≤ 0. It is 0 from about where it would be subnormal."""
+    result, _, shifted = _exp_parts(_at_least(x, -88), bias=127)
+    return multiply(result, _as_exponent(_bits(shifted)))
+
+
+def _exp(x: Value) -> Value:
+    """LLVM would call the C library once a lane."""
+    lanes = x.type.shape[0]
+    result, n, shifted = _exp_parts(_at_most(_at_least(x, -104), 89), bias=0)
+    if _is_avx512(x):
+        every_lane, usual_rounding = constant(-1, "i16"), constant(4, "i32")
+        return _intrinsic("mask.scalef.ps.512", result, n, result, every_lane, usual_rounding)
     bits = type_of("i32", lanes)
     # Two factors, each with half of n plus the exponent's bias, reach the ends of the range.
-    biased = op("arith.bitcast", bits, shifted)
-    biased = op("arith.subi", bits, biased, constant(0x4B400000 - 254, "i32", lanes))
+    biased = op("arith.subi", bits, _bits(shifted), constant(0x4B400000 - 254, "i32", lanes))
     half = op("arith.shrsi", bits, biased, constant(1, "i32", lanes))
     for exponent in (half, op("arith.subi", bits, biased, half)):
-        power = op("arith.shli", bits, exponent, constant(23, "i32", lanes))
-        result = multiply(result, op("arith.bitcast", x.type, power))
+        result = multiply(result, _as_exponent(exponent))
     return result
+
+
+def _is_avx512(x: Value) -> bool:
+    """A module for the user's own pipeline gets no intrinsics."""
+    frame = current_frame()
+    return frame.native and frame.isa.name == "avx512" and x.type.shape[0] == _PIECES
+
+
+def _intrinsic(name: str, *operands: Value) -> Value:
+    called = f"llvm.x86.avx512.{name}"
+    return llvm.call_intrinsic(
+        operands[0].type, called, list(operands), [], ir.DenseI32ArrayAttr.get([])
+    )
 
 
 def _odd_function(x: Value, series: tuple[float, ...], far: Callable[[Value], Value]) -> Value:
@@ -142,24 +230,49 @@ def _odd_function(x: Value, series: tuple[float, ...], far: Callable[[Value], Va
     return _select(_compare(_LESS, magnitude, like(x, 0.25)), near, signed)
 
 
-def _reciprocal(x: Value) -> Value:
+def reciprocal(x: Value) -> Value:
     return op("arith.divf", x.type, like(x, 1), x)
 
 
 def _tanh(x: Value) -> Value:
     def far(a: Value) -> Value:
-        return _polynomial(_reciprocal(add(_exp(add(a, a)), like(a, 1))), 1, -2)
+        return _polynomial(reciprocal(add(_exp(add(a, a)), like(a, 1))), 1, -2)
 
     return _odd_function(x, (1, -1 / 3, 2 / 15, -17 / 315), far)
 
 
+@cache
+def _erf_pieces() -> Array:
+    """By power and piece. Piece i is a polynomial around i × the width, and the last is 1."""
+    nodes = np.cos(np.pi * (np.arange(_ERF_DEGREE + 1) + 0.5) / (_ERF_DEGREE + 1)) / 2
+    values = np.vectorize(math.erf)((nodes[:, None] + np.arange(_PIECES)) * _ERF_WIDTH)
+    table = np.linalg.solve(np.vander(nodes, increasing=True), values)
+    table[::2, 0], table[:, -1], table[0, -1] = 0, 0, 1
+    return table.round(12).astype(np.float32)
+
+
+def _erf_by_pieces(x: Value) -> Value:
+    """Each lane picks its coefficients out of a vector, which takes one instruction."""
+    magnitude = op("math.absf", x.type, x)
+    place = _at_most(multiply(magnitude, like(x, 1 / _ERF_WIDTH)), _PIECES - 1)
+    shifted = add(place, like(x, _ROUNDER))
+    offset = subtract(place, subtract(shifted, like(x, _ROUNDER)))
+    rows = (ir.DenseElementsAttr.get(row, type=x.type) for row in _erf_pieces()[::-1])
+    tables = (op("arith.constant", x.type, value=row) for row in rows)
+    picked = (_intrinsic("permvar.sf.512", table, _bits(shifted)) for table in tables)
+    return op("math.copysign", x.type, reduce(lambda total, c: fma(total, offset, c), picked), x)
+
+
 def _erf(x: Value) -> Value:
+    if _is_avx512(x):
+        return _erf_by_pieces(x)
+
     def far(a: Value) -> Value:
         """Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7."""
-        t = _reciprocal(_polynomial(a, 1, 0.3275911))
+        t = reciprocal(_polynomial(a, 1, 0.3275911))
         terms = (0, -0.254829592, 0.284496736, -1.421413741, 1.453152027, -1.061405429)
         return fma(
-            _polynomial(t, *terms), _exp(multiply(a, op("arith.negf", a.type, a))), like(a, 1)
+            _polynomial(t, *terms), decay(multiply(a, op("arith.negf", a.type, a))), like(a, 1)
         )
 
     series = tuple(term * 2 / math.sqrt(math.pi) for term in (1, -1 / 3, 1 / 10, -1 / 42))
@@ -167,6 +280,7 @@ def _erf(x: Value) -> Value:
 
 
 _EXPANDED: dict[str, Callable[[Value], Value]] = {
+    DECAY: decay,
     "math.exp": _exp,
     "math.tanh": _tanh,
     "math.erf": _erf,

@@ -72,8 +72,8 @@ def elementwise(
         return
     used = {i: sources[i] for i in inputs_of(formula)}
     lookups = {i: s if isinstance(s, Lookup) else Lookup(s) for i, s in used.items()}
-    merged = _merge_axes(extents, result, list(lookups.values()))
-    workers = choose(is_less(prod(merged.values()), _PARALLEL_ELEMENTS), 1, threads)
+    merged = merge_axes(extents, result, list(lookups.values()))
+    workers = workers_for(prod(merged.values()), threads)
     # A library that was tuned for one thread may be given many.
     expected = _MANY_THREADS if typical(threads) == 1 and workers != 1 else typical(threads)
     in_parallel(
@@ -88,7 +88,11 @@ def elementwise(
     )
 
 
-def _merge_axes(extents: Mapping[str, int], result: View, sources: list[Lookup]) -> dict[str, int]:
+def workers_for(elements: int, threads: int) -> Ix:
+    return choose(is_less(elements, _PARALLEL_ELEMENTS), 1, threads)
+
+
+def merge_axes(extents: Mapping[str, int], result: View, sources: list[Lookup]) -> dict[str, int]:
     """The axes from outermost to innermost in the result, with gapless neighbours as one."""
     views = [result, *(source.view for source in sources)]
     looked_up = {table.axis for source in sources for table in source.tables}

@@ -11,11 +11,12 @@ from tilestep.passes.mlir import objects
 from tilestep.passes.mlir.build import build_kernel
 from tilestep.passes.mlir.graph.access import Access
 from tilestep.passes.mlir.graph.layout import Layout
-from tilestep.passes.mlir.graph.nodes import Convolution, Pointwise
+from tilestep.passes.mlir.graph.nodes import Convolution, Fused, Pointwise
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.builder import Index, Ix, loop
 from tilestep.passes.mlir.kernels.convolution import scratch_parts
 from tilestep.passes.mlir.kernels.elementwise import Lookup, Table, elementwise
+from tilestep.passes.mlir.kernels.fused import FusedKernel
 from tilestep.passes.mlir.kernels.routine import describe
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import Task
@@ -87,6 +88,25 @@ def _map(calls: Ix, *arguments: Any) -> None:
         elementwise(*arguments)
 
 
+@dataclass(frozen=True)
+class _Fusing:
+    kernel: FusedKernel
+    extents: _Pairs
+    operands: tuple[tuple[str, _Pairs], ...]  # type and strides; the last is the scratch
+    target: Target
+    threads: int
+
+    def load(self) -> Run:
+        result, *sources, scratch = (View(None, t, 0, dict(s)) for t, s in self.operands)
+        arguments = self.kernel, dict(self.extents), result, sources, scratch, self.threads
+        return objects.load_repeated(describe(_fuse, (Index(None), *arguments), []), self.target)
+
+
+def _fuse(calls: Ix, kernel: FusedKernel, *arguments: Any) -> None:
+    for _ in loop(0, calls):
+        kernel.emit(*arguments)
+
+
 class ScriptWriter:
     """The counterpart of `Rewriter`: the same kernels on the same buffers, with no IR."""
 
@@ -101,6 +121,8 @@ class ScriptWriter:
             if isinstance(node, Convolution):
                 assert task is not None and schedule is not None
                 calls.append(self._convolve(node, task, schedule))
+            if isinstance(node, Fused):
+                calls.append(self._fuse(node))
             calls += map(self._map, self._layout.maps_of(node))
         return self._script
 
@@ -116,11 +138,25 @@ class ScriptWriter:
         others = map(self._operand, [node.result, *node.extras])
         return Call(_Convolving(task, schedule), [image, weights, *others, (scratch, 0)])
 
+    def _fuse(self, node: Fused) -> Call:
+        accesses, extents = (node.result, *node.sources), node.typical_extents
+        scratch = "scratch", len(self._script.calls)
+        count = node.kernel.scratch(extents, self._target.isa, self._threads)
+        self._script.transient[scratch] = size_of("f32") * count
+        described = (*((each.type, self._strides(each)) for each in accesses), ("f32", ()))
+        kernel = _Fusing(
+            node.kernel, tuple(extents.items()), described, self._target, self._threads
+        )
+        return Call(kernel, [*map(self._operand, accesses), (scratch, 0)])
+
+    def _strides(self, access: Access) -> _Pairs:
+        return tuple((a, typical(n)) for a, n in self._layout.address(access).terms.items())
+
     def _map(self, node: Pointwise) -> Call:
         described, operands = [], []
         for access in (node.result, *node.sources):
             tables = self._layout.tables(access)
-            strides = tuple((a, typical(n)) for a, n in self._layout.address(access).terms.items())
+            strides = self._strides(access)
             described.append((access.type, strides, tuple((a, typical(n)) for _, a, n in tables)))
             operands.append(self._operand(access))
             for table, axis, _ in tables:

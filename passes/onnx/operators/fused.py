@@ -24,7 +24,7 @@ from tilestep.passes.onnx.operators.activations import (
     sigmoid,
 )
 from tilestep.passes.onnx.operators.convolutions import convolve, with_bias
-from tilestep.passes.onnx.operators.gathers import position
+from tilestep.passes.onnx.operators.gathers import picked, position
 from tilestep.passes.onnx.operators.norms import layer_norm, root_mean_square_norm, softmax
 from tilestep.passes.onnx.operators.products import (
     general_product,
@@ -111,12 +111,8 @@ def embedded_layer_norm(node: Node) -> tuple[Tensor, ...]:
     words, mask, (batch, length) = node[0], node.optional(7), node[0].shape
     places = node.optional(8) or compute([1, length], lambda _, i: i)
 
-    def rows(table: Tensor, indices: Tensor) -> Tensor:
-        shape = [*indices.shape, table.shape[1]]
-        return compute(shape, lambda n, i, j: table[position(indices[n, i], table.shape[0]), j])
-
-    segments = node.optional(1) and rows(node[4], node[1])
-    x = _sum(rows(node[2], words), rows(node[3], places), segments)
+    segments = node.optional(1) and picked(node[4], 0, node[1])
+    x = _sum(picked(node[2], 0, words), picked(node[3], 0, places), segments)
     y, *_ = layer_norm(x, 2, node.get("epsilon", 1e-12), node[5], node[6])
     counts = mask and reduced("add", mask, [False, True], lambda flag: cast(flag > 0, I32))
     lengths = reshape(counts, [batch]) if counts else full([batch], 0, I32)

@@ -4,7 +4,7 @@ from tilestep.passes.onnx.language.elements import I64, Refusal
 from tilestep.passes.onnx.language.loops import compute
 from tilestep.passes.onnx.language.scalars import Scalar, Size, cast, checked, equal, settled, where
 from tilestep.passes.onnx.language.tensors import Tensor, conform, require
-from tilestep.passes.onnx.language.views import replaced, take
+from tilestep.passes.onnx.language.views import replaced, reshape, take
 from tilestep.passes.onnx.node import Node, known_integer, operator
 
 _OUTSIDE = "an index is out of range"
@@ -23,14 +23,31 @@ def position(index: Scalar, size: Size) -> Scalar:
 def gather(node: Node) -> Tensor:
     x, indices = node[0], node[1]
     axis = node.axis(x.rank, 0)
-    size, end = x.shape[axis], axis + indices.rank
+    size = x.shape[axis]
     if not indices.rank and isinstance(index := settled(position(indices[()], size)), int):
         return take(x, axis, index)
-    return compute(
-        replaced(x.shape, axis, *indices.shape),
-        lambda *at: x[(*at[:axis], position(indices[at[axis:end]], size), *at[end:])],
+    return picked(x, axis, indices)
+
+
+def picked(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """The slices of `x` at these indices along one axis."""
+    size, shape = x.shape[axis], replaced(x.shape, axis, *indices.shape)
+    if axis == x.rank - 1 or (x.holds_sizes and x.array is None):
+        end = axis + indices.rank
+        return compute(
+            shape,
+            lambda *at: x[(*at[:axis], position(indices[at[axis:end]], size), *at[end:])],
+            x.dtype,
+        )
+    # A kernel can copy whole slices, once their places are checked and in one list.
+    listed = reshape(indices, [indices.size])
+    places = compute(listed.shape, lambda i: position(listed[i], size), I64)
+    slices = compute(
+        replaced(x.shape, axis, indices.size),
+        lambda *at: x[replaced(at, axis, places[at[axis]])],
         x.dtype,
     )
+    return reshape(slices, shape)
 
 
 def require_within(indices: Tensor, x: Tensor, axis: int) -> None:

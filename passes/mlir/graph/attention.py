@@ -1,0 +1,156 @@
+"""Finds a softmax between two matrix products."""
+
+from collections.abc import Container, Iterable
+from dataclasses import replace
+from typing import Any
+
+from tilestep.passes.mlir.graph.access import Linear, Unsupported, producer
+from tilestep.passes.mlir.graph.fusion import drop_unused, fuse_consumers
+from tilestep.passes.mlir.graph.inlining import Inliner, loops_at, readers_of
+from tilestep.passes.mlir.graph.nodes import Fused, Node
+from tilestep.passes.mlir.graph.rows import RowOps, reduction_of
+from tilestep.passes.mlir.graph.structured import Structured, is_structured
+from tilestep.passes.mlir.graph.views import Tracer, loops_of
+from tilestep.passes.mlir.kernels.arithmetic import without_divisions
+from tilestep.passes.mlir.kernels.attention import DEPTH, FEATURE, KEY, QUERY, Attention
+from tilestep.passes.mlir.kernels.row_formula import NEUTRALS, SUM, part_of, softmax_logits
+from tilestep.schedules.formula import Formula, Step, inputs_of
+from tilestep.schedules.sizes import is_open, typical
+
+# With fewer, most lanes would idle, and the scores are no larger than the keys anyway.
+_FEWEST_QUERIES = 8
+_NOT_EQUAL, _NAN_TESTS = "1", ("13", "14")
+
+
+def attention_node(rows: RowOps, tracer: Tracer, read: Container[Any]) -> Fused:
+    """Raises Unsupported if these ops are not the softmax of an attention."""
+    users = [use.owner.operation for use in rows.result.value.uses]
+    _require(len(rows.reduced) == len(users) == 1 and rows.result.value not in read)
+    (key_axis,), extents = rows.reduced, dict(rows.extents)
+    mixing = _product(users[0], rows, tracer)
+    at = mixing.operands.index(rows.result.value)
+    _require(at < 2 and (loops := loops_of(mixing, at, rows.result)) is not None)
+    loops = _with_one_more(mixing, loops or {}, FEATURE, extents)
+    values, result = (mixing.access(i).substitute(loops) for i in (1 - at, -1))
+    _require(result.axes == set(extents) - {key_axis} and key_axis in values.axes)
+
+    inliner = Inliner(tracer, extents, [*rows.ops, mixing.op], read, first=1)
+    weights = inliner.steps.finish(rows.inlined(inliner))
+    guarded = _under_nan_guard(weights)
+    logits = softmax_logits(weights, len(weights) - 1 if guarded is None else guarded)
+    _require(logits is not None)
+    score = part_of(weights, logits or 0, {})
+    _require(not any(step.op in NEUTRALS for step in score))
+
+    number, scoring = _scoring(inputs_of(score), inliner, rows)
+    _require(inliner.feeds_only_inside(scoring.op.result))
+    loops = _with_one_more(scoring, loops_at(scoring, inliner.sources[number - 1]), DEPTH, extents)
+    factors = [scoring.access(i).substitute(loops) for i in (0, 1)]
+    queries, keys = sorted(factors, key=lambda access: key_axis in access.axes)
+    _require(
+        key_axis not in queries.axes and DEPTH not in scoring.access(-1).substitute(loops).axes
+    )
+    own = [axis for axis in rows.extents if axis not in keys.axes | values.axes]
+    _require(bool(own))
+    query_axis = max(own, key=lambda axis: typical(extents[axis]))
+    _require(typical(extents[query_axis]) >= _FEWEST_QUERIES)
+
+    inliner.inside.add(scoring.op)
+    steps = inliner.steps
+    formulas = [steps.finish(inliner.computed(x, x.axes)) for x in (queries, keys, values)]
+    formulas.append(_as_score(score, number))
+    mixed = Node(
+        [scoring.op, *rows.ops, mixing.op], extents, replace(result, value=mixing.op.result)
+    )
+    fused = fuse_consumers(mixed, inliner, steps.input("f32", 0), read, len(steps.steps))
+    formulas, sources = drop_unused([*formulas, steps.finish(fused.step)], inliner.sources, 1)
+    query, key, value, score, epilogue = formulas
+    gone = _results_between(scoring.op, mixing.op)
+    _require(not any(source.value in gone for source in sources if not source.is_constant))
+
+    names = {axis: axis for axis in extents} | {query_axis: QUERY, key_axis: KEY}
+    renamed = {old: Linear.of(new) for old, new in names.items()}
+    return Fused(
+        fused.ops,
+        {names[axis]: extent for axis, extent in extents.items()},
+        fused.result.substitute(renamed),
+        Attention(query, key, value, score, epilogue, zeroes_nan=guarded is not None),
+        [source.substitute(renamed) for source in sources],
+    )
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise Unsupported("it is no attention")
+
+
+def _product(op: Any, rows: RowOps, tracer: Tracer) -> Structured:
+    """The op, if it is a plain sum of the products of its two operands that no kernel has taken."""
+    _require(op is not None and op not in tracer.owned and is_structured(op))
+    _require(op.block == rows.ops[0].block and len(op.operands) == 3)
+    structured = Structured(op)
+    _require(all(dim.axis or dim == Linear() for dims in structured.maps for dim in dims))
+    kind, term, sources = reduction_of(structured, tracer)
+    _require(kind == SUM and [step.op for step in term] == ["input", "input", "arith.mulf"])
+    read = [sources[i] for i in inputs_of(term)]
+    _require(not any(each.is_constant or each.tables for each in read))
+    _require({each.value for each in read} == set(structured.operands[:2]))
+    return structured
+
+
+def _with_one_more(
+    structured: Structured, loops: dict[str, Linear], name: str, extents: dict[str, int]
+) -> dict[str, Linear]:
+    """Names the one loop that is left, which must have a constant length."""
+    left = {axis: n for axis, n in structured.extents.items() if n != 1 and axis not in loops}
+    _require(len(left) == 1 and not is_open(*left.values()) and min(left.values()) > 0)
+    ((axis, extents[name]),) = left.items()
+    return loops | {axis: Linear.of(name)}
+
+
+def _scoring(inputs: Iterable[int], inliner: Inliner, rows: RowOps) -> tuple[int, Structured]:
+    """The input of the score that is the product of queries and keys, and that product."""
+    for number in inputs:
+        source = inliner.sources[number - 1]
+        if source.axes == set(rows.extents) and not source.is_constant:
+            try:
+                return number, _product(producer(source.value), rows, inliner.tracer)
+            except Unsupported:
+                continue
+    raise Unsupported("its scores are no product")
+
+
+def _results_between(first: Any, last: Any) -> set[Any]:
+    """Of `first` and of all the ops that it feeds on the way to `last`."""
+    found, pending = set[Any](), [first]
+    while pending:
+        for result in set(pending.pop().results) - found:
+            found.add(result)
+            pending += [reader for reader in readers_of(result) if reader != last]
+    return found
+
+
+def _as_score(formula: Formula, number: int) -> Formula:
+    """With the product as input 0, and no division by a constant: a product has rounded already."""
+    steps = [
+        replace(s, literal="0") if (s.op, s.literal) == ("input", str(number)) else s
+        for s in formula
+    ]
+    return without_divisions(tuple(steps), lambda _: True)
+
+
+def _under_nan_guard(formula: Formula) -> int | None:
+    """The step p, if the result is `0 if isnan(p) else p`. PyTorch exports its attention so."""
+    if formula[-1].op != "arith.select":
+        return None
+    test, zero, kept = formula[-1].args
+    flag = formula[test]
+    if flag.op == "arith.cmpi" and flag.literal == _NOT_EQUAL and _is_zero(formula[flag.args[1]]):
+        stored = formula[flag.args[0]]  # a boolean tensor holds bytes
+        flag = formula[stored.args[0]] if stored.op == "arith.extui" else flag
+    is_nan = flag.op == "arith.cmpf" and flag.literal in _NAN_TESTS and flag.args == (kept, kept)
+    return kept if is_nan and _is_zero(formula[zero]) else None
+
+
+def _is_zero(step: Step) -> bool:
+    return step.op == "const" and step.number == 0

@@ -1,0 +1,100 @@
+"""Computes a kernel's operands inside it, where nothing else needs them."""
+
+from collections.abc import Collection, Container, Mapping
+from typing import Any
+
+from tilestep.passes.mlir.graph.access import Access, Linear, Unsupported, producer
+from tilestep.passes.mlir.graph.fusion import Arithmetic
+from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured
+from tilestep.passes.mlir.graph.views import RESHAPES, Tracer
+from tilestep.schedules.formula import Formula, inputs_of
+
+_VIEWS = *RESHAPES, "tensor.cast", "tensor.extract_slice"
+_MOST_INLINED = 8
+
+
+class Inliner(Arithmetic):
+    """It reads through elementwise ops that feed only `ops`, and reads nothing twice.
+
+    Those ops are not claimed: once no kernel reads their results, they are dropped as unused.
+    """
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        extents: Mapping[str, int],
+        ops: Collection[Any],
+        read: Container[Any],
+        first: int,
+    ) -> None:
+        super().__init__(tracer, extents, first)
+        self.inside, self._read = set(ops), read
+        self._room = _MOST_INLINED
+        self._seen: list[tuple[Access, int]] = []
+
+    def formula(self, formula: Formula, sources: list[Access], axes: set[str]) -> int:
+        """Only what varies along all of `axes` is inlined, since the rest would be repeated."""
+        used = inputs_of(formula)
+        inputs = [self.computed(s, axes) if i in used else -1 for i, s in enumerate(sources)]
+        return self.steps.inline(formula, inputs)
+
+    def computed(self, access: Access, axes: set[str]) -> int:
+        access = self.tracer.trace(access, self.extents)
+        for seen, step in self._seen:
+            if _is_same(seen, access):
+                return step
+        found = self._definition(access) if access.axes >= axes else None
+        step = self.read(access) if found is None else self.formula(*found, axes)
+        self._seen.append((access, step))
+        return step
+
+    def feeds_only_inside(self, value: Any) -> bool:
+        return value not in self._read and all(
+            user in self.inside or (self._is_view(user) and self.feeds_only_inside(user.result))
+            for user in readers_of(value)
+        )
+
+    def _is_view(self, op: Any) -> bool:
+        if op in self.tracer.owned or len(op.results) != 1:
+            return False
+        return op.name in _VIEWS or (is_structured(op) and Structured(op).copied is not None)
+
+    def _definition(self, access: Access) -> tuple[Formula, list[Access]] | None:
+        op = producer(access.value)
+        if op is None or op in self.tracer.owned or not is_structured(op) or not self._room:
+            return None
+        try:
+            structured = Structured(op)
+            if not structured.is_elementwise or not self.feeds_only_inside(access.value):
+                return None
+            body = Body(structured, self.tracer.constants)
+            formula = body.formula
+        except Unsupported:
+            return None
+        loops = loops_at(structured, access)
+        sources = [source.substitute(loops) for source in body.sources]
+        for source in (sources[i] for i in inputs_of(formula)):
+            is_unplaced = source.is_constant and source.is_open(self.extents)
+            if source.tables or source.type in ("i1", "index") or is_unplaced:
+                return None
+        self.inside.add(op)
+        self._room -= 1
+        return formula, sources
+
+
+def readers_of(value: Any) -> list[Any]:
+    """An op that reads it in its body counts itself."""
+    users = (use.owner.operation for use in value.uses)
+    return [user.parent if is_structured(user.parent) else user for user in users]
+
+
+def loops_at(structured: Structured, result: Access) -> dict[str, Linear]:
+    """The loops that compute the element of the op's result at this access."""
+    pairs = zip(structured.maps[-1], result.dims, strict=True)
+    return {own.axis: dim for own, dim in pairs if own.axis}
+
+
+def _is_same(a: Access, b: Access) -> bool:
+    if a.is_constant or b.is_constant:
+        return a.value is b.value and a.dims == b.dims
+    return bool(a.value == b.value) and a.dims == b.dims

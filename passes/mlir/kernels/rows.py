@@ -1,0 +1,288 @@
+"""Softmax, the norms and their like: a few rows at a time, through all passes while in cache.
+
+Vectors lie along the axis that is contiguous in the result. If a row runs along that axis, its
+lanes are combined at the end of each pass. Otherwise each lane has a row of its own.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+from tilestep.passes.mlir.kernels import arithmetic
+from tilestep.passes.mlir.kernels.arithmetic import emit_formula
+from tilestep.passes.mlir.kernels.builder import (
+    Ix,
+    Value,
+    Values,
+    constant,
+    current_frame,
+    either,
+    fold,
+    is_less,
+    least,
+    loop,
+    negated,
+    when,
+)
+from tilestep.passes.mlir.kernels.elementwise import Lookup, copy, merge_axes, workers_for
+from tilestep.passes.mlir.kernels.routine import in_parallel
+from tilestep.passes.mlir.kernels.row_formula import (
+    MAX,
+    MIN,
+    NEUTRALS,
+    ROUGH_MAX,
+    STORED,
+    SUM,
+    Pass,
+    cheapened,
+    passes_of,
+    softmax_logits,
+)
+from tilestep.passes.mlir.kernels.shares import share_of, unravelled
+from tilestep.passes.mlir.kernels.view import View, shuffle
+from tilestep.schedules.conv.problem import ceil_div
+from tilestep.schedules.cpu.target import InstructionSet
+from tilestep.schedules.formula import Formula
+from tilestep.schedules.sizes import is_open, typical
+
+_TOGETHER = 4  # rows, or vectors of rows, whose latencies overlap
+_LONG_ROW = 2048  # elements, from which a row goes alone so as to stay in the cache
+_LONGEST_SUM = 256  # terms that are added one after another, which bounds the rounding
+_MOST_UNROLLED = 3
+
+_Combine = Callable[[Value, Value], Value]
+_COMBINE: dict[str, _Combine] = {
+    SUM: arithmetic.add,
+    MAX: partial(arithmetic.extreme, "max"),
+    MIN: partial(arithmetic.extreme, "min"),
+    ROUGH_MAX: arithmetic.larger,
+}
+
+
+@dataclass(frozen=True)
+class Rows:
+    formula: Formula
+    reduced: tuple[str, ...]  # the axes of one row
+
+    def describe(self, extents: Mapping[str, int]) -> str:
+        steps = range(len(self.formula))
+        is_softmax = any(softmax_logits(self.formula, i) is not None for i in steps)
+        length = prod(extents[axis] for axis in self.reduced)
+        rows = prod(n for axis, n in extents.items() if axis not in self.reduced)
+        return f"{'softmax' if is_softmax else 'norm'} {rows} rows of {length}"
+
+    def scratch(self, extents: Mapping[str, int], isa: InstructionSet, threads: int) -> int:
+        return 0
+
+    def emit(
+        self,
+        extents: Mapping[str, int],
+        result: View,
+        sources: Sequence[View],
+        scratch: View,
+        threads: int,
+    ) -> None:
+        sources, formula = list(sources), cheapened(self.formula)
+        uniform = [i for i, view in enumerate(sources) if not any(view.strides.values())]
+        passes = passes_of(formula, uniform, may_store=True)
+        if (turned := _lying_across(extents, result, sources)) is not None:
+            # One transposing copy is cheaper than a gather in every pass.
+            copy(extents, result, sources[turned], threads)
+            sources[turned] = result
+            first_store = next(i for i, each in enumerate(passes) if each.stores)
+            if any(turned in each.inputs for each in passes[first_store + 1 :]):
+                passes = passes_of(formula, uniform, may_store=False)
+        workers = workers_for(prod(extents.values()), threads)
+        walk = _walk_of(extents, self.reduced, result, sources, typical(threads))
+        in_parallel(workers, _rows, workers, walk, passes, result, sources)
+
+
+def _lying_across(extents: Mapping[str, int], result: View, sources: list[View]) -> int | None:
+    """A source as large as the result whose elements are not in the result's order."""
+    inner = min(extents, key=result.stride)
+    for i, view in enumerate(sources):
+        is_whole = view.type == result.type and all(map(view.stride, extents))
+        if is_whole and typical(view.stride(inner)) > result.stride(inner) == 1:
+            return i
+    return None
+
+
+@dataclass(frozen=True)
+class _Walk:
+    kept: dict[str, int]  # from outermost to innermost
+    reduced: dict[str, int]
+    vector: str
+    lanes: int
+    span: int  # how many neighbouring lanes belong to one row
+    together: int
+
+    @property
+    def is_along_rows(self) -> bool:
+        return self.vector in self.reduced
+
+
+def _walk_of(
+    extents: Mapping[str, int], axes: Sequence[str], result: View, sources: list[View], threads: int
+) -> _Walk:
+    lanes, lookups = current_frame().isa.vector_bytes // 4, list(map(Lookup, sources))
+    kept, reduced = (
+        merge_axes({a: n for a, n in extents.items() if (a in axes) == side}, result, lookups)
+        for side in (False, True)
+    )
+    row, vector = list(kept)[-1], list(reduced)[-1]
+    span, length = lanes, reduced[vector]
+    is_short = not is_open(length) and length < lanes and lanes % length == 0
+    is_gapless = all(v.stride(row) == v.stride(vector) * length for v in (result, *sources))
+    if row and result.stride(row) < result.stride(vector):
+        vector, span = row, 1
+    elif row and is_short and is_gapless:
+        # As the few channels of a group do, short rows share a vector.
+        kept[vector], span = kept.pop(row) * reduced.pop(vector), length
+    units = typical(list(kept.values())[-1]) // (lanes if vector in kept else 1)
+    is_long = vector in reduced and typical(prod(reduced.values())) > _LONG_ROW
+    most = 1 if is_long else max(1, min(_TOGETHER, units // threads))
+    return _Walk(kept, reduced, vector, lanes, span, 1 << most.bit_length() - 1)
+
+
+class _Slot(NamedTuple):
+    """One row, or one vector of rows."""
+
+    views: dict[int, View]  # by input
+    valid: Ix
+
+
+def _rows(
+    worker: Ix, workers: Ix, walk: _Walk, passes: list[Pass], result: View, sources: list[View]
+) -> None:
+    views = dict(enumerate(sources)) | {STORED: result}
+    *_, (axis, extent) = walk.kept.items()
+    unit = 1 if walk.is_along_rows else walk.lanes
+    step = unit * walk.together
+    counts = walk.kept | {axis: ceil_div(extent, step)}
+    for number in loop(*share_of(worker, workers, prod(counts.values()))):
+        position = unravelled(number, counts)
+        first = position[axis] * step
+
+        def slot(start: Ix, valid: Ix, position: Mapping[str, Ix] = position) -> _Slot:
+            return _Slot({i: v.at({**position, axis: start}) for i, v in views.items()}, valid)
+
+        is_whole = True if extent % step == 0 else is_less(first + step - 1, extent)
+        for _ in when(is_whole):
+            _run(walk, passes, [slot(first + i * unit, walk.lanes) for i in range(walk.together)])
+        for _ in when(negated(is_whole)):
+            for start in loop(first, extent, unit):
+                valid = walk.lanes if walk.is_along_rows else least(walk.lanes, extent - start)
+                _run(walk, passes, [slot(start, valid)])
+
+
+def _run(walk: _Walk, passes: list[Pass], slots: list[_Slot]) -> None:
+    # The values of each row's own steps. Rows that run along vectors share one, a few lanes each.
+    packed: list[dict[int, Value]] = [{} for _ in range(1 if walk.is_along_rows else len(slots))]
+    width = walk.lanes // len(slots)
+
+    def spread(slot: int, step: int) -> Value:
+        if not walk.is_along_rows:
+            return packed[slot][step]
+        value = packed[0][step]
+        return value if len(slots) == 1 else shuffle(value, value, [slot * width] * walk.lanes)
+
+    for each in passes:
+        known = [
+            {i: spread(n, -1 - i) for i in sorted(each.inputs) if i < 0} for n in range(len(slots))
+        ]
+        totals = _Sweep(walk, each, slots, known).totals()
+        for i, (step, (kind, _)) in enumerate(each.reductions.items()):
+            own = totals[i :: len(each.reductions)]
+            for values, total in zip(packed, _across_lanes(walk, own, _COMBINE[kind]), strict=True):
+                values[step] = total
+        for values in packed:
+            for step, formula in each.derived.items():
+                read = partial(_read_of_row, values, slots[0], walk.lanes)
+                values[step] = emit_formula(formula, read, walk.lanes)
+
+
+def _read_of_row(values: Mapping[int, Value], slot: _Slot, lanes: int, i: int) -> Value:
+    return values[-1 - i] if i < 0 else slot.views[i].load("", lanes, lanes)
+
+
+def _across_lanes(walk: _Walk, vectors: Values, combine: _Combine) -> Values:
+    """Every lane gets the total of its row. Whole vectors of partial totals end up in one."""
+    lanes, block = walk.lanes, walk.span // 2
+    while block:
+        if walk.is_along_rows and (half := len(vectors) // 2):
+            low = [lanes + i - block if i & block else i for i in range(lanes)]
+            high = [lanes + i if i & block else i + block for i in range(lanes)]
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [combine(shuffle(a, b, low), shuffle(a, b, high)) for a, b in pairs]
+        else:
+            swapped = [i ^ block for i in range(lanes)]
+            vectors = [combine(each, shuffle(each, each, swapped)) for each in vectors]
+        block //= 2
+    return vectors
+
+
+class _Sweep:
+    """One pass over the rows of some slots. Its totals are by slot, and then by reduction."""
+
+    def __init__(
+        self, walk: _Walk, own: Pass, slots: list[_Slot], known: list[dict[int, Value]]
+    ) -> None:
+        self._walk, self._pass, self._slots, self._known = walk, own, slots, known
+        self._kinds = [kind for _ in slots for kind, _ in own.reductions.values()]
+        self._neutrals = [constant(NEUTRALS[kind], "f32", walk.lanes) for kind in self._kinds]
+
+    def totals(self) -> Values:
+        return self._along(list(self._walk.reduced), {}, self._neutrals)
+
+    def _along(self, axes: list[str], position: dict[str, Ix], totals: Values) -> Values:
+        if not axes:
+            return self._visit(position, totals)
+        walk, (axis, *rest) = self._walk, axes
+        step = walk.lanes if axis == walk.vector else 1
+        trips, left = walk.reduced[axis] // step, walk.reduced[axis] % step
+
+        def trip(index: Ix, totals: Values) -> Values:
+            return self._along(rest, position | {axis: index * step}, totals)
+
+        inner = typical(prod(walk.reduced[a] for a in rest)) // (
+            walk.lanes if rest[-1:] == [walk.vector] else 1
+        )
+        run = max(1, _LONGEST_SUM // max(1, inner))
+        if not is_open(trips) and trips <= _MOST_UNROLLED and not rest:
+            for index in range(trips):
+                totals = trip(index, totals)
+        elif SUM in self._kinds and (is_open(trips) or trips > run):
+
+            def stretch(start: Ix, totals: Values) -> Values:
+                own = fold(start, least(start + run, trips), 1, self._neutrals, trip)
+                return self._combined(own, totals)
+
+            totals = fold(0, trips, run, totals, stretch)
+        else:
+            totals = fold(0, trips, 1, totals, trip)
+        tail = partial(self._visit, position | {axis: trips * step}, totals, left)
+        return either(is_less(0, left), tail, totals)
+
+    def _visit(self, position: Mapping[str, Ix], totals: Values, left: int | None = None) -> Values:
+        """`left` is the length of a row's last vector, if that is short."""
+        vector, lanes = self._walk.vector, self._walk.lanes
+        terms, stores = [], []
+        for slot, known in zip(self._slots, self._known, strict=True):
+            valid = slot.valid if left is None else left
+            views = {i: slot.views[i].at(position) for i in sorted(self._pass.inputs) if i >= 0}
+            read = (known | {i: v.load(vector, lanes, valid) for i, v in views.items()}).__getitem__
+            for kind, formula in self._pass.reductions.values():
+                term = emit_formula(formula, read, lanes)
+                terms.append(term if left is None else arithmetic.first(term, left, NEUTRALS[kind]))
+            if self._pass.stores:
+                value = emit_formula(self._pass.stores, read, lanes)
+                stores.append((slot.views[STORED].at(position), value, valid))
+        for view, value, valid in stores:
+            view.store(value, vector, valid)
+        return self._combined(terms, totals)
+
+    def _combined(self, terms: Values, totals: Values) -> Values:
+        triples = zip(self._kinds, terms, totals, strict=True)
+        return [_COMBINE[kind](term, total) for kind, term, total in triples]
