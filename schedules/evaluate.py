@@ -86,6 +86,7 @@ VECTOR_OPS: dict[str, Callable[..., Any]] = {
     "math.floor": np.floor,
     "math.ceil": np.ceil,
     "math.exp": np.exp,
+    "math.log": np.log,
     "math.tanh": np.tanh,
     "math.erf": _erf,
 }
@@ -100,7 +101,6 @@ FOLDED_OPS: dict[str, Callable[..., Any]] = VECTOR_OPS | {
     "arith.remsi": np.fmod,
     "arith.remui": lambda a, b: _unsigned(a) % _unsigned(b),
     "math.roundeven": np.rint,
-    "math.log": np.log,
     "math.powf": np.power,
 }
 

@@ -71,12 +71,15 @@ NORMS = {
     "root mean square": """p = Mul(x, x)  v = ReduceMean(p, last)  e = Add(v, tiny)  r = Sqrt(e)
         i = Reciprocal(r)  n = Mul(x, i)  y = Mul(s, n)""",
     "between others": "a = Add(x, b)  n = LayerNormalization(a, s)  y = Gelu(n)",
+    "logarithm": "y = LogSoftmax(x)",
     "unit": "y = LpNormalization(x)",
     "extremes": """h = ReduceMax(x, last)  c = Sub(h, x)  l = ReduceMax(c, last)  y = Div(c, l)""",
 }
 
 
-@pytest.mark.parametrize(("name", "width"), list(zip(NORMS, (40, 384, 8, 19, 4, 100), strict=True)))
+@pytest.mark.parametrize(
+    ("name", "width"), list(zip(NORMS, (40, 384, 8, 19, 33, 4, 100), strict=True))
+)
 def test_a_norm_is_one_kernel_however_it_is_spelled(name, width):
     built = Built(
         f"""g (float[N,L,{width}] x, float[{width}] s, float[{width}] b) => (y)
@@ -204,3 +207,19 @@ def test_erf_and_exp_keep_their_digits_over_the_whole_range(target):
     erf, exp = built.compiled(np.float32([np.nan, np.inf, -np.inf, -1e30, 0]))
     np.testing.assert_array_equal(erf, [np.nan, 1, -1, -1, 0])
     np.testing.assert_array_equal(exp, [np.nan, np.inf, 0, 0, 1])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_log_keeps_its_digits_over_the_whole_range(target):
+    built = Built("g (float[N] x) => (y) {y = Log(x)}", target=target)
+    x = np.float32([*np.geomspace(2e-45, 3e38, 20_000), *np.linspace(0.5, 2, 50_001)])
+    np.testing.assert_allclose(built.compiled(x), np.log(x.astype("d")), rtol=4e-7)
+    ends = built.compiled(np.float32([np.nan, np.inf, -np.inf, -1, 0, -0.0]))
+    np.testing.assert_array_equal(ends, [np.nan, np.inf, np.nan, np.nan, -np.inf, -np.inf])
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_a_border_of_any_size_is_copied_by_a_kernel(mode):
+    built = Built(f"""g (float[N,5,H,W] x) => (y) <int64[8] pads = {{0, 0, 1, 2, 0, 0, 2, 1}}>
+        {{y = Pad<mode="{mode}">(x, pads)}}""")
+    assert all("gather" in built.check(shape) for shape in ((1, 5, 3, 4), (2, 5, 40, 51)))

@@ -12,6 +12,7 @@ from tilestep.passes.mlir.graph.access import (
     Unsupported,
     constant_access,
 )
+from tilestep.passes.mlir.graph.merged import merged_sizes
 from tilestep.passes.mlir.graph.nodes import Convolution, Node
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, literal_of
 from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, loops_of, reshaped
@@ -80,6 +81,15 @@ def fuse_consumers(
     return best
 
 
+def _is_reduced(value: Any) -> bool:
+    """Whether a norm merges axes so. It reads through that, and the channels can stay last."""
+    users = [use.owner.operation for use in value.uses]
+    if len(users) == 1 and users[0].name in RESHAPES:
+        return _is_reduced(users[0].result)
+    readers = (Structured(op) for op in users if is_structured(op) and len(op.results) == 1)
+    return len(users) > 1 and any(merged_sizes(each) for each in readers if not each.is_elementwise)
+
+
 def first_user(values: Iterable[Any], ops: list[Any]) -> Any:
     """Of those outside `ops`. None if there is none, or if one lies in another block."""
     users = users_outside(values, ops)
@@ -96,6 +106,8 @@ def users_outside(values: Iterable[Any], ops: list[Any]) -> list[Any]:
 def _absorb(
     op: Any, values: Mapping[Any, tuple[int, Access]], arithmetic: Arithmetic
 ) -> tuple[int, Access] | None:
+    if op.name in RESHAPES and _is_reduced(op.result):
+        return None
     if op.name in RESHAPES and op.operands[0] in values:
         step, access = values[op.operands[0]]
         moved = reshaped(op, access, op.result, arithmetic.extents)

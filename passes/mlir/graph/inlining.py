@@ -5,12 +5,13 @@ from typing import Any
 
 from tilestep.passes.mlir.graph.access import Access, Linear, Unsupported, producer
 from tilestep.passes.mlir.graph.fusion import Arithmetic
-from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured
+from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, literal_of
 from tilestep.passes.mlir.graph.views import RESHAPES, Tracer
-from tilestep.schedules.formula import Formula, inputs_of
+from tilestep.schedules.elements import Array
+from tilestep.schedules.formula import Formula, constant, inputs_of
 
 _VIEWS = *RESHAPES, "tensor.cast", "tensor.extract_slice"
-_MOST_INLINED = 8
+_MOST_INLINED, _MOST_COMPARED = 8, 1 << 12
 
 
 class Inliner(Arithmetic):
@@ -44,6 +45,8 @@ class Inliner(Arithmetic):
             if _is_same(seen, access):
                 return step
         found = self._definition(access) if access.axes >= axes else None
+        if access.is_constant and not access.is_open(self.extents):
+            found = _as_number(access.along(self.extents), access.type)
         step = self.read(access) if found is None else self.formula(*found, axes)
         self._seen.append((access, step))
         return step
@@ -80,6 +83,18 @@ class Inliner(Arithmetic):
         self.inside.add(op)
         self._room -= 1
         return formula, sources
+
+
+def _as_number(values: Array, element: str) -> tuple[Formula, list[Access]] | None:
+    """Exporters give a norm scales of ones, which would only stand in the way of merging axes."""
+    if element != "f32" or not 0 < values.size <= _MOST_COMPARED:
+        return None
+    bits = values.view("u4")
+    return (
+        (constant(element, literal_of(values, element)), [])
+        if (bits == bits.flat[0]).all()
+        else None
+    )
 
 
 def readers_of(value: Any) -> list[Any]:

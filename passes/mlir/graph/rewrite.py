@@ -171,10 +171,10 @@ class Rewriter:
                     op.attributes[MANUAL] = ir.UnitAttr.get()
 
     def _fused(self, node: Fused) -> None:
-        size = most(1, node.kernel.scratch(node.extents, self._target.isa, self._threads))
+        result, *sources = views = list(map(self._view, [node.result, *node.sources]))
+        size = most(1, node.kernel.scratch(node.extents, views, self._target.isa, self._threads))
         scratch = self._flat(allocate("f32", size), "f32", size)
-        sources = list(map(self._view, node.sources))
-        node.kernel.emit(node.extents, self._view(node.result), sources, scratch, self._threads)
+        node.kernel.emit(node.extents, result, sources, scratch, self._threads)
 
     def _map(self, node: Pointwise) -> None:
         sources = [Lookup(self._view(source), self._tables(source)) for source in node.sources]

@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from tilestep.passes.mlir.graph.access import Access, Linear, Unsupported, producer, shape_of
+from tilestep.passes.mlir.graph.access import Access, Linear, Unsupported
 from tilestep.passes.mlir.graph.fusion import Arithmetic, drop_unused, first_user, users_outside
 from tilestep.passes.mlir.graph.inlining import Inliner
+from tilestep.passes.mlir.graph.merged import merged_sizes
 from tilestep.passes.mlir.graph.nodes import Fused
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured
 from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, reshaped
 from tilestep.passes.mlir.kernels.row_formula import MAX, MIN, NEUTRALS, SUM
 from tilestep.passes.mlir.kernels.rows import Rows
 from tilestep.schedules.formula import Formula, inputs_of
-from tilestep.schedules.sizes import exact_quotient, typical
+from tilestep.schedules.sizes import typical
 
 _REDUCTIONS = {"arith.addf": SUM, "arith.maximumf": MAX, "arith.minimumf": MIN}
 _MOST_STEPS = 96
@@ -81,7 +82,7 @@ class _Run:
         loops = {axis: Linear.of(axis) for axis in live}
         summed = [axis for axis in live if axis not in first.axes_of(-1)]
         self.extents = dict(live)
-        if len(summed) == 1 and (sizes := _merged_into(first, summed[0])):
+        if sizes := merged_sizes(first):
             del self.extents[summed[0]]
             self.extents |= (parts := {f"{summed[0]}.{i}": n for i, n in enumerate(sizes)})
             loops[summed[0]] = Linear({a: prod(sizes[i + 1 :]) for i, a in enumerate(parts)})
@@ -182,19 +183,3 @@ def reduction_of(structured: Structured, tracer: Tracer) -> tuple[str, Formula, 
     if 0 in inputs_of(term) or start is None or start.item() != NEUTRALS[kind]:
         raise Unsupported("it starts from other values")
     return kind, term, body.sources
-
-
-def _merged_into(structured: Structured, axis: str) -> list[int]:
-    """The sizes that a reshape has merged into this last axis, as exporters do for a group norm."""
-    value = origin = structured.operands[0]
-    if structured.maps[0][-1:] != (Linear.of(axis),):
-        return []
-    while (op := producer(origin)) is not None and op.name in (*RESHAPES, "tensor.cast"):
-        origin = op.operands[0]
-    sizes, left = list[int](), structured.extents[axis]
-    for size in reversed(shape_of(origin) if origin != value else ()):
-        quotient = exact_quotient(left, size)
-        if quotient is None or quotient == 1:
-            break
-        sizes, left = [size] * (size != 1) + sizes, quotient
-    return [left, *sizes] if sizes else []

@@ -23,7 +23,7 @@ from tilestep.passes.mlir.kernels.builder import (
 from tilestep.schedules.elements import Array, size_of
 from tilestep.schedules.formula import Formula, FormulaBuilder, Step
 
-_GREATER, _LESS, _UNORDERED_GREATER, _UNORDERED_LESS, _UNORDERED = 2, 4, 9, 11, 14
+_EQUAL, _GREATER, _LESS, _UNORDERED_GREATER, _UNORDERED_LESS, _UNORDERED = 1, 2, 4, 9, 11, 14
 DECAY = "tilestep.decay"  # a step that is `math.exp` of what is known not to be positive
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -209,6 +209,22 @@ def _exp(x: Value) -> Value:
     return result
 
 
+def _log(x: Value) -> Value:
+    """n·ln 2 + ln m with √½ ≤ m < √2, where ln m = 2 artanh((m - 1) / (m + 1))."""
+    lanes, bits = x.type.shape[0], type_of("i32", x.type.shape[0])
+    is_subnormal = _compare(_LESS, x, like(x, 2.0**-126))
+    normal = _bits(_select(is_subnormal, multiply(x, like(x, 2.0**23)), x))
+    above_root = op("arith.subi", bits, normal, constant(0x3F3504F3, "i32", lanes))
+    n = op("arith.shrsi", bits, above_root, constant(23, "i32", lanes))
+    m = op("arith.bitcast", x.type, op("arith.subi", bits, normal, _bits(_as_exponent(n))))
+    s = op("arith.divf", x.type, subtract(m, like(x, 1)), add(m, like(x, 1)))
+    near = multiply(s, _polynomial(multiply(s, s), 2, 2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    n = add(op("arith.sitofp", x.type, n), _select(is_subnormal, like(x, -23), like(x, 0)))
+    result = _select(_compare(_LESS, x, like(x, math.inf)), fma(n, like(x, math.log(2)), near), x)
+    undefined = _select(_compare(_EQUAL, x, like(x, 0)), like(x, -math.inf), like(x, math.nan))
+    return _select(_compare(_GREATER, x, like(x, 0)), result, undefined)
+
+
 def _is_avx512(x: Value) -> bool:
     """A module for the user's own pipeline gets no intrinsics."""
     frame = current_frame()
@@ -282,6 +298,7 @@ def _erf(x: Value) -> Value:
 _EXPANDED: dict[str, Callable[[Value], Value]] = {
     DECAY: decay,
     "math.exp": _exp,
+    "math.log": _log,
     "math.tanh": _tanh,
     "math.erf": _erf,
 }

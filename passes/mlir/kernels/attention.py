@@ -64,7 +64,9 @@ class Attention:
         sizes = f"{extents[QUERY]}x{extents[KEY]} depth {extents[DEPTH]}"
         return f"attention {sizes} heads {prod(_heads(extents).values())}"
 
-    def scratch(self, extents: Mapping[str, int], isa: InstructionSet, threads: int) -> int:
+    def scratch(
+        self, extents: Mapping[str, int], views: Sequence[View], isa: InstructionSet, threads: int
+    ) -> int:
         return sum(_parts(extents, isa)) * threads
 
     def emit(

@@ -13,8 +13,10 @@ class FusedKernel(Hashable, Protocol):
     def describe(self, extents: Mapping[str, int]) -> str:
         """For a profile."""
 
-    def scratch(self, extents: Mapping[str, int], isa: InstructionSet, threads: int) -> int:
-        """How many f32 elements it needs."""
+    def scratch(
+        self, extents: Mapping[str, int], views: Sequence[View], isa: InstructionSet, threads: int
+    ) -> int:
+        """How many f32 elements it needs. Only the layouts of the result and the sources count."""
 
     def emit(
         self,

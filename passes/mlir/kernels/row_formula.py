@@ -93,7 +93,7 @@ class Pass:
 STORED = 1 << 20
 
 
-def passes_of(formula: Formula, uniform: Collection[int], *, may_store: bool) -> list[Pass]:
+def passes_of(formula: Formula, uniform: Collection[int]) -> list[Pass]:
     """`uniform` are the inputs that are one number. A costly step may wait in the result."""
     levels: list[int] = []
     fixed, of_row = set[int](), dict[int, int]()
@@ -113,7 +113,7 @@ def passes_of(formula: Formula, uniform: Collection[int], *, may_store: bool) ->
         if formula[term].op in _COSTLY and term not in of_row and formula[term].type == "f32"
         if STORED in inputs_of(part_of(formula, len(formula) - 1, of_row | {term: STORED}))
     ]
-    kept = costly[-1] if costly and may_store and formula[-1].type == "f32" else None
+    kept = costly[-1] if costly and formula[-1].type == "f32" else None
 
     passes, given = [], dict(of_row)
     for level in range(1, levels[-1] + 1):

@@ -73,8 +73,10 @@ class Rows:
         rows = prod(n for axis, n in extents.items() if axis not in self.reduced)
         return f"{'softmax' if is_softmax else 'norm'} {rows} rows of {length}"
 
-    def scratch(self, extents: Mapping[str, int], isa: InstructionSet, threads: int) -> int:
-        return 0
+    def scratch(
+        self, extents: Mapping[str, int], views: Sequence[View], isa: InstructionSet, threads: int
+    ) -> int:
+        return prod(extents.values()) if _other_order(extents, views[0], views[1:]) else 0
 
     def emit(
         self,
@@ -84,29 +86,28 @@ class Rows:
         scratch: View,
         threads: int,
     ) -> None:
-        sources, formula = list(sources), cheapened(self.formula)
+        sources, target = list(sources), result
+        if order := _other_order(extents, result, sources):
+            # One transposing copy at the end is cheaper than a gather in every pass.
+            strides = {a: prod(extents[b] for b in order[:i]) for i, a in enumerate(order)}
+            target = scratch.laid_out(strides)
         uniform = [i for i, view in enumerate(sources) if not any(view.strides.values())]
-        passes = passes_of(formula, uniform, may_store=True)
-        if (turned := _lying_across(extents, result, sources)) is not None:
-            # One transposing copy is cheaper than a gather in every pass.
-            copy(extents, result, sources[turned], threads)
-            sources[turned] = result
-            first_store = next(i for i, each in enumerate(passes) if each.stores)
-            if any(turned in each.inputs for each in passes[first_store + 1 :]):
-                passes = passes_of(formula, uniform, may_store=False)
+        passes = passes_of(cheapened(self.formula), uniform)
         workers = workers_for(prod(extents.values()), threads)
-        walk = _walk_of(extents, self.reduced, result, sources, typical(threads))
-        in_parallel(workers, _rows, workers, walk, passes, result, sources)
+        walk = _walk_of(extents, self.reduced, target, sources, typical(threads))
+        in_parallel(workers, _rows, workers, walk, passes, target, sources)
+        if order:
+            copy(extents, result, target, threads)
 
 
-def _lying_across(extents: Mapping[str, int], result: View, sources: list[View]) -> int | None:
-    """A source as large as the result whose elements are not in the result's order."""
+def _other_order(extents: Mapping[str, int], result: View, sources: Sequence[View]) -> list[str]:
+    """The axes from the innermost, of a whole source that is contiguous along another axis."""
     inner = min(extents, key=result.stride)
-    for i, view in enumerate(sources):
-        is_whole = view.type == result.type and all(map(view.stride, extents))
-        if is_whole and typical(view.stride(inner)) > result.stride(inner) == 1:
-            return i
-    return None
+    for view in sources if result.type == "f32" else ():
+        if all(map(view.stride, extents)) and typical(view.stride(inner)) > 1:
+            order = sorted(extents, key=view.stride)
+            return order if view.stride(order[0]) == 1 else []
+    return []
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,8 @@ class ScriptWriter:
     def _fuse(self, node: Fused) -> Call:
         accesses, extents = (node.result, *node.sources), node.typical_extents
         scratch = "scratch", len(self._script.calls)
-        count = node.kernel.scratch(extents, self._target.isa, self._threads)
+        views = [View(None, each.type, 0, dict(self._strides(each))) for each in accesses]
+        count = node.kernel.scratch(extents, views, self._target.isa, self._threads)
         self._script.transient[scratch] = size_of("f32") * count
         described = (*((each.type, self._strides(each)) for each in accesses), ("f32", ()))
         kernel = _Fusing(

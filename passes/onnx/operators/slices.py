@@ -106,13 +106,15 @@ def padded(node: Node) -> Tensor:
         return pad(x, before, after, 0 if fill is None or fill.size == 0 else fill.only())
     for old, new in zip(x.shape, shape, strict=True):
         require((lift(old) > 0) | equal(new, 0), "an empty tensor has no border to repeat")
-    lines = list(zip(before, x.shape, shape, strict=True))
+
+    def places(low: Size, old: Size, new: Size) -> Tensor | None:
+        """In a table, which a kernel can read through whatever the sizes are."""
+        return None if old == new else compute([new], lambda i: _BORDERS[mode](i - low, old))
+
+    tables = list(map(places, before, x.shape, shape))
 
     def element(*at: Scalar) -> Scalar:
-        pairs = zip(at, lines, strict=True)
-        return x[
-            [i if old == new else _BORDERS[mode](i - low, old) for i, (low, old, new) in pairs]
-        ]
+        return x[[i if table is None else table[i] for i, table in zip(at, tables, strict=True)]]
 
     return compute(shape, element, x.dtype)
 
