@@ -82,6 +82,8 @@ def check_plan(plan: Plan) -> None:
     size = plan.registers.get(plan.vector, 1)
     if size % plan.lanes and size != plan.nest.extents[plan.vector]:
         raise IllegalDecision(f"{tile}: {plan.vector} must be whole vectors of {plan.lanes} lanes")
+    if reason := plan.nest.plan_objection(plan):
+        raise IllegalDecision(reason)
     needed = registers_needed(plan.registers, plan.vector, plan.lanes)
     available = plan.nest.task.target.isa.registers
     if needed > available:

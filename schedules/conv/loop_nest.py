@@ -21,7 +21,7 @@ def register_tile(plan: Plan, finish: str) -> str:
     shape = ", ".join(f"{axis}={size}" for axis, size in plan.registers.items() if size > 1)
     unrolled = {axis: f"  # unrolled by {n}" for axis, n in plan.unroll.items() if n > 1}
     loops = [f"for {a} in 0..{n}:{unrolled.get(a, '')}" for a, n in reductions.items() if n > 1]
-    step = "sums += image × weights" if problem.weights else f"{problem.combine} with the image"
+    step = plan.nest.multiply.text if problem.weights else f"{problem.combine} with the image"
     step += f"  # and prefetch {', '.join(plan.prefetches)}" * bool(plan.prefetches)
     start = f"sums[{shape}] in registers, {plan.lanes} lanes along {plan.vector}"
     return "\n".join([start, inside(loops, step), finish])

@@ -10,7 +10,8 @@ from math import prod
 from typing import TYPE_CHECKING, ClassVar
 
 from tilestep.schedules.conv.decisions import Algorithm, Tile
-from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.conv.multiply import FMA, Multiply
+from tilestep.schedules.conv.problem import Problem, Task, ceil_div
 from tilestep.schedules.elements import size_of
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Nest(ABC):
     vector_axes: ClassVar[str]
     reduction_axes: ClassVar[str]
     store_slots: ClassVar[int]  # what it costs to store a vector of sums
+    multiply: ClassVar[Multiply] = FMA
 
     def __repr__(self) -> str:
         """Routines are named by a hash of this, which a subclass's name must not change."""
@@ -74,7 +76,8 @@ class Nest(ABC):
     @cached_property
     def flops(self) -> int:
         """Operations that the register tiles do under this algorithm, idle lanes aside."""
-        return 2 * prod(self.extents.values()) * self.depth
+        fmas = ceil_div(self.depth * self.multiply.fmas, self.multiply.channels)
+        return 2 * prod(self.extents.values()) * fmas
 
     @abstractmethod
     def reduction(self, plan: Plan) -> dict[str, int]:
@@ -96,6 +99,10 @@ class Nest(ABC):
         return inner.size <= outer.size
 
     def order_objection(self, axes: tuple[str, ...]) -> str | None:
+        return None
+
+    def plan_objection(self, plan: Plan) -> str | None:
+        """Why its kernel cannot follow decisions that are each legal alone."""
         return None
 
     @abstractmethod
@@ -132,6 +139,11 @@ class Nest(ABC):
         """The cache tiles of `plan`, which runs at other sizes and threads than `tuned` did."""
 
     # What is worth trying.
+
+    @property
+    def most_rows(self) -> int:
+        """Of a register tile, across its vectors."""
+        return 16
 
     @abstractmethod
     def tile_options(self, plan: Plan) -> Iterable[Option]: ...

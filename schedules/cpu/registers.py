@@ -64,7 +64,7 @@ def tile_options(nest: Nest, vector: str, lanes: int) -> list[dict[str, int]]:
         return sorted({Cover.even(extents[axis], n).size for n in range(1, most + 1)})
 
     row = nest.row_axis
-    axes = {vector: 6, "k" if vector == "w" else row: 16}
+    axes = {vector: nest.multiply.most_vectors, "k" if vector == "w" else row: nest.most_rows}
     if vector == "g":
         axes["k"] = 4
     if "h" in extents and (nest.problem.channels == 1 or extents["w"] <= 8):

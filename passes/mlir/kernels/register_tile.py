@@ -187,7 +187,7 @@ def _reduce(
         factor = shape.unroll.get("c", 1)
         # At an edge idle sums fill the registers, and LLVM spills if it is given steps to reorder.
         is_edge = all(len(pixels) < shape.sizes["w"] for _, pixels in jam["w"])
-        return _unrolled(
+        return unrolled(
             counts["c"], 1 if is_edge and counts["c"] != factor else factor, sums, channels
         )
 
@@ -203,7 +203,7 @@ def _reduce(
             inner = jam | {axis: _first_taps(run, count)}
             return _reduce(shape, slots, axes[1:], inner, moved, counts, sums)
 
-        sums = _unrolled(run.count or counts[axis], factor, sums, some_taps)
+        sums = unrolled(run.count or counts[axis], factor, sums, some_taps)
     return sums
 
 
@@ -214,7 +214,7 @@ def _first_taps(run: TapRun, count: int) -> list[tuple[int, tuple[tuple[int, int
     ]
 
 
-def _unrolled(
+def unrolled(
     count: Ix, factor: int, sums: Values, body: Callable[[Ix, int, Values], Values]
 ) -> Values:
     whole = count // factor * factor
