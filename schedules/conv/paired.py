@@ -42,21 +42,13 @@ class PairedNest(TransformedNest):
 
     multiply = PAIR_AND_FMA
 
-    @cached_property
-    def problem(self) -> Problem:
-        return self.task.problem.as_matmul or self.task.problem
-
-    @cached_property
-    def extents(self) -> dict[str, int]:
-        problem = self.problem
-        return {"t": prod(problem.extents[axis] for axis in "ndhw"), "k": problem.filters}
-
     @property
     def lanes(self) -> int:
         return self.task.target.lanes(self.problem.compute)
 
-    def phases(self, i: int, j: int) -> int:
-        return self.problem.taps
+    @property
+    def longest_sum(self) -> int:
+        return 512
 
     def objection(self) -> str | None:
         problem = self.task.problem
@@ -88,10 +80,24 @@ class PairedNest(TransformedNest):
         return *tiles, Tile("k", min(_FILTER_BLOCK, self.extents["k"]))
 
 
+class PatchNest(PairedNest):
+    @cached_property
+    def problem(self) -> Problem:
+        return self.task.problem.as_matmul or self.task.problem
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        problem = self.problem
+        return {"t": prod(problem.extents[axis] for axis in "ndhw"), "k": problem.filters}
+
+    def phases(self, i: int, j: int) -> int:
+        return self.problem.taps
+
+
 def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
     nest = nest_of(task, Paired())
     return [] if nest.objection() else [Paired()]
 
 
 _WORDS = {"paired": Syntax(Paired, "", "paired")}
-FAMILY = ConvFamily("paired", PairedNest, _WORDS, _variants)
+FAMILY = ConvFamily("paired", PatchNest, _WORDS, _variants)

@@ -199,7 +199,8 @@ class WinogradNest(TransformedNest):
         return None
 
 
-def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
+def usable_nests(task: Task, kind: type[Winograd]) -> list[WinogradNest]:
+    """One for each size of tile that applies and is accurate, the least work first."""
     problem = task.problem
     sides = [
         [m for m in range(1, min(w.out + 1, MAX_POINTS)) if Filtering(w, m).points <= MAX_POINTS]
@@ -209,10 +210,14 @@ def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
     ]
     # Of a tile and its mirror image on a square problem, the wide one reads longer rows.
     is_square = problem.windows[1] == problem.windows[2]
-    tiles = [Winograd(h, w) for h, w in product(*sides) if h * w > 1 and (w >= h or not is_square)]
+    tiles = [kind(h, w) for h, w in product(*sides) if h * w > 1 and (w >= h or not is_square)]
     nests = [nest for tile in tiles if isinstance(nest := nest_of(task, tile), WinogradNest)]
     usable = (nest for nest in nests if not nest.objection() and nest.is_accurate)
-    by_work = sorted(usable, key=lambda nest: nest.flops)
+    return sorted(usable, key=lambda nest: nest.flops)
+
+
+def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
+    problem, by_work = task.problem, usable_nests(task, Winograd)
     # A tile with more work earns its place only by smaller transformed weights.
     kept: list[WinogradNest] = []
     for nest in by_work:

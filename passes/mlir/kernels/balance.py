@@ -20,7 +20,7 @@ class Balanced(NamedTuple):
 
 def balance(weights: Array) -> Balanced:
     """Each filter to a largest weight near 1, then each channel, then each filter by its RMS."""
-    weights = weights.copy()
+    weights = weights.copy("K")
     peaks = _divide_out(weights, np.abs(weights).max(1, keepdims=True))
     channels = _divide_out(weights, np.abs(weights).max(0, keepdims=True))
     spreads = _divide_out(weights, np.sqrt(np.square(weights).mean(1, keepdims=True)))

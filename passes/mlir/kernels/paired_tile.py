@@ -1,5 +1,8 @@
 """The register tile of paired products: a panel of pixels by a panel of filters."""
 
+from dataclasses import dataclass
+from functools import partial
+
 from mlir import ir
 
 from tilestep.passes.mlir.kernels.arithmetic import add, fma, multiply
@@ -28,16 +31,21 @@ from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
 
-_LONGEST_PART = 128  # steps that are summed from zero, so that rounding hardly grows with depth
 _PLAIN_ROWS = 4  # enough to keep the FMA units busy
 _LESS = 4
 
 
+@dataclass(frozen=True)
+class PairedShape:
+    rows: int
+    depth: int
+    longest_sum: int  # channels that are summed from zero
+    unroll: int
+
+
 @routine
 def register_tile_paired(
-    rows: int,
-    depth: int,
-    unroll: int,
+    shape: PairedShape,
     pixels: View,
     filters: View,
     ahead: tuple[View, ...],
@@ -45,14 +53,15 @@ def register_tile_paired(
     result: View,
 ) -> None:
     """`ahead` are streams to prefetch, and of each of `fetched` it asks for a line a row."""
+    rows = shape.rows
     for view in fetched:
         for row in range(rows):
             view.at(t=row).prefetch()
     unsafe = _unsafe_pixels(pixels, filters)
     for _ in when(is_less(unsafe % (1 << rows), (1 << rows) - 1)):
-        _sum_pairs(rows, depth, unroll, pixels, filters, ahead, result)
+        _sum_pairs(shape, pixels, filters, ahead, result)
     for _ in when(is_less(0, unsafe)):
-        _sum_plainly(unsafe % (1 << rows), depth, pixels, filters, result)
+        _sum_plainly(unsafe % (1 << rows), shape.depth, shape.longest_sum, pixels, filters, result)
 
 
 def _unsafe_pixels(pixels: View, filters: View) -> Index:
@@ -67,16 +76,11 @@ def _unsafe_pixels(pixels: View, filters: View) -> Index:
 
 
 def _sum_pairs(
-    rows: int,
-    depth: int,
-    unroll: int,
-    pixels: View,
-    filters: View,
-    ahead: tuple[View, ...],
-    result: View,
+    shape: PairedShape, pixels: View, filters: View, ahead: tuple[View, ...], result: View
 ) -> None:
+    rows, depth, unroll = shape.rows, shape.depth, shape.unroll
     lanes, steps = pixels.stride("c"), depth // STEP
-    part = round_up(ceil_div(max(1, steps), ceil_div(max(1, steps), _LONGEST_PART)), unroll)
+    part = round_up(ceil_div(max(1, steps), ceil_div(depth, shape.longest_sum)), unroll)
 
     def corrections() -> Values:
         own = _vector(filters, CORRECTION)
@@ -86,11 +90,12 @@ def _sum_pairs(
             sums = [fma(_splat(pixels, c, row), weight, total) for row, total in enumerate(sums)]
         return sums
 
-    def some_steps(first: Ix, count: int, sums: Values) -> Values:
+    def some_steps(origin: Ix, step: Ix, count: int, sums: Values) -> Values:
+        first = origin + step
         for stream in ahead:
             line = CACHE_LINE // size_of(stream.type)
-            for offset in range(0, count * stream.stride("c"), line):
-                (stream.at(c=first) + offset).prefetch()
+            for offset in range(0, count * STEP * stream.stride("c"), line):
+                (stream.at(c=first * STEP) + offset).prefetch()
         sums, start = list(sums), first * STEP + HEADER
         inputs, weights = pixels.at(c=start), filters.at(c=start)
         for c in range(0, count * STEP, STEP):
@@ -104,7 +109,7 @@ def _sum_pairs(
         zeros = [constant(0, "f32", lanes)] * rows
         sums = either(is_less(first, 1), corrections, zeros)
         count = part if steps and steps % part == 0 else least(part, steps - first)
-        sums = unrolled(count, unroll, sums, lambda at, n, s, at0=first: some_steps(at0 + at, n, s))
+        sums = unrolled(count, unroll, sums, partial(some_steps, first))
         sums = [_unscaled(total, pixels, filters, row) for row, total in enumerate(sums)]
 
         def with_earlier_parts(sums: Values = sums) -> Values:
@@ -115,9 +120,12 @@ def _sum_pairs(
 
 
 @routine
-def _sum_plainly(chosen: Ix, depth: int, pixels: View, filters: View, result: View) -> None:
+def _sum_plainly(
+    chosen: Ix, depth: int, part: int, pixels: View, filters: View, result: View
+) -> None:
     """Only the pixels whose bits are set change, so none depends on what its neighbours hold."""
-    lanes = pixels.stride("c")
+    lanes, stop = pixels.stride("c"), HEADER + depth
+    zeros = [constant(0, "f32", lanes)] * _PLAIN_ROWS
     for first in loop(0, lanes, _PLAIN_ROWS):
         bits = Index(op("arith.shrui", type_of("index"), value_of(chosen), value_of(first)))
         own = pixels.at(lane=first)
@@ -126,9 +134,12 @@ def _sum_plainly(chosen: Ix, depth: int, pixels: View, filters: View, result: Vi
             weight = _vector(filters, c)
             return [fma(_splat(own, c, row), weight, total) for row, total in enumerate(sums)]
 
+        def one_part(c: Ix, totals: Values) -> Values:
+            sums = fold(c, least(c + part, stop), 1, zeros, one_channel)
+            return list(map(add, sums, totals))
+
         for _ in when(is_less(0, bits % (1 << _PLAIN_ROWS))):
-            zeros = [constant(0, "f32", lanes)] * _PLAIN_ROWS
-            for row, total in enumerate(fold(HEADER, HEADER + depth, 1, zeros, one_channel)):
+            for row, total in enumerate(fold(HEADER, stop, part, zeros, one_part)):
                 for _ in when(is_less(0, bits // (1 << row) % 2)):
                     result.at(t=first + row).store(_unscaled(total, own, filters, row), "k", lanes)
 

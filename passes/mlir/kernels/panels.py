@@ -5,25 +5,10 @@ whole pixel and the whole filter. That is harmless while some of the pixel's str
 weights that are not faint. A pixel with too few strong inputs to be sure of that is left to FMAs.
 """
 
-from collections.abc import Callable, Sequence
-from functools import reduce
-
 import numpy as np
 
-from tilestep.passes.mlir.kernels.arithmetic import add, fma, like, multiply
 from tilestep.passes.mlir.kernels.balance import balance
-from tilestep.passes.mlir.kernels.builder import (
-    Ix,
-    Value,
-    Values,
-    constant,
-    fold,
-    integer,
-    op,
-    type_of,
-)
-from tilestep.passes.mlir.kernels.routine import routine
-from tilestep.passes.mlir.kernels.view import View, shuffle
+from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.multiply import PAIR_AND_FMA
 from tilestep.schedules.elements import Array
 
@@ -34,13 +19,8 @@ CORRECTION, SCALE, STRONG, HEADER = range(4)
 STEP = PAIR_AND_FMA.channels
 
 # As shares of the root mean square of a pixel, and of a filter.
-_STRONG_INPUT, _FAINT_WEIGHT = 1 / 8, 1 / 32
+STRONG_INPUT, _FAINT_WEIGHT = 1 / 8, 1 / 32
 _SPARE_INPUTS = 2  # that a pixel needs beyond a filter's faint weights
-# Outside this range, the square of a pixel's size is not to be trusted.
-_LEAST_SIZE, _MOST_SIZE = 2.0**-55, 2.0**55
-_EXPONENT, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
-_EQUAL, _GREATER, _LESS = 0, 2, 4
-_CHAINS = 4  # of sums that wait for each other
 
 
 def panel_size(depth: int, lanes: int) -> int:
@@ -51,147 +31,23 @@ def as_panel(view: View, lanes: int) -> View:
     return view.laid_out({"c": lanes, "lane": 1})
 
 
-def filter_panels(weights: Array, lanes: int) -> tuple[Array, Array]:
-    """From filters by channels: a row for each panel, and the factors that the inputs must take."""
-    filters, depth = weights.shape
-    balanced, channel_scales, filter_scales = balance(weights)
+def pack_filters(weights: Array, panels: Array) -> Array:
+    """From channels by filters into zeroed panels. Returns the factors that the inputs must take."""
+    (depth, filters), (count, _, lanes) = weights.shape, panels.shape
+    transposed, channel_scales, filter_scales = balance(weights.T)
     # With mixed signs the corrections stay small, even where all inputs are positive.
-    signs = np.where(np.arange(depth, dtype=np.uint64) ** 2 * 2654435769 >> 31 & 1, -1, 1)
-    balanced *= signs.astype(np.float32)
-    first, second = (balanced[:, i : depth // STEP * STEP : STEP] for i in (0, 1))
-    sizes = np.sqrt(np.einsum("kc,kc->k", balanced, balanced) / depth)
-    is_faint = np.abs(balanced) < _FAINT_WEIGHT * sizes[:, None]
-    count = -(-filters // lanes)
-    table = np.zeros((count * lanes, HEADER + depth), np.float32)
-    table[:filters, CORRECTION] = -np.einsum("kc,kc->k", first, second, dtype=np.float64)
-    table[:filters, SCALE] = filter_scales
-    table[:filters, STRONG] = np.count_nonzero(is_faint & (channel_scales > 0), 1) + _SPARE_INPUTS
-    table[:filters, HEADER:] = balanced
-    panels = table.reshape(count, lanes, -1).transpose(0, 2, 1)
-    panels[:, STRONG] = panels[:, STRONG].max(1, keepdims=True)
-    return panels.reshape(count, -1), (channel_scales * signs).astype(np.float32)
-
-
-def start_pixels(lanes: int) -> Values:
-    """What `gather_pixels` carries: sums of squares, and the bits that any input has."""
-    return [*[constant(0, "f32", lanes)] * _CHAINS, constant(0, "i32", lanes)]
-
-
-def gather_pixels(
-    rows: Sequence[View],
-    channels: int,
-    factors: View,
-    keep: Callable[[Value], Value],
-    vectors: View,
-    carried: Values,
-) -> Values:
-    """Each row's channels, times their factors, become one lane of `vectors`."""
-    lanes = vectors.stride("c")
-
-    def some(first: Ix, count: int, carried: Values) -> Values:
-        *squares, bits = carried
-        factor = factors.at(c=first).load("c", lanes, count)
-        loaded = [multiply(row.at(c=first).load("c", lanes, count), factor) for row in rows]
-        columns = _transposed([*loaded, *loaded[-1:] * (lanes - len(loaded))])
-        for c, column in enumerate(map(keep, columns[:count])):
-            vectors.at(c=first + c).store(column, "lane", lanes)
-            squares[c % _CHAINS] = fma(column, column, squares[c % _CHAINS])
-            bits = op("arith.ori", bits.type, bits, op("arith.bitcast", bits.type, column))
-        return [*squares, bits]
-
-    whole = channels // lanes * lanes
-    carried = fold(0, whole, lanes, carried, lambda first, sums: some(first, lanes, sums))
-    return some(whole, channels - whole, carried) if whole < channels else carried
-
-
-def finish_pixels(depth: int, panel: View, carried: Values) -> None:
-    *squares, bits = carried
-    lanes = panel.stride("c")
-    panel.at(c=SCALE).store(reduce(add, squares), "lane", lanes)
-    panel.at(c=STRONG).store(op("arith.bitcast", squares[0].type, bits), "lane", lanes)
-    _balance_pixels(depth, panel)
-
-
-@routine
-def _balance_pixels(depth: int, panel: View) -> None:
-    """In place. The header arrives with each pixel's sum of squares, and with its bits."""
-    lanes, vectors = panel.stride("c"), panel.at(c=HEADER)
-    squares, bits = (panel.at(c=line).load("lane", lanes, lanes) for line in (SCALE, STRONG))
-    zero, one = like(squares, 0), like(squares, 1)
-    size = op("math.sqrt", squares.type, multiply(squares, like(squares, 1 / depth)))
-    is_large, is_small = (
-        _compare(test, size, like(size, limit))
-        for test, limit in ((_GREATER, _LEAST_SIZE), (_LESS, _MOST_SIZE))
-    )
-    is_usual = op("arith.andi", is_large.type, is_large, is_small)  # and so not NaN
-    scale = _select(is_usual, _as_float(_only(size, _EXPONENT)), one)
-    inverse = op("arith.divf", one.type, one, scale)
-    limit = multiply(size, like(size, _STRONG_INPUT))
-
-    def some(first: Ix, count: int, carried: Values) -> Values:
-        pairs, strong, scaled = carried[:_CHAINS], carried[_CHAINS:], []
-        for c in range(count):
-            place = vectors.at(c=first + c)
-            value, chain = place.load("lane", lanes, lanes), c % _CHAINS
-            is_strong = _compare(_GREATER, op("math.absf", value.type, value), limit)
-            strong[chain] = _select(is_strong, add(strong[chain], one), strong[chain])
-            scaled.append(multiply(value, inverse))
-            place.store(scaled[-1], "lane", lanes)
-        for i in range(count // STEP):
-            pairs[i] = fma(scaled[STEP * i], scaled[STEP * i + 1], pairs[i])
-        return [*pairs, *strong]
-
-    trip = STEP * _CHAINS
-    whole = depth // trip * trip
-    sums = fold(0, whole, trip, [zero] * 2 * _CHAINS, lambda first, sums: some(first, trip, sums))
-    sums = some(whole, depth - whole, sums)
-    # Under a scale of zero, a pixel of zeros comes out exactly.
-    zeros = constant(0, "i32", lanes)
-    is_blank = op(
-        "arith.cmpi", is_usual.type, _only(bits, _MAGNITUDE), zeros, predicate=integer(_EQUAL)
-    )
-    strong = _select(is_usual, reduce(add, sums[_CHAINS:]), zero)
-    header = {
-        CORRECTION: op("arith.negf", one.type, reduce(add, sums[:_CHAINS])),
-        SCALE: _select(is_blank, zero, scale),
-        STRONG: _select(is_blank, like(one, np.inf), strong),
-    }
-    for line, value in header.items():
-        panel.at(c=line).store(value, "lane", lanes)
-
-
-def _transposed(rows: Values) -> Values:
-    """First within each four lanes and then between them, as the cheapest shuffles of x86 do."""
-    lanes = len(rows)
-    fours = range(0, lanes, 4)
-
-    def mixed(rows: Values, apart: int, low: list[int], shift: int) -> Values:
-        result = list(rows)
-        for top in (i for i in range(lanes) if not i & apart):
-            for place, picks in ((top, low), (top + apart, [pick + shift for pick in low])):
-                result[place] = shuffle(rows[top], rows[top + apart], picks)
-        return result
-
-    rows = mixed(rows, 2, [at + i for at in fours for i in (0, lanes, 1, lanes + 1)], 2)
-    rows = mixed(rows, 1, [at + i for at in fours for i in (0, lanes, 1, lanes + 1)], 2)
-    for apart in (n for n in (4, 8) if n < lanes):
-        rows = mixed(rows, apart, [at + i for at in range(0, 2 * lanes, 8) for i in range(4)], 4)
-    return rows
-
-
-def _only(value: Value, mask: int) -> Value:
-    lanes = value.type.shape[0]
-    bits = op("arith.bitcast", type_of("i32", lanes), value)
-    return op("arith.andi", bits.type, bits, constant(mask, "i32", lanes))
-
-
-def _as_float(bits: Value) -> Value:
-    return op("arith.bitcast", type_of("f32", bits.type.shape[0]), bits)
-
-
-def _compare(predicate: int, a: Value, b: Value) -> Value:
-    return op("arith.cmpf", type_of("i1", a.type.shape[0]), a, b, predicate=integer(predicate))
-
-
-def _select(condition: Value, a: Value, b: Value) -> Value:
-    return op("arith.select", a.type, condition, a, b)
+    mixed = np.arange(depth, dtype=np.uint64) ** 2 * 2654435769 >> 31 & 1
+    signs = np.where(mixed, np.float32(-1), np.float32(1))
+    table = np.zeros((HEADER + depth, count * lanes), np.float32)
+    header, balanced = table[:HEADER, :filters], table[HEADER:, :filters]
+    np.multiply(transposed.T, signs[:, None], out=balanced)
+    first, second = (balanced[i : depth // STEP * STEP : STEP] for i in (0, 1))
+    sizes = np.sqrt(np.einsum("ck,ck->k", balanced, balanced) / np.float32(depth))
+    faint = (np.abs(balanced) < _FAINT_WEIGHT * sizes).sum(0, np.int32)
+    header[CORRECTION] = -np.einsum("ck,ck->k", first, second, dtype=np.float64)
+    header[SCALE] = filter_scales
+    # A channel without weights takes a factor of zero, so it is never strong.
+    header[STRONG] = faint - np.count_nonzero(channel_scales == 0) + _SPARE_INPUTS
+    panels[...] = table.reshape(-1, count, lanes).swapaxes(0, 1)
+    panels[:, STRONG] = panels[:, STRONG].max(1, keepdims=True).clip(_SPARE_INPUTS)
+    return np.asarray(channel_scales * signs)

@@ -1,27 +1,15 @@
-"""A loop nest for several algorithms: transform, multiply at each point, transform back.
-
-It takes a block of tiles at a time, so that what lies between the three stays in cache.
-"""
+"""The stages of algorithms that transform each tile, multiply by FMAs, and transform back."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil, prod
 from typing import Protocol
 
-from tilestep.passes.mlir.kernels.builder import (
-    Ix,
-    both,
-    choose,
-    is_equal,
-    is_less,
-    least,
-    loop,
-    when,
-)
-from tilestep.passes.mlir.kernels.emitter import Emitter, emitter_of
-from tilestep.passes.mlir.kernels.loops import cache_tiles, start_of, tiles_in
-from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks, weight_blocks
+from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, loop
+from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
+from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks
 from tilestep.passes.mlir.kernels.register_tile import (
     Epilogue,
     Operands,
@@ -30,19 +18,13 @@ from tilestep.passes.mlir.kernels.register_tile import (
     register_tile,
     register_tile_in_parts,
 )
-from tilestep.passes.mlir.kernels.routine import in_parallel
-from tilestep.passes.mlir.kernels.team import Team, shares_of, team_of
+from tilestep.passes.mlir.kernels.staged import Buffers, Span, StagedEmitter, Stages, Turn
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, round_up
-from tilestep.schedules.conv.transformed import TransformedNest
-from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import Array, dtype_of, size_of
 from tilestep.schedules.formula import identity
 from tilestep.schedules.sizes import typical
-
-_TILE_CAPACITY = 48
 
 
 class Transforms(Protocol):
@@ -61,41 +43,20 @@ class Transforms(Protocol):
 
 
 @dataclass(frozen=True)
-class Workspace:
-    """Each worker's transformed inputs and products, for one block of tiles."""
-
-    plan: Plan
-
-    @property
-    def nest(self) -> TransformedNest:
-        assert isinstance(self.plan.nest, TransformedNest)
-        return self.plan.nest
-
-    def block(self, axis: str) -> Tile:
-        tiles = (tile for tile in self.plan.tiles if tile.axis == axis)
-        return next(tiles, Tile(axis, self.plan.covers[axis].size))
-
-    @property
-    def tiles(self) -> int:
-        plan = self.plan
-        trips = plan.tile_step(self.block("t")) if plan.is_open("t") else plan.inner_trips("t")
-        return trips * plan.covers["t"].size
-
-    @cached_property
-    def filter_width(self) -> int:
-        return weight_blocks(self.plan)[0]["k"]
+class TransformedStages(Stages):
+    transforms: Callable[[View], Transforms]  # of the packed weights
 
     @cached_property
     def inputs(self) -> tuple[dict[str, int], int]:
         return self._layout("c", self.nest.phases(0, 0) * self.nest.channels)
 
-    @cached_property
-    def products(self) -> tuple[dict[str, int], int]:
-        return self._layout("k", self.plan.tile_step(self.block("k")) * self.filter_width)
+    @property
+    def input_size(self) -> int:
+        return self.inputs[1]
 
     @property
-    def size(self) -> int:
-        return self.inputs[1] + self.products[1]
+    def weights_a_turn(self) -> int:
+        return blocked_weight_count(self.plan) // self.plan.covers["k"].count
 
     @property
     def overflows(self) -> bool:
@@ -106,52 +67,33 @@ class Workspace:
         )
         return tiles * nest.depth * size_of(nest.problem.compute) > nest.task.target.l2 // 2
 
-    def _layout(self, axis: str, length: int) -> tuple[dict[str, int], int]:
-        """Strides and size. An odd count of cache lines keeps rows out of each other's sets."""
-        rows, columns = self.plan.nest.points
-        line = CACHE_LINE // size_of(self.plan.problem.compute)
-        row = length if length % (16 * line) else length + line
-        # Blocks of many sizes get the same strides, and so share their compiled transforms.
-        capacity = min(self.plan.nest.extents["t"], round_up(self.tiles, _TILE_CAPACITY))
-        point = (ceil_div(capacity * row, line) | 1) * line
-        return {"i": columns * point, "j": point, "t": row, axis: 1}, rows * columns * point
+    def pieces(self, tiles: Span) -> Span:
+        return self.along_t(tiles)
+
+    def prepare(self, pieces: Span, origin: Ix, image: View, weights: View, inputs: View) -> None:
+        inputs = inputs.laid_out(self.inputs[0])
+        for t in loop(*pieces):
+            self.transforms(weights).transform(t, image, inputs.at(t=t - origin))
+
+    def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None:
+        streams = transform_streams(self.plan, self.transforms(buffers.weights), buffers, turn)
+        inputs, weights = inputs.laid_out(self.inputs[0]), buffers.weights.at(K=turn.k)
+        _multiply(self, turn.tiles, turn.filters, inputs, weights, products, streams)
+
+    def finish(self, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers) -> None:
+        transform_back(self.transforms(buffers.weights), tiles, k, count, products, buffers)
 
 
-class TransformedEmitter(Emitter):
+class TransformedEmitter(StagedEmitter):
     @abstractmethod
     def transforms(self, weights: View) -> Transforms: ...
 
+    @property
+    def stages(self) -> Stages:
+        return TransformedStages(self.plan, self.transforms)
+
     def packed_weight_count(self) -> int:
         return blocked_weight_count(self.plan)
-
-    def scratch(self) -> dict[str, int]:
-        return {"workspace": self.plan.workers * Workspace(self.plan).size}
-
-    def multiply(
-        self,
-        image: View,
-        weights: View | None,
-        sums: View,
-        epilogue: Epilogue,
-        temporaries: dict[str, View],
-    ) -> None:
-        assert weights is not None
-        plan, workspace = self.plan, temporaries["workspace"]
-        streamed = self._in_panels(weights)
-        team = team_of(plan)
-        # Threads that divide only the filters first transform all tiles together, if they fit.
-        is_divided = both(is_less(1, team.workers), is_less(1, team.parts.get("k", 1)))
-        fits = is_less(plan.nest.extents["t"], Workspace(plan).tiles + 1)
-        is_shared = both(both(is_divided, is_equal(team.parts.get("t", 1), 1)), fits)
-        for _ in when(is_shared):
-            arguments = plan, team.workers, image, streamed, workspace
-            in_parallel(team.workers, transform_together, *arguments)
-        operands = image, streamed, sums, epilogue, workspace
-        in_parallel(team.workers, transformed, plan, team, choose(is_shared, 0, 1), *operands)
-
-    def _in_panels(self, weights: View) -> View:
-        panel = blocked_weight_count(self.plan) // self.plan.covers["k"].count
-        return weights.laid_out({"K": panel})
 
     def transformed_weights(self, weights: Array, matrix: Array) -> Array:
         """`matrix` has a row for each product of a tile, over all taps of the weights."""
@@ -161,67 +103,20 @@ class TransformedEmitter(Emitter):
         return packed.reshape(-1)
 
 
-def _transforms(plan: Plan, weights: View) -> Transforms:
-    emitter = emitter_of(plan)
-    assert isinstance(emitter, TransformedEmitter)
-    return emitter.transforms(weights)
-
-
-def transform_together(
-    worker: Ix, plan: Plan, workers: Ix, image: View, weights: View, scratch: View
+def transform_back(
+    transforms: Transforms, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers
 ) -> None:
-    inputs, tiles = scratch.laid_out(Workspace(plan).inputs[0]), plan.nest.extents["t"]
-    for t in loop(worker * tiles // workers, (worker + 1) * tiles // workers):
-        _transforms(plan, weights).transform(t, image, inputs.at(t=t))
+    for t in loop(*tiles):
+        own = products.at(t=t - tiles[0])
+        transforms.finish(t, k, count, own, buffers.output, buffers.epilogue)
 
 
-def transformed(
-    worker: Ix,
-    plan: Plan,
-    team: Team,
-    has_own_inputs: Ix,
-    image: View,
-    weights: View,
-    output: View,
-    epilogue: Epilogue,
-    scratch: View,
-) -> None:
-    space, filters = Workspace(plan), plan.covers["k"]
-    transforms, own = _transforms(plan, weights), scratch + worker * space.size
-    inputs = (scratch + worker * has_own_inputs * space.size).laid_out(space.inputs[0])
-    products = (own + space.inputs[1]).laid_out(space.products[0])
-    for share in shares_of(worker, plan, team):
-        for block in cache_tiles(plan, [space.block("t")], share):
-            first, stop = (start_of(plan.covers["t"], index) for index in block["t"])
-            stop = least(stop, plan.nest.extents["t"]) if plan.is_open("t") else stop
-            for _ in when(is_less(0, has_own_inputs)):
-                for t in loop(first, stop):
-                    transforms.transform(t, image, inputs.at(t=t - first))
-            for ranges in cache_tiles(plan, [space.block("k")], block):
-                k_first, k_stop = ranges["k"]
-                for k, size in tiles_in(plan, "k", k_first, k_stop):
-                    columns = products + (k - k_first) * space.filter_width
-                    streams = _streams(
-                        space, transforms, image, output, epilogue, first, k - share["k"][0]
-                    )
-                    _multiply(space, block["t"], size, inputs, weights.at(K=k), columns, streams)
-                k = k_first * filters.size
-                count = least(k_stop * filters.size, plan.nest.extents["k"]) - k
-                for t in loop(first, stop):
-                    transforms.finish(t, k, count, products.at(t=t - first), output, epilogue)
-
-
-def _streams(
-    space: Workspace,
-    transforms: Transforms,
-    image: View,
-    output: View,
-    epilogue: Epilogue,
-    first: Ix,
-    turn: Ix,
+def transform_streams(
+    plan: Plan, transforms: Transforms, buffers: Buffers, turn: Turn
 ) -> list[View]:
     """The transforms wait for memory and the products do not, so the products fetch for them."""
-    plan = space.plan
+    image, _, output, epilogue = buffers
+    first = start_of(plan.covers["t"], turn.tiles[0])
     steps = plan.nest.depth * plan.inner_trips("t")
     tiles = plan.inner_trips("t") * plan.covers["t"].size
     turns = ceil_div(plan.covers["k"].count, plan.shares.get("k", 1))
@@ -233,12 +128,12 @@ def _streams(
         start, tile = transforms.footprint(view, is_input)
         pace = ceil(tiles * typical(tile) / steps / turns)
         stream = (start + (first + tiles * is_input) * tile).laid_out({"c": pace})
-        streams.append(stream.at(c=turn * steps))
+        streams.append(stream.at(c=turn.number * steps))
     return streams
 
 
 def _multiply(
-    space: Workspace,
+    space: TransformedStages,
     tiles: tuple[Ix, Ix],
     filters: int,
     inputs: View,

@@ -1,0 +1,73 @@
+"""Winograd's tiles with paired products at each point."""
+
+from collections.abc import Iterable
+from itertools import product
+
+import numpy as np
+
+from tilestep.passes.mlir.kernels.builder import Ix, least, loop
+from tilestep.passes.mlir.kernels.paired_stages import PairedEmitter, PairedStages, Rows
+from tilestep.passes.mlir.kernels.panels import HEADER, as_panel
+from tilestep.passes.mlir.kernels.pixel_panels import finish_pixels, gather_pixels, start_pixels
+from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.staged import Buffers, Span, Turn
+from tilestep.passes.mlir.kernels.transformed import transform_back, transform_streams
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.passes.mlir.kernels.winograd import WinogradTiles
+from tilestep.schedules.conv.winograd import phases_at
+from tilestep.schedules.elements import Array
+
+
+class PairedTiles(PairedStages):
+    @property
+    def spare_panels(self) -> int:
+        """A point is transformed into the place of the next, and packed from there into its own."""
+        return 1
+
+    def pack(self, rows: Rows, image: View, factors: View, panels: View) -> None:
+        strides = {"t": self.depth_at(0, 0), "c": 1}
+        transformed = panels.at(j=1).laid_out({a: panels.stride(a) for a in "ij"} | strides)
+        stop = rows.first + rows.size
+        for t in loop(rows.first, stop if rows.last is None else least(stop, rows.last + 1)):
+            WinogradTiles(self.plan).transform(t, image, transformed.at(t=t - rows.first))
+        own = Rows(0, rows.size, None if rows.last is None else rows.last - rows.first)
+        for i, j, depth, _, done in self.points():
+            source = transformed.at(i=i, j=j).laid_out(strides)
+            panel = as_panel(panels.at(i=i, j=j), self.plan.lanes)
+            _pack_point(depth, own, source, factors.at(c=done), panel)
+
+    def streams(self, turn: Turn, buffers: Buffers) -> list[View]:
+        return transform_streams(self.plan, WinogradTiles(self.plan), buffers, turn)
+
+    def finish(self, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers) -> None:
+        transform_back(WinogradTiles(self.plan), tiles, k, count, products, buffers)
+
+
+@routine
+def _pack_point(depth: int, rows: Rows, source: View, factors: View, panel: View) -> None:
+    sources = [source.at(t=rows.at(row)) for row in range(rows.size)]
+    carried = start_pixels(panel.stride("c"))
+    finish_pixels(depth, panel, gather_pixels(sources, depth, factors, panel.at(c=HEADER), carried))
+
+
+class PairedWinogradEmitter(PairedEmitter):
+    @property
+    def stages(self) -> PairedStages:
+        return PairedTiles(self.plan)
+
+    def matrices(self, weights: Array) -> Iterable[Array]:
+        rows, columns = WinogradTiles(self.plan).filterings
+        down, across = (
+            [np.array(each.phase_matrix(phase), float) for phase in range(each.phases)]
+            for each in (rows, columns)
+        )
+        filters = weights.shape[1]
+        taps = np.ascontiguousarray(weights[0].transpose(2, 3, 4, 1, 0))
+        taps = taps.reshape(self.plan.problem.taps, -1)
+        for i, j in product(range(rows.points), range(columns.points)):
+            phases = phases_at(rows, columns, i, j)
+            matrix = [np.outer(down[a][i], across[b][j]).ravel() for a, b in phases]
+            yield (np.array(matrix, np.float32) @ taps).reshape(-1, filters)
+
+
+EMITTER = PairedWinogradEmitter

@@ -1,0 +1,185 @@
+"""A loop nest for several algorithms: prepare the inputs, multiply at each point, and finish.
+
+It takes a block of tiles at a time, so that what lies between the three stages stays in cache.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tilestep.passes.mlir.kernels.builder import Ix, both, choose, is_equal, is_less, least, when
+from tilestep.passes.mlir.kernels.emitter import Emitter, emitter_of
+from tilestep.passes.mlir.kernels.loops import cache_tiles, start_of, tiles_in
+from tilestep.passes.mlir.kernels.packing import weight_blocks
+from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.routine import in_parallel
+from tilestep.passes.mlir.kernels.team import Team, shares_of, team_of
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.conv.decisions import Tile
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import ceil_div, round_up
+from tilestep.schedules.conv.transformed import TransformedNest
+from tilestep.schedules.cpu.cost import CACHE_LINE
+from tilestep.schedules.elements import size_of
+
+_TILE_CAPACITY = 48
+
+Span = tuple[Ix, Ix]
+
+
+class Buffers(NamedTuple):
+    image: View
+    weights: View  # whose axis `K` counts register tiles of filters
+    output: View
+    epilogue: Epilogue
+
+
+class Turn(NamedTuple):
+    """One register tile of filters against one block of tiles."""
+
+    tiles: Span  # in register tiles
+    k: Ix
+    filters: int
+    number: Ix  # of the turns that this worker has taken on the block
+
+
+@dataclass(frozen=True)
+class Stages(ABC):
+    """The three stages, and each worker's inputs and products for one block of tiles."""
+
+    plan: Plan
+
+    @property
+    @abstractmethod
+    def input_size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def weights_a_turn(self) -> int: ...
+
+    @abstractmethod
+    def pieces(self, tiles: Span) -> Span:
+        """Register tiles, in the units that `prepare` takes."""
+
+    @abstractmethod
+    def prepare(self, pieces: Span, origin: Ix, image: View, weights: View, inputs: View) -> None:
+        """The piece `origin` lies at the start of `inputs`."""
+
+    @abstractmethod
+    def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None: ...
+
+    @abstractmethod
+    def finish(self, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers) -> None:
+        """The outputs of these tiles along `t`, for `count` filters that start at `k`."""
+
+    @property
+    def nest(self) -> TransformedNest:
+        assert isinstance(self.plan.nest, TransformedNest)
+        return self.plan.nest
+
+    def block(self, axis: str) -> Tile:
+        tiles = (tile for tile in self.plan.tiles if tile.axis == axis)
+        return next(tiles, Tile(axis, self.plan.covers[axis].size))
+
+    @property
+    def tiles(self) -> int:
+        plan = self.plan
+        trips = plan.tile_step(self.block("t")) if plan.is_open("t") else plan.inner_trips("t")
+        return trips * plan.covers["t"].size
+
+    def along_t(self, tiles: Span) -> Span:
+        first, stop = (start_of(self.plan.covers["t"], index) for index in tiles)
+        return first, least(stop, self.nest.extents["t"]) if self.plan.is_open("t") else stop
+
+    @cached_property
+    def filter_width(self) -> int:
+        return weight_blocks(self.plan)[0]["k"]
+
+    @cached_property
+    def products(self) -> tuple[dict[str, int], int]:
+        return self._layout("k", self.plan.tile_step(self.block("k")) * self.filter_width)
+
+    @property
+    def size(self) -> int:
+        return self.input_size + self.products[1]
+
+    def _layout(self, axis: str, length: int) -> tuple[dict[str, int], int]:
+        """Strides and size. An odd count of cache lines keeps rows out of each other's sets."""
+        rows, columns = self.plan.nest.points
+        line = CACHE_LINE // size_of(self.plan.problem.compute)
+        row = length if length % (16 * line) else length + line
+        # Blocks of many sizes get the same strides, and so share their compiled transforms.
+        capacity = min(self.plan.nest.extents["t"], round_up(self.tiles, _TILE_CAPACITY))
+        point = (ceil_div(capacity * row, line) | 1) * line
+        return {"i": columns * point, "j": point, "t": row, axis: 1}, rows * columns * point
+
+
+class StagedEmitter(Emitter):
+    @property
+    @abstractmethod
+    def stages(self) -> Stages: ...
+
+    def scratch(self) -> dict[str, int]:
+        return {"workspace": self.plan.workers * self.stages.size}
+
+    def multiply(
+        self,
+        image: View,
+        weights: View | None,
+        sums: View,
+        epilogue: Epilogue,
+        temporaries: dict[str, View],
+    ) -> None:
+        assert weights is not None
+        plan, workspace = self.plan, temporaries["workspace"]
+        buffers = Buffers(image, self._in_panels(weights), sums, epilogue)
+        team = team_of(plan)
+        # Threads that divide only the filters first prepare all tiles together, if they fit.
+        is_divided = both(is_less(1, team.workers), is_less(1, team.parts.get("k", 1)))
+        fits = is_less(plan.nest.extents["t"], self.stages.tiles + 1)
+        is_shared = both(both(is_divided, is_equal(team.parts.get("t", 1), 1)), fits)
+        for _ in when(is_shared):
+            arguments = plan, team.workers, image, buffers.weights, workspace
+            in_parallel(team.workers, prepare_together, *arguments)
+        in_parallel(team.workers, staged, plan, team, choose(is_shared, 0, 1), buffers, workspace)
+
+    def _in_panels(self, weights: View) -> View:
+        return weights.laid_out({"K": self.stages.weights_a_turn})
+
+
+def _stages_of(plan: Plan) -> Stages:
+    emitter = emitter_of(plan)
+    assert isinstance(emitter, StagedEmitter)
+    return emitter.stages
+
+
+def prepare_together(
+    worker: Ix, plan: Plan, workers: Ix, image: View, weights: View, scratch: View
+) -> None:
+    stages = _stages_of(plan)
+    _, count = stages.pieces((0, plan.covers["t"].count))
+    own = worker * count // workers, (worker + 1) * count // workers
+    stages.prepare(own, 0, image, weights, scratch)
+
+
+def staged(
+    worker: Ix, plan: Plan, team: Team, has_own_inputs: Ix, buffers: Buffers, scratch: View
+) -> None:
+    stages, filters = _stages_of(plan), plan.covers["k"]
+    inputs = scratch + worker * has_own_inputs * stages.size
+    products = (scratch + worker * stages.size + stages.input_size).laid_out(stages.products[0])
+    for share in shares_of(worker, plan, team):
+        for block in cache_tiles(plan, [stages.block("t")], share):
+            pieces, tiles = stages.pieces(block["t"]), stages.along_t(block["t"])
+            for _ in when(is_less(0, has_own_inputs)):
+                stages.prepare(pieces, pieces[0], buffers.image, buffers.weights, inputs)
+            for ranges in cache_tiles(plan, [stages.block("k")], block):
+                k_first, k_stop = ranges["k"]
+                for k, size in tiles_in(plan, "k", k_first, k_stop):
+                    turn = Turn(block["t"], k, size, k - share["k"][0])
+                    columns = products + (k - k_first) * stages.filter_width
+                    stages.multiply(turn, buffers, inputs, columns)
+                k = k_first * filters.size
+                count = least(k_stop * filters.size, plan.nest.extents["k"]) - k
+                stages.finish(tiles, k, count, products, buffers)

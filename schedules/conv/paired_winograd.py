@@ -1,0 +1,33 @@
+"""Winograd's minimal filtering, with paired products at each point."""
+
+from dataclasses import dataclass
+
+from tilestep.schedules.conv.decisions import Algorithm
+from tilestep.schedules.conv.family import ConvFamily
+from tilestep.schedules.conv.paired import PairedNest
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.winograd import Winograd, WinogradNest, usable_nests
+from tilestep.schedules.protocols import Syntax
+
+
+@dataclass(frozen=True)
+class PairedWinograd(Winograd):
+    """As `Winograd`, and three channels are summed in two multiplications."""
+
+    family = "paired_winograd"
+
+    def __str__(self) -> str:
+        return f"paired_winograd({self.height},{self.width})"
+
+
+class PairedWinogradNest(WinogradNest, PairedNest):
+    def objection(self) -> str | None:
+        return WinogradNest.objection(self) or PairedNest.objection(self)
+
+
+def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
+    return [nest.algorithm for nest in usable_nests(task, PairedWinograd)[:1]]
+
+
+_SYNTAX = Syntax(PairedWinograd, "[0-9]{1,9},[0-9]{1,9}", "paired_winograd(4,4)")
+FAMILY = ConvFamily("paired_winograd", PairedWinogradNest, {"paired_winograd": _SYNTAX}, _variants)
