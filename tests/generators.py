@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilestep import Direct, Matmul, Strassen, Winograd
+from tilestep import Direct, Matmul, Paired, PairedWinograd, Strassen, Winograd
 from tilestep.passes.mlir.host import host_target
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.family import nest_of
@@ -175,6 +175,9 @@ def random_schedule(random, task, attempts=8):
         for _ in range(random.choice([0, 6, 6]))
     ]
     algorithms += [Winograd(1, 2)] * bool(algorithms) + [Strassen(), Matmul(), Direct()]
+    if random.random() < 0.5:
+        tiles = [PairedWinograd(x.height, x.width) for x in algorithms if isinstance(x, Winograd)]
+        algorithms = [*tiles, Paired(), *algorithms]
     for attempt in range(len(algorithms) + attempts):
         is_first = attempt < len(algorithms)
         longer = schedule.then(

@@ -18,8 +18,8 @@ _OPTIONS = {
     "seed": ("N", "Of the search. [default: 0]"),
     "threads": ("N|all", "Threads of the generated code. [default: 1]"),
     "algorithms": (
-        "direct,winograd,strassen",
-        "Algorithms to choose from. [default: direct,winograd]",
+        "NAME,...",
+        "Of direct, winograd, paired, paired_winograd and strassen. [default: all but strassen]",
     ),
     "target": (
         "CPU,...",

@@ -99,7 +99,7 @@ def default_unroll(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -
     if problem.channels <= 4:
         return {"c": problem.channels}
     sums = vectors_in(sizes, "ngkdhwt", vector, lanes)
-    return {"c": 2 if sums < 16 and problem.channels % 2 == 0 else 1}
+    return {"c": 2 if sums * nest.multiply.fmas < 16 and problem.channels % 2 == 0 else 1}
 
 
 def share_options(nest: Nest, sizes: dict[str, int]) -> list[dict[str, int]]:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Multiply:
+    text: str  # one step, in pseudo-code
     channels: int  # that one step sums
     fmas: int  # that it issues for each register of sums
     most_vectors: int  # along the vector axis, in a tile that is worth trying
-    text: str  # one step, in pseudo-code
+    most_tiles: int  # that are worth trying
 
 
-FMA = Multiply(1, 1, 6, "sums += image × weights")
+FMA = Multiply("sums += image × weights", 1, 1, most_vectors=6, most_tiles=20)
 # A pixel must be a memory operand of its add. With two vectors LLVM would broadcast it apart.
-PAIR_AND_FMA = Multiply(3, 2, 1, "sums += (x₀ + w₁) × (x₁ + w₀) + x₂ × w₂")
+PAIR_AND_FMA = Multiply("sums += (x0 + w1) × (x1 + w0) + x2 × w2", 3, 2, 1, most_tiles=3)

@@ -97,6 +97,7 @@ def _with_more_rows(plan: Plan, sizes: dict[str, int]) -> dict[str, int]:
 
     while sizes["k"] > plan.lanes and not fits(sizes | {row: _FEWEST_SHARING_ROWS}):
         sizes = sizes | {"k": round_up(sizes["k"], plan.lanes) - plan.lanes}
-    while sizes[row] < _MOST_GROWN_ROWS and fits(sizes | {row: sizes[row] + 1}):
+    most = min(_MOST_GROWN_ROWS, nest.most_rows)
+    while sizes[row] < most and fits(sizes | {row: sizes[row] + 1}):
         sizes = sizes | {row: sizes[row] + 1}
     return sizes

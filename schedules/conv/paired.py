@@ -5,26 +5,27 @@
 The last two terms belong to the pixel and to the filter alone, so they leave the inner loop.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
 from tilestep.schedules.conv.decisions import Algorithm, RegisterTile, Tile
-from tilestep.schedules.conv.family import ConvFamily, nest_of
-from tilestep.schedules.conv.loop_nest import cache_loop, inside, register_tile, tile_loop
+from tilestep.schedules.conv.family import ConvFamily
 from tilestep.schedules.conv.multiply import PAIR_AND_FMA
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import Problem, Task, ceil_div
-from tilestep.schedules.conv.transformed import TransformedNest
+from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.conv.transformed import TransformedNest, shares_inputs
+from tilestep.schedules.conv.winograd import Winograd, WinogradNest
 from tilestep.schedules.cpu.cost import Work
-from tilestep.schedules.cpu.stages import even_tile
-from tilestep.schedules.elements import size_of
 from tilestep.schedules.protocols import Syntax
-from tilestep.schedules.space import Option
 
-_LEAST_CHANNELS, _LEAST_FILTERS, _LEAST_PIXELS = 32, 48, 8
+# Packing is paid for by the filters, the corrections by the channels, and weights by the pixels.
+_LEAST_FILTERS, _LEAST_CHANNELS, _LEAST_PIXELS = 40, 32, 6
 _FILTER_BLOCK = 64
+# Issue slots of one step on the cores that have adders beside their FMA units. Zen 5 has twice the
+# arithmetic for the same loads, which then bound it. Elsewhere the two adds take FMA slots.
+_STEP_SLOTS = {"znver4": 2, "znver5": 3}
+_PACKING_SLOTS, _PANEL_SLOTS, _STORING_SLOTS = 6, 100, 3
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,30 @@ class Paired(Algorithm):
 
 
 class PairedNest(TransformedNest):
-    """A register tile's pixels are balanced and packed as the lanes of one vector a channel."""
+    """A register tile's rows are balanced, and packed as the lanes of one vector a channel."""
 
     multiply = PAIR_AND_FMA
+    store_slots = 6
 
     @property
     def lanes(self) -> int:
         return self.task.target.lanes(self.problem.compute)
 
     @property
-    def longest_sum(self) -> int:
-        return 512
+    def most_rows(self) -> int:
+        return self.lanes
+
+    @property
+    def step_slots(self) -> int:
+        """Only AVX-512 can broadcast a pixel within the add."""
+        target = self.task.target
+        return _STEP_SLOTS.get(target.cpu, 4) if target.isa.name == "avx512" else 4
+
+    @property
+    def may_pay(self) -> bool:
+        extents, channels = self.extents, self.channels
+        is_large = extents["k"] >= _LEAST_FILTERS and extents["t"] >= _LEAST_PIXELS
+        return is_large and channels >= _LEAST_CHANNELS and self.step_slots <= PAIR_AND_FMA.channels
 
     def objection(self) -> str | None:
         problem = self.task.problem
@@ -60,27 +74,24 @@ class PairedNest(TransformedNest):
             return f"it needs {self.lanes} filters at least"
         return None
 
-    @property
-    def most_rows(self) -> int:
-        return self.lanes
-
     def plan_objection(self, plan: Plan) -> str | None:
         sizes, lanes = plan.registers, self.lanes
         if plan.lanes == sizes.get("k") == lanes and sizes.get("t", 1) <= lanes:
             return None
-        tile = RegisterTile(**sizes)
-        return f"{tile}: paired products take one vector of {lanes} filters, and as many pixels"
+        limit = f"one vector of {lanes} filters, and at most {lanes} rows"
+        return f"{RegisterTile(**sizes)}: paired products take {limit}"
 
-    def with_default_tiles(
-        self, tiles: tuple[Tile, ...], sizes: dict[str, int]
-    ) -> tuple[Tile, ...]:
-        tiles = super().with_default_tiles(tiles, sizes)
-        if any(tile.axis == "k" for tile in tiles):
-            return tiles
-        return *tiles, Tile("k", min(_FILTER_BLOCK, self.extents["k"]))
+    def work(self, plan: Plan) -> Work:
+        work = super().work(plan)
+        panels = plan.covers["t"].count * (1 if shares_inputs(plan) else plan.shares.get("k", 1))
+        packing = panels * (self.depth * _PACKING_SLOTS + prod(self.points) * _PANEL_SLOTS)
+        products = self.step_slots / PAIR_AND_FMA.channels
+        return replace(work, products=products, transform_slots=work.transform_slots + packing)
 
 
 class PatchNest(PairedNest):
+    """A pixel's channels are all the inputs that its filter covers."""
+
     @cached_property
     def problem(self) -> Problem:
         return self.task.problem.as_matmul or self.task.problem
@@ -93,11 +104,31 @@ class PatchNest(PairedNest):
     def phases(self, i: int, j: int) -> int:
         return self.problem.taps
 
+    @property
+    def longest_sum(self) -> int:
+        return 512
+
+    def with_default_tiles(
+        self, tiles: tuple[Tile, ...], sizes: dict[str, int]
+    ) -> tuple[Tile, ...]:
+        """Several lines of each pixel are stored together."""
+        tiles = super().with_default_tiles(tiles, sizes)
+        if any(tile.axis == "k" for tile in tiles):
+            return tiles
+        return *tiles, Tile("k", min(_FILTER_BLOCK, self.extents["k"]))
+
+    def _transform_slots(self, plan: Plan) -> float:
+        return self.extents["t"] * plan.covers["k"].count * _STORING_SLOTS
+
 
 def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
-    nest = nest_of(task, Paired())
-    return [] if nest.objection() else [Paired()]
+    nest = PatchNest(task, Paired())
+    if nest.objection():
+        return []
+    is_strided = any(window.stride > 1 for window in task.problem.windows)
+    # There Winograd saves at least as much, and its own products can be paired.
+    is_beaten = not is_strided and WinogradNest(task, Winograd(1, 2)).objection() is None
+    return [Paired()] if is_forced or (nest.may_pay and not is_beaten) else []
 
 
-_WORDS = {"paired": Syntax(Paired, "", "paired")}
-FAMILY = ConvFamily("paired", PatchNest, _WORDS, _variants)
+FAMILY = ConvFamily("paired", PatchNest, {"paired": Syntax(Paired, "", "paired")}, _variants)

@@ -6,8 +6,10 @@ from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.family import ConvFamily
 from tilestep.schedules.conv.paired import PairedNest
 from tilestep.schedules.conv.problem import Task
-from tilestep.schedules.conv.winograd import Winograd, WinogradNest, usable_nests
+from tilestep.schedules.conv.winograd import Winograd, WinogradNest, undominated, usable_nests
 from tilestep.schedules.protocols import Syntax
+
+_MOST_VARIANTS = 4
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,10 @@ class PairedWinogradNest(WinogradNest, PairedNest):
 
 
 def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
-    return [nest.algorithm for nest in usable_nests(task, PairedWinograd)[:1]]
+    nests = [nest for nest in usable_nests(task, PairedWinograd) if isinstance(nest, PairedNest)]
+    paying = [nest for nest in nests if nest.may_pay]
+    chosen = undominated(paying, _MOST_VARIANTS) or nests[:is_forced]
+    return [nest.algorithm for nest in chosen]
 
 
 _SYNTAX = Syntax(PairedWinograd, "[0-9]{1,9},[0-9]{1,9}", "paired_winograd(4,4)")

@@ -4,6 +4,7 @@
 unit-stride filters of fewer taps, and whose products are summed like further channels.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -216,18 +217,19 @@ def usable_nests(task: Task, kind: type[Winograd]) -> list[WinogradNest]:
     return sorted(usable, key=lambda nest: nest.flops)
 
 
-def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
-    problem, by_work = task.problem, usable_nests(task, Winograd)
-    # A tile with more work earns its place only by smaller transformed weights.
+def undominated(by_work: Sequence[WinogradNest], most: int) -> list[WinogradNest]:
+    """A tile with more work earns its place only by smaller transformed weights."""
     kept: list[WinogradNest] = []
     for nest in by_work:
         beaten = sum(other.products <= nest.products for other in kept)
-        if beaten < 2 and nest.flops < problem.flops:
+        if beaten < 2 and nest.flops < nest.problem.flops:
             kept.append(nest)
-    if len(kept) > _MOST_VARIANTS:
-        kept.sort(key=_estimate)
-    chosen = kept[:_MOST_VARIANTS] if kept or not is_forced else by_work[:1]
-    return [nest.algorithm for nest in chosen]
+    return sorted(kept, key=_estimate)[:most] if len(kept) > most else kept
+
+
+def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
+    nests = usable_nests(task, Winograd)
+    return [nest.algorithm for nest in undominated(nests, _MOST_VARIANTS) or nests[:is_forced]]
 
 
 def _estimate(nest: WinogradNest) -> float:

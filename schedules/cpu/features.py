@@ -20,6 +20,7 @@ _OF_SCHEDULE = (
     *("weights_in_l2", "weights_in_l3", "fetches_weights", "fetches_image", "fetches_output"),
     *("products", "transforms", "near", "far", "streamed", "exposed", "speed"),
     *("innermost", "channel_run", "image_run", "output_run", "weight_passes", "image_passes"),
+    "step_channels",
 )
 _OF_PROBLEM = (
     *("depth", "image_in_l2", "output_in_l2", "width", "breadth", "kernel", "stride", "padded"),
@@ -91,6 +92,7 @@ def _of_schedule(candidate: Candidate) -> list[float]:
         log(problem.flops / target.lanes(problem.compute) / plan.workers / cost.seconds / 1e9),
         next(("ngkdhwt".index(axis) for axis in reversed(live) if inner[axis] > 1), -1),
         *_streams(plan, inner),
+        nest.multiply.channels,
     ]
 
 

@@ -12,7 +12,6 @@ from tilestep.schedules.conv.plan import registers_needed, vectors_in
 
 # In issue slots of one vector FMA. Current cores need about this many sums in flight.
 _LATENCY = 8
-_MOST_TILES = 20
 # A transposing copy, for each vector.
 TRANSPOSE_COST = 10
 
@@ -74,7 +73,8 @@ def tile_options(nest: Nest, vector: str, lanes: int) -> list[dict[str, int]]:
         for sizes in product(*(sizes_along(axis, most) for axis, most in axes.items()))
     ]
     fitting = [tile for tile in tiles if registers_needed(tile, vector, lanes) <= available]
-    return sorted(fitting, key=lambda tile: tile_cost(nest, vector, lanes, tile))[:_MOST_TILES]
+    fitting.sort(key=lambda tile: tile_cost(nest, vector, lanes, tile))
+    return fitting[: nest.multiply.most_tiles]
 
 
 def tile_cost(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -> float:

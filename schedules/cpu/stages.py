@@ -36,7 +36,8 @@ def _unrolls(plan: Plan) -> Iterator[Option]:
     default = default_unroll(plan.nest, plan.vector, plan.lanes, plan.registers)
     options = [default, {"c": 1}]
     if extents["c"] > 4:
-        options += [{"c": factor} for factor in (2, 4) if extents["c"] % factor == 0]
+        factors = (n for n in (2, 4) if n * plan.nest.multiply.channels <= 4)
+        options += [{"c": factor} for factor in factors if extents["c"] % factor == 0]
     elif "s" in plan.nest.reduction_axes and extents["s"] <= 7:
         row = {"c": extents["c"], "s": extents["s"]}
         options += [

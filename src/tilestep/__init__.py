@@ -26,6 +26,8 @@ if TYPE_CHECKING:
         Vectorize,
     )
     from tilestep.schedules.conv.direct import Direct, Matmul
+    from tilestep.schedules.conv.paired import Paired
+    from tilestep.schedules.conv.paired_winograd import PairedWinograd
     from tilestep.schedules.conv.strassen import Strassen
     from tilestep.schedules.conv.winograd import Winograd
     from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
@@ -44,6 +46,8 @@ __all__ = [
     "Matmul",
     "Model",
     "Pack",
+    "Paired",
+    "PairedWinograd",
     "Parallel",
     "Prefetch",
     "RegisterTile",
@@ -74,6 +78,8 @@ _HOMES = {
     "plugin.pipelines.passes": "ApplyPass LowerPass TunePass",
     "plugin.result": "Result",
     "schedules.conv.direct": "Direct Matmul",
+    "schedules.conv.paired": "Paired",
+    "schedules.conv.paired_winograd": "PairedWinograd",
     "schedules.conv.strassen": "Strassen",
     "schedules.conv.winograd": "Winograd",
     "schedules.errors": "IllegalDecision InputError TilestepError",
