@@ -50,7 +50,8 @@ def recorded_arrangement(network: Network, options: Options) -> Arranged | None:
     if not _is_arranged(network, options):
         return None
     with closing(NetworkStore(options.store_path, create=False)) as store:
-        entries = list(store.entries(subject_of(network, options)))
+        subject = subject_of(network, options)
+        entries = list(store.entries(subject)) or list(store.entries(subject.before_paired))
     if not entries or not entries[-1].nodes:
         return None
     if fault := _misfit(entries[-1], network):

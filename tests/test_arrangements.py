@@ -47,13 +47,13 @@ def in_other_layouts(network):
     return first_position(network).after(layouts, {})
 
 
-def record(store, network, arrangement):
+def record(store, network, arrangement, **options):
     nodes = (
         NodeRecord(1e-5, layout, schedule and str(schedule), schedule and 1e-6)
         for layout, schedule in zip(arrangement.layouts, arrangement.schedules, strict=True)
     )
     with closing(NetworkStore(store)) as opened:
-        subject = subject_of(network, Options(threads=network.threads))
+        subject = subject_of(network, Options(threads=network.threads, **options))
         opened.add_entries([Entry(1, subject, "test", 1.0, tuple(nodes), (), arrangement.arena)])
 
 
@@ -180,6 +180,13 @@ def test_a_tune_starts_from_the_recorded_arrangement(store, monkeypatch):
     result = tilestep.tune(chain(), trials=1)
     assert result.moves[0].ending == "rollback"
     assert {layer.schedule for layer in result.layers} == set(map(str, schedules))
+
+
+def test_an_arrangement_from_before_paired_products_stays_in_use(store):
+    network = network_for(chain())
+    record(store, network, first_position(network).arrangement, algorithms=("direct", "winograd"))
+    assert recorded_arrangement(network, Options())
+    assert recorded_arrangement(network, Options(algorithms=("direct", "paired"))) is None
 
 
 def test_a_tune_on_other_machines_gives_the_arrangement_up(store):

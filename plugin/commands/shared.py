@@ -19,7 +19,7 @@ _OPTIONS = {
     "threads": ("N|all", "Threads of the generated code. [default: 1]"),
     "algorithms": (
         "NAME,...",
-        "Of direct, winograd, paired, paired_winograd and strassen. [default: all but strassen]",
+        "Algorithms to choose from, or all. [default: direct,winograd,paired]",
     ),
     "target": (
         "CPU,...",

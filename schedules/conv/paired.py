@@ -126,7 +126,7 @@ def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
     if nest.objection():
         return []
     is_strided = any(window.stride > 1 for window in task.problem.windows)
-    # There Winograd saves at least as much, and its own products can be paired.
+    # Where Winograd applies at stride 1, it saves more.
     is_beaten = not is_strided and WinogradNest(task, Winograd(1, 2)).objection() is None
     return [Paired()] if is_forced or (nest.may_pay and not is_beaten) else []
 

@@ -35,4 +35,6 @@ def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
 
 
 _SYNTAX = Syntax(PairedWinograd, "[0-9]{1,9},[0-9]{1,9}", "paired_winograd(4,4)")
-FAMILY = ConvFamily("paired_winograd", PairedWinogradNest, {"paired_winograd": _SYNTAX}, _variants)
+_WORDS = {"paired_winograd": _SYNTAX}
+# Winograd's own rounding leaves too little of the bound for uneven channels: so no default.
+FAMILY = ConvFamily("paired_winograd", PairedWinogradNest, _WORDS, _variants, is_default=False)

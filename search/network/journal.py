@@ -35,6 +35,12 @@ class Subject(msgspec.Struct, frozen=True):
         conditions = self.cpu, self.threads, self.backend, self.generator, sorted(self.algorithms)
         return msgspec.json.encode((self.network, *conditions)).decode()
 
+    @property
+    def before_paired(self) -> "Subject":
+        """As the same options were recorded by releases that had no paired products."""
+        kept = tuple(name for name in self.algorithms if not name.startswith("paired"))
+        return msgspec.structs.replace(self, algorithms=kept)
+
 
 class NodeRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     seconds: _Seconds  # in its place in the network
