@@ -39,7 +39,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class PairedStages(Stages):
-    """Packed weights hold a panel for each vector of filters and point, then the inputs' factors."""
+    """The weights are a panel for each vector of filters and point, then the inputs' factors."""
 
     @abstractmethod
     def pack(self, rows: Rows, image: View, factors: View, panels: View) -> None:

@@ -32,7 +32,7 @@ def as_panel(view: View, lanes: int) -> View:
 
 
 def pack_filters(weights: Array, panels: Array) -> Array:
-    """From channels by filters into zeroed panels. Returns the factors that the inputs must take."""
+    """From channels by filters into zeroed panels. Returns the factors for the inputs."""
     (depth, filters), (count, _, lanes) = weights.shape, panels.shape
     transposed, channel_scales, filter_scales = balance(weights.T)
     # With mixed signs the corrections stay small, even where all inputs are positive.
@@ -47,7 +47,8 @@ def pack_filters(weights: Array, panels: Array) -> Array:
     header[CORRECTION] = -np.einsum("ck,ck->k", first, second, dtype=np.float64)
     header[SCALE] = filter_scales
     # A channel without weights takes a factor of zero, so it is never strong.
-    header[STRONG] = faint - np.count_nonzero(channel_scales == 0) + _SPARE_INPUTS
+    unused = np.count_nonzero(channel_scales == 0)
+    header[STRONG] = np.maximum(faint - unused, 0) + _SPARE_INPUTS
     panels[...] = table.reshape(-1, count, lanes).swapaxes(0, 1)
-    panels[:, STRONG] = panels[:, STRONG].max(1, keepdims=True).clip(_SPARE_INPUTS)
+    panels[:, STRONG] = panels[:, STRONG].max(1, keepdims=True)
     return np.asarray(channel_scales * signs)
