@@ -192,7 +192,7 @@ def test_it_is_offered_and_guessed_only_where_the_core_has_the_adders(cpu, is_of
 
 def test_paired_winograd_is_offered_only_on_request():
     task = dense_task(64, 64, 28, 3, target=ZEN4)
-    assert families_offered(task) == {"direct", "winograd"}
+    assert families_offered(task) == {"direct", "winograd", "paired"}
     assert families_offered(task, ["direct", "paired_winograd"]) == {"direct", "paired_winograd"}
 
 

@@ -15,7 +15,6 @@ from tilestep.schedules.conv.multiply import PAIR_AND_FMA
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.conv.transformed import TransformedNest, shares_inputs
-from tilestep.schedules.conv.winograd import Winograd, WinogradNest
 from tilestep.schedules.cpu.cost import Work
 from tilestep.schedules.protocols import Syntax
 
@@ -117,18 +116,16 @@ class PatchNest(PairedNest):
             return tiles
         return *tiles, Tile("k", min(_FILTER_BLOCK, self.extents["k"]))
 
+    def _around_products(self, finish: str) -> tuple[str, str]:
+        return "pack and balance these pixels", finish
+
     def _transform_slots(self, plan: Plan) -> float:
         return self.extents["t"] * plan.covers["k"].count * _STORING_SLOTS
 
 
 def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
     nest = PatchNest(task, Paired())
-    if nest.objection():
-        return []
-    is_strided = any(window.stride > 1 for window in task.problem.windows)
-    # Where Winograd applies at stride 1, it saves more.
-    is_beaten = not is_strided and WinogradNest(task, Winograd(1, 2)).objection() is None
-    return [Paired()] if is_forced or (nest.may_pay and not is_beaten) else []
+    return [Paired()] if not nest.objection() and (is_forced or nest.may_pay) else []
 
 
 FAMILY = ConvFamily("paired", PatchNest, {"paired": Syntax(Paired, "", "paired")}, _variants)

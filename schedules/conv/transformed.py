@@ -117,13 +117,18 @@ class TransformedNest(Nest):
         filters = plan.covers["k"]
         blocks = {"k": filters.size} | {tile.axis: tile.size for tile in plan.tiles}
         loops = tile_loop(plan, "k") if blocks["k"] > filters.size else []
-        loops += ["for each of {}×{} points:".format(*self.points), *tile_loop(plan, "t")]
-        products = inside(loops, register_tile(plan, "store"))
+        loops += ["for each of {}×{} points:".format(*self.points)] * (self.points != (1, 1))
+        products = inside([*loops, *tile_loop(plan, "t")], register_tile(plan, "store"))
+        before, after = self._around_products(finish)
         return inside(
             [cache_loop(plan, "t", blocks["t"])],
-            f"transform these tiles of the image by {self.algorithm}",
-            inside([cache_loop(plan, "k", blocks["k"])], products, f"transform back, {finish}"),
+            before,
+            inside([cache_loop(plan, "k", blocks["k"])], products, after),
         )
+
+    def _around_products(self, finish: str) -> tuple[str, str]:
+        before = f"transform these tiles of the image by {self.algorithm}"
+        return before, f"transform back, {finish}"
 
     def _transform_slots(self, plan: Plan) -> float:
         lanes = self.task.target.lanes(plan.problem.compute)
