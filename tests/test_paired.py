@@ -69,10 +69,11 @@ def test_each_channel_is_accurate_on_badly_scaled_data(distort, schedule, kernel
 
 @pytest.mark.parametrize("loudness", [10, 100, 1000, 1e6])
 @pytest.mark.parametrize("count", [1, 10, 100])
-def test_filters_that_ignore_the_loud_channels_are_accurate(loudness, count):
+@pytest.mark.parametrize("use", [0, 0.04])
+def test_filters_that_ignore_the_loud_channels_are_accurate(loudness, count, use):
     image, weights = pointwise_operands()
     image[..., :count] *= loudness
-    weights[..., :count, ::2] = 0
+    weights[..., :count, ::2] *= use
     assert_channels_within_bound(pointwise(image, weights), convolved(image, weights))
 
 

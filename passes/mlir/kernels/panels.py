@@ -19,7 +19,7 @@ CORRECTION, SCALE, STRONG, HEADER = range(4)
 STEP = PAIR_AND_FMA.channels
 
 # As shares of the root mean square of a pixel, and of a filter.
-STRONG_INPUT, _FAINT_WEIGHT = 1 / 4, 1 / 32
+STRONG_INPUT, _FAINT_WEIGHT = 1 / 4, 1 / 24
 _SPARE_INPUTS = 2  # that a pixel needs beyond a filter's faint weights
 
 
