@@ -18,8 +18,8 @@ _OPTIONS = {
     "seed": ("N", "Of the search. [default: 0]"),
     "threads": ("N|all", "Threads of the generated code. [default: 1]"),
     "algorithms": (
-        "direct,winograd,strassen",
-        "Algorithms to choose from. [default: direct,winograd]",
+        "NAME,...",
+        "Algorithms to choose from, or all. [default: direct,winograd,paired]",
     ),
     "target": (
         "CPU,...",
