@@ -19,6 +19,7 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.sizes import is_open, typical, unknowns_in
 
 _MOST_GROWN_ROWS = 12
+_LIGHT_WEIGHTS = 5  # times L2; with more, the products hide the wait for the pixels
 _FEWEST_SHARING_ROWS = 4  # with fewer, a tile waits for its weights
 
 
@@ -71,7 +72,16 @@ def opened(tuned: Plan, problem: Problem, threads: int) -> Plan:
         order = order if nest.is_transformed else (*(a for a in order if a != row), row)
         sizes = _with_more_rows(plan, sizes)
     plan = replace(tuned, nest=nest, registers=sizes, order=order)
-    return replace(plan, tiles=nest.open_tiles(plan, tuned))
+    return replace(plan, tiles=nest.open_tiles(plan, tuned), prefetches=_prefetches(plan, tuned))
+
+
+def _prefetches(plan: Plan, tuned: Plan) -> tuple[str, ...]:
+    """Tensors that the cache held when they were tuned leave it as they grow."""
+    nest, own = plan.nest, plan.prefetches
+    is_light = tuned.nest.weight_bytes < _LIGHT_WEIGHTS * nest.task.target.l2
+    if not (nest.points != (1, 1) and plan.is_open(nest.row_axis) and is_light):
+        return own
+    return tuple(sorted({*own, "image", "output"}))
 
 
 def _whole_steps(plan: Plan, axis: str, size: int) -> int:

@@ -25,8 +25,8 @@ class NegatedPixels:
             total, place = products.at(k=offset).load("k", lanes, lanes), {"w": t, "k": k + offset}
             output.at(place).store(epilogue.at(place).apply(total, "k", lanes), "k", lanes)
 
-    def footprint(self, view, is_input):
-        return view, view.stride("w")
+    def footprint(self, view, is_input, t):
+        return view.at(w=t), view.stride("w")
 
 
 class NegatedEmitter(TransformedEmitter):

@@ -11,6 +11,7 @@ from tilestep.passes.mlir.kernels.builder import (
     least,
     loop,
     most,
+    run_time,
     when,
 )
 from tilestep.schedules.conv.cover import Cover
@@ -73,7 +74,7 @@ def tiles_in(plan: Plan, axis: str, start: Ix, stop: Ix) -> Iterator[tuple[Ix, i
     if plan.is_open(axis):
         for size, is_last in last_tiles(plan, axis):
             for _ in when(both(is_last, is_less(most(start, whole), stop))):
-                yield whole, size
+                yield run_time(whole), size  # a size could not be divided by another
     elif cover.short:
         for index in loop(most(start, cover.full), stop):
             yield index, cover.short_size

@@ -61,8 +61,8 @@ class StrassenPairs:
                 arguments = products.at(k=offset), scales, output.at(place), epilogue.at(place)
                 _sum_outputs(half, pixels, lanes, valid, vectors, *arguments)
 
-    def footprint(self, view: View, is_input: bool) -> tuple[View, int]:
-        return view, 2 * view.stride("w")
+    def footprint(self, view: View, is_input: bool, t: Ix) -> tuple[View, int]:
+        return view.at(w=2 * t), 2 * view.stride("w")
 
 
 @routine

@@ -38,8 +38,8 @@ class Transforms(Protocol):
     ) -> None:
         """The outputs of tile `t`, from the products of `count` filters that start at `k`."""
 
-    def footprint(self, view: View, is_input: bool) -> tuple[View, int]:
-        """For prefetching: a place far enough ahead of tile 0, and the elements a tile."""
+    def footprint(self, view: View, is_input: bool, t: Ix) -> tuple[View, int]:
+        """For prefetching: a place far enough ahead of tile `t`, and the elements a tile."""
 
 
 @dataclass(frozen=True)
@@ -125,10 +125,9 @@ def transform_streams(
     wanted += [(view, False) for view in written if "output" in plan.prefetches]
     streams = []
     for view, is_input in wanted:
-        start, tile = transforms.footprint(view, is_input)
+        start, tile = transforms.footprint(view, is_input, first + tiles * is_input)
         pace = ceil(tiles * typical(tile) / steps / turns)
-        stream = (start + (first + tiles * is_input) * tile).laid_out({"c": pace})
-        streams.append(stream.at(c=turn.number * steps))
+        streams.append(start.laid_out({"c": pace}).at(c=turn.number * steps))
     return streams
 
 

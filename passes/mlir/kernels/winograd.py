@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from tilestep.passes.mlir.kernels.builder import Ix, least, loop
+from tilestep.passes.mlir.kernels.builder import Ix, least, loop, run_time
 from tilestep.passes.mlir.kernels.loops import tiles_in
 from tilestep.passes.mlir.kernels.packing import weight_blocks
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
@@ -83,13 +83,19 @@ class WinogradTiles:
                 problem.accumulate,
             )
 
-    def footprint(self, view: View, is_input: bool) -> tuple[View, int]:
+    def footprint(self, view: View, is_input: bool, t: Ix) -> tuple[View, int]:
         """Memory runs along rows and tiles span several, so the lead is a whole row of tiles."""
         rows, columns = self.filterings
         window = rows.window
         height = rows.outputs * (window.stride if is_input else 1)
         lead = height * rows.gap + (window.kernel - window.stride - window.pad) * is_input
-        return view.at(h=lead), ceil_div(typical(height * view.stride("h")), typical(columns.tiles))
+        if rows.window.out == 1:  # a sequence, whose tiles follow one another
+            elements = columns.outputs * columns.window.stride**is_input * view.stride("w")
+        else:
+            elements = ceil_div(typical(height * view.stride("h")), typical(columns.tiles))
+        at = self._first_output(t := run_time(t))
+        row = view.at(n=at["n"], h=at["h"] * window.stride**is_input + lead)
+        return row + t % columns.tiles * elements, elements
 
     def _first_output(self, t: Ix) -> dict[str, Ix]:
         rows, columns = self.filterings
