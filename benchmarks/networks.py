@@ -1,4 +1,4 @@
-"""The ONNX models of the benchmark: graphs with seeded random weights, and pretrained ResNets."""
+"""The ONNX models of the benchmark: graphs with seeded random weights, and pretrained ones."""
 
 import math
 from pathlib import Path
@@ -20,6 +20,18 @@ def with_random_weights(name):
         model.graph.initializer.append(numpy_helper.from_array(values, value.name))
     del model.graph.input[1:]
     return model
+
+
+def whisper_encoder(folder):
+    """Of Whisper-tiny, for 30 seconds of sound."""
+    import torch
+    from transformers import WhisperModel
+
+    path = folder / "whisper.onnx"
+    encoder = WhisperModel.from_pretrained("openai/whisper-tiny").encoder.eval()
+    encoder.forward = (lambda whole: lambda x: whole(x)[0])(encoder.forward)
+    torch.onnx.export(encoder, (torch.randn(1, 80, 3000),), path, input_names=["x"], dynamo=False)
+    return path
 
 
 def pretrained_resnet(depth):
