@@ -63,7 +63,10 @@ def network_of(
             return network_of(source, options, True)
         except InputError:
             native = False
-    return Network(source, target_for(options), options.threads, native=native, in_place=in_place)
+    target, may_pair = target_for(options), "paired" in options.algorithms
+    return Network(
+        source, target, options.threads, native=native, in_place=in_place, may_pair=may_pair
+    )
 
 
 def recorded_choices(

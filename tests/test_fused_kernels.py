@@ -1,6 +1,7 @@
 """Softmax, the norms and attention as single kernels, against ONNX Runtime."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,12 @@ from onnx_support import (
 
 import tilestep
 from tilestep.passes.mlir.host import host_target
+from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.rehearsal.calls import ScriptWriter
+from tilestep.passes.mlir.rehearsal.timing import race
+from tilestep.plugin.importers import read_input
+from tilestep.plugin.options import Options
+from tilestep.schedules.schedule import Schedule
 
 RNG = np.random.default_rng(0)
 TARGETS = [None, *["avx2"] * (host_target().isa.name == "avx512")]
@@ -170,6 +177,27 @@ def test_attention_of_static_sizes(kind, kernel):
     assert kernel in built.check()
 
 
+@pytest.mark.skipif(host_target().isa.name != "avx512", reason="it needs AVX-512")
+def test_paired_scores_are_used_only_where_they_are_accurate():
+    model = parse_model(attention("N,1,1,K", sizes="N,2,L,K", depth=32))
+    source, target = read_input(model, Options()), replace(host_target(), cpu="znver4")
+    plain, paired = (
+        Network(source, target, 1, native=True, may_pair=flag).compile(lambda _: Schedule()).load()
+        for flag in (False, True)
+    )
+    for queries, keys in ((70, 200), (1, 1), (16, 33)):
+        shapes = (2, 2, queries, 32), (2, 2, keys, 32), (2, 2, keys, 20), (2, 1, 1, keys)
+        q, k, v, m = (normal(*shape) for shape in shapes)
+        q[:, :, 0] = 0
+        for scale in (1, 1e4, 1e-4):
+            inputs = q * np.float32(scale), k / np.float32(scale), v, m
+            assert_same([paired(*inputs)], [plain(*inputs)], 5e-6)
+        assert keys == 1 or not np.array_equal(paired(q, k, v, m), plain(q, k, v, m))
+        for outlier in (1e4, np.inf, np.nan):
+            k[:, :, 0, 3], m[..., 0] = outlier, -1e9
+            np.testing.assert_allclose(paired(q, k, v, m), plain(q, k, v, m), atol=1e-6)
+
+
 def test_a_query_that_sees_no_key_is_nan_unless_the_model_guards_it():
     guard = "w = Softmax(a)  n = IsNaN(w)  p = Where(n, zero, w)"
     for after, expected in (("", np.nan), (guard, 0)):
@@ -223,3 +251,16 @@ def test_a_border_of_any_size_is_copied_by_a_kernel(mode):
     built = Built(f"""g (float[N,5,H,W] x) => (y) <int64[8] pads = {{0, 0, 1, 2, 0, 0, 2, 1}}>
         {{y = Pad<mode="{mode}">(x, pads)}}""")
     assert all("gather" in built.check(shape) for shape in ((1, 5, 3, 4), (2, 5, 40, 51)))
+
+
+def test_a_network_with_fused_kernels_can_be_rehearsed():
+    model = parse_model("""g (float[1,L,32] x, float[32,32] v, float[32,32] w, float[32] s) => (y) {
+        a = MatMul(x, v)  n = LayerNormalization(a, s)  t = Transpose<perm=[0,2,1]>(n)
+        p = MatMul(n, t)  e = Softmax(p)  o = MatMul(e, a)  y = MatMul(o, w)}""")
+    model = with_constants(model, v=normal(32, 32), w=normal(32, 32), s=normal(32))
+    network = Network(read_input(model, Options()), host_target(), 2, native=True)
+    schedules = [task and Schedule() for task in network.tasks(())]
+    writer = ScriptWriter(network.layout(()), network.target, 2, "tight")
+    seconds = race([writer.write(network.tasks(()), schedules)], rounds=1, seconds=0)
+    assert [str(node).split()[0] for node in network.graph.nodes][1:3] == ["norm", "attention"]
+    assert seconds.shape == (1, 1, 4)

@@ -19,6 +19,7 @@ from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
 from tilestep.passes.mlir.graph.sizing import size_up
 from tilestep.passes.mlir.graph.structured import enclosing_function
+from tilestep.passes.mlir.kernels.paired_scores import has_spare_adders
 from tilestep.passes.mlir.library.packers import PACKERS
 from tilestep.passes.mlir.library.program import Program, compile_program, signatures
 from tilestep.passes.mlir.source import Source, check_sizes
@@ -60,8 +61,12 @@ class Network:
         native: bool,
         in_place: bool = False,
         only: int | None = None,
+        may_pair: bool = False,
     ):
-        """`only` picks one convolution by its position, and leaves the others as they are."""
+        """`only` picks one convolution by its position, and leaves the others as they are.
+
+        `may_pair` allows paired products in attention, which has no schedule to choose them.
+        """
         self.source, self.native = source, native
         self.target, self.threads = target, threads
         self.module = source.module if in_place else source.copy()
@@ -77,7 +82,8 @@ class Network:
             {source.input_names[i] if source.input_names else f"arg{i}": n for i, n in each.items()}
             for each in sizing.chosen
         ]
-        self.graph = Graph(self.module, source, sizing, everything=native)
+        may_pair = may_pair and has_spare_adders(target)
+        self.graph = Graph(self.module, source, sizing, everything=native, may_pair=may_pair)
         if only is not None:
             chosen = self._convolution_number(only)
             self.graph = Graph(self.module, source, sizing, everything=False, only=chosen)

@@ -13,6 +13,7 @@ from tilestep.passes.mlir.graph.structured import Structured, is_structured
 from tilestep.passes.mlir.graph.views import Tracer, loops_of
 from tilestep.passes.mlir.kernels.arithmetic import without_divisions
 from tilestep.passes.mlir.kernels.attention import DEPTH, FEATURE, KEY, QUERY, Attention
+from tilestep.passes.mlir.kernels.paired_scores import is_worth_pairing
 from tilestep.passes.mlir.kernels.row_formula import NEUTRALS, SUM, part_of, softmax_logits
 from tilestep.schedules.formula import Formula, Step, inputs_of
 from tilestep.schedules.sizes import is_open, typical
@@ -22,7 +23,7 @@ _FEWEST_QUERIES = 8
 _NOT_EQUAL, _NAN_TESTS = "1", ("13", "14")
 
 
-def attention_node(rows: RowOps, tracer: Tracer, read: Container[Any]) -> Fused:
+def attention_node(rows: RowOps, tracer: Tracer, read: Container[Any], *, may_pair: bool) -> Fused:
     """Raises Unsupported if these ops are not the softmax of an attention."""
     users = [use.owner.operation for use in rows.result.value.uses]
     _require(len(rows.reduced) == len(users) == 1 and rows.result.value not in read)
@@ -70,11 +71,13 @@ def attention_node(rows: RowOps, tracer: Tracer, read: Container[Any]) -> Fused:
 
     names = {axis: axis for axis in extents} | {query_axis: QUERY, key_axis: KEY}
     renamed = {old: Linear.of(new) for old, new in names.items()}
+    is_paired = may_pair and is_worth_pairing(typical(extents[query_axis]), extents[DEPTH])
+    slope = _slope_of(score) if is_paired else None
     return Fused(
         fused.ops,
         {names[axis]: extent for axis, extent in extents.items()},
         fused.result.substitute(renamed),
-        Attention(query, key, value, score, epilogue, zeroes_nan=guarded is not None),
+        Attention(query, key, value, score, epilogue, guarded is not None, slope),
         [source.substitute(renamed) for source in sources],
     )
 
@@ -137,6 +140,23 @@ def _as_score(formula: Formula, number: int) -> Formula:
         for s in formula
     ]
     return without_divisions(tuple(steps), lambda _: True)
+
+
+def _slope_of(score: Formula) -> float | None:
+    """A bound on how much the score moves with the product, if there is one of a usual size."""
+    slopes: list[float] = []
+    for step in score:
+        moving = [slopes[arg] for arg in step.args]
+        factors = [abs(score[arg].number) for arg in step.args if score[arg].op == "const"]
+        if not any(moving):
+            slopes.append(float((step.op, step.literal) == ("input", "0")))
+        elif step.op in ("arith.addf", "arith.subf", "arith.select"):
+            slopes.append(sum(moving))
+        elif step.op == "arith.mulf" and factors:
+            slopes.append(sum(moving) * factors[0])
+        else:
+            return None
+    return slopes[-1] if 1e-6 < slopes[-1] < 1e6 else None
 
 
 def _under_nan_guard(formula: Formula) -> int | None:

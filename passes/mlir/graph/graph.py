@@ -54,12 +54,19 @@ class Graph:
     """With `everything`, pooling and elementwise ops become kernels too, not only convolutions."""
 
     def __init__(
-        self, module: Any, source: Source, sizing: Sizing, *, everything: bool, only: Any = None
+        self,
+        module: Any,
+        source: Source,
+        sizing: Sizing,
+        *,
+        everything: bool,
+        only: Any = None,
+        may_pair: bool = False,
     ) -> None:
-        """`only` restricts it to the convolution that is this op."""
+        """`only` restricts it to the convolution that is this op. `may_pair` is for attention."""
         self.module, self.dimensions, self._early = module, sizing.dimensions, sizing.early
         self.constants = Constants(module, source.resources)
-        self._source_name = source.name
+        self._source_name, self._may_pair = source.name, may_pair
         self.skipped: list[Skipped] = []
         self._owner: dict[Any, Node] = {}
         self._read: set[Any] = set()
@@ -143,7 +150,7 @@ class Graph:
         if is_product(Structured(op)) or not (found := row_ops(op, self._tracer, self._read)):
             return None
         try:
-            return attention_node(found, self._tracer, self._read)
+            return attention_node(found, self._tracer, self._read, may_pair=self._may_pair)
         except Unsupported:
             return rows_node(found, self._tracer, self._read)
 

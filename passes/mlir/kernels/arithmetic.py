@@ -20,10 +20,12 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
     value_of,
 )
+from tilestep.passes.mlir.kernels.view import shuffle
 from tilestep.schedules.elements import Array, size_of
 from tilestep.schedules.formula import Formula, FormulaBuilder, Step
 
-_EQUAL, _GREATER, _LESS, _UNORDERED_GREATER, _UNORDERED_LESS, _UNORDERED = 1, 2, 4, 9, 11, 14
+_EQUAL, _GREATER, _LESS, _AT_MOST = 1, 2, 4, 5
+_UNORDERED_GREATER, _UNORDERED_LESS, _UNORDERED = 9, 11, 14
 DECAY = "tilestep.decay"  # a step that is `math.exp` of what is known not to be positive
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -97,6 +99,14 @@ def multiply(a: Value, b: Value) -> Value:
     return op("arith.mulf", a.type, a, b)
 
 
+def divide(a: Value, b: Value) -> Value:
+    return op("arith.divf", a.type, a, b)
+
+
+def square_root(x: Value) -> Value:
+    return op("math.sqrt", x.type, x)
+
+
 def fma(a: Value, b: Value, total: Value) -> Value:
     return op("vector.fma", a.type, a, b, total)
 
@@ -135,6 +145,22 @@ def first(value: Value, count: Ix, otherwise: float) -> Value:
     """So many of its lanes, and a number in the others."""
     flags = op("vector.create_mask", type_of("i1", value.type.shape[0]), value_of(count))
     return _select(flags, value, like(value, otherwise))
+
+
+def in_every_lane(value: Value, combine: Callable[[Value, Value], Value], span: int = 0) -> Value:
+    """The total of all lanes, or of each `span` of neighbours."""
+    lanes = value.type.shape[0]
+    block = (span or lanes) // 2
+    while block:
+        value = combine(value, shuffle(value, value, [i ^ block for i in range(lanes)]))
+        block //= 2
+    return value
+
+
+def are_at_most(value: Value, bound: float) -> Value:
+    """Whether all its lanes are. A NaN is not."""
+    flags, every = _compare(_AT_MOST, value, like(value, bound)), "#vector.kind<and>"
+    return op("vector.reduction", type_of("i1"), flags, kind=ir.Attribute.parse(every))
 
 
 def where_positive(test: Value, value: Value) -> Value:
@@ -178,7 +204,7 @@ def _bits(x: Value) -> Value:
     return op("arith.bitcast", type_of("i32", x.type.shape[0]), x)
 
 
-def _at_least(x: Value, bound: float) -> Value:
+def at_least(x: Value, bound: float) -> Value:
     """It keeps a NaN, as `_at_most` does."""
     return _select(_compare(_UNORDERED_GREATER, x, like(x, bound)), x, like(x, bound))
 
@@ -189,14 +215,14 @@ def _at_most(x: Value, bound: float) -> Value:
 
 def decay(x: Value) -> Value:
     """eˣ for x ≤ 0. It is 0 from about where it would be subnormal."""
-    result, _, shifted = _exp_parts(_at_least(x, -88), bias=127)
+    result, _, shifted = _exp_parts(at_least(x, -88), bias=127)
     return multiply(result, _as_exponent(_bits(shifted)))
 
 
 def _exp(x: Value) -> Value:
     """LLVM would call the C library once a lane."""
     lanes = x.type.shape[0]
-    result, n, shifted = _exp_parts(_at_most(_at_least(x, -104), 89), bias=0)
+    result, n, shifted = _exp_parts(_at_most(at_least(x, -104), 89), bias=0)
     if _is_avx512(x):
         every_lane, usual_rounding = constant(-1, "i16"), constant(4, "i32")
         return _intrinsic("mask.scalef.ps.512", result, n, result, every_lane, usual_rounding)
@@ -217,7 +243,7 @@ def _log(x: Value) -> Value:
     above_root = op("arith.subi", bits, normal, constant(0x3F3504F3, "i32", lanes))
     n = op("arith.shrsi", bits, above_root, constant(23, "i32", lanes))
     m = op("arith.bitcast", x.type, op("arith.subi", bits, normal, _bits(_as_exponent(n))))
-    s = op("arith.divf", x.type, subtract(m, like(x, 1)), add(m, like(x, 1)))
+    s = divide(subtract(m, like(x, 1)), add(m, like(x, 1)))
     near = multiply(s, _polynomial(multiply(s, s), 2, 2 / 3, 2 / 5, 2 / 7, 2 / 9))
     n = add(op("arith.sitofp", x.type, n), _select(is_subnormal, like(x, -23), like(x, 0)))
     result = _select(_compare(_LESS, x, like(x, math.inf)), fma(n, like(x, math.log(2)), near), x)
@@ -247,7 +273,7 @@ def _odd_function(x: Value, series: tuple[float, ...], far: Callable[[Value], Va
 
 
 def reciprocal(x: Value) -> Value:
-    return op("arith.divf", x.type, like(x, 1), x)
+    return divide(like(x, 1), x)
 
 
 def _tanh(x: Value) -> Value:

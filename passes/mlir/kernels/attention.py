@@ -7,6 +7,7 @@ queries meets the keys block by block, and rescales its sums whenever its larges
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate
 from math import prod
 
@@ -19,6 +20,7 @@ from tilestep.passes.mlir.kernels.builder import (
     Value,
     Values,
     as_size,
+    both,
     constant,
     current_frame,
     either,
@@ -32,6 +34,7 @@ from tilestep.passes.mlir.kernels.builder import (
     when,
 )
 from tilestep.passes.mlir.kernels.elementwise import elementwise, workers_for
+from tilestep.passes.mlir.kernels.paired_scores import ROWS, Pairs
 from tilestep.passes.mlir.kernels.routine import in_parallel, routine
 from tilestep.passes.mlir.kernels.shares import share_of, unravelled
 from tilestep.passes.mlir.kernels.view import View
@@ -59,6 +62,7 @@ class Attention:
     score: Formula
     epilogue: Formula
     zeroes_nan: bool  # whether a query whose weights are NaN, as all masked ones are, gives zeros
+    slope: float | None = None  # of the score in the product, if products may be paired
 
     def describe(self, extents: Mapping[str, int]) -> str:
         sizes = f"{extents[QUERY]}x{extents[KEY]} depth {extents[DEPTH]}"
@@ -97,11 +101,11 @@ def _tile_rows(isa: InstructionSet) -> int:
 
 
 def _parts(extents: Mapping[str, int], isa: InstructionSet) -> list[int]:
-    """A worker's keys, values, queries, sums, products and scores."""
+    """A worker's keys, values, queries, sums, products, scores and notes on the keys."""
     keys = round_up(extents[KEY], _tile_rows(isa) * _LINE // 2)
     rows = extents[DEPTH], extents[FEATURE], _BLOCK, _BLOCK
     tiles = (round_up(n * _width(isa), _LINE) for n in rows)
-    return [keys * extents[DEPTH], keys * extents[FEATURE], *tiles]
+    return [keys * extents[DEPTH], keys * extents[FEATURE], *tiles, round_up(keys + 1, _LINE)]
 
 
 def _attention(
@@ -117,10 +121,10 @@ def _attention(
     depth, features = {DEPTH: extents[DEPTH]}, {FEATURE: extents[FEATURE]}
     *starts, size = accumulate(_parts(extents, isa), initial=0)
     layouts = [{KEY: extents[DEPTH], DEPTH: 1}, {KEY: extents[FEATURE], FEATURE: 1}]
-    layouts += [{axis: width, QUERY: 1} for axis in (DEPTH, FEATURE, KEY, KEY)]
+    layouts += [{axis: width, QUERY: 1} for axis in (DEPTH, FEATURE, KEY, KEY)] + [{}]
     own = scratch + worker * size
     parts = [(own + at).laid_out(layout) for at, layout in zip(starts, layouts, strict=True)]
-    keys, values, queries, sums, *_ = parts
+    keys, values, queries, sums, *_, notes = parts
 
     heads, tiles = _heads(extents), ceil_div(extents[QUERY], width)
     first, stop = map(run_time, share_of(worker, workers, prod(heads.values()) * tiles))
@@ -130,6 +134,8 @@ def _attention(
         of_head = [view.at(position) for view in views]
         elementwise({KEY: extents[KEY]} | depth, keys, kernel.key, of_head)
         elementwise({KEY: extents[KEY]} | features, values, kernel.value, of_head)
+        if kernel.slope:
+            Pairs(extents[DEPTH], keys, notes).measure_keys(extents[KEY])
         for tile in loop(most(0, first - head * tiles), least(tiles, stop - head * tiles)):
             result, *sources = (view.at({QUERY: tile * width}) for view in of_head)
             left = (
@@ -144,7 +150,15 @@ def _attention(
                 for _ in when(condition):
                     sizes = {QUERY: count, KEY: extents[KEY]} | depth | features
                     scoring = {i: sources[i - 1] for i in inputs_of(kernel.score) if i}
-                    _tile(kernel.score, kernel.zeroes_nan, vectors, sizes, parts, scoring)
+                    _tile(
+                        kernel.score,
+                        kernel.zeroes_nan,
+                        kernel.slope,
+                        vectors,
+                        sizes,
+                        parts,
+                        scoring,
+                    )
             elementwise({QUERY: count} | features, result, kernel.epilogue, [sums, *sources])
 
 
@@ -152,28 +166,26 @@ def _attention(
 def _tile(
     score: Formula,
     zeroes_nan: bool,
+    slope: float | None,
     vectors: int,
     extents: dict[str, int],
     parts: list[View],
     scoring: dict[int, View],
 ) -> None:
     """Leaves the weighted means of the values in the sums."""
-    keys, values, queries, sums, products, scores = parts
+    _, values, _, sums, products, scores, _ = parts
     isa = current_frame().isa
     lanes, rows = isa.vector_bytes // 4, _tile_rows(isa)
     zero, one = constant(0, "f32", lanes), constant(1, "f32", lanes)
     tile = _Tile(vectors, lanes)
+    compute_products = _multiplier(tile, slope, extents, parts)
     scores = products if len(score) == 1 else scores
     for feature in loop(0, extents[FEATURE]):
         tile.store(sums.at({FEATURE: feature}), [zero] * vectors)
 
     def block(start: Ix, state: Values) -> Values:
         count = least(_BLOCK, extents[KEY] - start)
-        for key in loop(0, count, rows):
-            factors = keys.at({KEY: start + key})
-            tile.multiply(
-                factors, queries, products.at({KEY: key}), KEY, rows, DEPTH, extents[DEPTH]
-            )
+        compute_products(start, count)
         if len(score) > 1:
             is_by_query = any(view.stride(QUERY) for view in scoring.values())
             sizes = {KEY: as_size(count, "keys", _BLOCK)}
@@ -217,6 +229,44 @@ def _tile(
         if zeroes_nan:
             means = list(map(arithmetic.where_positive, totals, means))
         tile.store(sums.at({FEATURE: feature}), means)
+
+
+def _multiplier(
+    tile: "_Tile", slope: float | None, extents: dict[str, int], parts: list[View]
+) -> Callable[[Ix, Ix], None]:
+    """Readies a tile's queries. The result multiplies them by so many keys from a given one on."""
+    keys, _, queries, _, products, _, notes = parts
+    depth, rows = extents[DEPTH], _tile_rows(current_frame().isa)
+
+    def plainly(start: Ix, count: Ix) -> None:
+        for key in loop(0, count, rows):
+            factors, result = keys.at({KEY: start + key}), products.at({KEY: key})
+            tile.multiply(factors, queries, result, KEY, rows, DEPTH, depth)
+
+    if not slope:
+        return plainly
+    pairs, starts = Pairs(depth, keys, notes), range(0, tile.vectors * tile.lanes, tile.lanes)
+    columns = [(queries + at).laid_out({"line": queries.stride(DEPTH)}) for at in starts]
+    measures = [
+        pairs.measure_queries(column, extents[QUERY] - at, slope)
+        for column, at in zip(columns, starts, strict=True)
+    ]
+    is_safe, scales = reduce(both, (flag for flag, _ in measures)), [x for _, x in measures]
+    corrections = either(is_safe, lambda: list(map(pairs.balance, columns, scales)), scales)
+    inverses = list(map(arithmetic.reciprocal, scales))
+
+    def either_way(start: Ix, count: Ix) -> None:
+        for _ in when(is_safe):
+            for i, at in enumerate(starts):
+                for key in loop(0, count, ROWS):
+                    sums = pairs.multiply(start + key, columns[i], corrections[i])
+                    for row, total in enumerate(sums):
+                        place = products.at({KEY: key + row, QUERY: at})
+                        place.store(multiply(total, inverses[i]), QUERY, tile.lanes)
+        for _ in when(negated(is_safe)):
+            plainly(start, count)
+
+    return either_way
 
 
 @dataclass(frozen=True)

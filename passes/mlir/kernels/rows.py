@@ -210,18 +210,14 @@ def _read_of_row(values: Mapping[int, Value], slot: _Slot, lanes: int, i: int) -
 
 def _across_lanes(walk: _Walk, vectors: Values, combine: _Combine) -> Values:
     """Every lane gets the total of its row. Whole vectors of partial totals end up in one."""
-    lanes, block = walk.lanes, walk.span // 2
-    while block:
-        if walk.is_along_rows and (half := len(vectors) // 2):
-            low = [lanes + i - block if i & block else i for i in range(lanes)]
-            high = [lanes + i if i & block else i + block for i in range(lanes)]
-            pairs = zip(vectors[:half], vectors[half:], strict=True)
-            vectors = [combine(shuffle(a, b, low), shuffle(a, b, high)) for a, b in pairs]
-        else:
-            swapped = [i ^ block for i in range(lanes)]
-            vectors = [combine(each, shuffle(each, each, swapped)) for each in vectors]
-        block //= 2
-    return vectors
+    lanes, span = walk.lanes, walk.span
+    while walk.is_along_rows and (half := len(vectors) // 2):
+        span //= 2
+        low = [lanes + i - span if i & span else i for i in range(lanes)]
+        high = [lanes + i if i & span else i + span for i in range(lanes)]
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [combine(shuffle(a, b, low), shuffle(a, b, high)) for a, b in pairs]
+    return [arithmetic.in_every_lane(each, combine, span) for each in vectors]
 
 
 class _Sweep:
