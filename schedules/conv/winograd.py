@@ -4,6 +4,7 @@
 unit-stride filters of fewer taps, and whose products are summed like further channels.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -206,7 +207,8 @@ class WinogradNest(TransformedNest):
         return None
 
 
-def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
+def usable_nests(task: Task, kind: type[Winograd]) -> list[WinogradNest]:
+    """One for each size of tile that applies and is accurate, the least work first."""
     problem = task.problem
     sides = [
         [m for m in range(1, min(w.out + 1, MAX_POINTS)) if Filtering(w, m).points <= MAX_POINTS]
@@ -216,20 +218,25 @@ def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
     ]
     # Of a tile and its mirror image on a square problem, the wide one reads longer rows.
     is_square = problem.windows[1] == problem.windows[2]
-    tiles = [Winograd(h, w) for h, w in product(*sides) if h * w > 1 and (w >= h or not is_square)]
+    tiles = [kind(h, w) for h, w in product(*sides) if h * w > 1 and (w >= h or not is_square)]
     nests = [nest for tile in tiles if isinstance(nest := nest_of(task, tile), WinogradNest)]
     usable = (nest for nest in nests if not nest.objection() and nest.is_accurate)
-    by_work = sorted(usable, key=lambda nest: nest.flops)
-    # A tile with more work earns its place only by smaller transformed weights.
+    return sorted(usable, key=lambda nest: nest.flops)
+
+
+def undominated(by_work: Sequence[WinogradNest], most: int) -> list[WinogradNest]:
+    """A tile with more work earns its place only by smaller transformed weights."""
     kept: list[WinogradNest] = []
     for nest in by_work:
         beaten = sum(other.products <= nest.products for other in kept)
-        if beaten < 2 and nest.flops < problem.flops:
+        if beaten < 2 and nest.flops < nest.problem.flops:
             kept.append(nest)
-    if len(kept) > _MOST_VARIANTS:
-        kept.sort(key=_estimate)
-    chosen = kept[:_MOST_VARIANTS] if kept or not is_forced else by_work[:1]
-    return [nest.algorithm for nest in chosen]
+    return sorted(kept, key=_estimate)[:most] if len(kept) > most else kept
+
+
+def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
+    nests = usable_nests(task, Winograd)
+    return [nest.algorithm for nest in undominated(nests, _MOST_VARIANTS) or nests[:is_forced]]
 
 
 def _estimate(nest: WinogradNest) -> float:
