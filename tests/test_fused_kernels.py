@@ -131,6 +131,13 @@ def test_a_norm_follows_the_layout_of_the_layers_around_it(name, sizes):
         assert len(kinds) == 3 and kinds[1] in ("norm", "softmax")
 
 
+def test_a_spelled_out_gelu_is_one_kernel():
+    built = Built("""g (float[N,70] x) => (y) <float a = {0.5}, float b = {0.0447}, float c = {1}> {
+        h = Mul(x, a)  s = Mul(x, x)  u = Mul(s, x)  v = Mul(u, b)  w = Add(x, v)  t = Tanh(w)
+        o = Add(t, c)  y = Mul(h, o)}""")
+    assert built.check() == ["elementwise"]
+
+
 def test_a_value_that_is_also_a_result_is_still_written():
     built = Built("""g (float[9,20] x, float[20] s) => (a, m, y) {
         a = Tanh(x)  y, m = LayerNormalization(a, s)}""")

@@ -18,6 +18,7 @@ from tilestep.passes.mlir.graph.access import (
 from tilestep.passes.mlir.graph.attention import attention_node
 from tilestep.passes.mlir.graph.constants import Constants
 from tilestep.passes.mlir.graph.fusion import Arithmetic, drop_unused, fuse_consumers, fuse_epilogue
+from tilestep.passes.mlir.graph.inlining import Inliner
 from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise, is_in_loop
 from tilestep.passes.mlir.graph.recognise import is_product, recognise
 from tilestep.passes.mlir.graph.rows import row_ops, rows_node
@@ -232,7 +233,11 @@ class Graph:
         node = Pointwise([op], extents, result, formula, [])
         if fuses:
             fused = fuse_consumers(node, arithmetic, step, self._read)
-            node.ops, node.result, step = fused.ops, fused.result, fused.step
+            node.ops, node.result = fused.ops, fused.result
+            # Other branches join the run, as the two halves of a GELU do.
+            formula, sources = arithmetic.steps.finish(fused.step), arithmetic.sources
+            arithmetic = Inliner(self._tracer, extents, node.ops, self._read, first=0)
+            step = arithmetic.formula(formula, sources, result.axes)
         (node.formula,), node.sources = drop_unused(
             [arithmetic.steps.finish(step)], arithmetic.sources, 0
         )

@@ -40,6 +40,8 @@ class Inliner(Arithmetic):
         return self.steps.inline(formula, inputs)
 
     def computed(self, access: Access, axes: set[str]) -> int:
+        if access.tables:
+            return self.read(access)
         access = self.tracer.trace(access, self.extents)
         for seen, step in self._seen:
             if _is_same(seen, access):
