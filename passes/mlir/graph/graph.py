@@ -18,6 +18,7 @@ from tilestep.passes.mlir.graph.access import (
 from tilestep.passes.mlir.graph.attention import attention_node
 from tilestep.passes.mlir.graph.constants import Constants
 from tilestep.passes.mlir.graph.fusion import Arithmetic, drop_unused, fuse_consumers, fuse_epilogue
+from tilestep.passes.mlir.graph.inlining import Inliner
 from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise, is_in_loop
 from tilestep.passes.mlir.graph.recognise import is_product, recognise
 from tilestep.passes.mlir.graph.rows import row_ops, rows_node
@@ -54,12 +55,19 @@ class Graph:
     """With `everything`, pooling and elementwise ops become kernels too, not only convolutions."""
 
     def __init__(
-        self, module: Any, source: Source, sizing: Sizing, *, everything: bool, only: Any = None
+        self,
+        module: Any,
+        source: Source,
+        sizing: Sizing,
+        *,
+        everything: bool,
+        only: Any = None,
+        may_pair: bool = False,
     ) -> None:
-        """`only` restricts it to the convolution that is this op."""
+        """`only` restricts it to the convolution that is this op. `may_pair` is for attention."""
         self.module, self.dimensions, self._early = module, sizing.dimensions, sizing.early
         self.constants = Constants(module, source.resources)
-        self._source_name = source.name
+        self._source_name, self._may_pair = source.name, may_pair
         self.skipped: list[Skipped] = []
         self._owner: dict[Any, Node] = {}
         self._read: set[Any] = set()
@@ -143,7 +151,7 @@ class Graph:
         if is_product(Structured(op)) or not (found := row_ops(op, self._tracer, self._read)):
             return None
         try:
-            return attention_node(found, self._tracer, self._read)
+            return attention_node(found, self._tracer, self._read, may_pair=self._may_pair)
         except Unsupported:
             return rows_node(found, self._tracer, self._read)
 
@@ -225,7 +233,11 @@ class Graph:
         node = Pointwise([op], extents, result, formula, [])
         if fuses:
             fused = fuse_consumers(node, arithmetic, step, self._read)
-            node.ops, node.result, step = fused.ops, fused.result, fused.step
+            node.ops, node.result = fused.ops, fused.result
+            # Other branches join the run, as the two halves of a GELU do.
+            formula, sources = arithmetic.steps.finish(fused.step), arithmetic.sources
+            arithmetic = Inliner(self._tracer, extents, node.ops, self._read, first=0)
+            step = arithmetic.formula(formula, sources, result.axes)
         (node.formula,), node.sources = drop_unused(
             [arithmetic.steps.finish(step)], arithmetic.sources, 0
         )
