@@ -293,7 +293,8 @@ def _affine(expression: Any, operands: list[int], dims: int) -> int | None:
     if isinstance(expression, ir.AffineConstantExpr):
         return int(expression.value)
     if isinstance(expression, ir.AffineDimExpr | ir.AffineSymbolExpr):
-        return operands[expression.position + dims * isinstance(expression, ir.AffineSymbolExpr)]
+        is_symbol = isinstance(expression, ir.AffineSymbolExpr)
+        return operands[int(expression.position) + dims * is_symbol]
     a, b = (_affine(side, operands, dims) for side in (expression.lhs, expression.rhs))
     combine: Callable[[int, int], int | None] = _AFFINE[type(expression)]
     return None if a is None or b is None else combine(a, b)
