@@ -57,19 +57,16 @@ def record(store, network, arrangement, **options):
         opened.add_entries([Entry(1, subject, "test", 1.0, tuple(nodes), (), arrangement.arena)])
 
 
-@pytest.mark.parametrize(
-    ("batch", "threads", "forms"),
-    [(1, 2, FORMS), ("N", 1, ["channels first", "channels last, padded"])],
-)
-def test_every_layout_gives_the_right_result(batch, threads, forms, store):
+@pytest.mark.parametrize(("batch", "threads"), [(1, 2), ("N", 1)])
+def test_every_layout_gives_the_right_result(batch, threads, store):
     model = branching(batch)
     network = network_for(model, threads)
     arrangement = in_other_layouts(network)
-    assert set(arrangement.layouts) == {None, *forms}
+    assert set(arrangement.layouts) == {None, *FORMS}
     assert network.tasks(arrangement.layouts) != network.outline.tasks == network.tasks(())
     record(store, network, arrangement)
     result, feeds = tilestep.apply(model, threads=threads), random_feeds(model)
-    assert {layer.layout for layer in result.layers} == {None, *forms}
+    assert {layer.layout for layer in result.layers} == {None, *FORMS}
     assert_same(results_of(result.compile(), feeds), session_of(model).run(None, feeds))
 
 

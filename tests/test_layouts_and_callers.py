@@ -71,8 +71,7 @@ def test_a_slice_between_dynamic_strides_is_returned_without_gaps():
       %part = tensor.extract_slice %y[0, 0] [2, %n] [1, 1] : tensor<?x?xf32> to tensor<2x?xf32>
       return %part, %y : tensor<2x?xf32>, tensor<?x?xf32>
     }""")
-    with pytest.warns(UserWarning, match="not checked"):
-        compiled = tilestep.apply(module).compile()
+    compiled = tilestep.apply(module).compile()
     x = np.arange(12, dtype="f").reshape(3, 4)
     assert [each.tolist() for each in compiled(x, 3)] == [x[:2, :3].tolist(), x.tolist()]
 

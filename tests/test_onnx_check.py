@@ -11,6 +11,7 @@ from support import cli
 import tilestep
 from tilestep.passes.mlir.graph import fusion
 from tilestep.passes.onnx.language.broadcasting import pointwise
+from tilestep.passes.onnx.language.scalars import equal, where
 from tilestep.passes.onnx.module import import_onnx  # noqa: F401  (it fills the table)
 from tilestep.passes.onnx.node import OPERATORS
 
@@ -23,11 +24,11 @@ def network(size="8,8", element="float"):
     return with_constants(model, w=weights.astype("e" if element == "float16" else "f"))
 
 
-def spoil(monkeypatch, name, change, when=lambda node: True):
+def spoil(monkeypatch, name, change):
     right = OPERATORS["", name]
 
     def wrong(node):
-        return pointwise(change, right(node)) if when(node) else right(node)
+        return pointwise(change, right(node))
 
     monkeypatch.setitem(OPERATORS, ("", name), wrong)
 
@@ -40,12 +41,15 @@ def test_a_wrong_operator_is_named_and_nothing_is_written(element, factor, monke
     assert not list(tmp_path.glob("net.*"))
 
 
-@pytest.mark.parametrize("is_static", [False, True])
-def test_the_named_sizes_and_the_others_are_both_checked(is_static, monkeypatch):
-    spoil(
-        monkeypatch, "Tanh", lambda v: -v, lambda node: isinstance(node[0].size, int) == is_static
-    )
-    with pytest.raises(tilestep.TilestepError, match="at 1x4x9x7" if is_static else "at 2x4x37x45"):
+@pytest.mark.parametrize("wrong_at", ["1x4x9x7", "2x4x37x45"])
+def test_the_named_sizes_and_the_others_are_both_checked(wrong_at, monkeypatch):
+    right, width = OPERATORS["", "Tanh"], int(wrong_at.split("x")[-1])
+
+    def wrong(node):
+        return pointwise(lambda v: where(equal(node[0].shape[3], width), -v, v), right(node))
+
+    monkeypatch.setitem(OPERATORS, ("", "Tanh"), wrong)
+    with pytest.raises(tilestep.TilestepError, match=f"at {wrong_at} .*'bend'"):
         tilestep.apply(network("H,W"), shapes="1x4x9x7").compile()
 
 

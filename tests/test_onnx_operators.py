@@ -146,7 +146,7 @@ def test_unsigned_and_boolean_tensors_come_back_as_such(tmp_path):
     tilestep.apply(model).save(tmp_path / "bytes.so")
     y, big = tilestep.load(tmp_path / "bytes.so")(np.uint8([200, 3]), np.array([True, False]))
     assert (y.dtype, y.tolist(), big.dtype, big.tolist()) == ("u1", [200, 127], "?", [True, False])
-    assert "const uint8_t *input0" in (tmp_path / "bytes.h").read_text()
+    assert "const uint8_t *x" in (tmp_path / "bytes.h").read_text()
 
 
 def test_integer_division_never_traps():

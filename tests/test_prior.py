@@ -104,7 +104,9 @@ def test_a_similar_shape_warm_starts_a_search():
     class FondOfUnrolling(Simulated):
         def true_time(self, task, schedule):
             plan = self.spaces.setdefault(task, Space(task)).complete(schedule).plan
-            return math.exp(plan.covers["w"].size / 10) * (2 - (plan.unroll.get("c") == 2))
+            return math.exp(plan.covers[plan.nest.row_axis].size / 10) * (
+                2 - (plan.unroll.get("c") == 2)
+            )
 
     def second_trial(task, store):
         (tuner,) = search(

@@ -67,7 +67,7 @@ CHECKS = {
         CHECK-LABEL: func.func private @tilestep_register_tile
         CHECK: memref.prefetch""",
     "winograd(4,4) vectorize(k,4) registers(t=2,k=8)": """
-        CHECK-LABEL: func.func private @tilestep_transformed
+        CHECK-LABEL: func.func private @tilestep_staged
         CHECK: call @tilestep_transform_input
         CHECK: call @tilestep_register_tile
         CHECK: call @tilestep_transform_output""",

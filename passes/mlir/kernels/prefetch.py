@@ -14,7 +14,7 @@ from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, dense_strides
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
-from tilestep.schedules.sizes import typical
+from tilestep.schedules.sizes import is_open, typical
 
 _TILES_AHEAD = 2
 
@@ -33,9 +33,9 @@ def direct_streams(
 
 def next_rows(plan: Plan, image: View, sizes: Mapping[str, int]) -> tuple[int, ...]:
     """For depthwise tiles, too short for a stream: the lines that the tile below will add."""
-    if "image" not in plan.prefetches or plan.vector != "g":
-        return ()
     _, rows, columns = plan.windows
+    if "image" not in plan.prefetches or plan.vector != "g" or is_open(rows.kernel):
+        return ()
     lowest = (sizes["h"] - 1) * rows.stride + (rows.kernel - 1) * rows.dilation
     places = product(
         range(lowest + 1, lowest + 1 + sizes["h"] * rows.stride),

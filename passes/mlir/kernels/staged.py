@@ -148,7 +148,7 @@ class StagedEmitter(Emitter):
         return weights.laid_out({"K": self.stages.weights_a_turn})
 
 
-def _stages_of(plan: Plan) -> Stages:
+def stages_of(plan: Plan) -> Stages:
     emitter = emitter_of(plan)
     assert isinstance(emitter, StagedEmitter)
     return emitter.stages
@@ -157,7 +157,7 @@ def _stages_of(plan: Plan) -> Stages:
 def prepare_together(
     worker: Ix, plan: Plan, workers: Ix, image: View, weights: View, scratch: View
 ) -> None:
-    stages = _stages_of(plan)
+    stages = stages_of(plan)
     _, count = stages.pieces((0, plan.covers["t"].count))
     own = worker * count // workers, (worker + 1) * count // workers
     stages.prepare(own, 0, image, weights, scratch)
@@ -166,7 +166,7 @@ def prepare_together(
 def staged(
     worker: Ix, plan: Plan, team: Team, has_own_inputs: Ix, buffers: Buffers, scratch: View
 ) -> None:
-    stages, filters = _stages_of(plan), plan.covers["k"]
+    stages, filters = stages_of(plan), plan.covers["k"]
     inputs = scratch + worker * has_own_inputs * stages.size
     products = (scratch + worker * stages.size + stages.input_size).laid_out(stages.products[0])
     for share in shares_of(worker, plan, team):

@@ -22,6 +22,7 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.writer import current_writer, tensor_type
 from tilestep.schedules.elements import Array
+from tilestep.schedules.limits import MOST_TENSOR_BYTES
 
 Shape = tuple[Size, ...]
 MOST_LISTED = 32  # elements that are followed one by one, as those of a shape are
@@ -181,18 +182,18 @@ def value_as(x: Tensor, kind: str) -> str:
 
 def bounded(count: Scalar) -> Scalar:
     """A count that comes from data as a size, whose arithmetic then cannot overflow."""
-    require(count <= _LARGEST_SIZE, "its sizes are too large")
-    return clamp(count, 0, _LARGEST_SIZE)
+    require(count <= MOST_TENSOR_BYTES, "its sizes are too large")
+    return clamp(count, 0, MOST_TENSOR_BYTES)
 
 
 def require_sizes(shape: Sequence[Size]) -> None:
-    """Sizes that come from data may be anything, and their product must not wrap."""
+    """Sizes that come from data may be anything. No allocation refuses those of a fused tensor."""
     sizes = list(map(lift, shape))
     for size in sizes:
         require(size >= 0, "a size is negative")
     if any(size.bounds[1] > 2**62 for size in sizes):
         count = reduce(mul, (cast(maximum(size, 1), F64) for size in sizes))
-        require(count < 2.0**56, "its sizes are too large")
+        require(count <= float(MOST_TENSOR_BYTES), "its sizes are too large")
 
 
 def empty(shape: Sequence[Size], dtype: DType) -> Tensor:
