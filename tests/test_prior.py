@@ -47,11 +47,11 @@ def test_it_orders_unseen_layers_better_than_the_one_shot_model():
 
 
 def test_apply_takes_its_first_choice_and_five_trials_its_top_five():
-    guessed = tilestep.apply(LAYER)
-    pool = ranked_pool(Space(guessed.tasks[0]), shipped_prior().scores)
+    guessed = tilestep.apply(LAYER, algorithms="direct")
+    pool = ranked_pool(Space(guessed.tasks[0], ["direct"]), shipped_prior().scores)
     top = [candidate.text for candidate in islice(shortlist(pool, shipped_prior()), 5)]
     assert guessed.layers[0].schedule == top[0]
-    tilestep.tune(LAYER, trials=5)
+    tilestep.tune(LAYER, trials=5, algorithms="direct")
     records = map(json.loads, cli("db", "export").stdout.splitlines())
     assert {r["schedule"] for r in records if r["kind"] != "race"} == set(top)
 

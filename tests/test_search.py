@@ -13,7 +13,7 @@ from tilestep.passes.mlir.build import MLIR
 from tilestep.plugin.options import Options
 from tilestep.schedules.cpu.stages import REGISTER_STAGE
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
-from tilestep.schedules.families import all_families
+from tilestep.schedules.families import default_families
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
@@ -41,10 +41,13 @@ class Simulated:
     def space(self, task):
         return self.spaces.get(task) or self.spaces.setdefault(task, Space(task))
 
+    def has_slow_tile(self, plan):
+        return plan.registers["k"] < 48
+
     def true_time(self, task, schedule):
         candidate = self.space(task).complete(schedule)
         plan = candidate.plan
-        penalties = [1.6 * (plan.registers["k"] < 48), 1.2 * (plan.unroll.get("c") != 4)]
+        penalties = [1.6 * self.has_slow_tile(plan), 1.2 * (plan.unroll.get("c") != 4)]
         return candidate.estimate * math.prod(penalty or 1 for penalty in penalties)
 
     def peak(self, task):
@@ -52,7 +55,7 @@ class Simulated:
 
     def probe(self, task, schedule):
         plan = resolve(task, schedule)
-        return Timed(plan.nest.flops / 1e11 * (1.6 if plan.registers["k"] < 48 else 1))
+        return Timed(plan.nest.flops / 1e11 * (1.6 if self.has_slow_tile(plan) else 1))
 
     def measure(self, task, schedule, rival=None):
         return Timed(self.true_time(task, schedule), 0.0)
@@ -70,7 +73,7 @@ def search(
     store, shared = store or Store(None), {}
     tuners = {
         Tuner(
-            recorded_history(task, families or all_families(), backend, store),
+            recorded_history(task, families or default_families(), backend, store),
             backend,
             store,
             strategy,
@@ -97,12 +100,30 @@ def test_the_optimiser_beats_pure_random(name):
     assert typical_best(name) < typical_best("random")
 
 
+@pytest.mark.parametrize("name", [Options.strategy, "sequential"])
+def test_an_algorithm_that_the_prior_overrates_is_given_up(name):
+    class WithoutAdders(Simulated):
+        def true_time(self, task, schedule):
+            slowdown = 1.7 if schedule.family == "paired" else 1
+            return self.space(task).complete(schedule).estimate * slowdown
+
+    task = dense_task(256, 512, 14, 1, target=TARGET)
+    (tuner,) = search({task: 1}, WithoutAdders(), Budget(trials=4), STRATEGIES[name])
+    assert tuner.history.trials[0].schedule.family == "paired"
+    assert tuner.history.best[0].schedule.family == "direct"
+
+
 def test_a_slow_register_tile_is_probed_and_not_built_upon():
+    class SlowOnOddRows(Simulated):
+        def has_slow_tile(self, plan):
+            return plan.registers["w"] % 2 == 1
+
     (tuner,) = search(
         {dense_task(64, 96, 28, 1, target=TARGET): 1},
-        Simulated(),
+        SlowOnOddRows(),
         Budget(trials=60),
         STRATEGIES["sequential"],
+        families=["direct"],
     )
     trials, space = tuner.history.trials, tuner.history.space
     slow = [

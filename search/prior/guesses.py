@@ -1,6 +1,8 @@
 """The best schedules of a space by a score alone, with nothing measured."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
+from math import log
 
 import numpy as np
 
@@ -8,6 +10,9 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Candidate, Space
 from tilestep.search.prior.prior import Prior, Scorer
 
+OPENING = 5
+# On a CPU that it has not seen, the prior can misjudge a whole family of algorithms by this much.
+_MISJUDGED = log(1.5)
 _ALGORITHMS, _SWEPT = 4, 2
 _RIVALS, _DRAWS = 160, 400
 
@@ -51,3 +56,21 @@ def shortlist(pool: Sequence[Candidate], prior: Prior) -> Iterator[Candidate]:
         best = np.minimum(best, times[chosen])
         yield rivals[chosen]
     yield from pool[_RIVALS:]
+
+
+def hedges(space: Space, pool: Sequence[Candidate], prior: Prior) -> Iterator[Candidate]:
+    """What a search tries early whatever it expects, in case the prior is far wrong."""
+    if space.task.threads > 1:
+        # The prior has seen few threaded layers, so the one-shot model may know better.
+        yield space.first_guess()
+    rival = next((c for c in pool if c.family is not pool[0].family), None)
+    if rival and np.diff(prior.scores([pool[0], rival]))[0] < _MISJUDGED:
+        yield rival
+
+
+def opening(space: Space, pool: Sequence[Candidate], prior: Prior) -> Iterator[Candidate]:
+    """A search's first trials: the prior's first choice, the hedges, and its next choices."""
+    top = islice(shortlist(pool, prior), OPENING)
+    yield next(top)
+    yield from hedges(space, pool, prior)
+    yield from top

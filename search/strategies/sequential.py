@@ -1,13 +1,11 @@
 """One decision at a time, by prediction plus uncertainty."""
 
 from collections.abc import Iterator
-from itertools import islice
 
 from tilestep.schedules.space import Candidate
-from tilestep.search.prior.guesses import shortlist
+from tilestep.search.prior.guesses import OPENING, opening
 from tilestep.search.strategies.base import Context, Guided, ModelMaker
 
-_OPENING = 5
 _ANCHORS = 3
 _HOPEFULS = 60
 
@@ -22,8 +20,8 @@ class Sequential(Guided):
         self._gain = 0.1
 
     def ask(self, budget_left: float) -> Candidate | None:
-        if len(self.history.measured) + len(self.history.pending) < _OPENING:
-            self._opening = self._opening or self._openers()
+        if len(self.history.measured) + len(self.history.pending) < OPENING:
+            self._opening = self._opening or opening(self.space, self.guesses, self.prior)
             if guess := self.first_open(self._opening):
                 return guess
         self.probes = self._may_probe
@@ -41,14 +39,6 @@ class Sequential(Guided):
 
     def expected_gain(self) -> float:
         return (self._gain + super().expected_gain()) / 2
-
-    def _openers(self) -> Iterator[Candidate]:
-        top = islice(shortlist(self.guesses, self.prior), _OPENING)
-        yield next(top)
-        if self.space.task.threads > 1:
-            # The prior has seen few threaded layers, so the one-shot model may know better.
-            yield self.space.first_guess()
-        yield from top
 
     def _back_up(self, boldness: float) -> tuple[int, Candidate] | None:
         """Among the good schedules, the savepoint with the most promising untried decision."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from math import erfc, pi, sqrt
 
 import numpy as np
@@ -17,10 +16,9 @@ from tilestep.schedules.transaction import Transaction
 from tilestep.search.descent import decide_stage, follow
 from tilestep.search.models.forecast import Forecaster, RunDepth
 from tilestep.search.prices import once_compiled, prices
-from tilestep.search.prior.guesses import shortlist
+from tilestep.search.prior.guesses import OPENING, hedges, opening
 from tilestep.search.strategies.base import Allowance, Context, StepStrategy
 
-_OPENING = 5
 _ANCHORS = 3
 _HOPEFULS = 60
 # A part must be at most this share of the op to be worth running by itself.
@@ -105,19 +103,19 @@ class Stepwise(StepStrategy):
 
     @cached_property
     def _openers(self) -> list[Candidate]:
-        """The prior's best few, chosen so that they are not all wrong in the same way."""
-        first, *others = islice(shortlist(self.guesses, self.prior), _OPENING)
-        # The prior has seen few threaded layers, so the one-shot model may know better.
-        hedge = [self.space.first_guess()] if self.space.task.threads > 1 else []
-        return [first, *hedge, *others]
+        return list(opening(self.space, self.guesses, self.prior))
+
+    @cached_property
+    def _hedges(self) -> list[Candidate]:
+        return list(hedges(self.space, self.guesses, self.prior))
 
     def _pool(self, may_run_parts: bool) -> tuple[dict[Candidate, Candidate], bool]:
         """The candidates to weigh, each with the one that it varies; and if it is the opening."""
         history, space = self.history, self.space
         tried = {run.candidate for run in history.partial_runs if run.depth == "band"}
-        if history.count < _OPENING and (may_run_parts or not tried):
+        if history.count < OPENING and (may_run_parts or not tried):
             unseen = [c for c in self._openers if history.is_open(c) and c not in tried]
-            if unseen:
+            if unseen := [c for c in unseen if c in self._hedges] or unseen:
                 return {candidate: candidate for candidate in unseen}, True
         ranked = history.ranked_by_any_depth()[:100]
         # The runners-up are the best of other algorithms, not near copies.
