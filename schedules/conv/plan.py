@@ -150,7 +150,7 @@ class Plan:
 
 def vectors_in(sizes: dict[str, int], axes: str, vector: str, lanes: int) -> int:
     """Registers that hold a tile of these sizes, for an operand that varies along `axes`."""
-    return prod(ceil_div(sizes.get(a, 1), lanes if a == vector else 1) for a in axes)
+    return prod([ceil_div(n, lanes) if a == vector else n for a, n in sizes.items() if a in axes])
 
 
 def registers_needed(sizes: dict[str, int], vector: str, lanes: int) -> int:

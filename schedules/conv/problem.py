@@ -16,7 +16,7 @@ from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import Array, size_of
 from tilestep.schedules.formula import Formula, identity
 from tilestep.schedules.protocols import Expectation
-from tilestep.schedules.sizes import is_at_most, is_open
+from tilestep.schedules.sizes import Size, is_at_most, is_open
 
 IMAGE_AXES = "ngcdhw"
 WEIGHT_AXES = "gkcqrs"
@@ -39,7 +39,7 @@ def dense_strides(extents: Extents, order: str) -> dict[str, int]:
 
 
 def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b if is_open(a) else -(-a // b)
+    return (a + b - 1) // b if isinstance(a, Size) else -(-a // b)
 
 
 def round_up(a: int, b: int) -> int:
