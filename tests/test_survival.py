@@ -1,5 +1,6 @@
 """No input ends or hangs the caller's process."""
 
+import gc
 import os
 import time
 
@@ -63,6 +64,24 @@ def test_a_job_that_hangs_is_stopped_and_leaves_no_process():
     with pytest.raises(tilestep.TilestepError, match=r"the job took more than 0\.2 s"):
         isolated([os.getpid, lambda: time.sleep(60)], "the job", 0.2)
     assert psutil.Process().children() == before
+
+
+def test_a_job_does_not_finalise_its_callers_garbage():
+    class Pool:
+        """Like a session of ONNX Runtime, it can be closed only where its threads are."""
+
+        def __init__(self):
+            self.owner, self.cycle = os.getpid(), self
+
+        def __del__(self):
+            if os.getpid() != self.owner:
+                os.abort()
+
+    pool = Pool()
+    gc.collect()  # now old, it outlasts the small collections before the job starts
+    del pool
+    isolated([gc.collect], "the job", 30)
+    assert gc.isenabled()
 
 
 def test_a_bad_index_or_size_is_an_error_that_frees_what_the_call_held():

@@ -1,6 +1,7 @@
 """Runs compilers and compiled code in a copy of this process, which alone a fault ends."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import resource
@@ -41,10 +42,7 @@ class Isolated(Generic[_Result]):
         self._files.callback(os.close, self._alive)
         self._status: int | None = None
         parent = os.getpid()
-        with warnings.catch_warnings():
-            # Python warns of forking beside other threads. The jobs use none of their locks.
-            warnings.simplefilter("ignore", DeprecationWarning)
-            self._pid = os.fork()
+        self._pid = _fork()
         if not self._pid:
             _serve(job, parent, self._answer, self._log)
         os.close(held)
@@ -89,6 +87,23 @@ class Isolated(Generic[_Result]):
         if pid:
             self._status = os.waitstatus_to_exitcode(status)
         return bool(pid)
+
+
+def _fork() -> int:
+    """The copy never collects our garbage, whose finalisers may join threads that it lacks."""
+    if was_collecting := gc.isenabled():
+        gc.disable()
+    try:
+        with warnings.catch_warnings():
+            # Python warns of forking beside other threads. The jobs use none of their locks.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            pid = os.fork()
+        if not pid:
+            gc.freeze()
+        return pid
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _serve(job: Callable[[], object], parent: int, answer: IO[bytes], log: IO[bytes]) -> NoReturn:
