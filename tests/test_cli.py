@@ -36,7 +36,10 @@ def trials_in(store):
 def start_tuning(store, *arguments):
     """A run that has finished three trials and would go on for long."""
     words = [command(), "tune", CONV, "--trials", "10000", *arguments]
+    # A suite that was started in the background would pass on its deafness to Ctrl-C.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, inherited)
     while len(trials_in(store)) < 3:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.05)

@@ -259,11 +259,15 @@ def test_a_full_addend_is_not_taken_for_a_bias():
 
 
 def backend_cases():
-    """Importing a module of the suite registers its cases."""
+    """Importing a module of the suite registers its cases, beside those of other tests."""
     from onnx.backend.test.case import node
     from onnx.backend.test.case.node import conv, convtranspose  # noqa: F401
 
-    return node._NodeTestCases
+    return [
+        case
+        for case in node._NodeTestCases
+        if {each.op_type for each in case.model.graph.node} <= {"Conv", "ConvTranspose"}
+    ]
 
 
 def test_the_convolutions_of_onnxs_backend_suite():
