@@ -1,42 +1,19 @@
 """Whole models, tuned by the release and by this tree, and raced side by side."""
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
 import onnx
+from checkouts import RELEASE, ROOT, checkout, run_from
 from models import MODELS
 from racing import race
 
 import tilestep
 from tilestep.passes.measure.onnx_runtime import aligned
 from tilestep.passes.mlir.host import host_target
-
-ROOT = Path(__file__).resolve().parents[1]
-RELEASE = "fa28323"
-# The release has a script of the same name, so its entry point is looked up in its own checkout.
-_COMMAND = """
-import importlib, pathlib, sys, tomllib, tilestep
-root = pathlib.Path(sys.argv.pop(1))
-assert pathlib.Path(tilestep.__file__).is_relative_to(root), f"not from {root}: {tilestep.__file__}"
-scripts = tomllib.loads((root / "pyproject.toml").read_text())["project"]["scripts"]
-module, function = scripts["tilestep"].split(":")
-sys.exit(getattr(importlib.import_module(module), function)())
-"""
-
-
-def checkout(revision, folder):
-    archive = subprocess.run(
-        ["git", "archive", revision], cwd=ROOT, check=True, capture_output=True
-    )
-    folder.mkdir()
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder
 
 
 def tuned(root, model, library, seconds, threads):
@@ -45,10 +22,8 @@ def tuned(root, model, library, seconds, threads):
         store = library.with_suffix(".db")
         store.unlink(missing_ok=True)
         words = ["tune", model, "-o", library, "--time", seconds, "--threads", threads]
-        command = [sys.executable, "-P", "-c", _COMMAND, root, *words, "--db", store]
-        environment = os.environ | {"PYTHONPATH": str(root / "src")}
         with library.with_suffix(".txt").open("w") as table:
-            subprocess.run(list(map(str, command)), check=True, env=environment, stdout=table)
+            run_from(root, [*words, "--db", store], table)
     return library
 
 

@@ -4,7 +4,6 @@ The best known is the fastest of all schedules that any search held as its best,
 """
 
 import argparse
-import os
 import statistics
 import subprocess
 import tempfile
@@ -16,7 +15,9 @@ from itertools import product
 from math import inf
 from pathlib import Path
 
-from search import COMMAND, raced, task_of
+from checkouts import RELEASE, ROOT, checkout, run_from
+
+from search import raced, task_of
 from tilestep.passes.mlir.host import host_target
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.store import Store
@@ -56,12 +57,10 @@ class Search:
         return next((at for at, schedule in self.leaders if shares[schedule] >= GOAL), inf)
 
 
-def search(layer, *options, source=None):
+def search(layer, *options, root=ROOT):
     with tempfile.TemporaryDirectory() as folder:
         store, started = Path(folder, "records.db"), time.time()
-        words = [COMMAND, "tune", layer, "--db", store, *map(str, options)]
-        environment = os.environ | ({"PYTHONPATH": source} if source else {})
-        subprocess.run(words, check=True, stdout=subprocess.DEVNULL, env=environment)
+        run_from(root, ["tune", layer, "--db", store, *options], subprocess.DEVNULL)
         seconds = time.time() - started
         with closing(Store(store)) as opened:
             return Search(list(opened.records()), started, seconds)
@@ -105,22 +104,20 @@ def large(arguments):
 def small(arguments):
     print(f"| layer | search | seconds for {SMALL_TRIALS} trials | share of the best |")
     print("|---|---|--:|--:|")
-    for layer in SMALL:
-        found = {"stepwise": [], "release" if arguments.release else "sequential-gp": []}
-        for _, (name, runs) in product(range(arguments.repeats), found.items()):
-            strategy, source = (
-                (name, None) if name != "release" else ("sequential-gp", arguments.release)
-            )
-            runs.append(
-                search(layer, "--trials", SMALL_TRIALS, "--strategy", strategy, source=source)
-            )
-        shares = shares_of_best(layer, [run.winner for each in found.values() for run in each], 2)
-        for name, runs in found.items():
-            print(
-                f"| {layer} | {name} | {statistics.median(run.seconds for run in runs):.1f} "
-                f"| {statistics.median(shares[run.winner] for run in runs):.3f} |",
-                flush=True,
-            )
+    with tempfile.TemporaryDirectory() as folder:
+        roots = {"tree": ROOT, "release": checkout(arguments.revision, Path(folder, "release"))}
+        for layer in SMALL:
+            found = {name: [] for name in roots}
+            for _, name in product(range(arguments.repeats), roots):
+                found[name].append(search(layer, "--trials", SMALL_TRIALS, root=roots[name]))
+            winners = [run.winner for each in found.values() for run in each]
+            shares = shares_of_best(layer, winners, 2)
+            for name, runs in found.items():
+                print(
+                    f"| {layer} | {name} | {statistics.median(run.seconds for run in runs):.1f} "
+                    f"| {statistics.median(shares[run.winner] for run in runs):.3f} |",
+                    flush=True,
+                )
 
 
 def main():
@@ -129,7 +126,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--seconds", type=float, default=15, help="of each search on a large layer")
     parser.add_argument("--repeats", type=int, default=1, help="medians are taken over these")
-    parser.add_argument("--release", metavar="SRC", help="a release's src folder, to race it")
+    parser.add_argument("--revision", default=RELEASE, help="the release, in git")
     arguments = parser.parse_args()
     print(host_target().key)
     for name in arguments.parts:
