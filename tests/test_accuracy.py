@@ -103,6 +103,17 @@ def test_the_default_choice_keeps_each_channel_accurate(distort, kernel, stride)
     assert_accurate(image, weights, None, stride)
 
 
+def test_subnormal_weights_are_dropped_unless_their_filter_has_nothing_larger():
+    image, weights = operands((1, 4, 4, 8), (1, 1, 8, 16))
+    image[..., 1:] = 0
+    image *= 1e30
+    weights[..., 0, :] = weights[..., 3] = 1e-40
+    text = module("conv_2d_nhwc_hwcf", image, weights, (1, 4, 4, 16), window([1, 1]))
+    actual = compiled(text, "direct")(image)
+    np.testing.assert_allclose(actual[..., 3], convolved(image, weights)[..., 3], rtol=1e-6)
+    assert not np.delete(actual, 3, -1).any()
+
+
 def test_a_winograd_tile_that_overhangs_the_image_bears_a_large_mean():
     assert_accurate(*operands((1, 15, 15, 256), (3, 3, 256, 64), large_mean), "winograd(6,6)")
 
