@@ -16,7 +16,7 @@ import tilestep
 from tilestep.schedules.space import Space
 from tilestep.search.budget import Budget
 from tilestep.search.prior.generated import generated_task
-from tilestep.search.prior.guesses import ranked_pool, shortlist
+from tilestep.search.prior.guesses import OPENING, opening, ranked_pool, shortlist
 from tilestep.search.prior.prior import decode, one_shot_scores, shipped_prior
 from tilestep.search.prior.training import Group, train, untrained
 from tilestep.search.store import Store
@@ -44,6 +44,14 @@ def test_it_orders_unseen_layers_better_than_the_one_shot_model():
         )
         gains.append(ours - static)
     assert np.mean(gains) > 0.02
+
+
+def test_the_opening_tries_lighter_weights_where_memory_may_be_slow():
+    task = replace(dense_task(512, 512, 7, 3, target=TARGET), cold=True)
+    space, prior = Space(task), shipped_prior()
+    pool = ranked_pool(space, prior.scores)
+    sizes = [c.plan.nest.weight_bytes for c in islice(opening(space, pool, prior), OPENING)]
+    assert min(sizes) == task.problem.weight_bytes < sizes[0]
 
 
 def test_apply_takes_its_first_choice_and_five_trials_its_top_five():

@@ -1,6 +1,7 @@
 """The best schedules of a space by a score alone, with nothing measured."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from math import log
 
@@ -13,6 +14,8 @@ from tilestep.search.prior.prior import Prior, Scorer
 OPENING = 5
 # On a CPU that it has not seen, the prior can misjudge a whole family of algorithms by this much.
 _MISJUDGED = log(1.5)
+# Another CPU's memory may be this much slower, against its arithmetic, than the prior's was.
+_SLOW_MEMORY = 3
 _ALGORITHMS, _SWEPT = 4, 2
 _RIVALS, _DRAWS = 160, 400
 
@@ -66,6 +69,14 @@ def hedges(space: Space, pool: Sequence[Candidate], prior: Prior) -> Iterator[Ca
     rival = next((c for c in pool if c.family is not pool[0].family), None)
     if rival and np.diff(prior.scores([pool[0], rival]))[0] < _MISJUDGED:
         yield rival
+    if (lighter := _best_on_slow_memory(pool, prior)).cost.weights < 0.8 * pool[0].cost.weights:
+        yield lighter
+
+
+def _best_on_slow_memory(pool: Sequence[Candidate], prior: Prior) -> Candidate:
+    slowed = (replace(c.cost, weights=_SLOW_MEMORY * c.cost.weights).seconds for c in pool)
+    losses = [log(seconds / c.estimate) for seconds, c in zip(slowed, pool, strict=True)]
+    return pool[int((prior.scores(pool) + losses).argmin())]
 
 
 def opening(space: Space, pool: Sequence[Candidate], prior: Prior) -> Iterator[Candidate]:
