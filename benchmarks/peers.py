@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tilestep.passes.loader.model import aligned_copy
+from tilestep.passes.loader.aligned import aligned_copy
 from tilestep.passes.measure.cores import pinned_cores
 from tilestep.passes.measure.onnx_runtime import convolution_model
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from tilestep.passes.loader.model import aligned_empty
+from tilestep.passes.loader.aligned import aligned_empty
 from tilestep.passes.measure.contest import Entry
 from tilestep.schedules.conv.problem import Operand, Task, Window
 from tilestep.schedules.elements import Array

@@ -58,6 +58,9 @@ NAMES = {
     **_each("DEFAULT_FAMILIES FAMILIES", "schedules.schedule", "_retired"),
     **_each("REGISTER_STAGE STAGES VECTOR_STAGE", "schedules.space", "schedules.cpu.stages"),
     **_each("Stage", "schedules.space", "schedules.protocols"),
+    **_each(
+        "address_of aligned_copy aligned_empty", "passes.loader.model", "passes.loader.aligned"
+    ),
     **_each("ARENA", "passes.mlir.library.memory", "_retired"),
     **_each("needs_openmp", "passes.mlir.objects", "_retired"),
     **_each("static_slice", "passes.mlir.graph.constants", "_retired_compiler"),

@@ -10,8 +10,9 @@ from mlir import ir
 from mlir.dialects import func
 from mlir.dialects import llvm as llvm_dialect
 
+from tilestep.passes.loader.aligned import aligned_copy
 from tilestep.passes.loader.entries import Entries
-from tilestep.passes.loader.model import Model, aligned_copy
+from tilestep.passes.loader.model import Model
 from tilestep.passes.loader.profile import Profiler
 from tilestep.passes.loader.signature import Function, Op, Parameter
 from tilestep.passes.measure.cores import usable_count
