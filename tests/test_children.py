@@ -92,8 +92,13 @@ def test_past_its_limit_a_tool_is_stopped_with_its_children(tmp_path):
         "from tilestep.plugin.study import in_parallel\n"
         "job = delayed(os.execlp)('sh', 'sh', '-c', 'echo $$ > {fifo}; exec sleep 600')\n"
         "in_parallel(lambda: Parallel(2)([job]))",
+        # The parent is held up just after the tool has started, as on a busy machine.
+        "import subprocess, time\nfrom tilestep.passes.measure.children import run_child\n"
+        "start = subprocess.Popen.__init__\n"
+        "subprocess.Popen.__init__ = lambda *a, **k: start(*a, **k) or time.sleep(600)\n"
+        "run_child([{tool!r}], 600)",
     ],
-    ids=["linker", "child of a worker", "replay"],
+    ids=["linker", "child of a worker", "replay", "stalled parent"],
 )
 def test_a_hung_descendant_dies_with_tilestep(code, tool, fifo):
     assert dies_with_its_parent(code.format(tool=tool, fifo=fifo), fifo)

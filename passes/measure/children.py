@@ -31,9 +31,13 @@ class Child(subprocess.Popen[bytes]):
             fcntl.fcntl(reading, fcntl.F_SETFL, os.O_ASYNC)
             # A session makes one group of its descendants, and keeps Ctrl-C for the parent.
             super().__init__(
-                command, pass_fds=[reading, *pass_fds], start_new_session=True, **options
+                command,
+                pass_fds=[reading, *pass_fds],
+                start_new_session=True,
+                # The child names itself, since this process may die before it could do so.
+                preexec_fn=lambda: fcntl.fcntl(reading, fcntl.F_SETOWN, -os.getpid()),
+                **options,
             )
-            fcntl.fcntl(reading, fcntl.F_SETOWN, -self.pid)
             on_failure.pop_all()
 
     def stop(self) -> None:
