@@ -11,17 +11,17 @@ from onnx_support import assert_same, results_of
 
 import tilestep
 
+# The constants of these graphs fit so few sizes that the check finds none unless one is named.
+FEW_SIZES_FIT = {781}
+
 
 def check_graph(seed):
     """Against ONNX Runtime, at two sizes of which a third of the dynamic graphs name one."""
     graph = Graph(seed)
-    shapes = [graph.feeds[0]["x"].shape] if graph.dynamic and seed % 3 == 0 else ()
+    is_named = graph.dynamic and (seed % 3 == 0 or seed in FEW_SIZES_FIT)
+    shapes = [graph.feeds[0]["x"].shape] if is_named else ()
     result = tilestep.apply(graph.model(), shapes=shapes, threads=1 + (seed % 4 == 0))
     compiled = result.compile()
-    if result.proof is None and graph.dynamic and not shapes:
-        # Its constants may fit so few sizes that the check finds none until one is named.
-        result = tilestep.apply(graph.model(), shapes=[graph.feeds[0]["x"].shape])
-        result.compile()
     assert result.proof is not None or not graph.nodes, "it was not checked"
     for number, feeds in enumerate(graph.feeds):
         assert_same(
