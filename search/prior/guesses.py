@@ -16,6 +16,8 @@ OPENING = 5
 _MISJUDGED = log(1.5)
 # Another CPU's memory may be this much slower, against its arithmetic, than the prior's was.
 _SLOW_MEMORY = 3
+# With more than this share of the first choice's weight traffic, a schedule is no hedge for that.
+_LIGHTER = 0.8
 _ALGORITHMS, _SWEPT = 4, 2
 _RIVALS, _DRAWS = 160, 400
 
@@ -69,8 +71,9 @@ def hedges(space: Space, pool: Sequence[Candidate], prior: Prior) -> Iterator[Ca
     rival = next((c for c in pool if c.family is not pool[0].family), None)
     if rival and np.diff(prior.scores([pool[0], rival]))[0] < _MISJUDGED:
         yield rival
-    if (lighter := _best_on_slow_memory(pool, prior)).cost.weights < 0.8 * pool[0].cost.weights:
-        yield lighter
+    robust = _best_on_slow_memory(pool, prior)
+    if robust.cost.weights < _LIGHTER * pool[0].cost.weights:
+        yield robust
 
 
 def _best_on_slow_memory(pool: Sequence[Candidate], prior: Prior) -> Candidate:
