@@ -1,4 +1,4 @@
-"""Weight decay leaves subnormal weights, and Intel cores multiply those a hundred times slower."""
+"""Training can leave subnormal weights, and Intel cores multiply those very slowly."""
 
 import numpy as np
 
