@@ -11,6 +11,7 @@ from tilestep.schedules.schedule import Schedule
 
 # The layout of each node's result. None leaves it to the rule.
 Layouts = tuple[str | None, ...]
+BLOCKED = "channels in blocks"
 
 
 @dataclass(frozen=True)

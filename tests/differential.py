@@ -4,19 +4,21 @@ import sys
 from contextlib import closing
 from random import Random
 
-from generators import random_schedule, random_task
+from generators import in_random_blocks, random_schedule, random_task
 
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
 from tilestep.schedules.measurement import Failed
 
 
-def mismatches(seeds):
+def mismatches(seeds, blocked_share=0.25):
     """Each runs in the worker, on buffers that fault when they are overrun."""
     with closing(LocalBackend(MLIR, 1)) as backend:
         for seed in seeds:
             random = Random(seed)
             task = random_task(random)
+            if Random(-seed).random() < blocked_share:
+                task = in_random_blocks(Random(-seed), task)
             schedule = random_schedule(random, task)
             if isinstance(outcome := backend.verify(task, schedule), Failed):
                 yield f"seed {seed}: {task.problem} on {task.target.isa.name}, {schedule}: {outcome}"

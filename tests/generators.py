@@ -15,6 +15,7 @@ from tilestep.schedules.conv.problem import (
     Problem,
     Task,
     Window,
+    dense_strides,
 )
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS
 from tilestep.schedules.elements import compute_type, is_float
@@ -133,6 +134,33 @@ def random_task(random):
         extras=tuple(extras),
     )
     return Task(problem, random.choice(runnable_targets()), random.choice([1, 1, 2, 3]))
+
+
+def in_random_blocks(random, task):
+    """Those of its image, output and extras that allow it, mostly, get their channels in blocks."""
+    problem, size = task.problem, random.choice([task.target.lanes("f32")] * 3 + [2, 4])
+
+    def blocked(operand, extents):
+        live = {axis: n if operand.stride(axis) else 1 for axis, n in extents.items()}
+        axes = [a for a in "gck" if live.get(a, 1) > size and live[a] % size == 0]
+        if not axes or random.random() < 0.2:
+            return operand
+        axis = random.choice(axes)
+        order = [
+            "n",
+            *(a for a in "gck" if a in live and a != axis),
+            f"{axis}/{size}",
+            *"dhw",
+            axis,
+        ]
+        split = live | {axis: size, f"{axis}/{size}": live[axis] // size}
+        return Operand.of(operand.type, live, dense_strides(split, order))
+
+    image = blocked(problem.image, problem.image_extents)
+    output, *extras = (
+        blocked(x, problem.output_extents) for x in (problem.output, *problem.extras)
+    )
+    return replace(task, problem=replace(problem, image=image, output=output, extras=tuple(extras)))
 
 
 def random_decision(random, task, schedule):

@@ -26,7 +26,7 @@ from tilestep.passes.mlir.rehearsal.runner import Rehearsal
 from tilestep.plugin.arranging import recorded_arrangement, subject_of, tune_networks
 from tilestep.plugin.options import Options
 from tilestep.plugin.reports.report import write_report
-from tilestep.schedules.arrangement import Arrangement
+from tilestep.schedules.arrangement import BLOCKED, Arrangement
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.space import Space
 from tilestep.search.network import moves
@@ -62,11 +62,11 @@ def test_every_layout_gives_the_right_result(batch, threads, store):
     model = branching(batch)
     network = network_for(model, threads)
     arrangement = in_other_layouts(network)
-    assert set(arrangement.layouts) == {None, *FORMS}
+    assert {*arrangement.layouts, BLOCKED} == {None, *FORMS}
     assert network.tasks(arrangement.layouts) != network.outline.tasks == network.tasks(())
     record(store, network, arrangement)
     result, feeds = tilestep.apply(model, threads=threads), random_feeds(model)
-    assert {layer.layout for layer in result.layers} == {None, *FORMS}
+    assert {layer.layout for layer in result.layers} == set(arrangement.layouts)
     assert_same(results_of(result.compile(), feeds), session_of(model).run(None, feeds))
 
 

@@ -9,7 +9,7 @@ from operator import add
 
 import numpy as np
 
-from tilestep.passes.measure.buffers import Fenced, logical_view, random_values
+from tilestep.passes.measure.buffers import Fenced, in_blocks, logical_view, random_values
 from tilestep.passes.measure.kernel import Kernel
 from tilestep.passes.measure.repeats import Repeats
 from tilestep.passes.measure.uneven_scales import channel_scales, filter_scales
@@ -166,7 +166,10 @@ class Bench:
                 output if problem.accumulate else None,
             )
         reference = self._references[non_negative]
-        kernel.run(1, self._addresses(packed.address if packed else None, scratch))
+        written = zip((self._output, *self._extras), (problem.output, *problem.extras), strict=True)
+        operands = [(buffer.array, operand, extents) for buffer, operand in written]
+        with in_blocks([(self._image.array, problem.image, problem.image_extents), *operands]):
+            kernel.run(1, self._addresses(packed.address if packed else None, scratch))
         error = reference.error_of(output)
         if not (self._output.is_untouched_outside(output) and scratch.is_untouched_outside()):
             return Failed("wrong", "it wrote outside its buffers")

@@ -2,7 +2,8 @@
 
 import ctypes
 import mmap
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -54,10 +55,34 @@ class Fenced:
 
 
 def logical_view(flat: Array, operand: Operand, extents: Extents) -> Array:
-    """`flat` under the operand's layout. An axis along which it is constant has length 1."""
+    """`flat` under the operand's layout. An axis along which it is constant has length 1.
+
+    No array has a blocked axis, so such an operand lies in plain order but during `in_blocks`.
+    """
+    if operand.block:
+        live = {axis: extent if operand.stride(axis) else 1 for axis, extent in extents.items()}
+        operand = Operand.dense(operand.type, live, "".join(extents))
     shape = [extent if operand.stride(axis) else 1 for axis, extent in extents.items()]
     strides = [operand.stride(axis) * flat.itemsize for axis in extents]
     return np.ndarray(shape, flat.dtype, flat, 0, strides)
+
+
+@contextmanager
+def in_blocks(buffers: Iterable[tuple[Array, Operand, Extents]]) -> Iterator[None]:
+    """Meanwhile the blocked operands lie as their layouts say, for a kernel to run on them."""
+    views = []
+    for flat, operand, extents in buffers:
+        if block := operand.block:
+            plain, at = logical_view(flat, operand, extents), list(extents).index(block.axis)
+            plain = plain.reshape(*plain.shape[:at], -1, block.size, *plain.shape[at + 1 :])
+            strides = [operand.stride(axis) * flat.itemsize for axis in extents]
+            strides.insert(at, block.stride * flat.itemsize)
+            views.append((plain, np.ndarray(plain.shape, flat.dtype, flat, 0, strides)))
+    for plain, blocked in views:
+        blocked[...] = plain.copy()
+    yield
+    for plain, blocked in views:
+        plain[...] = blocked.copy()
 
 
 def random_values(rng: np.random.Generator, shape: tuple[int, ...], element: str) -> Array:

@@ -77,4 +77,4 @@ def race(
 
 
 def _bytes(operand: Operand, extents: Extents) -> int:
-    return operand.span({**dict.fromkeys(operand.strides, 1), **extents}) * size_of(operand.type)
+    return operand.span(extents) * size_of(operand.type)

@@ -87,7 +87,8 @@ class Network:
         if only is not None:
             chosen = self._convolution_number(only)
             self.graph = Graph(self.module, source, sizing, everything=False, only=chosen)
-        self.layout = functools.lru_cache(maxsize=4)(functools.partial(_lay_out, self.graph))
+        lay_out = functools.partial(_lay_out, self.graph, target.lanes("f32"))
+        self.layout = functools.lru_cache(maxsize=4)(lay_out)
         nodes = {i: n for i, n in enumerate(self.layout(()).nodes) if isinstance(n, Convolution)}
         functions = {i: _function_of(node.ops[0]) for i, node in nodes.items()}
         counts = {i: source.counts.get(name, 1) for i, name in functions.items()}
@@ -208,9 +209,9 @@ class Network:
         return rewriter
 
 
-def _lay_out(graph: Graph, layouts: Layouts) -> Layout:
+def _lay_out(graph: Graph, lanes: int, layouts: Layouts) -> Layout:
     with graph.reading():
-        return Layout(graph, layouts)
+        return Layout(graph, layouts, lanes)
 
 
 def _function_of(op: Any) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+from tilestep.schedules.conv.blocks import Block
 from tilestep.schedules.conv.decisions import Algorithm, Parallel, RegisterTile, Reorder, Tile
 from tilestep.schedules.conv.family import ConvFamily
 from tilestep.schedules.conv.loop_nest import cache_loop, inside, register_tile, tile_loop
@@ -81,6 +82,11 @@ class DirectNest(Nest):
         if plan.vector == "w":
             return problem.window("w").is_padded or problem.image.stride("w") > 1
         return plan.vector == "g" and problem.image.stride("g") > 1
+
+    def follows_blocks(self, plan: Plan, block: Block) -> bool:
+        if block.axis != "c":
+            return plan.has_vectors_of(block)
+        return plan.channel_block % block.size == 0 and block.size % plan.unroll.get("c", 1) == 0
 
     def default_order(self, vector: str) -> tuple[str, ...]:
         """Stream the larger of image and weights past the smaller."""

@@ -9,6 +9,7 @@ from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, ClassVar
 
+from tilestep.schedules.conv.blocks import Block
 from tilestep.schedules.conv.decisions import Algorithm, Tile
 from tilestep.schedules.conv.multiply import FMA, Multiply
 from tilestep.schedules.conv.problem import Problem, Task, ceil_div
@@ -107,6 +108,10 @@ class Nest(ABC):
 
     @abstractmethod
     def needs_packed_image(self, plan: Plan) -> bool: ...
+
+    def follows_blocks(self, plan: Plan, block: Block) -> bool:
+        """Whether its kernel takes an operand with such blocks in place. If not, it gets a copy."""
+        return False
 
     def needs_packed_weights(self) -> bool:
         return False

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
+from tilestep.schedules.conv.blocks import Block
 from tilestep.schedules.conv.cover import Cover
 from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.nest import Nest
@@ -101,7 +102,9 @@ class Plan:
     @cached_property
     def packs_image(self) -> bool:
         is_widened = len(self.problem.widen_image) > 1
-        return "image" in self.packs or is_widened or self.nest.needs_packed_image(self)
+        if "image" in self.packs or is_widened or not self._follows(self.problem.image):
+            return True
+        return self.nest.needs_packed_image(self)
 
     @cached_property
     def packs_weights(self) -> bool:
@@ -117,8 +120,18 @@ class Plan:
         problem = self.problem
         if "output" in self.packs or problem.output.stride(self.vector) > 1:
             return True
+        if not all(map(self._follows, (problem.output, *problem.extras))):
+            return True
         holds_partial_sums = problem.accumulate or self.channel_block < problem.channels
         return holds_partial_sums and problem.output.type != problem.compute
+
+    def has_vectors_of(self, block: Block) -> bool:
+        """Whether each vector of a register tile is one such block."""
+        is_along = (self.vector, self.lanes) == (block.axis, block.size)
+        return is_along and self.covers[block.axis].size % block.size == 0
+
+    def _follows(self, operand: Operand) -> bool:
+        return operand.block is None or self.nest.follows_blocks(self, operand.block)
 
     @cached_property
     def windows(self) -> tuple[Window, ...]:

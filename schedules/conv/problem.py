@@ -12,6 +12,7 @@ from math import prod
 from typing import Literal
 
 from tilestep.schedules.conv import keys
+from tilestep.schedules.conv.blocks import Block, axis_of, block_of, offset_of
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import Array, size_of
 from tilestep.schedules.formula import Formula, identity
@@ -93,14 +94,17 @@ class InnerWindow(Window):
 
 @dataclass(frozen=True)
 class Operand:
-    """An element type and a layout: the stride, in elements, of each axis longer than 1."""
+    """An element type and a layout: the stride, in elements, of each axis longer than 1.
+
+    One axis may lie in blocks: see `blocks.py`.
+    """
 
     type: str
     layout: tuple[tuple[str, int], ...]
 
     @staticmethod
     def of(element: str, extents: Extents, strides: Extents) -> "Operand":
-        kept = ((a, strides.get(a, 0)) for a in sorted(extents) if extents[a] > 1)
+        kept = ((key, strides[key]) for key in sorted(strides) if extents.get(axis_of(key), 1) > 1)
         return Operand(element, tuple(pair for pair in kept if pair[1]))
 
     @staticmethod
@@ -114,9 +118,13 @@ class Operand:
     def stride(self, axis: str) -> int:
         return self.strides.get(axis, 0)
 
+    @property
+    def block(self) -> Block | None:
+        return block_of(self.strides)
+
     def span(self, extents: Extents) -> int:
         """Elements from the first to the last, gaps included."""
-        return 1 + sum(stride * (extents[axis] - 1) for axis, stride in self.layout)
+        return 1 + offset_of(self.strides, {axis: extent - 1 for axis, extent in extents.items()})
 
 
 @dataclass(frozen=True)

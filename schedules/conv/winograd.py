@@ -11,8 +11,10 @@ from functools import cached_property
 from itertools import product
 from math import prod
 
+from tilestep.schedules.conv.blocks import Block
 from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.family import ConvFamily, nest_of
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task, Window, ceil_div
 from tilestep.schedules.conv.transformed import Matrix, TransformedNest
 from tilestep.schedules.protocols import Syntax
@@ -183,6 +185,11 @@ class WinogradNest(TransformedNest):
     def is_accurate(self) -> bool:
         """With room to spare: a first guess is not measured, and other data may round worse."""
         return all(self.phases(0, 0) * self.channels <= f.safe_depth for f in self.filterings)
+
+    def follows_blocks(self, plan: Plan, block: Block) -> bool:
+        if block.axis == "c":
+            return block.size == self.task.target.lanes(self.problem.compute)
+        return plan.has_vectors_of(block)
 
     def objection(self) -> str | None:
         problem = self.problem

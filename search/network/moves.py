@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
+from tilestep.schedules.arrangement import BLOCKED
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.problem import SPATIAL_AXES
 from tilestep.schedules.schedule import Schedule
@@ -65,15 +66,11 @@ def finalists(position: Position) -> Iterator[Move]:
 
 def divisions(position: Position) -> Iterator[Move]:
     """Neighbours that are divided alike each read what their own core wrote."""
-
-    def pixels(node: int) -> list[int]:
-        return [position.tasks[node].problem.output_extents[axis] for axis in SPATIAL_AXES]
-
     threaded = [node for node, task in position.tasks.items() if task.threads > 1]
     groups = position.groups if threaded else []
     readers = position.network.outline.readers
     runs: list[tuple[Sequence[int], float]] = [
-        *((list(stretch), 0.1) for _, stretch in groupby(threaded, key=pixels)),
+        *((stretch, 0.1) for stretch in _stretches(position, threaded)),
         *(([*group, *(r for node in group for r in readers[node])], 0.04) for group in groups),
         *((group, 0.03) for group in groups),
     ]
@@ -108,6 +105,20 @@ def layouts(position: Position) -> Iterator[Move]:
                 yield Move("layout", name or "by rule", 0.04, layouts=dict.fromkeys(nodes, name))
 
 
+def blocked_stretches(position: Position) -> Iterator[Move]:
+    """Blocks pay where neighbours share them, most of all if each thread keeps to its own."""
+    offered, current = position.network.outline.layouts, position.arrangement.layouts
+    for stretch in _stretches(position, list(position.tasks)):
+        nodes = [node for node in stretch if BLOCKED in offered[node] and current[node] != BLOCKED]
+        if len(nodes) > 1:
+            blocked = dict.fromkeys(nodes, BLOCKED)
+            yield Move("layout", BLOCKED, 0.05, layouts=blocked)
+            if position.tasks[nodes[0]].threads > 1:
+                divided = {node: _divided(position, node, _DIVISIONS["channels"]) for node in nodes}
+                if changed := _news(position, divided):
+                    yield Move("layout", f"{BLOCKED}, divided by them", 0.05, changed, blocked)
+
+
 def cache_decisions(position: Position) -> Iterator[Move]:
     """What to fetch, and in which order, depends on what the layers before left in the caches."""
     for group in position.groups:
@@ -136,6 +147,7 @@ KINDS: tuple[Callable[[Position], Iterable[Move]], ...] = (
     divisions,
     fusions,
     layouts,
+    blocked_stretches,
     cache_decisions,
     arenas,
 )
@@ -147,6 +159,15 @@ def open_moves(position: Position) -> Iterator[Move]:
             # Most divisions part a core from its data, and are not worth an early try.
             hope = min(3, max(0.1, relief(position, move.schedules) ** 2))
             yield replace(move, promise=move.promise * hope)
+
+
+def _stretches(position: Position, nodes: Sequence[int]) -> list[list[int]]:
+    """Runs of consecutive layers whose results have one image size."""
+
+    def pixels(node: int) -> list[int]:
+        return [position.tasks[node].problem.output_extents[axis] for axis in SPATIAL_AXES]
+
+    return [list(stretch) for _, stretch in groupby(nodes, key=pixels)]
 
 
 def _swap(kind: str, text: str, promise: float, group: Sequence[int], schedule: Schedule) -> Move:

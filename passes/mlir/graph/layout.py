@@ -24,7 +24,8 @@ from tilestep.passes.mlir.graph.access import (
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.memrefs import strides_of
 from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Fused, Node, Pointwise
-from tilestep.schedules.arrangement import Layouts
+from tilestep.schedules.arrangement import BLOCKED, Layouts
+from tilestep.schedules.conv.blocks import Block
 from tilestep.schedules.conv.problem import OUTPUT_AXES, WEIGHT_AXES, Operand, Problem
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
@@ -41,6 +42,7 @@ class _Form:
     axes: str  # from innermost to outermost
     gap: int  # bytes after each run of the innermost dimension
     suits: Callable[[int, int], bool]  # the channels, and the bytes of one of them
+    is_blocked: bool = False  # one vector of channels lies innermost, and the others outside `d`
 
 
 # Stored arrangements hold these names.
@@ -50,6 +52,7 @@ FORMS = {
     "channels last, padded": _Form(
         "kgwhdn", CACHE_LINE, lambda channels, size: channels * size % _CROWDED_BYTES == 0
     ),
+    BLOCKED: _Form("kgwhdn", 0, lambda _, size: size == size_of("f32"), is_blocked=True),
 }
 
 
@@ -61,13 +64,15 @@ class Placement:
     room: tuple[int, ...]  # the shape of that buffer, gaps included
     strides: tuple[int, ...]
     offset: int = 0
+    block: tuple[int, int] | None = None  # a dimension that lies in blocks, and their stride
 
 
 class Layout:
     """`nodes` are copies of the graph's, with their problems. The graph stays as it is."""
 
-    def __init__(self, graph: Graph, layouts: Layouts = ()) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, layouts: Layouts = (), lanes: int = 16) -> None:
+        """A block of channels has `lanes` of them."""
+        self._graph, self._lanes = graph, lanes
         self.placements: dict[Any, Placement] = {}
         self.nodes = list(map(_copy_of, graph.nodes))
         names = layouts or [None] * len(self.nodes)
@@ -80,10 +85,14 @@ class Layout:
 
     def address(self, access: Access) -> Linear:
         """The offset in its buffer, in elements."""
-        offset = 0
-        if not access.is_constant and access.value in self.placements:
-            offset = self.placements[access.value].offset
-        return access.flattened(self.strides(access)) + offset
+        address = access.flattened(self.strides(access))
+        if access.is_constant or (placement := self.placements.get(access.value)) is None:
+            return address
+        if placement.block:
+            dim, stride = placement.block
+            block = Block(str(access.dims[dim].axis), self._lanes, stride)
+            address += Linear({block.key: stride})
+        return address + placement.offset
 
     def strides(self, access: Access) -> tuple[int, ...]:
         if not access.is_constant:
@@ -123,7 +132,29 @@ class Layout:
             return ()
         channels, size = typical(node.extents["g"] * node.extents["k"]), size_of(node.result.type)
         has_pixels = prod(node.typical_extents[axis] for axis in "ndhw") > 1
-        return tuple(n for n, form in FORMS.items() if has_pixels and form.suits(channels, size))
+        return tuple(
+            name
+            for name, form in FORMS.items()
+            if has_pixels and form.suits(channels, size)
+            if not form.is_blocked or self._dim_for_blocks(node) is not None
+        )
+
+    def _dim_for_blocks(self, node: Node) -> int | None:
+        """That of the channels, if they fill whole blocks and all readers can follow those."""
+        result = node.result
+        channels = [dim for dim, index in enumerate(result.dims) if index.terms.keys() & {*"gk"}]
+        if len(channels) != 1:
+            return None
+        (dim,), count = channels, result.shape[channels[0]]
+        if is_open(count) or count % self._lanes or count == self._lanes:
+            return None
+        uses = [
+            (user, access)
+            for user in (node, *self._graph.flow.successors(node))
+            for access in (user.result, *user.reads)
+            if not access.is_constant and access.value == result.value
+        ]
+        return dim if all(_walks_whole(user, access, dim) for user, access in uses) else None
 
     def _is_in_place(self, part: Pointwise) -> bool:
         source = part.sources[0]
@@ -147,6 +178,12 @@ class Layout:
             self.placements.setdefault(home, Placement(home, room, _strides(room, order)))
             strides = self.placements[home].strides
             return Placement(home, room, strides, part.result.flattened(strides).offset)
+        if form and form.is_blocked and (dim := self._dim_for_blocks(node)) is not None:
+            samples = [d for d in order if "n" in node.result.dims[d].terms]
+            order = [*samples, len(shape), *(d for d in order if d not in samples)]
+            split = (*shape[:dim], self._lanes, *shape[dim + 1 :], shape[dim] // self._lanes)
+            *inner, between = _strides(split, order)
+            return Placement(value, shape, tuple(inner), block=(dim, between))
         if form and (live := [dim for dim in order if shape[dim] > 1]):
             gap = form.gap // size_of(node.result.type)
             shape = tuple(size + gap * (dim == live[-1]) for dim, size in enumerate(shape))
@@ -223,6 +260,26 @@ class Layout:
             output=operand(node.result, problem.output_extents),
             extras=tuple(operand(extra, problem.output_extents) for extra in node.extras),
         )
+
+
+def _walks_whole(node: Node, access: Access, dim: int) -> bool:
+    """Whether one axis of the node runs over all of that dimension, and indexes nothing else."""
+    axis = access.dims[dim].axis
+    indexed = [a for index in access.dims for a in index.terms]
+    indexed += [a for a, _ in access.tables.values()]
+    if axis is None or dim in access.tables or indexed.count(axis) > 1:
+        return False
+    if isinstance(node, Convolution):
+        is_whole = axis in "gck" and node.extents[axis] == access.shape[dim]
+        return is_whole and access is not node.weights
+    parts = node.parts if isinstance(node, Concat) else [node]
+    return any(
+        isinstance(part, Pointwise)
+        and any(source is access for source in part.sources)
+        and part.extents[axis] == access.shape[dim]
+        and all(a != axis for source in part.sources for a, _ in source.tables.values())
+        for part in parts
+    )
 
 
 def _copy_of(node: Node) -> Node:

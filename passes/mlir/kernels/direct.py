@@ -25,6 +25,7 @@ from tilestep.passes.mlir.kernels.stretches import (
 )
 from tilestep.passes.mlir.kernels.team import Team, shares_of, team_of
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.conv.blocks import axis_of
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF
 from tilestep.schedules.elements import Array
@@ -163,7 +164,8 @@ def _run_tile(
 
 def _along(view: View, axes: set[str]) -> View:
     """Without the open strides that the tile does not need, and would have to be passed."""
-    return view.laid_out({a: n for a, n in view.strides.items() if a in axes or not is_open(n)})
+    strides = view.strides.items()
+    return view.laid_out({a: n for a, n in strides if axis_of(a) in axes or not is_open(n)})
 
 
 def _within_block(weights: View) -> View:

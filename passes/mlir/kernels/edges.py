@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tilestep.passes.mlir.kernels import arithmetic
 from tilestep.passes.mlir.kernels.builder import Condition, Ix, Value, both, is_less, least, most
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.conv.blocks import offset_of
 
 
 class Edge(NamedTuple):
@@ -62,7 +63,7 @@ class Reader:
     def read(self, at: Mapping[str, int], lane: int, valid: int) -> Value:
         """`lane` is the place of the vector's first lane in the tile."""
         view, edges = self._view, self._edges
-        offset = sum(view.stride(axis) * n for axis, n in at.items() if axis not in edges)
+        offset = offset_of(view.strides, {axis: n for axis, n in at.items() if axis not in edges})
         guarded = tuple((axis, n) for axis, n in at.items() if axis in edges)
         key = offset, guarded, self._stride != 0 and (lane if self._along else valid)
         if key not in self._loaded:

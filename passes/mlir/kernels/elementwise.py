@@ -24,6 +24,7 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.view import View, pick, scaled, shuffle
+from tilestep.schedules.conv.blocks import Block, block_of, without_block
 from tilestep.schedules.conv.plan import MAX_SHUFFLED_STRIDE
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.elements import size_of
@@ -72,6 +73,12 @@ def elementwise(
         return
     used = {i: sources[i] for i in inputs_of(formula)}
     lookups = {i: s if isinstance(s, Lookup) else Lookup(s) for i, s in used.items()}
+    for view in (result, *(lookup.view for lookup in lookups.values())):
+        if (block := block_of(view.strides)) and extents[block.axis] > block.size:
+            outer, count = f"blocks of {block.axis}", extents[block.axis] // block.size
+            extents = {**extents, block.axis: block.size, outer: count}
+            result = _split(result, block, outer)
+            lookups = {i: s._replace(view=_split(s.view, block, outer)) for i, s in lookups.items()}
     merged = merge_axes(extents, result, list(lookups.values()))
     workers = workers_for(prod(merged.values()), threads)
     # A library that was tuned for one thread may be given many.
@@ -86,6 +93,13 @@ def elementwise(
         formula,
         lookups,
     )
+
+
+def _split(view: View, block: Block, outer: str) -> View:
+    """With the blocks as an axis of their own, whether or not this view lies in such blocks."""
+    if block.key in view.strides:
+        return view.laid_out(without_block(view.strides) | {outer: view.strides[block.key]})
+    return view.laid_out({**view.strides, outer: block.size * view.stride(block.axis)})
 
 
 def workers_for(elements: int, threads: int) -> Ix:

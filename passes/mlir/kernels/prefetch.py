@@ -10,6 +10,7 @@ from math import prod
 
 from tilestep.passes.mlir.kernels.builder import Ix
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.conv.blocks import block_of, offset_of
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, dense_strides
 from tilestep.schedules.cpu.cost import CACHE_LINE
@@ -42,7 +43,7 @@ def next_rows(plan: Plan, image: View, sizes: Mapping[str, int]) -> tuple[int, .
         range(sizes["w"] * columns.stride),
         range(0, sizes["g"], CACHE_LINE // size_of(image.type)),
     )
-    return tuple(h * image.stride("h") + w * image.stride("w") + g for h, w, g in places)
+    return tuple(offset_of(image.strides, {"h": h, "w": w, "g": g}) for h, w, g in places)
 
 
 def _next_weights(plan: Plan, weights: View, turns: Mapping[str, Ix]) -> View:
@@ -67,10 +68,11 @@ def _next_pixels(plan: Plan, image: View) -> View:
     """Further along the lowest row under the filter. The rows above it have been read before."""
     _, rows, columns = plan.windows
     pixels = plan.covers["w"].size * columns.stride
-    reduction = plan.problem.weight_extents | {"c": plan.channel_block}
+    block = block_of(image.strides)
+    reduction = plan.problem.weight_extents | {"c": block.size if block else plan.channel_block}
     part = ceil_div(
         typical(pixels * image.stride("w")), typical(prod(reduction[a] for a in "qrsc"))
     )
     strides = {axis: typical(n) * part for axis, n in dense_strides(reduction, "qrsc").items()}
     start = image.at(h=(rows.kernel - 1) * rows.dilation, w=_TILES_AHEAD * pixels)
-    return start.laid_out(strides)
+    return start.laid_out(strides | ({block.key: block.stride} if block else {}))

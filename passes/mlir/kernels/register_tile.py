@@ -21,6 +21,7 @@ from tilestep.passes.mlir.kernels.builder import (
 from tilestep.passes.mlir.kernels.edges import Edges, Reader, output_places
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.conv.blocks import block_of, offset_of, without_block
 from tilestep.schedules.conv.problem import NEUTRAL, SPATIAL_AXES, TAP_OF
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import is_float, size_of
@@ -69,6 +70,10 @@ class Operands(NamedTuple):
         weights = self.weights and self.weights.at(tap)
         return Operands(self.image.at({axis: inputs}), weights, ahead, edges)
 
+    def within_block(self) -> "Operands":
+        image, *ahead = (v.laid_out(without_block(v.strides)) for v in (self.image, *self.ahead))
+        return self._replace(image=image, ahead=tuple(ahead))
+
 
 class Epilogue(NamedTuple):
     formula: Formula
@@ -114,7 +119,7 @@ def register_tile(
 
     for view in (output, *epilogue.extras.values()) if shape.fetches_output else ():
         line = CACHE_LINE // size_of(view.type)
-        offsets = {sum(view.stride(a) * n for a, n in at.items()) // line for at, _ in whole}
+        offsets = {offset_of(view.strides, at) // line for at, _ in whole}
         for offset in sorted(offsets) if view.stride("w") else ():
             (view + offset * line).prefetch()
     for offset in shape.fetched_lines:
@@ -180,17 +185,7 @@ def _reduce(
 ) -> Values:
     """Loop over the taps of each axis in turn, and innermost over the channels."""
     if not axes:
-
-        def channels(first: Ix, count: int, sums: Values) -> Values:
-            return _accumulate(shape, slots, jam, count, operands.at("c", first, first), sums)
-
-        factor = shape.unroll.get("c", 1)
-        # At an edge idle sums fill the registers, and LLVM spills if it is given steps to reorder.
-        is_edge = all(len(pixels) < shape.sizes["w"] for _, pixels in jam["w"])
-        return unrolled(
-            counts["c"], 1 if is_edge and counts["c"] != factor else factor, sums, channels
-        )
-
+        return _over_channels(shape, slots, jam, operands, counts["c"], sums)
     axis, runs = axes[0], shape.taps[axes[0]]
     factor = shape.unroll.get(TAP_OF[axis], 1)
     if all(run.count for run in runs) and factor >= sum(run.count for run in runs) > 0:
@@ -206,6 +201,26 @@ def _reduce(
 
         sums = unrolled(run.count or counts[axis], factor, sums, some_taps)
     return sums
+
+
+def _over_channels(
+    shape: TileShape, slots: _Slots, jam: _Jam, operands: Operands, channels: Ix, sums: Values
+) -> Values:
+    if (block := block_of(operands.image.strides)) and block.axis == "c":
+
+        def one_block(first: Ix, sums: Values) -> Values:
+            inside = operands.at("c", first, first).within_block()
+            return _over_channels(shape, slots, jam, inside, block.size, sums)
+
+        return fold(0, channels, block.size, sums, one_block)
+
+    def some(first: Ix, count: int, sums: Values) -> Values:
+        return _accumulate(shape, slots, jam, count, operands.at("c", first, first), sums)
+
+    factor = shape.unroll.get("c", 1)
+    # At an edge idle sums fill the registers, and LLVM spills if it is given steps to reorder.
+    is_edge = all(len(pixels) < shape.sizes["w"] for _, pixels in jam["w"])
+    return unrolled(channels, 1 if is_edge and channels != factor else factor, sums, some)
 
 
 def _side_by_side(runs: tuple[TapRun, ...]) -> list[list[TapRun]]:

@@ -21,6 +21,7 @@ from tilestep.passes.mlir.kernels.builder import (
     value_of,
     when,
 )
+from tilestep.schedules.conv.blocks import block_of
 from tilestep.schedules.conv.plan import MAX_SHUFFLED_STRIDE
 from tilestep.schedules.sizes import is_open, typical
 
@@ -60,8 +61,11 @@ class View:
         return self.strides.get(axis, 0)
 
     def at(self, position: Mapping[str, Ix] | None = None, **more: Ix) -> "View":
-        offset = self.offset
+        """Along an axis that lies in blocks, a move must begin at the start of one."""
+        offset, block = self.offset, block_of(self.strides)
         for axis, index in {**(position or {}), **more}.items():
+            if block and axis == block.axis:
+                offset, index = offset + index // block.size * block.stride, index % block.size
             offset = offset + index * self.stride(axis)
         return View(self.buffer, self.type, offset, self.strides)
 
