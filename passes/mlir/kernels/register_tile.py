@@ -97,6 +97,7 @@ class Epilogue(NamedTuple):
 _Jam = dict[str, list[tuple[int, tuple[tuple[int, int], ...]]]]
 _Slots = dict[tuple[int, ...], int]
 _AXES = "gndhwk"
+_BLOCKS_AHEAD = 2
 
 
 @routine
@@ -210,6 +211,9 @@ def _over_channels(
 
         def one_block(first: Ix, sums: Values) -> Values:
             inside = operands.at("c", first, first).within_block()
+            # The hardware does not follow a walk from block to block.
+            for (_, z), (_, y), (_, x) in product(*(jam[axis][0][1] for axis in SPATIAL_AXES)):
+                (inside.image.at(d=z, h=y, w=x) + _BLOCKS_AHEAD * block.stride).prefetch(1)
             return _over_channels(shape, slots, jam, inside, block.size, sums)
 
         return fold(0, channels, block.size, sums, one_block)
