@@ -13,7 +13,12 @@ from support import ROOT, network_of, run_c
 import tilestep
 from tilestep.passes.measure.cores import pinned_cores, usable_count
 from tilestep.passes.measure.worker import Worker
+from tilestep.passes.mlir import llvm
+from tilestep.passes.mlir.forks import fork_ir
+from tilestep.passes.mlir.host import host_target
+from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.library import runtime
+from tilestep.passes.mlir.objects import TIDY
 
 LAYER = "mb1ic32ih28oc64kh3ph1"
 POOL = """
@@ -192,3 +197,35 @@ def test_generated_code_sees_the_count_of_its_call():
     assert model() == 3
     model.threads = 5
     assert model() == 5
+
+
+PIECES = """
+#include <unistd.h>
+void forked(int64_t workers, int64_t pieces, int64_t slow);
+static int runs[40], by[40];
+void share(int64_t worker, int64_t piece, int64_t slow) {
+  __atomic_fetch_add(runs + piece, 1, __ATOMIC_RELAXED);
+  by[piece] = worker;
+  if (worker == slow) for (int i = 0; i < 40; i++) while (!__atomic_load_n(runs + i, 2)) usleep(50);
+}
+int main(void) {
+  for (int i = 0; i < 2000; i++) {
+    int workers = 1 + i % 8, pieces = 1 + i % 5;
+    memset(runs, 0, sizeof runs);
+    forked(workers, pieces, -1);
+    for (int j = 0; j < 40; j++) CHECK(runs[j] == (j < workers * pieces));
+  }
+  memset(runs, 0, sizeof runs);
+  forked(2, 20, 1);  /* worker 1 stays in its first piece until all others have been begun */
+  for (int j = 0; j < 40; j++) CHECK(runs[j] == 1 && (by[j] == 0 || j == 20));
+  printf("done");
+}
+"""
+
+
+def test_each_piece_runs_once_and_an_idle_worker_helps_a_slow_one(tmp_path):
+    share, target = Routine("share", ("", "", ""), print, ()), host_target()
+    forked = Routine("forked", share.parameters, print, (), forks=share, has_pieces=True)
+    (tmp_path / "fork.o").write_bytes(llvm.compile_ir(fork_ir(forked, share), target, TIDY))
+    (tmp_path / "pool.o").write_bytes(runtime.pool_object(target.isa.architecture))
+    assert run_c(PIECES, tmp_path, "fork.o", "pool.o") == "done"

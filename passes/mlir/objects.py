@@ -11,6 +11,7 @@ from mlir.passmanager import PassManager
 
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir import llvm
+from tilestep.passes.mlir.forks import fork_ir
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.library import runtime
 from tilestep.schedules.cpu.target import Target
@@ -26,30 +27,6 @@ EXPAND_BF16 = (
 _TO_LLVM = "convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts"
 # The kernels arrive scheduled: they need tidying, not optimising.
 TIDY = "function(early-cse,loop-mssa(loop-rotate,licm),simplifycfg)"
-
-_FORK = """
-declare void @tilestep_fork(ptr, ptr, i64)
-declare void @{share}({types})
-define internal void @member(i64 %worker, ptr %frame) {{
-  %all = load {{{types}}}, ptr %frame
-  {unpack}
-  call void @{share}(i64 %worker{shared})
-  ret void
-}}
-define void @{name}({arguments}) {{
-start:
-  %frame = alloca {{{types}}}, align 64
-  %alone = icmp eq i64 %a0, 1
-  br i1 %alone, label %direct, label %fork
-direct:
-  call void @{share}(i64 0{shared})
-  ret void
-fork:
-  {pack}
-  call void @tilestep_fork(ptr @member, ptr %frame, i64 %a0)
-  ret void
-}}
-"""
 
 
 def new_context() -> Any:
@@ -86,7 +63,7 @@ def apart(module: Any, jobs: Sequence[Callable[[], _Result]], subject: str) -> l
 def to_llvm_ir(routine: Routine, target: Target) -> tuple[str, list[Routine]]:
     """The routine's text, and the routines that it calls."""
     if routine.forks:
-        return _fork_ir(routine, routine.forks), [routine.forks]
+        return fork_ir(routine, routine.forks), [routine.forks]
     # A context never frees a type or an attribute, so it is replaced now and then.
     with _shared_context(_compile.cache_info().misses // 128), ir.Location.unknown():
         module = ir.Module.create()
@@ -97,24 +74,6 @@ def to_llvm_ir(routine: Routine, target: Target) -> tuple[str, list[Routine]]:
         uses_bf16 = "bf16" in repr(routine.arguments)
         run_passes(module, f"{EXPAND_BF16},{_TO_LLVM}" if uses_bf16 else _TO_LLVM)
         return llvm_dialect.translate_module_to_llvmir(module.operation), callees
-
-
-def _fork_ir(routine: Routine, share: Routine) -> str:
-    types = ["ptr" if parameter else "i64" for parameter in routine.parameters]
-    frame = "{" + ", ".join(types) + "}"
-    return _FORK.format(
-        name=routine.name,
-        share=share.name,
-        shared="".join(f", {kind} %a{i}" for i, kind in enumerate(types) if i),
-        types=", ".join(types),
-        arguments=", ".join(f"{kind} %a{i}" for i, kind in enumerate(types)),
-        unpack="\n".join(f"%a{i} = extractvalue {frame} %all, {i}" for i in range(len(types))),
-        pack="\n".join(
-            f"%p{i} = getelementptr {frame}, ptr %frame, i32 0, i32 {i}\n"
-            f"store {kind} %a{i}, ptr %p{i}"
-            for i, kind in enumerate(types)
-        ),
-    )
 
 
 @lru_cache(maxsize=512)

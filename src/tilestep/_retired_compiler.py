@@ -5,7 +5,8 @@ from typing import Any
 
 from tilestep.passes.mlir.graph.access import Access
 from tilestep.passes.mlir.kernels import staged, team
-from tilestep.passes.mlir.kernels.builder import Ix
+from tilestep.passes.mlir.kernels.builder import Ix, loop
+from tilestep.passes.mlir.kernels.direct import direct_piece
 from tilestep.passes.mlir.kernels.loops import Ranges
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.view import View
@@ -30,7 +31,22 @@ def is_addressable(access: Access, extents: Mapping[str, int]) -> bool:
 
 
 def shares_of(worker: Ix, plan: Plan) -> Iterator[Ranges]:
-    return team.shares_of(worker, plan, team.team_of(plan))
+    for arguments in _own_pieces(worker, plan):
+        yield from (share for share, _ in team.piece_of(*arguments))
+
+
+def direct(
+    worker: Ix, plan: Plan, image: View, weights: View | None, output: View, epilogue: Epilogue
+) -> None:
+    for arguments in _own_pieces(worker, plan):
+        direct_piece(worker, *arguments, image, weights, output, epilogue)
+
+
+def _own_pieces(worker: Ix, plan: Plan) -> Iterator[tuple[Ix, Plan, team.Team, team.Cut]]:
+    own, uncut = team.team_of(plan), team.Cut()
+    count = team.pieces_a_worker(own, uncut)
+    for piece in loop(0, count):
+        yield worker * count + piece, plan, own, uncut
 
 
 def transform_together(
@@ -52,4 +68,5 @@ def transformed(
     scratch: View,
 ) -> None:
     buffers = staged.Buffers(image, weights, output, epilogue)
-    staged.staged(worker, plan, team.team_of(plan), int(not shares_inputs(plan)), buffers, scratch)
+    for arguments in _own_pieces(worker, plan):
+        staged.staged(worker, *arguments, int(not shares_inputs(plan)), buffers, scratch)

@@ -15,7 +15,7 @@ from tilestep.passes.mlir.kernels.register_tile import (
     TileShape,
     register_tile,
 )
-from tilestep.passes.mlir.kernels.routine import in_parallel
+from tilestep.passes.mlir.kernels.routine import in_pieces
 from tilestep.passes.mlir.kernels.stretches import (
     Stretch,
     is_cut_at_run_time,
@@ -23,7 +23,14 @@ from tilestep.passes.mlir.kernels.stretches import (
     origin_of,
     stretches_of,
 )
-from tilestep.passes.mlir.kernels.team import Team, shares_of, team_of
+from tilestep.passes.mlir.kernels.team import (
+    Cut,
+    Team,
+    cut_along,
+    piece_of,
+    pieces_a_worker,
+    team_of,
+)
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.blocks import axis_of
 from tilestep.schedules.conv.plan import Plan
@@ -47,17 +54,22 @@ class DirectEmitter(Emitter):
         epilogue: Epilogue,
         temporaries: dict[str, View],
     ) -> None:
-        team = team_of(self.plan)
-        in_parallel(team.workers, direct, self.plan, team, image, weights, sums, epilogue)
+        plan, team = self.plan, team_of(self.plan)
+        loops = [(tile.axis, plan.tile_step(tile)) for tile in plan.tiles]
+        cut = cut_along(plan, team, loops + [(axis, 1) for axis in plan.order])
+        arguments = plan, team, cut, image, weights, sums, epilogue
+        in_pieces(team.workers, pieces_a_worker(team, cut), direct_piece, *arguments)
 
 
 EMITTER = DirectEmitter
 
 
-def direct(
+def direct_piece(
     worker: Ix,
+    piece: Ix,
     plan: Plan,
     team: Team,
+    cut: Cut,
     image: View,
     weights: View | None,
     output: View,
@@ -72,8 +84,8 @@ def direct(
         for placed in _register_tiles(stretches[axes[0]], *ranges[axes[0]]):
             walk(axes[1:], ranges, chosen | {axes[0]: placed})
 
-    for share in shares_of(worker, plan, team):
-        for ranges in cache_tiles(plan, plan.tiles, share):
+    for _, own in piece_of(piece, plan, team, cut):
+        for ranges in cache_tiles(plan, plan.tiles, own):
             walk(plan.order, ranges, {})
 
 

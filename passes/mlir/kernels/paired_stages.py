@@ -94,14 +94,14 @@ class PairedStages(Stages):
     def _weight_offset(self, points: Ix, channels: Ix) -> Ix:
         return points * panel_size(0, self.plan.lanes) + channels * self.plan.lanes
 
-    def pieces(self, tiles: Span) -> Span:
+    def units(self, tiles: Span) -> Span:
         return tiles
 
-    def prepare(self, pieces: Span, origin: Ix, image: View, weights: View, inputs: View) -> None:
+    def prepare(self, units: Span, origin: Ix, image: View, weights: View, inputs: View) -> None:
         plan, panels = self.plan, inputs.laid_out(self._panel_strides)
         factors = weights.at(K=plan.covers["k"].count).laid_out({"c": 1})
         last = plan.nest.extents["t"] - 1 if plan.is_open("t") else None
-        for index, size in tiles_in(plan, "t", *pieces):
+        for index, size in tiles_in(plan, "t", *units):
             rows = Rows(start_of(plan.covers["t"], index), size, last)
             self.pack(rows, image, factors, panels.at(T=index - origin))
 

@@ -23,6 +23,7 @@ from tilestep.passes.mlir.kernels.builder import (
     Values,
     current_frame,
     emitting,
+    loop,
     op,
     type_of,
     value_of,
@@ -52,6 +53,8 @@ class Routine:
     # If set, this only runs that routine once for each worker. Its first parameter is their count,
     # where the other's is one worker's number. Native code alone has these.
     forks: "Routine | None" = field(default=None, compare=False)
+    # Then its second parameter is the pieces of each worker, where the other's is one of them all.
+    has_pieces: bool = False
 
     def declare(self, native: bool) -> Any:
         types = [buffer_type(p, native) if p else type_of("index") for p in self.parameters]
@@ -96,19 +99,45 @@ def in_parallel(
     workers: Ix, body: Callable[Concatenate[Ix, _P], None], *arguments: _P.args, **_: _P.kwargs
 ) -> None:
     """Run `body(worker, *arguments)` once for each worker."""
-    if workers == 1:
-        emit_call(*specialise(body, (0, *arguments)))
-    elif current_frame().native:
+    if workers != 1 and current_frame().native:
         share, operands = specialise(body, (Index(value_of(0)), *arguments))
         fork = Routine(f"{share.name}_forked", share.parameters, body, (), forks=share)
         emit_call(fork, [value_of(workers), *operands[1:]])
-    else:
-        forall = scf.ForallOp(
-            [0], [workers if isinstance(workers, int) else value_of(workers)], [1]
-        )
-        with ir.InsertionPoint(forall.body):
-            emit_call(*specialise(body, (Index(forall.body.arguments[0]), *arguments)))
-            scf.InParallelOp()
+        return
+    for worker in _each_worker(workers):
+        emit_call(*specialise(body, (worker, *arguments)))
+
+
+def in_pieces(
+    workers: Ix,
+    pieces: Ix,
+    body: Callable[Concatenate[Ix, Ix, _P], None],
+    *arguments: _P.args,
+    **_: _P.kwargs,
+) -> None:
+    """Run `body(worker, piece, *arguments)` once for each piece. Each worker owns so many in a row.
+
+    In native code a worker that has done its own takes over those that a slower one has not begun.
+    """
+    if workers != 1 and current_frame().native:
+        share, operands = specialise(body, (Index(value_of(0)), Index(value_of(0)), *arguments))
+        name = f"{share.name}_forked"
+        fork = Routine(name, share.parameters, body, (), forks=share, has_pieces=True)
+        emit_call(fork, [value_of(workers), value_of(pieces), *operands[2:]])
+        return
+    for worker in _each_worker(workers):
+        for piece in loop(0, pieces):
+            emit_call(*specialise(body, (worker, worker * pieces + piece, *arguments)))
+
+
+def _each_worker(workers: Ix) -> Iterator[Ix]:
+    if workers == 1:
+        yield 0
+        return
+    forall = scf.ForallOp([0], [workers if isinstance(workers, int) else value_of(workers)], [1])
+    with ir.InsertionPoint(forall.body):
+        yield Index(forall.body.arguments[0])
+        scf.InParallelOp()
 
 
 def emit_call(callee: Routine, operands: Values) -> None:

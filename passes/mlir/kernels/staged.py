@@ -13,8 +13,15 @@ from tilestep.passes.mlir.kernels.emitter import Emitter, emitter_of
 from tilestep.passes.mlir.kernels.loops import cache_tiles, start_of, tiles_in
 from tilestep.passes.mlir.kernels.packing import weight_blocks
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
-from tilestep.passes.mlir.kernels.routine import in_parallel
-from tilestep.passes.mlir.kernels.team import Team, shares_of, team_of
+from tilestep.passes.mlir.kernels.routine import in_parallel, in_pieces
+from tilestep.passes.mlir.kernels.team import (
+    Cut,
+    Team,
+    cut_along,
+    piece_of,
+    pieces_a_worker,
+    team_of,
+)
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.plan import Plan
@@ -59,12 +66,12 @@ class Stages(ABC):
     def weights_a_turn(self) -> int: ...
 
     @abstractmethod
-    def pieces(self, tiles: Span) -> Span:
+    def units(self, tiles: Span) -> Span:
         """Register tiles, in the units that `prepare` takes."""
 
     @abstractmethod
-    def prepare(self, pieces: Span, origin: Ix, image: View, weights: View, inputs: View) -> None:
-        """The piece `origin` lies at the start of `inputs`."""
+    def prepare(self, units: Span, origin: Ix, image: View, weights: View, inputs: View) -> None:
+        """The unit `origin` lies at the start of `inputs`."""
 
     @abstractmethod
     def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None: ...
@@ -142,7 +149,11 @@ class StagedEmitter(Emitter):
         for _ in when(is_shared):
             arguments = plan, team.workers, image, buffers.weights, workspace
             in_parallel(team.workers, prepare_together, *arguments)
-        in_parallel(team.workers, staged, plan, team, choose(is_shared, 0, 1), buffers, workspace)
+        cut = cut_along(plan, team, ((a, plan.tile_step(self.stages.block(a))) for a in "tk"))
+        if cut.axis == "k":  # or else each piece would prepare the inputs again
+            cut = cut._replace(pieces=choose(is_shared, cut.pieces, 1))
+        others = choose(is_shared, 0, 1), buffers, workspace
+        in_pieces(team.workers, pieces_a_worker(team, cut), staged, plan, team, cut, *others)
 
     def _in_panels(self, weights: View) -> View:
         return weights.laid_out({"K": self.stages.weights_a_turn})
@@ -158,22 +169,29 @@ def prepare_together(
     worker: Ix, plan: Plan, workers: Ix, image: View, weights: View, scratch: View
 ) -> None:
     stages = stages_of(plan)
-    _, count = stages.pieces((0, plan.covers["t"].count))
+    _, count = stages.units((0, plan.covers["t"].count))
     own = worker * count // workers, (worker + 1) * count // workers
     stages.prepare(own, 0, image, weights, scratch)
 
 
 def staged(
-    worker: Ix, plan: Plan, team: Team, has_own_inputs: Ix, buffers: Buffers, scratch: View
+    worker: Ix,
+    piece: Ix,
+    plan: Plan,
+    team: Team,
+    cut: Cut,
+    has_own_inputs: Ix,
+    buffers: Buffers,
+    scratch: View,
 ) -> None:
     stages, filters = stages_of(plan), plan.covers["k"]
     inputs = scratch + worker * has_own_inputs * stages.size
     products = (scratch + worker * stages.size + stages.input_size).laid_out(stages.products[0])
-    for share in shares_of(worker, plan, team):
-        for block in cache_tiles(plan, [stages.block("t")], share):
-            pieces, tiles = stages.pieces(block["t"]), stages.along_t(block["t"])
+    for share, own in piece_of(piece, plan, team, cut):
+        for block in cache_tiles(plan, [stages.block("t")], own):
+            units, tiles = stages.units(block["t"]), stages.along_t(block["t"])
             for _ in when(is_less(0, has_own_inputs)):
-                stages.prepare(pieces, pieces[0], buffers.image, buffers.weights, inputs)
+                stages.prepare(units, units[0], buffers.image, buffers.weights, inputs)
             for ranges in cache_tiles(plan, [stages.block("k")], block):
                 k_first, k_stop = ranges["k"]
                 for k, size in tiles_in(plan, "k", k_first, k_stop):

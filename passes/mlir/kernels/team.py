@@ -1,7 +1,8 @@
 """Divides a kernel among threads whose count, like its sizes, may be known only at run time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import reduce
+from itertools import takewhile
 from math import prod
 from typing import NamedTuple
 
@@ -13,12 +14,13 @@ from tilestep.passes.mlir.kernels.builder import (
     is_equal,
     is_less,
     least,
-    loop,
     most,
     run_time,
+    when,
 )
 from tilestep.passes.mlir.kernels.loops import Ranges
 from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.sizes import is_open, typical
 
@@ -26,11 +28,21 @@ _PARALLEL_FLOPS = 1 << 18  # below this, waking a thread costs more than it save
 _ALIKE = 3  # work within this factor of the tuned work is divided as it was tuned
 _WHOLE = 1024  # stands for 1 in a cost
 _REREADING = 100  # the cost of a division after which each thread reads all of the larger operand
+# A piece that another core takes over finds its caches cold, so it must not be too small.
+_PIECE_FLOPS, _MOST_PIECES = 1 << 20, 16
 
 
 class Team(NamedTuple):
     workers: Ix
     parts: dict[str, Ix]  # how many shares each axis is cut into
+
+
+class Cut(NamedTuple):
+    """Each share is done in pieces, so that a fast core can help a slow one."""
+
+    axis: str = ""
+    step: int = 1  # register tiles that stay together
+    pieces: Ix = 1
 
 
 def team_of(plan: Plan) -> Team:
@@ -51,17 +63,52 @@ def team_of(plan: Plan) -> Team:
     return Team(choose(is_tuned, tuned.workers, ruled.workers), parts)
 
 
-def shares_of(worker: Ix, plan: Plan, team: Team) -> Iterator[Ranges]:
-    """The shares are dealt to the workers in turn."""
-    ranges: Ranges = {axis: (0, cover.count) for axis, cover in plan.covers.items()}
-    ranges["c"] = (0, plan.channel_blocks)
-    for number in loop(worker, prod(team.parts.values()), team.workers):
+def cut_along(plan: Plan, team: Team, loops: Iterable[tuple[str, int]]) -> Cut:
+    """Along the outermost of these loops that repeats, so that the order of the work is kept.
+
+    Each loop has an axis and a step in register tiles.
+    """
+    most_pieces = min(_MOST_PIECES, typical(plan.nest.flops) // _PIECE_FLOPS // _shares(plan))
+    for axis, step in takewhile(lambda each: each[0] != "c", loops):
+        trips = ceil_div(ceil_div(typical(plan.covers[axis].count), plan.shares.get(axis, 1)), step)
+        if min(trips, most_pieces) > 1:
+            return Cut(axis, step, choose(is_less(1, team.workers), min(trips, most_pieces), 1))
+    return Cut()
+
+
+def pieces_a_worker(team: Team, cut: Cut) -> Ix:
+    return _rounds(team) * cut.pieces
+
+
+def piece_of(piece: Ix, plan: Plan, team: Team, cut: Cut) -> Iterator[tuple[Ranges, Ranges]]:
+    """Its share and itself, if it exists. The shares are dealt to the workers in turn."""
+    share: Ranges = {axis: (0, cover.count) for axis, cover in plan.covers.items()}
+    share["c"] = (0, plan.channel_blocks)
+    rounds, (dealt, place) = _rounds(team), (piece // cut.pieces, piece % cut.pieces)
+    number = dealt % rounds * team.workers + dealt // rounds
+    for _ in when(rounds == 1 or is_less(number, prod(team.parts.values()))):
         for axis, parts in team.parts.items():
             if parts != 1:
                 part, count = number % parts, plan.covers[axis].count
-                ranges[axis] = (part * count // parts, (part + 1) * count // parts)
+                share[axis] = (part * count // parts, (part + 1) * count // parts)
                 number //= parts
-        yield ranges
+        yield share, share if cut.pieces == 1 else _cut_out(share, cut, place)
+
+
+def _cut_out(share: Ranges, cut: Cut, place: Ix) -> Ranges:
+    start, stop = share[cut.axis]
+    steps = run_time(stop - start + cut.step - 1) // cut.step
+    first, last = (start + (place + i) * steps // cut.pieces * cut.step for i in (0, 1))
+    return share | {cut.axis: (first, least(last, stop))}
+
+
+def _shares(plan: Plan) -> int:
+    return max(2, prod(plan.shares.values()))
+
+
+def _rounds(team: Team) -> Ix:
+    """The most shares that one worker has."""
+    return (prod(team.parts.values()) + team.workers - 1) // team.workers
 
 
 def _by_rule(plan: Plan, threads: Ix) -> Team:

@@ -67,12 +67,12 @@ class TransformedStages(Stages):
         )
         return tiles * nest.depth * size_of(nest.problem.compute) > nest.task.target.l2 // 2
 
-    def pieces(self, tiles: Span) -> Span:
+    def units(self, tiles: Span) -> Span:
         return self.along_t(tiles)
 
-    def prepare(self, pieces: Span, origin: Ix, image: View, weights: View, inputs: View) -> None:
+    def prepare(self, units: Span, origin: Ix, image: View, weights: View, inputs: View) -> None:
         inputs = inputs.laid_out(self.inputs[0])
-        for t in loop(*pieces):
+        for t in loop(*units):
             self.transforms(weights).transform(t, image, inputs.at(t=t - origin))
 
     def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None:
