@@ -11,13 +11,18 @@ from random import Random
 from statistics import geometric_mean, median
 
 import msgspec
+from models import MODELS
+from networks import with_random_weights
 
 from search import HERE, descriptor, raced, task_of, trials_in, tune
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.host import host_target
+from tilestep.plugin.importers import read_input
 from tilestep.plugin.importers.table import parse_table
+from tilestep.plugin.options import Options
 from tilestep.plugin.records import import_lines
+from tilestep.plugin.tuning import network_of
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
@@ -40,20 +45,33 @@ def kept_records(folder):
     return closing(Store(folder / "records.db"))
 
 
+def sizes_of(problem):
+    channels = problem.groups * problem.channels, problem.groups * problem.filters
+    return *channels, *astuple(problem.windows[2])
+
+
+def benchmarked_sizes():
+    """Of the layers of the tables, and of the convolutional networks."""
+    sizes = {(x.in_channels, x.out_channels, *astuple(x.windows[0])) for x in HELD_OUT}
+    models = [make() for make, _ in MODELS.values()] + [with_random_weights("convnext_atto")]
+    for model in models:
+        network = network_of(read_input(model, Options()), Options(), True)
+        sizes |= {sizes_of(site.task.problem) for site in network.sites}
+    return sizes
+
+
 def collect(arguments, folder):
     """Adds this machine's measurements to the kept records."""
-    held = {(x.in_channels, x.out_channels, *astuple(x.windows[0])) for x in HELD_OUT}
-    backend = LocalBackend(MLIR, arguments.threads)
+    held, backend = benchmarked_sizes(), LocalBackend(MLIR, arguments.threads)
     with kept_records(folder) as store, closing(backend):
         for seed in range(arguments.first, arguments.first + arguments.layers):
             random, target = Random(seed), host_target()
             if random.random() < 0.15 and target.isa.name == "avx512":
                 target = replace(target, isa=INSTRUCTION_SETS["avx2"])
             task = generated_task(random, target, arguments.threads)
-            p = task.problem
-            if (p.groups * p.channels, p.groups * p.filters, *astuple(p.windows[2])) not in held:
+            if sizes_of(task.problem) not in held:
                 collect_task(task, backend, store, shipped_prior())
-                print(seed, p, flush=True)
+                print(seed, task.problem, flush=True)
         RECORDS.write_bytes(lzma.compress(msgspec.json.Encoder().encode_lines(store.records())))
 
 
@@ -64,6 +82,8 @@ def astuple(window):
 def train(arguments, folder):
     with kept_records(folder) as store:
         groups = training.recorded_groups(store, LocalBackend(MLIR, 1))
+    held = benchmarked_sizes()
+    groups = [g for g in groups if sizes_of(g.candidates[0].plan.nest.task.problem) not in held]
     result = training.train(training.untrained(), groups)
     SHIPPED.write_bytes(msgspec.json.encode(result.prior.trained))
     print(f"{len(groups)} layers, {result.prior.trained.cpus}")

@@ -5,12 +5,11 @@ from math import prod
 
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import SPATIAL_AXES, ceil_div
+from tilestep.schedules.cpu.pace import pace_of
 from tilestep.schedules.cpu.registers import TRANSPOSE_COST, tile_cost
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.measurement import Misses
 
-# Nominal figures of a server core near 3 GHz. Seconds for each byte, from L2, L3 and memory.
-_L2, _L3, _MEMORY = 1 / 100e9, 1 / 55e9, 1 / 22e9
 _FORK = 2e-6
 CACHE_LINE = 64
 
@@ -46,21 +45,21 @@ class Work:
 def estimate(plan: Plan) -> Cost:
     problem, task = plan.problem, plan.nest.task
     target, element = task.target, size_of(problem.compute)
-    slot = 0.3e-9 if target.isa.vector_bytes == 64 else 0.16e-9
-    lanes = target.lanes(problem.compute)
+    pace, lanes = pace_of(target), target.lanes(problem.compute)
+    slot = pace.slot(target)
     rounds = ceil_div(prod(plan.shares.values()), plan.workers)
     counts = {axis: cover.count for axis, cover in plan.covers.items()}
     share = rounds * prod(ceil_div(counts[a], n) / counts[a] for a, n in plan.shares.items())
 
     products = tile_cost(plan.nest, plan.vector, plan.lanes, plan.registers) * share * slot
     if plan.lanes < lanes and target.isa.vector_bytes == 64:
-        products *= 0.7  # narrower vectors issue on more ports
+        products *= min(1, 1.3 * pace.narrow_slot / slot)  # they may issue on more ports
     image = prod(problem.image_extents.values())
     output = prod(problem.output_extents.values())
     weights = plan.nest.weight_bytes // element
     copied = image * plan.packs_image + output * plan.packs_output
     copied += weights * (plan.packs_weights and not problem.constant_weights)
-    copy_cost = TRANSPOSE_COST * slot / lanes + element * _L3 * (copied * element > target.l2)
+    copy_cost = TRANSPOSE_COST * slot / lanes + element * pace.l3 * (copied * element > target.l2)
     transforms = copied * copy_cost / plan.workers + _FORK * (plan.workers > 1)
 
     work = plan.nest.work(plan)
@@ -68,15 +67,15 @@ def estimate(plan: Plan) -> Cost:
     transforms += work.transform_slots * slot * share
     near, far, streamed = work.near, work.far, work.weights
     resident = (image + output + weights) * element / plan.workers < 0.75 * target.l2
-    source = _MEMORY if (image + output) * element > target.l3 / 2 else _L3
+    source = pace.memory if (image + output) * element > target.l3 / 2 else pace.l3
     is_cold = task.cold or weights * element > target.l3 / 2
     own_weights = weights * element / plan.shares.get("k", 1) / plan.shares.get("g", 1)
     # Weights that L3 cannot hold come from memory on every pass, the others only on the first.
     from_memory = streamed if weights * element > target.l3 else own_weights * is_cold
     from_memory *= plan.workers**0.6  # the cores share the way to memory
-    near *= _L2
+    near *= pace.l2
     far *= 0 if resident else source
-    streamed = (0 if resident else streamed * _L3) + from_memory * (_MEMORY - _L3)
+    streamed = (0 if resident else streamed * pace.l3) + from_memory * (pace.memory - pace.l3)
     fetched = (
         image * ("image" in plan.prefetches) + output * ("output" in plan.prefetches) / 2
     ) / (image + output)

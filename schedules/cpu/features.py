@@ -7,6 +7,7 @@ from math import log, prod
 
 from tilestep.schedules.conv.plan import Plan, registers_needed, vectors_in
 from tilestep.schedules.cpu.cost import CACHE_LINE
+from tilestep.schedules.cpu.pace import pace_of
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.protocols import Features
 from tilestep.schedules.space import Candidate
@@ -25,6 +26,7 @@ _OF_SCHEDULE = (
 _OF_PROBLEM = (
     *("depth", "image_in_l2", "output_in_l2", "width", "breadth", "kernel", "stride", "padded"),
     *("cold", "constant", "extras", "threads", "image_aliasing", "output_aliasing", "in_planes"),
+    "far_bytes_a_slot",
 )
 FEATURES = (*_OF_SCHEDULE, *_OF_PROBLEM)
 _OF_TILE = _OF_SCHEDULE[: _OF_SCHEDULE.index("packs_image")]
@@ -136,6 +138,7 @@ def _of_problem(plan: Plan) -> list[float]:
         # Pixels that lie a large power of two apart share few sets of the cache.
         *((pitch * element & -pitch * element).bit_length() for pitch in pitches),
         problem.image.stride("w") == 1,
+        log(pace_of(target).wide_slot / pace_of(target).l3),
     ]
 
 

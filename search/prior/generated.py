@@ -13,7 +13,9 @@ _SIZES += [104, 112, 128, 160]
 _WIDTHS = [16, 24, 32, 32, 40, 48, 64, 64, 72, 80, 96, 116, 128, 128, 144, 160, 192, 240, 256, 256]
 _WIDTHS += [320, 384, 480, 512, 512, 576, 672, 768, 960, 1024, 1280, 2048]
 _KINDS = {"3x3": 26, "strided": 13, "1x1": 26, "shortcut": 4, "depthwise": 17, "stem": 6}
-_KINDS |= {"grouped": 3, "wide": 3, "classifier": 1, "pooling": 1}
+_KINDS |= {"grouped": 3, "wide": 3, "classifier": 1, "pooling": 1, "product": 7}
+_TOKENS = [32, 50, 64, 77, 100, 145, 196, 256, 384, 512, 1024]
+_FEATURES = [128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072]
 _MOST_FLOPS, _MOST_ELEMENTS, _MOST_WEIGHTS = 1.5e9, 3 << 20, 5 << 20
 
 
@@ -39,6 +41,9 @@ def _sized(random: Random, kind: str) -> Problem:
         groups, channels, filters = channels, 1, 1
         kernel = 3 if kind == "pooling" else random.choice([3, 3, 3, 3, 5, 5, 7])
         stride = random.choice([1, 1, 2])
+    elif kind == "product":
+        size, kernel = random.choice(_TOKENS), 1
+        channels, filters = random.choice(_FEATURES), random.choice(_FEATURES)
     elif kind == "stem":
         size, channels = random.choice([96, 128, 192, 224, 256, 299, 416]), 3
         filters = random.choice([16, 24, 32, 48, 64, 96])
@@ -51,6 +56,7 @@ def _sized(random: Random, kind: str) -> Problem:
     pad = (kernel - 1) // 2 * (random.random() < 0.93 or size < 2 * kernel)
     columns = Window(size, (size + 2 * pad - kernel) // stride + 1, kernel, stride, pad=pad)
     rows = Window(size, size) if (kind, kernel) == ("wide", 7) else columns
+    rows = Window() if kind == "product" else rows
     unset, batch = Operand("f32", ()), random.choice([1] * 14 + [2, 4])
     return Problem(batch, groups, channels, filters, (Window(), rows, columns), unset, unset, unset)
 
