@@ -50,8 +50,8 @@ def recorded_arrangement(network: Network, options: Options) -> Arranged | None:
     if not _is_arranged(network, options):
         return None
     with closing(NetworkStore(options.store_path, create=False)) as store:
-        subject = subject_of(network, options)
-        entries = list(store.entries(subject)) or list(store.entries(subject.before_paired))
+        found = (list(store.entries(each)) for each in subject_of(network, options).spellings)
+        entries = next(filter(None, found), None)
     if not entries or not entries[-1].nodes:
         return None
     if fault := _misfit(entries[-1], network):

@@ -95,7 +95,7 @@ class Result:
     def compile(self) -> Model:
         """The whole module as a callable on NumPy arrays. It is checked first."""
         for result in (self, *self.narrower):
-            if runs_here(result.target):
+            if runs_here(result.target) and runs_here(result.program.target):
                 return result.program.load()
         raise TilestepError(f"this machine cannot run code for {self.target.isa.name}")
 
@@ -153,7 +153,7 @@ class Result:
         """The module's objects and data, checked as a whole."""
         network, chosen = self._network(native=True)
         build = partial(network.compile, chosen.schedule_of, chosen.layouts, chosen.arena)
-        if not runs_here(self.target):
+        if not runs_here(network.target_under(chosen.schedule_of, chosen.layouts)):
             message = f"{self.name}: not checked, as this machine cannot run {self.target.isa.name}"
             warnings.warn(message, stacklevel=1)
         elif not self._source.counts:

@@ -19,15 +19,16 @@ def target_for(options: Options) -> Target:
     if options.target is None or options.target.lower() == "native":
         return host_target()
     if exact := Target.from_key(options.target):
-        return exact
+        return _as_detected(exact)
     with closing(Store(options.store_path, create=False)) as store:
         recorded = store.targets()
     for target in (*recorded, host_target()):
         if is_named(target, options.target):
-            return target
+            return _as_detected(target)
     if isa := _instruction_set_named(options.target):
         alike = [target for target in recorded if target.isa == isa]
-        return next(filter(is_measurable, alike), alike[0] if alike else KNOWN_CPUS[isa.name])
+        found = next(filter(is_measurable, alike), alike[0] if alike else KNOWN_CPUS[isa.name])
+        return replace(found, extensions=())
     if options.target.lower() not in KNOWN_CPUS:
         raise InputError(
             f"there is no CPU {options.target!r}; name one as `tilestep db list` does, "
@@ -40,7 +41,7 @@ def target_to_measure(options: Options) -> Target | None:
     """This CPU, held to the instruction set if one is named. None if it is not what is named."""
     target = target_for(options)
     if isa := _instruction_set_named(options.target or ""):
-        target = replace(host_target(), isa=isa)
+        target = replace(host_target(), isa=isa, extensions=())
     return target if is_measurable(target) else None
 
 
@@ -63,6 +64,11 @@ def for_each_target(options: Options) -> list[Options]:
     return [chosen[isa] for isa in INSTRUCTION_SETS.values() if isa in chosen]
 
 
+def _as_detected(target: Target) -> Target:
+    """A record does not say which extensions its CPU had, but this machine does."""
+    return host_target() if target == host_target() else target
+
+
 def _instruction_set_named(name: str) -> InstructionSet | None:
     target = KNOWN_CPUS.get(name.lower())
     return target.isa if target and target.cpu == target.isa.baseline else None
@@ -78,5 +84,6 @@ def is_named(target: Target, name: str) -> bool:
 
 
 def runs_here(target: Target) -> bool:
-    own, other = host_target().isa, target.isa
-    return own.architecture == other.architecture and set(other.features) <= set(own.features)
+    host = host_target()
+    has_features = {*target.isa.features} <= {*host.isa.features, *host.extensions}
+    return host.isa.architecture == target.isa.architecture and has_features

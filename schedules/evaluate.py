@@ -80,6 +80,9 @@ VECTOR_OPS: dict[str, Callable[..., Any]] = {
     "arith.trunci": _same,
     "arith.sitofp": _signed,
     "arith.uitofp": _unsigned,
+    "arith.fptosi": np.trunc,
+    "vector.fma": lambda a, b, c: a * b + c,
+    "math.roundeven": np.rint,
     "math.absf": np.abs,
     "math.sqrt": np.sqrt,
     "math.rsqrt": lambda x: 1 / np.sqrt(x),
@@ -93,14 +96,12 @@ VECTOR_OPS: dict[str, Callable[..., Any]] = {
 # These are folded on constants and indices, but never emitted.
 FOLDED_OPS: dict[str, Callable[..., Any]] = VECTOR_OPS | {
     "arith.index_cast": _signed,
-    "arith.fptosi": np.trunc,
     "arith.divsi": _truncated_quotient,
     "arith.divui": lambda a, b: _unsigned(a) // _unsigned(b),
     "arith.floordivsi": np.floor_divide,
     "arith.ceildivsi": lambda a, b: -(-a // b),
     "arith.remsi": np.fmod,
     "arith.remui": lambda a, b: _unsigned(a) % _unsigned(b),
-    "math.roundeven": np.rint,
     "math.powf": np.power,
 }
 
@@ -117,7 +118,10 @@ def evaluate_step(step: Step, args: Sequence[Array], *, exact: bool = False) -> 
         return np.asarray(result).astype(dtype, copy=False)
 
 
-def evaluate(formula: Formula, inputs: Sequence[Array], *, exact: bool = False) -> Array:
+def evaluate(
+    formula: Formula, inputs: Sequence[Array], *, exact: bool = False, nudge: float = 0
+) -> Array:
+    """`nudge` is added to each value that is about to be rounded to a whole number."""
     last_use = {arg: position for position, step in enumerate(formula) for arg in step.args}
     values: dict[int, Array] = {}
     for position, step in enumerate(formula):
@@ -126,7 +130,9 @@ def evaluate(formula: Formula, inputs: Sequence[Array], *, exact: bool = False) 
             widens = exact and is_float(step.type)
             values[position] = given.astype(np.float64, copy=False) if widens else given
         else:
-            values[position] = evaluate_step(step, [values[arg] for arg in step.args], exact=exact)
+            args = [values[arg] for arg in step.args]
+            args = [args[0] + nudge] if nudge and step.op == "math.roundeven" else args
+            values[position] = evaluate_step(step, args, exact=exact)
         for arg in set(step.args):
             if last_use[arg] == position:
                 del values[arg]

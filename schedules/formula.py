@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import inf, isnan
+from typing import NamedTuple
 
 from tilestep.schedules.elements import is_float, size_of
 
@@ -25,6 +27,8 @@ class Step:
 
 # The last step is the result.
 Formula = tuple[Step, ...]
+# The predicates of `arith.cmpf`, ordered and not.
+_GREATER, _LESS = (2, 3, 9, 10), (4, 5, 11, 12)
 
 
 def identity(element: str) -> Formula:
@@ -87,6 +91,37 @@ class FormulaBuilder:
             replace(self.steps[old], args=tuple(order[arg] for arg in self.steps[old].args))
             for old in order
         )
+
+
+def part_of(formula: Formula, position: int) -> Formula:
+    """The formula of one of its steps."""
+    steps = FormulaBuilder()
+    steps.steps = list(formula)
+    return steps.finish(position)
+
+
+class Bound(NamedTuple):
+    of: int  # the step whose value it keeps between the two ends
+    low: float
+    high: float
+
+
+def bound_at(formula: Formula, position: int) -> Bound | None:
+    """If this step is the larger or smaller of a float and a number, whatever it makes of NaN."""
+    step = formula[position]
+    if step.op in ("arith.maximumf", "arith.maxnumf", "arith.minimumf", "arith.minnumf"):
+        pair, is_floor = step.args, step.op.startswith("arith.max")
+    elif step.op == "arith.select" and (test := formula[step.args[0]]).op == "arith.cmpf":
+        pair = step.args[1:]
+        if {*test.args} != {*pair} or int(test.literal) not in (*_GREATER, *_LESS):
+            return None
+        is_floor = (int(test.literal) in _GREATER) == (test.args == pair)
+    else:
+        return None
+    value, end = sorted(pair, key=lambda arg: formula[arg].op == "const")
+    if formula[end].op != "const" or isnan(number := formula[end].number):
+        return None
+    return Bound(value, number, inf) if is_floor else Bound(value, -inf, number)
 
 
 def bind_first_input(formula: Formula, value: str) -> Formula:

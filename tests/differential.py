@@ -4,19 +4,20 @@ import sys
 from contextlib import closing
 from random import Random
 
-from generators import in_random_blocks, random_schedule, random_task
+from generators import in_random_blocks, random_quantised_task, random_schedule, random_task
 
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
 from tilestep.schedules.measurement import Failed
 
 
-def mismatches(seeds, blocked_share=0.25):
+def mismatches(seeds, blocked_share=0.25, quantised_share=0.15):
     """Each runs in the worker, on buffers that fault when they are overrun."""
     with closing(LocalBackend(MLIR, 1)) as backend:
         for seed in seeds:
             random = Random(seed)
-            task = random_task(random)
+            is_quantised = Random(f"kind {seed}").random() < quantised_share
+            task = (random_quantised_task if is_quantised else random_task)(random)
             if Random(-seed).random() < blocked_share:
                 task = in_random_blocks(Random(-seed), task)
             schedule = random_schedule(random, task)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from tilestep import Direct, Matmul, Paired, PairedWinograd, Strassen, Winograd
 from tilestep.passes.mlir.host import host_target
 from tilestep.schedules.conv import decisions as d
+from tilestep.schedules.conv.dot import Dot
 from tilestep.schedules.conv.family import nest_of
 from tilestep.schedules.conv.problem import (
     IMAGE_AXES,
@@ -136,6 +137,52 @@ def random_task(random):
     return Task(problem, random.choice(runnable_targets()), random.choice([1, 1, 2, 3]))
 
 
+def random_quantised_task(random):
+    """Bytes and constant narrow weights, as the graph reader leaves them, or a pooling of bytes."""
+    task = random_task(random)
+    problem, steps = task.problem, FormulaBuilder()
+    if random.random() < 0.35:
+        problem = replace(problem, groups=random.choice([5, 16, 40]), channels=1, filters=1)
+    is_pooling = problem.channels == problem.filters == 1 and random.random() < 0.3
+    is_spread = any(window.spread > 1 for window in problem.windows)
+    is_unsigned, zero = random.random() < 0.6, random.choice([0, 0, 3, -128]) * (not is_spread)
+    value = steps.add(f"arith.ext{'u' if is_unsigned else 's'}i", "i32", steps.input("i8", 0))
+    if zero and problem.channels == 1 and not is_pooling:
+        point = steps.add("const", "i32", literal=zero % 256 if is_unsigned else zero)
+        value = steps.add("arith.subi", "i32", value, point)
+    widen = steps.finish(steps.add("arith.sitofp", "f32", value) if is_pooling else value)
+    total, extras = steps.input(widen[-1].type, 0), []
+    if not is_pooling and random.random() < 0.7:
+        per_filter = {a: n if a in "gk" else 1 for a, n in problem.output_extents.items()}
+        extras = [Operand.dense("f32", per_filter, OUTPUT_AXES)] * 2
+        real = steps.add("arith.sitofp", "f32", total)
+        real = steps.add("vector.fma", "f32", real, steps.input("f32", 1), steps.input("f32", 2))
+        for name, end in (("arith.maximumf", -128.0), ("arith.minimumf", 127.0)):
+            real = steps.add(name, "f32", real, steps.add("const", "f32", literal=end))
+        total = steps.add("math.roundeven", "f32", real)
+    if steps.steps[total].type == "f32":
+        total = steps.cast(steps.add("arith.fptosi", "i32", total), "i8")
+    result, narrow = steps.steps[total].type, random.choice(["i8", "i8", "i16"])
+    problem = replace(
+        problem,
+        image=random_operand(random, "i8", problem.image_extents, ["ndhwgc"] * 3 + [IMAGE_AXES]),
+        weights=None if is_pooling else Operand.dense(narrow, problem.weight_extents, WEIGHT_AXES),
+        output=random_operand(random, result, problem.output_extents, ["ndhwgk"] * 3),
+        constant_weights=not is_pooling,
+        combine="max" if is_pooling else "sum",
+        pad_value=str(-128 * (not is_unsigned) if is_pooling and not is_spread else zero),
+        accumulate=result == "i32" and random.random() < 0.3,
+        widen_image=widen,
+        widen_weights=identity(widen[-1].type),
+        epilogue=steps.finish(total),
+        extras=tuple(extras),
+    )
+    if is_pooling:
+        problem = replace(problem, windows=tuple(replace(w, spread=1) for w in problem.windows))
+    target = task.target if random.random() < 0.7 else replace(task.target, extensions=())
+    return replace(task, problem=problem, target=target)
+
+
 def in_random_blocks(random, task):
     """Those of its image, output and extras that allow it, mostly, get their channels in blocks."""
     problem, size = task.problem, random.choice([task.target.lanes("f32")] * 3 + [2, 4])
@@ -208,6 +255,8 @@ def random_schedule(random, task, attempts=8):
     if random.random() < 0.5:
         tiles = [PairedWinograd(x.height, x.width) for x in algorithms if isinstance(x, Winograd)]
         algorithms = [*tiles, Paired(), *algorithms]
+    if task.problem.image.type == "i8" and task.problem.constant_weights:
+        algorithms = [*map(Dot, random.sample([1, 2, 4, 4], 2)), *algorithms]
     for attempt in range(len(algorithms) + attempts):
         is_first = attempt < len(algorithms)
         longer = schedule.then(

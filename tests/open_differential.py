@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 
-from generators import random_schedule, random_task
+from generators import random_quantised_task, random_schedule, random_task
 
 from tilestep.passes.measure.bench import Bench
 from tilestep.passes.measure.isolation import isolated
@@ -54,7 +54,7 @@ def resized(problem, sizes):
 
     weights = problem.weights and relaid(problem.weights, new.weight_extents)
     if problem.constant_weights:
-        weights = Operand.dense(problem.compute, new.weight_extents, WEIGHT_AXES)
+        weights = Operand.dense(problem.weights.type, new.weight_extents, WEIGHT_AXES)
     return replace(
         new,
         image=relaid(problem.image, new.image_extents),
@@ -82,9 +82,10 @@ def open_names(random, problem):
     return {name: usual for name, usual in names.items() if random.random() < 0.8}
 
 
-def fault(seed):
+def fault(seed, quantised_share):
     random = Random(seed)
-    task = random_task(random)
+    is_quantised = Random(f"kind {seed}").random() < quantised_share
+    task = (random_quantised_task if is_quantised else random_task)(random)
     names = open_names(random, task.problem)
     problem = resized(task.problem, {name: unknown(name, n) for name, n in names.items()})
     tuned = replace(task, problem=at_typical_sizes(problem))
@@ -119,10 +120,10 @@ def fault(seed):
     return None
 
 
-def mismatches(seeds):
+def mismatches(seeds, quantised_share=0.15):
     for seed in seeds:
         try:
-            (found,) = isolated([partial(fault, seed)], "the kernel", 300)
+            (found,) = isolated([partial(fault, seed, quantised_share)], "the kernel", 300)
         except TilestepError as error:
             found = error
         if found:

@@ -12,7 +12,7 @@ import numpy as np
 from tilestep.passes.measure.buffers import Fenced, in_blocks, logical_view, random_values
 from tilestep.passes.measure.kernel import Kernel
 from tilestep.passes.measure.repeats import Repeats
-from tilestep.passes.measure.uneven_scales import channel_scales, filter_scales
+from tilestep.passes.measure.uneven_scales import channel_scales, filter_scales, step_scale
 from tilestep.schedules.conv.probe import Part
 from tilestep.schedules.conv.problem import Extents, Operand, Task, round_up
 from tilestep.schedules.elements import Array, is_float, size_of
@@ -68,10 +68,11 @@ class Bench:
         self._filter_scales = filter_scales(problem, self._rng)
         image = logical_view(self._image.array, problem.image, problem.image_extents)
         _scale(image, 1 / self._channel_scales)
-        for extra, operand in zip(self._extras, problem.extras, strict=True):
+        for number, (extra, operand) in enumerate(zip(self._extras, problem.extras, strict=True)):
             if extra.array.dtype.kind != "i":
                 # Away from zero, in case the epilogue divides.
                 extra.array += np.copysign(0.5, extra.array).astype(extra.array.dtype)
+                extra.array *= extra.array.dtype.type(step_scale(problem, number))
             _scale(logical_view(extra.array, operand, problem.output_extents), self._filter_scales)
 
     def timer(self, kernel: Kernel, part: Part | None = None) -> Callable[[int], float]:

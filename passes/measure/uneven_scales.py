@@ -4,11 +4,13 @@ They are powers of two, so a kernel that keeps channels apart rounds just as it 
 One that adds a faint channel to a loud one loses the faint one.
 """
 
+from math import sqrt
+
 import numpy as np
 
 from tilestep.schedules.conv.problem import Problem
-from tilestep.schedules.elements import Array, is_float
-from tilestep.schedules.formula import Formula
+from tilestep.schedules.elements import Array, is_float, size_of
+from tilestep.schedules.formula import Formula, Step
 
 _OCTAVES = 14
 _OCTAVES_IN_F16 = 4
@@ -40,6 +42,17 @@ def filter_scales(problem: Problem, rng: np.random.Generator) -> Array:
     )
     can_fade &= _keeps_scale(problem.epilogue)
     return _drawn(problem, rng, shape) if can_fade else np.ones((1, 1))
+
+
+def step_scale(problem: Problem, extra: int) -> float:
+    """For an extra that multiplies integer sums, so that few of their steps saturate."""
+    formula = problem.epilogue
+    factors = (formula[step.args[1]] for step in formula if step.op == "vector.fma")
+    first = next(factors, None)
+    if is_float(problem.compute) or first != Step("input", "f32", literal=str(extra + 1)):
+        return 1
+    weight = 1 << 8 * size_of((problem.weights or problem.image).type)
+    return 1 / (weight * sqrt(problem.taps * problem.channels))
 
 
 def _varies(strides: dict[str, int], axes: str, shape: tuple[int, int]) -> bool:

@@ -107,7 +107,8 @@ def fork_ir(routine: Routine, share: Routine) -> str:
         rest="".join(f", {argument}" for argument in arguments[2:]),
         unpack="\n".join(f"%a{i} = extractvalue {frame} %all, {i}" for i in range(len(types))),
         pack="\n".join(
-            f"%p{i} = getelementptr {frame}, ptr %frame, i32 0, i32 {i}\nstore {argument}, ptr %p{i}"
+            f"%p{i} = getelementptr {frame}, ptr %frame, i32 0, i32 {i}\n"
+            f"store {argument}, ptr %p{i}"
             for i, argument in enumerate(arguments)
         ),
     )

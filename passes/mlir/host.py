@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from tilestep.passes.mlir.llvm import host_cpu
-from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
+from tilestep.schedules.cpu.target import EXTENSIONS, INSTRUCTION_SETS, Target
 from tilestep.schedules.errors import TilestepError
 
 
@@ -14,7 +14,8 @@ def host_target() -> Target:
     architecture, cpu, features = host_cpu()
     for isa in INSTRUCTION_SETS.values():
         if isa.architecture == architecture and features.issuperset(isa.features):
-            return Target(cpu, isa, model=_model_name(), **_cache_sizes())
+            extensions = tuple(name for name in EXTENSIONS if name in features)
+            return Target(cpu, isa, model=_model_name(), extensions=extensions, **_cache_sizes())
     raise TilestepError(f"tilestep generates code for x86_64 and aarch64, not {architecture}")
 
 

@@ -14,7 +14,7 @@ from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.keys import network_key
 from tilestep.passes.mlir.graph.layout import Layout
 from tilestep.passes.mlir.graph.marks import mark_ops
-from tilestep.passes.mlir.graph.nodes import Convolution
+from tilestep.passes.mlir.graph.nodes import Convolution, Node
 from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
 from tilestep.passes.mlir.graph.sizing import size_up
@@ -26,6 +26,7 @@ from tilestep.passes.mlir.source import Source, check_sizes
 from tilestep.passes.mlir.untile import untile
 from tilestep.schedules.arrangement import Layouts, Outline
 from tilestep.schedules.conv.opening import at_typical_sizes
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task, task_in_network
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
@@ -177,13 +178,27 @@ class Network:
     def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Program:
         with self.graph.reading():
             ops = mark_ops(self.graph, self.layout(layouts).nodes)
-        rewriter = self._rewrite(choose, layouts)
+        target, rewriter = self.target_under(choose, layouts), self._rewrite(choose, layouts)
         parts = rewriter.routines.values(), rewriter.data, self.source
         pack = PACKERS[arena or self.arenas[0]]
         program = compile_program(
             self.module, self.functions, *parts, self.target, pack=pack, threads=self.threads
         )
-        return replace(program, ops=ops)
+        return replace(program, ops=ops, target=target)
+
+    def target_under(self, choose: Chooser, layouts: Layouts) -> Target:
+        """Its instruction set lists the extensions that these schedules use, too."""
+        used = {name for plan in self._plans(choose, layouts).values() for name in plan.extensions}
+        isa = self.target.isa
+        return replace(self.target, isa=replace(isa, features=(*isa.features, *sorted(used))))
+
+    def _plans(self, choose: Chooser, layouts: Layouts) -> dict[Node, Plan]:
+        layout, tasks = self.layout(layouts), self.tasks(layouts)
+        return {
+            layout.nodes[site.node]: resolve(task, choose(site))
+            for site in self.sites
+            if (task := tasks[site.node])
+        }
 
     def _convolution_number(self, number: int) -> Any:
         found = sorted(self.graph.convolutions, key=self.graph.position_of)
@@ -196,12 +211,7 @@ class Network:
         return found[number].ops[0]
 
     def _rewrite(self, choose: Chooser, layouts: Layouts) -> Rewriter:
-        layout, tasks = self.layout(layouts), self.tasks(layouts)
-        plans = {
-            layout.nodes[site.node]: resolve(task, choose(site))
-            for site in self.sites
-            if (task := tasks[site.node])
-        }
+        layout, plans = self.layout(layouts), self._plans(choose, layouts)
         rewriter = Rewriter(self.graph, layout, self.target, self.threads, self.native)
         with self.graph.reading():
             rewriter.rewrite(plans.__getitem__)

@@ -45,6 +45,8 @@ def problem_objection(problem: Problem) -> str | None:
         return "takes whole tensors, not memrefs or views"
     if any(step.op in ("arith.andi", "arith.ori", "arith.xori") for step in problem.epilogue):
         return "takes no logic in an epilogue"
+    if any(step.op == "math.roundeven" for step in problem.epilogue):
+        return "takes no rounding in an epilogue"
     return None
 
 

@@ -14,13 +14,15 @@ from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import OUTPUT_AXES, SPATIAL_AXES, Problem, Task, ceil_div
 from tilestep.schedules.cpu.cost import Work, traffic
 from tilestep.schedules.cpu.stages import even_tile
-from tilestep.schedules.elements import size_of
+from tilestep.schedules.elements import is_float, size_of
+from tilestep.schedules.formula import inputs_of
 from tilestep.schedules.protocols import Syntax
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.sizes import is_open
 from tilestep.schedules.space import Option
 
 NOT_A_MATMUL = "it needs a 1x1 filter, stride 1, no padding and rows without gaps"
+_INTEGER_SLOTS = 3  # of a multiplication and an addition in 32 bits
 _LEAST_PIECE = 128  # pixels, which pay for a pass over weights that come from memory
 
 
@@ -82,6 +84,13 @@ class DirectNest(Nest):
         if plan.vector == "w":
             return problem.window("w").is_padded or problem.image.stride("w") > 1
         return plan.vector == "g" and problem.image.stride("g") > 1
+
+    def widens_in_place(self, plan: Plan) -> bool:
+        """A depthwise layer uses each pixel too seldom to pay for a copy."""
+        problem = self.problem
+        return (
+            plan.vector == "g" and problem.channels == 1 and inputs_of(problem.widen_image) == [0]
+        )
 
     def follows_blocks(self, plan: Plan, block: Block) -> bool:
         if block.axis != "c":
@@ -145,6 +154,7 @@ class DirectNest(Nest):
     def work(self, plan: Plan) -> Work:
         problem, target = self.problem, self.task.target
         products = prod(_live_share(plan, axis) for axis in SPATIAL_AXES)
+        products *= 1 if is_float(problem.compute) or self.instruction else _INTEGER_SLOTS
         # Each further block of channels takes the sums out to memory and back.
         products *= 1 + 5 * (1 / plan.channel_block - 1 / problem.channels) / problem.taps
         *activations, weights = traffic(plan, target.l2).values()

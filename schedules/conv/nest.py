@@ -13,6 +13,7 @@ from tilestep.schedules.conv.blocks import Block
 from tilestep.schedules.conv.decisions import Algorithm, Tile
 from tilestep.schedules.conv.multiply import FMA, Multiply
 from tilestep.schedules.conv.problem import Problem, Task, ceil_div
+from tilestep.schedules.cpu.dots import Instruction
 from tilestep.schedules.elements import size_of
 
 if TYPE_CHECKING:
@@ -54,6 +55,11 @@ class Nest(ABC):
     def points(self) -> tuple[int, int]:
         """The rows and columns of a transformed tile. Each point is a matrix product of its own."""
         return 1, 1
+
+    @cached_property
+    def instruction(self) -> Instruction | None:
+        """That multiplies, if not the plain one of the compute type."""
+        return None
 
     @property
     def channels(self) -> int:
@@ -108,6 +114,10 @@ class Nest(ABC):
 
     @abstractmethod
     def needs_packed_image(self, plan: Plan) -> bool: ...
+
+    def widens_in_place(self, plan: Plan) -> bool:
+        """Whether its kernel can widen the image as it loads it."""
+        return False
 
     def follows_blocks(self, plan: Plan, block: Block) -> bool:
         """Whether its kernel takes an operand with such blocks in place. If not, it gets a copy."""

@@ -101,7 +101,7 @@ class Plan:
 
     @cached_property
     def packs_image(self) -> bool:
-        is_widened = len(self.problem.widen_image) > 1
+        is_widened = len(self.problem.widen_image) > 1 and not self.nest.widens_in_place(self)
         if "image" in self.packs or is_widened or not self._follows(self.problem.image):
             return True
         return self.nest.needs_packed_image(self)
@@ -124,6 +124,11 @@ class Plan:
             return True
         holds_partial_sums = problem.accumulate or self.channel_block < problem.channels
         return holds_partial_sums and problem.output.type != problem.compute
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        """Of the instruction set, that its kernel uses."""
+        return self.nest.instruction.extensions if self.nest.instruction else ()
 
     def has_vectors_of(self, block: Block) -> bool:
         """Whether each vector of a register tile is one such block."""

@@ -11,11 +11,14 @@ from functools import cached_property
 from math import prod
 from typing import Literal
 
+import numpy as np
+
 from tilestep.schedules.conv import keys
 from tilestep.schedules.conv.blocks import Block, axis_of, block_of, offset_of
 from tilestep.schedules.cpu.target import Target
-from tilestep.schedules.elements import Array, size_of
-from tilestep.schedules.formula import Formula, identity
+from tilestep.schedules.elements import Array, is_float, size_of
+from tilestep.schedules.evaluate import evaluate
+from tilestep.schedules.formula import Formula, bind_first_input, identity, inputs_of
 from tilestep.schedules.protocols import Expectation
 from tilestep.schedules.sizes import Size, is_at_most, is_open
 
@@ -143,7 +146,8 @@ class Problem:
     image: Operand
     weights: Operand | None
     output: Operand
-    constant_weights: bool = False  # known at compile time, widened, and all finite
+    # Known at compile time, widened, and all finite. Integers have the narrowest type that fits.
+    constant_weights: bool = False
     combine: Literal["sum", "max", "min"] = "sum"
     pad_value: str = "0"
     accumulate: bool = False  # the output buffer holds the init, as on memrefs
@@ -196,9 +200,24 @@ class Problem:
     @cached_property
     def may_skip_padding(self) -> bool:
         """Whether leaving out the padded taps changes nothing. It would for `0 × inf`."""
-        if len(self.widen_image) > 1 or float(self.pad_value) != float(NEUTRAL[self.combine]):
+        if inputs_of(self.widen_image) != [0] or not (
+            self.weights is None or self.constant_weights
+        ):
             return False
-        return self.weights is None or self.constant_weights
+        if len(self.widen_image) == 1:
+            return float(self.pad_value) == self.neutral
+        if not is_float(self.image.type) and not float(self.pad_value).is_integer():
+            return False
+        return (
+            float(evaluate(bind_first_input(self.widen_image, self.pad_value), [])) == self.neutral
+        )
+
+    @cached_property
+    def neutral(self) -> float:
+        """What its reductions start from. No byte is less than the least of them."""
+        if (self.combine, self.image.type, inputs_of(self.widen_image)) == ("max", "i8", [0]):
+            return float(evaluate(self.widen_image, [np.arange(-128, 128, dtype=np.int8)]).min())
+        return float(NEUTRAL[self.combine])
 
     @cached_property
     def as_matmul(self) -> "Problem | None":

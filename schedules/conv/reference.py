@@ -15,6 +15,7 @@ from tilestep.schedules.evaluate import evaluate
 _PIXEL_AXES = 0, 3, 4, 5  # of the output; the other two name a channel
 _USUAL_PEAK = 2  # the largest of some twenty sums, in standard deviations
 _TINY = 1e-300
+_TIE = 2e-3  # of a step
 
 
 class Reference:
@@ -44,6 +45,7 @@ class Reference:
         """The largest error, as a share of the size of its output channel."""
         if actual.dtype.kind in "iub":
             error = relative_error(actual, self.expected)
+            error = 0 if error and self._differs_only_at_ties(actual) else error
         else:
             errors = _largest_errors(actual, self.expected)
             with np.errstate(over="ignore"):
@@ -70,8 +72,15 @@ class Reference:
         types = {step.type for step in self._problem.epilogue} | {self._problem.compute}
         return max(map(error_bound, types))
 
-    def _finish(self, sums: Array) -> Array:
-        result = evaluate(self._problem.epilogue, [sums, *self._extras], exact=True)
+    def _differs_only_at_ties(self, actual: Array) -> bool:
+        """In f32, a value that lies about halfway between two steps may round to either."""
+        if all(step.op != "math.roundeven" for step in self._problem.epilogue):
+            return False
+        below, above = (self._finish(self._sums, nudge) for nudge in (-_TIE, _TIE))
+        return bool(((actual == self.expected) | (below != above)).all())
+
+    def _finish(self, sums: Array, nudge: float = 0) -> Array:
+        result = evaluate(self._problem.epilogue, [sums, *self._extras], exact=True, nudge=nudge)
         return np.broadcast_to(result, sums.shape)
 
     def _output_sizes(self) -> Array:
@@ -130,10 +139,10 @@ def _reduce(
     problem: Problem, image: Array, weights: Array | None, extras: Sequence[Array]
 ) -> tuple[Array, Array]:
     """The sums; and each channel's standard deviation, were the signs of its terms random."""
-    wide = np.float64 if is_float(problem.compute) else np.int64
     padded = _pad(problem, image)
     if len(problem.widen_image) > 1:
         padded = evaluate(problem.widen_image, [padded, *extras], exact=True)
+    wide = np.float64 if is_float(problem.compute) or _is_small(problem, padded) else np.int64
     padded = padded.transpose(1, 0, 3, 4, 5, 2)  # g n d h w c
     groups, depth = problem.groups, problem.taps * problem.channels
     sums: Array = np.empty([problem.extents[axis] for axis in "gndhwk"], wide)
@@ -160,7 +169,16 @@ def _reduce(
             variances[..., some] = np.tile(powers, problem.taps) @ np.square(matrix)
     is_rounded = is_float(problem.compute) and problem.combine == "sum"
     deviations = np.where(is_rounded & np.isfinite(variances), np.sqrt(variances), 0)
+    sums = sums if is_float(problem.compute) else sums.astype(np.int64, copy=False)
     return sums.transpose(1, 0, 5, 2, 3, 4), deviations.reshape(1, groups, -1, 1, 1, 1)
+
+
+def _is_small(problem: Problem, image: Array) -> bool:
+    """Whether its integer sums are exact in f64, which NumPy multiplies far faster."""
+    if not (problem.constant_weights and problem.weights and problem.weights.type in ("i8", "i16")):
+        return False
+    largest = max(int(image.max()), -int(image.min()))
+    return largest * problem.taps * problem.channels < 1 << 38
 
 
 def _under_the_filter(problem: Problem, padded: Array) -> Array:
@@ -205,7 +223,8 @@ def _largest_errors(actual: Array, expected: Array) -> Array:
 
 def _pad(problem: Problem, image: Array) -> Array:
     sizes = [max(w.reach, w.pad + (w.size - 1) * w.spread + 1) for w in problem.windows]
-    number = float(problem.pad_value) if is_float(problem.image.type) else int(problem.pad_value)
+    value = problem.pad_value if any(w.is_padded for w in problem.windows) else "0"
+    number = float(value) if is_float(problem.image.type) else int(value)
     batch, groups, channels = image.shape[:3]
     in_memory = np.full([groups, batch, *sizes, channels], number, image.dtype)
     padded = in_memory.transpose(1, 0, 5, 2, 3, 4)

@@ -1,7 +1,7 @@
 """The CPU that code is generated for."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilestep.schedules.elements import size_of
 
@@ -31,6 +31,13 @@ INSTRUCTION_SETS = {
     )
 }
 
+# Under LLVM's names, each with a pattern for those of `KNOWN_CPUS` that have it.
+EXTENSIONS = {
+    "avx512vnni": "cascadelake|icelake|rapids|znver[45]",
+    "avxvnni": "alderlake|raptorlake|rapids|znver5",
+    "dotprod": "cortex-a76|neoverse|apple",
+}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -40,6 +47,8 @@ class Target:
     l2: int = 512 << 10
     l3: int = 8 << 20
     model: str = ""  # the vendor's name: two models of one core differ in clock and memory
+    # Features beyond its instruction set's, which only kernels that need them may use.
+    extensions: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def lanes(self, element: str) -> int:
         return self.isa.vector_bytes // size_of(element)
@@ -60,14 +69,22 @@ class Target:
         ):
             return None
         l1, l2, l3 = (int(size) << 10 for size in found.groups()[3:])
-        return Target(found[2], INSTRUCTION_SETS[found[3]], l1, l2, l3, found[1] or "")
+        known = KNOWN_CPUS.get(found[2])
+        extensions = known.extensions if known else ()
+        return Target(found[2], INSTRUCTION_SETS[found[3]], l1, l2, l3, found[1] or "", extensions)
 
 
 def _typical(isa: str, l1: int, l2: int, l3: int, *names: str) -> dict[str, Target]:
     """Caches in KiB, KiB and MiB: L3 is the part that one core can count on."""
+    sizes = l1 << 10, l2 << 10, l3 << 20
     return {
-        name: Target(name, INSTRUCTION_SETS[isa], l1 << 10, l2 << 10, l3 << 20) for name in names
+        name: Target(name, INSTRUCTION_SETS[isa], *sizes, extensions=_extensions_of(name))
+        for name in names
     }
+
+
+def _extensions_of(cpu: str) -> tuple[str, ...]:
+    return tuple(name for name, cpus in EXTENSIONS.items() if re.search(cpus, cpu))
 
 
 # Under LLVM's names, and then by instruction set alone.

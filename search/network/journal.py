@@ -36,10 +36,14 @@ class Subject(msgspec.Struct, frozen=True):
         return msgspec.json.encode((self.network, *conditions)).decode()
 
     @property
-    def before_paired(self) -> "Subject":
-        """As the same options were recorded by releases that had no paired products."""
-        kept = tuple(name for name in self.algorithms if not name.startswith("paired"))
-        return msgspec.structs.replace(self, algorithms=kept)
+    def spellings(self) -> list["Subject"]:
+        """Itself, and as the same options were recorded before dot and paired products came."""
+        return [
+            msgspec.structs.replace(
+                self, algorithms=tuple(n for n in self.algorithms if not n.startswith(later))
+            )
+            for later in ((), ("dot",), ("dot", "paired"))
+        ]
 
 
 class NodeRecord(msgspec.Struct, frozen=True, omit_defaults=True):

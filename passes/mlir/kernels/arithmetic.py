@@ -22,13 +22,14 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.passes.mlir.kernels.view import shuffle
 from tilestep.schedules.elements import Array, size_of
-from tilestep.schedules.formula import Formula, FormulaBuilder, Step
+from tilestep.schedules.formula import Formula, FormulaBuilder, Step, bound_at
 
 _EQUAL, _GREATER, _LESS, _AT_MOST = 1, 2, 4, 5
 _UNORDERED_GREATER, _UNORDERED_LESS, _UNORDERED = 9, 11, 14
 DECAY = "tilestep.decay"  # a step that is `math.exp` of what is known not to be positive
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_ROUNDER_BITS = 0x4B400000
 # Fitted to eʳ over |r| ≤ ln 2 / 2, to 1.1e-7 of its value.
 _EXP_SERIES = 1, 1, 0.49999231, 0.16667115, 0.04189027, 0.008312508
 _PIECES, _ERF_WIDTH, _ERF_DEGREE = 16, 17 / 64, 5
@@ -43,6 +44,10 @@ def emit_formula(formula: Formula, read: Callable[[int], Value], lanes: int) -> 
             values.append(read(int(step.literal)))
         elif step.op == "const":
             values.append(constant(step.number, step.type, lanes))
+        elif (step.op, step.type) == ("arith.fptosi", "i32") and _rounds_small(formula, *step.args):
+            shifted = add(x := values[formula[step.args[0]].args[0]], like(x, _ROUNDER))
+            start = constant(_ROUNDER_BITS, "i32", lanes)
+            values.append(op("arith.subi", start.type, _bits(shifted), start))
         else:
             args = sorted(step.args, key=lambda arg: formula[arg].op == "const")
             other = formula[args[-1]]
@@ -69,6 +74,16 @@ def without_divisions(formula: Formula, may_round: Callable[[set[str]], bool]) -
                 name, args[1] = "arith.mulf", steps.add("const", "f32", literal=1 / divisor.number)
         placed.append(steps.add(name, step.type, *args, literal=step.literal))
     return steps.finish(placed[-1])
+
+
+def _rounds_small(formula: Formula, position: int) -> bool:
+    """Whether it rounds an f32 that is clamped to where adding `_ROUNDER` does so."""
+    if (formula[position].op, formula[position].type) != ("math.roundeven", "f32"):
+        return False
+    outer = bound_at(formula, *formula[position].args)
+    if outer is None or (inner := bound_at(formula, outer.of)) is None:
+        return False
+    return max(abs(max(outer.low, inner.low)), abs(min(outer.high, inner.high))) < 2**22
 
 
 def _is_number(step: Step) -> bool:
@@ -228,7 +243,7 @@ def _exp(x: Value) -> Value:
         return _intrinsic("mask.scalef.ps.512", result, n, result, every_lane, usual_rounding)
     bits = type_of("i32", lanes)
     # Two factors, each with half of n plus the exponent's bias, reach the ends of the range.
-    biased = op("arith.subi", bits, _bits(shifted), constant(0x4B400000 - 254, "i32", lanes))
+    biased = op("arith.subi", bits, _bits(shifted), constant(_ROUNDER_BITS - 254, "i32", lanes))
     half = op("arith.shrsi", bits, biased, constant(1, "i32", lanes))
     for exponent in (half, op("arith.subi", bits, biased, half)):
         result = multiply(result, _as_exponent(exponent))

@@ -32,9 +32,12 @@ def scratch_parts(plan: Plan) -> dict[str, int]:
 
 def buffer_types(plan: Plan) -> list[str]:
     """Of the buffers that `convolution` takes: image, weights, output, extras, scratch."""
-    problem = plan.problem
-    operands = (problem.image, problem.weights or problem.image, problem.output, *problem.extras)
-    return [operand.type for operand in operands] + [problem.compute]
+    problem = plan.nest.task.problem
+    weights = (
+        problem.compute if problem.constant_weights else (problem.weights or problem.image).type
+    )
+    written = (operand.type for operand in (problem.output, *problem.extras))
+    return [problem.image.type, weights, *written, problem.compute]
 
 
 def convolution(plan: Plan, buffers: list[View]) -> None:
@@ -44,17 +47,19 @@ def convolution(plan: Plan, buffers: list[View]) -> None:
 
 
 def _convolve(plan: Plan, buffers: list[View]) -> None:
-    problem = plan.problem
-    image, source_weights, output, *others, scratch = buffers
-    image, output = image.laid_out(problem.image.strides), output.laid_out(problem.output.strides)
+    problem, emitter = plan.problem, emitter_of(plan)
+    source, source_weights, output, *others, scratch = buffers
+    output = output.laid_out(problem.output.strides)
     extras = [view.laid_out(x.strides) for view, x in zip(others, problem.extras, strict=True)]
     temporaries = {}
     for name, size in scratch_parts(plan).items():
         temporaries[name], scratch = scratch, scratch + size
 
     if plan.packs_image:
-        source, image = image, temporaries["image"].laid_out(plan.packed_image.strides)
-        packing.pack_image(plan, source, extras, image)
+        image = temporaries["image"].laid_out(plan.packed_image.strides)
+        emitter.pack_image(source, extras, image)
+    else:
+        image = emitter.image(source)
 
     weights = None
     if problem.weights is not None:
@@ -70,7 +75,7 @@ def _convolve(plan: Plan, buffers: list[View]) -> None:
         if problem.accumulate:
             copy(problem.output_extents, sums, output, plan.workers)
 
-    emitter_of(plan).multiply(image, weights, sums, epilogue, temporaries)
+    emitter.multiply(image, weights, sums, epilogue, temporaries)
 
     if plan.packs_output:
         elementwise(problem.output_extents, output, problem.epilogue, [sums, *extras], plan.workers)

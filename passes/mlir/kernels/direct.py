@@ -167,6 +167,9 @@ def _run_tile(
         "output" in plan.prefetches,
         plan.windows[2].stride if plan.vector == "w" else 1,
         next_rows(plan, image, sizes),
+        () if plan.packs_image or len(problem.widen_image) == 1 else problem.widen_image,
+        problem.neutral,
+        plan.nest.instruction,
     )
     finishes = choose(is_less(chunk, chunks - 1), 0, 1) if len(epilogue.formula) > 1 else 1
     resumes = 1 if problem.accumulate else chunk

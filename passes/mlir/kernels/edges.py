@@ -11,6 +11,7 @@ from tilestep.passes.mlir.kernels import arithmetic
 from tilestep.passes.mlir.kernels.builder import Condition, Ix, Value, both, is_less, least, most
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.blocks import offset_of
+from tilestep.schedules.formula import Formula
 
 
 class Edge(NamedTuple):
@@ -50,11 +51,18 @@ class Reader:
     """Loads each vector of one operand once, for one trip of the innermost loop."""
 
     def __init__(
-        self, view: View, edges: Edges, vector: str, lanes: int, step: int, padding: float
+        self,
+        view: View,
+        edges: Edges,
+        vector: str,
+        lanes: int,
+        step: int,
+        padding: float,
+        widen: Formula = (),
     ) -> None:
         """Neighbouring lanes lie `step` apart. `padding` stands for an input that is not there."""
         self._view, self._vector, self._lanes, self._padding = view, vector, lanes, padding
-        self._stride = step * view.stride(vector)
+        self._stride, self._widen = step * view.stride(vector), widen
         self._edges = {edge.axis: edge for edge in edges}
         self._along = self._edges.pop(vector, None)
         self._loaded: dict[object, Value] = {}
@@ -73,6 +81,8 @@ class Reader:
                 view, is_inside = view + shift, both(is_inside, exists)
             live = least(self._lanes, self._along.outputs - lane) if self._along else valid
             value = view.laid_out({"": self._stride}).load("", self._lanes, live)
+            if self._widen:
+                value = arithmetic.emit_formula(self._widen, [value].__getitem__, self._lanes)
             self._loaded[key] = arithmetic.masked(value, is_inside, self._padding)
         return self._loaded[key]
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 
+from tilestep.passes.mlir.kernels.image_copy import pack_image
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
@@ -26,6 +27,13 @@ class Emitter(ABC):
 
     @abstractmethod
     def packed_weight_count(self) -> int: ...
+
+    def image(self, source: View) -> View:
+        """As `multiply` takes it, if it is not packed. `source` has no strides yet."""
+        return source.laid_out(self.plan.problem.image.strides)
+
+    def pack_image(self, source: View, extras: list[View], packed: View) -> None:
+        pack_image(self.plan, self.image(source), extras, packed)
 
     def weight_scratch(self) -> dict[str, int]:
         """Elements of each temporary that it needs if the weights are packed in the call."""

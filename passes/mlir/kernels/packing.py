@@ -1,43 +1,18 @@
-"""Copies of the image and the weights, laid out as a plan reads them."""
+"""The weights, laid out as a plan reads them."""
 
 from itertools import product
 from math import prod
 
 import numpy as np
 
-from tilestep.passes.mlir.kernels.builder import as_size, least
 from tilestep.passes.mlir.kernels.elementwise import elementwise
 from tilestep.passes.mlir.kernels.emitter import emitter_of
 from tilestep.passes.mlir.kernels.subnormals import without_subnormals
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.cover import Cover
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import SPATIAL_AXES, ceil_div, dense_strides, round_up
-from tilestep.schedules.elements import Array
-from tilestep.schedules.formula import bind_first_input
-from tilestep.schedules.sizes import is_at_most, typical
-
-
-def pack_image(plan: Plan, image: View, extras: list[View], packed: View) -> None:
-    """Widen the image into the middle of its copy, and fill the border that is left."""
-    problem, threads = plan.problem, plan.workers
-    extents = plan.packed_image_extents
-    border = bind_first_input(problem.widen_image, problem.pad_value)
-    for axis, source, window in zip(SPATIAL_AXES, problem.windows, plan.windows, strict=True):
-        before = _least_size(source.pad - window.pad, window.size, f"before_{axis}")
-        inside = _least_size(source.size, window.size - before, f"inside_{axis}")
-        for start, stop in ((0, before), (before + inside, window.size)):
-            slab = extents | {axis: stop - start}
-            elementwise(slab, packed.at({axis: start}), border, [image, *extras], threads)
-        extents[axis], packed = inside, packed.at({axis: before})
-    elementwise(extents, packed, problem.widen_image, [image, *extras], threads)
-
-
-def _least_size(a: int, b: int, name: str) -> int:
-    """Of two sizes that are not negative."""
-    if a == 0 or is_at_most(a, b) or is_at_most(b, a):
-        return a if a == 0 or is_at_most(a, b) else b
-    return as_size(least(a, b), name, max(1, min(typical(a), typical(b))))
+from tilestep.schedules.conv.problem import ceil_div, dense_strides, round_up
+from tilestep.schedules.elements import Array, dtype_of
 
 
 def weight_blocks(plan: Plan) -> tuple[dict[str, int], str]:
@@ -98,7 +73,8 @@ def pack_weights(plan: Plan, weights: View, extras: list[View], packed: View) ->
 
 def prepack_weights(plan: Plan, weights: Array) -> Array:
     """At compile time. `weights` has the axes g, k, c, q, r, s; the result is flat."""
-    return emitter_of(plan).prepack(without_subnormals(weights))
+    widened = weights.astype(dtype_of(plan.problem.compute), copy=False)
+    return emitter_of(plan).prepack(without_subnormals(widened))
 
 
 def packed_weight_count(plan: Plan) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import product
+from math import inf
 from typing import NamedTuple
 
 from tilestep.passes.mlir.kernels import arithmetic
@@ -18,12 +19,14 @@ from tilestep.passes.mlir.kernels.builder import (
     loop,
     op,
 )
+from tilestep.passes.mlir.kernels.dot_products import dot
 from tilestep.passes.mlir.kernels.edges import Edges, Reader, output_places
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.blocks import block_of, offset_of, without_block
-from tilestep.schedules.conv.problem import NEUTRAL, SPATIAL_AXES, TAP_OF
+from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF
 from tilestep.schedules.cpu.cost import CACHE_LINE
+from tilestep.schedules.cpu.dots import Instruction
 from tilestep.schedules.elements import is_float, size_of
 from tilestep.schedules.formula import Formula, inputs_of
 
@@ -52,6 +55,9 @@ class TileShape:
     fetches_output: bool = False  # and what the epilogue reads, before the reduction begins
     pixel_step: int = 1  # between the inputs of neighbouring lanes, for vectors along w
     fetched_lines: tuple[int, ...] = ()  # of the image, by their offsets
+    widen: Formula = ()  # each pixel as it is loaded
+    neutral: float = 0.0
+    instruction: Instruction | None = None
 
     def valid_lanes(self, position: int) -> int:
         return min(self.lanes, self.sizes[self.vector] - position)
@@ -128,7 +134,7 @@ def register_tile(
     sums = either(
         is_less(0, resumes),
         lambda: [output.at(at).load(shape.vector, shape.lanes, n) for at, n in places],
-        [constant(float(NEUTRAL[shape.combine]), shape.compute, shape.lanes)] * len(slots),
+        [constant(shape.neutral, shape.compute, shape.lanes)] * len(slots),
     )
     sums = _reduce(shape, slots, SPATIAL_AXES, {}, operands, counts, sums)
 
@@ -284,7 +290,7 @@ def _accumulate(
             for offset in range(0, channels * stream.stride("c"), line):
                 (stream.at(q=q, r=r, s=s) + offset).prefetch()
 
-    pixels = Reader(image, edges, vector, lanes, shape.pixel_step, float(NEUTRAL[shape.combine]))
+    pixels = Reader(image, edges, vector, lanes, shape.pixel_step, shape.neutral, shape.widen)
     filters = weights and Reader(weights, edges, vector, lanes, 1, 0)
     sums = list(sums)
     for _, slot, pixel, weight, lane in sorted(products, key=lambda entry: entry[0]):
@@ -297,6 +303,10 @@ def _accumulate(
 
 
 def _combine(shape: TileShape, factors: Values, total: Value) -> Value:
+    if shape.instruction:
+        return dot(shape.instruction, factors[0], factors[1], total)
+    if shape.combine == "max" and shape.neutral > -inf:  # of bytes, so none is NaN
+        return arithmetic.larger(factors[0], total)
     if shape.combine != "sum":
         return arithmetic.extreme(shape.combine, factors[0], total)
     if not is_float(shape.compute):

@@ -1,6 +1,14 @@
 /* The functions of a library's header. A dollar sign marks what interface.py fills in. */
 #include "library.h"
 
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#define HAS(feature) (getauxval(AT_HWCAP) & HAS_##feature)
+#define HAS_dotprod HWCAP_ASIMDDP
+#else
+#define HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(#feature))
+#endif
+
 typedef int Entry(int64_t *words, int64_t threads);
 void tilestep_open(void), tilestep_close(void), tilestep_trim(void);
 

@@ -108,8 +108,7 @@ class Interface:
         for isa in self._sets:
             names = ", ".join(variant_symbol(name, isa) for name in entries)
             tables += f"Entry {names};\nstatic Entry *const for_{isa.name}[] = {{{names}}};\n"
-            tests = " && ".join(f'__builtin_cpu_supports("{each}")' for each in isa.features)
-            condition = f"(__builtin_cpu_init(), {tests})" if tests else "1"
+            condition = " && ".join(f"HAS({each})" for each in isa.features) or "1"
             choice += f'  if ({condition}) return choose(for_{isa.name}, "{isa.name}");\n'
         manifest = msgspec.json.encode(self._manifest)
         return self._filled(

@@ -1,0 +1,137 @@
+"""The direct kernel on words of narrow integers, and the packing of such words."""
+
+from functools import cached_property, reduce
+
+import numpy as np
+from mlir.dialects import memref
+
+from tilestep.passes.mlir.kernels.builder import Index, current_frame, run_time, value_of
+from tilestep.passes.mlir.kernels.direct import DirectEmitter
+from tilestep.passes.mlir.kernels.elementwise import elementwise
+from tilestep.passes.mlir.kernels.emitter import Emitter
+from tilestep.passes.mlir.kernels.image_copy import fill_border
+from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.view import View, buffer_type
+from tilestep.schedules.conv.dot import WordNest
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import round_up
+from tilestep.schedules.elements import Array
+from tilestep.schedules.formula import Formula, FormulaBuilder, identity
+
+
+class _DepthwiseEmitter(DirectEmitter):
+    def prepack(self, weights: Array) -> Array:
+        """The rest of each word is zero, and so meets a pixel's sign in vain."""
+        instruction = self.plan.nest.instruction
+        assert instruction is not None
+        return super().prepack(weights & (1 << 32 // instruction.channels) - 1)
+
+
+class _WordEmitter(DirectEmitter):
+    """If the image's bytes are flipped, what that adds to each sum follows the weights."""
+
+    @cached_property
+    def nest(self) -> WordNest:
+        assert isinstance(self.plan.nest, WordNest)
+        return self.plan.nest
+
+    def prepack(self, weights: Array) -> Array:
+        step, channels = self.nest.step, weights.shape[2]
+        padding = [(0, 0)] * 5 + [(0, round_up(channels, step) - channels)]
+        narrow = np.pad(np.moveaxis(weights, 2, -1).astype(f"i{4 // step}"), padding)
+        packed = super().prepack(np.moveaxis(np.ascontiguousarray(narrow).view("i4"), -1, 2))
+        if not self.nest.flip:
+            return packed
+        excess = weights.sum((2, 3, 4, 5), np.int64) * (128 if self.nest.is_signed else -128)
+        return np.concatenate([packed, excess.astype(np.int32).ravel()])
+
+    def packed_weight_count(self) -> int:
+        problem = self.plan.problem
+        return super().packed_weight_count() + problem.groups * problem.filters * bool(
+            self.nest.flip
+        )
+
+    def image(self, source: View) -> View:
+        return _as_words(source).laid_out(self.plan.problem.image.strides)
+
+    def pack_image(self, source: View, extras: list[View], packed: View) -> None:
+        plan, nest, step = self.plan, self.nest, self.nest.step
+        extents, inside = fill_border(plan, [source, *extras], packed)
+        if nest.word_strides is not None:
+            formula = _flipped(identity("i32"), nest.flip)
+            elementwise(extents, inside, formula, [self.image(source)], plan.workers)
+            return
+        source = source.laid_out(nest.source.image.strides)
+        whole, rest = divmod(nest.source.channels, step)
+        words = source.laid_out({**source.strides, "c": step * source.stride("c")})
+        for first, count, channels in ((0, whole, step), (whole, int(rest > 0), rest)):
+            parts = [words.at(c=first) + i * source.stride("c") for i in range(channels)]
+            if count:
+                formula = _flipped(
+                    _joined(nest.source.widen_image, channels, 32 // step), nest.flip
+                )
+                elementwise(
+                    extents | {"c": count}, inside.at(c=first), formula, parts, plan.workers
+                )
+
+    def multiply(
+        self,
+        image: View,
+        weights: View | None,
+        sums: View,
+        epilogue: Epilogue,
+        temporaries: dict[str, View],
+    ) -> None:
+        if weights is not None and self.nest.flip:
+            steps, number = FormulaBuilder(), max([0, *epilogue.extras]) + 1
+            types = {i: view.type for i, view in epilogue.extras.items()}
+            total, *others, excess = (
+                steps.input(types.get(i, "i32"), i) for i in range(number + 1)
+            )
+            exact = steps.add("arith.subi", "i32", total, excess)
+            formula = steps.finish(steps.inline(epilogue.formula, [exact, *others]))
+            after = weights + super().packed_weight_count()
+            extra = after.laid_out({"g": self.plan.problem.filters, "k": 1})
+            epilogue = Epilogue(formula, epilogue.extras | {number: extra})
+        super().multiply(image, weights, sums, epilogue, temporaries)
+
+
+def _as_words(view: View) -> View:
+    is_native, start = current_frame().native, value_of(view.offset)
+    sizes = []
+    if not is_native:
+        length = Index(memref.DimOp(view.buffer, value_of(0)).result)
+        sizes = [value_of(run_time(length - view.offset) // 4)]
+    return View(
+        memref.ViewOp(buffer_type("i32", is_native), view.buffer, start, sizes).result, "i32"
+    )
+
+
+def _joined(widen: Formula, count: int, bits: int) -> Formula:
+    """A word of so many inputs, the first in its lowest bits."""
+    steps = FormulaBuilder()
+
+    def part(number: int) -> int:
+        value = steps.inline(widen, [steps.input("i8", number)])
+        for name, operand in (("arith.andi", (1 << bits) - 1), ("arith.muli", 1 << bits * number)):
+            value = steps.add(name, "i32", value, steps.add("const", "i32", literal=operand))
+        return value
+
+    parts = map(part, range(count))
+    return steps.finish(reduce(lambda a, b: steps.add("arith.ori", "i32", a, b), parts))
+
+
+def _flipped(word: Formula, flip: int) -> Formula:
+    if not flip:
+        return word
+    steps = FormulaBuilder()
+    inputs = [steps.input(s.type, int(s.literal)) for s in word if s.op == "input"]
+    mask = steps.add("const", "i32", literal=int(np.full(4, flip, np.uint8).view(np.int32)[0]))
+    return steps.finish(steps.add("arith.xori", "i32", steps.inline(word, inputs), mask))
+
+
+def _emitter(plan: Plan) -> Emitter:
+    return (_WordEmitter if isinstance(plan.nest, WordNest) else _DepthwiseEmitter)(plan)
+
+
+EMITTER = _emitter
