@@ -14,14 +14,17 @@ from tilestep.passes.mlir.graph.access import (
 )
 from tilestep.passes.mlir.graph.merged import merged_sizes
 from tilestep.passes.mlir.graph.nodes import Convolution, Node
+from tilestep.passes.mlir.graph.requantising import shorten_epilogue
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, literal_of
 from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, loops_of, reshaped
+from tilestep.passes.mlir.graph.widening import is_widening, widening_at
 from tilestep.schedules.conv.problem import WEIGHT_AXES
 from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import Formula, FormulaBuilder, Step, inputs_of
 
 # A longer epilogue would be emitted once for each register of each tile.
 _MOST_STEPS = 32
+_QUANTISING_STEPS = 80  # of which few remain when the epilogue has been shortened
 
 
 class Arithmetic:
@@ -38,6 +41,11 @@ class Arithmetic:
             values = access.along(self.extents)
             if values.size == 1:
                 return self.steps.add("const", access.type, literal=literal_of(values, access.type))
+        if (found := widening_at(access, self.tracer)) is not None:
+            formula, sources = found
+            used = inputs_of(formula)
+            inputs = [self.read(source) if i in used else -1 for i, source in enumerate(sources)]
+            return self.steps.inline(formula, inputs)
         if access.type in ("i1", "index"):
             raise Unsupported(f"it reads a tensor of {access.type}")
         self.sources.append(access)
@@ -61,7 +69,7 @@ def fuse_consumers(
     """
     values = {node.result.value: (step, node.result)}
     ops = list(node.ops)
-    best = Run(list(ops), step, node.result)
+    best, is_bloated = Run(list(ops), step, node.result), False
     while len(arithmetic.steps.steps) < _MOST_STEPS + spare:
         if (user := first_user(values, ops)) is None:
             break
@@ -75,7 +83,9 @@ def fuse_consumers(
             break
         ops.append(user)
         is_closed = not users_outside(values, ops) and not any(value in read for value in values)
-        if is_closed and absorbed[1].type not in ("i1", "index"):
+        # Bytes are stored as they are, and their readers widen them.
+        is_bloated = is_widening(user, arithmetic.tracer) or (is_bloated and user.name in RESHAPES)
+        if is_closed and not is_bloated and absorbed[1].type not in ("i1", "index"):
             best = Run(list(ops), *absorbed)
         values[user.result] = absorbed
     return best
@@ -153,11 +163,14 @@ def fuse_epilogue(node: Convolution, tracer: Tracer, read: Container[Any]) -> No
     steps = arithmetic.steps
     types = [problem.compute, *(extra.type for extra in node.extras)]
     total = steps.inline(problem.epilogue, [steps.input(t, i) for i, t in enumerate(types)])
-    fused = fuse_consumers(node, arithmetic, total, read)
+    spare = _QUANTISING_STEPS if problem.compute == "i32" else 0
+    fused = fuse_consumers(node, arithmetic, total, read, spare)
     node.ops, node.result, node.extras = fused.ops, fused.result, arithmetic.sources
     node.problem = replace(problem, epilogue=steps.finish(fused.step))
     if problem.constant_weights and problem.compute in ("f32", "f64"):
         _fold_scale(node)
+    if problem.compute == "i32":
+        shorten_epilogue(node)
     problem = node.problem
     formulas, node.extras = drop_unused(
         [problem.widen_image, problem.widen_weights, problem.epilogue], node.extras, first=1

@@ -251,8 +251,8 @@ class Layout:
             return Operand.of(access.type, extents, self.address(access).terms)
 
         weights = None if node.weights is None else operand(node.weights, problem.weight_extents)
-        if problem.constant_weights:
-            weights = Operand.dense(problem.compute, problem.weight_extents, WEIGHT_AXES)
+        if node.weights and problem.constant_weights:
+            weights = Operand.dense(node.weights.type, problem.weight_extents, WEIGHT_AXES)
         return replace(
             problem,
             image=operand(node.image, problem.image_extents),

@@ -16,6 +16,7 @@ from tilestep.passes.mlir.graph.access import (
     shape_of,
 )
 from tilestep.passes.mlir.graph.fusion import Arithmetic
+from tilestep.passes.mlir.graph.integers import bytes_behind, narrowed, without_zero_point
 from tilestep.passes.mlir.graph.memrefs import check_memrefs
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.structured import Body, Structured
@@ -92,12 +93,22 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
     # Skipping inserted zeros is right only while they are still zeros after widening.
     may_spread = combine == "sum" and all(step.op in _CASTS for step in widen_image)
     image, windows, pad_value = tracer.unpad(image, windows, extents, may_spread)
+    if len(widen_image) == 1 and (found := bytes_behind(image, windows, pad_value, arithmetic)):
+        image, widen_image, pad_value = found
     if weights is not None:
         weights = tracer.trace(weights, extents)
         if (widened := _constant_weights(weights, widen_weights[0], extents)) is not None:
             weights, widen_weights = widened, [identity(compute)]
 
-    total = arithmetic.steps.cast(arithmetic.steps.input(compute, 0), init.type)
+    total = arithmetic.steps.input(compute, 0)
+    if weights and weights.is_constant and widened and (compute, image.type) == ("i32", "i8"):
+        weights = narrowed(weights)
+        # A padded depthwise layer subtracts as it loads, and can then skip the padding.
+        is_depthwise = extents["c"] == 1 and extents["g"] != 1
+        skips = is_depthwise and any(window.is_padded for window in windows.values())
+        if not (on_memrefs or skips):
+            widen_image, total = without_zero_point(widen_image, weights, total, arithmetic)
+    total = arithmetic.steps.cast(total, init.type)
     if not on_memrefs:
         total = _with_init(arithmetic, total, init, combine, body.formula[-1].op)
     unset = Operand(compute, ())

@@ -9,6 +9,7 @@ from tilestep.passes.onnx.operators import (  # noqa: F401
     gathers,
     ngrams,
     norms,
+    on_steps,
     pools,
     products,
     quantised,

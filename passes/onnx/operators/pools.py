@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tilestep.passes.onnx.language.broadcasting import pointwise
-from tilestep.passes.onnx.language.elements import I64, Refusal, extremes
+from tilestep.passes.onnx.language.broadcasting import astype, pointwise
+from tilestep.passes.onnx.language.elements import F32, I8, I64, U8, Refusal, extremes
 from tilestep.passes.onnx.language.loops import compute, reduce
 from tilestep.passes.onnx.language.scalars import (
     Operand,
@@ -52,7 +52,12 @@ def _over_windows(
 @operator("MaxPool", "GlobalMaxPool")
 def max_pool(node: Node) -> tuple[Tensor, ...]:
     x, axes = node[0], _axes(node, node[0])
-    image, is_row_major = padded(x, axes, extremes(x.dtype)[0]), not node.get("storage_order", 0)
+    lowest, is_row_major = extremes(x.dtype)[0], not node.get("storage_order", 0)
+    if x.dtype in (I8, U8) and not node.wants(1):
+        # The kernels compare floats, and widen bytes as they load them.
+        floats = padded(astype(x, F32), axes, lowest)
+        return (astype(_over_windows("maximum", x, axes, lambda _, at: floats[at]), x.dtype),)
+    image = padded(x, axes, lowest)
     largest = _over_windows("maximum", x, axes, lambda _, place: image[place])
     if not node.wants(1):
         return (largest,)

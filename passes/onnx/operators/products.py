@@ -73,11 +73,14 @@ def times(value: Scalar, factor: float) -> Scalar:
 
 @operator("Gemm")
 def general_product(node: Node) -> Tensor:
-    node.ignore("broadcast")
     if node[1].rank != 2:
         raise Refusal(f"its second input has the shape {node[1]}, and is no matrix")
-    sums, addend = transposed_product(node, node[0], node[1]), node.optional(2)
-    alpha, beta = node.get("alpha", 1), node.get("beta", 1)
+    return scaled_and_added(node, transposed_product(node, node[0], node[1]))
+
+
+def scaled_and_added(node: Node, sums: Tensor) -> Tensor:
+    node.ignore("broadcast")
+    alpha, beta, addend = node.get("alpha", 1), node.get("beta", 1), node.optional(2)
     if addend is None or not beta:
         return pointwise(lambda value: times(value, alpha), sums)
     read = broadcast_reader(addend, sums.shape)

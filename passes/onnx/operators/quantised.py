@@ -6,12 +6,9 @@ from functools import partial
 from tilestep.passes.onnx.language.broadcasting import astype, broadcast_reader, pointwise
 from tilestep.passes.onnx.language.elements import (
     F32,
-    I8,
-    I32,
     U8,
     DType,
     Refusal,
-    extremes,
     scalar_type,
 )
 from tilestep.passes.onnx.language.loops import compute
@@ -25,64 +22,38 @@ from tilestep.passes.onnx.language.scalars import (
     minimum,
     where,
 )
-from tilestep.passes.onnx.language.tensors import Tensor, conform, constant
+from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import concatenate, move_axis, replaced, reshape
 from tilestep.passes.onnx.node import MICROSOFT, Node, operator
 from tilestep.passes.onnx.operators.activations import activated
+from tilestep.passes.onnx.operators.bytes import (
+    along,
+    by_unsigned,
+    centred,
+    dequantised,
+    product_of_steps,
+    quantised,
+    real,
+    rounded,
+    widened,
+    zero_or,
+)
 from tilestep.passes.onnx.operators.convolutions import convolve, with_bias
 from tilestep.passes.onnx.operators.norms import maximum_like
 from tilestep.passes.onnx.operators.pools import average
 from tilestep.passes.onnx.operators.products import matmul, transposed_product
 from tilestep.passes.onnx.operators.reductions import reduce_as, reduced
 
-_NARROW_INTEGERS = ("int4", "uint4", "int2", "uint2")
-
-
-def _widened(x: Tensor) -> Tensor:
-    """Constants of 4-bit and 8-bit float types are read as the wider types that hold them."""
-    if x.array is None or x.dtype.itemsize > 1 or x.dtype in (I8, U8):
-        return x
-    return constant(x.array.astype(I8 if x.dtype.name in _NARROW_INTEGERS else F32))
-
-
-def _zero(given: Tensor | None, dtype: DType) -> Tensor:
-    return constant(0, dtype) if given is None else _widened(given)
-
-
-def _along(parameter: Tensor, axis: int, rank: int) -> Tensor:
-    """One value for all, or one for each index of an axis, shaped to broadcast."""
-    if parameter.size == 1:
-        return reshape(parameter, [])
-    if parameter.rank != 1:
-        return parameter
-    return reshape(parameter, [parameter.size, *[1] * (rank - 1 - axis % rank)])
-
-
-def _rounded(value: Scalar, zero: Scalar) -> Scalar:
-    """To the nearest step, with ties to even. It saturates, and a NaN becomes the lowest."""
-    low, high = extremes(zero.dtype)
-    moved = apply("round", value) + cast(zero, value.dtype)
-    return cast(where(moved > low, minimum(moved, high), low), zero.dtype)
-
-
-def _real(value: Scalar, scale: Scalar, zero: Scalar) -> Scalar:
-    steps = cast(value, I32) - cast(zero, I32) if value.dtype.kind in "iu" else value
-    return cast(steps, scale.dtype) * scale
-
-
-def quantise(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    return pointwise(lambda v, s, z: _rounded(cast(v, F32) / cast(s, F32), z), x, scale, zero)
-
 
 def _dequantised(node: Node, first: int) -> Tensor:
     """The input at this position, under the one scale and zero point that follow it."""
     x, scale, zero = node[first], node[first + 1], node.optional(first + 2)
-    return pointwise(_real, x, reshape(scale, []), reshape(_zero(zero, x.dtype), []))
+    return dequantised(x, reshape(scale, []), reshape(zero_or(zero, x.dtype), []))
 
 
 def _requantised(node: Node, y: Tensor, first: int, dtype: DType) -> Tensor:
-    return quantise(
-        y, reshape(node[first], []), reshape(_zero(node.optional(first + 1), dtype), [])
+    return quantised(
+        y, reshape(node[first], []), reshape(zero_or(node.optional(first + 1), dtype), [])
     )
 
 
@@ -92,7 +63,7 @@ def _parameter_reader(node: Node, parameter: Tensor, x: Tensor) -> Callable[...,
         return lambda *_: parameter[[0] * parameter.rank]
     axis = node.axis(x.rank, 1)
     if not block:
-        return broadcast_reader(_along(parameter, axis, x.rank), x.shape)
+        return broadcast_reader(along(parameter, axis, x.rank), x.shape)
     shape = replaced(x.shape, axis, ceil_divide(x.shape[axis], block))
     blocks = conform(parameter, shape, "its scales do not fit its attribute block_size")
     return lambda *at: blocks[replaced(at, axis, at[axis] // block)]
@@ -106,12 +77,15 @@ def quantise_linearly(node: Node) -> Tensor:
     dtype = node.dtype("output_dtype", U8 if given is None else given.dtype)
     if scalar_type(dtype)[0] != "i":
         raise Refusal(f"it cannot quantise to the type {dtype.name}")
-    scale, zero = (_parameter_reader(node, each, x) for each in (node[1], _zero(given, dtype)))
+    scale, zero = (_parameter_reader(node, each, x) for each in (node[1], zero_or(given, dtype)))
     precision = node.dtype("precision", node[1].dtype if node[1].dtype.itemsize > 4 else F32)
+    offset = zero_or(given, dtype)
+    if node[1].size == offset.size == 1 and (precision, offset.dtype) == (F32, dtype):
+        return quantised(x, reshape(node[1], []), reshape(offset, []))
 
     def element(*at: Scalar) -> Scalar:
         ratio = cast(x[at], F32) / cast(scale(*at), F32)
-        return _rounded(cast(cast(ratio, precision), F32), zero(*at))
+        return rounded(cast(cast(ratio, precision), F32), zero(*at))
 
     return compute(x.shape, element, dtype)
 
@@ -119,12 +93,15 @@ def quantise_linearly(node: Node) -> Tensor:
 @operator("DequantizeLinear")
 @operator("DequantizeLinear", domain=MICROSOFT)
 def dequantise_linearly(node: Node) -> Tensor:
-    x, scales = _widened(node[0]), _widened(node[1])
+    x, scales = widened(node[0]), widened(node[1])
     scale, zero = (
-        _parameter_reader(node, each, x) for each in (scales, _zero(node.optional(2), x.dtype))
+        _parameter_reader(node, each, x) for each in (scales, zero_or(node.optional(2), x.dtype))
     )
-    dtype = node.dtype("output_dtype", scales.dtype)
-    return compute(x.shape, lambda *at: _real(x[at], scale(*at), zero(*at)), dtype)
+    dtype, offset = node.dtype("output_dtype", scales.dtype), zero_or(node.optional(2), x.dtype)
+    if dtype == scales.dtype == F32 and not node.get("block_size", 0) and scales.rank <= 1:
+        is_whole = scales.size == offset.size == 1
+        return dequantised(x, scales, offset, 0 if is_whole else node.axis(x.rank, 1))
+    return compute(x.shape, lambda *at: real(x[at], scale(*at), zero(*at)), dtype)
 
 
 def _dynamically_quantised(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -136,8 +113,8 @@ def _dynamically_quantised(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return where(equal(width, 0), 1, width / 255)
 
     scale = pointwise(step, low, high)
-    zero = pointwise(lambda a, s: _rounded(-minimum(a, 0) / s, cast(0, U8)), low, scale)
-    return quantise(x, scale, zero), scale, zero
+    zero = pointwise(lambda a, s: rounded(-minimum(a, 0) / s, cast(0, U8)), low, scale)
+    return quantised(x, scale, zero), scale, zero
 
 
 @operator("DynamicQuantizeLinear")
@@ -145,20 +122,13 @@ def quantise_dynamically(node: Node) -> tuple[Tensor, Tensor, Tensor]:
     return _dynamically_quantised(node[0])
 
 
-def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
-    offsets = _along(_zero(zero, x.dtype), axis, x.rank)
-    return pointwise(
-        lambda v, z: cast(v, I32) if z == 0 else cast(v, I32) - cast(z, I32), x, offsets
-    )
-
-
-def _integer_product(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
-    return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
-
-
 def _rescaled(sums: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     factor = pointwise(lambda a, b, c: a * b / c, first, second, reshape(scale, []))
-    return pointwise(lambda s, f, z: _rounded(cast(s, F32) * f, z), sums, factor, reshape(zero, []))
+
+    def make(zero: Tensor) -> Tensor:
+        return pointwise(lambda s, f, z: rounded(cast(s, F32) * f, z), sums, factor, zero)
+
+    return by_unsigned(make, reshape(zero, []), sums)
 
 
 def _channels_first(node: Node, x: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
@@ -170,7 +140,7 @@ def _channels_first(node: Node, x: Tensor, work: Callable[[Tensor], Tensor]) -> 
 @operator("ConvInteger")
 def integer_convolution(node: Node) -> Tensor:
     return convolve(
-        node, _centred(node[0], node.optional(2), 1), _centred(node[1], node.optional(3), 0)
+        node, centred(node[0], node.optional(2), 1), centred(node[1], node.optional(3), 0)
     )
 
 
@@ -178,8 +148,8 @@ def integer_convolution(node: Node) -> Tensor:
 @operator("QLinearConv", domain=MICROSOFT)
 def quantised_convolution(node: Node) -> Tensor:
     def convolved(x: Tensor) -> Tensor:
-        sums = convolve(node, _centred(x, node[2], 1), _centred(node[3], node[5], 0))
-        scales = _along(node[1], 1, x.rank), _along(node[4], 1, x.rank)
+        sums = convolve(node, centred(x, node[2], 1), centred(node[3], node[5], 0))
+        scales = along(node[1], 1, x.rank), along(node[4], 1, x.rank)
         return _rescaled(with_bias(sums, node.optional(8)), *scales, node[6], node[7])
 
     return _channels_first(node, node[0], convolved)
@@ -187,45 +157,45 @@ def quantised_convolution(node: Node) -> Tensor:
 
 @operator("MatMulInteger")
 def integer_product(node: Node) -> Tensor:
-    return _integer_product(node[0], node.optional(2), node[1], node.optional(3))
+    return product_of_steps(node[0], node.optional(2), node[1], node.optional(3))
 
 
 @operator("QLinearMatMul")
 def quantised_product(node: Node) -> Tensor:
-    sums = _integer_product(node[0], node[2], node[3], node[5])
-    return _rescaled(sums, _along(node[1], -2, 2), _along(node[4], -1, 2), node[6], node[7])
+    sums = product_of_steps(node[0], node[2], node[3], node[5])
+    return _rescaled(sums, along(node[1], -2, 2), along(node[4], -1, 2), node[6], node[7])
 
 
 @operator("QGemm", domain=MICROSOFT)
 def quantised_general_product(node: Node) -> Tensor:
     columns = 0 if node.get("transB", 0) else 1
     sums = transposed_product(
-        node, _centred(node[0], node[2], 0), _centred(node[3], node[5], columns)
+        node, centred(node[0], node[2], 0), centred(node[3], node[5], columns)
     )
     if (addend := node.optional(6)) is not None:
         sums = pointwise(lambda a, b: a + b, sums, addend)
     first = pointwise(lambda scale: scale * node.get("alpha", 1.0), reshape(node[1], []))
     if node.optional(7) is None:
         return _scaled_sums(sums, first, node[4], None)
-    return _rescaled(sums, first, _along(node[4], -1, 2), node[7], node[8])
+    return _rescaled(sums, first, along(node[4], -1, 2), node[7], node[8])
 
 
 def _scaled_sums(sums: Tensor, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-    scales = _along(first, -2, 2), _along(second, -1, 2)
+    scales = along(first, -2, 2), along(second, -1, 2)
     y = pointwise(lambda s, a, b: cast(s, F32) * (a * b), sums, *scales)
     return astype(y if bias is None else pointwise(lambda a, b: a + b, y, bias), second.dtype)
 
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)
 def integer_product_as_float(node: Node) -> Tensor:
-    sums = _integer_product(node[0], node.optional(4), node[1], node.optional(5))
+    sums = product_of_steps(node[0], node.optional(4), node[1], node.optional(5))
     return _scaled_sums(sums, node[2], node[3], node.optional(6))
 
 
 @operator("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamically_quantised_product(node: Node) -> Tensor:
     a, scale, zero = _dynamically_quantised(node[0])
-    sums = _integer_product(a, zero, node[1], node.optional(3))
+    sums = product_of_steps(a, zero, node[1], node.optional(3))
     return _scaled_sums(sums, scale, node[2], node.optional(4))
 
 

@@ -1,0 +1,44 @@
+"""What a tensor was made of, so that later operators can work on the bytes behind it."""
+
+from dataclasses import dataclass
+
+from tilestep.passes.onnx.language.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Dequantised:
+    """`(steps - zero) × scale`, with one zero and scale, or one for each index of `axis`.
+
+    Both are shaped to broadcast.
+    """
+
+    steps: Tensor
+    scale: Tensor
+    zero: Tensor
+    axis: int | None
+
+
+@dataclass(frozen=True)
+class Signed:
+    """Bytes that are 128 less than these. CPUs multiply unsigned pixels faster."""
+
+    unsigned: Tensor
+
+
+@dataclass(frozen=True)
+class Joined:
+    parts: list[Tensor]
+    axis: int
+
+
+def made_of(tensor: Tensor, origin: Dequantised | Signed | Joined) -> Tensor:
+    tensor.origin = origin
+    return tensor
+
+
+def whole_steps(tensor: Tensor) -> Dequantised | None:
+    """Of a tensor that the model computes, and that has one scale."""
+    origin = tensor.origin
+    if isinstance(origin, Dequantised) and origin.axis is None and origin.steps.known is None:
+        return origin
+    return None
