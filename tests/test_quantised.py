@@ -14,6 +14,7 @@ from differential import mismatches
 from generators import random_quantised_task, random_schedule
 from onnx_support import (
     assert_same,
+    check_model,
     parse_model,
     random_feeds,
     results_of,
@@ -92,6 +93,18 @@ def test_a_layer_is_within_a_step_of_the_standard(name, image, weights, is_per_f
     result, feeds = tilestep.apply(model), random_feeds(model)
     assert result.layers[0].schedule.startswith("dot") or not HAS_DOTS
     assert_within_a_step(result.compile()(feeds["x"]), model, feeds)
+
+
+@pytest.mark.parametrize(("axis", "turned"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_square_weights_are_scaled_along_the_axis_that_is_named(axis, turned):
+    model = parse_model(f"""g (uint8[5,8] x) => (float[5,8] y) <float s = {{0.1}}> {{
+        a = DequantizeLinear(x, s)
+        b = DequantizeLinear <axis = {axis}> (w, ws, wz)
+        y = Gemm <transB = {turned}, alpha = 0.5> (a, b, ws)
+    }}""")
+    rng = np.random.default_rng(0)
+    w, wz = (rng.integers(0, 256, shape, "u1") for shape in ((8, 8), 8))
+    check_model(with_constants(model, w=w, ws=rng.random(8, "f"), wz=wz))
 
 
 def test_sizes_and_threads_may_be_given_at_run_time():

@@ -79,7 +79,7 @@ def _factors(node: Node, filter_axis: int) -> tuple[Dequantised, Dequantised] | 
 
 
 def _integers(factors: tuple[Dequantised, Dequantised]) -> tuple[Tensor, Tensor]:
-    image, weights = (centred(each.steps, each.zero, 0) for each in factors)
+    image, weights = (centred(each.steps, each.zero, each.axis or 0) for each in factors)
     return image, weights
 
 
@@ -110,6 +110,5 @@ def _product(node: Node, plain: Operator) -> _Outputs:
 def _general_product(node: Node, plain: Operator) -> _Outputs:
     if node[1].rank != 2 or (factors := _factors(node, 0 if node.get("transB", 0) else 1)) is None:
         return plain(node)
-    return scaled_and_added(
-        node, _scaled(transposed_product(node, *_integers(factors)), factors, 0)
-    )
+    sums = transposed_product(node, *_integers(factors))
+    return scaled_and_added(node, _scaled(sums, factors, 0))
