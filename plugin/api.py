@@ -35,6 +35,7 @@ def tune(
     prior: str | PathLike[str] | None = None,
     cluster: str | None = None,
     target: str | Sequence[str] | None = None,
+    precision: str = "f32",
 ) -> Result:
     """Search for the fastest schedule of each convolution in `source`.
 
@@ -56,6 +57,7 @@ def tune(
         prior=prior,
         cluster=cluster,
         target=target,
+        precision=precision,
     )
     return results_for([source], options, native=None, measure=True)[0]
 
@@ -72,6 +74,7 @@ def apply(
     backend: str = "mlir",
     prior: str | PathLike[str] | None = None,
     target: str | Sequence[str] | None = None,
+    precision: str = "f32",
 ) -> Result:
     """Like `tune`, but from the records or else the prior's first choice. It measures nothing."""
     options = Options.of(
@@ -84,6 +87,7 @@ def apply(
         backend=backend,
         prior=prior,
         target=target,
+        precision=precision,
     )
     return results_for([source], options, native=None, measure=False)[0]
 

@@ -37,6 +37,7 @@ class Options:
     cluster: str | None = None
     # Those on the command line, where a default that is written out is still a choice.
     typed: frozenset[str] = field(default=frozenset(), compare=False)
+    precision: str = "f32"
 
     @staticmethod
     def of(**given: Any) -> "Options":
@@ -136,6 +137,7 @@ _READERS: dict[str, Any] = {
     "algorithms": _algorithms,
     "strategy": lambda value: str(value).strip().lower(),
     "backend": lambda value: _one_of("backend", value, ("mlir", "tvm")),
+    "precision": lambda value: _one_of("precision", value, ("f32", "bf16")),
     "db": Path,
     "target": _targets,
     "prior": os.fspath,

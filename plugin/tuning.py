@@ -20,8 +20,10 @@ from tilestep.plugin.devices import backend_for, compiler_named
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import showing_progress
 from tilestep.plugin.targets import target_for, target_to_measure
+from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.cpu.dots import has_bf16, products_a_lane
 from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
 from tilestep.schedules.limits import MOST_COMPILE_SECONDS
 from tilestep.schedules.measurement import Failed
@@ -64,9 +66,21 @@ def network_of(
         except InputError:
             native = False
     target, may_pair = target_for(options), "paired" in options.algorithms
+    if options.precision == "bf16" and not has_bf16(target):
+        warn_ignored("precision", f"{target.cpu} has no bf16 instructions; the code stays in f32")
     return Network(
-        source, target, options.threads, native=native, in_place=in_place, may_pair=may_pair
+        source,
+        target,
+        options.threads,
+        native=native,
+        in_place=in_place,
+        may_pair=may_pair,
+        precision=precision_for(options),
     )
+
+
+def precision_for(options: Options) -> str:
+    return options.precision if has_bf16(target_for(options)) else "f32"
 
 
 def recorded_choices(
@@ -196,7 +210,9 @@ class Search:
     def _review(self, tuners: list[Tuner]) -> None:
         for tuner in tuners:
             history, problem = tuner.history, tuner.task.problem
-            self.peaks[tuner.task] = self.backend.peak(tuner.task) * self.options.threads
+            self.peaks[tuner.task] = (
+                self.backend.peak(tuner.task) * self.options.threads * products_a_lane(tuner.task)
+            )
             failures = [t.outcome for t in history.trials if isinstance(t.outcome, Failed)]
             if history.best is None and failures:
                 last = f"{failures[-1].kind}: {failures[-1].detail}"

@@ -10,7 +10,7 @@ ENTRY_POINTS = "tilestep.families"
 # It applies to every problem, so it stands in where no chosen family does.
 FALLBACK = "direct"
 # Each is a module of `schedules.conv` that defines FAMILY.
-_OWN = (FALLBACK, "winograd", "paired", "paired_winograd", "strassen", "dot")
+_OWN = (FALLBACK, "winograd", "paired", "paired_winograd", "strassen", "dot", "dot_winograd")
 
 
 @cache

@@ -6,6 +6,7 @@ from tilestep import Direct, Matmul, Paired, PairedWinograd, Strassen, Winograd
 from tilestep.passes.mlir.host import host_target
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.dot import Dot
+from tilestep.schedules.conv.dot_winograd import DotWinograd
 from tilestep.schedules.conv.family import nest_of
 from tilestep.schedules.conv.problem import (
     IMAGE_AXES,
@@ -138,10 +139,17 @@ def random_task(random):
 
 
 def random_quantised_task(random):
-    """Bytes and constant narrow weights, as the graph reader leaves them, or a pooling of bytes."""
+    """With narrow constant weights, as the graph reader leaves them, or a pooling of bytes."""
     task = random_task(random)
     problem, steps = task.problem, FormulaBuilder()
-    if random.random() < 0.35:
+    if random.random() < 0.25:
+        return replace(task, problem=_with_16_bit_weights(random, problem))
+    if random.random() < 0.25:
+        sizes = [random.randint(3, 14) for _ in "hw"]
+        rows, columns = (Window(n, n, random.choice([2, 3, 3]), pad=1) for n in sizes)
+        channels = random.choice([2, 16, 34, 64])
+        problem = replace(problem, groups=1, channels=channels, windows=(Window(), rows, columns))
+    elif random.random() < 0.4:
         problem = replace(problem, groups=random.choice([5, 16, 40]), channels=1, filters=1)
     is_pooling = problem.channels == problem.filters == 1 and random.random() < 0.3
     is_spread = any(window.spread > 1 for window in problem.windows)
@@ -181,6 +189,27 @@ def random_quantised_task(random):
         problem = replace(problem, windows=tuple(replace(w, spread=1) for w in problem.windows))
     target = task.target if random.random() < 0.7 else replace(task.target, extensions=())
     return replace(task, problem=problem, target=target)
+
+
+def _with_16_bit_weights(random, problem):
+    """The image is of their type, or is rounded to it, or stays in f32."""
+    half, steps = random.choice(["bf16", "bf16", "f16"]), FormulaBuilder()
+    source = random.choice([half, "f32"])
+    value = steps.input(source, 0)
+    value = steps.cast(steps.cast(value, half) if random.random() < 0.7 else value, "f32")
+    return replace(
+        problem,
+        image=random_operand(random, source, problem.image_extents, ["ndhwgc"] * 3 + [IMAGE_AXES]),
+        weights=Operand.dense(half, problem.weight_extents, WEIGHT_AXES),
+        output=random_operand(random, "f32", problem.output_extents, ["ndhwgk"] * 3),
+        constant_weights=True,
+        combine="sum",
+        pad_value="0",
+        widen_image=steps.finish(value),
+        widen_weights=identity("f32"),
+        epilogue=identity("f32"),
+        extras=(),
+    )
 
 
 def in_random_blocks(random, task):
@@ -256,7 +285,10 @@ def random_schedule(random, task, attempts=8):
         tiles = [PairedWinograd(x.height, x.width) for x in algorithms if isinstance(x, Winograd)]
         algorithms = [*tiles, Paired(), *algorithms]
     if task.problem.image.type == "i8" and task.problem.constant_weights:
-        algorithms = [*map(Dot, random.sample([1, 2, 4, 4], 2)), *algorithms]
+        tiles = [DotWinograd(random.randint(1, 4), random.randint(1, 4)) for _ in range(3)]
+        algorithms = [*tiles, *map(Dot, random.sample([1, 2, 4, 4], 2)), *algorithms]
+    if task.problem.is_of_bf16 and random.random() < 0.7:
+        algorithms = [Dot(2), *algorithms]
     for attempt in range(len(algorithms) + attempts):
         is_first = attempt < len(algorithms)
         longer = schedule.then(

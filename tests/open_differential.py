@@ -112,8 +112,8 @@ def fault(seed, quantised_share):
         kernel = Kernel(
             partial(run, unknowns=[sizes[name] for name in routine.unknowns]),
             value(sum(scratch_parts(plan).values())),
-            partial(packing.prepack_weights, plan),
-            packing.packed_weight_count(plan) if problem.constant_weights else 0,
+            partial(packing.packed_for_kernel, plan),
+            packing.packed_size(plan) if problem.constant_weights else 0,
         )
         if isinstance(outcome := Bench(Task(actual, task.target)).check(kernel), Failed):
             return f"{tuned.problem} on {task.target.isa.name}, {schedule}, at {sizes}: {outcome}"

@@ -39,6 +39,8 @@ class _WeightPool:
             self._memory = Fenced(0, "f32")  # frees the old pool first
             self._memory = Fenced(round_up(size, 8 << 20) // 4, "f32")
             pattern = random_values(np.random.default_rng(0), (4096,), "f32") / 16
+            # Both halves of each are normal as 16-bit floats too, as subnormal ones would be slow.
+            pattern.view("u2")[::2] = pattern.view("u2")[1::2]
             self._memory.array.reshape(-1, pattern.size)[:] = pattern
 
     def take(self, size: int, cold: bool) -> int:

@@ -38,8 +38,8 @@ def load_kernel(task: Task, schedule: Schedule, code: list[bytes]) -> Kernel:
     return Kernel(
         objects.load_repeated(entry(plan), task.target, code),
         sum(scratch_parts(plan).values()),
-        partial(packing.prepack_weights, plan),
-        packing.packed_weight_count(plan) if task.problem.constant_weights else 0,
+        partial(packing.packed_for_kernel, plan),
+        packing.packed_size(plan) if task.problem.constant_weights else 0,
     )
 
 

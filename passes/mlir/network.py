@@ -15,6 +15,7 @@ from tilestep.passes.mlir.graph.keys import network_key
 from tilestep.passes.mlir.graph.layout import Layout
 from tilestep.passes.mlir.graph.marks import mark_ops
 from tilestep.passes.mlir.graph.nodes import Convolution, Node
+from tilestep.passes.mlir.graph.precision import multiply_in_bf16
 from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
 from tilestep.passes.mlir.graph.sizing import size_up
@@ -28,6 +29,7 @@ from tilestep.schedules.arrangement import Layouts, Outline
 from tilestep.schedules.conv.opening import at_typical_sizes
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task, task_in_network
+from tilestep.schedules.cpu.dots import has_bf16
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LIBRARY_TENSOR_BYTES
@@ -63,6 +65,7 @@ class Network:
         in_place: bool = False,
         only: int | None = None,
         may_pair: bool = False,
+        precision: str = "f32",
     ):
         """`only` picks one convolution by its position, and leaves the others as they are.
 
@@ -88,6 +91,8 @@ class Network:
         if only is not None:
             chosen = self._convolution_number(only)
             self.graph = Graph(self.module, source, sizing, everything=False, only=chosen)
+        if precision == "bf16" or (source.is_onnx and has_bf16(target)):
+            self._multiply_in_bf16(is_asked=precision == "bf16")
         lay_out = functools.partial(_lay_out, self.graph, target.lanes("f32"))
         self.layout = functools.lru_cache(maxsize=4)(lay_out)
         nodes = {i: n for i, n in enumerate(self.layout(()).nodes) if isinstance(n, Convolution)}
@@ -191,6 +196,20 @@ class Network:
         used = {name for plan in self._plans(choose, layouts).values() for name in plan.extensions}
         isa = self.target.isa
         return replace(self.target, isa=replace(isa, features=(*isa.features, *sorted(used))))
+
+    def _multiply_in_bf16(self, *, is_asked: bool) -> None:
+        """A model of bf16 needs no asking: the importer holds its tensors in f32 by choice."""
+        graph = self.graph
+
+        def may_round(node: Convolution) -> bool:
+            return is_asked or (node.weights is not None and node.weights.type == "bf16")
+
+        def readers_of(node: Node) -> list[Node]:
+            is_seen = not node.ops[-1].results or graph.escapes(node.result.value)
+            return [] if is_seen else list(graph.flow.successors(node))
+
+        with graph.reading():
+            multiply_in_bf16(graph.nodes, may_round, readers_of)
 
     def _plans(self, choose: Chooser, layouts: Layouts) -> dict[Node, Plan]:
         layout, tasks = self.layout(layouts), self.tasks(layouts)

@@ -10,10 +10,9 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper
 
-from tilestep.passes.onnx import operators  # noqa: F401  (it fills the table)
+from tilestep.passes.onnx import halves, operators  # noqa: F401  (it fills the table)
 from tilestep.passes.onnx.file import OnnxFile, needed_in_order, node_name
-from tilestep.passes.onnx.language.broadcasting import astype
-from tilestep.passes.onnx.language.elements import Refusal, arithmetic_type
+from tilestep.passes.onnx.language.elements import Refusal
 from tilestep.passes.onnx.language.tensors import Tensor, constant
 from tilestep.passes.onnx.language.writer import current_writer
 from tilestep.passes.onnx.node import OPERATORS, Node, Value
@@ -108,7 +107,8 @@ class Lowerer:
             location = current_writer().location
             return self._call(function, inputs, defaults | attributes, scope, location)
         values = {name: self._attribute(each, scope) for name, each in attributes.items()}
-        node = Node(proto.op_type, opset, inputs, values, proto.output)
+        operands = halves.unrounded(proto.op_type, inputs, schema)
+        node = Node(proto.op_type, opset, operands, values, proto.output)
         result = OPERATORS[domain, proto.op_type](node)
         for name in values.keys() - node.read - {"consumed_inputs"}:
             if name not in defaults or values[name] != self._attribute(defaults[name], scope):
@@ -116,7 +116,7 @@ class Lowerer:
         outputs = result if isinstance(result, tuple) else (result,)
         if any(proto.output[len(outputs) :]):
             raise Refusal(f"only its first {len(outputs)} outputs are supported")
-        return [_rounded(value, i, inputs, schema) for i, value in enumerate(outputs)]
+        return [halves.rounded(value, i, inputs, schema) for i, value in enumerate(outputs)]
 
     def _call(
         self,
@@ -235,17 +235,3 @@ def _type_proto(value: Value) -> Any:
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else None for size in value.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
-
-
-def _rounded(value: Value, position: int, inputs: Sequence[Value], schema: Any) -> Value:
-    """An output that was computed in f32 gets the 16-bit type that it shares with an input."""
-    for index, source in enumerate(inputs):
-        if not (isinstance(value, Tensor) and isinstance(source, Tensor)):
-            continue
-        if source.dtype != value.dtype and arithmetic_type(source.dtype) == value.dtype:
-            if schema is None:
-                return astype(value, source.dtype) if index == 0 else value
-            ours, theirs = schema.outputs[: position + 1][-1], schema.inputs[: index + 1][-1]
-            if ours.type_str == theirs.type_str and ours.is_homogeneous:
-                return astype(value, source.dtype)
-    return value

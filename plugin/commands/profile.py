@@ -62,7 +62,7 @@ def _model_of(source: str, settings: Options) -> "Model":
     if source.lower().endswith(".so"):
         from tilestep.passes.loader.model import load
 
-        unused = "algorithms", "layout", "weights", "prior", "db"
+        unused = "algorithms", "precision", "layout", "weights", "prior", "db"
         ignoring(settings, unused, "a library is already built")
         return load(source, settings.threads if "threads" in settings.typed else None)
     from tilestep.plugin.api import results_for

@@ -19,8 +19,9 @@ _OPTIONS = {
     "threads": ("N|all", "Threads of the generated code. [default: 1]"),
     "algorithms": (
         "NAME,...",
-        "Algorithms to choose from, or all. [default: direct,winograd,paired]",
+        "Algorithms to choose from, or all. [default: direct,winograd,paired,dot,dot_winograd]",
     ),
+    "precision": ("f32|bf16", "With bf16, an f32 model multiplies in bf16. [default: f32]"),
     "target": (
         "CPU,...",
         "CPU or instruction set to build for; a .so may have several. [default: this machine's]",
@@ -34,7 +35,7 @@ _OPTIONS = {
     "weights": ("constant|argument", "Of a table or descriptor. [default: constant]"),
     "db": ("FILE", "Record store. [default: $TILESTEP_DB, else the user's cache]"),
 }
-OF_INPUT = "threads", "algorithms", "shape", "layout", "weights"
+OF_INPUT = "threads", "algorithms", "precision", "shape", "layout", "weights"
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 

@@ -13,6 +13,8 @@ def applicable(options: Options, source: Source) -> Options:
     name = source.name
     if options.backend == "tvm" and options.algorithms != ("direct",):
         options = ignoring(options, ["algorithms"], "the TVM backend has the direct one alone")
+    if options.backend == "tvm":
+        options = ignoring(options, ["precision"], "the TVM backend has f32 alone")
     if source.counts:
         return ignoring(options, ["shapes"], f"{name} gives all of its layers' sizes itself")
     for option in ("layout", "weights"):

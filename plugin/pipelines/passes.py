@@ -72,6 +72,7 @@ class ApplyPass(ModulePass):
     shapes: Any = None
     prior: str | PathLike[str] | None = None
     target: str | None = None
+    precision: str | None = None
 
     def _lower(self, network: Network, options: Options) -> None:
         choices = recorded_choices([s.task for s in network.sites], options, network.decided)

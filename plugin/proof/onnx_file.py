@@ -12,8 +12,8 @@ from tilestep.passes.onnx.check.cases import Case, Expectations
 from tilestep.passes.onnx.check.comparison import Diagnosis, Difference
 from tilestep.passes.onnx.module import OnnxSource, import_every_value, named_sizes
 from tilestep.plugin.options import Options
-from tilestep.plugin.proof.finding import PATIENCE, Proof
-from tilestep.plugin.tuning import network_of, recorded_choices
+from tilestep.plugin.proof.finding import MOST_BF16_ERROR, PATIENCE, Proof
+from tilestep.plugin.tuning import network_of, precision_for, recorded_choices
 from tilestep.schedules.errors import TilestepError
 
 # Between the fused and the unfused build of one model, rounding grows about alike.
@@ -61,8 +61,14 @@ class _Check:
         if not found:
             self._warn("not checked, as random inputs do not give the shapes that it declares")
             return None
+        in_bf16 = precision_for(self._options) == "bf16"
         for case, difference in found:
-            if not difference.is_negligible:
+            if in_bf16 and min(difference.worst, difference.typical) > MOST_BF16_ERROR:
+                raise self._refusal(
+                    f"at {case}, multiplying in bf16 changes the result by {difference.worst:.2g} "
+                    "of the largest output; leave --precision out"
+                )
+            if not (difference.is_negligible or in_bf16):
                 self._explain(program, expected, case, difference)
         self._warn_of_gaps([case for case, _ in found])
         return Proof(
@@ -70,7 +76,8 @@ class _Check:
             seconds,
             expected.name,
             tuple(str(case) for case, _ in found),
-            by_node=not all(difference.is_negligible for _, difference in found),
+            by_node=not (in_bf16 or all(difference.is_negligible for _, difference in found)),
+            in_bf16=in_bf16,
         )
 
     def _compare(

@@ -15,7 +15,8 @@ from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.options import Options
-from tilestep.plugin.proof.finding import PATIENCE, Proof
+from tilestep.plugin.proof.finding import MOST_BF16_ERROR, PATIENCE, Proof
+from tilestep.plugin.tuning import precision_for
 from tilestep.schedules.elements import error_bound
 from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.measurement import Failed
@@ -47,18 +48,19 @@ def prove(source: Source, program: Program, options: Options, *, timed: bool) ->
         raise TilestepError(
             f"{source.name}: the compiled module fails ({found.kind}: {found.detail})"
         )
-    _judge(source, found)
-    return Proof(found.float_error, found.seconds)
+    in_bf16 = precision_for(options) == "bf16"
+    _judge(source, found, MOST_BF16_ERROR * in_bf16)
+    return Proof(found.float_error, found.seconds, in_bf16=in_bf16)
 
 
-def _judge(source: Source, found: check.Comparison) -> None:
+def _judge(source: Source, found: check.Comparison, allowed: float) -> None:
     text = source.module.get_asm(
         large_elements_limit=0, large_resource_limit=0, assume_verified=True
     )
     types = set(re.findall(r"(?<![a-wyz])b?f(?:16|32|64)\b", text))
     # Where a module rounds coarsely, two right runs can differ by a whole step of the rounding.
     is_coarse = bool(types & {"f16", "bf16"} or _ROUNDING.search(text))
-    bound = _MODEL_SLACK * max(map(error_bound, types), default=0)
+    bound = max(allowed, _MODEL_SLACK * max(map(error_bound, types), default=0))
     difference = (
         f"differs from the stock lowering's by {found.float_error:.2g} of the largest output"
     )

@@ -24,6 +24,7 @@ from tilestep.plugin.tuning import network_of, prior_for
 from tilestep.schedules.conv.loop_nest import loop_nest
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.cost import bytes_moved
+from tilestep.schedules.cpu.dots import products_a_lane
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.measurement import Timed
 from tilestep.schedules.space import Candidate
@@ -122,19 +123,19 @@ def _winner(history: History) -> tuple[Candidate, Timed]:
 
 def _roofline(histories: list[History]) -> list[Markup]:
     """The roof is measured now, so only this machine's layers stand under it."""
-    points = {}
+    points: dict[int, dict[int, tuple[float, float]]] = {}  # by the products in a lane
     for number, history in enumerate(histories, 1):
         (winner, timed), task = _winner(history), history.space.task
-        if task.target == host_target() and task.problem.compute == "f32":
-            work, own = winner.plan.nest.flops / winner.plan.workers, task
-            points[number] = (
-                work / max(bytes_moved(winner.plan)[0], work / 256),
-                work / timed.seconds,
-            )
+        if task.target == host_target() and task.problem.compute in ("f32", "i32"):
+            plan, own = winner.plan, task
+            work = plan.nest.flops / plan.workers * task.problem.channels / plan.problem.channels
+            point = work / max(bytes_moved(plan)[0], work / 256), work / timed.seconds
+            points.setdefault(products_a_lane(task), {})[number] = point
     if not points:
         return []
     with closing(backend_for(Options())) as backend:
-        return [plots.roofline(backend.peak(own), backend.bandwidths(own), points)]
+        peak, bandwidths = backend.peak(own), backend.bandwidths(own)
+    return [plots.roofline(peak * times, bandwidths, each) for times, each in points.items()]
 
 
 def _layer(history: History, backend: str, name: str, count: int, prior: Prior) -> _Layer:

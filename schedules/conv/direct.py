@@ -65,6 +65,14 @@ class DirectNest(Nest):
     def flops(self) -> int:
         return self.problem.flops
 
+    @property
+    def weight_type(self) -> str:
+        """Constants of 16 bits are widened as they are loaded. SSE2 has no instruction for that."""
+        problem = self.problem
+        is_half = problem.weights and problem.weights.type in ("f16", "bf16")
+        is_kept = is_half and problem.constant_weights and self.task.target.isa.name != "sse2"
+        return problem.weights.type if problem.weights and is_kept else problem.compute
+
     def reduction(self, plan: Plan) -> dict[str, int]:
         return {axis: self.problem.extents[axis] for axis in "qrs"} | {"c": plan.channel_block}
 

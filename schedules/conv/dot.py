@@ -1,4 +1,4 @@
-"""Dot products: one instruction multiplies several narrow integers, and adds them to a 32-bit sum.
+"""Dot products: one instruction multiplies several narrow numbers, and adds them to a 32-bit sum.
 
 The loops are those of the direct algorithm, over words of 32 bits that each hold several channels.
 """
@@ -8,15 +8,14 @@ from functools import cached_property
 
 from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.direct import DirectNest
-from tilestep.schedules.conv.family import ConvFamily
-from tilestep.schedules.conv.multiply import FMA
+from tilestep.schedules.conv.family import WordFamily
+from tilestep.schedules.conv.multiply import DOT
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.probe import Part, band
 from tilestep.schedules.conv.problem import Operand, Problem, Task, ceil_div
-from tilestep.schedules.cpu.dots import Instruction, dot_instruction
+from tilestep.schedules.cpu.dots import Instruction, dot_instruction, has_bf16
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import identity, inputs_of
-from tilestep.schedules.protocols import Depth, Syntax
+from tilestep.schedules.protocols import Syntax
 from tilestep.schedules.sizes import exact_quotient
 
 _WORD_BITS = 32
@@ -25,7 +24,7 @@ _SIGN = 0x80
 
 @dataclass(frozen=True)
 class Dot(Algorithm):
-    """Sum 4 channels of bytes in a step, or 2 that are widened to 16 bits, or 1 if there is one."""
+    """Sum 4 channels of bytes in a step, 2 of 16 bits, or the 1 of a depthwise layer."""
 
     channels: int
     family = "dot"
@@ -37,7 +36,7 @@ class Dot(Algorithm):
 class DotNest(DirectNest):
     """Of depthwise layers, whose pixels are widened to whole lanes as they are loaded."""
 
-    multiply = replace(FMA, text="sums += dot(image, weights)")
+    multiply = DOT
 
     @property
     def step(self) -> int:
@@ -80,7 +79,8 @@ class WordNest(DotNest):
     def instruction(self) -> Instruction | None:
         weights = self.task.problem.weights
         fits = weights is not None and size_of(weights.type) * self.step <= 4
-        return dot_instruction(self.task.target, self.step) if fits else None
+        is_float = self.task.problem.is_of_bf16
+        return dot_instruction(self.task.target, self.step, is_float=is_float) if fits else None
 
     @cached_property
     def source(self) -> Problem:
@@ -97,29 +97,34 @@ class WordNest(DotNest):
     def word_strides(self) -> dict[str, int] | None:
         """If the image can be read as words where it lies."""
         image = self.source.image
-        if self.step != 4 or self.source.channels % 4 or image.stride("c") != 1:
+        is_word = size_of(image.type) * self.step == 4 and self.source.channels % self.step == 0
+        if not is_word or image.stride("c") != 1:
             return None
-        strides = {a: 1 if a == "c" else exact_quotient(n, 4) for a, n in image.layout}
+        strides = {a: 1 if a == "c" else exact_quotient(n, self.step) for a, n in image.layout}
         whole = {axis: n for axis, n in strides.items() if n is not None}
         return whole if len(whole) == len(strides) else None
 
     @cached_property
     def problem(self) -> Problem:
-        source, plain = self.source, identity("i32")
+        source, word = self.source, self.source.compute
         sized = replace(source, channels=ceil_div(source.channels, self.step))
         strides = self.word_strides
         return replace(
             sized,
-            image=Operand.dense("i32", sized.image_extents, "ndhwgc")
+            image=Operand.dense(word, sized.image_extents, "ndhwgc")
             if strides is None
-            else Operand.of("i32", sized.image_extents, strides),
-            weights=Operand.dense("i32", sized.weight_extents, "gkcqrs"),
-            pad_value=str(self._word_of(int(source.pad_value))),
-            widen_image=plain,
+            else Operand.of(word, sized.image_extents, strides),
+            weights=Operand.dense(word, sized.weight_extents, "gkcqrs"),
+            pad_value="0" if source.is_of_bf16 else str(self._word_of(int(source.pad_value))),
+            widen_image=identity(word),
         )
 
     def objection(self) -> str | None:
         problem = self.task.problem
+        if problem.is_of_bf16:
+            is_plain = not float(problem.pad_value) and inputs_of(problem.widen_image) == [0]
+            is_plain &= self.step == 2 and not problem.image.block
+            return None if is_plain else "of bf16 it takes 2 channels, padded with 0, not in blocks"
         if reason := super().objection():
             return reason
         if len(problem.widen_image) != 2 or problem.image.block:
@@ -158,15 +163,11 @@ def _nest(task: Task, algorithm: Algorithm) -> DotNest:
 
 def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
     """Four channels a step are always faster than two, where the CPU has that."""
+    if task.problem.is_of_bf16 and not (is_forced or has_bf16(task.target)):
+        return []
     steps = (1,) if task.problem.channels == 1 and task.problem.groups > 1 else (4, 2)
     usable: list[Algorithm] = [Dot(n) for n in steps if not _nest(task, Dot(n)).objection()]
     return usable[:1]
 
 
-class _DotFamily(ConvFamily):
-    def part(self, plan: Plan, depth: Depth) -> Part:
-        """A register tile by itself would be one of plain 32-bit products."""
-        return band(plan)
-
-
-FAMILY = _DotFamily("dot", _nest, {"dot": Syntax(Dot, "[0-9]{1,9}", "dot(4)")}, _variants)
+FAMILY = WordFamily("dot", _nest, {"dot": Syntax(Dot, "[0-9]{1,9}", "dot(4)")}, _variants)

@@ -84,6 +84,14 @@ class ConvFamily:
         return probe.register_tile(plan) if depth == "tile" else probe.band(plan)
 
 
+class WordFamily(ConvFamily):
+    """Its register tiles multiply words that hold several channels."""
+
+    def part(self, plan: Plan, depth: Depth) -> probe.Part:
+        """A register tile by itself would be one of plain products."""
+        return probe.band(plan)
+
+
 @lru_cache(maxsize=1024)
 def nest_of(task: Task, algorithm: d.Algorithm) -> Nest:
     family = families()[algorithm.family]

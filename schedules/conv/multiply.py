@@ -1,6 +1,6 @@
 """How a register tile multiplies: what one step of its reduction takes, and what it issues."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -15,3 +15,4 @@ class Multiply:
 FMA = Multiply("sums += image × weights", 1, 1, most_vectors=6, most_tiles=20)
 # A pixel must be a memory operand of its add. With two vectors LLVM would broadcast it apart.
 PAIR_AND_FMA = Multiply("sums += (x0 + w1) × (x1 + w0) + x2 × w2", 3, 2, 1, most_tiles=3)
+DOT = replace(FMA, text="sums += dot(image, weights)")  # its channels are words of several

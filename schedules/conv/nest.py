@@ -62,6 +62,11 @@ class Nest(ABC):
         return None
 
     @property
+    def weight_type(self) -> str:
+        """Of packed weights."""
+        return self.problem.compute
+
+    @property
     def channels(self) -> int:
         return self.problem.channels
 
@@ -78,7 +83,7 @@ class Nest(ABC):
     def weight_bytes(self) -> int:
         """After their transform."""
         count = self.depth * self.extents["k"] * self.problem.groups
-        return count * size_of(self.problem.compute) if self.problem.weights else 0
+        return count * size_of(self.weight_type) if self.problem.weights else 0
 
     @cached_property
     def flops(self) -> int:

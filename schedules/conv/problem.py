@@ -146,7 +146,7 @@ class Problem:
     image: Operand
     weights: Operand | None
     output: Operand
-    # Known at compile time, widened, and all finite. Integers have the narrowest type that fits.
+    # Known at compile time, widened, and all finite. Their type may be a narrower one that fits.
     constant_weights: bool = False
     combine: Literal["sum", "max", "min"] = "sum"
     pad_value: str = "0"
@@ -196,6 +196,14 @@ class Problem:
     @property
     def weight_bytes(self) -> int:
         return prod(self.weight_extents.values()) * size_of(self.compute) if self.weights else 0
+
+    @property
+    def is_of_bf16(self) -> bool:
+        """Whether it sums, in f32, products of a bf16 image and constant bf16 weights."""
+        *before, last = self.widen_image
+        is_widened = last.op == "arith.extf" and before[last.args[0]].type == "bf16"
+        has_weights = self.constant_weights and self.weights and self.weights.type == "bf16"
+        return bool(is_widened and has_weights and self.compute == "f32")
 
     @cached_property
     def may_skip_padding(self) -> bool:

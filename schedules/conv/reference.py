@@ -141,7 +141,7 @@ def _reduce(
     """The sums; and each channel's standard deviation, were the signs of its terms random."""
     padded = _pad(problem, image)
     if len(problem.widen_image) > 1:
-        padded = evaluate(problem.widen_image, [padded, *extras], exact=True)
+        padded = evaluate(problem.widen_image, [padded, *extras])
     wide = np.float64 if is_float(problem.compute) or _is_small(problem, padded) else np.int64
     padded = padded.transpose(1, 0, 3, 4, 5, 2)  # g n d h w c
     groups, depth = problem.groups, problem.taps * problem.channels

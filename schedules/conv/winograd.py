@@ -191,13 +191,16 @@ class WinogradNest(TransformedNest):
             return block.size == self.task.target.lanes(self.problem.compute)
         return plan.has_vectors_of(block)
 
+    def type_objection(self) -> str | None:
+        return None if self.problem.compute in ("f32", "f64") else "integer sums must be exact"
+
     def objection(self) -> str | None:
         problem = self.problem
         depth, *windows = problem.windows
         if problem.weights is None or problem.groups > 1 or depth.reach > 1 or depth.is_padded:
             return "it is for dense 1-d and 2-d convolutions"
-        if problem.compute not in ("f32", "f64"):
-            return "integer sums must be exact"
+        if reason := self.type_objection():
+            return reason
         if any(w.spread > 1 for w in windows):
             return "the convolution is transposed"
         if any(f.gap > 1 and f.window.stride > 1 for f in self.filterings):

@@ -1,8 +1,9 @@
-"""The instructions that sum products of narrow integers into lanes of 32 bits. None saturates."""
+"""The instructions that sum products of narrow numbers into lanes of 32 bits. None saturates."""
 
 from dataclasses import dataclass
 
-from tilestep.schedules.cpu.target import Target
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Instruction:
     sets: tuple[str, ...]  # the instruction sets that may have it
     extensions: tuple[str, ...] = ()  # which it also needs
     is_signed: bool = True  # the image's values; weights always are
+    is_float: bool = False  # it multiplies bf16, and sums in f32
 
 
 # The fastest first. AVX2's own `vpmaddubsw` is missing, as its sums saturate.
@@ -22,13 +24,31 @@ _INSTRUCTIONS = (
     Instruction("vpdpwssd", 2, ("avx512",), ("avx512vnni",)),
     Instruction("vpdpwssd", 2, ("avx2",), ("avxvnni",)),
     Instruction("pmaddwd", 2, ("avx512", "avx2", "sse2")),
+    Instruction("vdpbf16ps", 2, ("avx512",), ("avx512bf16",), is_float=True),
+    Instruction("bfdot", 2, ("neon",), ("bf16",), is_float=True),
+    Instruction("two FMAs", 2, tuple(INSTRUCTION_SETS), is_float=True),
 )
 
 
-def dot_instruction(target: Target, channels: int) -> Instruction | None:
+def dot_instruction(target: Target, channels: int, *, is_float: bool = False) -> Instruction | None:
     usable = (
         each
         for each in _INSTRUCTIONS
         if target.isa.name in each.sets and {*each.extensions} <= {*target.extensions}
     )
-    return next((each for each in usable if each.channels == channels), None)
+    return next(
+        (each for each in usable if (each.channels, each.is_float) == (channels, is_float)), None
+    )
+
+
+def has_bf16(target: Target) -> bool:
+    instruction = dot_instruction(target, 2, is_float=True)
+    return bool(instruction and instruction.extensions)
+
+
+def products_a_lane(task: Task) -> int:
+    """By how much the peak of its types exceeds that of f32."""
+    problem, target = task.problem, task.target
+    if problem.compute == "i32" and problem.image.type == "i8":
+        return 4 if dot_instruction(target, 4) else 1 + bool(dot_instruction(target, 2))
+    return 2 if problem.is_of_bf16 and has_bf16(target) else 1

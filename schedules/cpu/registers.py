@@ -104,7 +104,8 @@ def tile_cost(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -> flo
         # Whole vectors come from further away than scalars do, and so cost more.
         wide, narrow = (pixels, weights) if vector == "w" else (weights, pixels)
         loads = wide + narrow * (1 if vector == "g" else 0.75)
-        step = max(sums, loads, 2.5 * wide, _LATENCY) + 0.06 * (wide + narrow) + 0.3
+        widening = weights * (nest.weight_type != problem.compute)
+        step = max(sums + widening, loads, 2.5 * wide, _LATENCY) + 0.06 * (wide + narrow) + 0.3
         if shape.get("h", 1) > 1 and problem.window("h").is_padded:
             step *= 1.05  # its many edge cases are slow to compile
         total += prod(count for _, count in combination) * (

@@ -35,6 +35,8 @@ INSTRUCTION_SETS = {
 EXTENSIONS = {
     "avx512vnni": "cascadelake|icelake|rapids|znver[45]",
     "avxvnni": "alderlake|raptorlake|rapids|znver5",
+    "avx512bf16": "rapids|znver[45]",
+    "bf16": "neoverse-(n2|v1|v2)|apple-m[23]",
     "dotprod": "cortex-a76|neoverse|apple",
 }
 

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
         Vectorize,
     )
     from tilestep.schedules.conv.direct import Direct, Matmul
+    from tilestep.schedules.conv.dot import Dot
+    from tilestep.schedules.conv.dot_winograd import DotWinograd
     from tilestep.schedules.conv.paired import Paired
     from tilestep.schedules.conv.paired_winograd import PairedWinograd
     from tilestep.schedules.conv.strassen import Strassen
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
 __all__ = [
     "ApplyPass",
     "Direct",
+    "Dot",
+    "DotWinograd",
     "Failed",
     "IllegalDecision",
     "InputError",
@@ -80,6 +84,8 @@ _HOMES = {
     "schedules.conv.direct": "Direct Matmul",
     "schedules.conv.paired": "Paired",
     "schedules.conv.paired_winograd": "PairedWinograd",
+    "schedules.conv.dot": "Dot",
+    "schedules.conv.dot_winograd": "DotWinograd",
     "schedules.conv.strassen": "Strassen",
     "schedules.conv.winograd": "Winograd",
     "schedules.errors": "IllegalDecision InputError TilestepError",

@@ -167,7 +167,8 @@ def fuse_epilogue(node: Convolution, tracer: Tracer, read: Container[Any]) -> No
     fused = fuse_consumers(node, arithmetic, total, read, spare)
     node.ops, node.result, node.extras = fused.ops, fused.result, arithmetic.sources
     node.problem = replace(problem, epilogue=steps.finish(fused.step))
-    if problem.constant_weights and problem.compute in ("f32", "f64"):
+    is_wide = node.weights and node.weights.type in ("f32", "f64")
+    if problem.constant_weights and is_wide:
         _fold_scale(node)
     if problem.compute == "i32":
         shorten_epilogue(node)

@@ -311,6 +311,9 @@ def _constant_weights(weights: Access, widen: Formula, extents: dict[str, int]) 
     element = widen[-1].type
     if is_float(element) and not np.isfinite(widened).all():
         return None
+    if (weights.type, element, len(widen)) in (("f16", "f32", 2), ("bf16", "f32", 2)):
+        stored = np.broadcast_to(weights.along(sizes), widened.shape)
+        return constant_access(stored, weights.type, WEIGHT_AXES)
     return constant_access(widened, element, WEIGHT_AXES)
 
 

@@ -155,7 +155,7 @@ class Rewriter:
             weights = image
         elif problem.constant_weights:
             weights = self._constant(
-                packing.prepack_weights(plan, node.weights.value), problem.compute
+                packing.prepack_weights(plan, node.weights.value), plan.nest.weight_type
             )
         else:
             weights = self._view(node.weights)

@@ -20,16 +20,15 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
     value_of,
 )
+from tilestep.passes.mlir.kernels.rounding import ROUNDER, nearest_byte
 from tilestep.passes.mlir.kernels.view import shuffle
 from tilestep.schedules.elements import Array, size_of
-from tilestep.schedules.formula import Formula, FormulaBuilder, Step, bound_at
+from tilestep.schedules.formula import Formula, FormulaBuilder, Step
 
 _EQUAL, _GREATER, _LESS, _AT_MOST = 1, 2, 4, 5
 _UNORDERED_GREATER, _UNORDERED_LESS, _UNORDERED = 9, 11, 14
 DECAY = "tilestep.decay"  # a step that is `math.exp` of what is known not to be positive
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_ROUNDER_BITS = 0x4B400000
 # Fitted to eʳ over |r| ≤ ln 2 / 2, to 1.1e-7 of its value.
 _EXP_SERIES = 1, 1, 0.49999231, 0.16667115, 0.04189027, 0.008312508
 _PIECES, _ERF_WIDTH, _ERF_DEGREE = 16, 17 / 64, 5
@@ -44,10 +43,8 @@ def emit_formula(formula: Formula, read: Callable[[int], Value], lanes: int) -> 
             values.append(read(int(step.literal)))
         elif step.op == "const":
             values.append(constant(step.number, step.type, lanes))
-        elif (step.op, step.type) == ("arith.fptosi", "i32") and _rounds_small(formula, *step.args):
-            shifted = add(x := values[formula[step.args[0]].args[0]], like(x, _ROUNDER))
-            start = constant(_ROUNDER_BITS, "i32", lanes)
-            values.append(op("arith.subi", start.type, _bits(shifted), start))
+        elif (byte := nearest_byte(formula, step, values)) is not None:
+            values.append(byte)
         else:
             args = sorted(step.args, key=lambda arg: formula[arg].op == "const")
             other = formula[args[-1]]
@@ -76,16 +73,6 @@ def without_divisions(formula: Formula, may_round: Callable[[set[str]], bool]) -
     return steps.finish(placed[-1])
 
 
-def _rounds_small(formula: Formula, position: int) -> bool:
-    """Whether it rounds an f32 that is clamped to where adding `_ROUNDER` does so."""
-    if (formula[position].op, formula[position].type) != ("math.roundeven", "f32"):
-        return False
-    outer = bound_at(formula, *formula[position].args)
-    if outer is None or (inner := bound_at(formula, outer.of)) is None:
-        return False
-    return max(abs(max(outer.low, inner.low)), abs(min(outer.high, inner.high))) < 2**22
-
-
 def _is_number(step: Step) -> bool:
     return step.op == "const" and not math.isnan(step.number)
 
@@ -102,16 +89,20 @@ def _emit_step(step: Step, args: Values, lanes: int) -> Value:
     return op(step.op, result, *args)
 
 
+def _kind(value: Value) -> str:
+    return "i" if isinstance(getattr(value.type, "element_type", None), ir.IntegerType) else "f"
+
+
 def add(a: Value, b: Value) -> Value:
-    return op("arith.addf", a.type, a, b)
+    return op(f"arith.add{_kind(a)}", a.type, a, b)
 
 
 def subtract(a: Value, b: Value) -> Value:
-    return op("arith.subf", a.type, a, b)
+    return op(f"arith.sub{_kind(a)}", a.type, a, b)
 
 
 def multiply(a: Value, b: Value) -> Value:
-    return op("arith.mulf", a.type, a, b)
+    return op(f"arith.mul{_kind(a)}", a.type, a, b)
 
 
 def divide(a: Value, b: Value) -> Value:
@@ -123,7 +114,7 @@ def square_root(x: Value) -> Value:
 
 
 def fma(a: Value, b: Value, total: Value) -> Value:
-    return op("vector.fma", a.type, a, b, total)
+    return op("vector.fma", a.type, a, b, total) if _kind(a) == "f" else add(multiply(a, b), total)
 
 
 def like(vector: Value, number: float) -> Value:
@@ -201,7 +192,7 @@ def _polynomial(x: Value, *coefficients: float) -> Value:
 
 def _exp_parts(x: Value, bias: int) -> tuple[Value, Value, Value]:
     """eʳ, n and a float with n + bias in its low bits, where eˣ = 2ⁿ·eʳ and |r| ≤ ln 2 / 2."""
-    rounder = like(x, _ROUNDER + bias)
+    rounder = like(x, ROUNDER + bias)
     shifted = fma(x, like(x, 1 / math.log(2)), rounder)
     n = subtract(shifted, rounder)
     coarse = round(math.log(2) * 2**12) / 2**12
@@ -243,7 +234,7 @@ def _exp(x: Value) -> Value:
         return _intrinsic("mask.scalef.ps.512", result, n, result, every_lane, usual_rounding)
     bits = type_of("i32", lanes)
     # Two factors, each with half of n plus the exponent's bias, reach the ends of the range.
-    biased = op("arith.subi", bits, _bits(shifted), constant(_ROUNDER_BITS - 254, "i32", lanes))
+    biased = op("arith.subi", bits, _bits(shifted), constant(0x4B400000 - 254, "i32", lanes))
     half = op("arith.shrsi", bits, biased, constant(1, "i32", lanes))
     for exponent in (half, op("arith.subi", bits, biased, half)):
         result = multiply(result, _as_exponent(exponent))
@@ -312,8 +303,8 @@ def _erf_by_pieces(x: Value) -> Value:
     """Each lane picks its coefficients out of a vector, which takes one instruction."""
     magnitude = op("math.absf", x.type, x)
     place = _at_most(multiply(magnitude, like(x, 1 / _ERF_WIDTH)), _PIECES - 1)
-    shifted = add(place, like(x, _ROUNDER))
-    offset = subtract(place, subtract(shifted, like(x, _ROUNDER)))
+    shifted = add(place, like(x, ROUNDER))
+    offset = subtract(place, subtract(shifted, like(x, ROUNDER)))
     rows = (ir.DenseElementsAttr.get(row, type=x.type) for row in _erf_pieces()[::-1])
     tables = (op("arith.constant", x.type, value=row) for row in rows)
     picked = (_intrinsic("permvar.sf.512", table, _bits(shifted)) for table in tables)

@@ -34,7 +34,9 @@ def buffer_types(plan: Plan) -> list[str]:
     """Of the buffers that `convolution` takes: image, weights, output, extras, scratch."""
     problem = plan.nest.task.problem
     weights = (
-        problem.compute if problem.constant_weights else (problem.weights or problem.image).type
+        plan.nest.weight_type
+        if problem.constant_weights
+        else (problem.weights or problem.image).type
     )
     written = (operand.type for operand in (problem.output, *problem.extras))
     return [problem.image.type, weights, *written, problem.compute]

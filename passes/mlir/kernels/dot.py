@@ -1,4 +1,4 @@
-"""The direct kernel on words of narrow integers, and the packing of such words."""
+"""The direct kernel on words of narrow numbers, and the packing of such words."""
 
 from functools import cached_property, reduce
 
@@ -15,7 +15,7 @@ from tilestep.passes.mlir.kernels.view import View, buffer_type
 from tilestep.schedules.conv.dot import WordNest
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import round_up
-from tilestep.schedules.elements import Array
+from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.formula import Formula, FormulaBuilder, identity
 
 
@@ -38,8 +38,9 @@ class _WordEmitter(DirectEmitter):
     def prepack(self, weights: Array) -> Array:
         step, channels = self.nest.step, weights.shape[2]
         padding = [(0, 0)] * 5 + [(0, round_up(channels, step) - channels)]
-        narrow = np.pad(np.moveaxis(weights, 2, -1).astype(f"i{4 // step}"), padding)
-        packed = super().prepack(np.moveaxis(np.ascontiguousarray(narrow).view("i4"), -1, 2))
+        element = "bf16" if self.nest.source.is_of_bf16 else f"i{32 // step}"
+        narrow = np.pad(np.moveaxis(weights, 2, -1), padding).astype(dtype_of(element), order="C")
+        packed = super().prepack(np.moveaxis(narrow.view(weights.dtype), -1, 2))
         if not self.nest.flip:
             return packed
         excess = weights.sum((2, 3, 4, 5), np.int64) * (128 if self.nest.is_signed else -128)
@@ -52,12 +53,15 @@ class _WordEmitter(DirectEmitter):
         )
 
     def image(self, source: View) -> View:
-        return _as_words(source).laid_out(self.plan.problem.image.strides)
+        strides = self.plan.problem.image.strides
+        if source.type == "i8":
+            return _as_words(source).laid_out(strides)
+        return source.laid_out({axis: n * self.nest.step for axis, n in strides.items()})
 
     def pack_image(self, source: View, extras: list[View], packed: View) -> None:
         plan, nest, step = self.plan, self.nest, self.nest.step
         extents, inside = fill_border(plan, [source, *extras], packed)
-        if nest.word_strides is not None:
+        if nest.word_strides is not None and source.type == "i8":
             formula = _flipped(identity("i32"), nest.flip)
             elementwise(extents, inside, formula, [self.image(source)], plan.workers)
             return
@@ -83,16 +87,9 @@ class _WordEmitter(DirectEmitter):
         temporaries: dict[str, View],
     ) -> None:
         if weights is not None and self.nest.flip:
-            steps, number = FormulaBuilder(), max([0, *epilogue.extras]) + 1
-            types = {i: view.type for i, view in epilogue.extras.items()}
-            total, *others, excess = (
-                steps.input(types.get(i, "i32"), i) for i in range(number + 1)
-            )
-            exact = steps.add("arith.subi", "i32", total, excess)
-            formula = steps.finish(steps.inline(epilogue.formula, [exact, *others]))
-            after = weights + super().packed_weight_count()
-            extra = after.laid_out({"g": self.plan.problem.filters, "k": 1})
-            epilogue = Epilogue(formula, epilogue.extras | {number: extra})
+            excess = weights + super().packed_weight_count()
+            strides = {"g": self.plan.problem.filters, "k": 1}
+            epilogue = epilogue.after(("arith.subi", excess.laid_out(strides)))
         super().multiply(image, weights, sums, epilogue, temporaries)
 
 
@@ -109,16 +106,23 @@ def _as_words(view: View) -> View:
 
 def _joined(widen: Formula, count: int, bits: int) -> Formula:
     """A word of so many inputs, the first in its lowest bits."""
-    steps = FormulaBuilder()
+    steps, word = FormulaBuilder(), widen[-1].type
+    (narrow,) = (step.type for step in widen if step.op == "input")
 
     def part(number: int) -> int:
-        value = steps.inline(widen, [steps.input("i8", number)])
-        for name, operand in (("arith.andi", (1 << bits) - 1), ("arith.muli", 1 << bits * number)):
+        value, keep = (
+            steps.inline(widen, [steps.input(narrow, number)]),
+            ("arith.andi", (1 << bits) - 1),
+        )
+        if word == "f32":
+            value, keep = steps.add("arith.bitcast", "i32", value), ("arith.shrui", bits)
+        for name, operand in (keep, ("arith.shli", bits * number)):
             value = steps.add(name, "i32", value, steps.add("const", "i32", literal=operand))
         return value
 
     parts = map(part, range(count))
-    return steps.finish(reduce(lambda a, b: steps.add("arith.ori", "i32", a, b), parts))
+    joined = reduce(lambda a, b: steps.add("arith.ori", "i32", a, b), parts)
+    return steps.finish(joined if word == "i32" else steps.add("arith.bitcast", word, joined))
 
 
 def _flipped(word: Formula, flip: int) -> Formula:

@@ -3,18 +3,23 @@
 from mlir import ir
 from mlir.dialects import llvm
 
-from tilestep.passes.mlir.kernels.builder import Value, current_frame, op, type_of
+from tilestep.passes.mlir.kernels.arithmetic import fma
+from tilestep.passes.mlir.kernels.builder import Value, constant, current_frame, op, type_of
 from tilestep.passes.mlir.kernels.view import shuffle
 from tilestep.schedules.cpu.dots import Instruction
 
 _LEAST_LANES = 4
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
-# For each instruction set: how an instruction is written, and the class of its registers.
-_ASSEMBLY = {
-    "avx512": ("%s $2, $1, $0", "v"),
-    "avx2": ("{vex} %s $2, $1, $0", "x"),
-    "neon": ("%s $0.4s, $1.16b, $2.16b", "w"),
+# As an intrinsic for vectors of so many bits, and in assembly.
+_SPELLINGS = {
+    "vpdpbusd": ("x86.avx512.vpdpbusd.{}", "vpdpbusd $2, $1, $0"),
+    "vpdpwssd": ("x86.avx512.vpdpwssd.{}", "vpdpwssd $2, $1, $0"),
+    "vdpbf16ps": ("x86.avx512bf16.dpbf16ps.{}", "vdpbf16ps $2, $1, $0"),
+    "sdot": ("aarch64.neon.sdot", "sdot $0.4s, $1.16b, $2.16b"),
+    "bfdot": ("aarch64.neon.bfdot", "bfdot $0.4s, $1.8h, $2.8h"),
 }
+# For each instruction set: a prefix for the assembler, and the class of its vector registers.
+_REGISTERS = {"avx512": ("", "v"), "avx2": ("{vex} ", "x"), "neon": ("", "w")}
 
 
 def dot(instruction: Instruction, pixels: Value, weights: Value, total: Value) -> Value:
@@ -26,16 +31,30 @@ def dot(instruction: Instruction, pixels: Value, weights: Value, total: Value) -
         )
         result = dot(instruction, *wide)
         return shuffle(result, result, list(range(lanes)))
-    _require(instruction.extensions)
+    if instruction.is_float and not instruction.extensions:
+        return _in_f32(pixels, weights, total)
     if not current_frame().native:
+        _require(instruction.extensions)
         return _in_a_module(instruction, pixels, weights, total)
-    narrow = type_of(f"i{32 // instruction.channels}", lanes * instruction.channels)
+    # Without the second, LLVM splits the instruction in two, which halves its speed.
+    _require((*instruction.extensions, *["fast-dpwssd"] * (instruction.name == "vpdpwssd")))
+    element = "bf16" if instruction.is_float else f"i{32 // instruction.channels}"
+    narrow = type_of(element, lanes * instruction.channels)
     factors = [op("vector.bitcast", narrow, x) for x in (pixels, weights)]
     if instruction.name == "pmaddwd":
         return op("arith.addi", total.type, total, _call(f"x86.{_PMADDWD[lanes]}", total, *factors))
-    if instruction.name == "sdot":
-        return _call("aarch64.neon.sdot", total, total, *factors)
-    return _call(f"x86.avx512.{instruction.name}.{32 * lanes}", total, total, *factors)
+    return _call(_SPELLINGS[instruction.name][0].format(32 * lanes), total, total, *factors)
+
+
+def _in_f32(pixels: Value, weights: Value, total: Value) -> Value:
+    """For a schedule that was made on a CPU with bf16."""
+    lanes = total.type.shape[0]
+    words = [op("arith.bitcast", type_of("i32", lanes), x) for x in (pixels, weights)]
+    for name, number in (("arith.shli", 16), ("arith.andi", -1 << 16)):
+        halves = (op(name, x.type, x, constant(number, "i32", lanes)) for x in words)
+        pixel, weight = (op("arith.bitcast", total.type, x) for x in halves)
+        total = fma(pixel, weight, total)
+    return total
 
 
 def _in_a_module(instruction: Instruction, pixels: Value, weights: Value, total: Value) -> Value:
@@ -47,9 +66,11 @@ def _in_a_module(instruction: Instruction, pixels: Value, weights: Value, total:
         products = op("arith.muli", wide, *factors)
         parts = (shuffle(products, products, list(range(i, 2 * lanes, 2))) for i in (0, 1))
         return op("arith.addi", total.type, total, op("arith.addi", total.type, *parts))
-    text, registers = _ASSEMBLY[current_frame().isa.name]
+    prefix, registers = _REGISTERS[current_frame().isa.name]
     operands, constraints = [pixels, weights, total], f"={registers},{registers},{registers},0"
-    return llvm.inline_asm(total.type, operands, text % instruction.name, constraints)
+    return llvm.inline_asm(
+        total.type, operands, prefix + _SPELLINGS[instruction.name][1], constraints
+    )
 
 
 def _call(name: str, like: Value, *operands: Value) -> Value:

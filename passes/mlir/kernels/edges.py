@@ -65,8 +65,13 @@ class Reader:
         self._stride, self._widen = step * view.stride(vector), widen
         self._edges = {edge.axis: edge for edge in edges}
         self._along = self._edges.pop(vector, None)
+        self._word = ""
         self._loaded: dict[object, Value] = {}
         self._nearest: dict[tuple[str, int], tuple[Ix, Condition]] = {}
+
+    def read_words(self, element: str) -> None:
+        """From now on, neighbours that fill one such element are read as one, for all lanes."""
+        self._word = element
 
     def read(self, at: Mapping[str, int], lane: int, valid: int) -> Value:
         """`lane` is the place of the vector's first lane in the tile."""
@@ -80,7 +85,10 @@ class Reader:
                 shift, exists = self._nearest.get(place) or self._find(*place)
                 view, is_inside = view + shift, both(is_inside, exists)
             live = least(self._lanes, self._along.outputs - lane) if self._along else valid
-            value = view.laid_out({"": self._stride}).load("", self._lanes, live)
+            if self._word:
+                value = view.broadcast_word(self._word, self._lanes)
+            else:
+                value = view.laid_out({"": self._stride}).load("", self._lanes, live)
             if self._widen:
                 value = arithmetic.emit_formula(self._widen, [value].__getitem__, self._lanes)
             self._loaded[key] = arithmetic.masked(value, is_inside, self._padding)

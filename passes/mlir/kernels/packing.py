@@ -12,7 +12,7 @@ from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.cover import Cover
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, dense_strides, round_up
-from tilestep.schedules.elements import Array, dtype_of
+from tilestep.schedules.elements import Array, dtype_of, size_of
 
 
 def weight_blocks(plan: Plan) -> tuple[dict[str, int], str]:
@@ -74,11 +74,25 @@ def pack_weights(plan: Plan, weights: View, extras: list[View], packed: View) ->
 def prepack_weights(plan: Plan, weights: Array) -> Array:
     """At compile time. `weights` has the axes g, k, c, q, r, s; the result is flat."""
     widened = weights.astype(dtype_of(plan.problem.compute), copy=False)
-    return emitter_of(plan).prepack(without_subnormals(widened))
+    packed = emitter_of(plan).prepack(without_subnormals(widened))
+    return packed.astype(dtype_of(plan.nest.weight_type), copy=False)
 
 
 def packed_weight_count(plan: Plan) -> int:
     return emitter_of(plan).packed_weight_count()
+
+
+def packed_size(plan: Plan) -> int:
+    """In elements of the compute type, as a `Kernel` counts."""
+    size = packed_weight_count(plan) * size_of(plan.nest.weight_type)
+    return ceil_div(size, size_of(plan.problem.compute))
+
+
+def packed_for_kernel(plan: Plan, weights: Array) -> Array:
+    """The bytes of `prepack_weights`, as so many of those elements."""
+    packed = prepack_weights(plan, weights).view(np.uint8)
+    spare = packed_size(plan) * size_of(plan.problem.compute) - packed.size
+    return (np.pad(packed, (0, spare)) if spare else packed).view(dtype_of(plan.problem.compute))
 
 
 def blocked_weight_count(plan: Plan) -> int:

@@ -17,7 +17,6 @@ from tilestep.passes.mlir.kernels.builder import (
     is_less,
     least,
     loop,
-    op,
 )
 from tilestep.passes.mlir.kernels.dot_products import dot
 from tilestep.passes.mlir.kernels.edges import Edges, Reader, output_places
@@ -27,8 +26,8 @@ from tilestep.schedules.conv.blocks import block_of, offset_of, without_block
 from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.cpu.dots import Instruction
-from tilestep.schedules.elements import is_float, size_of
-from tilestep.schedules.formula import Formula, inputs_of
+from tilestep.schedules.elements import size_of
+from tilestep.schedules.formula import Formula, FormulaBuilder, inputs_of
 
 
 @dataclass(frozen=True)
@@ -91,6 +90,21 @@ class Epilogue(NamedTuple):
 
     def at(self, position: Mapping[str, Ix]) -> "Epilogue":
         return Epilogue(self.formula, {i: view.at(position) for i, view in self.extras.items()})
+
+    def after(self, *first: tuple[str, int | View]) -> "Epilogue":
+        """With integer ops on the sums before it, each with a number or with a further extra."""
+        steps, extras = FormulaBuilder(), dict(self.extras)
+        total = steps.input("i32", 0)
+        for name, other in first:
+            if isinstance(other, View):
+                extras[number := max([0, *extras]) + 1] = other
+                total = steps.add(name, "i32", total, steps.input("i32", number))
+            else:
+                total = steps.add(name, "i32", total, steps.add("const", "i32", literal=other))
+        inputs = [total, *(-1 for _ in range(max([0, *extras])))]
+        for number, view in self.extras.items():
+            inputs[number] = steps.input(view.type, number)
+        return Epilogue(steps.finish(steps.inline(self.formula, inputs)), extras)
 
     def apply(self, total: Value, axis: str, valid: Ix) -> Value:
         lanes = total.type.shape[0]
@@ -291,7 +305,9 @@ def _accumulate(
                 (stream.at(q=q, r=r, s=s) + offset).prefetch()
 
     pixels = Reader(image, edges, vector, lanes, shape.pixel_step, shape.neutral, shape.widen)
-    filters = weights and Reader(weights, edges, vector, lanes, 1, 0)
+    if shape.instruction and not shape.widen and image.type != shape.compute:
+        pixels.read_words(shape.compute)
+    filters = weights and Reader(weights, edges, vector, lanes, 1, 0, _to(shape.compute, weights))
     sums = list(sums)
     for _, slot, pixel, weight, lane in sorted(products, key=lambda entry: entry[0]):
         valid = shape.valid_lanes(lane)
@@ -302,6 +318,13 @@ def _accumulate(
     return sums
 
 
+def _to(compute: str, view: View) -> Formula:
+    steps = FormulaBuilder()
+    return (
+        steps.finish(steps.cast(steps.input(view.type, 0), compute)) if view.type != compute else ()
+    )
+
+
 def _combine(shape: TileShape, factors: Values, total: Value) -> Value:
     if shape.instruction:
         return dot(shape.instruction, factors[0], factors[1], total)
@@ -309,9 +332,6 @@ def _combine(shape: TileShape, factors: Values, total: Value) -> Value:
         return arithmetic.larger(factors[0], total)
     if shape.combine != "sum":
         return arithmetic.extreme(shape.combine, factors[0], total)
-    if not is_float(shape.compute):
-        term = op("arith.muli", total.type, *factors) if len(factors) == 2 else factors[0]
-        return op("arith.addi", total.type, term, total)
     if len(factors) == 1:
         return arithmetic.add(factors[0], total)
     return arithmetic.fma(factors[0], factors[1], total)

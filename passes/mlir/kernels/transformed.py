@@ -184,4 +184,12 @@ def _shape(plan: Plan, tiles: int, filters: int) -> TileShape:
     single, row = (TapRun(0, 1, tuple((i, i) for i in range(n))) for n in (1, tiles))
     sizes = {"k": round_up(filters, plan.lanes), "w": tiles}
     taps: dict[str, tuple[TapRun, ...]] = {"d": (single,), "h": (single,), "w": (row,)}
-    return TileShape(plan.problem.compute, "k", plan.lanes, sizes, taps, plan.unroll)
+    return TileShape(
+        plan.problem.compute,
+        "k",
+        plan.lanes,
+        sizes,
+        taps,
+        plan.unroll,
+        instruction=plan.nest.instruction,
+    )

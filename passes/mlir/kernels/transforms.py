@@ -15,6 +15,8 @@ from tilestep.passes.mlir.kernels.builder import (
     least,
     loop,
     most,
+    op,
+    type_of,
     when,
 )
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
@@ -22,6 +24,7 @@ from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.transformed import Matrix
 from tilestep.schedules.conv.winograd import Filtering, phases_at
+from tilestep.schedules.elements import is_float
 from tilestep.schedules.sizes import is_at_most
 
 Filterings = tuple[Filtering, Filtering]
@@ -37,8 +40,18 @@ def transform_input(
     vectors: int,
     result: View,
     last_column: View,
+    extend: str = "",
 ) -> None:
-    """One phase of the tile whose first input is at `corner`. What lies outside reads as zero."""
+    """One phase of the tile whose first input is at `corner`. What lies outside reads as zero.
+
+    With an op to `extend` them, the image is of bytes, and each lane holds two in 16 bits each.
+    """
+    count = 2 if extend else 1
+
+    def load(place: View) -> Value:
+        loaded = place.load("c", count * lanes, count * valid)
+        return op(extend, type_of("i16", 2 * lanes), loaded) if extend else loaded
+
     rows, columns = (_Edge(f, start) for f, start in zip(filterings, corner, strict=True))
     offsets = [
         [row * image.stride("h") for row in rows.inputs],
@@ -46,17 +59,18 @@ def transform_input(
     ]
     last_i, last_j = (filtering.points - 1 for filtering in filterings)
     for c in loop(0, vectors * lanes, lanes):
-        lines = [image.at(c=c) + offset for offset in offsets[0]]
+        lines = [image.at(c=count * c) + offset for offset in offsets[0]]
         halfway = []
         for j, offset in enumerate(offsets[1]):
-            inputs = [(line + offset).load("c", lanes, valid) for line in lines]
+            inputs = [load(line + offset) for line in lines]
             inputs = list(map(masked, inputs, rows.inside))
             down = apply(filterings[0].input_matrix, inputs)
             halfway.append([masked(value, columns.inside[j]) for value in down])
         for i, row in enumerate(zip(*halfway, strict=True)):
             for j, value in enumerate(apply(filterings[1].input_matrix, row)):
                 view = last_column if j == last_j and i < last_i else result
-                view.at(c=c, i=i, j=j).store(value, "c", valid)
+                words = op("vector.bitcast", type_of(view.type, lanes), value) if extend else value
+                view.at(c=c, i=i, j=j).store(words, "c", valid)
 
 
 def first_output(filtering: Filtering, tile: Ix) -> Ix:
@@ -173,6 +187,8 @@ def apply(matrix: Matrix, values: Sequence[Value]) -> Values:
         even = _combination([(x + y) / 2 for x, y in zip(rows[a], rows[b], strict=True)], values)
         odd = [(x - y) / 2 for x, y in zip(rows[a], rows[b], strict=True)]
         scale = next(x for x in reversed(odd) if x)
+        if not is_float(str(values[0].type.element_type)) and any(x % scale for x in odd):
+            scale = Fraction(1)
         rest = _combination([x / scale for x in odd], values)
         results[a], results[b] = (_combination([1, s], [even, rest]) for s in (scale, -scale))
     return [results[i] if i in results else _combination(row, values) for i, row in enumerate(rows)]
@@ -193,6 +209,7 @@ def _combination(coefficients: Sequence[Fraction | int], values: Sequence[Value]
     if not terms:
         return like(values[0], 0)
     (first, total), *others = sorted(terms, key=lambda term: (term[0] != 1, abs(term[0]) == 1))
+    assert is_float(str(total.type.element_type)) or all(c == int(c) for c, _ in terms)
     if first != 1:
         total = multiply(total, like(total, float(first)))
     for coefficient, value in others:

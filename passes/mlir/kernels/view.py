@@ -23,6 +23,7 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.schedules.conv.blocks import block_of
 from tilestep.schedules.conv.plan import MAX_SHUFFLED_STRIDE
+from tilestep.schedules.elements import size_of
 from tilestep.schedules.sizes import is_open, typical
 
 # LLVM gets a bare pointer only for a memref of static size.
@@ -103,6 +104,12 @@ class View:
         pieces = [(self + start)._contiguous(lanes, min(lanes, span)) for start in starts]
         wanted = [min(lane, valid - 1) * stride for lane in range(lanes)]
         return pick(pieces, [(at // lanes, at - starts[at // lanes]) for at in wanted])
+
+    def broadcast_word(self, element: str, lanes: int) -> Value:
+        """The bits that lie here, as one wider element in every lane."""
+        count = size_of(element) // size_of(self.type)
+        word = op("vector.bitcast", type_of(element, 1), self._contiguous(count, count))
+        return op("vector.broadcast", type_of(element, lanes), _lane(word, 0))
 
     def gather(self, offsets: Value, valid: Ix) -> Value:
         lanes = offsets.type.shape[0]

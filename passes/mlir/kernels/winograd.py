@@ -1,6 +1,6 @@
 """Winograd's tiles: where each lies in the image and the output, and which transform it needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
@@ -23,7 +23,7 @@ from tilestep.passes.mlir.kernels.transforms import (
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div
-from tilestep.schedules.conv.winograd import Filtering, WinogradNest, phases_at
+from tilestep.schedules.conv.winograd import WinogradNest, phases_at
 from tilestep.schedules.elements import Array
 from tilestep.schedules.sizes import typical
 
@@ -36,7 +36,7 @@ class WinogradTiles:
     def filterings(self) -> Filterings:
         """Over the image that the kernel reads, which may be a padded copy."""
         (rows, columns), (_, down, across) = _filterings(self.plan), self.plan.windows
-        return Filtering(down, rows.outputs), Filtering(across, columns.outputs)
+        return replace(rows, window=down), replace(columns, window=across)
 
     def transform(self, t: Ix, image: View, result: View) -> None:
         rows, columns = self.filterings
@@ -44,6 +44,8 @@ class WinogradTiles:
         channels, widest = problem.channels, self.plan.nest.task.target.lanes(problem.compute)
         lanes = min(widest, 1 << (channels - 1).bit_length())
         whole = channels // lanes * lanes
+        is_narrow = image.type != problem.compute
+        extend = self.plan.nest.task.problem.widen_image[-1].op if is_narrow else ""
         for a in loop(0, rows.phases):
             for b in loop(0, columns.phases):
                 corner = (
@@ -55,9 +57,17 @@ class WinogradTiles:
                 for c, valid, vectors in ((0, lanes, whole // lanes), (whole, channels - whole, 1)):
                     if valid and vectors:
                         usual, last = (result.at(c=slot * channels + c) for slot in slots)
-                        source = image.at(n=at["n"], c=c)
+                        source = image.at(n=at["n"], c=c * (2 if extend else 1))
                         transform_input(
-                            self.filterings, source, corner, lanes, valid, vectors, usual, last
+                            self.filterings,
+                            source,
+                            corner,
+                            lanes,
+                            valid,
+                            vectors,
+                            usual,
+                            last,
+                            extend,
                         )
 
     def finish(

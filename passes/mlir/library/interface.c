@@ -3,8 +3,9 @@
 
 #ifdef __aarch64__
 #include <sys/auxv.h>
-#define HAS(feature) (getauxval(AT_HWCAP) & HAS_##feature)
-#define HAS_dotprod HWCAP_ASIMDDP
+#define HAS(feature) HAS_##feature
+#define HAS_dotprod (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+#define HAS_bf16 (getauxval(AT_HWCAP2) & HWCAP2_BF16)
 #else
 #define HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(#feature))
 #endif

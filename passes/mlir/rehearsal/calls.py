@@ -130,7 +130,7 @@ class ScriptWriter:
         plan, element = resolve(task, schedule), size_of(task.problem.compute)
         image = weights = self._operand(node.image)
         if task.problem.constant_weights:
-            weights = self._constant(element * packing.packed_weight_count(plan))
+            weights = self._constant(element * packing.packed_size(plan))
         elif node.weights is not None:
             weights = self._operand(node.weights)
         scratch = "scratch", len(self._script.calls)

@@ -1,4 +1,4 @@
-"""What a tensor was made of, so that later operators can work on the bytes behind it."""
+"""What a tensor was made of, so that later operators can work on that instead."""
 
 from dataclasses import dataclass
 
@@ -26,12 +26,19 @@ class Signed:
 
 
 @dataclass(frozen=True)
+class Narrowed:
+    """16-bit floats that were computed as these."""
+
+    wide: Tensor
+
+
+@dataclass(frozen=True)
 class Joined:
     parts: list[Tensor]
     axis: int
 
 
-def made_of(tensor: Tensor, origin: Dequantised | Signed | Joined) -> Tensor:
+def made_of(tensor: Tensor, origin: Dequantised | Signed | Narrowed | Joined) -> Tensor:
     tensor.origin = origin
     return tensor
 

@@ -117,6 +117,7 @@ struct PythonPass : PassWrapper<Derived, OperationPass<ModuleOp>> {
 #define CODE_OPTIONS                                              \
   OPTION(threads, "Threads of the generated code, or all");       \
   OPTION(algorithms, "Algorithms to choose from, with commas"); \
+  OPTION(precision, "f32, or bf16 to multiply in that");          \
   OPTION(db, "The record store");                                 \
   OPTION(shape, "Typical sizes of dynamic inputs; ; separates several")
 #define PASS(Class, argument, description)                   \
@@ -134,14 +135,14 @@ struct Tune : PythonPass<Tune> {
   OPTION(strategy, "How to search");
   OPTION(seed, "Seed of the search");
   void runOnOperation() final {
-    runPython({&threads, &algorithms, &db, &shape, &time, &trials, &strategy, &seed});
+    runPython({&threads, &algorithms, &precision, &db, &shape, &time, &trials, &strategy, &seed});
   }
 };
 
 struct Apply : PythonPass<Apply> {
   PASS(Apply, "tilestep-apply", "Lower each convolution by its record, or a first guess")
   CODE_OPTIONS;
-  void runOnOperation() final { runPython({&threads, &algorithms, &db, &shape}); }
+  void runOnOperation() final { runPython({&threads, &algorithms, &precision, &db, &shape}); }
 };
 
 struct Lower : PythonPass<Lower> {
