@@ -15,7 +15,7 @@ from tilestep.passes.measure.onnx_runtime import OnnxRuntime
 from tilestep.passes.mlir.build import build_kernel
 from tilestep.passes.tvm.compute import plain_function
 from tilestep.passes.tvm.metaschedule import Tuned, with_filters_last
-from tilestep.plugin.reports.compare import bare
+from tilestep.plugin.reports.bare import bare
 
 
 def test_all_five_contestants_are_verified_and_timed():

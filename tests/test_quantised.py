@@ -4,6 +4,7 @@ import logging
 import platform
 import re
 import shutil
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -27,9 +28,12 @@ from support import parse, run_c, run_stock
 
 import tilestep
 from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.contest import Scheduled
 from tilestep.passes.mlir.build import build_kernel, tile_assemblies
 from tilestep.passes.mlir.host import host_target
-from tilestep.schedules.conv.problem import Task
+from tilestep.plugin.options import Options
+from tilestep.plugin.reports.compare import compare
+from tilestep.schedules.conv.problem import Operand, Task
 from tilestep.schedules.cpu.target import KNOWN_CPUS
 from tilestep.schedules.measurement import Failed
 from tilestep.schedules.schedule import Schedule
@@ -227,6 +231,12 @@ def test_each_cpu_gets_its_own_instruction(cpu, wanted):
     assert "vpmaddubsw" not in assembly
 
 
+def test_a_dot_product_of_16_bits_is_one_instruction():
+    task = Task(network_for(layer("pointwise")).sites[0].task.problem, KNOWN_CPUS["icelake-server"])
+    assembly = "\n".join(tile_assemblies(task, Schedule.parse("dot(2) unroll(c,4)")))
+    assert ("vpdpwssd" in assembly, "vpmaddwd" in assembly) == (True, False)
+
+
 @pytest.mark.filterwarnings("ignore:.*not checked")
 @pytest.mark.parametrize("image", ["uint8", "int8"])
 def test_sdot_is_right_under_emulation_and_refused_without_it(image, tmp_path):
@@ -254,7 +264,7 @@ def test_sdot_is_right_under_emulation_and_refused_without_it(image, tmp_path):
 def test_a_named_instruction_set_uses_no_extension():
     model = layer("padded")
     result, feeds = tilestep.apply(model, target=host_target().isa.name), random_feeds(model)
-    assert result.layers[0].schedule.startswith("dot(2)")
+    assert result.layers[0].schedule.startswith(("dot(2)", "dot_winograd"))
     assert result.program.target.isa == host_target().isa
     assert_within_a_step(result.compile()(feeds["x"]), model, feeds)
 
@@ -274,14 +284,52 @@ def test_the_check_sees_one_wrong_weight_through_the_rounding():
     )
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs dot products of 16 bits")
+@pytest.mark.parametrize(("tile", "channels"), [("4,4", 114), ("3,4", 456), ("2,2", 1024)])
+def test_winograd_is_exact_on_the_largest_values_that_it_accepts(tile, channels):
+    def task_of(channels):
+        model = parse_model(f"""g (uint8[1,{channels},9,9] x) => (int32[1,4,9,9] y) {{
+            y = ConvInteger <pads = [1, 1, 1, 1]> (x, w) }}""")
+        task = (
+            network_for(with_constants(model, w=np.ones((4, channels, 3, 3), "i1"))).sites[0].task
+        )
+        image = Operand.dense("i8", task.problem.image_extents, "ndhwgc")
+        return replace(task, problem=replace(task.problem, image=image))
+
+    schedule, rng = Schedule.parse(f"dot_winograd({tile})"), np.random.default_rng(0)
+    task = task_of(channels)
+    signs = rng.choice([-128, 127], (2, 1, 1, 3, 3))
+    weights = np.concatenate([np.full_like(signs[:1], n) for n in (-128, 127)] + [signs])
+    weights = np.broadcast_to(weights, (4, channels, 1, 3, 3))[None].astype("i1")
+    contestant = Scheduled(build_kernel, schedule)
+    for pixels in (np.full((9, 9), 255), 255 * rng.integers(0, 2, (9, 9))):
+        image = np.broadcast_to(pixels, (1, 1, channels, 1, 9, 9)).astype("u1")
+        entry = contestant(task, image.view("i1"), weights)
+        entry.run()
+        under = np.lib.stride_tricks.sliding_window_view(np.pad(pixels, 1), (3, 3))
+        expected = channels * np.einsum("hwrs,krs->khw", under, weights[0, :, 0, 0].astype(int))
+        np.testing.assert_array_equal(entry.result().reshape(4, 9, 9), expected)
+    with pytest.raises(tilestep.IllegalDecision, match="might not fit 32 bits"):
+        build_kernel(task_of(2 * channels), schedule)
+
+
+def test_compare_races_onnx_runtime_on_bytes():
+    (comparison,) = compare(layer("padded"), Options(trials=2), 0)
+    assert [each.contestant for each in comparison.standings] == ["tilestep", "ONNX Runtime"]
+    ours, theirs = comparison.standings
+    assert ours.error == 0 < ours.seconds
+    # Without VNNI, ONNX Runtime's sums saturate.
+    assert theirs.error == 0 or not host_target().extensions
+
+
 def test_a_search_finds_a_verified_dot_product():
     (tuned,) = tilestep.tune(layer("padded"), trials=4).layers
     assert (tuned.origin, tuned.error) == ("measured", 0)
-    assert Schedule.parse(tuned.schedule).family == "dot" or not HAS_DOTS
+    assert Schedule.parse(tuned.schedule).family.startswith("dot") or not HAS_DOTS
 
 
 def test_random_quantised_problems():
     assert list(mismatches(range(9000, 9040), quantised_share=1)) == []
     assert list(open_differential.mismatches(range(9000, 9010), quantised_share=1)) == []
     drawn = (random_schedule(r, random_quantised_task(r)) for r in map(Random, range(9000, 9040)))
-    assert sum(schedule.family == "dot" for schedule in drawn) > 10 * HAS_DOTS
+    assert sum(schedule.family.startswith("dot") for schedule in drawn) > 10 * HAS_DOTS

@@ -15,7 +15,7 @@ from tilestep.passes.measure.kernel import Builder
 from tilestep.passes.measure.timing import Timer, alternate, timer_of
 from tilestep.schedules.conv.problem import Extents, Operand, Task
 from tilestep.schedules.conv.reference import Reference
-from tilestep.schedules.elements import Array
+from tilestep.schedules.elements import Array, is_float
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.schedule import Schedule
 
@@ -40,13 +40,13 @@ class Scheduled:
         problem, kernel = task.problem, self.builder(task, self.schedule)
         assert problem.weights is not None
         if kernel.packed_size:
-            packed = Fenced(kernel.packed_size, "f32")
+            packed = Fenced(kernel.packed_size, problem.compute)
             packed.array[:] = kernel.prepack(weights)
         else:
             packed = _holding(weights, problem.weights, problem.weight_extents)
-        output = Fenced(problem.output.span(problem.output_extents), "f32")
+        output = Fenced(problem.output.span(problem.output_extents), problem.output.type)
         source = _holding(image, problem.image, problem.image_extents)
-        buffers = source, packed, output, Fenced(kernel.scratch, "f32")
+        buffers = source, packed, output, Fenced(kernel.scratch, problem.compute)
         addresses = [buffer.address for buffer in buffers]
         return Entry(lambda: kernel.run(1, addresses), lambda: buffers[2].array, problem.output)
 
@@ -56,9 +56,12 @@ def contest(
 ) -> dict[str, Measurement]:
     """One that fails or is wrong is left out of the race."""
     problem, rng = task.problem, np.random.default_rng(0)
-    image = random_values(rng, tuple(problem.image_extents.values()), "f32")
-    weights = random_values(rng, tuple(problem.weight_extents.values()), "f32")
-    weights *= 3 / sqrt(problem.taps * problem.channels)
+    image, weights = (
+        random_values(rng, tuple(extents.values()), operand.type)
+        for operand, extents in problem.operands[:2]
+    )
+    if is_float(problem.compute):
+        weights *= weights.dtype.type(3 / sqrt(problem.taps * problem.channels))
     reference = Reference(problem, image, weights, [])
     outcomes: dict[str, Measurement] = {}
     entries, errors = {}, {}  # an entry holds its buffers

@@ -24,8 +24,14 @@ from tilestep.plugin.importers import read_input
 from tilestep.plugin.importers.layers import Layer, layers_as_source
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration, print_table
+from tilestep.plugin.reports.bare import (
+    MIDDLE_STEP,
+    at_its_precision,
+    is_channels_last,
+    scale_of_sums,
+)
 from tilestep.plugin.tuning import network_of, tuned_choices
-from tilestep.schedules.conv.problem import Operand, Problem, Task, Window
+from tilestep.schedules.conv.problem import Problem, Task, Window
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.measurement import Failed
@@ -83,10 +89,12 @@ def compare(given: Any, options: Options, metaschedule_trials: int) -> list[Comp
         problem = site.task.problem
         if problem.weights is None:
             continue
-        if problem.image.type != "f32" or any(window.spread > 1 for window in problem.windows):
-            warnings.warn(f"{problem}: left out, as only plain f32 is compared", stacklevel=1)
+        plain = at_its_precision(problem)
+        if plain is None or any(window.spread > 1 for window in problem.windows):
+            message = f"{problem}: left out, as only plain f32, int8 and bf16 are compared"
+            warnings.warn(message, stacklevel=1)
         else:
-            counts[replace(site.task, problem=bare(problem), cold=False)] += site.count
+            counts[replace(site.task, problem=plain, cold=False)] += site.count
     if not counts:
         raise InputError(f"{given}: it has no convolution to compare")
     if options.time:
@@ -153,8 +161,9 @@ def _entrants(
     task: Task, options: Options, metaschedule_trials: int
 ) -> Iterator[tuple[Standing, Contestant | Failed]]:
     """A contestant that is entered twice keeps its better time."""
-    layout = "nhwc" if _is_channels_last(task.problem) else "nchw"
-    for name, backend in ((OURS, "mlir"), (THROUGH_TVM, "tvm")):
+    layout = "nhwc" if is_channels_last(task.problem) else "nchw"
+    is_f32 = task.problem.image.type == "f32"
+    for name, backend in ((OURS, "mlir"), (THROUGH_TVM, "tvm"))[: 1 + is_f32]:
         with tempfile.TemporaryDirectory() as folder:
             algorithms = options.algorithms if backend == "mlir" else ("direct",)
             own = replace(options, backend=backend, algorithms=algorithms, db=Path(folder, "db"))
@@ -163,6 +172,9 @@ def _entrants(
             seconds = time.perf_counter() - started
         contestant = Scheduled(compiler_named(backend).build, schedule)
         yield Standing(name, None, seconds, None, str(schedule)), contestant
+    if not is_f32:
+        yield Standing(ONNX_RUNTIME, None, None, None, "nhwc"), _narrow_peer(task.problem)
+        return
     if metaschedule_trials:
         tuned = tune_metaschedule(task, metaschedule_trials, options.seed)
         tuning = None if isinstance(tuned, Failed) else tuned.seconds
@@ -181,32 +193,24 @@ def _entrants(
     yield Standing(UNTUNED, None, None, None, "upstream's loops at -O3"), stock
 
 
+def _narrow_peer(problem: Problem) -> Contestant | Failed:
+    from tilestep.passes.measure.onnx_runtime import OnnxRuntimeOfBytes
+
+    if problem.is_of_bf16:
+        return Failed("compile", "it has no convolution in bf16")
+    return OnnxRuntimeOfBytes(scale_of_sums(problem), MIDDLE_STEP)
+
+
 def _total(comparisons: list[Comparison]) -> Comparison:
     standings = []
-    for same in zip(*(each.standings for each in comparisons), strict=True):
+    by_name = [{s.contestant: s for s in each.standings} for each in comparisons]
+    for name in (name for name in by_name[0] if all(name in each for each in by_name)):
+        same = [each[name] for each in by_name]
         times = [s.seconds and s.seconds * c.count for s, c in zip(same, comparisons, strict=True)]
         seconds = sum(filter(None, times)) if all(times) else None
         tuning = sum(standing.tuning_seconds or 0 for standing in same)
-        standings.append(Standing(same[0].contestant, seconds, tuning, None, ""))
+        standings.append(Standing(name, seconds, tuning, None, ""))
     return Comparison("all of these layers", 1, standings)
-
-
-def _is_channels_last(problem: Problem) -> bool:
-    return problem.output.stride("w") != 1
-
-
-def bare(problem: Problem) -> Problem:
-    """Without init or epilogue, and with both activations in one of the two usual layouts."""
-    order = "ndhwg{}" if _is_channels_last(problem) else "ng{}dhw"
-    sizes = problem.batch, problem.groups, problem.channels, problem.filters, problem.windows
-    weights_order = "gkqrsc" if order[-1] == "}" and not problem.constant_weights else "gkcqrs"
-    return Problem(
-        *sizes,
-        Operand.dense("f32", problem.image_extents, order.format("c")),
-        Operand.dense("f32", problem.weight_extents, weights_order),
-        Operand.dense("f32", problem.output_extents, order.format("k")),
-        problem.constant_weights,
-    )
 
 
 def _as_layer(problem: Problem) -> Layer:

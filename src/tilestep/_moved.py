@@ -66,6 +66,7 @@ NAMES = {
     **_each("static_slice", "passes.mlir.graph.constants", "_retired_compiler"),
     **_each("is_addressable", "passes.mlir.graph.views", "_retired_compiler"),
     **_each("pack_image", "passes.mlir.kernels.packing", "passes.mlir.kernels.image_copy"),
+    **_each("bare", "plugin.reports.compare", "plugin.reports.bare"),
     **_each("direct", "passes.mlir.kernels.direct", "_retired_compiler"),
     **_each("shares_of", "passes.mlir.kernels.loops", "_retired_compiler"),
     **_each(
