@@ -74,11 +74,11 @@ def onnx_runtime(path, feeds, threads):
     return run
 
 
-def openvino(path, feeds, threads):
-    """In f32: on a CPU with bf16 it would otherwise lower the precision by itself."""
+def openvino(path, feeds, threads, precision="f32"):
+    """On a CPU with bf16 it would otherwise lower the precision by itself."""
     import openvino
 
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
     settings |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
     core = openvino.Core()
     model = core.read_model(str(path))
