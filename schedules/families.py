@@ -9,16 +9,27 @@ from tilestep.schedules.protocols import Family
 ENTRY_POINTS = "tilestep.families"
 # It applies to every problem, so it stands in where no chosen family does.
 FALLBACK = "direct"
-# Each is a module of `schedules.conv` that defines FAMILY.
-_OWN = (FALLBACK, "winograd", "paired", "paired_winograd", "strassen", "dot", "dot_winograd")
+# For each kind of target: its package in `schedules`, and the modules there that define a FAMILY.
+_OWN = {
+    "cpu": ("conv", "direct winograd paired paired_winograd strassen dot dot_winograd"),
+    "gpu": ("gpu", "direct winograd"),
+}
+KINDS = tuple(_OWN)
+
+
+def families(kind: str = "cpu") -> dict[str, Family]:
+    """Those for this kind of target. The names of every other kind are among the CPU's."""
+    return _load(kind)
 
 
 @cache
-def families() -> dict[str, Family]:
+def _load(kind: str) -> dict[str, Family]:
     from importlib.metadata import entry_points
 
-    found = [import_module(f"tilestep.schedules.conv.{name}").FAMILY for name in _OWN]
-    for point in sorted(entry_points(group=ENTRY_POINTS), key=lambda point: point.name):
+    package, names = _OWN[kind]
+    found = [import_module(f"tilestep.schedules.{package}.{name}").FAMILY for name in names.split()]
+    offered = entry_points(group=ENTRY_POINTS) if kind == "cpu" else ()
+    for point in sorted(offered, key=lambda point: point.name):
         try:
             found.append(point.load())
         except (ImportError, AttributeError) as error:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     from tilestep.schedules.conv.decisions import Algorithm, Decision
-    from tilestep.schedules.conv.plan import Plan
     from tilestep.schedules.conv.probe import Part
     from tilestep.schedules.conv.problem import Operand, Task
     from tilestep.schedules.cpu.cost import Cost
@@ -21,6 +20,9 @@ if TYPE_CHECKING:
 
 # How much of an op a partial run covers: a register tile on resident data, or a band of it.
 Depth = Literal["tile", "band"]
+# Each kind of target has its own. The search reads only its `family`, and its `nest`'s `task`,
+# `algorithm` and `flops`.
+FamilyPlan = Any
 
 
 class Expectation(Protocol):
@@ -69,7 +71,7 @@ class Stage:
     name: str
     kinds: tuple[type, ...]
     # Those worth trying after the earlier decisions of a plan. The space lists the algorithms.
-    options: Callable[[Plan], Iterable[Option]] = lambda _: ()
+    options: Callable[[FamilyPlan], Iterable[Option]] = lambda _: ()
     # How far an option that was never measured may be from its estimate, as a share of the time.
     surprise: float = 0.03
     attention: float = 1.0  # how often a survey varies it, against the other stages
@@ -121,10 +123,10 @@ class Family(Protocol):
     def offers(self, task: Task, is_forced: bool) -> list[Algorithm]:
         """Its variants that are worth trying. If it is forced, at least one that applies."""
 
-    def resolve(self, task: Task, schedule: Schedule) -> Plan:
+    def resolve(self, task: Task, schedule: Schedule) -> FamilyPlan:
         """Check a prefix and fill in the rest. Raises IllegalDecision with the reason."""
 
-    def spell_out(self, plan: Plan) -> Schedule:
+    def spell_out(self, plan: FamilyPlan) -> Schedule:
         """The canonical schedule: equal plans give equal text."""
 
     def carried_over(self, candidate: Candidate, stage: int) -> list[Decision]:
@@ -133,16 +135,16 @@ class Family(Protocol):
     def transferable(self, schedule: Schedule) -> Schedule:
         """Without the decisions that suit only the layouts that it was made for."""
 
-    def suits_layouts(self, plan: Plan) -> bool: ...
+    def suits_layouts(self, plan: FamilyPlan) -> bool: ...
 
     def work(self, task: Task, algorithm: Algorithm) -> int:
         """The operations that its register tiles do."""
 
-    def estimate(self, plan: Plan) -> Cost: ...
+    def estimate(self, plan: FamilyPlan) -> Cost: ...
 
-    def misses(self, plan: Plan) -> Misses: ...
+    def misses(self, plan: FamilyPlan) -> Misses | None: ...
 
-    def part(self, plan: Plan, depth: Depth) -> Part:
+    def part(self, plan: FamilyPlan, depth: Depth) -> Part:
         """What to run at this depth, as a small task of its own."""
 
 
@@ -169,7 +171,7 @@ class Device(Protocol):
         """Records of another version describe other code."""
 
     @property
-    def resolve(self) -> Callable[[Task, Schedule], Plan]:
+    def resolve(self) -> Callable[[Task, Schedule], FamilyPlan]:
         """As the family's rules, but refusing what this device cannot express."""
 
     @property

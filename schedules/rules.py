@@ -1,20 +1,37 @@
 """Finishes any prefix of a schedule, by the rules of the family that it chooses."""
 
+from functools import cache
+
 from tilestep.schedules.conv.decisions import RegisterTile, Tile
-from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.probe import Part
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.families import families
-from tilestep.schedules.protocols import Depth
+from tilestep.schedules.families import KINDS, families
+from tilestep.schedules.protocols import Depth, FamilyPlan
 from tilestep.schedules.schedule import Schedule
 
 
-def resolve(task: Task, schedule: Schedule) -> Plan:
+def resolve(task: Task, schedule: Schedule) -> FamilyPlan:
     """Check `schedule` and fill in what it leaves open. Raises IllegalDecision with the reason."""
+    kind = task.target.kind
     if schedule.family not in families():
         raise IllegalDecision(f"{schedule.algorithm}: no installed package offers this algorithm")
-    return families()[schedule.family].resolve(task, schedule)
+    for decision in schedule:
+        if type(decision) in _foreign_to(kind) or schedule.family not in families(kind):
+            raise IllegalDecision(f"{decision}: this is no decision for a {kind.upper()}")
+    return families(kind)[schedule.family].resolve(task, schedule)
+
+
+@cache
+def _foreign_to(kind: str) -> set[object]:
+    """The types of decision that only other kinds of target have."""
+
+    def types(kind: str) -> set[object]:
+        own = families(kind).values()
+        staged = {each for family in own for stage in family.stages for each in stage.kinds}
+        return {*staged, *(syntax.kind for family in own for syntax in family.words.values())}
+
+    return {each for other in KINDS for each in types(other)} - types(kind)
 
 
 def decided_depth(schedule: Schedule) -> Depth:
@@ -24,4 +41,5 @@ def decided_depth(schedule: Schedule) -> Depth:
 
 def decided_part(task: Task, schedule: Schedule) -> Part:
     plan = resolve(task, schedule)
-    return plan.family.part(plan, decided_depth(schedule))
+    part: Part = plan.family.part(plan, decided_depth(schedule))
+    return part

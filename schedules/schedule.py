@@ -9,7 +9,7 @@ from typing import TypeVar
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.decisions import Decision
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.families import FALLBACK, families
+from tilestep.schedules.families import FALLBACK, KINDS, families
 from tilestep.schedules.protocols import Syntax
 
 _Kind = TypeVar("_Kind")
@@ -72,7 +72,8 @@ class Schedule:
 
 @cache
 def _words() -> dict[str, Syntax]:
-    return {word: s for f in families().values() for word, s in f.words.items()} | _SYNTAX
+    every = (family for kind in KINDS for family in families(kind).values())
+    return {word: syntax for family in every for word, syntax in family.words.items()} | _SYNTAX
 
 
 def _parse_decision(token: re.Match[str]) -> Decision:

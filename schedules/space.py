@@ -8,13 +8,12 @@ from typing import Any
 
 from tilestep.schedules.backend import Rules
 from tilestep.schedules.conv.decisions import Algorithm, Decision
-from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.cost import Cost
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.families import FALLBACK, default_families
 from tilestep.schedules.families import families as known_families
-from tilestep.schedules.protocols import Family
+from tilestep.schedules.protocols import Family, FamilyPlan
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -29,14 +28,15 @@ class Candidate:
 
     text: str
     schedule: Schedule = field(compare=False)
-    plan: Plan = field(compare=False)
+    plan: FamilyPlan = field(compare=False)
     parts: tuple[Option, ...] = field(compare=False)  # one for each stage
     cost: Cost = field(compare=False)
     notes: dict[object, Any] = field(default_factory=dict, compare=False)  # what models derived
 
     @property
     def family(self) -> Family:
-        return self.plan.family
+        family: Family = self.plan.family
+        return family
 
     @cached_property
     def estimate(self) -> float:
@@ -64,7 +64,7 @@ class Space:
         self._substitutes: dict[tuple[Candidate, int, Option], Candidate | None] = {}
         self._next: dict[tuple[Schedule, frozenset[str]], tuple[int, list[Option]]] = {}
         self.algorithms = self._expressible(_algorithms(task, self.families))
-        first = known_families()[self.algorithms[0].family]
+        first = known_families(task.target.kind)[self.algorithms[0].family]
         self.stages, self.register_stage = first.stages, first.register_stage
 
     def complete(self, schedule: Schedule) -> Candidate:
@@ -83,7 +83,7 @@ class Space:
     def allows(self, schedule: Schedule) -> bool:
         return schedule.family in {algorithm.family for algorithm in self.algorithms}
 
-    def options(self, plan: Plan, stage: int) -> list[Option]:
+    def options(self, plan: FamilyPlan, stage: int) -> list[Option]:
         """What is worth trying at a stage, after the plan's earlier decisions."""
         if stage == 0:
             return [(algorithm,) for algorithm in self.algorithms]
@@ -141,7 +141,7 @@ class Space:
 
     def adopt(self, schedule: Schedule) -> Candidate | None:
         """A schedule that was made for other layouts, if it suits these too."""
-        family = known_families()[schedule.family]
+        family = known_families(self.task.target.kind)[schedule.family]
         try:
             candidate = self.complete(family.transferable(schedule))
         except IllegalDecision:
@@ -207,7 +207,7 @@ class Space:
 
 def _algorithms(task: Task, families: Sequence[str]) -> list[Algorithm]:
     """The fallback stays in where no chosen family applies."""
-    known, is_forced = known_families(), FALLBACK not in families
+    known, is_forced = known_families(task.target.kind), FALLBACK not in families
     chosen = [known[name] for name in known if name in families and name != FALLBACK]
     others = [algorithm for family in chosen for algorithm in family.offers(task, is_forced)]
     return others if is_forced and others else [*known[FALLBACK].offers(task, True), *others]

@@ -21,6 +21,7 @@ from tilestep.schedules.guide import Ending
 from tilestep.schedules.measurement import Failed, FailureKind, Measurement, Misses, Timed
 from tilestep.schedules.protocols import Depth, Workload
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.targets import target_of
 from tilestep.search.patient_sqlite import PatientConnection
 from tilestep.search.trial import Trial, TrialKind
 
@@ -165,7 +166,7 @@ class Store:
         )
 
     def costliest(self, backend: str, generator: int) -> list[Task]:
-        """The tasks of every CPU, those with the slowest winners first."""
+        """The tasks of every target, those with the slowest winners first."""
         with self._guarded():
             rows = self._database.execute(
                 "SELECT problem, cpu, threads, cold FROM tasks WHERE (backend, generator) = (?, ?) "
@@ -176,7 +177,7 @@ class Store:
             return [
                 Task(_problem_of(key), target, threads, bool(cold))
                 for key, cpu, threads, cold in rows
-                if (target := Target.from_key(cpu))
+                if (target := target_of(cpu))
             ]
 
     def backends(self) -> list[str]:
@@ -186,12 +187,12 @@ class Store:
             ]
 
     def targets(self) -> list[Target]:
-        """The recorded CPUs, those with the most tasks first."""
+        """The recorded targets, those with the most tasks first."""
         with self._guarded():
             rows = self._database.execute(
                 "SELECT cpu FROM tasks GROUP BY cpu ORDER BY -count(*), cpu"
             )
-            return [target for (cpu,) in rows if (target := Target.from_key(cpu))]
+            return [target for (cpu,) in rows if (target := target_of(cpu))]
 
     def add(self, task: Task, backend: str, generator: int, trials: Iterable[Trial]) -> None:
         """All of them or none: a race is stored whole."""

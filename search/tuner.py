@@ -53,7 +53,8 @@ class Tuner:
             self.strategy.tell(candidate, outcome)
         self.is_exhausted = False
         self._least_work = min(
-            families()[a.family].work(self.task, a) for a in history.space.algorithms
+            families(self.task.target.kind)[a.family].work(self.task, a)
+            for a in history.space.algorithms
         )
         self.committed = Schedule()  # by the last outermost transaction that was committed
         self._suggestions: list[Candidate] = []

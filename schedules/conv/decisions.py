@@ -11,6 +11,10 @@ class Algorithm:
     keeps_axes: ClassVar[bool] = False  # whether its pixels lie along the source op's own axes
 
 
+class DeviceDecision:
+    """A decision that only another kind of device has. Its families give its words."""
+
+
 @dataclass(frozen=True)
 class Vectorize:
     """Lay vector lanes along filters `k`, groups `g` or pixels `w`. 0 lanes is a full register."""
@@ -23,7 +27,7 @@ class Vectorize:
 
 
 @dataclass(frozen=True, init=False)
-class _PerAxis:
+class PerAxis:
     sizes: tuple[tuple[str, int], ...]
 
     def __init__(self, **sizes: int) -> None:
@@ -34,7 +38,7 @@ class _PerAxis:
         return ",".join(f"{axis}={size}" for axis, size in self.sizes)
 
 
-class RegisterTile(_PerAxis):
+class RegisterTile(PerAxis):
     """Keep this many outputs in registers while they are summed: `RegisterTile(w=6, k=32)`.
 
     Where a size does not divide its extent, smaller tiles are composed to cover it exactly.
@@ -44,7 +48,7 @@ class RegisterTile(_PerAxis):
         return f"registers({self._arguments})"
 
 
-class Parallel(_PerAxis):
+class Parallel(PerAxis):
     """Cut axes into equal shares for the threads: `Parallel(h=2, k=4)` makes eight."""
 
     def __str__(self) -> str:
@@ -114,5 +118,14 @@ class Prefetch:
 
 
 Decision = (
-    Algorithm | Vectorize | RegisterTile | Parallel | Unroll | Tile | Reorder | Pack | Prefetch
+    Algorithm
+    | DeviceDecision
+    | Vectorize
+    | RegisterTile
+    | Parallel
+    | Unroll
+    | Tile
+    | Reorder
+    | Pack
+    | Prefetch
 )

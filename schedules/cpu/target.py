@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from tilestep.schedules.elements import size_of
 
@@ -43,6 +44,7 @@ EXTENSIONS = {
 
 @dataclass(frozen=True)
 class Target:
+    kind: ClassVar[str] = "cpu"  # which decides the families of algorithms
     cpu: str  # LLVM's name for the core, which instructions are scheduled for
     isa: InstructionSet
     l1: int = 32 << 10

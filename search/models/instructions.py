@@ -75,7 +75,7 @@ class CodeModel(Surrogate):
         return 2 * self._lanes(candidate) * _vectors(candidate) / self._evidence(candidate).peak
 
     def _lanes(self, candidate: Candidate) -> int:
-        return candidate.plan.nest.task.target.lanes(candidate.plan.problem.compute)
+        return int(candidate.plan.nest.task.target.lanes(candidate.plan.problem.compute))
 
     def _inputs(self, candidates: Sequence[Candidate]) -> tuple[list[InnerLoop], Array]:
         """The loops, and the work outside them for each vector operation."""
@@ -119,4 +119,4 @@ def _counts(loops: list[InnerLoop], sides: Array) -> Array:
 def _vectors(candidate: Candidate) -> float:
     """Vector multiplications on one thread."""
     plan = candidate.plan
-    return plan.issued_flops / 2 / plan.lanes / plan.workers
+    return float(plan.issued_flops / 2 / plan.lanes / plan.workers)

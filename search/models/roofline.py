@@ -27,7 +27,7 @@ class Roofline:
         plan, task = candidate.plan, candidate.plan.nest.task
         lanes = plan.lanes / task.target.lanes(plan.problem.compute)
         pace = self._inspector.inner_loop(task, candidate.schedule).share_of_peak * lanes
-        return (
+        return float(
             plan.issued_flops / (self.backend.peak(task) * pace * plan.workers)
             + candidate.cost.transforms
         )

@@ -11,7 +11,7 @@ from tilestep.schedules.backend import Backend, InnerLoop, Inspects, Rival, rule
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision, TilestepError
-from tilestep.schedules.measurement import Failed, Timed
+from tilestep.schedules.measurement import Failed, Misses, Timed
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Candidate, Space
 from tilestep.search.strategies import STRATEGIES
@@ -82,7 +82,7 @@ def record(
             list(map(_rounded, timings[candidate])),
             _rounded(seconds[candidate]),
             round(cost, 3),
-            timed.misses or candidate.family.misses(candidate.plan),
+            timed.misses or candidate.family.misses(candidate.plan) or Misses(0, 0, "model"),
             loops.setdefault(backend.inner_loop(task, candidate.schedule), len(loops)),
         )
         for candidate, (origin, timed, cost) in found.items()
