@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from math import prod
 
-from tilestep.passes.loader.profile import Profiler
+from tilestep.passes.loader.profile import TimesOps
 from tilestep.passes.loader.signature import RESULT_TOO_LARGE, SHAPE_NEEDS_DATA, Function
 from tilestep.schedules.elements import size_of
 
@@ -27,7 +27,7 @@ class Entries:
         threads: int | None,
         trim: Callable[[], None],
         owner: object,
-        profiler: Profiler | None = None,
+        profiler: TimesOps | None = None,
     ) -> None:
         """`threads` is the default count, or None if the code has its own built in."""
         self._addresses, self.threads, self.profiler = addresses, threads, profiler

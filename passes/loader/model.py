@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from tilestep.passes.gpu.program import is_gpu_file, read_program
 from tilestep.passes.loader.elf import check_whole
 from tilestep.passes.loader.entries import (
     Entries,
@@ -26,6 +27,7 @@ from tilestep.passes.loader.signature import (
 )
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.gpu.target import parse_device
 
 
 class Model:
@@ -60,7 +62,7 @@ class Model:
 
     @property
     def threads(self) -> int | None:
-        """How many each call uses. None for a library of format 1, whose count is built in."""
+        """How many each call uses. None on a GPU, and for a library of format 1."""
         return self._entries.threads
 
     @threads.setter
@@ -80,11 +82,20 @@ class Model:
         return self._default
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    """Open a library that tilestep saved. Like any library it is code: load only what you trust.
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, device: str | None = None
+) -> Model:
+    """Open a library or a GPU model that tilestep saved. It is code: load only what you trust.
 
-    `threads` is for this model alone, and by default the count that it was tuned for.
+    `threads` is for this model alone, and by default the count that it was tuned for. `device`,
+    such as `vulkan:1`, chooses among several GPUs.
     """
+    if Path(path).is_file() and os.access(path, os.R_OK) and is_gpu_file(Path(path)):
+        if threads is not None:
+            raise InputError(f"{path}: it runs on a GPU, and takes no thread count")
+        return read_program(Path(path), device).load()
+    if parse_device(device or "cpu")[0] != "cpu":
+        raise InputError(f"{path}: this is no GPU model; build a .tsgpu with --device {device}")
     try:
         status = Path(path).stat()
         check_whole(Path(path))

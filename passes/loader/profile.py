@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -21,6 +22,10 @@ class OpTime:
     kernel: str  # what runs it, with the sizes that it was built for
     seconds: float  # in one call: the median of the runs
     share: float  # of the whole call
+
+
+class TimesOps(Protocol):
+    def time(self, call: Callable[[], object], seconds: float) -> list[OpTime]: ...
 
 
 @dataclass(frozen=True)

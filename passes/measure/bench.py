@@ -82,6 +82,8 @@ class Bench:
 
         A band moves on with each call, so that it finds its data where the whole op would.
         """
+        if kernel.device_timer:
+            return kernel.device_timer(1 / part.scale if part else 1)
         problem, task = self.task.problem, part.task if part else self.task
         shifts = self._shifts(part) if part and part.places else []
         size = kernel.packed_size * size_of(problem.compute)

@@ -116,7 +116,8 @@ def compare_parts(builder: Builder, task: Task, part: Part, rival: Part) -> floa
 def measure(builder: Builder, task: Task, schedule: Schedule, rival: Rival | None) -> Measurement:
     """With a rival, the time is on the rival's scale: its seconds times the measured ratio."""
     bench = _bench(task)
-    timer = bench.timer(_kernel(builder, task, schedule))
+    timer = bench.timer(kernel := _kernel(builder, task, schedule))
+    misses = (lambda: None) if kernel.device_timer else partial(count_misses, timer)
     if rival is None:
         (seconds,) = alternate([timer], _TRIAL_SECONDS, least_rounds=1)
     else:
@@ -129,9 +130,9 @@ def measure(builder: Builder, task: Task, schedule: Schedule, rival: Rival | Non
             ratio = _ratio(sides, 2 * _TRIAL_SECONDS, {})
         seconds = ratio * rival.seconds
         if seconds >= rival.seconds:
-            return Timed(seconds, None, count_misses(timer))
+            return Timed(seconds, None, misses())
     error = _checked(builder, task, schedule)
-    return error if isinstance(error, Failed) else Timed(seconds, error, count_misses(timer))
+    return error if isinstance(error, Failed) else Timed(seconds, error, misses())
 
 
 @_watched()

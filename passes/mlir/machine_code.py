@@ -9,8 +9,8 @@ from tilestep.passes.mlir.llvm import CompileError
 from tilestep.schedules.cpu.target import Target
 
 _VECTOR_ARITHMETIC = re.compile(
-    r"^\s*(v?fn?m(add|sub)\d*p[sd]|v?(add|mul|max|min)p[sd]|v?padd[dq]|vpdp\w+)\s"
-    r"|^\s*(fmla|fadd|fmul|mla|add|fcmgt)\s+v\d+\.",
+    r"^\s*(v?fn?m(add|sub)\d*p[sd]|v?(add|mul|max|min)p[sd]|v?padd[dq]|v(pdp|dpbf16)\w+)\s"
+    r"|^\s*(fmla|fadd|fmul|mla|add|[su]dot|bfdot|fcmgt)\s+v\d+\.",
     re.MULTILINE,
 )
 _ITERATIONS = 100

@@ -8,6 +8,7 @@ from typing import Any
 
 from mlir import ir
 
+from tilestep.passes.built import Built
 from tilestep.passes.mlir import objects, partial
 from tilestep.passes.mlir.graph.callees import use_callers_sizes
 from tilestep.passes.mlir.graph.graph import Graph
@@ -18,7 +19,7 @@ from tilestep.passes.mlir.graph.nodes import Convolution, Node
 from tilestep.passes.mlir.graph.precision import multiply_in_bf16
 from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
-from tilestep.passes.mlir.graph.sizing import size_up
+from tilestep.passes.mlir.graph.sizing import Sizing, size_up
 from tilestep.passes.mlir.graph.structured import enclosing_function
 from tilestep.passes.mlir.kernels.paired_scores import has_spare_adders
 from tilestep.passes.mlir.library.packers import PACKERS
@@ -27,12 +28,12 @@ from tilestep.passes.mlir.source import Source, check_sizes
 from tilestep.passes.mlir.untile import untile
 from tilestep.schedules.arrangement import Layouts, Outline
 from tilestep.schedules.conv.opening import at_typical_sizes
-from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import Task, task_in_network
+from tilestep.schedules.conv.problem import Problem, Task, task_in_network
 from tilestep.schedules.cpu.dots import has_bf16
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LIBRARY_TENSOR_BYTES
+from tilestep.schedules.protocols import FamilyPlan
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -86,8 +87,7 @@ class Network:
             {source.input_names[i] if source.input_names else f"arg{i}": n for i, n in each.items()}
             for each in sizing.chosen
         ]
-        may_pair = may_pair and has_spare_adders(target)
-        self.graph = Graph(self.module, source, sizing, everything=native, may_pair=may_pair)
+        self.graph = self._read_graph(sizing, may_pair=may_pair)
         if only is not None:
             chosen = self._convolution_number(only)
             self.graph = Graph(self.module, source, sizing, everything=False, only=chosen)
@@ -103,7 +103,7 @@ class Network:
         self._sites: dict[Convolution, Site] = {}
         latest: dict[object, Site] = {}
         for i, node in nodes.items():
-            task = task_in_network(problems[i], weights, target, threads)
+            task = self._task(problems[i], weights)
             location, decided = self.graph.location_of(node.ops[0]), partial.decided(node.ops[0])
             layer = location, *task.problem.weight_extents.values()
             is_repeated = FURTHER_COPY in enclosing_function(node.ops[0]).attributes
@@ -180,7 +180,7 @@ class Network:
                 partial.tile_in_place(self.module, node, choose(site))
         return self.module
 
-    def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Program:
+    def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Built:
         with self.graph.reading():
             ops = mark_ops(self.graph, self.layout(layouts).nodes)
         target, rewriter = self.target_under(choose, layouts), self._rewrite(choose, layouts)
@@ -197,6 +197,16 @@ class Network:
         isa = self.target.isa
         return replace(self.target, isa=replace(isa, features=(*isa.features, *sorted(used))))
 
+    def _read_graph(self, sizing: Sizing, *, may_pair: bool) -> Graph:
+        may_pair = may_pair and has_spare_adders(self.target)
+        return Graph(self.module, self.source, sizing, everything=self.native, may_pair=may_pair)
+
+    def _task(self, problem: Problem, all_weight_bytes: int) -> Task:
+        return task_in_network(problem, all_weight_bytes, self.target, self.threads)
+
+    def _rewriter(self, layout: Layout) -> Rewriter:
+        return Rewriter(self.graph, layout, self.target, self.threads, self.native)
+
     def _multiply_in_bf16(self, *, is_asked: bool) -> None:
         """A model of bf16 needs no asking: the importer holds its tensors in f32 by choice."""
         graph = self.graph
@@ -211,7 +221,7 @@ class Network:
         with graph.reading():
             multiply_in_bf16(graph.nodes, may_round, readers_of)
 
-    def _plans(self, choose: Chooser, layouts: Layouts) -> dict[Node, Plan]:
+    def _plans(self, choose: Chooser, layouts: Layouts) -> dict[Node, FamilyPlan]:
         layout, tasks = self.layout(layouts), self.tasks(layouts)
         return {
             layout.nodes[site.node]: resolve(task, choose(site))
@@ -231,7 +241,7 @@ class Network:
 
     def _rewrite(self, choose: Chooser, layouts: Layouts) -> Rewriter:
         layout, plans = self.layout(layouts), self._plans(choose, layouts)
-        rewriter = Rewriter(self.graph, layout, self.target, self.threads, self.native)
+        rewriter = self._rewriter(layout)
         with self.graph.reading():
             rewriter.rewrite(plans.__getitem__)
         self.module.verify()

@@ -19,7 +19,7 @@ def resolve(task: Task, schedule: Schedule) -> Plan:
             raise IllegalDecision(f"{decision}: TVM has no primitive that prefetches")
         if isinstance(decision, Tile) and decision.axis == "c":
             raise IllegalDecision(f"{decision}: TVM cannot resume a register tile's partial sums")
-    plan = rules.resolve(task, schedule)
+    plan: Plan = rules.resolve(task, schedule)
     if plan.nest.is_transformed:
         raise IllegalDecision(f"{plan.nest.algorithm}: TVM's primitives only rearrange loops")
     # TVM has no edge tiles and no masks, so it reads padding and idle lanes from a copy.

@@ -63,11 +63,13 @@ class Graph:
         everything: bool,
         only: Any = None,
         may_pair: bool = False,
+        fuses_attention: bool = True,
     ) -> None:
         """`only` restricts it to the convolution that is this op. `may_pair` is for attention."""
         self.module, self.dimensions, self._early = module, sizing.dimensions, sizing.early
         self.constants = Constants(module, source.resources)
         self._source_name, self._may_pair = source.name, may_pair
+        self._fuses_attention = fuses_attention
         self.skipped: list[Skipped] = []
         self._owner: dict[Any, Node] = {}
         self._read: set[Any] = set()
@@ -150,10 +152,10 @@ class Graph:
     def _rows(self, op: Any) -> Node | None:
         if is_product(Structured(op)) or not (found := row_ops(op, self._tracer, self._read)):
             return None
-        try:
-            return attention_node(found, self._tracer, self._read, may_pair=self._may_pair)
-        except Unsupported:
-            return rows_node(found, self._tracer, self._read)
+        with suppress(Unsupported):
+            if self._fuses_attention:
+                return attention_node(found, self._tracer, self._read, may_pair=self._may_pair)
+        return rows_node(found, self._tracer, self._read)
 
     def _add(self, node: Node | None) -> None:
         if node is None:

@@ -110,17 +110,18 @@ class Rewriter:
             self._map(part)
 
         if on_tensors and self._graph.escapes(value):
-            kind = ir.MemRefType.get(value.type.shape, value.type.element_type)
-            shaped = reinterpret(self._buffers[value][0], kind, list(node.result.shape))
-            # Bufferisation cannot see that later kernels read this buffer too.
-            result = bufferization.ToTensorOp(
-                value.type, shaped, restrict=True, writable=not is_read
-            )
-            if node.destination is not None:
-                result = bufferization.MaterializeInDestinationOp(
-                    value.type, result, node.destination
-                )
-            self._replacements.append((value, result.result))
+            self._hand_over(node, self._buffers[value][0], is_read=is_read)
+
+    def _hand_over(self, node: Node, buffer: Any, *, is_read: bool) -> None:
+        """The ops that stay get the node's result as an ordinary tensor."""
+        value = node.result.value
+        kind = ir.MemRefType.get(value.type.shape, value.type.element_type)
+        shaped = reinterpret(buffer, kind, list(node.result.shape))
+        # Bufferisation cannot see that later kernels read this buffer too.
+        result = bufferization.ToTensorOp(value.type, shaped, restrict=True, writable=not is_read)
+        if node.destination is not None:
+            result = bufferization.MaterializeInDestinationOp(value.type, result, node.destination)
+        self._replacements.append((value, result.result))
 
     def _guarded(self, node: Convolution, emit: Callable[[], None]) -> None:
         """Memrefs that overlap at run time get the source's own loops, in the source's order."""
@@ -195,23 +196,25 @@ class Rewriter:
         return func.CallOp([type_of("index")], _THREAD_COUNT, []).result
 
     def _view(self, access: Access) -> View:
+        start, address = self._start(access), self._layout.address(access)
+        return (start + address.offset).laid_out(address.terms)
+
+    def _start(self, access: Access) -> View:
+        """Of the value that it reaches."""
         value, element = access.value, access.type
         if access.is_constant:
-            start = self._constant(value, element)
-        elif value in self._layout.placements:
+            return self._constant(value, element)
+        if value in self._layout.placements:
             buffer, count = self._buffers[self._layout.placements[value].home]
-            start = self._flat(buffer, element, count)
-        elif isinstance(value.type, ir.MemRefType):
+            return self._flat(buffer, element, count)
+        if isinstance(value.type, ir.MemRefType):
             base, offset, end = memrefs.base_and_offset(value)
-            start = self._flat(base, element, end) + offset
-        elif isinstance(value.type, ir.RankedTensorType):
-            start = self._flat(self._to_buffer(value), element, prod(access.shape))
-        else:
-            self._cells.append(cell := allocate(element, 1))
-            memref.StoreOp(value, cell, [value_of(0)])
-            start = self._flat(cell, element, 1)
-        address = self._layout.address(access)
-        return (start + address.offset).laid_out(address.terms)
+            return self._flat(base, element, end) + offset
+        if isinstance(value.type, ir.RankedTensorType):
+            return self._flat(self._to_buffer(value), element, prod(access.shape))
+        self._cells.append(cell := allocate(element, 1))
+        memref.StoreOp(value, cell, [value_of(0)])
+        return self._flat(cell, element, 1)
 
     def _to_buffer(self, value: Any) -> Any:
         kind = ir.MemRefType.get(value.type.shape, type_of(element_of(value)))

@@ -5,11 +5,11 @@ from math import prod, sqrt
 
 import numpy as np
 
+from tilestep.passes.built import Built
 from tilestep.passes.loader.model import Model
 from tilestep.passes.loader.signature import Parameter
 from tilestep.passes.measure.buffers import random_values
 from tilestep.passes.measure.timing import alternate, timer_of
-from tilestep.passes.mlir.library.program import Program
 from tilestep.schedules.conv.reference import relative_error
 from tilestep.schedules.elements import Array, dtype_of, is_float
 
@@ -25,12 +25,12 @@ class Comparison:
     seconds: float | None
 
 
-def run_cases(program: Program, cases: Cases) -> list[list[Array]]:
+def run_cases(program: Built, cases: Cases) -> list[list[Array]]:
     model = program.load()
     return [_outputs(model, name, shapes) for name, shapes in cases]
 
 
-def compare(program: Program, cases: Cases, expected: list[list[Array]], timed: bool) -> Comparison:
+def compare(program: Built, cases: Cases, expected: list[list[Array]], timed: bool) -> Comparison:
     model = program.load()
     floats, integers_match = [0.0], True
     for (name, shapes), wanted in zip(cases, expected, strict=True):

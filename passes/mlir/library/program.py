@@ -1,9 +1,9 @@
 """Lowers a module to objects, with its constants as data beside them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from mlir import ir
@@ -16,6 +16,7 @@ from tilestep.passes.loader.model import Model
 from tilestep.passes.loader.profile import Profiler
 from tilestep.passes.loader.signature import Function, Op, Parameter
 from tilestep.passes.measure.cores import usable_count
+from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
 from tilestep.passes.mlir.graph.outline import outline_all
@@ -61,6 +62,7 @@ _LINKED_ELEMENTS = 64
 _MOST_COMPILERS = 8
 _OWN_CAST = "tilestep.own"  # marks a cast of the source, whose author vouches for its strides
 
+_Result = TypeVar("_Result")
 _Part = tuple[dict[str, bytes], dict[str, Array]]  # objects and data, by name
 
 
@@ -81,6 +83,9 @@ class Program:
         profiler = Profiler(self.ops, runtime.tally_address())
         entries = Entries(addresses, self.threads, runtime.trim, (loaded, data), profiler)
         return Model(self.functions, entries)
+
+    def apart(self, job: Callable[[], _Result], subject: str, limit: float) -> _Result:
+        return isolated([job], subject, limit)[0]
 
 
 def signatures(module: Any, source: Source) -> list[Function]:

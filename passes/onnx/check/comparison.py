@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tilestep.passes.built import Built
 from tilestep.passes.loader.model import Model
 from tilestep.passes.measure.timing import alternate, timer_of
-from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.onnx.check.cases import Case
 from tilestep.passes.onnx.check.peers import (
     INTEGER_PRODUCTS,
@@ -97,7 +97,7 @@ def _over_outputs(ours: Sequence[Array], case: Case) -> Difference:
 
 
 def compare(
-    program: Program, cases: Sequence[Case], timed: bool
+    program: Built, cases: Sequence[Case], timed: bool
 ) -> tuple[list[Difference], float | None]:
     """Each case's difference, and if `timed` the seconds of a call with the first."""
     model, found = program.load(), []
@@ -119,7 +119,7 @@ class Diagnosis:
     has_steps: bool  # whether a float is rounded to an integer or to 16 bits on the way
 
 
-def diagnose(file: OnnxFile, program: Program, case: Case, peer: int) -> Diagnosis:
+def diagnose(file: OnnxFile, program: Built, case: Case, peer: int) -> Diagnosis:
     """Give each node of the peer our own inputs to it, so that no difference is handed on.
 
     `program` returns every value of the model.

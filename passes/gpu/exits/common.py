@@ -1,0 +1,40 @@
+"""Small rewrites that several exits need."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import gpu
+
+from tilestep.passes.mlir.kernels.builder import Value, integer
+
+
+def attribute_shared_memory(function: Any) -> None:
+    """Workgroup memory becomes an attribution. An allocation would be a call of `malloc`."""
+    block = function.regions[0].blocks[0]
+    allocations = [op for op in block.operations if op.operation.name == "memref.alloc"]
+    for allocation in allocations:
+        argument = block.add_argument(allocation.result.type, function.location)
+        allocation.result.replace_all_uses_with(argument)
+        allocation.erase()
+    function.attributes["workgroup_attributions"] = integer(len(allocations))
+
+
+def replace_ops(module: Any, replacements: Mapping[str, Callable[..., Value]]) -> None:
+    """Each takes the operands of the op of that name."""
+    found: list[Any] = []
+
+    def visit(op: Any) -> Any:
+        found.extend([op] * (op.name in replacements))
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    for op in found:
+        with ir.InsertionPoint(op):
+            op.result.replace_all_uses_with(replacements[op.name](*op.operands))
+        op.erase()
+
+
+def binary_in(module: Any) -> bytes:
+    (binary,) = (op for op in module.body.operations if op.operation.name == "gpu.binary")
+    return bytes(gpu.ObjectAttr(binary.attributes["objects"][0]).object)

@@ -1,0 +1,1 @@
+"""The one generator. It writes the gpu dialect, and knows no API."""

@@ -1,0 +1,100 @@
+"""What every algorithm shares: the operands of a layer, its padded image and its epilogue."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from tilestep.passes.gpu.kernels.calls import Calls
+from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, number
+from tilestep.passes.gpu.kernels.maps import Lookup, each_piece
+from tilestep.passes.gpu.kernels.tensors import Pieces, Position, Tensor, is_within
+from tilestep.passes.mlir.kernels.builder import Condition, Ix, Values, both, is_equal
+from tilestep.schedules.conv.problem import Problem, Window, dense_strides
+from tilestep.schedules.formula import inputs_of
+
+SHARE = "x"  # the axis of a split reduction's parts
+# Takes the finished sums of a piece: its position, the axis that it lies along, and its values.
+Sink = Callable[[Position, str, Values], None]
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Constant weights are as the nest packed them. A pooling has the image in their place."""
+
+    image: Tensor
+    weights: Tensor
+    output: Tensor
+    extras: Sequence[Tensor]
+    temporaries: Mapping[str, Tensor]
+
+    def as_in(self, problem: Problem) -> "Operands":
+        """With the strides that this problem gives them."""
+        extras = zip(self.extras, problem.extras, strict=True)
+        return replace(
+            self,
+            image=self.image.laid_out(problem.image.strides),
+            weights=self.weights.laid_out(problem.weights.strides if problem.weights else {}),
+            output=self.output.laid_out(problem.output.strides),
+            extras=[tensor.laid_out(operand.strides) for tensor, operand in extras],
+        )
+
+
+def source_of(window: Window, at: Ix, may_pass: bool = False) -> tuple[Ix, Condition]:
+    """The input at this place of the padded image, and whether there is one.
+
+    `may_pass` says that the place may lie beyond what any output reads.
+    """
+    at = at - window.pad
+    is_checked = window.is_padded or may_pass
+    is_inside = is_within(at, (window.size - 1) * window.spread + 1) if is_checked else True
+    if window.spread > 1:
+        return at // window.spread, both(is_inside, is_equal(at % window.spread, 0))
+    return at, is_inside
+
+
+def padding_of(problem: Problem) -> Values:
+    return [number(float(problem.pad_value))]
+
+
+def storing(tensor: Tensor) -> Sink:
+    def store(position: Position, axis: str, values: Values) -> None:
+        pieces = tensor.along(axis, len(values))
+        pieces.store(pieces.distance(position), values)
+
+    return store
+
+
+def finishing(problem: Problem, operands: Operands) -> Sink:
+    def finish(position: Position, axis: str, sums: Values) -> None:
+        def load(tensor: Tensor) -> Values:
+            return Lookup(tensor).load(position, axis, len(sums))
+
+        if problem.accumulate:
+            sums = list(map(COMBINE[problem.combine], sums, load(operands.output)))
+        loaded = {
+            i: load(operands.extras[i - 1]) if i else sums for i in inputs_of(problem.epilogue)
+        }
+        lanes = ({i: values[lane] for i, values in loaded.items()} for lane in range(len(sums)))
+        results = [emit_formula(problem.epilogue, lane.__getitem__) for lane in lanes]
+        storing(operands.output)(position, axis, results)
+
+    return finish
+
+
+def partial_sums(problem: Problem, operands: Operands, split: int) -> Tensor:
+    """Each part in the order of the output."""
+    extents = problem.output_extents
+    order = sorted(extents, key=problem.output.stride, reverse=True)
+    strides = dense_strides({SHARE: split, **extents}, SHARE + "".join(order))
+    live = {axis: n for axis, n in strides.items() if extents.get(axis, split) > 1}
+    return operands.temporaries["sums"].laid_out(live)
+
+
+def add_up(calls: Calls, problem: Problem, operands: Operands, split: int) -> None:
+    """The parts are added in a fixed order, so that every run gives the same bits."""
+    sums = partial_sums(problem, operands, split)
+    for position, axis, count in each_piece(calls, problem.output_extents, sums):
+        pieces: Pieces = sums.along(axis, count)
+        parts = (pieces.load(pieces.distance({**position, SHARE: i})) for i in range(split))
+        totals = [reduce(COMBINE[problem.combine], lane) for lane in zip(*parts, strict=True)]
+        finishing(problem, operands)(position, axis, totals)

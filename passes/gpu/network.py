@@ -1,0 +1,88 @@
+"""A source read for a GPU. `native` is for a model that runs whole on the device."""
+
+from typing import Any
+
+from mlir import ir
+
+from tilestep.passes.gpu import leftovers
+from tilestep.passes.gpu.assembly import assemble
+from tilestep.passes.gpu.nodes import refusal_of
+from tilestep.passes.gpu.program import GpuProgram
+from tilestep.passes.gpu.rewrite import GpuRewriter
+from tilestep.passes.mlir import partial
+from tilestep.passes.mlir.graph.graph import Graph
+from tilestep.passes.mlir.graph.layout import Layout
+from tilestep.passes.mlir.graph.rewrite import Rewriter
+from tilestep.passes.mlir.graph.shapes import public_functions
+from tilestep.passes.mlir.graph.sizing import Sizing
+from tilestep.passes.mlir.network import Chooser, Network
+from tilestep.schedules.arrangement import Layouts
+from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.errors import InputError
+from tilestep.schedules.gpu.target import Gpu
+from tilestep.schedules.rules import resolve
+
+_SCOPE = "GPU kernels take static sizes and f32"
+
+
+class GpuNetwork(Network):
+    target: Gpu
+
+    @property
+    def is_arrangeable(self) -> bool:
+        return False
+
+    def lower_partly(self, choose: Chooser) -> Any:
+        """No loop of the source stands for a GPU's decisions, so until then they are only noted."""
+        if any(partial.needs_kernel(choose(site)) for site in self.sites):
+            return self.lower(choose)
+        for node, site in self._sites.items():
+            resolve(site.task, schedule := choose(site))
+            if schedule:
+                partial.note(node.ops[0], schedule)
+        return self.module
+
+    def compile(
+        self, choose: Chooser, layouts: Layouts = (), arena: str | None = None
+    ) -> GpuProgram:
+        with self.graph.reading():
+            plans = self._plans(choose, layouts)
+            return assemble(self.graph, self.layout(layouts), plans, self.functions, self.target)
+
+    def target_under(self, choose: Chooser, layouts: Layouts) -> Gpu:
+        return self.target
+
+    def _read_graph(self, sizing: Sizing, *, may_pair: bool) -> Graph:
+        """A module keeps on the host what has no kernel, unless that is a convolution."""
+        self._refuse_dynamic_inputs()
+        graph = Graph(self.module, self.source, sizing, everything=True, fuses_attention=False)
+        if not self.native and self._first_refusal(graph):
+            graph = Graph(self.module, self.source, sizing, everything=False)
+        if refusal := self._first_refusal(graph):
+            raise InputError(f"{self.source.name}: {refusal}; {_SCOPE}")
+        return graph
+
+    def _refuse_dynamic_inputs(self) -> None:
+        names = self.source.input_names
+        for function in public_functions(self.module) if self.native or self.source.is_onnx else ():
+            for i, kind in enumerate(function.type.inputs):
+                if isinstance(kind, ir.ShapedType) and not kind.has_static_shape:
+                    raise InputError(
+                        f"{self.source.name}: the input {names[i] if names else f'arg{i}'} has a "
+                        f"dynamic size ({kind}), and {_SCOPE}; export the model with fixed sizes"
+                    )
+
+    def _first_refusal(self, graph: Graph) -> str | None:
+        with graph.reading():
+            found = [(n.ops[0], reason) for n in graph.nodes if (reason := refusal_of(n))]
+            for function in public_functions(self.module) if self.native and not found else ():
+                found += leftovers.refusals(function, graph)
+        return next(
+            (f"{graph.location_of(op)} cannot run on a GPU, as {why}" for op, why in found), None
+        )
+
+    def _task(self, problem: Problem, all_weight_bytes: int) -> Task:
+        return Task(problem, self.target)
+
+    def _rewriter(self, layout: Layout) -> Rewriter:
+        return GpuRewriter(self.graph, layout, self.target)

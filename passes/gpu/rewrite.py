@@ -1,0 +1,139 @@
+"""Replaces a graph's nodes by upstream's `gpu` ops, in the module that it was read from.
+
+A tensor goes to the device when a kernel first reads it, and comes back only for an op that stays.
+"""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import gpu, memref
+
+from tilestep.passes.gpu.exits import declared
+from tilestep.passes.gpu.kernels.calls import Call, Storage, function_in
+from tilestep.passes.gpu.nodes import NodeKernels
+from tilestep.passes.gpu.program import GRID_WIDTH, KERNEL_NAME
+from tilestep.passes.mlir.graph.access import whole
+from tilestep.passes.mlir.graph.graph import Graph
+from tilestep.passes.mlir.graph.layout import Layout
+from tilestep.passes.mlir.graph.nodes import Convolution, Node
+from tilestep.passes.mlir.graph.rewrite import MANUAL, Rewriter, allocate
+from tilestep.passes.mlir.kernels.builder import Value, type_of, value_of
+from tilestep.passes.mlir.kernels.view import View, buffer_type
+from tilestep.schedules.conv.problem import ceil_div
+from tilestep.schedules.gpu.target import Gpu
+from tilestep.schedules.protocols import FamilyPlan
+
+
+class GpuRewriter(Rewriter):
+    def __init__(self, graph: Graph, layout: Layout, target: Gpu) -> None:
+        super().__init__(graph, layout, target, threads=1, native=False)
+        self._gpu, self._kernels = target, NodeKernels(layout, target)
+        self._resident: dict[tuple[Storage, Any], Value] = {}
+
+    def _emit(
+        self, node: Node, plan_of: Callable[[Convolution], FamilyPlan], *, is_read: bool
+    ) -> None:
+        calls = self._kernels.calls_of(
+            node, plan_of(node) if isinstance(node, Convolution) else None
+        )
+        result, block = self._kernels.storage_of(node.result.value), node.ops[-1].block
+        self._module.attributes["gpu.container_module"] = ir.UnitAttr.get()
+        if not node.ops[-1].results:
+            assert isinstance(node, Convolution)
+            self._guarded(node, lambda: self._run_on_memrefs(calls, result))
+            return
+        storages = dict.fromkeys([result, *(s for call in calls for s in call.storages)])
+        temporaries = [s for s in storages if s.value is None and s.data is None]
+        buffers = {
+            s: self._bring(s) if s in temporaries else self._kept(s, block) for s in storages
+        }
+        for call in calls:
+            self._launch(call, buffers)
+        for storage in temporaries:
+            gpu.DeallocOp(None, [], buffers[storage])
+        if self._graph.escapes(node.result.value):
+            host = allocate("f32", result.count)
+            gpu.MemcpyOp(
+                None,
+                [],
+                self._flat(host, "f32", result.count).buffer,
+                _flat(buffers[result], result),
+            )
+            self._hand_over(node, host, is_read=False)
+
+    def _run_on_memrefs(self, calls: list[Call], result: Storage) -> None:
+        """Other ops may change a memref at any time, so nothing stays on the device."""
+        storages = dict.fromkeys(storage for call in calls for storage in call.storages)
+        buffers = {storage: self._bring(storage) for storage in storages}
+        for call in calls:
+            self._launch(call, buffers)
+        self._copy(result, buffers[result], is_upload=False)
+        for buffer in buffers.values():
+            gpu.DeallocOp(None, [], buffer)
+
+    def _kept(self, storage: Storage, block: Any) -> Value:
+        """Until its block ends. A node's result is read in the blocks inside that one too."""
+        key = storage, None if self._is_result(storage) else block
+        if key not in self._resident:
+            self._resident[key] = self._bring(storage)
+            with ir.InsertionPoint.at_block_terminator(block):
+                gpu.DeallocOp(None, [], self._resident[key])
+        return self._resident[key]
+
+    def _is_result(self, storage: Storage) -> bool:
+        return storage.value is not None and storage.value in self._layout.placements
+
+    def _bring(self, storage: Storage) -> Value:
+        kind = ir.MemRefType.get([4 * storage.count], type_of("i8"))
+        buffer = gpu.AllocOp(kind, None, [], [], []).memref
+        if storage.data is not None or not (storage.value is None or self._is_result(storage)):
+            self._copy(storage, buffer, is_upload=True)
+        return buffer
+
+    def _copy(self, storage: Storage, buffer: Value, *, is_upload: bool) -> None:
+        if storage.data is not None:
+            host = self._constant(storage.data, storage.element)
+        else:
+            host = self._start(whole(storage.value)[0])
+        device = _flat(buffer, storage)
+        if host.offset == 0:
+            gpu.MemcpyOp(None, [], *(device, host.buffer)[:: 1 if is_upload else -1])
+        else:
+            self._copy_view(host, storage, device, is_upload=is_upload)
+
+    def _copy_view(self, host: View, storage: Storage, device: Value, *, is_upload: bool) -> None:
+        """Upstream copies to a device only between plain layouts."""
+        view = memref.subview(host.buffer, [value_of(host.offset)], [storage.count], [1])
+        plain = allocate(storage.element, storage.count)
+        flat = self._flat(plain, storage.element, storage.count).buffer
+        if is_upload:
+            memref.CopyOp(view, plain)
+            gpu.MemcpyOp(None, [], device, flat)
+        else:
+            gpu.MemcpyOp(None, [], flat, device)
+            memref.CopyOp(plain, view)
+        for op in (plain.owner, memref.DeallocOp(plain)):
+            op.attributes[MANUAL] = ir.UnitAttr.get()
+
+    def _launch(self, call: Call, buffers: dict[Storage, Value]) -> None:
+        name = f"tilestep_{hashlib.sha256(call.text.encode()).hexdigest()[:16]}"
+        module = declared(call.text, self._gpu)
+        kinds = function_in(module).attributes["function_type"].value.inputs
+        if name not in self._symbol_table():
+            kernels = module.body.operations[0].clone(
+                ir.InsertionPoint(self._module.regions[0].blocks[0])
+            )
+            kernels.attributes["sym_name"] = ir.StringAttr.get(name)
+            self._symbol_table().insert(kernels)
+        pairs = zip(kinds, call.storages, strict=True)
+        operands = [memref.ViewOp(kind, buffers[s], value_of(0), []).result for kind, s in pairs]
+        grid = min(call.workgroups, GRID_WIDTH), ceil_div(call.workgroups, GRID_WIDTH), 1
+        sizes = (tuple(map(value_of, each)) for each in (grid, (call.threads, 1, 1)))
+        gpu.launch_func([name, KERNEL_NAME], *sizes, kernel_operands=operands)
+
+
+def _flat(buffer: Value, storage: Storage) -> Value:
+    kind = buffer_type(storage.element, native=False)
+    return memref.ViewOp(kind, buffer, value_of(0), [value_of(storage.count)]).result
