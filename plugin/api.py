@@ -36,6 +36,7 @@ def tune(
     cluster: str | None = None,
     target: str | Sequence[str] | None = None,
     precision: str = "f32",
+    device: str = "cpu",
 ) -> Result:
     """Search for the fastest schedule of each convolution in `source`.
 
@@ -58,6 +59,7 @@ def tune(
         cluster=cluster,
         target=target,
         precision=precision,
+        device=device,
     )
     return results_for([source], options, native=None, measure=True)[0]
 
@@ -75,6 +77,7 @@ def apply(
     prior: str | PathLike[str] | None = None,
     target: str | Sequence[str] | None = None,
     precision: str = "f32",
+    device: str = "cpu",
 ) -> Result:
     """Like `tune`, but from the records or else the prior's first choice. It measures nothing."""
     options = Options.of(
@@ -88,6 +91,7 @@ def apply(
         prior=prior,
         target=target,
         precision=precision,
+        device=device,
     )
     return results_for([source], options, native=None, measure=False)[0]
 

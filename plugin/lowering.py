@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from tilestep.passes.loader.model import Model
-from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.partial import note
 from tilestep.plugin.devices import backend_for
+from tilestep.plugin.files import WHOLE_SUFFIXES
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.result import Result
-from tilestep.plugin.tuning import network_of, prior_for, recorded_choices
+from tilestep.plugin.targets import target_for
+from tilestep.plugin.tuning import network_class, network_of, prior_for, recorded_choices
 from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
@@ -39,7 +40,7 @@ class Lowering(Savepoint):
         settings = ignoring(
             Options.of(**options), OF_SEARCH, "a Lowering takes your decisions alone"
         )
-        settings = ignoring(settings, ["target"], "a Lowering is for this machine's CPU")
+        settings = ignoring(settings, ["target"], "a Lowering is for this machine")
         self._source = read_input(source, settings)
         self._index, self._options = index, settings
         (site,) = self._network().sites
@@ -57,7 +58,7 @@ class Lowering(Savepoint):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write what `compile` builds, in any form that `Result.save` can."""
-        self._result(native=Path(path).suffix.lower() == ".so").save(path)
+        self._result(native=Path(path).suffix.lower() in WHOLE_SUFFIXES).save(path)
 
     def close(self) -> None:
         """End the worker process now, rather than when this object is collected."""
@@ -70,8 +71,9 @@ class Lowering(Savepoint):
         self.close()
 
     def _network(self) -> Network:
-        return Network(
-            self._source, host_target(), self._options.threads, native=False, only=self._index
+        options, kind = self._options, network_class(self._options)
+        return kind(
+            self._source, target_for(options), options.threads, native=False, only=self._index
         )
 
     def _lower(self, schedule: Schedule) -> str:

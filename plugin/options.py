@@ -12,6 +12,7 @@ from tilestep.passes.loader.signature import MOST_THREADS
 from tilestep.passes.measure.cores import usable_count
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.families import all_families, default_families
+from tilestep.schedules.gpu.target import parse_device
 
 _LONGEST_DURATION = 100  # characters
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -38,6 +39,7 @@ class Options:
     # Those on the command line, where a default that is written out is still a choice.
     typed: frozenset[str] = field(default=frozenset(), compare=False)
     precision: str = "f32"
+    device: str = "cpu"
 
     @staticmethod
     def of(**given: Any) -> "Options":
@@ -46,12 +48,20 @@ class Options:
             raise InputError(f"there is no option {unknown[0]!r}; use {', '.join(_READERS)}")
         read = {name: _READERS[name](value) for name, value in given.items() if value is not None}
         target, *others = read.pop("target", None) or [None]
-        return Options(**read, target=target, other_targets=tuple(others))
+        options = Options(**read, target=target, other_targets=tuple(others))
+        if options.api:
+            _refuse_on_a_gpu(options)
+        return options
 
     @staticmethod
     def of_flags(**given: Any) -> "Options":
         typed = frozenset(name for name, value in given.items() if value not in (None, ()))
         return replace(Options.of(**given), typed=typed)
+
+    @property
+    def api(self) -> str | None:
+        """Of the GPU that it names."""
+        return None if self.device == "cpu" else parse_device(self.device)[0]
 
     @property
     def store_path(self) -> Path:
@@ -70,6 +80,19 @@ class Options:
         """Those that a run with these options reads, and that its output must thus not replace."""
         journal = Path(f"{os.path.realpath(self.store_path)}-journal")
         return [self.store_path, journal, Path(self.prior or self.trained_prior_path)]
+
+
+def _refuse_on_a_gpu(options: Options) -> None:
+    for is_given, subject in (
+        (options.precision != "f32", f"--precision {options.precision}"),
+        (options.backend != "mlir", f"--backend {options.backend}"),
+        (options.cluster, "--cluster"),
+        (options.other_targets, "more than one --target"),
+    ):
+        if is_given:
+            raise InputError(
+                f"{subject} is for a CPU, and cannot go with --device {options.device}"
+            )
 
 
 def parse_duration(value: str | float) -> float:
@@ -138,6 +161,7 @@ _READERS: dict[str, Any] = {
     "strategy": lambda value: str(value).strip().lower(),
     "backend": lambda value: _one_of("backend", value, ("mlir", "tvm")),
     "precision": lambda value: _one_of("precision", value, ("f32", "bf16")),
+    "device": lambda value: ":".join(str(x) for x in parse_device(value) if x is not None),
     "db": Path,
     "target": _targets,
     "prior": os.fspath,

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
+from tilestep.passes.built import Built
+from tilestep.passes.gpu.program import GpuProgram
 from tilestep.passes.loader.model import Model
 from tilestep.passes.mlir.graph.graph import Skipped
 from tilestep.passes.mlir.library.link import link
@@ -104,6 +106,8 @@ class Result:
         from tilestep.passes.tvm.decisions import kernels_of
 
         self._require_one_target()
+        if self._options.api:
+            raise InputError("TVM's functions are for a CPU")
         return kernels_of({task: self._choices[task].schedule for task in self.tasks})
 
     def lower(self) -> Any:
@@ -117,11 +121,13 @@ class Result:
         return str(self.lower())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `.mlir`, `.mlirbc`, `.so` with a C header beside it, or TVMScript as `.py`."""
+        """Write `.mlir`, `.mlirbc`, `.so` with a C header, `.tsgpu`, or TVMScript as `.py`."""
         path = Path(path)
-        files.check_output(path)
-        if path.suffix.lower() == ".so":
-            program, narrower = self.program, [result.program for result in self.narrower]
+        files.check_output(path, files.suffixes_for(path, self._options.api))
+        if path.suffix.lower() == ".tsgpu":
+            files.write_atomically(path, cast(GpuProgram, self.program).encode())
+        elif path.suffix.lower() == ".so":
+            program, *narrower = (cast(Program, each.program) for each in (self, *self.narrower))
             with files.staging(path) as folder:
                 library, header = link(program, path.stem, folder, narrower, path.suffix)
                 header.replace(path.with_suffix(".h").resolve())
@@ -149,7 +155,7 @@ class Result:
         }
 
     @cached_property
-    def program(self) -> Program:
+    def program(self) -> Built:
         """The module's objects and data, checked as a whole."""
         network, chosen = self._network(native=True)
         build = partial(network.compile, chosen.schedule_of, chosen.layouts, chosen.arena)

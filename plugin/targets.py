@@ -1,12 +1,14 @@
-"""Which CPU to build for."""
+"""Which CPU or GPU to build for."""
 
 from contextlib import closing
 from dataclasses import replace
 
 from tilestep.passes.mlir.host import host_target
+from tilestep.plugin.gpus import gpu_for, gpu_to_measure, has_device_for
 from tilestep.plugin.options import Options
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS, KNOWN_CPUS, InstructionSet, Target
 from tilestep.schedules.errors import InputError
+from tilestep.schedules.gpu.target import CUDA_CHIPS, Gpu
 from tilestep.search.store import Store
 
 ONLY_LIBRARIES = "only a library (.so) can hold code for several targets"
@@ -16,12 +18,14 @@ def target_for(options: Options) -> Target:
     """A name stands for the recorded CPU that has it, or else for a typical one."""
     if options.other_targets:
         raise InputError(ONLY_LIBRARIES)
+    if options.api:
+        return gpu_for(options)
     if options.target is None or options.target.lower() == "native":
         return host_target()
     if exact := Target.from_key(options.target):
         return _as_detected(exact)
     with closing(Store(options.store_path, create=False)) as store:
-        recorded = store.targets()
+        recorded = [target for target in store.targets() if target.kind == "cpu"]
     for target in (*recorded, host_target()):
         if is_named(target, options.target):
             return _as_detected(target)
@@ -29,6 +33,8 @@ def target_for(options: Options) -> Target:
         alike = [target for target in recorded if target.isa == isa]
         found = next(filter(is_measurable, alike), alike[0] if alike else KNOWN_CPUS[isa.name])
         return replace(found, extensions=())
+    if options.target.lower() in CUDA_CHIPS:
+        raise InputError(f"{options.target} is a GPU; add --device cuda")
     if options.target.lower() not in KNOWN_CPUS:
         raise InputError(
             f"there is no CPU {options.target!r}; name one as `tilestep db list` does, "
@@ -39,6 +45,8 @@ def target_for(options: Options) -> Target:
 
 def target_to_measure(options: Options) -> Target | None:
     """This CPU, held to the instruction set if one is named. None if it is not what is named."""
+    if options.api:
+        return gpu_to_measure(options)
     target = target_for(options)
     if isa := _instruction_set_named(options.target or ""):
         target = replace(host_target(), isa=isa, extensions=())
@@ -84,6 +92,8 @@ def is_named(target: Target, name: str) -> bool:
 
 
 def runs_here(target: Target) -> bool:
+    if isinstance(target, Gpu):
+        return has_device_for(target)
     host = host_target()
     has_features = {*target.isa.features} <= {*host.isa.features, *host.extensions}
     return host.isa.architecture == target.isa.architecture and has_features

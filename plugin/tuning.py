@@ -17,6 +17,7 @@ from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.cluster import join_cluster
 from tilestep.plugin.devices import backend_for, compiler_named
+from tilestep.plugin.gpus import gpu_prior
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import showing_progress
 from tilestep.plugin.targets import target_for, target_to_measure
@@ -49,6 +50,8 @@ _NOISY_SHARE = 0.2
 
 
 def prior_for(options: Options) -> Prior:
+    if options.api:
+        return gpu_prior()
     if options.prior is not None and options.prior.lower() == "none":
         return shipped_prior().without_trees()
     if options.prior is None and not os.path.exists(options.trained_prior_path):
@@ -68,7 +71,7 @@ def network_of(
     target, may_pair = target_for(options), "paired" in options.algorithms
     if options.precision == "bf16" and not has_bf16(target):
         warn_ignored("precision", f"{target.cpu} has no bf16 instructions; the code stays in f32")
-    return Network(
+    return network_class(options)(
         source,
         target,
         options.threads,
@@ -77,6 +80,14 @@ def network_of(
         may_pair=may_pair,
         precision=precision_for(options),
     )
+
+
+def network_class(options: Options) -> type[Network]:
+    if not options.api:
+        return Network
+    from tilestep.passes.gpu.network import GpuNetwork
+
+    return GpuNetwork
 
 
 def precision_for(options: Options) -> str:
@@ -184,7 +195,7 @@ class Search:
 
     def _start_worker(self) -> LocalBackend:
         options, usable = self.options, usable_count()
-        if options.threads > usable:
+        if options.threads > usable and not options.api:
             cause = " (a CPU quota allows no more)" * (usable < len(usable_cores()))
             raise InputError(
                 f"{options.threads} threads cannot be measured on {usable} usable cores{cause}"
@@ -211,7 +222,7 @@ class Search:
         for tuner in tuners:
             history, problem = tuner.history, tuner.task.problem
             self.peaks[tuner.task] = (
-                self.backend.peak(tuner.task) * self.options.threads * products_a_lane(tuner.task)
+                self.backend.peak(tuner.task) * tuner.task.threads * products_a_lane(tuner.task)
             )
             failures = [t.outcome for t in history.trials if isinstance(t.outcome, Failed)]
             if history.best is None and failures:

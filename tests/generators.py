@@ -57,9 +57,9 @@ def random_operand(random, element, extents, usual):
     return Operand.of(element, extents, strides)
 
 
-def random_task(random):
+def random_task(random, types=_TYPES):
     is_winograd = random.random() < 0.35
-    source, result = random.choice(_TYPES[:11] if is_winograd else _TYPES)
+    source, result = random.choice(types[:11] if is_winograd else types)
     compute, rank = compute_type(result), random.choice([1, 2, 2, 2] + [3] * (not is_winograd))
     windows = [random_window(random, (40, 15, 5)[rank - 1], is_winograd) for _ in range(rank)]
     if random.random() < 0.1:

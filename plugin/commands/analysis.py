@@ -24,12 +24,13 @@ _page = click.option("-o", "--output", type=_PATH, metavar="FILE.html", help="A 
     metavar="N",
     help="For each convolution, over a second each; 0 leaves it out. [default: 64]",
 )
-@options("time", "trials", "strategy", "seed", *OF_INPUT)
+@options("time", "trials", "strategy", "seed", *OF_INPUT, "device")
 @click.option("--db", hidden=True)
 @json_flag
 def compare(source: str, metaschedule_trials: int, as_json: bool, **given: Any) -> None:
     """Race each convolution against TVM, MetaSchedule, ONNX Runtime and the untuned code.
 
+    On a GPU the rivals are the untuned kernel and one with a thread for each output.
     Every search starts from nothing, so that its tuning time is whole.
     """
     settings = ignoring(Options.of_flags(**given), ["db"], "each search starts from an empty store")
@@ -45,12 +46,12 @@ def compare(source: str, metaschedule_trials: int, as_json: bool, **given: Any) 
 @click.command()
 @click.argument("inputs", metavar="[INPUT]...", nargs=-1)
 @click.option("-o", "--output", type=_PATH, metavar="FILE.html", required=True)
-@options("backend", "target", *OF_INPUT, "prior", "db")
+@options("backend", "device", "target", *OF_INPUT, "prior", "db")
 def report(inputs: tuple[str, ...], output: Path, **given: Any) -> None:
     """Show what was tried and why each winner won, for the inputs or else the whole store."""
     settings = Options.of_flags(**given)
     if not inputs:
-        selecting = "backend", "target", "threads", "shapes", "layout", "weights"
+        selecting = "backend", "device", "target", "threads", "shapes", "layout", "weights"
         settings = ignoring(settings, selecting, "with no input the report shows the whole store")
     from tilestep.plugin.reports.report import write_report
 

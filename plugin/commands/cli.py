@@ -5,7 +5,7 @@ import warnings
 
 import click
 
-from tilestep.plugin.commands import analysis, profile, records, tuning
+from tilestep.plugin.commands import analysis, devices, profile, records, tuning
 from tilestep.plugin.commands.shared import INTERRUPTED
 from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.errors import InputError, TilestepError
@@ -14,13 +14,13 @@ from tilestep.schedules.errors import InputError, TilestepError
 @click.group(
     commands=[
         *(tuning.tune, tuning.apply, profile.profile, records.db, records.train),
-        *(analysis.compare, analysis.report, analysis.scale, analysis.study),
+        *(analysis.compare, analysis.report, analysis.scale, analysis.study, devices.devices),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tilestep")
 def tilestep() -> None:
-    """Tune the convolutions of MLIR modules and ONNX models for this CPU."""
+    """Tune the convolutions of MLIR modules and ONNX models for a CPU or a GPU."""
 
 
 @tilestep.command("plugin-path")

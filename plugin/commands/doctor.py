@@ -11,6 +11,7 @@ from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.library.link import c_compiler
 from tilestep.plugin.api import tune
+from tilestep.plugin.commands.devices import listed_gpus
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration
 from tilestep.schedules.errors import TilestepError
@@ -29,6 +30,8 @@ def examine() -> None:
     show("vectors", f"{isa.name}: {isa.registers} registers of {isa.vector_bytes * 8} bits")
     show("caches", f"L1 {target.l1 >> 10} KiB, L2 {target.l2 >> 10} KiB, L3 {target.l3 >> 10} KiB")
     show("toolchain", ", ".join(f"{name} {version(name)}" for name in _PACKAGES))
+    for each in listed_gpus():
+        show(each.device, each.description)
     show("records", Options().store_path)
     with tempfile.TemporaryDirectory() as folder:
         for threads in range(1, min(2, cores) + 1):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tilestep.plugin.commands.shared import OF_INPUT, json_flag, options
+from tilestep.plugin.files import WHOLE_SUFFIXES
 from tilestep.plugin.options import Options, parse_duration
 from tilestep.plugin.unused_options import ignoring
 from tilestep.schedules.errors import InputError
@@ -28,7 +29,7 @@ _JSON_VERSION = 1
 @click.option("--function", metavar="NAME", help="The function to run, if there are several.")
 @click.option("--time", default="1s", metavar="1s", help="How long to run. [default: 1s]")
 @click.option("--each", is_flag=True, help="List every op in order, not equal kernels together.")
-@options(*OF_INPUT, "prior", "db")
+@options(*OF_INPUT, "device", "prior", "db")
 @json_flag
 def profile(
     source: str,
@@ -59,12 +60,13 @@ def profile(
 
 
 def _model_of(source: str, settings: Options) -> "Model":
-    if source.lower().endswith(".so"):
+    if source.lower().endswith(WHOLE_SUFFIXES):
         from tilestep.passes.loader.model import load
 
         unused = "algorithms", "precision", "layout", "weights", "prior", "db"
         ignoring(settings, unused, "a library is already built")
-        return load(source, settings.threads if "threads" in settings.typed else None)
+        threads = settings.threads if "threads" in settings.typed else None
+        return load(source, threads, device=settings.device if settings.api else None)
     from tilestep.plugin.api import results_for
 
     return results_for([source], settings, native=True, measure=False)[0].compile()

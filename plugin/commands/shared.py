@@ -14,6 +14,7 @@ _OPTIONS = {
     "trials": ("N", "Candidates for each convolution, recorded ones included."),
     "strategy": ("NAME", "How to search. [default: stepwise]"),
     "backend": ("mlir|tvm", "The compiler that builds candidates. [default: mlir]"),
+    "device": ("cpu|cuda|opencl|vulkan[:N]", "Where the code runs. [default: cpu]"),
     "cluster": ("ADDRESS|local", "A Dask scheduler whose workers measure."),
     "seed": ("N", "Of the search. [default: 0]"),
     "threads": ("N|all", "Threads of the generated code. [default: 1]"),
@@ -24,7 +25,7 @@ _OPTIONS = {
     "precision": ("f32|bf16", "With bf16, an f32 model multiplies in bf16. [default: f32]"),
     "target": (
         "CPU,...",
-        "CPU or instruction set to build for; a .so may have several. [default: this machine's]",
+        "CPU, instruction set or CUDA chip to build for; a .so may have several. [default: native]",
     ),
     "prior": (
         "FILE|none",

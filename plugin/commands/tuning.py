@@ -17,14 +17,15 @@ if TYPE_CHECKING:
     from tilestep.plugin.result import Result
 
 _MODULES = (".mlir", ".mlirbc")
-_OUTPUT = "A .mlir module, a .so with its C header, or TVM functions as .py."
+_OUTPUT = "A .mlir module, a .so with its C header, a .tsgpu for a GPU, or TVM functions as .py."
 
 
 @click.command()
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("-o", "--output", metavar="OUT", help=_OUTPUT)
 @options(
-    "time", "trials", "strategy", "backend", "cluster", "seed", *OF_INPUT, "target", "prior", "db"
+    *("time", "trials", "strategy", "backend", "cluster", "seed"),
+    *(*OF_INPUT, "device", "target", "prior", "db"),
 )
 @json_flag
 def tune(inputs: tuple[str, ...], output: str | None, as_json: bool, **given: Any) -> int:
@@ -41,7 +42,7 @@ def tune(inputs: tuple[str, ...], output: str | None, as_json: bool, **given: An
 @click.command()
 @click.argument("source", metavar="INPUT")
 @click.option("-o", "--output", metavar="OUT", required=True, help=_OUTPUT)
-@options("backend", *OF_INPUT, "target", "prior", "db")
+@options("backend", *OF_INPUT, "device", "target", "prior", "db")
 @json_flag
 def apply(source: str, output: str, as_json: bool, **given: Any) -> int:
     """Build from the records, or else the prior's first choice. Measures nothing."""
@@ -68,11 +69,13 @@ def _is_library(
         if as_json:
             raise InputError("--json and -o - would both write to standard output")
         return False
-    from tilestep.plugin.files import check_output
+    from tilestep.plugin.files import check_output, suffixes_for
 
     # A module may be lowered in place, as mlir-opt allows.
     others = [name for name in inputs if not name.lower().endswith(_MODULES)]
-    check_output(Path(output), inputs=[*others, *settings.files])
+    check_output(Path(output), suffixes_for(Path(output), settings.api), [*others, *settings.files])
+    if settings.api:
+        return not output.lower().endswith(_MODULES)
     is_library = output.lower().endswith(".so")
     from tilestep.plugin.targets import ONLY_LIBRARIES, for_each_target, target_for
 
@@ -99,7 +102,7 @@ def _finish(results: list["Result"], settings: Options, output: str | None, as_j
         results[0].save(output)
     if as_json:
         head = {"format": JSON_VERSION, "cpu": results[0].target.key, "threads": settings.threads}
-        head |= {"output": output, "interrupted": results[0].interrupted}
+        head |= {"device": settings.device, "output": output, "interrupted": results[0].interrupted}
         print(json.dumps(head | {"inputs": [result.as_json() for result in results]}, indent=2))
     else:
         for result in results:

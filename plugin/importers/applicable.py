@@ -15,6 +15,8 @@ def applicable(options: Options, source: Source) -> Options:
         options = ignoring(options, ["algorithms"], "the TVM backend has the direct one alone")
     if options.backend == "tvm":
         options = ignoring(options, ["precision"], "the TVM backend has f32 alone")
+    if options.api:
+        options = ignoring(options, ["threads", "prior"], "it is for a CPU")
     if source.counts:
         return ignoring(options, ["shapes"], f"{name} gives all of its layers' sizes itself")
     for option in ("layout", "weights"):

@@ -25,6 +25,7 @@ class ModulePass:
 
     name: ClassVar[str]
     threads: int | str = 1
+    device: str | None = None
 
     def __post_init__(self) -> None:
         self._options()

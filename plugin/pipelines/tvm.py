@@ -5,13 +5,14 @@ import tempfile
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tvm
 from tvm import relax
 
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.library.link import c_compiler, link_object
+from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.tvm import rules
 from tilestep.passes.tvm.layers import call_of_schedule, find_layers, in_channels_last
 from tilestep.passes.tvm.regions import (
@@ -38,8 +39,10 @@ def tune_pass(*, measure: bool = True, **options: Any) -> Any:
     convolution becomes a function that TVM's own primitives have scheduled.
     """
     settings = Options.of(**options)
-    if settings.target:
-        raise InputError("the TVM flow builds for this machine's CPU, and takes no target")
+    if settings.target or settings.api:
+        raise InputError(
+            "the TVM flow builds for this machine's CPU, and takes no target or device"
+        )
     settings = ignoring(settings, ["shapes", "layout", "weights"], "the Relax module has its own")
     settings = ignoring(settings, () if measure else OF_SEARCH, "measure=False makes no search")
     settings = replace(settings, target="native")  # so that a cluster does not choose another
@@ -101,7 +104,7 @@ def _link_kernels(module: Any, options: Options, measure: bool) -> Any:
         symbols[region] = f"{stem}_run"
         if stem not in libraries:
             with tempfile.TemporaryDirectory() as folder:
-                path = link_object(result.program, stem, Path(folder), pool)
+                path = link_object(cast(Program, result.program), stem, Path(folder), pool)
                 libraries[stem] = tvm.runtime.load_static_library(str(path), [symbols[region]])
     builder = relax.BlockBuilder(module)
     for name, each in regions.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tilestep.passes.mlir.library.program import Program
+from tilestep.passes.built import Built
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.options import Options
 from tilestep.plugin.proof.finding import Proof
@@ -12,8 +12,8 @@ __all__ = ["Proof", "build_and_prove", "prove"]
 
 
 def build_and_prove(
-    source: Source, build: Callable[[], Program], options: Options, *, timed: bool
-) -> tuple[Program, Proof | None]:
+    source: Source, build: Callable[[], Built], options: Options, *, timed: bool
+) -> tuple[Built, Proof | None]:
     """Raises TilestepError on a wrong result. If nothing can be compared, a warning says why."""
     if source.is_onnx:
         from tilestep.plugin.proof.onnx_file import build_beside_peer

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable
 from functools import cache, partial
 
-from tilestep.passes.measure.isolation import Isolated, isolated
-from tilestep.passes.mlir.library.program import Program
+from tilestep.passes.built import Built
+from tilestep.passes.measure.isolation import Isolated
 from tilestep.passes.mlir.source import Source
 from tilestep.passes.onnx.check import cases, comparison
 from tilestep.passes.onnx.check.cases import Case, Expectations
@@ -25,8 +25,8 @@ _Sizes = tuple[tuple[int | None, ...], ...]  # of all inputs
 
 
 def build_beside_peer(
-    source: Source, build: Callable[[], Program], options: Options, *, timed: bool
-) -> tuple[Program, Proof | None]:
+    source: Source, build: Callable[[], Built], options: Options, *, timed: bool
+) -> tuple[Built, Proof | None]:
     assert isinstance(source, OnnxSource)
     check = _Check(source, options)
     with check.ask_peer(seed=0) as peer:  # it runs while we compile
@@ -53,7 +53,7 @@ class _Check:
         job = partial(cases.expect, source.file, source.implied_sizes, self._named, seed)
         return Isolated(job, "the peer", PATIENCE)
 
-    def prove(self, program: Program, expected: Expectations, *, timed: bool) -> Proof | None:
+    def prove(self, program: Built, expected: Expectations, *, timed: bool) -> Proof | None:
         if not expected.cases:
             self._warn(f"not checked, as nothing could run it ({'; '.join(expected.complaints)})")
             return None
@@ -81,10 +81,10 @@ class _Check:
         )
 
     def _compare(
-        self, program: Program, expected: Expectations, timed: bool
+        self, program: Built, expected: Expectations, timed: bool
     ) -> tuple[list[tuple[Case, Difference]], float | None]:
         job = partial(comparison.compare, program, expected.cases, timed)
-        (answer,) = isolated([job], f"{self._source.name}: the compiled model", PATIENCE)
+        answer = program.apart(job, f"{self._source.name}: the compiled model", PATIENCE)
         found = [
             (case, difference)
             for case, difference in zip(expected.cases, answer[0], strict=True)
@@ -93,7 +93,7 @@ class _Check:
         return found, answer[1]
 
     def _explain(
-        self, program: Program, expected: Expectations, case: Case, found: Difference
+        self, program: Built, expected: Expectations, case: Case, found: Difference
     ) -> None:
         """Raises unless the difference is rounding that has grown from node to node."""
         subject = f"at {case} the result differs from {expected.name}'s"
@@ -119,7 +119,7 @@ class _Check:
         unfused = self._unfused(sizes)
         job = partial(comparison.diagnose, self._source.file, unfused, case, expected.peer)
         try:
-            (diagnosis,) = isolated([job], "the run", PATIENCE)
+            diagnosis = unfused.apart(job, "the run", PATIENCE)
         except Exception as error:  # the peers' errors have no common class
             raise self._refusal(
                 f"{subject} by {found.worst:.2g} of the largest output, and the nodes could not "
@@ -129,14 +129,14 @@ class _Check:
             raise self._refusal(f"{subject}; the first node that differs is {diagnosis.wrong_node}")
         return diagnosis
 
-    def _was_chance(self, program: Program) -> bool:
+    def _was_chance(self, program: Built) -> bool:
         """A value that lay on a threshold will not do so in other data. A fault shows again."""
         with self.ask_peer(seed=1) as peer:
             again = _answer_of(peer)
         found = self._compare(program, again, False)[0] if again.cases else []
         return bool(found) and all(each.typical <= _COARSE_BOUND for _, each in found)
 
-    def _build_unfused(self, sizes: _Sizes) -> Program:
+    def _build_unfused(self, sizes: _Sizes) -> Built:
         network = network_of(import_every_value(self._source.file, sizes), self._options, True)
         choices = recorded_choices([site.task for site in network.sites], self._options)
         return network.compile(lambda site: choices[site.task].schedule)

@@ -3,13 +3,16 @@
 import re
 import warnings
 from contextlib import closing, suppress
+from functools import partial
 
 from mlir.dialects import func
 
+from tilestep.passes.built import Built
 from tilestep.passes.measure.worker import Worker
 from tilestep.passes.mlir.graph.dimensions import Dimensions
 from tilestep.passes.mlir.graph.shapes import parse_shapes, typical_sizes
 from tilestep.passes.mlir.graph.typical import settle, shapes_of
+from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.library import check
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
@@ -28,26 +31,25 @@ _ROUNDING = re.compile(r"\b(arith\.fpto[su]i|math\.(round|floor|ceil|trunc))")
 _BATCH, _SMALL_SIDES = 2, (37, 21, 9)
 
 
-def prove(source: Source, program: Program, options: Options, *, timed: bool) -> Proof | None:
+def prove(source: Source, program: Built, options: Options, *, timed: bool) -> Proof | None:
     """Raises TilestepError if they disagree. None if the source cannot run on random data."""
     cases = _cases(source, program, options)
-    with closing(Worker(options.threads, check.__name__)) as worker:
+    cpu = program.target if program.target.kind == "cpu" else host_target()
+    with closing(Worker(options.threads, Program.__module__)) as worker:
         worker.start()
-        expected = worker.call(
-            PATIENCE, check.run_cases, stock_program(source, program.target), cases
+        expected = worker.call(PATIENCE, check.run_cases, stock_program(source, cpu), cases)
+    if isinstance(expected, Failed):
+        warnings.warn(
+            f"{source.name}: not checked as a whole, as the source itself does not run on "
+            f"random data ({expected.detail})",
+            stacklevel=1,
         )
-        if isinstance(expected, Failed):
-            warnings.warn(
-                f"{source.name}: not checked as a whole, as the source itself does not run on "
-                f"random data ({expected.detail})",
-                stacklevel=1,
-            )
-            return None
-        found = worker.call(PATIENCE, check.compare, program, cases, expected, timed)
-    if isinstance(found, Failed):
-        raise TilestepError(
-            f"{source.name}: the compiled module fails ({found.kind}: {found.detail})"
-        )
+        return None
+    try:
+        job = partial(check.compare, program, cases, expected, timed)
+        found = program.apart(job, "its run", PATIENCE)
+    except (TilestepError, MemoryError) as error:
+        raise TilestepError(f"{source.name}: the compiled module fails ({error})") from None
     in_bf16 = precision_for(options) == "bf16"
     _judge(source, found, MOST_BF16_ERROR * in_bf16)
     return Proof(found.float_error, found.seconds, in_bf16=in_bf16)
@@ -80,7 +82,7 @@ def _judge(source: Source, found: check.Comparison, allowed: float) -> None:
         )
 
 
-def _cases(source: Source, program: Program, options: Options) -> check.Cases:
+def _cases(source: Source, program: Built, options: Options) -> check.Cases:
     """Each named shape, and small sizes that were never named."""
     cases: check.Cases = []
     module = source.module

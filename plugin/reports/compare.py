@@ -30,26 +30,19 @@ from tilestep.plugin.reports.bare import (
     is_channels_last,
     scale_of_sums,
 )
+from tilestep.plugin.reports.compare_gpu import gpu_standings
+from tilestep.plugin.reports.standing import OURS, Standing
 from tilestep.plugin.tuning import network_of, tuned_choices
 from tilestep.schedules.conv.problem import Problem, Task, Window
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.measurement import Failed
 
-OURS, THROUGH_TVM, METASCHEDULE = "tilestep", "tilestep through TVM", "MetaSchedule"
+THROUGH_TVM, METASCHEDULE = "tilestep through TVM", "MetaSchedule"
 ONNX_RUNTIME, UNTUNED = "ONNX Runtime", "untuned"
 _RACE_SECONDS = 1.5
 _PATIENCE = 600.0
 _PATIENCE_A_TRIAL = 30.0
-
-
-@dataclass(frozen=True)
-class Standing:
-    contestant: str
-    seconds: float | None
-    tuning_seconds: float | None
-    error: float | None
-    note: str  # a schedule, a budget, or why it has no time
 
 
 @dataclass(frozen=True)
@@ -137,6 +130,8 @@ def tune_metaschedule(task: Task, trials: int, seed: int) -> Any:
 
 
 def _standings(task: Task, options: Options, metaschedule_trials: int) -> list[Standing]:
+    if options.api:
+        return gpu_standings(task, options)
     entrants = list(_entrants(task, options, metaschedule_trials))
     contestants = {str(i): c for i, (_, c) in enumerate(entrants) if not isinstance(c, Failed)}
     with closing(Worker(task.threads)) as worker:

@@ -10,18 +10,20 @@ from typing import Any
 
 from markupsafe import Markup
 
+from tilestep.passes.gpu.backend import GPU, GpuBackend
 from tilestep.passes.mlir.host import host_target
 from tilestep.plugin import files
-from tilestep.plugin.devices import backend_for, compiler_named
+from tilestep.plugin.devices import backend_for
+from tilestep.plugin.gpus import gpu_prior
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration
 from tilestep.plugin.records import existing_store
+from tilestep.plugin.reports.listings import listings
 from tilestep.plugin.reports.networks import network_sections
 from tilestep.plugin.reports.pages import plots, write_page
 from tilestep.plugin.reports.steps import DepthRow, LogRow, depth_rows, log_rows
 from tilestep.plugin.tuning import network_of, prior_for
-from tilestep.schedules.conv.loop_nest import loop_nest
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.cost import bytes_moved
 from tilestep.schedules.cpu.dots import products_a_lane
@@ -74,11 +76,13 @@ def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
                 names.setdefault(site.task, site.location)
                 counts[site.task] += site.count
     with closing(existing_store(options)) as store:
-        backends = [options.backend] if inputs else store.backends()
+        backends = [backend_for(options).name] if inputs else store.backends()
         histories, left_out = [], 0
         networks = network_sections(store, keys if inputs else None)
-        for name in filter({"mlir", "tvm"}.__contains__, backends):
-            backend = backend_for(replace(options, backend=name))
+        for name in filter({"mlir", "tvm", GPU.name}.__contains__, backends):
+            backend = (
+                GpuBackend() if name == GPU.name else backend_for(replace(options, backend=name))
+            )
             recorded = store.costliest(backend.name, backend.version)
             wanted = [task for task in recorded if task in names or not inputs]
             left_out += len(wanted[_MOST_LAYERS:])
@@ -98,7 +102,7 @@ def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
             backend,
             names.get(history.space.task, ""),
             counts[history.space.task] or 1,
-            prior,
+            gpu_prior() if backend == GPU.name else prior,
         )
         for backend, history in histories
     ]
@@ -154,13 +158,7 @@ def _layer(history: History, backend: str, name: str, count: int, prior: Prior) 
         if trial.depth and isinstance(trial.outcome, Timed):
             parts.setdefault(trial.depth, {})[number] = pace * trial.outcome.seconds
     drawings = [plots.convergence(list(whole), times, parts), *_foresight(candidates, times, prior)]
-    analyse = compiler_named(backend).inner_loop
-    assert analyse is not None
-    loop = analyse(task, winner.schedule)
-    heading = (
-        f"# {loop.operations} vector operations in {loop.cycles:.1f} cycles by llvm-mca, "
-        f"{loop.share_of_peak:.0%} of the peak"
-    )
+    nest, assembly = listings(backend, winner)
     first = history.measured.get(candidates[0], timed).seconds
     return _Layer(
         name=name,
@@ -179,8 +177,8 @@ def _layer(history: History, backend: str, name: str, count: int, prior: Prior) 
         tree=_tree(history),
         depths=depth_rows(history, prior),
         log=log_rows(history),
-        nest=loop_nest(winner.plan),
-        assembly="\n".join([heading, *loop.instructions]),
+        nest=nest,
+        assembly=assembly,
     )
 
 

@@ -118,6 +118,7 @@ struct PythonPass : PassWrapper<Derived, OperationPass<ModuleOp>> {
   OPTION(threads, "Threads of the generated code, or all");       \
   OPTION(algorithms, "Algorithms to choose from, with commas"); \
   OPTION(precision, "f32, or bf16 to multiply in that");          \
+  OPTION(device, "cpu, cuda, opencl or vulkan");                  \
   OPTION(db, "The record store");                                 \
   OPTION(shape, "Typical sizes of dynamic inputs; ; separates several")
 #define PASS(Class, argument, description)                   \
@@ -135,21 +136,26 @@ struct Tune : PythonPass<Tune> {
   OPTION(strategy, "How to search");
   OPTION(seed, "Seed of the search");
   void runOnOperation() final {
-    runPython({&threads, &algorithms, &precision, &db, &shape, &time, &trials, &strategy, &seed});
+    runPython({&threads, &algorithms, &precision, &device, &db, &shape, &time, &trials, &strategy,
+               &seed});
   }
 };
 
 struct Apply : PythonPass<Apply> {
   PASS(Apply, "tilestep-apply", "Lower each convolution by its record, or a first guess")
   CODE_OPTIONS;
-  void runOnOperation() final { runPython({&threads, &algorithms, &precision, &db, &shape}); }
+  OPTION(target, "The CPU or CUDA chip to build for");
+  void runOnOperation() final {
+    runPython({&threads, &algorithms, &precision, &device, &db, &shape, &target});
+  }
 };
 
 struct Lower : PythonPass<Lower> {
   PASS(Lower, "tilestep-lower", "Apply a written schedule to each convolution")
   OPTION(threads, "Threads of the generated code, or all");
   OPTION(schedule, "The schedule, whole or partial");
-  void runOnOperation() final { runPython({&threads, &schedule}); }
+  OPTION(device, "cpu, cuda, opencl or vulkan");
+  void runOnOperation() final { runPython({&threads, &device, &schedule}); }
 };
 
 }  // namespace
