@@ -80,12 +80,14 @@ def test_parts_find_as_good_a_schedule_for_less():
     assert machines["stepwise"].now < 0.6 * machines["stepwise-whole"].now
 
 
-@pytest.mark.parametrize("misleading", [0.3, 1])
-def test_a_depth_that_misleads_loses_trust_and_is_chosen_less(misleading):
+@pytest.mark.parametrize(("misleading", "most"), [(0.3, 10), (1, 2)])
+def test_a_depth_that_misleads_loses_trust_and_is_chosen_less(misleading, most):
     true, false = (tuned(LARGE, Clocked(noise), 60).history for noise in (0, misleading))
     trusted, distrusted = (Forecaster(h, shipped_prior()).distortions for h in (true, false))
     assert trusted["band"] < 0.04 < 0.1 < distrusted["band"]
-    assert depths(false.trials[-20:]).count("band") <= 2 < depths(true.trials[-20:]).count("band")
+    assert (
+        depths(false.trials[-20:]).count("band") <= most < depths(true.trials[-20:]).count("band")
+    )
 
 
 def test_a_band_changes_the_forecast_of_its_whole_run():

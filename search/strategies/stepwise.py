@@ -25,6 +25,8 @@ _HOPEFULS = 60
 _LARGEST_PART = 1 / 3
 # The share of partial runs that lead to a whole run, whose price they thus bear too.
 _FOLLOWED_UP = 0.05
+# So many partial runs in a row, and mostly so far behind, are checked while few have run whole.
+_STREAK, _FAR_BEHIND, _FEW_WHOLE_RUNS = 10, 1.3, 5
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Stepwise(StepStrategy):
             if first := self.first_open(self._openers) or self.any_open():
                 follow(step, first)
                 self.measure(step)
+            return
+        if doubted := self._doubted():
+            follow(step, doubted)
+            self.measure(step)
             return
         weigher = _Weigher(self, allowance)
         pool, is_opening = self._pool(weigher.may_run_parts)
@@ -100,6 +106,17 @@ class Stepwise(StepStrategy):
             pass  # this backend cannot express the part
         self._without_part.add((candidate, depth))
         return False
+
+    def _doubted(self) -> Candidate | None:
+        """If the best's own part flatters it, all others look slow. Only a whole run can tell."""
+        history = self.history
+        if len(history.measured) > _FEW_WHOLE_RUNS or not all(
+            trial.depth for trial in history.trials[-_STREAK:]
+        ):
+            return None
+        runs = sorted(history.partial_runs[-_STREAK:], key=lambda run: run.ratio)
+        is_suspect = len(runs) == _STREAK and runs[_STREAK // 2].ratio > _FAR_BEHIND
+        return self.first_open(run.candidate for run in runs) if is_suspect else None
 
     @cached_property
     def _openers(self) -> list[Candidate]:
