@@ -32,7 +32,7 @@ class _Pace:
 # From the vendors' published figures for recent cards. No real GPU has been timed against it.
 _HARDWARE = _Pace(1 / 1.6e9, 128, 32, 256, 16, 0, 0, 1 / 64, 1 / 20, 1 / 8, 1 / 3, 400, 2.5e-6)
 # A CPU runs a subgroup in one vector. It gathers each value, and saves its registers at a barrier.
-_SOFTWARE = _Pace(1 / 3e9, 12, 8, 8, 1, 14, 3, 0, 0, 1 / 8, 1 / 2, 0, 2e-5)
+_SOFTWARE = _Pace(1 / 2e9, 4, 8, 8, 1, 14, 3, 0, 0, 1 / 8, 1 / 2, 0, 2e-5)
 _BARRIER, _LOOP, _EPILOGUE = 8, 3, 4  # slots
 
 

@@ -1,7 +1,7 @@
 """What a GPU cannot do: the problems that it does not take, and the plans that pass its limits."""
 
 from tilestep.schedules.conv.problem import Problem
-from tilestep.schedules.formula import Formula, identity
+from tilestep.schedules.formula import Formula, identity, inputs_of
 from tilestep.schedules.gpu.plan import GpuPlan
 from tilestep.schedules.sizes import unknowns_in
 
@@ -17,9 +17,13 @@ def problem_refusal(problem: Problem) -> str | None:
     for operand, _ in problem.operands:
         if operand.type != "f32":
             return f"it works on {operand.type}"
-    if problem.widen_image != identity("f32") or problem.widen_weights != identity("f32"):
+    # A pooling may first compute on each element, as a sum of squares does.
+    is_plain = problem.widen_image == identity("f32") or (
+        problem.weights is None and not any(inputs_of(problem.widen_image))
+    )
+    if not is_plain or problem.widen_weights != identity("f32"):
         return "it converts its operands"
-    return formula_refusal(problem.epilogue)
+    return formula_refusal(problem.widen_image) or formula_refusal(problem.epilogue)
 
 
 def formula_refusal(formula: Formula) -> str | None:

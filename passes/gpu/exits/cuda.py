@@ -14,21 +14,22 @@ from tilestep.schedules.gpu.target import Gpu
 
 _INTRINSICS = {"fma": "fma", "sqrt": "sqrt", "absf": "fabs"}
 _INTRINSICS |= {name: name for name in ("floor", "ceil", "roundeven")}
+_BOUND = b".minnctapersm 1\n"
 
 
 def declare(function: Any) -> None:
     attribute_shared_memory(function)
     # Otherwise ptxas may spill a few registers, to fit one more workgroup into a unit.
     function.attributes["nvvm.minctasm"] = integer(1, "i32")
-
-
-def translate(module: Any, gpu: Gpu) -> bytes:
     simple = {f"math.{op}": partial(_call, name) for op, name in _INTRINSICS.items()}
     exponentials = {
         "math.exp": lambda x: _call("nvvm.ex2.approx", _times(x, 1 / log(2))),
         "math.log": lambda x: _times(_call("nvvm.lg2.approx.f", x), log(2)),
     }
-    replace_ops(module, simple | exponentials)
+    replace_ops(function, simple | exponentials)
+
+
+def translate(module: Any, gpu: Gpu) -> bytes:
     run_passes(
         module,
         "gpu.module(convert-scf-to-cf,"
@@ -37,7 +38,8 @@ def translate(module: Any, gpu: Gpu) -> bytes:
         f"nvvm-attach-target{{chip=sm_{gpu.ptx_chip} features=+ptx80 O=3}},"
         "gpu-module-to-binary{format=isa}",
     )
-    return binary_in(module).rstrip(b"\0")
+    # The schedule says what is unrolled. ptxas would unroll more, until it ran out of registers.
+    return binary_in(module).rstrip(b"\0").replace(_BOUND, _BOUND + b'.pragma "nounroll";\n')
 
 
 def _call(name: str, *operands: Value) -> Value:

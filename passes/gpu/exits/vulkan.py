@@ -1,13 +1,18 @@
 """SPIR-V for Vulkan 1.1. Parameter i is the storage buffer at binding i of set 0."""
 
+from functools import partial
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith
 
 from tilestep.passes.gpu.exits.common import binary_in, replace_ops
+from tilestep.passes.mlir.kernels.builder import Value
 from tilestep.passes.mlir.objects import run_passes
 from tilestep.schedules.gpu.target import Gpu
+
+# Upstream's conversion of kernels leaves the math dialect out.
+_MATH = {name.lower(): name for name in ("Fma", "Sqrt", "Exp", "Log", "Floor", "Ceil", "RoundEven")}
+_MATH["absf"] = "FAbs"
 
 
 def declare(function: Any) -> None:
@@ -15,8 +20,7 @@ def declare(function: Any) -> None:
     interface = ir.Attribute.parse(f"#spirv.entry_point_abi<workgroup_size = {sizes}>")
     function.attributes["spirv.entry_point_abi"] = interface
     del function.attributes["arg_attrs"]
-    # Upstream does not convert a scalar FMA. Drivers fuse the two again.
-    replace_ops(function, {"math.fma": lambda a, b, total: arith.addf(arith.mulf(a, b), total)})
+    replace_ops(function, {f"math.{op}": partial(_extended, name) for op, name in _MATH.items()})
 
 
 def translate(module: Any, gpu: Gpu) -> bytes:
@@ -33,3 +37,7 @@ def translate(module: Any, gpu: Gpu) -> bytes:
         "gpu.module(spirv.module(spirv-lower-abi-attrs,spirv-update-vce)),gpu-module-to-binary",
     )
     return binary_in(module)
+
+
+def _extended(name: str, *operands: Value) -> Value:
+    return ir.Operation.create(f"spirv.GL.{name}", [operands[0].type], list(operands)).result

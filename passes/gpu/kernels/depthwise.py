@@ -3,7 +3,7 @@
 from functools import cache
 
 from tilestep.passes.gpu.kernels.calls import Calls, unravel
-from tilestep.passes.gpu.kernels.formulas import COMBINE, fma, number
+from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, fma, number
 from tilestep.passes.gpu.kernels.grid import Cover, Seat, seated
 from tilestep.passes.gpu.kernels.operands import SHARE, Operands, Sink, padding_of, source_of
 from tilestep.passes.gpu.kernels.tensors import select
@@ -93,7 +93,8 @@ class _Tile:
             )
             pixels = [x for offset in offsets for x in inputs(offset)]
             if problem.weights is None:
-                sums = list(map(COMBINE[problem.combine], sums, pixels))
+                terms = (emit_formula(problem.widen_image, {0: x}.__getitem__) for x in pixels)
+                sums = list(map(COMBINE[problem.combine], sums, terms))
             else:
                 places = ({**at, **column, "s": at["s"] + tap} for column, _ in self._columns)
                 weights = [x for p in places for x in self._weights.load(self._weights.distance(p))]

@@ -7,8 +7,8 @@ from tilestep.passes.gpu.kernels.formulas import add, fma, number
 from tilestep.passes.gpu.kernels.tensors import Tensor
 from tilestep.passes.mlir.kernels.builder import Ix, Values, fold
 
-_CHAINS, _UNROLLED, _TRIPS = 16, 16, 64
-_THREADS_A_UNIT = 8192
+_CHAINS, _UNROLLED, _TRIPS = 16, 16, 32
+_THREADS_A_UNIT = 2048
 
 
 def peak_kernel(calls: Calls) -> int:
