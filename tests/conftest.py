@@ -1,4 +1,5 @@
 import pytest
+from gpu_support import api, cuda_variables  # noqa: F401
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(

@@ -1,4 +1,4 @@
-"""Long test: python tests/onnx_suite.py [--only REGEX] [--jobs N] [--page docs/onnx-operators.md]
+"""Long test: python tests/onnx_suite.py [--only REGEX] [--jobs N] [--device API] [--page FILE]
 
 Runs the node tests of the installed onnx package through `apply` and `compile`. Every input but
 the first becomes a constant, unless --variable is given.
@@ -60,7 +60,7 @@ def is_ordinary(case):
     )
 
 
-def outcome(case, *, variable=False):
+def outcome(case, *, variable=False, device="cpu"):
     """`passed`, `refused` or `wrong`, and why."""
     (inputs, expected), model = arrays_of(case), case.model
     if not variable and is_ordinary(case):
@@ -70,7 +70,7 @@ def outcome(case, *, variable=False):
             inputs[:1],
         )
     try:
-        compiled = tilestep.apply(model).compile()
+        compiled = tilestep.apply(model, device=device).compile()
     except tilestep.TilestepError as error:
         return "crashed" if re.search(
             r"SIG[A-Z]+|invalid MLIR|malformed", str(error)
@@ -100,13 +100,11 @@ def _assert_close(ours, theirs, case):
     np.testing.assert_allclose(ours.astype(np.float64), wide, case.rtol, atol)
 
 
-def outcomes(cases, jobs, variable):
+def outcomes(cases, jobs, **options):
     """Each case runs in a process of its own, so that a crash or a hang is counted."""
     for start in range(0, len(cases), jobs):
         batch = cases[start : start + jobs]
-        running = [
-            Isolated(partial(outcome, c, variable=variable), c.name, PATIENCE) for c in batch
-        ]
+        running = [Isolated(partial(outcome, c, **options), c.name, PATIENCE) for c in batch]
         for case, job in zip(batch, running, strict=True):
             with job:
                 try:
@@ -152,6 +150,7 @@ def main():
     parser.add_argument("--only", default="")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--variable", action="store_true")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--page", type=Path)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -161,7 +160,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TILESTEP_DB"] = str(Path(folder, "records.db"))
         outcome(by_name["test_basic_conv_with_padding"])  # so that the copies import nothing
-        for case, verdict, cause in outcomes(cases, arguments.jobs, arguments.variable):
+        options = {"variable": arguments.variable, "device": arguments.device}
+        tilestep.apply(by_name["test_basic_conv_with_padding"].model, device=arguments.device)
+        for case, verdict, cause in outcomes(cases, arguments.jobs, **options):
             results.append((case, verdict, cause))
             if verdict != "passed" and (verdict != "refused" or is_ordinary(case)):
                 print(f"{verdict}: {case.name}: {cause[:300]}", flush=True)

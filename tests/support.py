@@ -59,16 +59,19 @@ def parse(text):
     return ir.Module.parse(text, ir.Context())
 
 
-def run_stock(text, *arrays):
+def run_stock(text, *arrays, pipeline=STOCK_PIPELINE, functions=()):
     """Lower `@main` by upstream's passes and run it in upstream's engine. Memrefs change in place."""
     with ir.Context():
         module = ir.Module.parse(text)
         main = ir.SymbolTable(module.operation)["main"]
         main.attributes["llvm.emit_c_interface"] = ir.UnitAttr.get()
         kinds = [(kind.rank, dtype_of(str(kind.element_type))) for kind in main.type.results]
-        PassManager.parse(" ".join(STOCK_PIPELINE.split())).run(module.operation)
+        PassManager.parse(" ".join(pipeline.split())).run(module.operation)
         utilities = [str(MLIR_HOME / "lib" / "libmlir_c_runner_utils.so")]
         engine = ExecutionEngine(module, 1, utilities)
+    for name, function in dict(functions).items():
+        engine.raw_register_runtime(name, ctypes.cast(function, ctypes.c_void_p))
+    engine.initialize()
 
     def descriptor(array):
         return runtime.get_ranked_memref_descriptor(array.view(f"i{array.itemsize}"))

@@ -1,0 +1,30 @@
+"""A stand-in for NVIDIA's driver, so that the real bindings, our host and our PTX run without a GPU."""
+
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+# The bindings find every other function through this one.
+_LIBRARY = """
+int PyGILState_Ensure(void);
+void PyGILState_Release(int), *PyImport_ImportModule(const char *), *PyLong_AsVoidPtr(void *);
+void *PyObject_CallMethod(void *, const char *, const char *, ...);
+int cuGetProcAddress_v2(const char *name, void **found) {
+  int state = PyGILState_Ensure();
+  void *driver = PyImport_ImportModule("emulated_cuda.driver");
+  *found = PyLong_AsVoidPtr(PyObject_CallMethod(driver, "address_of", "s", name));
+  PyGILState_Release(state);
+  return 0;
+}
+"""
+
+
+def install(folder):
+    """Makes it this process's cuda:0, and returns the variables that do the same for a child."""
+    library = Path(folder, "libcuda.so.1")
+    command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-xc", "-", "-o", library]
+    subprocess.run(command, input=_LIBRARY, text=True, check=True)
+    ctypes.CDLL(library)
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": os.pathsep.join(paths)}
