@@ -29,9 +29,8 @@ def check_output(
     `inputs` are the files that the command reads.
     """
     if suffixes and path.suffix.lower() not in suffixes:
-        raise InputError(
-            f"{path}: the output must end in {', '.join(suffixes[:-1])} or {suffixes[-1]}"
-        )
+        choices = " or ".join(filter(None, [", ".join(suffixes[:-1]), suffixes[-1]]))
+        raise InputError(f"{path}: the output must end in {choices}")
     if path.is_dir():
         raise InputError(f"{path}: this is a folder")
     if not path.parent.is_dir():

@@ -33,14 +33,24 @@ from tilestep.search.study.findings import Cell, Chart, Findings, Series, Table
 from tilestep.search.study.recorder import record
 from tilestep.search.study.recording import SUFFIX, read_recording, shipped_recordings
 from tilestep.search.study.replay import RecordedSpace
+from tilestep.search.study.serving import judge_serving
 from tilestep.search.study.strategies import ABLATIONS, judge_strategies, with_prior
 
-PARTS = ("spaces", "strategies", "ablations", "models", "distances", "classical", "costs")
+PARTS = (
+    "spaces",
+    "strategies",
+    "serving",
+    "ablations",
+    "models",
+    "distances",
+    "classical",
+    "costs",
+)
 # One only gathers data, and the other is `stepwise` where no part can run.
 _NOT_JUDGED = "survey", "stepwise-whole"
-_REPLAYS = "strategies", "ablations"
+_REPLAYS = "strategies", "serving", "ablations"
 PARTS_USING = {
-    "strategies": ("strategies",),
+    "strategies": ("strategies", "serving"),
     "trials": _REPLAYS,
     "seeds": (*_REPLAYS, "models"),
     "prior": (*_REPLAYS, "models", "distances"),
@@ -97,6 +107,7 @@ def study(
         "strategies": lambda: judge_strategies(
             "Strategies", recordings, strategies, prior, trials, seeds
         ),
+        "serving": lambda: judge_serving(recordings, strategies, prior, trials, seeds),
         "ablations": lambda: judge_strategies(
             "Ablations", recordings, ABLATIONS, prior, trials, seeds
         ),

@@ -132,3 +132,12 @@ def bind_first_input(formula: Formula, value: str) -> Formula:
         else step
         for step in formula
     )
+
+
+def instructions_of(formula: Formula) -> int:
+    """About how many it takes for each element, with its loads."""
+    return sum(_INSTRUCTIONS.get(step.op, 1) for step in formula)
+
+
+_INSTRUCTIONS = {"const": 0, "arith.divf": 8, "math.sqrt": 8, "math.rsqrt": 16}
+_INSTRUCTIONS |= dict.fromkeys(("math.exp", "math.log", "math.tanh", "math.erf"), 16)

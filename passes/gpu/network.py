@@ -73,16 +73,25 @@ class GpuNetwork(Network):
                     )
 
     def _first_refusal(self, graph: Graph) -> str | None:
+        found = self._refusals_in(graph).items()
+        return next((f"{place} cannot run on a GPU, as {why}" for place, why in found), None)
+
+    def _refusals_in(self, graph: Graph) -> dict[str, str]:
         with graph.reading():
             found = [(n.ops[0], reason) for n in graph.nodes if (reason := refusal_of(n))]
-            for function in public_functions(self.module) if self.native and not found else ():
+            for function in public_functions(self.module) if self.native else ():
                 found += leftovers.refusals(function, graph)
-        return next(
-            (f"{graph.location_of(op)} cannot run on a GPU, as {why}" for op, why in found), None
-        )
+        return {graph.location_of(op): why for op, why in dict(found).items()}
 
     def _task(self, problem: Problem, all_weight_bytes: int) -> Task:
         return Task(problem, self.target)
 
     def _rewriter(self, layout: Layout) -> Rewriter:
         return GpuRewriter(self.graph, layout, self.target)
+
+
+class GpuSurvey(GpuNetwork):
+    """It cannot be built. Where the other refuses an op, it notes why by the op's location."""
+
+    def _first_refusal(self, graph: Graph) -> None:
+        self.refusals = self._refusals_in(graph)

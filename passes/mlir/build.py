@@ -45,9 +45,14 @@ def load_kernel(task: Task, schedule: Schedule, code: list[bytes]) -> Kernel:
 
 def tile_assemblies(task: Task, schedule: Schedule) -> Iterator[str]:
     """The machine code of each register tile. The target need not be this machine."""
-    for routine in objects.compile_routines([entry(resolve(task, schedule))], task.target):
-        if routine.body.__name__.startswith("register_tile"):
-            yield objects.assembly_of(routine, task.target)
+    pending, seen = [entry(resolve(task, schedule))], set()
+    while pending:
+        if (routine := pending.pop()) not in seen:
+            seen.add(routine)
+            text, callees = objects.to_llvm_ir(routine, task.target)
+            pending += callees
+            if routine.body.__name__.startswith("register_tile"):
+                yield objects.assembly_from(text, task.target)
 
 
 def is_vectorised(task: Task, schedule: Schedule) -> bool:
@@ -62,7 +67,7 @@ def analysed_loop(assembly: str, task: Task) -> InnerLoop:
     instructions = machine_code.inner_loop(assembly)
     operations = max(1, machine_code.vector_operations(instructions))
     cycles = machine_code.cycles_a_trip(instructions, task.target)
-    share = operations / cycles / _peak_operations_a_cycle(task.target)
+    share = operations / cycles / peak_operations_a_cycle(task.target)
     return InnerLoop(tuple(instructions), operations, cycles, share)
 
 
@@ -78,7 +83,7 @@ def _repeat(calls: Ix, plan: Plan, buffers: list[View]) -> None:
 
 
 @cache
-def _peak_operations_a_cycle(target: Target) -> float:
+def peak_operations_a_cycle(target: Target) -> float:
     peak = machine_code.inner_loop(objects.assembly_of(peak_routine(target, "f32"), target))
     return machine_code.vector_operations(peak) / machine_code.cycles_a_trip(peak, target)
 

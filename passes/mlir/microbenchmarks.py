@@ -1,10 +1,12 @@
 """Measures the roofline of this machine, in code from the generator that makes the kernels."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from tilestep.passes.measure.buffers import Fenced
 from tilestep.passes.measure.timing import timer_of
-from tilestep.passes.mlir import objects
+from tilestep.passes.mlir import machine_code, objects
 from tilestep.passes.mlir.kernels import arithmetic
 from tilestep.passes.mlir.kernels.builder import Index, Ix, Values, constant, fold, loop
 from tilestep.passes.mlir.kernels.routine import Routine, describe
@@ -16,40 +18,52 @@ _PEAK_SUMS, _PEAK_STEPS, _PEAK_CALLS = 12, 1000, 200
 _READ_SUMS, _READ_BYTES, _MOST_BYTES = 8, 16 << 20, 256 << 20
 
 
-def peak_routine(target: Target, element: str) -> Routine:
-    arguments = Index(None), View(None, element), target.lanes(element)
+def peak_routine(target: Target, element: str, sums: int = _PEAK_SUMS) -> Routine:
+    arguments = Index(None), View(None, element), target.lanes(element), sums
     return describe(_multiply_in_place, arguments, [])
 
 
-def measure_peak(target: Target, element: str) -> float:
-    """Operations a second of one core that runs nothing but independent FMAs."""
-    run = objects.load_repeated(peak_routine(target, element), target)
-    sums = np.ones(_PEAK_SUMS * target.lanes(element), dtype_of(element))
+def measure_peak(target: Target, element: str, chains: int = _PEAK_SUMS) -> float:
+    """Operations a second of one core that runs nothing but independent chains of FMAs."""
+    run = objects.load_repeated(peak_routine(target, element, chains), target)
+    sums = np.ones(chains * target.lanes(element), dtype_of(element))
     timer = timer_of(lambda: run(_PEAK_CALLS, [sums.ctypes.data]))
     return 2 * sums.size * _PEAK_STEPS * _PEAK_CALLS / min(timer(1) for _ in range(40))
 
 
+def measure_clock(target: Target) -> float:
+    """Cycles a second under vector work, from one chain of FMAs whose latency llvm-mca knows."""
+    chain = machine_code.inner_loop(objects.assembly_of(peak_routine(target, "f32", 1), target))
+    trips = measure_peak(target, "f32", 1) / 2 / target.lanes("f32")
+    return trips * machine_code.cycles_a_trip(chain, target)
+
+
 def measure_bandwidths(target: Target) -> tuple[float, float, float]:
     """Bytes a second that one core reads from L2, from L3 and from memory."""
-
-    def bandwidth(size: int) -> float:
-        buffer, passes = Fenced(size // 4, "f32"), max(1, _READ_BYTES // size)
-        buffer.array[:] = 0
-        arguments = Index(None), View(None, "f32"), target.lanes("f32"), size // 4
-        run = objects.load_repeated(describe(_add_up, arguments, []), target)
-        timer = timer_of(lambda: run(passes, [buffer.address]))
-        return size * passes / min(timer(1) for _ in range(8))
-
     beyond_l2 = min(4 * target.l2, (target.l2 + target.l3) // 2)
-    return (
-        bandwidth(target.l2 // 2),
-        bandwidth(beyond_l2),
-        bandwidth(min(6 * target.l3, _MOST_BYTES)),
-    )
+    return _read(target, target.l2 // 2), _read(target, beyond_l2), measure_memory(target, 1)
 
 
-def _multiply_in_place(calls: Ix, buffer: View, lanes: int) -> None:
-    rows = [buffer.laid_out({"x": 1}).at(x=i * lanes) for i in range(_PEAK_SUMS)]
+def measure_memory(target: Target, threads: int) -> float:
+    """Bytes a second that so many cores together read from memory."""
+    size = max(_READ_BYTES, min(6 * target.l3, _MOST_BYTES) // threads)
+    return _read(target, size, threads)
+
+
+def _read(target: Target, size: int, threads: int = 1) -> float:
+    buffers, passes = [Fenced(size // 4, "f32") for _ in range(threads)], _READ_BYTES // size or 1
+    for buffer in buffers:
+        buffer.array[:] = 0
+    arguments = Index(None), View(None, "f32"), target.lanes("f32"), size // 4
+    run = objects.load_repeated(describe(_add_up, arguments, []), target)
+    with ThreadPoolExecutor(threads) as pool:
+        each = pool.map if threads > 1 else map
+        timer = timer_of(lambda: list(each(lambda own: run(passes, [own.address]), buffers)))
+        return threads * size * passes / min(timer(1) for _ in range(8))
+
+
+def _multiply_in_place(calls: Ix, buffer: View, lanes: int, chains: int) -> None:
+    rows = [buffer.laid_out({"x": 1}).at(x=i * lanes) for i in range(chains)]
     half = constant(0.5, buffer.type, lanes)
     sums = fold(
         0,

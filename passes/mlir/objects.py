@@ -95,7 +95,11 @@ def compile_routines(roots: Iterable[Routine], target: Target) -> dict[Routine, 
 
 
 def assembly_of(routine: Routine, target: Target) -> str:
-    return llvm.compile_ir(to_llvm_ir(routine, target)[0], target, TIDY, assembly=True).decode()
+    return assembly_from(to_llvm_ir(routine, target)[0], target)
+
+
+def assembly_from(text: str, target: Target) -> str:
+    return llvm.compile_ir(text, target, TIDY, assembly=True).decode()
 
 
 def load_objects(objects: list[bytes], data: Mapping[str, int]) -> llvm.LoadedObjects:

@@ -54,6 +54,11 @@ def import_onnx(file: OnnxFile, shapes: Sequence[str] = ()) -> OnnxSource:
     return source
 
 
+def values_at(file: OnnxFile, sizes: Sequence[Sizes]) -> dict[str, Value]:
+    """What the importer knows of each value, for inputs of these sizes."""
+    return _Importer(file).lower(sizes).values
+
+
 def import_every_value(file: OnnxFile, sizes: Sequence[Sizes]) -> OnnxSource:
     """For these sizes alone, with each tensor that a node computes as a result."""
     importer = _Importer(file)

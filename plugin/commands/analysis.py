@@ -124,7 +124,8 @@ def study() -> None:
     "--parts",
     default="",
     metavar="A,B",
-    help="Of spaces, strategies, ablations, models, distances, classical, costs. [default: all]",
+    help="Of spaces, strategies, serving, ablations, models, distances, classical, costs. "
+    "[default: all]",
 )
 @click.option("--strategies", default="", metavar="A,B", help="[default: all of tilestep's own]")
 @click.option("--trials", type=click.IntRange(1), default=30, show_default=True, help="Of a run.")

@@ -2,10 +2,11 @@
 
 import sys
 import warnings
+from pathlib import Path
 
 import click
 
-from tilestep.plugin.commands import analysis, devices, profile, records, tuning
+from tilestep.plugin.commands import analysis, devices, machines, profile, records, tuning
 from tilestep.plugin.commands.shared import INTERRUPTED
 from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.errors import InputError, TilestepError
@@ -15,6 +16,7 @@ from tilestep.schedules.errors import InputError, TilestepError
     commands=[
         *(tuning.tune, tuning.apply, profile.profile, records.db, records.train),
         *(analysis.compare, analysis.report, analysis.scale, analysis.study, devices.devices),
+        *(machines.codesign, machines.place),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -38,11 +40,17 @@ def plugin_path(mlir_opt: str | None, tool: bool) -> None:
 
 
 @tilestep.command()
-def doctor() -> None:
+@click.option(
+    "--machine",
+    type=click.Path(path_type=Path),
+    metavar="FILE.toml",
+    help="Also measure this machine, and write its file for `codesign` and `place`.",
+)
+def doctor(machine: Path | None) -> None:
     """Show the CPU, the toolchain and the measured peak, and run a tiny tune."""
     from tilestep.plugin.commands.doctor import examine
 
-    examine()
+    examine(machine)
 
 
 def run(command: click.Command, name: str) -> None:

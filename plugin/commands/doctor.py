@@ -10,8 +10,11 @@ from tilestep.passes.loader.model import load
 from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.library.link import c_compiler
+from tilestep.plugin import files
 from tilestep.plugin.api import tune
 from tilestep.plugin.commands.devices import listed_gpus
+from tilestep.plugin.machines.file import machine_text
+from tilestep.plugin.machines.host import measured_host
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration
 from tilestep.schedules.errors import TilestepError
@@ -20,10 +23,12 @@ _PACKAGES = ("tilestep", "xtc-mlir-python-bindings", "onnx", "onnxruntime", "apa
 _TINY = "mb1ic16ih14oc32kh3ph1"
 
 
-def examine() -> None:
+def examine(machine_file: Path | None = None) -> None:
     def show(subject: str, finding: object) -> None:
         print(f"{subject:<12}{finding}", flush=True)
 
+    if machine_file:
+        files.check_output(machine_file, (".toml",))
     target, cores = host_target(), usable_count()
     isa = target.isa
     show("CPU", f"{target.model} ({target.cpu}), {cores} usable cores")
@@ -33,6 +38,10 @@ def examine() -> None:
     for each in listed_gpus():
         show(each.device, each.description)
     show("records", Options().store_path)
+    if machine_file:
+        text = machine_text(measured_host(afresh=True).machine, target.model or target.cpu)
+        files.write_atomically(machine_file, text.encode())
+        show("machine", f"measured, and written to {machine_file}")
     with tempfile.TemporaryDirectory() as folder:
         for threads in range(1, min(2, cores) + 1):
             result = tune(

@@ -19,6 +19,13 @@ class Pace:
         return self.wide_slot if target.isa.vector_bytes == 64 else self.narrow_slot
 
 
+@dataclass(frozen=True)
+class PacedTarget(Target):
+    """One whose pace is stated, as that of a machine that does not exist."""
+
+    pace: Pace = Pace()
+
+
 # Intel's server cores issue two wide FMAs a cycle, and reach L3 and memory through a slow mesh.
 _XEON = Pace(wide_slot=0.18e-9, l3=1 / 18e9, memory=1 / 10e9)
 _XEONS = ("skylake-avx512", "cascadelake", "cooperlake", "icelake-server", "sapphirerapids")
@@ -27,4 +34,4 @@ _PACES = dict.fromkeys((*_XEONS, "emeraldrapids", "graniterapids"), _XEON)
 
 def pace_of(target: Target) -> Pace:
     """The defaults are those of a Zen 4 near 3 GHz."""
-    return _PACES.get(target.cpu, Pace())
+    return target.pace if isinstance(target, PacedTarget) else _PACES.get(target.cpu, Pace())

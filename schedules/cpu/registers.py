@@ -78,8 +78,13 @@ def tile_options(nest: Nest, vector: str, lanes: int) -> list[dict[str, int]]:
     return fitting[: nest.multiply.most_tiles]
 
 
-def tile_cost(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -> float:
-    """Issue slots for the whole nest on resident data, composed edge tiles included."""
+def tile_cost(
+    nest: Nest, vector: str, lanes: int, sizes: dict[str, int], slots_a_sum: float | None = None
+) -> float:
+    """Issue slots for the whole nest on resident data, composed edge tiles included.
+
+    `slots_a_sum` is the pace of its inner loop, if that is known from the machine code.
+    """
     problem = nest.problem
     parts = [
         (Cover.blocks if axis in ("g", "k", vector) else Cover.even)(nest.extents[axis], size).parts
@@ -106,6 +111,8 @@ def tile_cost(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -> flo
         loads = wide + narrow * (1 if vector == "g" else 0.75)
         widening = weights * (nest.weight_type != problem.compute)
         step = max(sums + widening, loads, 2.5 * wide, _LATENCY) + 0.06 * (wide + narrow) + 0.3
+        if slots_a_sum is not None:
+            step = max(sums * slots_a_sum, _LATENCY)
         if shape.get("h", 1) > 1 and problem.window("h").is_padded:
             step *= 1.05  # its many edge cases are slow to compile
         total += prod(count for _, count in combination) * (

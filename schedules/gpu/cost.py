@@ -79,5 +79,12 @@ def estimate(plan: GpuPlan) -> Cost:
     return Cost(*seconds)
 
 
+def map_seconds(gpu: Gpu, operations: float, values: float) -> float:
+    """Of a kernel that has no schedule, and moves so many values."""
+    pace = _pace_of(gpu)
+    cycles = (operations + values * pace.value_slots) / pace.lanes + values * pace.memory_value
+    return pace.launch + cycles * pace.cycle / gpu.units
+
+
 def _pace_of(gpu: Gpu) -> _Pace:
     return _SOFTWARE if gpu.is_software else _HARDWARE

@@ -31,10 +31,29 @@ class GaussianProcess(Surrogate):
     def predict(
         self, candidates: Sequence[Candidate], pending: Collection[Candidate] = ()
     ) -> tuple[Array, Array]:
-        prior, spread, noise = self._prior, self._prior.kernel.spread, self._prior.kernel.noise
-        scores = prior.scores(candidates)
+        kernel = self._prior.kernel
         if not self._times:
-            return scores, np.full(len(scores), spread)
+            return self._prior.scores(candidates), np.full(len(candidates), kernel.spread)
+        mean, cross, explained, scale = self._conditioned(candidates, pending)
+        variance = 1 + kernel.spread**2 - (explained * cross).sum(1)
+        behind = (mean - min(self._times.values())).clip(0)
+        variance = variance.clip(0) + kernel.noise**2 + (_NOISE_BEHIND * behind) ** 2
+        return mean, np.sqrt(scale * variance)
+
+    def draws(self, candidates: Sequence[Candidate], count: int, seed: int) -> Array:
+        """Rows of what all their true times may be together. It must have learned one."""
+        mean, cross, explained, scale = self._conditioned(candidates, ())
+        own = 1 + self._prior.kernel.spread**2 * self._prior.correlation(candidates, candidates)
+        covariance = scale * (own - explained @ cross.T)
+        return np.random.default_rng(seed).multivariate_normal(
+            mean, covariance, count, check_valid="ignore", method="eigh"
+        )
+
+    def _conditioned(
+        self, candidates: Sequence[Candidate], pending: Collection[Candidate]
+    ) -> tuple[Array, Array, Array, float]:
+        """The mean; the covariance with the known ones, and that over their own; and its scale."""
+        prior, spread, noise = self._prior, self._prior.kernel.spread, self._prior.kernel.noise
         known, count = [*self._times, *pending], len(self._times)
         times = np.array([*self._times.values()])
         errors = times - prior.scores(known[:count])
@@ -45,8 +64,6 @@ class GaussianProcess(Surrogate):
         own += np.diag(noise**2 + (_NOISE_BEHIND * behind) ** 2)
         cross = 1 + spread**2 * prior.correlation(candidates, known)
         solved = np.linalg.solve(own[:count, :count], errors - offset)
-        mean = scores + offset + cross[:, :count] @ solved
-        variance = 1 + spread**2 - (cross @ np.linalg.inv(own) * cross).sum(1)
+        mean = prior.scores(candidates) + offset + cross[:, :count] @ solved
         scale = (_FAITH + (errors - offset) @ solved) / (_FAITH + count - 1)
-        variance = variance.clip(0) + noise**2 + (_NOISE_BEHIND * (mean - times.min()).clip(0)) ** 2
-        return mean, np.sqrt(scale * variance)
+        return mean, cross, cross @ np.linalg.inv(own), float(scale)

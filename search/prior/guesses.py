@@ -22,8 +22,11 @@ _ALGORITHMS, _SWEPT = 4, 2
 _RIVALS, _DRAWS = 160, 400
 
 
-def ranked_pool(space: Space, score: Scorer) -> list[Candidate]:
-    """All that a descent through the stages meets, from the likeliest algorithms, best first."""
+def ranked_pool(space: Space, score: Scorer, known: Sequence[Candidate] = ()) -> list[Candidate]:
+    """All that a descent through the stages meets, from the likeliest algorithms, best first.
+
+    `known` are good on a similar machine. With any, only the best of them is improved.
+    """
     scores: dict[Candidate, float] = {}
 
     def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -35,9 +38,12 @@ def ranked_pool(space: Space, score: Scorer) -> list[Candidate]:
             beam = [ranked([c, *space.alternatives(c, stage)])[0] for c in beam]
         return ranked(beam)
 
-    starts = ranked(space.alternatives(space.complete(Schedule((space.algorithms[0],))), 0))
-    leaders = {c.schedule.family: c for c in reversed(starts)}.values()
-    beam = descend(list(dict.fromkeys([*starts[:_ALGORITHMS], *leaders])), 1)
+    if known:
+        beam = ranked(known)[:1]
+    else:
+        starts = ranked(space.alternatives(space.complete(Schedule((space.algorithms[0],))), 0))
+        leaders = {c.schedule.family: c for c in reversed(starts)}.values()
+        beam = descend(list(dict.fromkeys([*starts[:_ALGORITHMS], *leaders])), 1)
     # The register tile was chosen among default loops, which the later stages have changed.
     descend(beam[:_SWEPT], space.register_stage)
     return sorted(scores, key=scores.__getitem__)

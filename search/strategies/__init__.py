@@ -14,6 +14,7 @@ from tilestep.search.strategies.ranked import ByPrior, ByRoofline
 from tilestep.search.strategies.sequential import Sequential
 from tilestep.search.strategies.stepwise import Stepwise
 from tilestep.search.strategies.survey import Survey
+from tilestep.search.strategies.thompson import Thompson
 from tilestep.search.strategies.tree_search import TreeSearch
 from tilestep.search.strategies.walks import GuidedWalk, RandomWalk
 
@@ -40,6 +41,7 @@ STRATEGIES: dict[str, StrategyMaker] = {
     "sequential-gp": partial(Sequential, model=gaussian_process, probes=False),
     "sequential": partial(Sequential, model=forest, probes=True),
     "mcts": partial(TreeSearch, model=gaussian_process),
+    "thompson": Thompson,
     "walk-gp": partial(GuidedWalk, model=gaussian_process),
     "walk-forest-ucb": partial(GuidedWalk, model=forest),
     "walk-forest": partial(GuidedWalk, model=forest, is_curious=False),

@@ -48,6 +48,9 @@ class _Searcher:
         self.history, self.space = context.history, context.history.space
         self.random, self.prior = context.random, context.prior
 
+    # If it tuned while serving: the rounds that it would have left to the best so far, up to now.
+    rounds_waited = 0
+
     def tell(self, candidate: Candidate, outcome: Measurement) -> None:
         """Called for each whole measurement, recorded ones too. The history has it already."""
 

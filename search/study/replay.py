@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from statistics import median
 
@@ -137,6 +137,16 @@ class Run:
     shares: list[float]
     seconds: list[float]
     thinking: float  # the optimiser's own part of the last of those
+    served: list["Served"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Served:
+    """One trial, were it a round of real calls. Times are multiples of the best known."""
+
+    waited: int  # rounds before it that the strategy left to its best so far
+    paid: float
+    kept: float  # of its best so far, afterwards
 
 
 def replay(
@@ -147,14 +157,19 @@ def replay(
     backend, store, history = ReplayBackend(space, random), Store(None), History(space)
     shares: list[float] = []
     seconds: list[float] = []
+    served: list[Served] = []
     started = time.process_time()
     tuner = Tuner(history, backend, store, strategy, seed, {}, prior)
     while history.count < trials and not tuner.is_exhausted:
+        waited = tuner.strategy.rounds_waited
         tuner.step(1 - history.count / trials, trials - history.count)
         for trial in history.trials[len(shares) :]:
             entry = space.entries[space.complete(trial.schedule)]
             share = space.best_seconds / entry.seconds * (trial.kind == "measure")
             shares.append(max([share, *shares[-1:]]))
             seconds.append(time.process_time() - started + backend.spent)
+            if share and history.best:
+                kept = space.entries[history.best[0]].seconds / space.best_seconds
+                served.append(Served(tuner.strategy.rounds_waited - waited, 1 / share, kept))
     store.close()
-    return Run(shares, seconds, time.process_time() - started)
+    return Run(shares, seconds, time.process_time() - started, served)

@@ -79,16 +79,8 @@ def judge_strategies(
     trials: int,
     seeds: int,
 ) -> Findings:
-    """The spaces are replayed in as many processes as the caller's `parallel_config` says."""
     variants = {**variants, BASELINE: with_prior(STRATEGIES[BASELINE])}
-    jobs = (delayed(_replays)(each, variants, prior, trials, seeds) for each in recordings)
-    limit = _PATIENCE + _PATIENCE_A_TRIAL * len(variants) * trials * seeds
-    parallel = Parallel(timeout=limit if effective_n_jobs(None) > 1 else None)  # else no child
-    try:
-        by_space: list[dict[str, list[Run]]] = parallel(jobs)
-    except (TimeoutError, JobTimeout):
-        raise TilestepError(f"the replay of a space did not finish in {limit:g} s") from None
-    runs = {name: [each[name] for each in by_space] for name in variants}
+    runs = replayed(recordings, variants, prior, trials, seeds)
     steps = np.arange(1, trials + 1)
     longest = np.median([run.seconds[:trials][-1] for each in runs[BASELINE] for run in each])
     moments = np.geomspace(min(0.3, longest / 2), longest, 25)
@@ -122,6 +114,24 @@ def judge_strategies(
         _chart("Against seconds, ÷ pure random", "seconds", moments, by_seconds, relative=True),
     ]
     return Findings(title, method, tables, charts)
+
+
+def replayed(
+    recordings: Sequence[Recording],
+    variants: Mapping[str, Variant],
+    prior: Prior,
+    trials: int,
+    seeds: int,
+) -> dict[str, list[list[Run]]]:
+    """The spaces are replayed in as many processes as the caller's `parallel_config` says."""
+    jobs = (delayed(_replays)(each, variants, prior, trials, seeds) for each in recordings)
+    limit = _PATIENCE + _PATIENCE_A_TRIAL * len(variants) * trials * seeds
+    parallel = Parallel(timeout=limit if effective_n_jobs(None) > 1 else None)  # else no child
+    try:
+        by_space: list[dict[str, list[Run]]] = parallel(jobs)
+    except (TimeoutError, JobTimeout):
+        raise TilestepError(f"the replay of a space did not finish in {limit:g} s") from None
+    return {name: [each[name] for each in by_space] for name in variants}
 
 
 def _replays(

@@ -51,6 +51,16 @@ class Skipped:
         return f"not tuned: {self.op} at {self.location}: {self.reason}"
 
 
+def location_of(op: Any, source_name: str) -> str:
+    """The name that an importer gave the op, else its place in a file."""
+    if op.location.is_a_name():
+        return str(op.location.name_str)
+    found = _FILE_LOCATION.search(str(op.location))
+    if found is None:
+        return source_name
+    return f"{source_name if found[1] == '-' else found[1]}:{found[2]}:{found[3]}"
+
+
 class Graph:
     """With `everything`, pooling and elementwise ops become kernels too, not only convolutions."""
 
@@ -103,13 +113,7 @@ class Graph:
         return all(self.dimensions.leaves[name].value in self._early for name in unknowns_in(sizes))
 
     def location_of(self, op: Any) -> str:
-        """The name that an importer gave the op, else its place in a file."""
-        if op.location.is_a_name():
-            return str(op.location.name_str)
-        found = _FILE_LOCATION.search(str(op.location))
-        if found is None:
-            return self._source_name
-        return f"{self._source_name if found[1] == '-' else found[1]}:{found[2]}:{found[3]}"
+        return location_of(op, self._source_name)
 
     def position_of(self, node: Node) -> int:
         return self._ops.index(node.ops[0])

@@ -23,7 +23,7 @@ def mark_ops(graph: Graph, nodes: Sequence[Node]) -> list[Op]:
     for op in list(operations_in(graph.module)):
         if node := kernels.get(op):
             marked.append(Op(graph.location_of(node.ops[0]), str(node)))
-        elif op not in graph.obsolete and (is_structured(op) or op.name in _TAKE_TIME):
+        elif runs_as_loops(op, graph):
             kinds = [str(result.type) for result in op.results if is_ranked(result)]
             marked.append(Op(graph.location_of(op), " ".join(["loops:", op.name, *kinds[:1]])))
         else:
@@ -32,6 +32,11 @@ def mark_ops(graph: Graph, nodes: Sequence[Node]) -> list[Op]:
             continue
         _mark(op, FIRST_OP_MARK + len(marked) - 1)
     return marked
+
+
+def runs_as_loops(op: Any, graph: Graph) -> bool:
+    """Whether it takes time, and no kernel has taken it in."""
+    return op not in graph.obsolete and (is_structured(op) or op.name in _TAKE_TIME)
 
 
 def _mark(op: Any, number: int) -> None:

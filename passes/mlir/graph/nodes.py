@@ -1,13 +1,14 @@
 """The nodes of a graph. Each replaces a run of ops by one kernel."""
 
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 from tilestep.passes.mlir.graph.access import Access
 from tilestep.passes.mlir.kernels.fused import FusedKernel
 from tilestep.schedules.conv.opening import at_typical_sizes
 from tilestep.schedules.conv.problem import Problem
-from tilestep.schedules.formula import Formula
+from tilestep.schedules.formula import Formula, instructions_of
 from tilestep.schedules.sizes import typical
 
 
@@ -27,6 +28,11 @@ class Node:
     @property
     def reads(self) -> list[Access]:
         raise NotImplementedError
+
+    @property
+    def operations(self) -> float:
+        """About how many instructions it takes, were each for one element."""
+        return prod(self.typical_extents.values())
 
     @property
     def destination(self) -> Any:
@@ -52,6 +58,10 @@ class Pointwise(Node):
     def reads(self) -> list[Access]:
         tables = (table for source in self.sources for _, table in source.tables.values())
         return [*self.sources, *(table for table in tables if isinstance(table, Access))]
+
+    @property
+    def operations(self) -> float:
+        return super().operations * (1 + instructions_of(self.formula))
 
     def __str__(self) -> str:
         is_looked_up = any(source.tables for source in self.sources)
@@ -81,6 +91,10 @@ class Fused(Node):
     @property
     def reads(self) -> list[Access]:
         return self.sources
+
+    @property
+    def operations(self) -> float:
+        return self.kernel.operations(self.typical_extents)
 
     def __str__(self) -> str:
         return self.kernel.describe(self.typical_extents)

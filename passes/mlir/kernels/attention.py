@@ -40,7 +40,7 @@ from tilestep.passes.mlir.kernels.shares import share_of, unravelled
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.cpu.target import InstructionSet
-from tilestep.schedules.formula import Formula, inputs_of
+from tilestep.schedules.formula import Formula, inputs_of, instructions_of
 from tilestep.schedules.sizes import typical
 
 # Any other axis counts heads or samples.
@@ -49,6 +49,7 @@ QUERY, KEY, DEPTH, FEATURE = "query", "key", "depth", "feature"
 _VECTORS = 2  # of queries in a tile
 _BLOCK = 96  # keys; with a tile's queries and sums, their scores stay in the L1 cache
 _UNROLL = 4
+_SOFTMAX = 20  # instructions for each score
 _LINE = 16  # elements
 
 
@@ -67,6 +68,10 @@ class Attention:
     def describe(self, extents: Mapping[str, int]) -> str:
         sizes = f"{extents[QUERY]}x{extents[KEY]} depth {extents[DEPTH]}"
         return f"attention {sizes} heads {prod(_heads(extents).values())}"
+
+    def operations(self, extents: Mapping[str, int]) -> float:
+        scores = prod(_heads(extents).values()) * extents[QUERY] * extents[KEY]
+        return scores * (extents[DEPTH] + extents[FEATURE] + instructions_of(self.score) + _SOFTMAX)
 
     def scratch(
         self, extents: Mapping[str, int], views: Sequence[View], isa: InstructionSet, threads: int

@@ -13,6 +13,9 @@ class FusedKernel(Hashable, Protocol):
     def describe(self, extents: Mapping[str, int]) -> str:
         """For a profile."""
 
+    def operations(self, extents: Mapping[str, int]) -> float:
+        """About how many instructions it takes, were each for one element."""
+
     def scratch(
         self, extents: Mapping[str, int], views: Sequence[View], isa: InstructionSet, threads: int
     ) -> int:

@@ -44,7 +44,7 @@ from tilestep.passes.mlir.kernels.shares import share_of, unravelled
 from tilestep.passes.mlir.kernels.view import View, shuffle
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.cpu.target import InstructionSet
-from tilestep.schedules.formula import Formula
+from tilestep.schedules.formula import Formula, instructions_of
 from tilestep.schedules.sizes import is_open, typical
 
 _TOGETHER = 4  # rows, or vectors of rows, whose latencies overlap
@@ -72,6 +72,9 @@ class Rows:
         length = prod(extents[axis] for axis in self.reduced)
         rows = prod(n for axis, n in extents.items() if axis not in self.reduced)
         return f"{'softmax' if is_softmax else 'norm'} {rows} rows of {length}"
+
+    def operations(self, extents: Mapping[str, int]) -> float:
+        return prod(extents.values()) * instructions_of(self.formula)
 
     def scratch(
         self, extents: Mapping[str, int], views: Sequence[View], isa: InstructionSet, threads: int

@@ -1,0 +1,123 @@
+"""Cuts an ONNX model into parts that are models themselves."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cache
+from math import prod
+from typing import Any
+
+import onnx
+from onnx import external_data_helper, helper, numpy_helper
+
+from tilestep.passes.onnx.file import OnnxFile, names_read, needed_in_order, node_name, tensors_in
+from tilestep.passes.onnx.language.tensors import Tensor
+from tilestep.passes.onnx.module import import_onnx, named_sizes, values_at
+from tilestep.schedules.errors import InputError
+from tilestep.schedules.flow import Flow, FlowOp
+
+
+class OnnxCutter:
+    suffix = ".onnx"
+
+    def __init__(self, file: OnnxFile, shapes: Sequence[str]) -> None:
+        self._file, graph = file, file.model.graph
+        self._values = values_at(file, [each.shape for each in file.inputs])
+        self._nodes = dict(needed_in_order(graph.node, outputs := [x.name for x in graph.output]))
+        self._makers = {name: i for i, node in self._nodes.items() for name in node.output if name}
+        inputs = [each.name for each in file.inputs]
+        self._live, self._of_inputs = {*inputs}, {*inputs}
+        for node in self._nodes.values():
+            made, read = [name for name in node.output if name], names_read(node)
+            self._of_inputs.update(made * (not self._of_inputs.isdisjoint(read)))
+            is_live = not self._live.isdisjoint(read) and any(self._array(x) is None for x in made)
+            self._live.update(made * (is_live or not {*made}.isdisjoint(outputs)))
+        self._weights_of = cache(self._weights)
+        ops = [self._op(i, node) for i, node in self._nodes.items() if self._live & {*node.output}]
+        self.flow = Flow(ops, inputs, outputs, self._sizes(shapes))
+        numbered = onnx.ModelProto.FromString(file.data)
+        for number, node in enumerate(numbered.graph.node):
+            node.name = f"#{number}"
+        self.source = import_onnx(replace(file, data=numbered.SerializeToString()), shapes)
+
+    def part(
+        self, locations: Collection[str], inputs: Sequence[str], outputs: Sequence[str]
+    ) -> bytes:
+        model = self._file.model
+        numbers, constants, pending = {int(each[1:]) for each in locations}, set(), [*outputs]
+        pending += [name for i in numbers for name in names_read(self._nodes[i])]
+        while pending:
+            if (name := pending.pop()) not in self._live and name not in constants:
+                constants.add(name)
+                if name in self._makers and not self._is_folded(name):
+                    numbers.add(self._makers[name])
+                    pending += names_read(self._nodes[self._makers[name]])
+        folded = (
+            numpy_helper.from_array(self._array(x), x)
+            for x in sorted(constants)
+            if self._is_folded(x)
+        )
+        graph = helper.make_graph(
+            [node for number, node in self._nodes.items() if number in numbers],
+            model.graph.name or "part",
+            list(map(self._declared, inputs)),
+            list(map(self._declared, outputs)),
+            [*(x for x in model.graph.initializer if x.name in constants), *folded],
+            sparse_initializer=[
+                x for x in model.graph.sparse_initializer if x.values.name in constants
+            ],
+        )
+        for tensor in filter(external_data_helper.uses_external_data, tensors_in(graph)):
+            tensor.raw_data, tensor.data_location = self._file.bytes_of(tensor), tensor.DEFAULT
+            del tensor.external_data[:]
+        version = max(4, model.ir_version)  # from which an initialiser need not be an input too
+        rest = {"opset_imports": model.opset_import, "functions": model.functions}
+        return bytes(helper.make_model(graph, ir_version=version, **rest).SerializeToString())
+
+    def _array(self, name: str) -> Any:
+        value = self._values.get(name)
+        return value.array if isinstance(value, Tensor) else None
+
+    def _is_folded(self, name: str) -> bool:
+        """Whether it is a constant that follows from the inputs' static shapes."""
+        return name in self._of_inputs and self._array(name) is not None
+
+    def _weights(self, name: str) -> dict[str, int]:
+        """The stored constants that a value is made from."""
+        if name in self._live or self._is_folded(name):
+            return {}
+        reads = names_read(self._nodes[self._makers[name]]) if name in self._makers else []
+        own = {} if reads or self._array(name) is None else {name: self._array(name).nbytes}
+        return own | {key: size for each in reads for key, size in self._weights_of(each).items()}
+
+    def _op(self, number: int, node: Any) -> FlowOp:
+        read = dict.fromkeys(names_read(node))
+        weights = {key: size for name in read for key, size in self._weights_of(name).items()}
+        reads, makes = (tuple(x for x in names if x in self._live) for names in (read, node.output))
+        return FlowOp(node_name(number, node), f"#{number}", reads, makes, weights)
+
+    def _sizes(self, shapes: Sequence[str]) -> dict[str, int]:
+        general = [each.shape for each in self._file.inputs]
+        sizes = next(iter(named_sizes(self._file, shapes).values()), general)
+        for each, shape in zip(self._file.inputs, sizes, strict=True):
+            if None in shape:
+                raise InputError(
+                    f"{self._file.name}: the input {each.name} has a dynamic size, and the bytes "
+                    "that cross a link depend on it; name its usual sizes with --shape"
+                )
+        values = self._values if sizes == general else values_at(self._file, sizes)
+        tensors = {x: value for x in self._live if isinstance(value := values.get(x), Tensor)}
+        return {
+            name: prod(known) * each.dtype.itemsize
+            for name, each in tensors.items()
+            if len(known := [n for n in each.shape if isinstance(n, int)]) == each.rank
+        }
+
+    def _declared(self, name: str) -> Any:
+        if stated := next((x for x in self._file.model.graph.input if x.name == name), None):
+            return stated
+        value = self._values[name]
+        assert isinstance(value, Tensor)
+        shape = [n if isinstance(n, int) else None for n in value.shape]
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(value.dtype), shape
+        )

@@ -1,0 +1,58 @@
+"""A network as plain data: what each of its kernels has to do."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from tilestep.passes.mlir.graph.access import Access, is_ranked, whole
+from tilestep.passes.mlir.graph.marks import runs_as_loops
+from tilestep.passes.mlir.graph.nodes import Node
+from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
+from tilestep.passes.mlir.graph.structured import enclosing_function, operations_in
+from tilestep.passes.mlir.network import Network
+from tilestep.passes.simulated.terms import Chore
+from tilestep.schedules.conv.problem import Problem
+from tilestep.schedules.elements import size_of
+from tilestep.schedules.sizes import typical
+
+
+@dataclass(frozen=True)
+class Work:
+    locations: tuple[str, ...]  # of the ops that it stands for
+    kernel: str
+    what: Problem | Chore
+    count: int = 1
+
+
+def work_of(network: Network) -> list[Work]:
+    """For a dynamic model, at its typical sizes."""
+    graph, nodes = network.graph, network.layout(()).nodes
+    sites, kernels = {site.node: site for site in network.sites}, {n.ops[-1] for n in nodes}
+    found = []
+    with graph.reading():
+        for number, node in enumerate(nodes):
+            if _is_counted(node.ops[0]):
+                site, places = sites.get(number), tuple(map(graph.location_of, node.ops))
+                what = site.task.problem if site else _chore_of(node)
+                found.append(Work(places, str(node), what, site.count if site else 1))
+        for op in operations_in(graph.module):
+            if op not in kernels and runs_as_loops(op, graph) and _is_counted(op):
+                tensors = [whole(x)[0] for x in (*op.operands, *op.results) if is_ranked(x)]
+                elements = max(map(_elements, tensors), default=1)
+                chore = Chore(elements, 0, is_scalar=True)
+                found.append(Work((graph.location_of(op),), f"loops: {op.name}", chore))
+    return found
+
+
+def _is_counted(op: Any) -> bool:
+    return FURTHER_COPY not in enclosing_function(op).attributes
+
+
+def _elements(access: Access) -> int:
+    return prod(map(typical, access.shape))
+
+
+def _chore_of(node: Node) -> Chore:
+    most = prod(node.typical_extents.values())  # a gather reads little of its table
+    sizes = (min(most, _elements(x)) * size_of(x.type) for x in (node.result, *node.reads))
+    return Chore(node.operations, sum(sizes))

@@ -1,0 +1,1 @@
+"""Machines that need not exist: their files, `codesign` and `place`."""

@@ -1,0 +1,122 @@
+"""What each kernel of a model costs on one device of a machine file."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from tilestep.passes.gpu.network import GpuSurvey
+from tilestep.passes.mlir.source import Source
+from tilestep.passes.simulated.terms import Chore
+from tilestep.passes.simulated.work import Work, work_of
+from tilestep.plugin.devices import backend_for
+from tilestep.plugin.gpus import gpu_for
+from tilestep.plugin.machines.file import DeviceEntry
+from tilestep.plugin.machines.host import measured_host
+from tilestep.plugin.machines.retuning import Retuner
+from tilestep.plugin.machines.settings import spelt
+from tilestep.plugin.options import Options
+from tilestep.plugin.tuning import network_of, recorded_choices
+from tilestep.schedules.conv.problem import Problem, Task, task_in_network
+from tilestep.schedules.errors import InputError
+from tilestep.schedules.gpu.cost import map_seconds
+from tilestep.schedules.rules import resolve
+from tilestep.search.store import Store
+from tilestep.search.warm_start import recorded_history
+
+
+@dataclass(frozen=True)
+class KernelCost:
+    work: Work
+    seconds: float
+    is_recorded: bool = False
+    grown: float = 0  # bytes by which its packed weights are larger than the model's
+    scratch: float = 0
+
+
+@dataclass(frozen=True)
+class DeviceCosts:
+    kernels: list[KernelCost]
+    flags: str  # with which `tune` builds for it
+    refusals: Mapping[str, str]  # by location, why an op cannot run there; "" stands for all
+
+
+def costs_on(device: DeviceEntry, source: Source, options: Options) -> DeviceCosts:
+    return (_on_a_cpu if device.device == "cpu" else _on_a_gpu)(device, source, options)
+
+
+def _on_a_cpu(device: DeviceEntry, source: Source, options: Options) -> DeviceCosts:
+    """Records count where it is this CPU, perhaps with fewer cores or narrower vectors."""
+    host = measured_host()
+    machine = host.machine.changed(**device.settings)
+    acting = host.machine.changed(isa=machine.isa, cores=machine.cores)
+    is_real = all(
+        spelt(name, value) == spelt(name, getattr(acting, name))
+        or _is_near(value, getattr(acting, name))
+        for name, value in device.settings.items()
+    )
+    named = None if machine.isa == host.machine.isa else machine.isa
+    options = replace(options, threads=machine.cores, target=named)
+    network = network_of(source, options, True)
+    work, recorded = work_of(network), {}
+    with closing(Store(options.store_path, create=False)) as store:
+        for task in (site.task for site in network.sites if is_real):
+            if best := recorded_history(task, options.algorithms, backend_for(options), store).best:
+                recorded[task.problem] = best
+    (ops,) = Retuner(work, host.correction, options).simulate([machine], {})
+    kernels = []
+    for each, op in zip(work, ops, strict=True):
+        cost = KernelCost(each, float(host.correction.seconds([op.terms])[0]))
+        if isinstance(problem := each.what, Problem) and op.schedule:
+            plan = resolve(task_in_network(problem, 0, machine.target, machine.cores), op.schedule)
+            if problem in recorded:
+                winner, timed = recorded[problem]
+                cost, plan = KernelCost(each, timed.seconds, True), winner.plan
+            grown = (plan.nest.weight_bytes - problem.weight_bytes) * problem.constant_weights
+            cost = replace(cost, grown=max(0, grown))
+        kernels.append(cost)
+    return DeviceCosts(
+        kernels, f"--threads {machine.cores}" + f" --target {named}" * bool(named), {}
+    )
+
+
+def _is_near(stated: object, measured: object) -> bool:
+    """A file that `doctor` wrote differs from a later measurement by its noise."""
+    return (
+        isinstance(stated, float)
+        and isinstance(measured, float)
+        and 0.85 < stated / measured < 1.18
+    )
+
+
+def _on_a_gpu(device: DeviceEntry, source: Source, options: Options) -> DeviceCosts:
+    """Without a record, by the GPU's one-shot model, scaled to those records that there are."""
+    options = replace(options, device=device.device, target=device.target)
+    gpu = gpu_for(options)
+    flags = f"--device {device.device}" + f" --target {gpu.cpu}" * bool(
+        device.target and gpu.ptx_chip
+    )
+    try:
+        network = GpuSurvey(source, gpu, 1, native=True)
+    except InputError as refusal:
+        return DeviceCosts([], flags, {"": str(refusal).removeprefix(f"{source.name}: ")})
+    work = [each for each in work_of(network) if network.refusals.keys().isdisjoint(each.locations)]
+    choices = recorded_choices(
+        [Task(x.what, gpu) for x in work if isinstance(x.what, Problem)], options
+    )
+    plans = {task: resolve(task, choice.schedule) for task, choice in choices.items()}
+    guesses = {task: plan.family.estimate(plan).seconds for task, plan in plans.items()}
+    timed = {task: choice.timed.seconds for task, choice in choices.items() if choice.timed}
+    scale = sum(timed.values()) / sum(guesses[task] for task in timed) if timed else 1
+    kernels = []
+    for each in work:
+        if isinstance(each.what, Chore):
+            seconds = map_seconds(gpu, each.what.operations, each.what.moved / 4)
+            kernels.append(KernelCost(each, scale * seconds))
+            continue
+        plan, problem = plans[task := Task(each.what, gpu)], each.what
+        grown = (4 * plan.nest.packed_count(plan) - problem.weight_bytes) * problem.constant_weights
+        room = max(0, grown), 4 * sum(plan.temporaries.values())
+        kernels.append(
+            KernelCost(each, timed.get(task, scale * guesses[task]), task in timed, *room)
+        )
+    return DeviceCosts(kernels, flags, network.refusals)
