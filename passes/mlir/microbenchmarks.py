@@ -64,13 +64,14 @@ def _read(target: Target, size: int, threads: int = 1) -> float:
 
 def _multiply_in_place(calls: Ix, buffer: View, lanes: int, chains: int) -> None:
     rows = [buffer.laid_out({"x": 1}).at(x=i * lanes) for i in range(chains)]
-    half = constant(0.5, buffer.type, lanes)
+    # Arm's FMA overwrites its addend, so any other form would need a copy for each.
+    tiny = constant(1e-30, buffer.type, lanes)
     sums = fold(
         0,
         calls * _PEAK_STEPS,
         1,
         [row.load("x", lanes, lanes) for row in rows],
-        lambda _, sums: [arithmetic.fma(total, half, half) for total in sums],
+        lambda _, sums: [arithmetic.fma(total, tiny, total) for total in sums],
     )
     for row, total in zip(rows, sums, strict=True):
         row.store(total, "x", lanes)
