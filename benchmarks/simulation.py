@@ -104,8 +104,9 @@ def main():
         found = [validate(name, folder, arguments.time) for name in arguments.names]
         errors, in_order = (np.concatenate(each) for each in zip(*found, strict=True))
         print(
-            f"{(errors <= BOUND).sum()} of {len(errors)} within {BOUND:.0%}, mean {errors.mean():.0%}, "
-            f"worst {errors.max():.0%}; {in_order.sum()} of {len(in_order)} pairs in order"
+            f"{(errors <= BOUND).sum()} of {len(errors)} within {BOUND:.0%}, "
+            f"mean {errors.mean():.0%}, worst {errors.max():.0%}; "
+            f"{in_order.sum()} of {len(in_order)} pairs in order"
         )
         if not arguments.no_sweep:
             time_sweep(folder)

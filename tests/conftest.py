@@ -1,6 +1,7 @@
 import pytest
 from gpu_support import api, cuda_variables  # noqa: F401
 from hypothesis import HealthCheck, settings
+from simulated_host import fixed_host  # noqa: F401
 
 settings.register_profile(
     "seeded",

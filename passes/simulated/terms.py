@@ -52,8 +52,9 @@ Loops = dict[object, InnerLoop]
 def layer_terms(candidate: Candidate, opinion: float, loops: Loops) -> Terms:
     plan, cost = candidate.plan, candidate.cost
     problem, cpu = plan.problem, plan.nest.task.target
+    assert isinstance(cpu, SimulatedCpu)
     tile = plan.nest, plan.vector, plan.lanes, plan.registers
-    products = cost.products * tile_cost(*tile, _slots_a_sum(plan, loops)) / tile_cost(*tile)
+    products = cost.products * tile_cost(*tile, _slots_a_sum(plan, cpu, loops)) / tile_cost(*tile)
     outputs = problem.output.span(problem.output_extents) / plan.lanes / plan.workers
     finishing = outputs * (instructions_of(problem.epilogue) - 1) * cpu.pace.slot(cpu)
     traffic = cost.near, cost.far, cost.weights, cost.exposed
@@ -74,13 +75,14 @@ def chore_terms(chore: Chore, cpu: SimulatedCpu) -> Terms:
     return Terms(near=moved * pace.l2, far=far, elementwise=work, fixed=fixed)
 
 
-def _slots_a_sum(plan: Plan, loops: Loops) -> float:
+def _slots_a_sum(plan: Plan, cpu: SimulatedCpu, loops: Loops) -> float:
     """Of the inner loop, in the time that all FMA units together take for one instruction.
 
     llvm-mca knows the core that the machine is like. Fewer units than that has bound the loop
     sooner. With more, the core is taken to issue as much more, but to load no faster.
     """
-    cpu, part = plan.nest.task.target, plan.family.part(plan, "tile")
+    assert cpu.machine is not None
+    part = plan.family.part(plan, "tile")
     real = Target(cpu.cpu, cpu.isa, extensions=cpu.extensions)
     if (key := (real, part.task.problem, part.schedule)) not in loops:
         loops[key] = inner_loop(Task(part.task.problem, real, part.task.threads), part.schedule)

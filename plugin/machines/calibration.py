@@ -60,7 +60,7 @@ def _network() -> Any:
     weights: list[Any] = []
     rng = np.random.default_rng(0)
 
-    def node(kind: str, *inputs: str, **attributes: object) -> str:
+    def node(kind: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(kind, inputs, [f"{kind}{len(nodes)}"], **attributes))
         return str(nodes[-1].output[0])
 

@@ -136,7 +136,7 @@ def _parts(
     file: MachineFile,
 ) -> tuple[list[Part], list[list[str]]]:
     """With the locations of each one's ops."""
-    parts, contents, flow = [], [], cutter.flow
+    parts, contents, flow = list[Part](), [], cutter.flow
     for device, run in groupby(range(len(places)), places.__getitem__):
         steps, entry = list(run), file.devices[device]
         ops = [op for i in steps for op in groups[i]]

@@ -5,10 +5,14 @@ from tilestep.plugin.progress import duration, print_table
 from tilestep.schedules.limits import in_words
 
 
+def _span(ops: list[str]) -> str:
+    return f"{ops[0]} to {ops[-1]}" if len(ops) > 1 else ops[0]
+
+
 def print_plan(plan: Plan) -> None:
     parts = [
         [
-            *(part.file, part.device, f"{part.ops[0]} to {part.ops[-1]}", duration(part.seconds)),
+            *(part.file, part.device, _span(part.ops), duration(part.seconds)),
             *(f"{part.simulated_share:.0%}", part.flags),
         ]
         for part in plan.parts

@@ -30,7 +30,7 @@ class Machine:
         """A single wide unit works as two on narrower vectors, as in real cores."""
         new, old = (INSTRUCTION_SETS[name] for name in (settings.get("isa", self.isa), self.isa))
         units = max(2, self.fma) if new.vector_bytes < old.vector_bytes else self.fma
-        return replace(self, **{"fma": units} | settings)
+        return replace(replace(self, fma=units), **settings)
 
     def amount(self, resource: str) -> float:
         """For an instruction set, the bits of a vector."""
