@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 from importlib.resources import files
 
 from tilestep.passes.measure.children import run_child
@@ -49,6 +50,16 @@ def inner_loop(assembly: str) -> list[str]:
 
 def cycles_a_trip(instructions: list[str], target: Target) -> float:
     """In steady state, by llvm-mca, which takes every load for a hit."""
+    return _summary(instructions, target)["TotalCycles"] / _ITERATIONS
+
+
+@cache
+def issue_width(target: Target) -> float:
+    """How many instructions llvm-mca lets the core start in a cycle."""
+    return _summary(["nop"], target)["DispatchWidth"]
+
+
+def _summary(instructions: list[str], target: Target) -> dict[str, float]:
     command = [
         str(files("llvm") / "bin" / "llvm-mca"),
         f"-mtriple={target.isa.architecture}-unknown-linux-gnu",
@@ -63,4 +74,4 @@ def cycles_a_trip(instructions: list[str], target: Target) -> float:
     if done.returncode:
         raise CompileError(f"llvm-mca: {done.stderr.strip()}")
     (region,) = json.loads(done.stdout)["CodeRegions"]
-    return float(region["SummaryView"]["TotalCycles"]) / _ITERATIONS
+    return dict(region["SummaryView"])

@@ -13,7 +13,7 @@ from scipy.optimize import least_squares
 from tilestep.passes.simulated.terms import Terms
 from tilestep.schedules.elements import Array
 
-# Before any measurement, the mean and deviation of each factor's logarithm. The last is a power.
+# Before measuring, the mean and deviation of each factor's logarithm. The last two are powers.
 _BELIEFS = {
     "core": (0.0, 0.2),  # for all that follows the clock
     "products": (0.05, 0.1),
@@ -24,6 +24,8 @@ _BELIEFS = {
     "weights": (0.0, 0.4),
     "elementwise": (0.1, 0.3),
     "opinion": (0.4, 0.2),
+    # Cores wait for the slowest, and for each other's data. One core's calibration cannot see it.
+    "doublings": (0.12, 0.06),
 }
 _MEANS, _DEVIATIONS = np.array([*_BELIEFS.values()]).T
 _SCATTER = 0.15  # of one op about its prediction, until that is learned
@@ -82,7 +84,7 @@ class Correction(msgspec.Struct, frozen=True):
 
 def _parts(terms: Sequence[Terms], factors: Array) -> dict[str, Array]:
     own = Terms(*np.array(terms, float).T)
-    core, products, sliding, transforms, near, far, weights, elementwise, _ = np.exp(factors)
+    core, products, sliding, transforms, near, far, weights, elementwise = np.exp(factors[:-2])
     return {
         "arithmetic": own.products * core * products * sliding**own.slides,
         "transforms": own.transforms * core * transforms,
@@ -101,4 +103,5 @@ def _seconds(terms: Sequence[Terms], factors: Array) -> Array:
     scale = (0.05 * near + far + weights) / (0.05 * own.near + own.far + own.weights + 1e-15)
     busy = products + elementwise + own.exposed * scale
     slowest = np.maximum.reduce([busy, near, 1.1 * (far + weights)])
-    return np.asarray((slowest + transforms) * np.exp(factors[-1] * own.opinion) + fixed)
+    powers = factors[-2] * own.opinion + factors[-1] * own.doublings
+    return np.asarray((slowest + transforms) * np.exp(powers) + fixed)

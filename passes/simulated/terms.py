@@ -2,9 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from math import log2
 from typing import NamedTuple
 
 from tilestep.passes.mlir.build import inner_loop, peak_operations_a_cycle
+from tilestep.passes.mlir.machine_code import issue_width
 from tilestep.schedules.backend import InnerLoop
 from tilestep.schedules.conv.plan import Plan, vectors_in
 from tilestep.schedules.conv.problem import Task
@@ -16,13 +18,15 @@ from tilestep.schedules.space import Candidate
 
 _LOAD = re.compile(r"^(?!lea|prefetch).*\(.*\).*,|^ld")
 _LOADS_A_CYCLE, _FMA_CYCLES = 2, 4
+# llvm-mca lets a core fill its whole issue width in every cycle. Real ones sustain this share.
+_SUSTAINED = 0.75
 _CALL, _FORK = 0.5e-6, 2e-6
 _SCALAR_CYCLES = 3  # for each element of an op that stays in loops
 _PRODUCT = re.compile(r"^(v?fn?m(add|sub)|v?mulp|fmla|fmul|v(pdp|dpbf16|pmadd)|[su]dot|bfdot)")
 
 
 class Terms(NamedTuple):
-    """Seconds on the busiest core, as in `Cost`, except for the last two."""
+    """Seconds on the busiest core, as in `Cost`, except for the last three."""
 
     products: float = 0
     transforms: float = 0
@@ -34,6 +38,7 @@ class Terms(NamedTuple):
     fixed: float = _CALL
     slides: float = 0  # 1 if it reuses nothing across channels, as a depthwise layer
     opinion: float = 0  # of the prior: the logarithm of its factor on the one-shot model
+    doublings: float = 0  # of the cores that share it
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,8 @@ def layer_terms(candidate: Candidate, opinion: float, loops: Loops) -> Terms:
     finishing = outputs * (instructions_of(problem.epilogue) - 1) * cpu.pace.slot(cpu)
     traffic = cost.near, cost.far, cost.weights, cost.exposed
     slides = problem.channels == 1
-    return Terms(products, cost.transforms, *traffic, finishing, _CALL, slides, opinion)
+    traits = slides, opinion, log2(plan.workers)
+    return Terms(products, cost.transforms, *traffic, finishing, _CALL, *traits)
 
 
 def chore_terms(chore: Chore, cpu: SimulatedCpu) -> Terms:
@@ -72,7 +78,9 @@ def chore_terms(chore: Chore, cpu: SimulatedCpu) -> Terms:
     source = pace.memory * cores**0.6 if chore.moved > cpu.l3 / 2 else pace.l3
     far = moved * source * (moved > 0.75 * cpu.l2)
     fixed = _CALL + _FORK * (cores > 1)
-    return Terms(near=moved * pace.l2, far=far, elementwise=work, fixed=fixed)
+    return Terms(
+        near=moved * pace.l2, far=far, elementwise=work, fixed=fixed, doublings=log2(cores)
+    )
 
 
 def _slots_a_sum(plan: Plan, cpu: SimulatedCpu, loops: Loops) -> float:
@@ -91,14 +99,15 @@ def _slots_a_sum(plan: Plan, cpu: SimulatedCpu, loops: Loops) -> float:
     own_units = round(peak_operations_a_cycle(_with_fma(real))) if is_wide else 2
     units = units if is_wide else round(1e-9 / cpu.machine.clock / cpu.pace.narrow_slot)
     products = sum(bool(_PRODUCT.match(each)) for each in loop.instructions) or loop.operations
+    own_cycles = max(loop.cycles, len(loop.instructions) / issue_width(real) / _SUSTAINED)
     if units <= own_units:
         arithmetic = loop.operations / units if units < own_units else 0
-        cycles = max(loop.cycles, arithmetic)
+        cycles = max(own_cycles, arithmetic)
     else:
         loads = sum(bool(_LOAD.match(each)) for each in loop.instructions) / _LOADS_A_CYCLE
         sums = vectors_in(plan.registers, "gkhwt", plan.vector, plan.lanes)
-        floor = min(loop.cycles, max(loads, _FMA_CYCLES * products / sums))
-        cycles = max(loop.cycles * own_units / units, floor)
+        floor = min(own_cycles, max(loads, _FMA_CYCLES * products / sums))
+        cycles = max(own_cycles * own_units / units, floor)
     return float(cycles * units / products)
 
 

@@ -1,12 +1,13 @@
 """A network as plain data: what each of its kernels has to do."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 from tilestep.passes.mlir.graph.access import Access, is_ranked, whole
 from tilestep.passes.mlir.graph.marks import runs_as_loops
-from tilestep.passes.mlir.graph.nodes import Node
+from tilestep.passes.mlir.graph.nodes import Concat, Node
 from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
 from tilestep.passes.mlir.graph.structured import enclosing_function, operations_in
 from tilestep.passes.mlir.network import Network
@@ -26,14 +27,16 @@ class Work:
 
 def work_of(network: Network) -> list[Work]:
     """For a dynamic model, at its typical sizes."""
-    graph, nodes = network.graph, network.layout(()).nodes
+    layout = network.layout(())
+    graph, nodes = network.graph, layout.nodes
     sites, kernels = {site.node: site for site in network.sites}, {n.ops[-1] for n in nodes}
     found = []
     with graph.reading():
         for number, node in enumerate(nodes):
             if _is_counted(node.ops[0]):
                 site, places = sites.get(number), tuple(map(graph.location_of, node.ops))
-                what = site.task.problem if site else _chore_of(node)
+                running = layout.maps_of(node) if isinstance(node, Concat) else [node]
+                what = site.task.problem if site else _chore_of(running)
                 found.append(Work(places, str(node), what, site.count if site else 1))
         for op in operations_in(graph.module):
             if op not in kernels and runs_as_loops(op, graph) and _is_counted(op):
@@ -52,7 +55,11 @@ def _elements(access: Access) -> int:
     return prod(map(typical, access.shape))
 
 
-def _chore_of(node: Node) -> Chore:
-    most = prod(node.typical_extents.values())  # a gather reads little of its table
-    sizes = (min(most, _elements(x)) * size_of(x.type) for x in (node.result, *node.reads))
-    return Chore(node.operations, sum(sizes))
+def _chore_of(nodes: Sequence[Node]) -> Chore:
+    moved = sum(
+        # A gather reads little of its table.
+        min(prod(node.typical_extents.values()), _elements(x)) * size_of(x.type)
+        for node in nodes
+        for x in (node.result, *node.reads)
+    )
+    return Chore(sum(node.operations for node in nodes), moved)

@@ -25,7 +25,7 @@ from tilestep.schedules.cpu.machine import Machine
 from tilestep.schedules.cpu.target import KNOWN_CPUS
 from tilestep.schedules.limits import MOST_COMPILE_SECONDS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _REPEATS, _MARGIN = 5, 0.08
 
 

@@ -74,7 +74,14 @@ class Rows:
         return f"{'softmax' if is_softmax else 'norm'} {rows} rows of {length}"
 
     def operations(self, extents: Mapping[str, int]) -> float:
-        return prod(extents.values()) * instructions_of(self.formula)
+        """What is done once for a row counts once."""
+        passes = passes_of(cheapened(self.formula), ())
+        terms = [term for each in passes for _, term in each.reductions.values()]
+        stored = [each.stores for each in passes if each.stores]
+        of_element = sum(1 + instructions_of(formula) for formula in (*terms, *stored))
+        of_row = sum(instructions_of(x) for each in passes for x in each.derived.values())
+        elements = prod(extents.values())
+        return elements * (of_element + of_row / max(1, prod(extents[a] for a in self.reduced)))
 
     def scratch(
         self, extents: Mapping[str, int], views: Sequence[View], isa: InstructionSet, threads: int
