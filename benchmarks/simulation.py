@@ -93,9 +93,9 @@ def time_sweep(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", default=["resnet18", "mobilenetv2", "convnext_atto", "unet"]
+        "names", nargs="*", default=["resnet18", "resnet50", "mobilenetv2", "convnext_atto", "unet"]
     )
-    parser.add_argument("--time", type=float, default=20, help="of tuning each; 0 for `apply`")
+    parser.add_argument("--time", type=float, default=10, help="of tuning each; 0 for `apply`")
     parser.add_argument("--keep", type=Path, help="a folder for the libraries, to race them again")
     parser.add_argument("--no-sweep", action="store_true")
     arguments = parser.parse_args()

@@ -12,6 +12,7 @@ from support import dense_task
 from tilestep.passes.measure.bench import Bench
 from tilestep.passes.mlir.build import build_kernel, is_vectorised, tile_assemblies
 from tilestep.schedules.conv.cover import Cover
+from tilestep.schedules.conv.problem import Window
 from tilestep.schedules.conv.reference import Reference
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
 from tilestep.schedules.formula import FormulaBuilder
@@ -90,7 +91,21 @@ def innermost_loops(code):
 def test_the_inner_loop_is_vector_fmas_without_spills(name, family, channels):
     target, fma, stack = TARGETS[name]
     task = dense_task(channels, 64, 28, 3, target=target)
-    schedule = Space(task, [family]).first_guess().schedule
+    assert_no_spills(task, Space(task, [family]).first_guess().schedule, fma, stack)
+
+
+@pytest.mark.parametrize(
+    ("name", "tile"), [("avx2", "k=16,w=6"), ("avx512", "k=16,w=24"), ("avx512", "k=64,w=6")]
+)
+def test_the_phases_of_a_transposed_filter_do_not_spill(name, tile):
+    target, fma, stack = TARGETS[name]
+    task, window = dense_task(64, 64, 48, 2, target=target), Window(24, 48, 2, pad=1, spread=2)
+    task = replace(task, problem=replace(task.problem, windows=(Window(), window, window)))
+    text = f"direct vectorize(k,{target.lanes('f32')}) registers({tile}) unroll(c,4)"
+    assert_no_spills(task, Schedule.parse(text), fma, stack)
+
+
+def assert_no_spills(task, schedule, fma, stack):
     tiles = tile_assemblies(task, schedule)
     loops = [loop for code in tiles for loop in innermost_loops(code) if re.search(fma, loop)]
     assert max(len(re.findall(fma, loop)) for loop in loops) >= 12

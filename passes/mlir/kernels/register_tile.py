@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import combinations, product
 from math import inf
 from typing import NamedTuple
 
@@ -20,9 +20,18 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.passes.mlir.kernels.dot_products import dot
 from tilestep.passes.mlir.kernels.edges import Edges, Reader, output_places
+from tilestep.passes.mlir.kernels.product_order import (
+    BY_INPUT,
+    STREAMING_PIXELS,
+    STREAMING_PIXELS_PAST_ALL_TAPS,
+    STREAMING_WEIGHTS,
+    Product,
+    in_order,
+)
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.blocks import block_of, offset_of, without_block
+from tilestep.schedules.conv.plan import vectors_in
 from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.cpu.dots import Instruction
@@ -113,8 +122,8 @@ class Epilogue(NamedTuple):
         )
 
 
-# Taps that are unrolled into one step: for each axis, the tap and the pixels that it meets.
-_Jam = dict[str, list[tuple[int, tuple[tuple[int, int], ...]]]]
+_Taps = list[tuple[int, tuple[tuple[int, int], ...]]]  # each with the pixels that it meets
+_Jam = dict[str, _Taps]  # by axis, those that are unrolled into one step
 _Slots = dict[tuple[int, ...], int]
 _AXES = "gndhwk"
 _BLOCKS_AHEAD = 2
@@ -244,7 +253,14 @@ def _over_channels(
     factor = shape.unroll.get("c", 1)
     # At an edge idle sums fill the registers, and LLVM spills if it is given steps to reorder.
     is_edge = all(len(pixels) < shape.sizes["w"] for _, pixels in jam["w"])
-    return unrolled(channels, 1 if is_edge and channels != factor else factor, sums, some)
+    is_rolled = is_edge and channels != factor and not _has_phases(jam["w"])
+    return unrolled(channels, 1 if is_rolled else factor, sums, some)
+
+
+def _has_phases(taps: _Taps) -> bool:
+    """Whether they feed separate pixels, as those of a transposed filter do."""
+    fed = [{pixel for pixel, _ in pixels} for _, pixels in taps]
+    return any(a.isdisjoint(b) for a, b in combinations(fed, 2))
 
 
 def _side_by_side(runs: tuple[TapRun, ...]) -> list[list[TapRun]]:
@@ -255,7 +271,7 @@ def _side_by_side(runs: tuple[TapRun, ...]) -> list[list[TapRun]]:
     return [list(runs)] if are_phases else [[run] for run in runs]
 
 
-def _first_taps(run: TapRun, count: int) -> list[tuple[int, tuple[tuple[int, int], ...]]]:
+def _first_taps(run: TapRun, count: int) -> _Taps:
     return [
         (run.first + i * run.tap_step, tuple((p, at + i * run.input_step) for p, at in run.pixels))
         for i in range(count)
@@ -279,8 +295,6 @@ def _accumulate(
     image, weights, ahead, edges = operands
     vector, lanes = shape.vector, shape.lanes
     along = {axis: sorted({place[_AXES.index(axis)] for place in slots}) for axis in "gnk"}
-    pixel_count = len(slots) // len(along["g"]) // len(along["k"])
-    streams_pixels = pixel_count >= len(along["k"])
     products = []
     steps = product(range(channels), jam["d"], jam["h"], jam["w"])
     for step, (c, (q, depths), (r, rows), (s, columns)) in enumerate(steps):
@@ -291,12 +305,7 @@ def _accumulate(
                 continue
             pixel = {"n": n, "g": g, "c": c, "d": z, "h": y, "w": x}
             weight = {"g": g, "k": k, "c": c, "q": q, "r": r, "s": s}
-            lane = {"g": g, "k": k, "w": w}[vector]
-            if vector == "g":
-                order = (c, g, n, z, y, x, k)
-            else:
-                order = (step, g, n, z, y, x, k) if streams_pixels else (step, g, k, n, z, y, x)
-            products.append((order, slot, pixel, weight, lane))
+            products.append(Product(step, slot, pixel, weight, {"g": g, "k": k, "w": w}[vector]))
 
     for stream in ahead:
         line = CACHE_LINE // size_of(stream.type)
@@ -309,13 +318,22 @@ def _accumulate(
         pixels.read_words(shape.compute)
     filters = weights and Reader(weights, edges, vector, lanes, 1, 0, _to(shape.compute, weights))
     sums = list(sums)
-    for _, slot, pixel, weight, lane in sorted(products, key=lambda entry: entry[0]):
+    for _, slot, pixel, weight, lane in in_order(products, _orders(shape, jam)):
         valid = shape.valid_lanes(lane)
         factors = [pixels.read(pixel, lane, valid)]
         if filters:
             factors.append(filters.read(weight, lane, lanes if shape.padded_weights else valid))
         sums[slot] = _combine(shape, factors, sums[slot])
     return sums
+
+
+def _orders(shape: TileShape, jam: _Jam) -> tuple[str, ...]:
+    if shape.vector == "g":
+        return (BY_INPUT,)
+    if _has_phases(jam["w"]):
+        return STREAMING_PIXELS, STREAMING_WEIGHTS, STREAMING_PIXELS_PAST_ALL_TAPS
+    pixels, weights = (vectors_in(shape.sizes, a, shape.vector, shape.lanes) for a in ("ndhw", "k"))
+    return (STREAMING_PIXELS if pixels >= weights else STREAMING_WEIGHTS,)
 
 
 def _to(compute: str, view: View) -> Formula:
