@@ -12,7 +12,7 @@ from tilestep.passes.loader.signature import MOST_THREADS
 from tilestep.passes.measure.cores import usable_count
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.families import all_families, default_families
-from tilestep.schedules.gpu.target import parse_device
+from tilestep.schedules.gpu.apis import parse_device
 
 _LONGEST_DURATION = 100  # characters
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}

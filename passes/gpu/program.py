@@ -14,7 +14,8 @@ import msgspec
 
 from tilestep.passes.loader.signature import Function, Op
 from tilestep.schedules.errors import InputError, TilestepError
-from tilestep.schedules.gpu.target import Gpu, parse_device
+from tilestep.schedules.gpu.apis import parse_device
+from tilestep.schedules.gpu.target import Gpu
 from tilestep.schedules.measurement import Failed
 
 if TYPE_CHECKING:

@@ -27,7 +27,7 @@ from tilestep.passes.loader.signature import (
 )
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
-from tilestep.schedules.gpu.target import parse_device
+from tilestep.schedules.gpu.apis import parse_device
 
 
 class Model:

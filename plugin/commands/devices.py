@@ -20,7 +20,7 @@ class Listed:
 
 def listed_gpus() -> list[Listed]:
     from tilestep.passes.gpu.discovery import discovered
-    from tilestep.schedules.gpu.target import APIS
+    from tilestep.schedules.gpu.apis import APIS
 
     listed = []
     for api in APIS:

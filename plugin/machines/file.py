@@ -12,7 +12,7 @@ from tilestep.plugin.importers import read_file
 from tilestep.plugin.machines import settings
 from tilestep.schedules.cpu.machine import Machine
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.gpu.target import parse_device
+from tilestep.schedules.gpu.apis import parse_device
 from tilestep.search.placement import Link
 
 FORMAT_VERSION = 1

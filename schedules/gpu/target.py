@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from tilestep.schedules.cpu.target import InstructionSet, Target
-from tilestep.schedules.errors import InputError
+from tilestep.schedules.gpu.apis import APIS
 
-APIS = "cuda", "opencl", "vulkan"
 # For the chip of a device that is no CUDA one. The second runs on the CPU, as lavapipe does.
 HARDWARE, SOFTWARE = "gpu", "software"
 _KEY = re.compile(
@@ -62,19 +61,6 @@ class Gpu(Target):
             return None
         units, threads, shared = map(int, found.groups()[3:])
         return Gpu.of(found[3], found[1] or "", found[2], units, threads, shared << 10)
-
-
-def parse_device(text: object) -> tuple[str, int | None]:
-    """`cpu`, or an API; and the number after a colon, if there is one."""
-    found = re.fullmatch(
-        rf"(cpu)|({'|'.join(APIS)})(?: *: *([0-9]{{1,4}}))?", str(text).strip().lower()
-    )
-    if found is None:
-        raise InputError(
-            f"device must be cpu or one of {', '.join(APIS)}, perhaps with a number as in "
-            f"vulkan:1, not {text!r}"
-        )
-    return found[1] or found[2], None if found[3] is None else int(found[3])
 
 
 # Each with the multiprocessors of a card that has it.
