@@ -65,9 +65,8 @@ def test_a_16_bit_model_keeps_its_weights_so_and_rounds_only_its_result(dtype):
     model = retyped(residual_block(), dtype)
     x = random_feeds(residual_block())["x"].astype(dtype)
     result = tilestep.apply(model, algorithms="direct")
-    stored = sum(array.nbytes for array in result.program.data.values())
-    count = sum(np.prod(each.dims) for each in model.graph.initializer)
-    assert stored < 2.3 * count or host_target().isa.name == "sse2"
+    beyond_biases = {array.itemsize for array in result.program.data.values() if array.size > 64}
+    assert beyond_biases == {2} or host_target().isa.name == "sse2"
     (exact,) = session_of(retyped(model, np.float32)).run(None, {"x": x.astype("f")})
     step = float(ml_dtypes.finfo(dtype).eps) * (4 if has_bf16(host_target()) else 0.51)
     assert_same([result.compile()(x).astype("f")], [exact], bound=step)

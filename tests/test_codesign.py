@@ -39,11 +39,14 @@ def test_a_dense_layer_follows_the_arithmetic():
 
 
 def test_a_streaming_layer_follows_the_bandwidth_and_the_cache():
-    (slow, cached, fast, _), outcomes = times(STREAMING, "bandwidth=5,10", "l3=4M,512M")
+    """With narrow vectors its arithmetic would count too."""
+    (slow, cached, fast, _), outcomes = times(
+        STREAMING, "isa=avx512", "bandwidth=5,10", "l3=4M,512M"
+    )
     assert slow / fast == pytest.approx(2, rel=0.1)
     assert cached <= slow
     assert outcomes[0].layers[0].bound == "activations beyond L2"
-    few, many = times(STREAMING, "fma=1,4")[0]
+    few, many = times(STREAMING, "isa=avx512", "fma=1,4")[0]
     assert few / many < 1.15
 
 

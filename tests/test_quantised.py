@@ -163,6 +163,16 @@ def quantised_network(folder, form, activations):
     return onnx.load(folder / "model.onnx")
 
 
+def with_unsigned_weights(model):
+    """The same sums. Without VNNI, ONNX Runtime saturates those of unsigned times signed bytes."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    for each in model.graph.initializer:
+        if (array := onnx.numpy_helper.to_array(each)).dtype == np.int8:
+            moved = np.asarray(array.view(np.uint8) ^ 128)
+            each.CopyFrom(onnx.numpy_helper.from_array(moved, each.name))
+    return model
+
+
 @pytest.mark.parametrize(
     ("form", "activations"), [("QDQ", "QUInt8"), ("QDQ", "QInt8"), ("QOperator", "QUInt8")]
 )
@@ -176,7 +186,7 @@ def test_a_network_stays_in_bytes_between_its_layers(form, activations, tmp_path
     assert len(nodes) <= 8 + 5
     (actual,), (expected,) = (
         results_of(tilestep.apply(model).compile(), feeds),
-        session_of(model).run(None, feeds),
+        session_of(with_unsigned_weights(model)).run(None, feeds),
     )
     assert np.abs(actual - expected).max() <= 0.02 * np.ptp(expected)
 

@@ -3,6 +3,7 @@
 import json
 import math
 from random import Random
+from statistics import median
 
 import pytest
 from support import INPUTS, cli, dense_task
@@ -25,9 +26,9 @@ LARGE, SMALL = (dense_task(64, 64, size, 3, target=TARGET) for size in (900, 14)
 class Clocked(Simulated):
     """A machine whose runs cost what real ones do, on a clock of its own."""
 
-    def __init__(self, band_noise=0.0):
+    def __init__(self, band_noise=0.0, seed=0):
         super().__init__()
-        self.now, self._band_noise = 0.0, band_noise
+        self.now, self._band_noise, self._seed = 0.0, band_noise, seed
 
     def measure(self, task, schedule, rival=None):
         outcome = super().measure(task, schedule)
@@ -42,7 +43,7 @@ class Clocked(Simulated):
     def _part(self, task, schedule, depth):
         if depth == "tile":
             return self.probe(task, schedule).seconds
-        distortion = Random(str(schedule)).gauss(0, self._band_noise)
+        distortion = Random(f"{self._seed} {schedule}").gauss(0, self._band_noise)
         return self.true_time(task, schedule) * math.exp(distortion)
 
 
@@ -82,12 +83,18 @@ def test_parts_find_as_good_a_schedule_for_less():
 
 @pytest.mark.parametrize(("misleading", "most"), [(0.3, 10), (1, 2)])
 def test_a_depth_that_misleads_loses_trust_and_is_chosen_less(misleading, most):
-    true, false = (tuned(LARGE, Clocked(noise), 60).history for noise in (0, misleading))
-    trusted, distrusted = (Forecaster(h, shipped_prior()).distortions for h in (true, false))
-    assert trusted["band"] < 0.04 < 0.1 < distrusted["band"]
-    assert (
-        depths(false.trials[-20:]).count("band") <= most < depths(true.trials[-20:]).count("band")
-    )
+    """In the median of five machines, since one may happen to mislead little."""
+
+    def distrust_and_late_bands(machine):
+        history = tuned(LARGE, machine, 60).history
+        distortion = Forecaster(history, shipped_prior()).distortions["band"]
+        return distortion, depths(history.trials[-20:]).count("band")
+
+    trusted, many = distrust_and_late_bands(Clocked())
+    misled = (distrust_and_late_bands(Clocked(misleading, seed)) for seed in range(5))
+    distrusted, few = map(median, zip(*misled, strict=True))
+    assert trusted < 0.04 < 0.1 < distrusted
+    assert few <= most < many
 
 
 def test_a_band_changes_the_forecast_of_its_whole_run():

@@ -66,7 +66,7 @@ def test_the_tutorial_does_what_it_shows(folder):
 @pytest.mark.parametrize("cpu", ["avx2", "avx512", "neon"])
 def test_the_ir_is_the_same_on_other_cpus(cpu, monkeypatch):
     """This machine may not run their code, so the runs are faked and nothing is compiled."""
-    monkeypatch.setattr("tilestep.plugin.lowering.host_target", lambda: KNOWN_CPUS[cpu])
+    monkeypatch.setattr("tilestep.plugin.targets.host_target", lambda: KNOWN_CPUS[cpu])
     for method in ("probe", "measure"):
         monkeypatch.setattr(Savepoint, method, lambda *_: tilestep.Timed(1.0, 0.0))
     end = next(i for i, (_, text) in enumerate(BLOCKS) if ".compile()" in text)
