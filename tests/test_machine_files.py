@@ -53,6 +53,8 @@ def test_a_file_as_people_save_it(tmp_path):
         ("clock = 3e9", "clock must be in GHz"),
         ('isa = "sve"', "isa must be one of avx512"),
         ("format = 2\ncores = 1", "needs a newer tilestep"),
+        ("format = 'one'\ncores = 1", "format must be a whole number"),
+        ("format = '1'\ncores = 0", "cores must be"),
         ("l2 = '1M'\nL2 = '2M'", "stands twice"),
         ("[device]\ncores = 1", r"under \[\[device\]\]"),
         (

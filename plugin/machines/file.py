@@ -50,8 +50,10 @@ def read_machine_file(path: Path) -> MachineFile:
         except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
             hint = "TOML in UTF-8, where a value with a unit stands in quotes"
             raise InputError(f"this is no {hint}: {error}") from None
-        if (version := top.pop("format", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise InputError(f"it has format {version!r}, and needs a newer tilestep")
+        if not (version := str(top.pop("format", FORMAT_VERSION))).isdecimal():
+            raise InputError(f"format must be a whole number, not {version!r}")
+        if version != str(FORMAT_VERSION):
+            raise InputError(f"it has format {version}, and needs a newer tilestep")
         _refuse_unknown(top, [*settings.READERS, "memory", "name", "device", "link"])
         if not top:
             raise InputError("it describes nothing; `tilestep doctor --machine FILE` writes one")
