@@ -11,6 +11,8 @@ from support import dense_task
 
 from tilestep.passes.measure.bench import Bench
 from tilestep.passes.mlir.build import build_kernel, is_vectorised, tile_assemblies
+from tilestep.passes.mlir.host import host_target
+from tilestep.passes.mlir.llvm import compile_ir
 from tilestep.schedules.conv.cover import Cover
 from tilestep.schedules.conv.problem import Window
 from tilestep.schedules.conv.reference import Reference
@@ -103,6 +105,18 @@ def test_the_phases_of_a_transposed_filter_do_not_spill(name, tile):
     task = replace(task, problem=replace(task.problem, windows=(Window(), window, window)))
     text = f"direct vectorize(k,{target.lanes('f32')}) registers({tile}) unroll(c,4)"
     assert_no_spills(task, Schedule.parse(text), fma, stack)
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_glue", "is_folded"),
+    [(21_000, True, False), (21_000, False, True), (900, True, True)],
+)
+def test_only_a_huge_block_of_glue_is_left_unoptimised(steps, is_glue, is_folded):
+    sums = "".join(f"  %v{i + 1} = add i64 %v{i}, 3\n" for i in range(steps))
+    text = f"define i64 @f(i64 %v0) {{\n{sums}  ret i64 %v{steps}\n}}"
+    target = host_target()
+    assembly = compile_ir(text, target, "default<O2>", assembly=True, is_glue=is_glue).decode()
+    assert (str(3 * steps) in assembly) == is_folded
 
 
 def assert_no_spills(task, schedule, fma, stack):

@@ -6,7 +6,7 @@ disturbs kernels that are already scheduled, and cannot load an object that it m
 
 import ctypes
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
 from importlib.resources import files
@@ -19,6 +19,8 @@ _POINTER = c_void_p
 _RESULTS = {
     "ContextCreate CreateMemoryBufferWithMemoryRangeCopy CreateTargetMachine RunPasses "
     "CreatePassBuilderOptions GetBufferStart GetFirstFunction GetNextFunction "
+    "GetFirstBasicBlock GetNextBasicBlock GetFirstInstruction GetNextInstruction "
+    "CreateEnumAttribute "
     "CreateTargetDataLayout OrcCreateLLJIT OrcLLJITGetMainJITDylib OrcLLJITAddObjectFile "
     "OrcLLJITLookup OrcDisposeLLJIT OrcLLJITMangleAndIntern OrcAbsoluteSymbols "
     "OrcJITDylibDefine": _POINTER,
@@ -27,6 +29,10 @@ _RESULTS = {
 }
 _BACKENDS = {"x86_64": "X86", "aarch64": "AArch64"}
 _DEFAULT_LEVEL, _POSITION_INDEPENDENT, _DEFAULT_CODE_MODEL, _ASSEMBLY, _OBJECT = 2, 2, 0, 0, 1
+_OF_FUNCTION = -1  # in place of an argument's number
+# Between kernels, only passing thousands of results makes a block of this many instructions. It
+# runs once a call, and LLVM would optimise it for many minutes.
+_HUGE_BLOCK = 20_000
 
 
 class CompileError(TilestepError):
@@ -96,8 +102,33 @@ define internal bfloat @__truncsfbf2(float %wide) {
 """
 
 
-def compile_ir(text: str, target: Target, passes: str, *, assembly: bool = False) -> bytes:
-    """Only the instruction set's own features are used, so the code runs on any CPU with them."""
+def _chain(kind: str, parent: Any) -> Iterator[Any]:
+    member = _call(f"GetFirst{kind}", parent)
+    while member:
+        yield member
+        member = _call(f"GetNext{kind}", member)
+
+
+def _has_huge_block(function: Any) -> bool:
+    blocks = _chain("BasicBlock", function)
+    return any(sum(1 for _ in _chain("Instruction", block)) > _HUGE_BLOCK for block in blocks)
+
+
+def _leave_unoptimised(function: Any, context: Any) -> None:
+    for name in ("noinline", "optnone"):
+        kind = _call("GetEnumAttributeKindForName", name, c_size_t(len(name)))
+        attribute = _call("CreateEnumAttribute", context, kind, c_uint64(0))
+        _call("AddAttributeAtIndex", function, c_int(_OF_FUNCTION), attribute)
+
+
+def compile_ir(
+    text: str, target: Target, passes: str, *, assembly: bool = False, is_glue: bool = False
+) -> bytes:
+    """Only the instruction set's own features are used, so the code runs on any CPU with them.
+
+    Glue is the code between kernels.
+    """
+    may_be_huge = is_glue and text.count("\n") > _HUGE_BLOCK
     text += _NARROW_TO_BF16 * ("bfloat" in text)
     machine, context = _machine(target), _call("ContextCreate")
     options = _call("CreatePassBuilderOptions")
@@ -110,12 +141,12 @@ def compile_ir(text: str, target: Target, passes: str, *, assembly: bool = False
             raise CompileError((message.value or b"").decode())
         _call("SetTarget", module, _triple(target))
         _call("SetModuleDataLayout", module, layout)
-        function = _call("GetFirstFunction", module)
-        while function:
+        for function in _chain("Function", module):
             _call("AddTargetDependentFunctionAttr", function, "tune-cpu", target.cpu)
             # Else LLVM spills vectors unaligned, and each spill straddles two cache lines.
             _call("AddTargetDependentFunctionAttr", function, "stackrealign", "")
-            function = _call("GetNextFunction", function)
+            if may_be_huge and _has_huge_block(function):
+                _leave_unoptimised(function, context)
         _check(_call("RunPasses", module, passes, machine, options))
         kind = c_int(_ASSEMBLY if assembly else _OBJECT)
         arguments = machine, module, kind, byref(message), byref(output)

@@ -181,8 +181,9 @@ def _compile_bodies(
         return_on_failure(module)
         objects.run_passes(module, _TO_LLVM)
         text = llvm_dialect.translate_module_to_llvmir(module.operation)
-    entries = llvm.compile_ir(runtime_ir(functions, sized), target, "default<O1>")
-    return {"bodies": llvm.compile_ir(text, target, passes), "entries": entries}, data
+    entries = llvm.compile_ir(runtime_ir(functions, sized), target, "default<O1>", is_glue=True)
+    bodies = llvm.compile_ir(text, target, passes, is_glue=True)
+    return {"bodies": bodies, "entries": entries}, data
 
 
 def _bodies(module: Any, functions: list[Function]) -> list[Any]:
