@@ -30,7 +30,8 @@ def test_a_known_fault(path):
 
 
 # 23 and 57 return two views of one dynamic buffer, and 129 pools less than a window.
-@pytest.mark.parametrize("seed", [*range(10), 23, 57, 129, 209])
+# 38 and 81 round sums to bytes with an odd zero point.
+@pytest.mark.parametrize("seed", [*range(10), 23, 38, 57, 81, 129, 209])
 def test_a_random_graph(seed):
     check_graph(seed)
 
