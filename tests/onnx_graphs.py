@@ -387,10 +387,8 @@ def quantised(g, x, shape):
     attributes = window(g, len(shape) - 2)
     # Below 64, so that ONNX Runtime's sums of two products cannot saturate.
     weights = g.rng.integers(-63, 64, (5, shape[1], *attributes["kernel_shape"])).astype(np.int8)
-    scales, bias = (
-        F(1 / (2.0 ** -g.rng.integers(-10, -7, 5) + 1)),
-        g.rng.integers(-900, 900, 5).astype(np.int32),
-    )
+    scales = F(1 / g.rng.choice([1025, 513, 257], 5))
+    bias = g.rng.integers(-900, 900, 5).astype(np.int32)
     y = g.pick(
         lambda: q,
         lambda: g(
