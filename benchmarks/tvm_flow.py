@@ -11,7 +11,7 @@ from racing import race
 from tvm.relax.frontend.onnx import from_onnx
 
 from tilestep.passes.measure.onnx_runtime import bound_run
-from tilestep.plugin.pipelines.tvm import pipeline
+from tilestep.plugin.tvm import pipeline
 
 
 def main():

@@ -1,15 +1,21 @@
-"""Lists the public interface. To add a release's: python tests/public_api.py > tests/stored/api_N.json"""
+"""Lists the interface. To add a release's: python tests/public_api.py > tests/stored/api_N.json"""
 
 import dataclasses
 import inspect
 import json
+import re
+from pathlib import Path
 
 import click
 
 import tilestep
-from tilestep.plugin import cli, opt, result, tvm
-from tilestep.plugin.pipeline import PASSES
+from tilestep.plugin import result, tvm
+from tilestep.plugin.commands import cli
+from tilestep.plugin.pipelines import opt
+from tilestep.plugin.pipelines.passes import PASSES
 from tilestep.schedules.transaction import Transaction
+
+ROOT = Path(__file__).parents[1]
 
 
 def parameters(function):
@@ -55,6 +61,24 @@ def interface():
     )
 
 
+def manual():
+    """The code in the README, the manual and the examples."""
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    prose = "".join(page.read_text() for page in pages)
+    examples = [path.read_text() for path in sorted(ROOT.glob("examples/*.py"))]
+    return "\n".join([*re.findall(r"```.*?```|`[^`]+`", prose, re.DOTALL), *examples])
+
+
+def promised():
+    """Commands, options and top-level names, and those members that the manual shows."""
+    shown = set(re.findall(r"(?:\.|`|def )(\w+)", manual()))
+    return {
+        name: value
+        for name, value in interface().items()
+        if "." not in name or name.partition(".")[2] in shown
+    }
+
+
 if __name__ == "__main__":
-    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in interface().items())
+    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in promised().items())
     print("{\n" + ",\n".join(lines) + "\n}")

@@ -3,7 +3,9 @@
 import ctypes.util
 import json
 import platform
+import re
 import shutil
+from importlib import import_module
 
 import numpy as np
 import public_api
@@ -51,6 +53,14 @@ def test_every_call_that_worked_still_binds(path):
             new[own][1] == kind and new[own][2] >= is_optional for own, kind, is_optional in old
         ), name
         assert all(p[2] for p in new.values() if p[0] not in [own[0] for own in old]), name
+
+
+def test_every_import_in_the_manual_works():
+    code = public_api.manual()
+    for module, names in re.findall(r"^from (tilestep\S*) import (.+)", code, re.MULTILINE):
+        assert all(hasattr(import_module(module), name) for name in names.split(", ")), module
+    classes_and_calls = re.findall(r"\btilestep\.([A-Z]\w+|\w+(?=\())", code)
+    assert {"load", "Lowering"} <= set(classes_and_calls) <= set(tilestep.__all__)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples are for SSE2")

@@ -9,7 +9,7 @@ import tvm
 from support import ROOT, assert_close
 from tvm import relax
 
-from tilestep.plugin.pipelines.tvm import pipeline, tune_pass
+from tilestep.plugin.tvm import pipeline, tune_pass
 
 TARGET = tvm.target.Target.from_device(tvm.cpu())
 RUN_ALONE = """

@@ -85,7 +85,7 @@ def test_a_lowering_makes_no_search():
 
 
 def test_the_tvm_pass():
-    from tilestep.plugin.pipelines.tvm import tune_pass
+    from tilestep.plugin.tvm import tune_pass
 
     with ignored("layout"):
         tune_pass(trials=3, layout="nchw")

@@ -6,8 +6,6 @@ Names are imported on first use, so that `tilestep.load` never brings in a compi
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tilestep import _moved
-
 if TYPE_CHECKING:
     from tilestep.passes.loader.model import Model, load
     from tilestep.plugin.api import apply, tune
@@ -93,8 +91,6 @@ _HOMES = {
     "schedules.schedule": "Schedule",
     "search.strategies.base": "StepStrategy Strategy",
 }
-
-_moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -47,6 +47,5 @@ def _time_limit(given: dict[str, str], most_layers: int) -> int:
 
 
 if __name__ == "__main__":
-    # A plugin that was built by an earlier release names no parent.
-    die_with(int(os.environ.get("TILESTEP_PARENT", os.getppid())))
+    die_with(int(os.environ["TILESTEP_PARENT"]))
     main(*sys.argv[1:])
