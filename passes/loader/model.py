@@ -60,6 +60,9 @@ class Model:
         """The time of each op on these inputs. The keyword `seconds` says how long to run."""
         return self._main().profile(*arrays, **named)
 
+    def seed(self, number: int) -> None:
+        """Makes the random operators of later calls repeatable."""
+
     @property
     def threads(self) -> int | None:
         """How many each call uses. None on a GPU, and for a library of format 1."""

@@ -9,9 +9,9 @@ from zlib import crc32
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper, version_converter
 
-from tilestep.passes.onnx.file import subgraphs_of
+from tilestep.passes.onnx.file import node_name, subgraphs_of
 
 NOISES = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _PRIME = 2**31 - 1  # whose square fits 64 bits
@@ -67,3 +67,35 @@ def noise_function(node: Any, name: str, like: Any) -> Any:
         node=nodes,
         opset_import=[helper.make_opsetid("", OPSET)],
     )
+
+
+def with_our_generator(model: Any) -> Any:
+    """The model itself, or a copy in standard operators that draws as we do after `seed(0)`."""
+    if not is_noisy(model.graph):
+        return model
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    if opset < OPSET:
+        model = version_converter.convert_version(model, OPSET)
+    _replace_noise(model.graph)
+    return model
+
+
+def _replace_noise(graph: Any) -> None:
+    for number, node in reversed(list(enumerate(graph.node))):
+        for inner in subgraphs_of(node):
+            _replace_noise(inner)
+        if node.op_type in NOISES:
+            function = noise_function(node, node_name(number, node), onnx.TypeProto())
+            outside = dict(
+                zip([*function.input, *function.output], [*node.input, *node.output], strict=True)
+            )
+            stem = node.output[0]
+            for part in function.node:
+                for names in (part.input, part.output):
+                    names[:] = [outside.get(name, f"{stem}/{name}") for name in names]
+            # The last part takes the node's place, so that the others keep their numbers.
+            *before, last = function.node
+            last.name = node_name(number, node)
+            node.CopyFrom(last)
+            graph.node.extend(before)
