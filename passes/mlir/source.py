@@ -34,6 +34,7 @@ class Source:
     result_names: Sequence[str] = ()
     unsigned: Collection[str] = ()  # the names among those whose integers have no sign
     counts: dict[str, int] = field(default_factory=dict)  # how often a table's function runs
+    has_random_weights: bool = False  # a table gives none, so they were drawn
 
     # Our own importer wrote it: for the named shapes too, and with sizes that need no tidying.
     is_onnx: ClassVar[bool] = False

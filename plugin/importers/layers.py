@@ -60,10 +60,14 @@ class Layer:
         return weights
 
 
-def window_of(size: int, kernel: int, stride: int, pad: int, dilation: int = 1) -> Window:
+def window_of(
+    size: int, kernel: int, stride: int, pad: int, dilation: int = 1, after: int | None = None
+) -> Window:
+    """The padding `after` the input is `pad` too, unless it is given."""
     if min(size, kernel, stride, dilation) < 1:
         raise ValueError("size, kernel, stride and dilation must be at least 1")
-    out = (size + 2 * pad - (kernel - 1) * dilation - 1) // stride + 1
+    padded = pad + size + (pad if after is None else after)
+    out = (padded - (kernel - 1) * dilation - 1) // stride + 1
     return Window(size, out, kernel, stride, dilation, pad)
 
 
@@ -82,7 +86,8 @@ def layers_as_source(layers: list[Layer], name: str, options: Options) -> Source
     )
     source = parse_mlir(f"module {{\n{text}}}".encode(), name)
     source.counts = {symbol: layer.count for symbol, layer in zip(names, layers, strict=True)}
-    if options.weights == "constant":
+    source.has_random_weights = options.weights == "constant"
+    if source.has_random_weights:
         for layer, function in zip(layers, public_functions(source.module), strict=True):
             bind_arguments(source, function, [layer.random_weights(options.layout)])
     return source

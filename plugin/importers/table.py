@@ -5,20 +5,14 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from decimal import Decimal
 from itertools import islice
 
-from tilestep.plugin.importers.layers import Layer, window_of
+from tilestep.plugin.importers.cells import NUMBER, Cell, layer_of
+from tilestep.plugin.importers.columns import REQUIRED, Column, column_of, looks_like_a_parameter
+from tilestep.plugin.importers.layers import Layer
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_TABLE_LAYERS
 
-_REQUIRED = ("in_channels", "out_channels", "height", "kernel")
-_DEFAULTS = {"batch": 1, "stride": 1, "pad": 0, "dilation": 1, "groups": 1, "count": 1}
-_COLUMNS = {name.replace("_", ""): name for name in (*_REQUIRED, *_DEFAULTS, "name", "width")}
-_COLUMNS |= {"size": "height", "kernelsize": "kernel", "padding": "pad", "strides": "stride"}
-_COLUMNS |= {"batchsize": "batch", "group": "groups", "layer": "name"}
-# A spreadsheet may add an exponent, or zero decimals. Three of those could be thousands.
-_NUMBER = re.compile(r"\+?([0-9]{1,12}([.,]0{1,2})?|[0-9]([.,][0-9]+)?[eE]\+?0?[0-9])")
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?", re.IGNORECASE)
 _NUMBERED_NAME = re.compile(r"#\s*([0-9].*)?", re.DOTALL)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?]|#+)")
@@ -36,16 +30,11 @@ def _read_layers(text: str, name: str) -> list[Layer]:
     separator, start = _find_header(text, name)
     rows = islice(_rows(text, separator), start, None)
     line, titles = next(rows)
-    header = [_column(title) for title in titles]
-    if twice := next((column for column in header if column and header.count(column) > 1), None):
-        raise InputError(f"{name}:{line}: two columns give the {twice}")
-    if unknown := [
-        t.strip() for t, column in zip(titles, header, strict=True) if t.strip() and not column
-    ]:
-        warnings.warn(f"{name}:{line}: ignoring the columns {', '.join(unknown)}", stacklevel=1)
+    titles = [title.strip() for title in titles]
+    header = _read_header(titles, f"{name}:{line}")
     layers: list[Layer] = []
     for line, row in rows:
-        if list(map(_column, row)) == header:
+        if list(map(column_of, row)) == header:
             continue
         if _is_comment(row, header):
             if _has_sizes(row):
@@ -59,11 +48,14 @@ def _read_layers(text: str, name: str) -> list[Layer]:
             raise InputError(f"{name}: it has more than the limit of {MOST_TABLE_LAYERS:,} layers")
         try:
             if any(cell.strip() for cell in row[len(header) :]):
-                raise ValueError(f"it has {len(row)} cells and the header has {len(header)}")
-            cells = {
-                c: cell.strip() for c, cell in zip(header, row, strict=False) if c and cell.strip()
-            }
-            layers.append(_layer(cells, f"layer{len(layers) + 1}"))
+                counts = f"it has {len(row)} cells and the header has {len(header)}"
+                raise ValueError(f"{counts}; put a cell that holds {separator!r} in quotes")
+            cells = [
+                Cell(column, title, text.strip())
+                for column, title, text in zip(header, titles, row, strict=False)
+                if column and text.strip()
+            ]
+            layers.append(layer_of(cells, f"layer{len(layers) + 1}"))
         except ValueError as error:
             raise InputError(f"{name}:{line}: {error}") from None
     if not layers:
@@ -71,8 +63,20 @@ def _read_layers(text: str, name: str) -> list[Layer]:
     return layers
 
 
-def _column(title: str) -> str | None:
-    return _COLUMNS.get(re.sub(r"[\s_-]", "", title.lower()))
+def _read_header(titles: list[str], place: str) -> list[Column | None]:
+    header = list(map(column_of, titles))
+    if twice := next((column for column in header if column and header.count(column) > 1), None):
+        raise InputError(f"{place}: two columns give the {twice}")
+    unknown = [title for title, column in zip(titles, header, strict=True) if title and not column]
+    if doubtful := next(filter(looks_like_a_parameter, unknown), None):
+        raise InputError(
+            f"{place}: the column {doubtful!r} looks like a layer's parameter, but is not "
+            "understood; remove it, or name it as one of batch, in_channels, out_channels, "
+            "height, width, kernel, stride, pad, dilation, groups and count"
+        )
+    if unknown:
+        warnings.warn(f"{place}: ignoring the columns {', '.join(unknown)}", stacklevel=1)
+    return header
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -81,49 +85,28 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     return ((reader.line_num, row) for row in reader if any(cell.strip() for cell in row))
 
 
-def _is_comment(row: list[str], header: list[str | None]) -> bool:
+def _is_comment(row: list[str], header: list[Column | None]) -> bool:
     """It starts with `#`. But so do a layer named `#1`, and a size that reads `#REF!`."""
     first = row[0].strip()
-    is_name = header[0] in ("name", None) and _NUMBERED_NAME.fullmatch(first)
+    is_name = header[0] in (Column("name"), None) and _NUMBERED_NAME.fullmatch(first)
     is_cell = (is_name or _SPREADSHEET_ERROR.fullmatch(first)) and _has_sizes(row)
     return first.startswith("#") and not is_cell
 
 
 def _has_sizes(row: list[str]) -> bool:
-    return sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in row[1:]) > 1
+    return sum(bool(NUMBER.fullmatch(cell.strip())) for cell in row[1:]) > 1
 
 
 def _find_header(text: str, name: str) -> tuple[str, int]:
     """The separator and the row that give the most known columns. Titles may stand above it."""
     readings = [
-        (set(filter(None, map(_column, row))), separator, position)
-        for separator in ",;\t|"
-        for position, (_, row) in enumerate(islice(_rows(text, separator), _MOST_TITLE_ROWS))
+        ({c.parameter for c in map(column_of, row) if c}, row[0].strip()[:1] != "#", each, position)
+        for each in ",;\t|"
+        for position, (_, row) in enumerate(islice(_rows(text, each), _MOST_TITLE_ROWS))
     ]
-    found, separator, start = max(readings, key=lambda r: len(r[0]), default=(set(), "", 0))
-    if missing := [column for column in _REQUIRED if column not in found]:
+    found, _, separator, start = max(
+        readings, key=lambda r: (len(r[0]), r[1]), default=(set(), False, "", 0)
+    )
+    if missing := [title for parameter, title in REQUIRED.items() if parameter not in found]:
         raise InputError(f"{name}: the header lacks the columns {', '.join(missing)}")
     return separator, start
-
-
-def _layer(cells: dict[str, str], fallback_name: str) -> Layer:
-    numbers = dict(_DEFAULTS)
-    for column, cell in cells.items():
-        if column != "name":
-            number = Decimal(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else None
-            if number is None or number % 1:
-                raise ValueError(f"{column} is {cell!r}; write a whole number, without separators")
-            numbers[column] = int(number)
-    if missing := [column for column in _REQUIRED if column not in numbers]:
-        raise ValueError(f"it gives no {', '.join(missing)}")
-    window = [numbers[column] for column in ("kernel", "stride", "pad", "dilation")]
-    sizes = numbers["height"], numbers.get("width", numbers["height"])
-    return Layer(
-        cells.get("name", fallback_name),
-        numbers["batch"],
-        numbers["groups"],
-        numbers["in_channels"],
-        numbers["out_channels"],
-        tuple(window_of(size, *window) for size in sizes),
-        numbers["count"],
-    )
