@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sysconfig
-from importlib.util import find_spec
 from pathlib import Path
 
 import emulated_cuda
@@ -26,8 +25,6 @@ def tool(name):
 @pytest.fixture(scope="session")
 def cuda_variables(tmp_path_factory):
     """A real card is used if there is one."""
-    if not find_spec("cuda"):
-        lacking("needs the extra `gpu`")
     if not isinstance(discovered("cuda"), str):
         return {}
     return emulated_cuda.install(tmp_path_factory.mktemp("cuda"))

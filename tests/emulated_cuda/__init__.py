@@ -1,21 +1,25 @@
-"""A stand-in for NVIDIA's driver, so that the real bindings, our host and our PTX run without a GPU."""
+"""A stand-in for NVIDIA's driver, so that our host and our PTX run without a GPU.
+
+EMULATED_CUDA_VERSION sets its version, by default the oldest that tilestep supports. With a path in
+EMULATED_CUDA_EXCLUSIVE, only one process at a time can hold the device.
+"""
 
 import ctypes
 import os
 import subprocess
 from pathlib import Path
 
-# The bindings find every other function through this one.
+# A host finds every other function through this one.
 _LIBRARY = """
 int PyGILState_Ensure(void);
 void PyGILState_Release(int), *PyImport_ImportModule(const char *), *PyLong_AsVoidPtr(void *);
 void *PyObject_CallMethod(void *, const char *, const char *, ...);
-int cuGetProcAddress_v2(const char *name, void **found) {
+int cuGetProcAddress_v2(const char *name, void **found, int version) {
   int state = PyGILState_Ensure();
   void *driver = PyImport_ImportModule("emulated_cuda.driver");
-  *found = PyLong_AsVoidPtr(PyObject_CallMethod(driver, "address_of", "s", name));
+  *found = PyLong_AsVoidPtr(PyObject_CallMethod(driver, "address_of", "si", name, version));
   PyGILState_Release(state);
-  return 0;
+  return *found ? 0 : 500;
 }
 """
 

@@ -1,124 +1,104 @@
-"""CUDA's driver interface, through NVIDIA's bindings. Launches are replayed as graphs."""
+"""CUDA's driver interface. Launches are replayed as graphs."""
 
+import ctypes
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
-from cuda.bindings import driver
 
 from tilestep.passes.gpu.hosts.base import DeviceError, Dispatch, Held, Recording, Unavailable
+from tilestep.passes.gpu.hosts.cuda_driver import call, check_version, result_of
 from tilestep.passes.gpu.program import KERNEL_NAME, Code
 from tilestep.schedules.elements import Array
 from tilestep.schedules.gpu.target import Gpu
 
-_FACTS = (
-    "COMPUTE_CAPABILITY_MAJOR",
-    "COMPUTE_CAPABILITY_MINOR",
-    "MULTIPROCESSOR_COUNT",
-    "MAX_THREADS_PER_BLOCK",
-    "MAX_SHARED_MEMORY_PER_BLOCK",
-)
+# The numbers of the chip's major and minor version, its units, and a workgroup's threads and bytes.
+_ATTRIBUTES = 75, 76, 16, 1, 8
+_NON_BLOCKING, _RELAXED_CAPTURE = 1, 2
 
 
-def _call(function: Callable[..., Any], *arguments: object) -> Any:
-    status, *results = function(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"CUDA: {function.__name__} failed with {status.name}")
-    return results[0] if results else None
-
-
-def discover() -> list[tuple[Gpu, Any]]:
+def discover() -> list[tuple[Gpu, int]]:
+    check_version()
     try:
-        _call(driver.cuInit, 0)
-        devices = [_call(driver.cuDeviceGet, i) for i in range(_call(driver.cuDeviceGetCount))]
+        call("cuInit", 0)
+        devices = [result_of("cuDeviceGet", i) for i in range(result_of("cuDeviceGetCount"))]
     except DeviceError as error:
         raise Unavailable(f"NVIDIA's driver offers no device ({error})") from None
-    except RuntimeError:
-        raise Unavailable("libcuda.so.1 is missing; install NVIDIA's driver") from None
     return [(_gpu_of(device), device) for device in devices]
 
 
-def _gpu_of(device: Any) -> Gpu:
-    names = (getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{n}") for n in _FACTS)
-    major, minor, *limits = (_call(driver.cuDeviceGetAttribute, name, device) for name in names)
-    model = _call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
-    return Gpu.of("cuda", model, f"sm_{major}{minor}", *limits)
+def _gpu_of(device: int) -> Gpu:
+    major, minor, *limits = (result_of("cuDeviceGetAttribute", n, device) for n in _ATTRIBUTES)
+    call("cuDeviceGetName", model := ctypes.create_string_buffer(256), len(model), device)
+    return Gpu.of("cuda", model.value.decode(), f"sm_{major}{minor}", *limits)
 
 
 class _Cuda:
-    def __init__(self, gpu: Gpu, device: Any) -> None:
+    def __init__(self, gpu: Gpu, device: int) -> None:
         self.gpu, self._lock = gpu, threading.RLock()
-        self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
-        self._released: list[tuple[Callable[[Any], Any], Any]] = []
+        self._context = result_of("cuDevicePrimaryCtxRetain", device)
+        self._released: list[tuple[str, int]] = []
         with self._current():
-            flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-            self._stream = _call(driver.cuStreamCreate, flags)
-            self._start, self._end = (_call(driver.cuEventCreate, 0) for _ in range(2))
+            self._stream = result_of("cuStreamCreate", _NON_BLOCKING)
+            self._start, self._end = (result_of("cuEventCreate", 0) for _ in range(2))
 
     def allocate(self, size: int) -> Held:
         with self._current():
-            return self._held(_call(driver.cuMemAlloc, size), driver.cuMemFree)
+            return self._held(result_of("cuMemAlloc", size), "cuMemFree")
 
     def write(self, buffer: Held, array: Array) -> None:
-        self._copy(driver.cuMemcpyHtoDAsync, buffer.handle, array.ctypes.data, array.nbytes)
+        self._copy("cuMemcpyHtoDAsync", buffer.handle, array.ctypes.data, array.nbytes)
 
     def read(self, buffer: Held, array: Array) -> None:
-        self._copy(driver.cuMemcpyDtoHAsync, array.ctypes.data, buffer.handle, array.nbytes)
+        self._copy("cuMemcpyDtoHAsync", array.ctypes.data, buffer.handle, array.nbytes)
 
     def load(self, code: Code) -> Held:
-        text = np.frombuffer(code.binary + b"\0", np.uint8)
         with self._current():
-            module = self._held(
-                _call(driver.cuModuleLoadData, text.ctypes.data), driver.cuModuleUnload
-            )
-            function = _call(driver.cuModuleGetFunction, module.handle, KERNEL_NAME.encode())
+            module = self._held(result_of("cuModuleLoadData", code.binary), "cuModuleUnload")
+            function = result_of("cuModuleGetFunction", module.handle, KERNEL_NAME.encode())
         return Held(function, lambda: None, module)
 
     def record(self, dispatches: Sequence[Dispatch]) -> Recording:
         @lru_cache(maxsize=4)
         def graph_of(calls: int) -> Held:
-            mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            _call(driver.cuStreamBeginCapture, self._stream, mode)
+            call("cuStreamBeginCapture", self._stream, _RELAXED_CAPTURE)
             try:
-                for each in [*dispatches] * calls:
-                    self._launch(each)
+                self._launch(dispatches, calls)
             finally:
-                graph = self._held(
-                    _call(driver.cuStreamEndCapture, self._stream), driver.cuGraphDestroy
-                )
-            ready = _call(driver.cuGraphInstantiate, graph.handle, 0)
-            _call(
-                driver.cuGraphUpload, ready, self._stream
-            )  # or its first run would be timed with it
-            return self._held(ready, driver.cuGraphExecDestroy)
+                call("cuStreamEndCapture", self._stream, ctypes.byref(found := ctypes.c_size_t()))
+                graph = self._held(found.value, "cuGraphDestroy")
+            ready = result_of("cuGraphInstantiateWithFlags", graph.handle, 0)
+            call("cuGraphUpload", ready, self._stream)  # or its first run would be timed with it
+            return self._held(ready, "cuGraphExecDestroy")
 
         def run(calls: int) -> float:
             with self._current():
-                graph = graph_of(calls)
-                _call(driver.cuEventRecord, self._start, self._stream)
-                _call(driver.cuGraphLaunch, graph.handle, self._stream)
-                _call(driver.cuEventRecord, self._end, self._stream)
-                _call(driver.cuStreamSynchronize, self._stream)
-                return float(1e-3 * _call(driver.cuEventElapsedTime, self._start, self._end))
+                graph, milliseconds = graph_of(calls), ctypes.c_float()
+                call("cuEventRecord", self._start, self._stream)
+                call("cuGraphLaunch", graph.handle, self._stream)
+                call("cuEventRecord", self._end, self._stream)
+                call("cuStreamSynchronize", self._stream)
+                call("cuEventElapsedTime", ctypes.byref(milliseconds), self._start, self._end)
+                return 1e-3 * milliseconds.value
 
         return run
 
-    def _launch(self, each: Dispatch) -> None:
-        addresses = np.array([int(buffer.handle) for buffer in each.buffers], np.uint64)
-        pointers = addresses.ctypes.data + 8 * np.arange(len(addresses), dtype=np.uint64)
-        sizes = *each.grid, 1, each.threads, 1, 1
-        rest = 0, self._stream, pointers.ctypes.data, 0
-        _call(driver.cuLaunchKernel, each.kernel.handle, *sizes, *rest)
+    def _launch(self, dispatches: Sequence[Dispatch], calls: int) -> None:
+        addresses = [np.array([b.handle for b in each.buffers], np.uint64) for each in dispatches]
+        pointers = [own.ctypes.data + 8 * np.arange(len(own)) for own in addresses]
+        for each, parameters in [*zip(dispatches, pointers, strict=True)] * calls:
+            sizes = *each.grid, 1, each.threads, 1, 1
+            rest = 0, self._stream, parameters.ctypes.data, 0
+            call("cuLaunchKernel", each.kernel.handle, *sizes, *rest)
 
-    def _copy(self, function: Callable[..., Any], *arguments: object) -> None:
+    def _copy(self, function: str, *arguments: int) -> None:
         with self._current():
-            _call(function, *arguments, self._stream)
-            _call(driver.cuStreamSynchronize, self._stream)
+            call(function, *arguments, self._stream)
+            call("cuStreamSynchronize", self._stream)
 
-    def _held(self, handle: Any, release: Callable[[Any], Any]) -> Held:
+    def _held(self, handle: int, release: str) -> Held:
         """The next call frees it: a finaliser may run in any thread, even during a capture."""
         return Held(handle, lambda: self._released.append((release, handle)))
 
@@ -126,13 +106,13 @@ class _Cuda:
     def _current(self) -> Iterator[None]:
         """The caller's own context, such as PyTorch's, is current again afterwards."""
         with self._lock:
-            _call(driver.cuCtxPushCurrent, self._context)
+            call("cuCtxPushCurrent", self._context)
             try:
                 while self._released:
-                    _call(*self._released.pop())
+                    call(*self._released.pop())
                 yield
             finally:
-                driver.cuCtxPopCurrent()
+                result_of("cuCtxPopCurrent")
 
 
 HOST = _Cuda
