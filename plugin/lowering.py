@@ -81,6 +81,8 @@ class Lowering(Savepoint):
 
     def _result(self, *, native: bool) -> Result:
         """The op carries its schedule into the whole module, whose fusions may differ."""
+        if self._options.api:
+            self.close()  # an exclusive GPU admits one process, and the check needs it
         plan, alone = resolve(self.task, self.schedule), self._network()
         note(alone.graph.convolutions[0].ops[0], plan.family.spell_out(plan))
         network = network_of(replace(self._source, module=alone.module), self._options, native)

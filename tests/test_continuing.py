@@ -17,6 +17,17 @@ func.func @main(%a: memref<1x9x9x8xf32>, %w: memref<3x3x8x32xf32>, %o: memref<1x
                            outs(%o : memref<1x7x7x32xf32>)
   return
 }"""
+GENERALIZE = "linalg-generalize-named-ops"
+BUFFERIZE = "one-shot-bufferize{bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map}"
+CONVOLVE = """linalg.conv_2d_nhwc_hwcf ins(%a, %w : tensor<1x9x9x8xf32>, tensor<3x3x8x32xf32>)
+    outs(%o : tensor<1x7x7x32xf32>) -> tensor<1x7x7x32xf32>"""
+TWINS = f"""
+func.func @main(%a: tensor<1x9x9x8xf32>, %w: tensor<3x3x8x32xf32>, %o: tensor<1x7x7x32xf32>)
+    -> (tensor<1x7x7x32xf32>, tensor<1x7x7x32xf32>) {{
+  %first = {CONVOLVE}
+  %second = {CONVOLVE}
+  return %first, %second : tensor<1x7x7x32xf32>, tensor<1x7x7x32xf32>
+}}"""
 
 
 def after(passes, text=CONV):
@@ -35,12 +46,71 @@ def assert_computes_the_same(lowered, source):
 
 
 @pytest.mark.parametrize("source", [CONV, ON_MEMREFS], ids=["tensors", "memrefs"])
-@pytest.mark.parametrize("between", ["", ",canonicalize,cse"])
+@pytest.mark.parametrize("between", ["", ",canonicalize,cse", f",{GENERALIZE}"])
 @pytest.mark.parametrize("decided", ["parallel(h=2) tile(k,24) tile(c,5)", "unroll(c,4)"])
 def test_a_later_pass_sees_the_whole_layer_and_its_decisions(source, between, decided):
     partial = after(f'tilestep-lower{{schedule="{decided}"}}{between}', source)
     (site,), (untouched,) = (network_of(text, native=False).sites for text in (partial, source))
     assert (site.task, str(site.decided)) == (untouched.task, decided)
+
+
+def decisions_in(text, native=False):
+    return [str(site.decided) for site in network_of(text, native=native).sites]
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        f"{GENERALIZE},linalg-specialize-generic-ops",
+        f"{GENERALIZE},linalg-fuse-elementwise-ops,canonicalize,cse,inline,strip-debuginfo",
+        f"{GENERALIZE},linalg-fold-unit-extent-dims",
+        f"{BUFFERIZE},{GENERALIZE}",
+        "linalg-morph-ops{named-to-generic}",
+    ],
+)
+def test_a_decision_survives_passes_that_rebuild_the_op(between):
+    assert decisions_in(after(f'tilestep-lower{{schedule="direct"}},{between}')) == ["direct"]
+
+
+def test_equal_layers_keep_their_own_decisions():
+    with tilestep.Lowering(parse(TWINS), index=1) as lowering, lowering.transaction() as step:
+        step.apply("direct tile(k,16)")
+        assert decisions_in(after(GENERALIZE, step.ir)) == ["", "direct tile(k,16)"]
+    assert decisions_in(after('tilestep-lower{schedule="direct"},cse', TWINS)) == ["direct"]
+
+
+@pytest.mark.parametrize("between", ["convert-linalg-to-loops", f"{GENERALIZE},convert-scf-to-cf"])
+def test_a_decision_that_cannot_be_kept_is_an_error(between):
+    changed = after(f'tilestep-lower{{schedule="tile(k,16)"}},{between}', ON_MEMREFS)
+    with pytest.raises(tilestep.InputError, match=r"`tile\(k,16\)` was decided for a layer"):
+        tilestep.apply(parse(changed))
+
+
+def test_a_layer_on_a_part_of_a_buffer_stays_there_when_views_are_merged():
+    part = "memref<1x7x7x32xf32, strided<[2016, 224, 32, 1], offset: 224>>"
+    source = f"""
+    func.func @main(%a: memref<1x11x9x8xf32>, %w: memref<3x3x8x32xf32>, %o: memref<1x9x7x32xf32>) {{
+      %x = memref.subview %a[0, 1, 0, 0] [1, 9, 9, 8] [1, 1, 1, 1] : memref<1x11x9x8xf32> to memref<1x9x9x8xf32, strided<[792, 72, 8, 1], offset: 72>>
+      %y = memref.subview %o[0, 1, 0, 0] [1, 7, 7, 32] [1, 1, 1, 1] : memref<1x9x7x32xf32> to {part}
+      linalg.conv_2d_nhwc_hwcf ins(%x, %w : memref<1x9x9x8xf32, strided<[792, 72, 8, 1], offset: 72>>, memref<3x3x8x32xf32>) outs(%y : {part})
+      return
+    }}"""
+    passes = 'tilestep-lower{schedule="tile(h,1)"},fold-memref-alias-ops,tilestep-apply'
+    assert_computes_the_same(after(passes, source), source)
+
+
+def test_a_decided_product_is_not_fused_into_attention():
+    text = """g (float[64,32] q, float[32,64] k, float[64,32] v) => (float[64,32] y) {
+        scores = MatMul(q, k)
+        weights = Softmax(scores)
+        y = MatMul(weights, v)
+    }"""
+    for index in range(2):
+        with tilestep.Lowering(with_weights(text), index=index) as lowering:
+            assert decisions_in(lowering.ir, native=True) == []
+            with lowering.transaction() as step:
+                step.apply("tile(k,16)")
+                assert decisions_in(step.ir, native=True)[index] == "tile(k,16)"
 
 
 @pytest.mark.parametrize("source", [CONV, ON_MEMREFS], ids=["tensors", "memrefs"])
@@ -55,10 +125,11 @@ def test_the_passes_keep_what_was_decided(finish, source, monkeypatch):
     monkeypatch.setattr(Network, "lower", lower)
     first, second = "vectorize(k,4) tile(c,5)", "unroll(s,3)"
     passes = [f'tilestep-lower{{schedule="{text}"}}' for text in (first, second)]
-    lowered = after(",".join([*passes, finish]), source)
+    lowered = after(",".join([*passes, GENERALIZE, finish]), source)
     assert set(tilestep.Schedule.parse(f"{first} {second}")) <= set(used[0])
-    assert "linalg.conv" not in lowered
+    assert decisions_in(lowered) == []
     assert "tilestep.loop" not in lowered
+    assert "tilestep.decided" not in lowered
     assert_computes_the_same(lowered, source)
 
 

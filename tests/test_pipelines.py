@@ -164,6 +164,14 @@ def test_all_else_survives_and_the_bytes_repeat(tmp_path):
 
 
 @needs_headers
+def test_a_decision_outlives_an_upstream_pass_in_a_stock_tool():
+    passes = 'tilestep-lower{schedule="unroll(c,4)"},linalg-generalize-named-ops,tilestep-lower'
+    assert 'tilestep.schedule = "unroll(c,4)"' in mlir_opt(passes, CONV.read_text()).stdout
+    lowered = mlir_opt("tilestep-apply", mlir_opt(passes, CONV.read_text()).stdout)
+    assert (lowered.returncode, "tilestep.decided" in lowered.stdout) == (0, False)
+
+
+@needs_headers
 def test_a_bad_option_is_a_diagnostic():
     done = mlir_opt("tilestep-tune{time=soon}", KEPT)
     assert (done.returncode, done.stdout) == (1, "")

@@ -9,7 +9,7 @@ from typing import Any
 from mlir import ir
 
 from tilestep.passes.built import Built
-from tilestep.passes.mlir import objects, partial
+from tilestep.passes.mlir import ledger, objects, partial
 from tilestep.passes.mlir.graph.callees import use_callers_sizes
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.keys import network_key
@@ -88,6 +88,9 @@ class Network:
             for each in sizing.chosen
         ]
         self.graph = self._read_graph(sizing, may_pair=may_pair)
+        self._layers = sorted(self.graph.convolutions, key=self.graph.position_of)
+        with self.graph.reading():
+            ledger.restore(self.module, self._layers, source.name)
         if only is not None:
             chosen = self._convolution_number(only)
             self.graph = Graph(self.module, source, sizing, everything=False, only=chosen)
@@ -167,6 +170,9 @@ class Network:
 
     def lower(self, choose: Chooser, layouts: Layouts = ()) -> Any:
         """The module with its convolutions replaced, in upstream dialects."""
+        lowered = {node.ops[0] for node in self._sites}
+        with self.graph.reading():
+            ledger.write(self.module, [n for n in self._layers if n.ops[0] not in lowered])
         self._rewrite(choose, layouts)
         return self.module
 
@@ -174,10 +180,14 @@ class Network:
         """The module with each convolution lowered as far as its schedule goes."""
         if any(partial.needs_kernel(choose(site)) for site in self.sites):
             return self.lower(choose)
+        schedules = {node: choose(site) for node, site in self._sites.items() if choose(site)}
         with self.graph.reading():
-            for node, site in self._sites.items():
-                resolve(site.task, choose(site))
-                partial.tile_in_place(self.module, node, choose(site))
+            for node, schedule in schedules.items():
+                resolve(self._sites[node].task, schedule)
+                partial.note(node.ops[0], schedule)
+            ledger.write(self.module, self._layers)
+            for node, schedule in schedules.items():
+                self._show_in_loops(node, schedule)
         return self.module
 
     def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Built:
@@ -200,6 +210,9 @@ class Network:
     def _read_graph(self, sizing: Sizing, *, may_pair: bool) -> Graph:
         may_pair = may_pair and has_spare_adders(self.target)
         return Graph(self.module, self.source, sizing, everything=self.native, may_pair=may_pair)
+
+    def _show_in_loops(self, node: Convolution, schedule: Schedule) -> None:
+        partial.tile_in_place(self.module, node, schedule)
 
     def _task(self, problem: Problem, all_weight_bytes: int) -> Task:
         return task_in_network(problem, all_weight_bytes, self.target, self.threads)
@@ -230,7 +243,7 @@ class Network:
         }
 
     def _convolution_number(self, number: int) -> Any:
-        found = sorted(self.graph.convolutions, key=self.graph.position_of)
+        found = self._layers
         if not 0 <= number < len(found):
             causes = [
                 f"no convolution number {number}, as it has {len(found)}",

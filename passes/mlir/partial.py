@@ -20,6 +20,7 @@ from tilestep.schedules.schedule import Schedule
 
 ATTRIBUTE = "tilestep.schedule"
 LOOP = "tilestep.loop"
+OPERANDS = "tilestep.operands"  # on each loop: the types that the op had before it was tiled
 _TARGET = "tilestep.target"
 
 
@@ -37,10 +38,7 @@ def note(op: Any, schedule: Schedule) -> None:
 
 
 def tile_in_place(module: Any, node: Convolution, schedule: Schedule) -> None:
-    if not schedule:
-        return
     op, ranks = node.ops[0], 1 + max(node.loops.values())
-    note(op, schedule)
     op.attributes[_TARGET] = ir.UnitAttr.get()
     # Other algorithms number their pixels in ways that the source op has no loop for.
     shared = node.loops if not schedule.algorithm or schedule.algorithm.keeps_axes else "gkc"
@@ -78,8 +76,15 @@ def tile_in_place(module: Any, node: Convolution, schedule: Schedule) -> None:
                 transform.AnnotateOp(tiling.loops[0], LOOP)
                 handle = tiling.tiled_linalg_op
         transform.YieldOp()
+    whole = ir.ArrayAttr.get([ir.TypeAttr.get(operand.type) for operand in op.operands])
     run_passes(module, "transform-interpreter")
     script.erase()
     for inner in operations_in(module):
         if _TARGET in inner.attributes:
             del inner.attributes[_TARGET]
+        elif LOOP in inner.attributes and _holds_target(inner):
+            inner.attributes[OPERANDS] = whole
+
+
+def _holds_target(loop: Any) -> bool:
+    return any(_TARGET in op.attributes for op in operations_in(loop))

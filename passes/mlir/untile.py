@@ -4,6 +4,7 @@ Nothing is lost: the loops are a function of the decisions, which stay on the op
 gets its padding, its epilogue and its records back.
 """
 
+from itertools import chain
 from typing import Any
 
 from mlir import ir
@@ -11,7 +12,7 @@ from mlir import ir
 from tilestep.passes.mlir import partial
 from tilestep.passes.mlir.graph.access import producer
 from tilestep.passes.mlir.graph.nodes import is_in_loop
-from tilestep.passes.mlir.graph.structured import operations_in
+from tilestep.passes.mlir.graph.structured import is_structured, operations_in
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.schedule import Schedule
 
@@ -25,14 +26,21 @@ _WRITTEN_BY_TILING = (
 
 
 def untile(module: Any) -> None:
-    for op in [op for op in operations_in(module) if partial.ATTRIBUTE in op.attributes]:
+    for op in [op for op in operations_in(module) if _was_lowered(op)]:
         loops, inner = [], op
         while partial.LOOP in inner.parent.attributes and _holds_only(inner.parent, inner):
             loops.append(inner := inner.parent)
-        if not (loops and _replace(loops, op)) and is_in_loop(op) and _is_tile(op):
+        is_whole = loops and _replace(loops, op)
+        if not is_whole and partial.decided(op) and is_in_loop(op) and _is_tile(op):
             # Another pass has changed the loops. They stay, and must not be made a second time.
             kept = (x for x in partial.decided(op) if not isinstance(x, d.Tile | d.Parallel))
             partial.note(op, Schedule(tuple(kept)))
+
+
+def _was_lowered(op: Any) -> bool:
+    """A pass that rebuilds the op drops its attribute, but leaves it in its loops."""
+    is_in_own_loop = partial.LOOP in op.parent.attributes and is_structured(op)
+    return is_in_own_loop or partial.ATTRIBUTE in op.attributes
 
 
 def _is_tile(op: Any) -> bool:
@@ -53,6 +61,8 @@ def _replace(loops: list[Any], op: Any) -> bool:
     is_indexed = any(inner.name == "linalg.index" for inner in operations_in(op))
     if is_indexed or any(v is None for v in operands) or len(kinds) != len(op.results):
         return False
+    if not _have_their_old_sizes(operands, op, outermost):
+        return False
     with ir.InsertionPoint(outermost):
         whole = op.clone().operation
     for position, value in enumerate(operands):
@@ -62,6 +72,24 @@ def _replace(loops: list[Any], op: Any) -> bool:
         old.replace_all_uses_with(result)
     outermost.erase()
     return True
+
+
+def _have_their_old_sizes(wholes: list[Any], op: Any, loop: Any) -> bool:
+    """A pass may have merged the tiling's slices with the user's own, or dropped axes in them."""
+    shapes = [_shape(value.type) for value in wholes]
+    if list(map(len, shapes)) != [len(_shape(value.type)) for value in op.operands]:
+        return False
+    if partial.OPERANDS not in loop.attributes:
+        return True
+    old = [_shape(kind.value) for kind in loop.attributes[partial.OPERANDS]]
+    return list(map(len, old)) == list(map(len, shapes)) and all(
+        then == now or then == ir.ShapedType.get_dynamic_size()
+        for then, now in zip(chain(*old), chain(*shapes), strict=True)
+    )
+
+
+def _shape(kind: Any) -> list[int]:
+    return list(kind.shape) if isinstance(kind, ir.ShapedType) else []
 
 
 def _whole(value: Any, loops: list[Any]) -> Any:

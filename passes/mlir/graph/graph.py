@@ -9,6 +9,7 @@ from typing import Any
 import networkx as nx
 from mlir import ir
 
+from tilestep.passes.mlir import partial
 from tilestep.passes.mlir.graph.access import (
     Access,
     Unsupported,
@@ -144,6 +145,8 @@ class Graph:
 
     def _is_layer(self, op: Any) -> bool:
         """Whether it slides a window or multiplies by weights, and so is no part of a softmax."""
+        if partial.decided(op):  # an attention kernel would not keep its decisions
+            return True
         try:
             structured = Structured(op)
         except Unsupported:

@@ -110,6 +110,9 @@ struct PythonPass : PassWrapper<Derived, OperationPass<ModuleOp>> {
     if (!lowered) return fail("Python's answer does not parse in this mlir-opt");
     restoreResources(module, *lowered);
     module.getBodyRegion().takeBody(lowered->getBodyRegion());
+    StringRef ledger = "tilestep.decided";
+    if (Attribute decided = (*lowered)->getAttr(ledger)) module->setAttr(ledger, decided);
+    else module->removeAttr(ledger);
   }
 };
 
