@@ -12,7 +12,9 @@ from tilestep.passes.mlir.network import Network
 from tilestep.plugin.arranging import tune_networks
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
+from tilestep.plugin.progress import announce
 from tilestep.plugin.result import Result
+from tilestep.plugin.samples import with_samples
 from tilestep.plugin.targets import ONLY_LIBRARIES, for_each_target, target_to_measure
 from tilestep.plugin.tuning import Search, network_of, recorded_choices
 from tilestep.schedules.errors import InputError
@@ -37,6 +39,7 @@ def tune(
     target: str | Sequence[str] | None = None,
     precision: str = "f32",
     device: str = "cpu",
+    inputs: Any = (),
 ) -> Result:
     """Search for the fastest schedule of each convolution in `source`.
 
@@ -60,6 +63,7 @@ def tune(
         target=target,
         precision=precision,
         device=device,
+        inputs=inputs,
     )
     return results_for([source], options, native=None, measure=True)[0]
 
@@ -78,6 +82,7 @@ def apply(
     target: str | Sequence[str] | None = None,
     precision: str = "f32",
     device: str = "cpu",
+    inputs: Any = (),
 ) -> Result:
     """Like `tune`, but from the records or else the prior's first choice. It measures nothing."""
     options = Options.of(
@@ -92,6 +97,7 @@ def apply(
         target=target,
         precision=precision,
         device=device,
+        inputs=inputs,
     )
     return results_for([source], options, native=None, measure=False)[0]
 
@@ -103,7 +109,7 @@ def results_for(
     each_target = for_each_target(options)
     if native is False and len(each_target) > 1:
         raise InputError(ONLY_LIBRARIES)
-    sources = cache(lambda: [read_input(given, options) for given in inputs])
+    sources = cache(lambda: [with_samples(read_input(given, options), options) for given in inputs])
 
     def read(options: Options) -> list[Network]:
         return [network_of(source, options, native) for source in sources()]
@@ -136,12 +142,14 @@ def _measured(each_target: list[Options]) -> list[Options]:
 
 def _recorded(network: Network, options: Options) -> Result:
     tasks = [site.task for site in network.sites]
+    announce(f"choosing the schedules of {network.source.name}")
     return Result(network, options, recorded_choices(tasks, options, network.decided), {})
 
 
 def _tuned(read: Callable[[Options], list[Network]], options: Options) -> list[Result]:
     with closing(Search(options)) as search:
         networks = read(search.options)
+        announce(f"tuning {', '.join(each.source.name for each in networks)}")
         tune_networks(search, networks)
     return [
         Result(

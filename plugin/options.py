@@ -6,13 +6,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilestep.passes.loader.signature import MOST_THREADS
 from tilestep.passes.measure.cores import usable_count
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.families import all_families, default_families
 from tilestep.schedules.gpu.apis import parse_device
+
+if TYPE_CHECKING:
+    from tilestep.plugin.sample_files import Sample
 
 _LONGEST_DURATION = 100  # characters
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -40,6 +43,7 @@ class Options:
     typed: frozenset[str] = field(default=frozenset(), compare=False)
     precision: str = "f32"
     device: str = "cpu"
+    inputs: tuple["Sample", ...] = ()
 
     @staticmethod
     def of(**given: Any) -> "Options":
@@ -79,7 +83,8 @@ class Options:
     def files(self) -> list[Path]:
         """Those that a run with these options reads, and that its output must thus not replace."""
         journal = Path(f"{os.path.realpath(self.store_path)}-journal")
-        return [self.store_path, journal, Path(self.prior or self.trained_prior_path)]
+        samples = [Path(sample.name) for sample in self.inputs]
+        return [self.store_path, journal, Path(self.prior or self.trained_prior_path), *samples]
 
 
 def _refuse_on_a_gpu(options: Options) -> None:
@@ -153,6 +158,14 @@ def _targets(value: Any) -> list[str]:
     return [name.strip() for entry in entries for name in str(entry).split(",")]
 
 
+def _samples(value: Any) -> tuple["Sample", ...]:
+    if isinstance(value, tuple) and not value:
+        return ()  # before NumPy is imported, which a command's help and errors can do without
+    from tilestep.plugin.sample_files import read_samples
+
+    return read_samples(value)
+
+
 _READERS: dict[str, Any] = {
     "time": parse_duration,
     "trials": lambda value: whole_number("trials", value, 1),
@@ -168,6 +181,7 @@ _READERS: dict[str, Any] = {
     "cluster": lambda value: str(value).strip(),
     "seed": lambda value: whole_number("seed", value, 0),
     "shapes": _shapes,
+    "inputs": _samples,
     "layout": lambda value: _one_of("layout", value, ("nhwc", "nchw")),
     "weights": lambda value: _one_of("weights", value, ("constant", "argument")),
 }

@@ -1,8 +1,10 @@
 """The live display on standard error, and the table at the end."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,24 @@ from tilestep.search.tuner import Tuner
 
 if TYPE_CHECKING:
     from tilestep.plugin.result import Result
+
+_LINE_SECONDS = 15  # between the lines that stand in for a bar
+_started: ContextVar[float | None] = ContextVar("started", default=None)
+
+
+@contextmanager
+def showing_stages() -> Iterator[None]:
+    """For a command. The API says nothing."""
+    token = _started.set(time.monotonic())
+    try:
+        yield
+    finally:
+        _started.reset(token)
+
+
+def announce(stage: str) -> None:
+    if (started := _started.get()) is not None:
+        print(f"[{time.monotonic() - started:4.0f} s] {stage}", file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -60,7 +80,15 @@ def counting(subject: str, total: int) -> Iterator[Callable[[], None]]:
 @contextmanager
 def _bar() -> Iterator[Callable[[float, str], None]]:
     if not sys.stderr.isatty():
-        yield lambda share, text: None
+        said = time.monotonic()
+
+        def say(share: float, text: str) -> None:
+            nonlocal said
+            if time.monotonic() > said + _LINE_SECONDS:
+                said = time.monotonic()
+                announce(f"{share:.0%}: {text}")
+
+        yield say
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -142,5 +170,5 @@ def print_result(result: "Result") -> None:
         named = ",".join(f"{name}={'x'.join(map(str, sizes))}" for name, sizes in shapes.items())
         print(f"tuned for the typical sizes {named}; it takes any others too")
     if proof := result.proof:
-        timing = f"{duration(proof.seconds)} a call, " if proof.seconds else ""
+        timing = f"{duration(proof.seconds)} a call at {proof.timed_at}, " if proof.seconds else ""
         print(f"whole module: {timing}{proof}")

@@ -22,6 +22,7 @@ from tilestep.plugin import files
 from tilestep.plugin.arranging import recorded_arrangement
 from tilestep.plugin.build import Build
 from tilestep.plugin.options import Options
+from tilestep.plugin.progress import announce
 from tilestep.plugin.proof import Proof, build_and_prove
 from tilestep.plugin.targets import ONLY_LIBRARIES, runs_here
 from tilestep.plugin.tuning import network_of, recorded_choices
@@ -128,6 +129,7 @@ class Result:
             files.write_atomically(path, cast(GpuProgram, self.program).encode())
         elif path.suffix.lower() == ".so":
             program, *narrower = (cast(Program, each.program) for each in (self, *self.narrower))
+            announce(f"linking {path}")
             with files.staging(path) as folder:
                 library, header = link(program, path.stem, folder, narrower, path.suffix)
                 header.replace(path.with_suffix(".h").resolve())
@@ -157,6 +159,7 @@ class Result:
     @cached_property
     def program(self) -> Built:
         """The module's objects and data, checked as a whole."""
+        announce(f"compiling {self.name}")
         network, chosen = self._network(native=True)
         build = partial(network.compile, chosen.schedule_of, chosen.layouts, chosen.arena)
         if not runs_here(network.target_under(chosen.schedule_of, chosen.layouts)):
@@ -167,7 +170,7 @@ class Result:
                 self._source, build, self._options, timed=self._is_timed
             )
             return program
-        if self._source.counts and self._options.weights == "constant":
+        if self._source.has_random_weights:
             warnings.warn(
                 f"{self.name}: it has no weights, so random ones are built in; "
                 "use --weights argument to pass your own",

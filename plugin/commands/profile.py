@@ -1,7 +1,6 @@
 """`profile`."""
 
 import json
-import zipfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -78,9 +77,10 @@ def _arrays_for(
     """Those that the file lacks are random floats, or integers that are all 1."""
     import numpy as np
 
+    from tilestep.plugin.sample_files import read_arrays
     from tilestep.schedules.elements import dtype_of, is_float
 
-    given = _read_arrays(Path(file)) if file else {}
+    given = read_arrays(Path(file)) if file else {}
     if strangers := set(given) - {p.name for p in parameters}:
         names = ", ".join(p.name for p in parameters)
         raise InputError(f"{file}: {min(strangers)!r} is none of the inputs ({names})")
@@ -93,18 +93,6 @@ def _arrays_for(
             values = rng.uniform(-1, 1, sizes) if is_float(parameter.type) else np.ones(sizes)
             given[parameter.name] = np.asarray(values).astype(dtype_of(parameter.type))
     return [given[p.name] for p in parameters]
-
-
-def _read_arrays(path: Path) -> dict[str, Any]:
-    import numpy as np
-
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-            return dict(arrays)
-    except OSError as error:
-        raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
-    except (ValueError, zipfile.BadZipFile):
-        raise InputError(f"{path}: this is no file that numpy.savez wrote") from None
 
 
 def _shapes_for(

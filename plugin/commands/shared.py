@@ -32,6 +32,7 @@ _OPTIONS = {
         "What ranks untried schedules. [default: the store's, else the shipped]",
     ),
     "shape": ("[NAME=]1x3x224x224", "Typical sizes of dynamic inputs; may be repeated."),
+    "inputs": ("FILE.npz", "A real sample to check on, by input name; may be repeated."),
     "layout": ("nhwc|nchw", "Of a table or descriptor. [default: nhwc]"),
     "weights": ("constant|argument", "Of a table or descriptor. [default: constant]"),
     "db": ("FILE", "Record store. [default: $TILESTEP_DB, else the user's cache]"),
@@ -52,7 +53,7 @@ def options(*names: str) -> Callable[[_Command], _Command]:
 
     def decorate(command: _Command) -> _Command:
         for name in reversed(names):
-            (metavar, text), is_many = _OPTIONS[name], name in ("shape", "target")
+            (metavar, text), is_many = _OPTIONS[name], name in ("shape", "target", "inputs")
             declared = f"--{name}", "shapes" if name == "shape" else name
             command = click.option(*declared, metavar=metavar, help=text, multiple=is_many)(command)
         return command

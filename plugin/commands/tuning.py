@@ -21,28 +21,28 @@ _OUTPUT = "A .mlir module, a .so with its C header, a .tsgpu for a GPU, or TVM f
 
 
 @click.command()
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.argument("sources", metavar="INPUT...", nargs=-1, required=True)
 @click.option("-o", "--output", metavar="OUT", help=_OUTPUT)
 @options(
     *("time", "trials", "strategy", "backend", "cluster", "seed"),
-    *(*OF_INPUT, "device", "target", "prior", "db"),
+    *(*OF_INPUT, "inputs", "device", "target", "prior", "db"),
 )
 @json_flag
-def tune(inputs: tuple[str, ...], output: str | None, as_json: bool, **given: Any) -> int:
+def tune(sources: tuple[str, ...], output: str | None, as_json: bool, **given: Any) -> int:
     """Search for the fastest schedule of each convolution.
 
     INPUT is .mlir, .mlirbc, - for standard input, .onnx, a .csv layer table, or a benchdnn
     descriptor such as mb1ic64ih56oc64kh3ph1.
     """
-    if output and len(inputs) > 1:
+    if output and len(sources) > 1:
         raise InputError("-o takes one input; tune them together, then apply each")
-    return _build(inputs, Options.of_flags(**given), output, as_json, measure=True)
+    return _build(sources, Options.of_flags(**given), output, as_json, measure=True)
 
 
 @click.command()
 @click.argument("source", metavar="INPUT")
 @click.option("-o", "--output", metavar="OUT", required=True, help=_OUTPUT)
-@options("backend", *OF_INPUT, "device", "target", "prior", "db")
+@options("backend", *OF_INPUT, "inputs", "device", "target", "prior", "db")
 @json_flag
 def apply(source: str, output: str, as_json: bool, **given: Any) -> int:
     """Build from the records, or else the prior's first choice. Measures nothing."""
@@ -54,9 +54,11 @@ def _build(
 ) -> int:
     native = _is_library(output, inputs, settings, as_json)
     from tilestep.plugin.api import results_for
+    from tilestep.plugin.progress import showing_stages
 
-    results = results_for(inputs, settings, native=native, measure=measure)
-    _finish(results, settings, output, as_json)
+    with showing_stages():
+        results = results_for(inputs, settings, native=native, measure=measure)
+        _finish(results, settings, output, as_json)
     return INTERRUPTED if results[0].interrupted else 0
 
 

@@ -1,23 +1,48 @@
-"""What a check of a whole module found."""
+"""What a check of a whole module asks, and what it found."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
+
+from tilestep.passes.check.calls import Call, Case, Expectations
+from tilestep.passes.check.rule import Verdict
+from tilestep.schedules.elements import Array
 
 PATIENCE = 600.0  # the seconds that each run of a check may take
-# Of the largest output. A model that loses more than this to bf16 is not fit for it.
-MOST_BF16_ERROR = 0.25
+
+
+class Reference(Protocol):
+    """Runs a source without our kernels. Its runs may crash, so they are made in a copy."""
+
+    def on_noise(self) -> Expectations: ...
+
+    def on_samples(self, calls: Sequence[Call]) -> Expectations: ...
+
+    def random_calls(self, function: str, shapes: list[tuple[int, ...]]) -> Iterable[Call]: ...
+
+    def judge(self, case: Case, ours: Sequence[Array]) -> tuple[Sequence[Verdict], str]:
+        """A verdict for each output, and the name of the referee."""
+
+    def locate(self, call: Call) -> str:
+        """What helps the user to find a fault."""
 
 
 @dataclass(frozen=True)
 class Proof:
-    error: float  # as a share of the largest output
-    seconds: float | None  # of one call
-    against: str = "the stock lowering"
-    shapes: tuple[str, ...] = ()  # of the inputs, for each run that was compared
-    by_node: bool = False  # the error is rounding that grew: each node was compared by itself
+    error: float  # the largest, as a share of that output's largest value
+    seconds: float | None  # of one call, at the sizes that were tuned for
+    against: str
+    shapes: tuple[str, ...] = ()  # of the random inputs, for each run that was compared
+    by_node: bool = False  # it differs from the peer, and the run in f64 decided
     in_bf16: bool = False  # the error is what multiplying in bf16 costs
+    samples: tuple[str, ...] = ()  # the user's, that were compared
+    timed_at: str | None = None  # the shapes of the inputs that `seconds` is for
 
     def __str__(self) -> str:
-        where = f", on random inputs of {' and '.join(self.shapes)}" if self.shapes else ""
-        nodes = "; each node agrees when it is compared by itself" * self.by_node
-        cost = f"; multiplying in bf16 costs {self.error:.2%} of the largest output" * self.in_bf16
-        return f"within {self.error:.0e} of {self.against}{where}{nodes}{cost}"
+        noise = [f"random inputs of {' and '.join(self.shapes[:4])}"] * bool(self.shapes)
+        where = " and ".join((*self.samples, *noise))
+        rounding = "; the model's own rounding explains that" * self.by_node
+        cost = f"; multiplying in bf16 costs {self.error:.2%} of the largest output"
+        return f"within {self.error:.0e} of {self.against}, on {where}" + (
+            cost if self.in_bf16 else rounding
+        )

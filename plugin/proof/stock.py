@@ -1,107 +1,106 @@
-"""Checks a compiled MLIR module against upstream's own lowering of its source."""
+"""What a compiled MLIR module is checked against: upstream's own lowering of its source."""
 
 import re
-import warnings
-from contextlib import closing, suppress
-from functools import partial
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from math import prod, sqrt
 
-from mlir.dialects import func
+import numpy as np
+from mlir import ir
 
-from tilestep.passes.built import Built
-from tilestep.passes.measure.worker import Worker
-from tilestep.passes.mlir.graph.dimensions import Dimensions
-from tilestep.passes.mlir.graph.shapes import parse_shapes, typical_sizes
-from tilestep.passes.mlir.graph.typical import settle, shapes_of
+from tilestep.passes.check.calls import Call, Case, Expectations, outputs_of
+from tilestep.passes.check.rule import BOUNDS, SHAKES, Bits, Runs, Verdict, judge, key_of, shaken
+from tilestep.passes.loader.signature import Parameter
+from tilestep.passes.measure.buffers import random_values
 from tilestep.passes.mlir.host import host_target
-from tilestep.passes.mlir.library import check
-from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
 from tilestep.passes.mlir.source import Source
-from tilestep.plugin.options import Options
-from tilestep.plugin.proof.finding import MOST_BF16_ERROR, PATIENCE, Proof
-from tilestep.plugin.tuning import precision_for
-from tilestep.schedules.elements import error_bound
-from tilestep.schedules.errors import TilestepError
-from tilestep.schedules.measurement import Failed
+from tilestep.passes.mlir.wide import SET_KEY, widened
+from tilestep.plugin.samples import functions_of, settled_shapes
+from tilestep.schedules.cpu.target import Target
+from tilestep.schedules.elements import Array, dtype_of, is_float
+from tilestep.schedules.errors import InputError, TilestepError
 
-# Errors add up from layer to layer, and the stock lowering has its own.
-_MODEL_SLACK = 10
-_COARSE_BOUND = 0.5
-_ROUNDING = re.compile(r"\b(arith\.fpto[su]i|math\.(round|floor|ceil|trunc))")
-_BATCH, _SMALL_SIDES = 2, (37, 21, 9)
+_NAME = "the stock lowering"
+_F64_BOUND = 1e-11  # of a module that has no other float
+_SMALL = 2, (37, 21, 9)  # the batch and the sides, for sizes that were never named
 
 
-def prove(source: Source, program: Built, options: Options, *, timed: bool) -> Proof | None:
-    """Raises TilestepError if they disagree. None if the source cannot run on random data."""
-    cases = _cases(source, program, options)
-    cpu = program.target if program.target.kind == "cpu" else host_target()
-    with closing(Worker(options.threads, Program.__module__)) as worker:
-        worker.start()
-        expected = worker.call(PATIENCE, check.run_cases, stock_program(source, cpu), cases)
-    if isinstance(expected, Failed):
-        warnings.warn(
-            f"{source.name}: not checked as a whole, as the source itself does not run on "
-            f"random data ({expected.detail})",
-            stacklevel=1,
-        )
-        return None
-    try:
-        job = partial(check.compare, program, cases, expected, timed)
-        found = program.apart(job, "its run", PATIENCE)
-    except (TilestepError, MemoryError) as error:
-        raise TilestepError(f"{source.name}: the compiled module fails ({error})") from None
-    in_bf16 = precision_for(options) == "bf16"
-    _judge(source, found, MOST_BF16_ERROR * in_bf16)
-    return Proof(found.float_error, found.seconds, in_bf16=in_bf16)
+class StockReference:
+    def __init__(self, source: Source, target: Target, bits: Bits) -> None:
+        self._source, self._bits = source, bits
+        self._cpu = target if target.kind == "cpu" else host_target()
+        self._functions = {each.name: each for each in functions_of(source)}
+
+    def on_noise(self) -> Expectations:
+        """At each named shape, and at small sizes that were never named."""
+        calls = [
+            call
+            for name in self._functions
+            for shapes in settled_shapes(self._source, name, *_SMALL)
+            for call in self.random_calls(name, shapes)
+        ]
+        return self.on_samples(calls)
+
+    def on_samples(self, calls: Sequence[Call]) -> Expectations:
+        model, found = stock_program(self._source, self._cpu).load(), Expectations()
+        for call in calls:
+            try:
+                found.cases.append(Case(call, outputs_of(model, call), _NAME))
+            except InputError as error:
+                data = call.sample or "random inputs"
+                found.gaps.append(f"not checked on {data}, which the source refuses ({error})")
+        return found
+
+    def random_calls(self, function: str, shapes: list[tuple[int, ...]]) -> Iterable[Call]:
+        return [Call(function, _random_inputs(self._functions[function].inputs, shapes))]
+
+    def judge(self, case: Case, ours: Sequence[Array]) -> tuple[Sequence[Verdict], str]:
+        text = self._source.module.get_asm(large_elements_limit=0, large_resource_limit=0)
+        bounds = BOUNDS if re.search(r"f(16|32)\b", text) else {"float64": _F64_BOUND}
+        return judge(ours, case.outputs, self._runs(case), bounds), f"{_NAME} in f64"
+
+    def locate(self, call: Call) -> str:
+        return f"it is a result of @{call.function}, and --algorithms direct rounds least"
+
+    def _runs(self, case: Case) -> Runs:
+        call, bits = case.call, self._bits
+        try:
+            model = stock_program(widened(self._source, bits), self._cpu).load()
+        except (ir.MLIRError, TilestepError):  # then only its inputs can be shaken
+            model = stock_program(self._source, self._cpu).load()
+            yield case.outputs
+            for key in map(key_of, range(SHAKES)):
+                inputs = {name: shaken(x, bits.factor, key) for name, x in call.inputs.items()}
+                with suppress(InputError):
+                    yield outputs_of(model, replace(call, inputs=inputs))
+            return
+        wide = {n: x.astype("d") if x.dtype.name in BOUNDS else x for n, x in call.inputs.items()}
+        yield outputs_of(model, call := replace(call, inputs=wide))
+        yield case.outputs
+        for key in map(key_of, range(SHAKES)):
+            model[SET_KEY](key)
+            with suppress(InputError):
+                yield outputs_of(model, call)
 
 
-def _judge(source: Source, found: check.Comparison, allowed: float) -> None:
-    text = source.module.get_asm(
-        large_elements_limit=0, large_resource_limit=0, assume_verified=True
-    )
-    types = set(re.findall(r"(?<![a-wyz])b?f(?:16|32|64)\b", text))
-    # Where a module rounds coarsely, two right runs can differ by a whole step of the rounding.
-    is_coarse = bool(types & {"f16", "bf16"} or _ROUNDING.search(text))
-    bound = max(allowed, _MODEL_SLACK * max(map(error_bound, types), default=0))
-    difference = (
-        f"differs from the stock lowering's by {found.float_error:.2g} of the largest output"
-    )
-    if found.float_error > max(bound, _COARSE_BOUND * is_coarse) or not (
-        found.integers_match or types
-    ):
-        raise TilestepError(
-            f"{source.name}: the result {difference if found.integers_match else 'is wrong'}; "
-            "nothing was written. --algorithms direct rounds least"
-        )
-    if found.float_error > bound or not found.integers_match:
-        finding = difference if found.integers_match else "differs in some integers"
-        warnings.warn(f"{source.name}: the result {finding}, as its rounding allows", stacklevel=1)
-    if found.is_all_nan:
-        warnings.warn(
-            f"{source.name}: random data gives only NaN, so the check shows little", stacklevel=1
-        )
-
-
-def _cases(source: Source, program: Built, options: Options) -> check.Cases:
-    """Each named shape, and small sizes that were never named."""
-    cases: check.Cases = []
-    module = source.module
-    with module.context:
-        dimensions = Dimensions(module, {})
-        # With several named shapes, a function only passes its arguments on to a copy.
-        functions = {
-            each.name.value: each
-            for each in module.regions[0].blocks[0].operations
-            if isinstance(each, func.FuncOp)
-        }
-        for function in program.functions:
-            declared = [parameter.shape for parameter in function.inputs]
-            names, variants = [parameter.name for parameter in function.inputs], []
-            for text in options.shapes:
-                with suppress(LookupError):
-                    variants.append(typical_sizes(declared, names, parse_shapes(text)))
-            body = functions.get(f"{function.name}_sized", functions[function.name])
-            for shapes in dict.fromkeys(map(tuple, (*variants, declared))):
-                sizes = settle(body, dimensions, shapes, _BATCH, _SMALL_SIDES)
-                cases.append((function.name, shapes_of(body, sizes)))
-    return cases
+def _random_inputs(
+    parameters: Sequence[Parameter], shapes: list[tuple[int, ...]]
+) -> dict[str, Array]:
+    """Scaled so that weights passed as arguments keep a network finite, with positive variances."""
+    rng, inputs = np.random.default_rng(0), {}
+    for position, (parameter, shape) in enumerate(zip(parameters, shapes, strict=True)):
+        dtype = dtype_of(parameter.type)
+        if is_float(parameter.type):
+            values = random_values(rng, shape, "f64")
+            if len(shape) < 2:
+                values = 0.75 + values / 4
+            elif position:
+                values *= sqrt(3 / max(1, prod(shape[1:])))
+        elif dtype.itemsize < 4:
+            values = random_values(rng, shape, parameter.type)
+        else:
+            values = rng.integers(0, 2, shape)  # it may be used as an index
+        inputs[parameter.name] = np.array(values, dtype)
+    return inputs

@@ -1,130 +1,109 @@
 """Finds inputs that the user's file runs on, and keeps what it gives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from tilestep.passes.onnx.check.peers import PEERS, Peer, Run, comparable_model
+from tilestep.passes.check.calls import Call, Case, Expectations
+from tilestep.passes.check.rule import Bits
+from tilestep.passes.onnx.check.peers import RUNTIME, open_runtime
+from tilestep.passes.onnx.check.referee import Referee
 from tilestep.passes.onnx.check.samples import STYLES, Shapes, Sizes, fillings, random_inputs
 from tilestep.passes.onnx.file import OnnxFile, declared
 from tilestep.passes.onnx.language.elements import Refusal
-from tilestep.schedules.elements import Array
+from tilestep.passes.onnx.noise import with_our_generator
 
 _GENERAL_CASES = 2
 _MOST_IDLE = 6  # as a detector finds nothing in noise at any size
 
 
-@dataclass(frozen=True)
-class Case:
-    sizes: Sequence[Sizes] | None  # the named sizes that it stands for, if any
-    inputs: dict[str, Array]
-    outputs: list[Array]
-
-    def __str__(self) -> str:
-        shapes = ["x".join(map(str, array.shape)) or "()" for array in self.inputs.values()]
-        return ",".join(shapes[:4]) + ",..." * (len(shapes) > 4) or "no inputs"
-
-    @property
-    def shows_values(self) -> bool:
-        return all(_is_finite(array) for array in self.outputs)
+def random_calls(file: OnnxFile, shapes: Shapes) -> Iterator[Call]:
+    """The most telling first."""
+    return (Call("main", random_inputs(file, shapes, style)) for style in STYLES)
 
 
-@dataclass
-class Expectations:
-    peer: int = 0  # its place in PEERS
-    name: str = ""
-    cases: list[Case] = field(default_factory=list)
-    complaints: list[str] = field(default_factory=list)  # why a peer could not be used
+class Peer:
+    """ONNX Runtime on the user's own file, or where it cannot run that, the referee."""
 
-
-def _is_finite(array: Array) -> bool:
-    return not array.size or bool(np.isfinite(array.astype(np.float64)).any())
-
-
-def expect(
-    file: OnnxFile, general: Sequence[Sizes], named: Sequence[Sequence[Sizes]], seed: int = 0
-) -> Expectations:
-    """One case for each set of named sizes, and two for the rest, from the first peer that can."""
-    complaints: list[str] = []
-    for number, peer in enumerate(PEERS):
-        search = _Search(file, seed)
-        with suppress(_Unusable):
-            search.open(peer)
-            for sizes in named:
-                pairs = (zip(*pair, strict=True) for pair in zip(sizes, general, strict=True))
-                search.add(
-                    [tuple(b if a is None else a for a, b in each) for each in pairs], sizes, 1
-                )
-            search.add(general, None, _GENERAL_CASES - bool(search.cases), named)
-        if search.cases:
-            return Expectations(number, peer.name(), search.cases, complaints)
-        complaints.append(f"{peer.name()}: {search.complaint}")
-    return Expectations(complaints=complaints)
-
-
-class _Unusable(Exception):
-    pass
-
-
-class _Search:
-    def __init__(self, file: OnnxFile, seed: int) -> None:
-        self.cases: list[Case] = []
-        self.complaint = "its inputs would be too large"
-        self._file, self._seed = file, seed
-
-    def open(self, peer: Peer) -> None:
+    def __init__(self, file: OnnxFile) -> None:
+        self._file, self._complaint = file, "its inputs would be too large"
+        self._referee: Referee | None = None
         try:
-            self._run: Run = peer.open(comparable_model(self._file), self._file)
-        except Exception as error:  # the peers' errors have no common class
-            self._note(error)
-            raise _Unusable from None
+            self._run = open_runtime(with_our_generator(file.model), file)
+        except Exception:  # the peers' errors have no common class
+            self._referee = Referee(file, Bits())
 
-    def add(
-        self,
-        partial: Sequence[Sizes],
-        sizes: Sequence[Sizes] | None,
-        count: int,
-        avoided: Sequence[Sequence[Sizes]] = (),
-    ) -> None:
+    def on_samples(self, calls: Sequence[Call]) -> Expectations:
+        found = Expectations()
+        for call in calls:
+            if case := self._case(call) or (self._give_way() and self._case(call)):
+                found.cases.append(case)
+            else:
+                found.gaps.append(f"not checked on {call.sample} ({self._complaint})")
+        return found
+
+    def on_noise(self, general: Sequence[Sizes], named: Sequence[Sequence[Sizes]]) -> Expectations:
+        """One case for each set of named sizes, and two for the rest."""
+        cases, gaps = [], []
+        for sizes in named:
+            pairs = map(partial(zip, strict=True), sizes, general)
+            own = self._find([tuple(b if a is None else a for a, b in each) for each in pairs], 1)
+            cases += own
+            if not own:
+                gaps = ["not checked at each --shape, as the model itself does not run there"]
+        cases += self._find(general, _GENERAL_CASES - bool(cases), named)
+        if not cases and self._give_way():
+            return self.on_noise(general, named)
+        if not cases:
+            gaps = [f"not checked, as nothing could run it on random inputs ({self._complaint})"]
+        elif len(cases) < 2 and any(None in shape for shape in general):
+            gaps.append(f"checked at {cases[0].call} alone, as no other sizes tried would run")
+        return Expectations(cases, gaps)
+
+    def _give_way(self) -> bool:
+        """To the referee, unless it already has."""
+        was_runtime, self._referee = not self._referee, self._referee or Referee(self._file, Bits())
+        return was_runtime
+
+    def _find(
+        self, sizes: Sequence[Sizes], count: int, avoided: Sequence[Sequence[Sizes]] = ()
+    ) -> list[Case]:
         """Sizes that give empty results are taken only if no others run."""
         telling: list[Case] = []
         idle: list[Case] = []
-        for shapes in fillings(self._file.inputs, partial):
+        for shapes in fillings(self._file.inputs, sizes):
             is_new = len(telling) < count and not any(_fits(shapes, each) for each in avoided)
-            if is_new and len(idle) < _MOST_IDLE and (case := self._case(shapes, sizes)):
+            if is_new and len(idle) < _MOST_IDLE and (case := self._best_case(shapes)):
                 (telling if all(array.size for array in case.outputs) else idle).append(case)
-        self.cases += telling or idle[:count]
+        return telling or idle[:count]
 
-    def _case(self, shapes: Shapes, sizes: Sequence[Sizes] | None) -> Case | None:
+    def _best_case(self, shapes: Shapes) -> Case | None:
         found = None
-        for style in STYLES:
-            inputs = random_inputs(self._file, shapes, style, self._seed)
-            try:
-                case = Case(sizes, inputs, [np.asarray(each) for each in self._run(inputs)])
-            except Exception as error:
-                self._note(error)
-                continue
+        for case in filter(None, map(self._case, random_calls(self._file, shapes))):
             if case.shows_values:
                 return case
             found = found or case
         return found
 
-    def _note(self, error: Exception) -> None:
-        self.complaint = " ".join(str(error).split())[-240:] or type(error).__name__
+    def _case(self, call: Call) -> Case | None:
+        referee = self._referee
+        try:
+            results = next(referee.runs(call.inputs)) if referee else self._run(call.inputs)
+        except Exception as error:
+            self._complaint = " ".join(str(error).split())[-240:] or type(error).__name__
+            return None
+        outputs = [np.asarray(each) for each in results]
+        case = partial(Case, call, outputs, referee.name if referee else RUNTIME)
+        for value, array in zip(self._file.model.graph.output, outputs, strict=True):
+            with suppress(Refusal):
+                shape = declared(value).shape
+                if len(shape) != array.ndim or not _fits([array.shape], [shape]):
+                    return case(may_be_refused=not call.sample)
+        return case()
 
 
 def _fits(shapes: Shapes, sizes: Sequence[Sizes]) -> bool:
     pairs = (pair for each in zip(shapes, sizes, strict=True) for pair in zip(*each, strict=True))
     return all(named in (None, size) for size, named in pairs)
-
-
-def contradicts_file(file: OnnxFile, case: Case) -> bool:
-    """Whether the inputs lead to shapes that the file rules out, as random ones may."""
-    for value, array in zip(file.model.graph.output, case.outputs, strict=True):
-        with suppress(Refusal):
-            shape = declared(value).shape
-            if len(shape) != array.ndim or not _fits([array.shape], [shape]):
-                return True
-    return False

@@ -59,8 +59,8 @@ def fillings(inputs: Sequence[Declared], partial: Sequence[Sizes]) -> Iterator[S
             yield shapes
 
 
-def random_inputs(file: OnnxFile, shapes: Shapes, style: str, seed: int) -> dict[str, Array]:
-    rng, rows, inputs = np.random.default_rng(seed), _table_rows(file), {}
+def random_inputs(file: OnnxFile, shapes: Shapes, style: str) -> dict[str, Array]:
+    rng, rows, inputs = np.random.default_rng(0), _table_rows(file), {}
     longest = max((shape[-1] for shape in shapes if len(shape) > 1), default=2)
     values: Array
     for position, (each, shape) in enumerate(zip(file.inputs, shapes, strict=True)):

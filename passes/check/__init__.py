@@ -1,0 +1,1 @@
+"""What the checks of whole ONNX models and MLIR modules share."""

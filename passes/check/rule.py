@@ -1,0 +1,127 @@
+"""The one rule that decides whether an output is right.
+
+An output is right if it is close to the peer's. If it is not, either may be the one that rounds,
+so the model is run in f64, and then with its values shaken in their last bits. Ours is right if
+it is not much further from the first run than the others are.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from tilestep.schedules.elements import Array
+
+# As shares of an output's largest value. Errors add up from layer to layer, so f32 gets ten times
+# a kernel's bound. An f64 output may have been computed in f32. Integers have none.
+BOUNDS = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-3, "float64": 1e-3}
+SHAKES = 16
+SHORT_BITS = 1  # that a shaken value of a 16-bit type loses
+_MARGIN = 2
+_UNDERFLOW = {"float16": 2.0**-24, "bfloat16": 2.0**-120, "float32": 2.0**-120}
+
+Runs = Iterator[Sequence[Array]]  # the outputs of the run in f64, and then of the rounded ones
+
+
+class Bits(NamedTuple):
+    """How many a shaken value loses."""
+
+    result: int = 3
+    factor: int = 8  # of a sum of products, which Winograd rounds about that much
+
+
+IN_BF16 = Bits(16, 16)
+
+
+class _Distance(NamedTuple):
+    other_shape: float = 0
+    other_specials: float = 0  # the places where only one has a NaN or an infinity
+    worst: float = 0
+    typical: float = 0  # the root mean square
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float  # as a share of the output's largest value
+    fault: str | None = None
+    is_refereed: bool = False
+    loss: float = 0  # as the error, but of root mean squares, so that a rare flip counts for little
+
+
+def judge(
+    ours: Sequence[Array],
+    peer: Sequence[Array] | None,
+    runs: Runs,
+    bounds: Mapping[str, float] = BOUNDS,
+) -> list[Verdict]:
+    """For each output. It takes no more of the runs than it needs."""
+    verdicts = [Verdict(inf, "it has no peer")] * len(ours)
+    if peer is not None:
+        verdicts = [_verdict(*pair, bounds) for pair in zip(ours, peer, strict=True)]
+    if not (disputed := [i for i, each in enumerate(verdicts) if each.fault]):
+        return verdicts
+    exact, spreads = next(runs), [_Distance()] * len(ours)
+    run: Sequence[Array] | None = exact
+    while disputed and run is not None:
+        for i in disputed:
+            spreads[i] = _Distance(*map(max, spreads[i], _distance(run[i], exact[i])))
+            verdicts[i] = _verdict(ours[i], exact[i], bounds, spreads[i])
+        disputed = [i for i in disputed if verdicts[i].fault]
+        run = next(runs, None) if disputed else None
+    return verdicts
+
+
+def _verdict(
+    ours: Array, right: Array, bounds: Mapping[str, float], spread: _Distance | None = None
+) -> Verdict:
+    found, allowed = _distance(ours, right), _Distance(*(_MARGIN * x for x in spread or ()))
+    sizes = np.abs(right.astype(np.float64))
+    largest = float(sizes[np.isfinite(sizes)].max(initial=0))
+    floor = bounds.get(ours.dtype.name, 0) * largest + _UNDERFLOW.get(ours.dtype.name, 0)
+    scale, fault = largest or 1, None
+    if found.other_shape > allowed.other_shape:
+        fault = f"is {ours.dtype}{list(ours.shape)}, and not {right.dtype}{list(right.shape)}"
+    elif found.other_specials > allowed.other_specials:
+        fault = f"differs in {found.other_specials:.0f} NaNs or infinities"
+    elif found.worst > floor + allowed.worst or found.typical > floor + allowed.typical:
+        fault = (
+            f"is off by {found.worst / scale:.2g} of its largest value ({found.typical / scale:.2g}"
+            f" on average), where rounding explains {(floor + allowed.worst) / scale:.2g} "
+            f"({(floor + allowed.typical) / scale:.2g})"
+        )
+    error = found.other_shape or found.worst / scale
+    usual = _distance(np.zeros_like(right), right).typical or 1
+    return Verdict(error, fault, spread is not None, min(error, found.typical / usual))
+
+
+def _distance(ours: Array, right: Array) -> _Distance:
+    """A float may be compared with a wider one."""
+    is_float = ours.dtype.name in BOUNDS and right.dtype.name in BOUNDS
+    if ours.shape != right.shape or not (is_float or ours.dtype == right.dtype):
+        return _Distance(other_shape=1)
+    with np.errstate(all="ignore"):
+        a, b = ours.astype(np.float64), right.astype(np.float64)
+        differs = (ours != right.astype(ours.dtype)) & ~(np.isnan(a) & np.isnan(b))
+        gaps = np.abs(a - b)[differs]
+        finite = np.maximum(gaps[np.isfinite(gaps)], not is_float)  # f64 cannot hold every i64
+    worst = float(finite.max(initial=0))
+    typical = worst and worst * float(np.linalg.norm(finite / worst) / np.sqrt(ours.size))
+    return _Distance(0, gaps.size - finite.size, worst, typical)
+
+
+def key_of(shake: int) -> int:
+    """Shakes come in pairs that round opposite ways, so one of them crosses any near threshold."""
+    return int(np.random.default_rng(shake // 2).integers(1 << 62)) << 1 | shake % 2
+
+
+def shaken(values: Array, bits: int, key: int) -> Array:
+    """Rounded up or down by a hash of each, so that short values stay and equal ones stay equal."""
+    if values.dtype.name not in BOUNDS:
+        return values
+    bits, width = bits if values.itemsize > 2 else SHORT_BITS, 8 * values.itemsize
+    words, low = values.reshape(-1).view(f"u{values.itemsize}"), (1 << bits) - 1
+    is_up = ((words >> bits) * (key >> 64 - width | 1) >> width - 1) ^ (key & 1)
+    moved = ((words + is_up * low) >> bits << bits).view(values.dtype).reshape(values.shape)
+    return np.where(np.isfinite(moved), moved, values)

@@ -1,0 +1,63 @@
+"""Reads the real inputs that `--inputs` gives."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from tilestep.schedules.elements import Array
+from tilestep.schedules.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    name: str  # its file's, or its place in the list
+    arrays: Mapping[str, Array]
+
+
+def read_samples(given: object) -> tuple[Sample, ...]:
+    """Each is the path of a file, or a mapping from input names to arrays."""
+    samples = []
+    for number, each in enumerate(given if isinstance(given, list | tuple) else [given]):
+        name = f"inputs[{number}]"
+        if isinstance(each, str | os.PathLike):
+            samples.append(Sample(os.fspath(each), read_arrays(Path(each))))
+        elif isinstance(each, Mapping):
+            try:  # they are copied, as the check may come long after
+                samples.append(Sample(name, {str(n): np.array(x) for n, x in each.items()}))
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise InputError(f"{name}: it holds something that is no array ({error})") from None
+        else:
+            raise InputError(
+                f"{name} must be a dictionary of arrays by input name, or the path of an .npz "
+                f"file, not {type(each).__name__}"
+            )
+    return tuple(samples)
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """Nothing is unpickled."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
+            arrays = dict(stored)
+    except OSError as error:
+        raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
+    except (
+        ValueError,
+        EOFError,
+        RuntimeError,
+        TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        if "pickle" in str(error):
+            raise InputError(f"{path}: it holds Python objects; save only arrays") from None
+        raise InputError(f"{path}: this is no file that numpy.savez wrote") from None
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise InputError(f"{path}: this is no file that numpy.savez wrote")
+    return arrays
