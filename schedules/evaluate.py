@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilestep.schedules.elements import Array, dtype_of, is_float
-from tilestep.schedules.formula import Formula, Step
+from tilestep.schedules.formula import ROUND_ODD, ROUNDINGS, Formula, Step
 
 
 def _unsigned(x: Array) -> Array:
@@ -83,6 +83,7 @@ VECTOR_OPS: dict[str, Callable[..., Any]] = {
     "arith.fptosi": np.trunc,
     "vector.fma": lambda a, b, c: a * b + c,
     "math.roundeven": np.rint,
+    ROUND_ODD: lambda x: np.rint(x.astype(np.float64) - 1) + 1,
     "math.absf": np.abs,
     "math.sqrt": np.sqrt,
     "math.rsqrt": lambda x: 1 / np.sqrt(x),
@@ -131,7 +132,7 @@ def evaluate(
             values[position] = given.astype(np.float64, copy=False) if widens else given
         else:
             args = [values[arg] for arg in step.args]
-            args = [args[0] + nudge] if nudge and step.op == "math.roundeven" else args
+            args = [args[0] + nudge] if nudge and step.op in ROUNDINGS else args
             values[position] = evaluate_step(step, args, exact=exact)
         for arg in set(step.args):
             if last_use[arg] == position:

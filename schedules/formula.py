@@ -29,6 +29,9 @@ class Step:
 Formula = tuple[Step, ...]
 # The predicates of `arith.cmpf`, ordered and not.
 _GREATER, _LESS = (2, 3, 9, 10), (4, 5, 11, 12)
+# Our own op, for floats under 2²²: to the nearest whole number, with ties to the odd one.
+ROUND_ODD = "tilestep.roundodd"
+ROUNDINGS = "math.roundeven", ROUND_ODD
 
 
 def identity(element: str) -> Formula:

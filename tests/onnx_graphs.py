@@ -377,17 +377,14 @@ def branch(g, x, shape):
 
 @draw(2)
 def quantised(g, x, shape):
-    """From the input, whose steps do not depend on anyone's rounding.
-
-    Sums are divided by odd numbers, so that none lies halfway, where either step would be right.
-    """
+    """From the input, whose steps do not depend on anyone's rounding, and by powers of two."""
     shape, dtype = g.values["x"][0].shape, g.pick(np.uint8, np.int8)
     scale, zero = F(1 / 32), dtype(g.int(100, 127) if dtype == np.uint8 else g.int(-9, 9))
     q, ms = g("QuantizeLinear", "x", scale, zero), {"domain": "com.microsoft"}
     attributes = window(g, len(shape) - 2)
     # Below 64, so that ONNX Runtime's sums of two products cannot saturate.
     weights = g.rng.integers(-63, 64, (5, shape[1], *attributes["kernel_shape"])).astype(np.int8)
-    scales = F(1 / g.rng.choice([1025, 513, 257], 5))
+    scales = F(2.0 ** g.rng.integers(-10, -7, 5))
     bias = g.rng.integers(-900, 900, 5).astype(np.int32)
     y = g.pick(
         lambda: q,
@@ -410,7 +407,7 @@ def quantised(g, x, shape):
             scale,
             zero,
             random_array(g.rng, (shape[-1], 4), np.int8) // 2,
-            F(1 / 129),
+            F(1 / 128),
             np.int8(0),
             scale,
             zero,

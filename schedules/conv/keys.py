@@ -6,13 +6,18 @@ here by hand, and only where it differs from the value that older problems had.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from tilestep.schedules.formula import ROUND_ODD, Formula
+
 if TYPE_CHECKING:
     from tilestep.schedules.conv.problem import Operand, Problem, Window
-    from tilestep.schedules.formula import Formula
+
+# For the test of a clip that keeps NaN, the opposite test of one that does not.
+_OPPOSITE_TESTS = {"10": "11", "12": "9"}
 
 
 def problem_key(problem: Problem) -> str:
@@ -54,4 +59,20 @@ def _operand(operand: Operand) -> dict[str, object]:
 
 
 def _formula(formula: Formula) -> list[dict[str, object]]:
-    return [{"op": s.op, "type": s.type, "args": s.args, "literal": s.literal} for s in formula]
+    steps = _alike_in_work(formula)
+    return [{"op": s.op, "type": s.type, "args": s.args, "literal": s.literal} for s in steps]
+
+
+def _alike_in_work(formula: Formula) -> Formula:
+    """Layers share records whichever way they round a tie, and whatever a clip makes of NaN."""
+    steps = list(formula)
+    for position, step in enumerate(formula):
+        if step.op == ROUND_ODD:
+            steps[position] = replace(step, op="math.roundeven")
+        elif step.op == "arith.select" and (test := formula[step.args[0]]).op == "arith.cmpf":
+            flag, kept, bound = step.args
+            is_own = sum(flag in other.args for other in formula) == 1
+            if is_own and test.args == (kept, bound) and test.literal in _OPPOSITE_TESTS:
+                steps[flag] = replace(test, literal=_OPPOSITE_TESTS[test.literal])
+                steps[position] = replace(step, args=(flag, bound, kept))
+    return tuple(steps)

@@ -262,7 +262,7 @@ class Problem:
 
     @cached_property
     def key(self) -> str:
-        """Canonical JSON: equal problems, and only they, have equal keys."""
+        """Canonical JSON: equal keys mean problems that take the same work."""
         return keys.problem_key(self)
 
     @property

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.elements import Array, dtype_of, error_bound, is_float
 from tilestep.schedules.evaluate import evaluate
+from tilestep.schedules.formula import ROUNDINGS
 
 _PIXEL_AXES = 0, 3, 4, 5  # of the output; the other two name a channel
 _USUAL_PEAK = 2  # the largest of some twenty sums, in standard deviations
@@ -74,7 +75,7 @@ class Reference:
 
     def _differs_only_at_ties(self, actual: Array) -> bool:
         """In f32, a value that lies about halfway between two steps may round to either."""
-        if all(step.op != "math.roundeven" for step in self._problem.epilogue):
+        if all(step.op not in ROUNDINGS for step in self._problem.epilogue):
             return False
         below, above = (self._finish(self._sums, nudge) for nudge in (-_TIE, _TIE))
         return bool(((actual == self.expected) | (below != above)).all())

@@ -3,7 +3,7 @@
     round(max(float(sums + b) × s, 0) / t) + z    →    round(clamp(float(sums) × m + c))
 
 Constants move into two for each filter, so layers that differ only in their scales become one task.
-A value that lies halfway between two steps may then round to the other.
+Ties go to even before z is added, so under an odd z they go to odd after it.
 """
 
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ import numpy as np
 from tilestep.passes.mlir.graph.access import constant_access
 from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.schedules.elements import Array, size_of
-from tilestep.schedules.formula import Formula, FormulaBuilder, Step, bound_at
+from tilestep.schedules.formula import ROUNDINGS, Formula, FormulaBuilder, Step, bound_at
 
 _BYTE_RANGES = {"arith.extui": (0, 255), "arith.extsi": (-128, 127)}
 _ORDERED_GREATER = 2
@@ -29,8 +29,12 @@ class _Value:
     offset: Array
     low: float = -inf
     high: float = inf
-    is_rounded: bool = False
+    rounding: str = ""  # the op, if it is rounded
     reach: tuple[float, float] = (-inf, inf)  # where it is known to lie, if that is without a clamp
+
+    @property
+    def is_rounded(self) -> bool:
+        return bool(self.rounding)
 
     @property
     def is_linear(self) -> bool:
@@ -43,6 +47,17 @@ class _Value:
     @property
     def span(self) -> tuple[float, float]:
         return max(self.low, self.reach[0]), min(self.high, self.reach[1])
+
+    def shifted(self, shift: float) -> "_Value | None":
+        """None if the shift cannot move inside its rounding."""
+        low, high, *reach = (end + shift for end in (self.low, self.high, *self.reach))
+        moved = _Value(self.terms, self.offset + shift, low, high, "", (reach[0], reach[1]))
+        if not self.is_rounded:
+            return moved
+        if shift != round(shift) or max(map(abs, moved.span)) >= _EXACT:
+            return None
+        parity = ROUNDINGS.index(self.rounding) + round(shift)
+        return replace(moved, rounding=ROUNDINGS[parity % 2])
 
 
 def shorten_epilogue(node: Convolution) -> None:
@@ -94,7 +109,7 @@ class _Shortener:
             case "sitofp":
                 return first
             case "roundeven" if max(map(abs, first.span)) < _EXACT:
-                return replace(self._unrounded(first), is_rounded=True)
+                return replace(self._unrounded(first), rounding=step.op)
             case "fptosi" if first.is_rounded and step.type == "i32":
                 return first
             case "trunci" if first.is_rounded and step.type == "i8":
@@ -133,10 +148,8 @@ class _Shortener:
     def _sum(self, a: _Value, b: _Value) -> _Value:
         a, b = (b, a) if not a.terms else (a, b)
         shift = b.number
-        if shift is not None and a.terms and (not a.is_rounded or shift == round(shift)):
-            reach = a.reach[0] + shift, a.reach[1] + shift
-            moved = replace(a, low=a.low + shift, high=a.high + shift, reach=reach)
-            return replace(moved, offset=a.offset + shift)
+        if shift is not None and a.terms and (moved := a.shifted(shift)):
+            return moved
         a, b = self._settled(a), self._settled(b)
         return _Value(a.terms + b.terms, a.offset + b.offset)
 
@@ -194,7 +207,7 @@ class _Shortener:
             total = steps.add("arith.select", "f32", is_above, total, low)
         if value.high < inf:
             total = steps.add("arith.minimumf", "f32", total, high)
-        return steps.add("math.roundeven", "f32", total) if value.is_rounded else total
+        return steps.add(value.rounding, "f32", total) if value.is_rounded else total
 
     def _extra(self, values: Array) -> int:
         node = self._node

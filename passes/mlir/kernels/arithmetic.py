@@ -20,10 +20,10 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
     value_of,
 )
-from tilestep.passes.mlir.kernels.rounding import ROUNDER, nearest_byte
+from tilestep.passes.mlir.kernels.rounding import ROUNDER, nearest_byte, round_odd
 from tilestep.passes.mlir.kernels.view import shuffle
 from tilestep.schedules.elements import Array, size_of
-from tilestep.schedules.formula import Formula, FormulaBuilder, Step
+from tilestep.schedules.formula import ROUND_ODD, Formula, FormulaBuilder, Step
 
 _EQUAL, _GREATER, _LESS, _AT_MOST = 1, 2, 4, 5
 _UNORDERED_GREATER, _UNORDERED_LESS, _UNORDERED = 9, 11, 14
@@ -329,6 +329,7 @@ def _erf(x: Value) -> Value:
 
 _EXPANDED: dict[str, Callable[[Value], Value]] = {
     DECAY: decay,
+    ROUND_ODD: round_odd,
     "math.exp": _exp,
     "math.log": _log,
     "math.tanh": _tanh,

@@ -4,10 +4,11 @@ from mlir import ir
 from mlir.dialects import llvm
 
 from tilestep.passes.mlir.kernels.builder import Value, Values, constant, current_frame, op, type_of
-from tilestep.schedules.formula import Formula, Step, bound_at
+from tilestep.schedules.formula import ROUND_ODD, ROUNDINGS, Formula, Step, bound_at
 
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_TO_BYTE = ("arith.trunci", "i8"), ("arith.fptosi", "i32"), ("math.roundeven", "f32")
+_ODD_ROUNDER, _ODD_ROUNDER_BITS = ROUNDER + 1, 0x4B400001  # with which ties go to odd
+_TO_BYTE = ("arith.trunci", "i8"), ("arith.fptosi", "i32")
 _AVX512_LANES, _USUAL_ROUNDING = 16, 4
 
 
@@ -16,8 +17,10 @@ def nearest_byte(formula: Formula, step: Step, values: Values) -> Value | None:
     for kind in _TO_BYTE:
         if (step.op, step.type) != kind:
             return None
-        position = step.args[0]
-        step = formula[position]
+        step = formula[step.args[0]]
+    if step.op not in ROUNDINGS or step.type != "f32":
+        return None
+    (position,) = step.args
     outer = bound_at(formula, position)
     if outer is None or (inner := bound_at(formula, outer.of)) is None:
         return None
@@ -27,14 +30,30 @@ def nearest_byte(formula: Formula, step: Step, values: Values) -> Value | None:
     clamped, frame = values[position], current_frame()
     lanes = clamped.type.shape[0]
     is_wide = frame.native and frame.isa.name == "avx512" and lanes == _AVX512_LANES
+    is_odd = step.op == ROUND_ODD
     if is_wide and outer.high == 255 and inner.low >= 0:
         # The store saturates, and too large a float converts to a large unsigned number.
-        most = constant(255, "i32", lanes)
-        whole = op("arith.minui", most.type, _converted(values[outer.of]), most)
+        most, x = constant(255, "i32", lanes), values[outer.of]
+        whole = op("arith.minui", most.type, _odd_whole(x) if is_odd else _converted(x), most)
     else:
-        shifted = op("arith.addf", clamped.type, clamped, constant(ROUNDER, "f32", lanes))
-        whole = op("arith.bitcast", type_of("i32", lanes), shifted)
+        whole = _odd_whole(clamped) if is_odd else _in_low_bits(clamped, ROUNDER)
     return op("arith.trunci", type_of("i8", lanes), whole)
+
+
+def round_odd(x: Value) -> Value:
+    rounder = constant(_ODD_ROUNDER, "f32", x.type.shape[0])
+    return op("arith.subf", x.type, op("arith.addf", x.type, x, rounder), rounder)
+
+
+def _in_low_bits(x: Value, rounder: float) -> Value:
+    lanes = x.type.shape[0]
+    shifted = op("arith.addf", x.type, x, constant(rounder, "f32", lanes))
+    return op("arith.bitcast", type_of("i32", lanes), shifted)
+
+
+def _odd_whole(x: Value) -> Value:
+    bits = _in_low_bits(x, _ODD_ROUNDER)
+    return op("arith.subi", bits.type, bits, constant(_ODD_ROUNDER_BITS, "i32", x.type.shape[0]))
 
 
 def _converted(x: Value) -> Value:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tilestep.passes.onnx.language.broadcasting import pointwise
-from tilestep.passes.onnx.language.elements import BOOL, Refusal
+from tilestep.passes.onnx.language.elements import BOOL, Refusal, is_float
 from tilestep.passes.onnx.language.loops import full
 from tilestep.passes.onnx.language.scalars import Operand, Scalar, apply, cast, lift, where
 from tilestep.passes.onnx.language.tensors import Tensor, require
@@ -27,10 +27,14 @@ def sigmoid(x: Scalar) -> Scalar:
 
 
 def clip(x: Scalar, low: Operand | None, high: Operand | None) -> Scalar:
-    """A NaN becomes a bound, and `high` wins over a larger `low`."""
-    if low is not None:
-        x = where(apply("less_or_nan", x, low), low, x)
-    return x if high is None else where(apply("greater_or_nan", x, high), high, x)
+    """A NaN stays, and `high` wins over a larger `low`. Each end is one instruction on x86."""
+    if not is_float(x.dtype):
+        x = x if low is None else where(x < low, low, x)
+        return x if high is None else where(x > high, high, x)
+    for test, bound in (("at_least_or_nan", low), ("at_most_or_nan", high)):
+        if bound is not None:
+            x = where(apply(test, x, bound), x, bound)
+    return x
 
 
 def gelu(x: Scalar) -> Scalar:
