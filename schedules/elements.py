@@ -18,6 +18,8 @@ ELEMENTS = tuple(_NUMPY_NAMES)
 
 # Relative to a channel's largest value. The 16-bit bounds allow a few roundings of the result.
 _FLOAT_BOUNDS = {"f64": 1e-12, "f32": 1e-4, "f16": 4e-3, "bf16": 3e-2}
+# So many equal terms, added one after another in f32, still keep that bound.
+LONGEST_PLAIN_SUM = 4608
 
 
 @cache

@@ -24,6 +24,7 @@ from tilestep.schedules.sizes import is_open, typical
 _PACKED_ORDER = {"k": "ndhwg{}", "g": "ndhw{}g", "w": "ng{}dhw"}
 # Up to this stride, a vector is cheaply picked out of contiguous loads.
 MAX_SHUFFLED_STRIDE = 4
+_MOST_BLOCKS = 2048
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,10 @@ class Plan:
     @property
     def channel_block(self) -> int:
         sizes = (tile.size for tile in self.tiles if tile.axis == "c")
-        return min([self.problem.channels, *sizes])
+        channels = self.problem.channels
+        block = min([channels, *sizes])
+        # The blocks' sums are added one after another, so their count bounds the rounding.
+        return block if is_open(channels) else block * ceil_div(channels, block * _MOST_BLOCKS)
 
     @property
     def channel_blocks(self) -> int:

@@ -304,10 +304,6 @@ class _Tile:
         """`result = result × scales + Σ factors × operand`, for some rows along `axis`."""
         places = [result.at({axis: row}) for row in range(rows)]
         sums = [constant(0, "f32", self.lanes)] * (rows * self.vectors)
-        if scales:
-            sums = [
-                multiply(*pair) for at in places for pair in zip(self.load(at), scales, strict=True)
-            ]
 
         def steps(many: int) -> Callable[[Ix, Values], Values]:
             def trip(start: Ix, sums: Values) -> Values:
@@ -325,7 +321,9 @@ class _Tile:
         whole = count // _UNROLL * _UNROLL
         sums = fold(whole, count, 1, fold(0, whole, _UNROLL, sums, steps(_UNROLL)), steps(1))
         for row, place in enumerate(places):
-            self.store(place, sums[row * self.vectors : (row + 1) * self.vectors])
+            own = sums[row * self.vectors : (row + 1) * self.vectors]
+            # Added only now, so that each block is summed from zero.
+            self.store(place, list(map(fma, self.load(place), scales, own)) if scales else own)
 
     def _number(self, view: View) -> Value:
         return view.load(QUERY, self.lanes, self.lanes)

@@ -27,6 +27,7 @@ from tilestep.passes.mlir.kernels.builder import (
     when,
 )
 from tilestep.passes.mlir.kernels.elementwise import Lookup, copy, merge_axes, workers_for
+from tilestep.passes.mlir.kernels.long_sums import at_most, in_stretches, stretches_for
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.row_formula import (
     MAX,
@@ -49,7 +50,6 @@ from tilestep.schedules.sizes import is_open, typical
 
 _TOGETHER = 4  # rows, or vectors of rows, whose latencies overlap
 _LONG_ROW = 2048  # elements, from which a row goes alone so as to stay in the cache
-_LONGEST_SUM = 256  # terms that are added one after another, which bounds the rounding
 _MOST_UNROLLED = 3
 
 _Combine = Callable[[Value, Value], Value]
@@ -253,22 +253,17 @@ class _Sweep:
         def trip(index: Ix, totals: Values) -> Values:
             return self._along(rest, position | {axis: index * step}, totals)
 
-        inner = typical(prod(walk.reduced[a] for a in rest)) // (
-            walk.lanes if rest[-1:] == [walk.vector] else 1
-        )
-        run = max(1, _LONGEST_SUM // max(1, inner))
+        def run(first: Ix, count: Ix, totals: Values) -> Values:
+            return fold(first, first + count, 1, totals, trip)
+
         if not is_open(trips) and trips <= _MOST_UNROLLED and not rest:
             for index in range(trips):
                 totals = trip(index, totals)
-        elif SUM in self._kinds and (is_open(trips) or trips > run):
-
-            def stretch(start: Ix, totals: Values) -> Values:
-                own = fold(start, least(start + run, trips), 1, self._neutrals, trip)
-                return self._combined(own, totals)
-
-            totals = fold(0, trips, run, totals, stretch)
         else:
-            totals = fold(0, trips, 1, totals, trip)
+            inner = at_most(prod(walk.reduced[a] for a in rest))
+            terms = ceil_div(inner, walk.lanes if walk.vector in rest else 1)
+            lengths = stretches_for(at_most(trips), terms) if SUM in self._kinds else []
+            totals = in_stretches(trips, lengths, totals, run, self._neutrals, self._combined)
         tail = partial(self._visit, position | {axis: trips * step}, totals, left)
         return either(is_less(0, left), tail, totals)
 
