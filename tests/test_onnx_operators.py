@@ -150,14 +150,6 @@ def test_unsigned_and_boolean_tensors_come_back_as_such(tmp_path):
     assert "const uint8_t *x" in (tmp_path / "bytes.h").read_text()
 
 
-def test_integer_division_never_traps():
-    compiled = tilestep.apply(
-        parse_model("g (int32[3] a, int32[3] b) => (y) {y = Div(a, b)}")
-    ).compile()
-    lowest = np.iinfo(np.int32).min
-    assert compiled(np.int32([-7, lowest, 5]), np.int32([2, -1, 0])).tolist() == [-3, lowest, 5]
-
-
 def test_random_operators_have_their_distribution_and_say_that_they_repeat():
     model = parse_model("""g (float[N] x) => (a, b) {
         a = RandomNormalLike<mean=1.0, scale=2.0>(x)  b = RandomUniformLike<low=3.0, high=5.0>(x)}""")

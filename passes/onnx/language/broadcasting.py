@@ -1,24 +1,28 @@
 """NumPy's broadcasting, in which a symbolic size may turn out to be 1."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from tilestep.passes.onnx.language.elements import I64, DType
 from tilestep.passes.onnx.language.loops import compute
 from tilestep.passes.onnx.language.sampling import may_differ
-from tilestep.passes.onnx.language.scalars import Operand, Scalar, Size, equal, lift, where
+from tilestep.passes.onnx.language.scalars import Operand, Scalar, Size, equal, lift, spelled, where
 from tilestep.passes.onnx.language.tensors import Shape, Tensor, conform, require
 
-_MISMATCH = "the shapes of its inputs do not broadcast"
+
+def _mismatch(*shapes: Sequence[Size]) -> str:
+    listing = " and ".join(f"[{spelled(*shape)}]" for shape in shapes[:8])
+    return f"the shapes of its inputs do not broadcast: {listing}"
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
     rank = max(map(len, shapes))
     padded = ([*[1] * (rank - len(shape)), *shape] for shape in shapes)
-    return tuple(reduce(_broadcast_size, sizes) for sizes in zip(*padded, strict=True))
+    join = partial(_broadcast_size, shapes)
+    return tuple(reduce(join, sizes) for sizes in zip(*padded, strict=True))
 
 
-def _broadcast_size(a: Size, b: Size) -> Size:
+def _broadcast_size(shapes: Sequence[Sequence[Size]], a: Size, b: Size) -> Size:
     if a == b or b == 1 or _is_one_batch(a, b):
         return a
     if a == 1:
@@ -29,7 +33,7 @@ def _broadcast_size(a: Size, b: Size) -> Size:
         return a if len(left) > len(right) else b
     if _are_one_size(a, b):
         return min(a, b, key=lambda size: len(list(lift(size).walk())))
-    require(equal(a, b) | equal(a, 1) | equal(b, 1), _MISMATCH)
+    require(equal(a, b) | equal(a, 1) | equal(b, 1), _mismatch(*shapes))
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
     candidates = sorted({*left, *right}, key=lambda size: size.key)
@@ -53,13 +57,14 @@ def _is_one_batch(a: Size, b: Size) -> bool:
 
 def broadcast_reader(x: Tensor, shape: Sequence[Size]) -> Callable[..., Scalar]:
     """Reads `x` at a position in `shape`, which it must broadcast to."""
-    require(x.rank <= len(shape), _MISMATCH)
+    misfit = _mismatch(x.shape, shape)
+    require(x.rank <= len(shape), misfit)
     wanted = shape[len(shape) - x.rank :]
     pairs = zip(x.shape, wanted, strict=True)
-    x = conform(x, [size if _are_one_size(own, size) else own for own, size in pairs], _MISMATCH)
+    x = conform(x, [size if _are_one_size(own, size) else own for own, size in pairs], misfit)
     for own, size in zip(x.shape, wanted, strict=True):
         if own not in (size, 1):
-            require(equal(own, size) | equal(own, 1), _MISMATCH)
+            require(equal(own, size) | equal(own, 1), misfit)
 
     def read(*position: Size) -> Scalar:
         triples = zip(position[len(shape) - x.rank :], x.shape, wanted, strict=True)

@@ -9,16 +9,20 @@ The function may be called several times, so it must not make tensors.
 from collections.abc import Callable, Sequence
 from functools import reduce as fold
 from math import prod
+from operator import and_
 
 import numpy as np
 
 from tilestep.passes.onnx.language.elements import (
     BOOL,
+    F64,
     I64,
     OPERATIONS,
+    U8,
     DType,
     arithmetic_type,
     extremes,
+    is_float,
     stored_type,
 )
 from tilestep.passes.onnx.language.folding import evaluate
@@ -29,6 +33,7 @@ from tilestep.passes.onnx.language.tensors import (
     constant,
     empty,
     listed,
+    require,
     static_shape,
 )
 from tilestep.passes.onnx.language.writer import current_writer
@@ -75,8 +80,9 @@ def reduce(operation: str, shape: Sequence[Size], extents: Sequence[Size], term:
     outer, inner = [new_axis(n) for n in shape], [new_axis(n) for n in extents]
     value = lift(term(*outer, *inner))
     lowest, highest = extremes(value.dtype)
-    neutral = {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[operation]
-    start = lift(neutral, value.dtype)
+    neutrals = {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}
+    neutrals |= {"greatest_number": lowest, "least_number": highest}
+    start = lift(neutrals[operation], value.dtype)
     if 0 in extents or 0 in shape:
         return full(shape, start, value.dtype)
     if (sizes := static_shape([*shape, *extents])) is not None:
@@ -85,7 +91,8 @@ def reduce(operation: str, shape: Sequence[Size], extents: Sequence[Size], term:
             terms = evaluate(value, outer + inner, sizes).reshape(*kept, -1)
             combine: np.ufunc = OPERATIONS[operation].evaluate  # type: ignore[assignment]
             with np.errstate(all="ignore"):
-                return constant(combine.reduce(terms, -1), value.dtype)
+                wide = F64 if is_float(value.dtype) else None
+                return constant(combine.reduce(terms, -1, wide), value.dtype)
         if _is_shape_arithmetic(value, prod(sizes)):
             rows = (
                 [term(*map(lift, at + step)) for step in np.ndindex(reduced)]
@@ -95,6 +102,17 @@ def reduce(operation: str, shape: Sequence[Size], extents: Sequence[Size], term:
             return listed(totals, value.dtype, kept)
     loops = dict(zip(inner, extents, strict=True))
     return _generic(_fill(shape, start), outer, loops, value, operation)
+
+
+def holds_for_all(x: Tensor, test: Callable[[Scalar], Scalar]) -> Scalar:
+    if not x.rank or (x.holds_sizes and x.array is None):
+        return fold(and_, map(test, x.elements()), lift(True))
+    return reduce("minimum", [], x.shape, lambda *at: cast(test(x[at]), U8)).only() > 0
+
+
+def require_all(x: Tensor, test: Callable[[Scalar], Scalar], complaint: str) -> None:
+    """In a pass of its own, so that those who read the elements can still be kernels."""
+    require(holds_for_all(x, test), complaint)
 
 
 def _loads(value: Scalar) -> list[Scalar]:

@@ -178,6 +178,12 @@ def settled(size: Size) -> Size:
     return int(size)
 
 
+def spelled(*sizes: Size) -> str:
+    """For a message, with the names that the model gives to the sizes of its inputs."""
+    names = (n.literal[1:] if n.op == "dim" else () for n in map(lift, sizes))
+    return " x ".join("".join(name) or str(n) for name, n in zip(names, sizes, strict=True))
+
+
 def _alike(*operands: Operand) -> list[Scalar]:
     dtypes = {each.dtype: None for each in operands if isinstance(each, Scalar)}
     if len(dtypes) > 1:

@@ -5,6 +5,7 @@ from functools import partial, reduce
 
 from tilestep.passes.onnx.language.broadcasting import astype, pointwise
 from tilestep.passes.onnx.language.elements import BOOL, F64, U8, Refusal, is_float, scalar_type
+from tilestep.passes.onnx.language.loops import require_all
 from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, divide, equal, total, where
 from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.language.views import reshape
@@ -42,7 +43,6 @@ FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
-    "Div": lambda a, b: a / b,
     "Equal": equal,
     "Less": lambda a, b: a < b,
     "Greater": lambda a, b: a > b,
@@ -75,6 +75,18 @@ def elementwise(node: Node) -> Tensor:
     return pointwise(FUNCTIONS[node.kind], *_operands(node))
 
 
+def _dividing(divisors: Tensor) -> Tensor:
+    if not is_float(divisors.dtype):
+        require_all(divisors, lambda n: ~equal(n, 0), "it divides an integer by zero")
+    return divisors
+
+
+@operator("Div")
+def quotient(node: Node) -> Tensor:
+    dividends, divisors = _operands(node)
+    return pointwise(lambda a, b: a / b, dividends, _dividing(divisors))
+
+
 @operator("Pow")
 def power(node: Node) -> Tensor:
     def raised(base: Scalar, exponent: Scalar) -> Scalar:
@@ -97,7 +109,7 @@ def modulo(node: Node) -> Tensor:
         moved = where(apply("unequal", rest, 0) & ~equal(rest < 0, b < 0), rest + b, rest)
         return apply("copysign", moved, b) if is_float(a.dtype) else moved
 
-    return pointwise(remainder, node[0], node[1])
+    return pointwise(remainder, node[0], _dividing(node[1]))
 
 
 @operator("BitShift")

@@ -10,6 +10,7 @@ from tilestep.passes.onnx.language.scalars import (
     cast,
     equal,
     minimum,
+    spelled,
     total,
     where,
 )
@@ -24,7 +25,7 @@ from tilestep.passes.onnx.operators.activations import (
     sigmoid,
 )
 from tilestep.passes.onnx.operators.convolutions import convolve, with_bias
-from tilestep.passes.onnx.operators.gathers import picked, position
+from tilestep.passes.onnx.operators.gathers import picked, position, sequence_lengths
 from tilestep.passes.onnx.operators.norms import layer_norm, root_mean_square_norm, softmax
 from tilestep.passes.onnx.operators.products import (
     general_product,
@@ -111,8 +112,12 @@ def embedded_layer_norm(node: Node) -> tuple[Tensor, ...]:
     words, mask, (batch, length) = node[0], node.optional(7), node[0].shape
     places = node.optional(8) or compute([1, length], lambda _, i: i)
 
-    segments = node.optional(1) and picked(node[4], 0, node[1])
-    x = _sum(picked(node[2], 0, words), picked(node[3], 0, places), segments)
+    mask = mask and conform(mask, words.shape, "its mask does not have the shape of its tokens")
+    x = _sum(
+        picked(node[2], 0, words, "a token", wraps=False),
+        picked(node[3], 0, places, "a position in the sequence", wraps=False),
+        node.optional(1) and picked(node[4], 0, node[1], "a segment", wraps=False),
+    )
     y, *_ = layer_norm(x, 2, node.get("epsilon", 1e-12), node[5], node[6])
     counts = mask and reduced("add", mask, [False, True], lambda flag: cast(flag > 0, I32))
     lengths = reshape(counts, [batch]) if counts else full([batch], 0, I32)
@@ -131,7 +136,8 @@ def _attend(node: Node, parts: list[Tensor], mask: Tensor | None, bias: Tensor |
     masked, keys = node.get("mask_filter_value", -10000.0), k.shape[2]
     if mask is not None:
         shape: list[Size] = [[batch], [batch, keys], [batch, length, keys]][mask.rank - 1]
-        mask = conform(mask, shape, "this form of its mask is not supported")
+        mask = conform(mask, shape, f"its mask must have the shape [{spelled(*shape)}]")
+        mask = sequence_lengths(mask, batch, keys) if mask.rank == 1 else mask
 
     def score(n: Scalar, h: Scalar, i: Scalar, j: Scalar) -> Scalar:
         value = scores[n, h, i, j] * scale
@@ -140,7 +146,9 @@ def _attend(node: Node, parts: list[Tensor], mask: Tensor | None, bias: Tensor |
                 j < cast(mask[n], I64) if mask.rank == 1 else mask[(n, i, j)[:: 4 - mask.rank]] > 0
             )
             value = where(is_seen, value, value + masked)
-        return where((j > i + keys - length) & is_causal, -float("inf"), value)
+        # Of more keys than queries, ONNX Runtime shows all to the last query.
+        is_later = (j > i) & (keys == length or i < length - 1)
+        return where(is_later & is_causal, -float("inf"), value)
 
     y = matmul(softmax(_sum(compute(scores.shape, score), bias), 3), v)
     return reshape(transpose(y, [0, 2, 1, 3]), [batch, length, parts[2].shape[2]])
@@ -173,12 +181,12 @@ def rotary_embedding(node: Node) -> Tensor:
     sines = conform(node[3], cosines.shape, "its caches differ in shape")
     node.choice("scale", 1)
     node.choice("is_packed_batching", 0)
-    node.ignore("rotary_embedding_dim")  # twice the width of the caches
-    half, is_interleaved, count = (
-        cosines.shape[1],
-        node.get("interleaved", 0),
-        node.get("num_heads", 0),
-    )
+    (longest, cached), rotated = cosines.shape, node.get("rotary_embedding_dim", 0)
+    half = rotated // 2 or cached
+    is_interleaved, count = node.get("interleaved", 0), node.get("num_heads", 0)
+    require(half <= cached, "its caches are narrower than its rotary_embedding_dim")
+    # ONNX Runtime takes rows of `half` from the caches' memory, however wide their own rows are.
+    cosines, sines = (reshape(cache, [cache.size]) for cache in (cosines, sines))
     width = x.shape[3] if x.rank == 4 else x.shape[2] // count if count else 2 * half
     heads = x if x.rank == 4 else reshape(x, [*x.shape[:2], x.shape[2] // width, width])
     time = 2 if x.rank == 4 else 1
@@ -189,7 +197,8 @@ def rotary_embedding(node: Node) -> Tensor:
     def element(*at: Scalar) -> Scalar:
         i, j = at[time], minimum(at[3], 2 * half - 1)
         place = places[[0] * places.rank] + i if places.size == 1 else places[at[0], i]
-        angle = position(place, cosines.shape[0]), j // 2 if is_interleaved else j % half
+        row = position(place, longest, "a position in the sequence", wraps=False)
+        angle = row * half + (j // 2 if is_interleaved else j % half)
         is_first, gap = (equal(j % 2, 0), 1) if is_interleaved else (j < half, half)
         cross = heads[(*at[:3], where(is_first, j + gap, j - gap))] * sines[angle]
         return where(

@@ -1,22 +1,41 @@
 """Reads at positions that another tensor gives."""
 
+from functools import partial
+
 from tilestep.passes.onnx.language.elements import I64, Refusal
-from tilestep.passes.onnx.language.loops import compute
-from tilestep.passes.onnx.language.scalars import Scalar, Size, cast, checked, equal, settled, where
+from tilestep.passes.onnx.language.loops import compute, require_all
+from tilestep.passes.onnx.language.scalars import (
+    Scalar,
+    Size,
+    cast,
+    checked,
+    equal,
+    settled,
+    spelled,
+    where,
+)
 from tilestep.passes.onnx.language.tensors import Tensor, conform, require
 from tilestep.passes.onnx.language.views import replaced, reshape, take
 from tilestep.passes.onnx.node import Node, known_integer, operator
 
-_OUTSIDE = "an index is out of range"
 
-
-def position(index: Scalar, size: Size) -> Scalar:
-    """A negative index counts from the end. One out of range fails the call."""
+def position(index: Scalar, size: Size, what: str = "an index", *, wraps: bool = True) -> Scalar:
+    """If it `wraps`, a negative index counts from the end. One out of range fails the call."""
     if index.dtype.kind not in "iu":
         raise Refusal(f"its indices have the type {index.dtype.name}")
     index = cast(index, I64)
-    index = where(index < 0, index + size, index)
-    return checked(index, (index >= 0) & (index < size), _OUTSIDE)
+    index = where((index < 0) & wraps, index + size, index)
+    room = f" for {spelled(size)} entries" * (spelled(size) != "?")
+    return checked(index, (index >= 0) & (index < size), f"{what} is out of range{room}")
+
+
+def sequence_lengths(lengths: Tensor, batch: Size, steps: Size) -> Tensor:
+    """Checked to be one for each sequence, and from 0 to `steps`."""
+    lengths = conform(lengths, [batch], "it needs one length for each sequence")
+    require_all(lengths, lambda n: n >= 0, "the length of a sequence is negative")
+    complaint = "the length of a sequence is more than the steps in its input"
+    require_all(lengths, lambda n: cast(n, I64) <= steps, complaint)
+    return lengths
 
 
 @operator("Gather")
@@ -29,19 +48,22 @@ def gather(node: Node) -> Tensor:
     return picked(x, axis, indices)
 
 
-def picked(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+def picked(
+    x: Tensor, axis: int, indices: Tensor, what: str = "an index", *, wraps: bool = True
+) -> Tensor:
     """The slices of `x` at these indices along one axis."""
     size, shape = x.shape[axis], replaced(x.shape, axis, *indices.shape)
+    place = partial(position, size=size, what=what, wraps=wraps)
     if axis == x.rank - 1 or (x.holds_sizes and x.array is None):
         end = axis + indices.rank
         return compute(
             shape,
-            lambda *at: x[(*at[:axis], position(indices[at[axis:end]], size), *at[end:])],
+            lambda *at: x[(*at[:axis], place(indices[at[axis:end]]), *at[end:])],
             x.dtype,
         )
     # A kernel can copy whole slices, once their places are checked and in one list.
     listed = reshape(indices, [indices.size])
-    places = compute(listed.shape, lambda i: position(listed[i], size), I64)
+    places = compute(listed.shape, lambda i: place(listed[i]), I64)
     slices = compute(
         replaced(x.shape, axis, indices.size),
         lambda *at: x[replaced(at, axis, places[at[axis]])],

@@ -63,7 +63,8 @@ def max_pool(node: Node) -> tuple[Tensor, ...]:
         return (largest,)
 
     def index(at: Sequence[Scalar], place: Sequence[Scalar]) -> Scalar:
-        is_found, flat = equal(image[place], largest[at]), lift(0)
+        value, flat = image[place], lift(0)
+        is_found = equal(value, largest[at]) | apply("unequal", value, value)
         for axis, i in zip(axes, place[2:], strict=True):
             is_found &= (i >= axis.before) & (i < axis.before + axis.size)
             flat = flat * axis.size + i - axis.before

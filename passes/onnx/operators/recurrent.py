@@ -12,6 +12,7 @@ from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import cut, insert, reshape, stack, take, transpose
 from tilestep.passes.onnx.node import Node, operator
 from tilestep.passes.onnx.operators.activations import ACTIVATIONS, Activation
+from tilestep.passes.onnx.operators.gathers import sequence_lengths
 from tilestep.passes.onnx.operators.products import matmul
 
 Function = Callable[[Scalar], Scalar]
@@ -168,7 +169,7 @@ def _run(
 ) -> list[Tensor]:
     """The output of each step, then the last states. Past its length a sequence rests."""
     (steps, batch, _), lengths = inputs.shape, own.node.optional(4)
-    lengths = lengths and conform(lengths, [batch], "it needs one length for each sequence")
+    lengths = lengths and sequence_lengths(lengths, batch, steps)
 
     def lasts(n: Scalar, time: Size) -> Scalar:
         return lift(True) if lengths is None else cast(lengths[n], I64) > time

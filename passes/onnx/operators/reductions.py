@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from tilestep.passes.onnx.language.broadcasting import astype, pointwise
-from tilestep.passes.onnx.language.control import update
+from tilestep.passes.onnx.language.control import branch, update
 from tilestep.passes.onnx.language.elements import F64, I64, arithmetic_type, is_float
-from tilestep.passes.onnx.language.loops import compute, reduce
+from tilestep.passes.onnx.language.loops import compute, holds_for_all, reduce
 from tilestep.passes.onnx.language.scalars import (
     Operand,
     Scalar,
@@ -25,6 +25,7 @@ from tilestep.passes.onnx.language.views import replaced, reshape
 from tilestep.passes.onnx.node import Node, axis_of, known_integer, operator
 from tilestep.passes.onnx.operators.arithmetic import FUNCTIONS
 from tilestep.passes.onnx.operators.shapes import marked_axes, without_axes
+from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 
 Marks = Sequence[Scalar | bool]  # for each axis, whether it is reduced
 Term = Callable[[Scalar], Operand]
@@ -97,15 +98,23 @@ def reduction(node: Node) -> Tensor:
 
 
 def position_of_extreme(x: Tensor, axis: int, operation: str, *, takes_last: bool) -> Tensor:
-    """The axis stays. A NaN counts as the extreme."""
-    extreme = reduced(operation, x, marks_of([axis], x.rank))
+    """The axis stays. As in ONNX Runtime, a NaN is passed over unless it comes first."""
+    marks = marks_of([axis], x.rank)
+    extreme = rough = reduced(operation, x, marks)
+    if is_float(x.dtype):
+        # Only the reduction that keeps a NaN has a kernel.
+        careful = "greatest_number" if operation == "maximum" else "least_number"
+        has_numbers = holds_for_all(rough, lambda value: equal(value, value))
+        (extreme,) = branch(has_numbers, lambda: [rough], lambda: [reduced(careful, x, marks)])
 
     def candidate(*at: Scalar) -> Scalar:
-        value = x[replaced(at[:-1], axis, at[-1])]
-        is_found = equal(value, extreme[at[:-1]]) | apply("unequal", value, value)
+        first, value = (x[replaced(at[:-1], axis, i)] for i in (0, at[-1]))
+        is_found = equal(value, extreme[at[:-1]])
+        if is_float(x.dtype):
+            is_found = where(equal(first, first), is_found, equal(at[-1], 0))
         return where(is_found, at[-1], 0 if takes_last else x.shape[axis] - 1)
 
-    return reduce("maximum" if takes_last else "minimum", extreme.shape, [x.shape[axis]], candidate)
+    return reduce("maximum" if takes_last else "minimum", rough.shape, [x.shape[axis]], candidate)
 
 
 @operator("ArgMax", "ArgMin")
@@ -132,8 +141,9 @@ def running(
         return place, apply(operation, before(now, place), now[place])
 
     dtype = arithmetic_type(x.dtype)
-    terms = compute(x.shape, lambda *at: before(x, at) if is_exclusive else x[at], dtype)
-    return update(terms, x.shape, add_up)
+    wide = F64 if is_float(dtype) and lift(size).bounds[1] > LONGEST_PLAIN_SUM else dtype
+    terms = compute(x.shape, lambda *at: before(x, at) if is_exclusive else x[at], wide)
+    return astype(update(terms, x.shape, add_up), dtype)
 
 
 @operator("CumSum", "CumProd")

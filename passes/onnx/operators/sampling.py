@@ -6,7 +6,7 @@ from itertools import product as combinations
 
 from tilestep.passes.onnx.language.broadcasting import pointwise
 from tilestep.passes.onnx.language.elements import I64
-from tilestep.passes.onnx.language.loops import compute, reduce
+from tilestep.passes.onnx.language.loops import compute, reduce, require_all
 from tilestep.passes.onnx.language.scalars import (
     Scalar,
     Size,
@@ -26,7 +26,6 @@ from tilestep.passes.onnx.language.tensors import Tensor, conform, require
 from tilestep.passes.onnx.language.views import reshape
 from tilestep.passes.onnx.node import Node, operator
 from tilestep.passes.onnx.operators.convolutions import with_bias
-from tilestep.passes.onnx.operators.gathers import position
 from tilestep.passes.onnx.operators.products import matmul
 from tilestep.passes.onnx.operators.reductions import reduced
 from tilestep.passes.onnx.operators.resize import cubic_weight, whole
@@ -109,6 +108,8 @@ def region_align(node: Node) -> Tensor:
     modes = ("half_pixel", "output_half_pixel")[:: 1 if node.opset >= 16 else -1]
     shift = 0.5 * (node.choice("coordinate_transformation_mode", *modes) == "half_pixel")
     _require_pixels(x)
+    complaint = "a region's batch index is out of range"
+    require_all(images, lambda n: (n >= 0) & (cast(n, I64) < x.shape[0]), complaint)
 
     def bins(region: Size, axis: int) -> tuple[Scalar, Scalar, Scalar]:
         """Where they start, their length, and how many samples each takes."""
@@ -130,7 +131,7 @@ def region_align(node: Node) -> Tensor:
             is_taken &= at[2 + axis] < count
             is_near &= (place >= -1) & (place <= last + 1)
             taps.append(_taps(clamp(place, 0, last), "linear"))
-        terms = _corners(x, (position(images[region], x.shape[0]), c), taps)
+        terms = _corners(x, (cast(images[region], I64), c), taps)
         value = where(is_near, total(terms) if averages else fold(maximum, terms), 0)
         count = maximum(bins(region, 0)[2] * bins(region, 1)[2], 1)
         share = value / cast(count, value.dtype) if averages else value

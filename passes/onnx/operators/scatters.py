@@ -6,7 +6,7 @@ from tilestep.passes.onnx.language.broadcasting import astype, pointwise
 from tilestep.passes.onnx.language.control import update
 from tilestep.passes.onnx.language.elements import BOOL, I64, arithmetic_type, is_float
 from tilestep.passes.onnx.language.loops import full
-from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, product
+from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, product, where
 from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import replaced, reshape, window
 from tilestep.passes.onnx.node import Node, known_integer, operator, sizes_in
@@ -75,7 +75,8 @@ def scatter_sequence(node: Node) -> Tensor:
 
     def place(*at: Scalar) -> list[Size]:
         index = at[axis] + (0 if starts is None else cast(starts[at[0]], I64))
-        return replaced(at, axis, position(index % length if wraps else index, length))
+        index = where(index < 0, index, index % length) if wraps else index
+        return replaced(at, axis, position(index, length, "a place in its cache", wraps=False))
 
     updates = conform(updates, replaced(cache.shape, axis, updates.shape[axis]), _MISFIT)
     return _scatter(cache, updates, place)
@@ -89,7 +90,9 @@ def max_unpool(node: Node) -> Tensor:
     shape = [*x.shape[:2], *((a.size - 1) * a.stride + a.span - a.before - a.after for a in axes)]
     shape = shape if given is None else sizes_in(given)
     count = product(shape)
-    flat = _scatter(full([count], 0, x.dtype), x, lambda *at: [position(indices[at], count)])
+    flat = _scatter(
+        full([count], 0, x.dtype), x, lambda *at: [position(indices[at], count, wraps=False)]
+    )
     return reshape(flat, shape)
 
 

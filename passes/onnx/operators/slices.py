@@ -17,9 +17,10 @@ from tilestep.passes.onnx.language.scalars import (
     total,
     where,
 )
-from tilestep.passes.onnx.language.tensors import Tensor, conform, require
+from tilestep.passes.onnx.language.tensors import Tensor, require
 from tilestep.passes.onnx.language.views import cut, pad, replaced, window
 from tilestep.passes.onnx.node import Node, axis_of, operator
+from tilestep.passes.onnx.operators.gathers import sequence_lengths
 
 _LONGEST_STEP = 2**41  # past every size, yet far from overflow
 
@@ -133,15 +134,11 @@ def triangle(node: Node) -> Tensor:
 
 @operator("ReverseSequence")
 def reverse_sequence(node: Node) -> Tensor:
-    x = node[0]
-    return reversed_within(x, node[1], node.axis(2, 0, "time_axis"), node.axis(2, 1, "batch_axis"))
-
-
-def reversed_within(x: Tensor, lengths: Tensor, time: int, batch: int) -> Tensor:
-    lengths = conform(lengths, [x.shape[batch]], "it needs one length for each sequence")
+    x, time, batch = node[0], node.axis(2, 0, "time_axis"), node.axis(2, 1, "batch_axis")
+    lengths = sequence_lengths(node[1], x.shape[batch], x.shape[time])
 
     def element(*at: Scalar) -> Scalar:
-        length = clamp(cast(lengths[at[batch]], I64), 0, x.shape[time])
+        length = cast(lengths[at[batch]], I64)
         return x[replaced(at, time, where(at[time] < length, length - 1 - at[time], at[time]))]
 
     return compute(x.shape, element, x.dtype)
