@@ -1,11 +1,11 @@
-"""Resize and Upsample. Positions are computed in f32, as in ONNX Runtime, so that ties agree."""
+"""Resize and Upsample. Interpolation finds its positions in f32, as ONNX Runtime does."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce as fold
 
 from tilestep.passes.onnx.language.broadcasting import pointwise
-from tilestep.passes.onnx.language.elements import F32, F64, I64, Refusal, extremes, is_float
+from tilestep.passes.onnx.language.elements import F32, F64, I64, DType, Refusal, extremes, is_float
 from tilestep.passes.onnx.language.loops import compute, reduce
 from tilestep.passes.onnx.language.scalars import (
     Operand,
@@ -28,6 +28,8 @@ from tilestep.passes.onnx.node import Node, axis_of, operator, sizes_in
 from tilestep.passes.onnx.operators.reductions import reduced
 
 _MOST_UNROLLED_TAPS = 16
+_F32_DOUBT, _F64_DOUBT = 2.0**-24, 2.0**-49
+_PLAIN_DIVISOR = 1024  # a scale that is a whole number over this was not rounded
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,19 @@ class _Line:
     scale: Scalar
     start: Scalar
     end: Scalar
+    doubt: Scalar  # the share by which a position may miss, since the model's numbers are rounded
+
+    def real(self, count: Size) -> Scalar:
+        return cast(count, self.scale.dtype)
 
     @property
     def last(self) -> Scalar:
-        return cast(self.size - 1, F32)
+        return self.real(self.size - 1)
+
+    def snapped(self, place: Scalar) -> Scalar:
+        """Whole and half positions become exact. No other fraction of two sizes lies so near."""
+        half = apply("round", place * 2) / 2
+        return where(apply("abs", place - half) <= self.doubt * self.real(self.size), half, place)
 
 
 def _half_pixel(x: Scalar, line: _Line) -> Scalar:
@@ -50,13 +61,13 @@ def _half_pixel(x: Scalar, line: _Line) -> Scalar:
 
 
 def _symmetric(x: Scalar, line: _Line) -> Scalar:
-    size = cast(line.size, F32)
-    offset = size / 2 * (1 - cast(line.out, F32) / (line.scale * size))
-    return cast(cast(offset, F64) + (cast(x, F64) + 0.5) / cast(line.scale, F64) - 0.5, F32)
+    size = line.real(line.size)
+    offset = size / 2 * (1 - line.real(line.out) / (line.scale * size))
+    return cast(cast(offset, F64) + (cast(x, F64) + 0.5) / cast(line.scale, F64) - 0.5, x.dtype)
 
 
 def _cropped(x: Scalar, line: _Line) -> Scalar:
-    along = x * (line.end - line.start) * line.last / cast(line.out - 1, F32)
+    along = x * (line.end - line.start) * line.last / line.real(line.out - 1)
     middle = (line.start + line.end) * 0.5 * line.last
     return where(line.out > 1, line.start * line.last + along, middle)
 
@@ -67,7 +78,7 @@ _TRANSFORMS: dict[str, Callable[[Scalar, _Line], Scalar]] = {
     "half_pixel_symmetric": _symmetric,
     "pytorch_half_pixel": lambda x, line: where(line.out > 1, _half_pixel(x, line), 0),
     "align_corners": lambda x, line: where(
-        line.out > 1, x * line.last / cast(line.out - 1, F32), 0
+        line.out > 1, x * line.last / line.real(line.out - 1), 0
     ),
     "asymmetric": lambda x, line: x / line.scale,
     "tf_half_pixel_for_nn": lambda x, line: (x + 0.5) / line.scale,
@@ -103,12 +114,13 @@ def resize(node: Node) -> Tensor:
     mode = node.choice("mode", "nearest", "linear", "bilinear", "cubic")
     name = "asymmetric" if is_old else node.choice("coordinate_transformation_mode", *_TRANSFORMS)
     crops, fill = name == "tf_crop_and_resize", node.get("extrapolation_value", 0.0)
-    lines = _lines(node, x, crops=crops, is_old=is_old)
+    lines = _lines(node, x, F64 if mode == "nearest" else F32, crops=crops, is_old=is_old)
 
     def positions(line: _Line) -> Tensor:
         def position(i: Scalar) -> Scalar:
-            own = cast(i, F32)
-            return where(equal(line.scale, 1) & (not crops), own, _TRANSFORMS[name](own, line))
+            own = line.real(i)
+            place = where(equal(line.scale, 1) & (not crops), own, _TRANSFORMS[name](own, line))
+            return line.snapped(place) if mode == "nearest" else place
 
         return compute([line.out], position)
 
@@ -128,26 +140,31 @@ def resize(node: Node) -> Tensor:
     return compute(y.shape, element, x.dtype) if crops else y
 
 
-def _lines(node: Node, x: Tensor, *, crops: bool, is_old: bool) -> dict[int, _Line]:
+def _lines(node: Node, x: Tensor, dtype: DType, *, crops: bool, is_old: bool) -> dict[int, _Line]:
     axes = [axis_of(axis, x.rank) for axis in node.get("axes", range(x.rank))]
     given, wanted = node.parameter("scales", 1 if is_old else 2), node.optional(3)
     sizes = [x.shape[axis] for axis in axes]
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if wanted is not None and wanted.size != 0:
         outs = sizes_in(wanted)
-        scales = [_ratio(out, size) for out, size in zip(outs, sizes, strict=True)]
+        doubts = [lift(_F64_DOUBT, dtype)] * len(axes)
+        scales = [_ratio(out, size, dtype) for out, size in zip(outs, sizes, strict=True)]
         if policy != "stretch":
             scales = [fold(minimum if policy == "not_larger" else maximum, scales)] * len(axes)
-            outs = [whole(apply("floor", scales[0] * cast(size, F32) + 0.5)) for size in sizes]
+            lengths = (cast(scales[0], F32) * cast(size, F32) for size in sizes)
+            outs = [whole(apply("floor", length + 0.5)) for length in lengths]
     elif given is not None and given.size != 0:
         scales = [cast(scale, F32) for scale in given.elements()]
         outs = [_scaled(size, scale) for size, scale in zip(sizes, scales, strict=True)]
+        scales = [cast(scale, dtype) for scale in scales]
+        doubts = list(map(_doubt_of, scales))
     else:
         raise Refusal("it has neither scales nor sizes")
-    region = [cast(bound, F32) for bound in node[1].elements()] if crops else []
-    region = region or [lift(0.0)] * len(axes) + [lift(1.0)] * len(axes)
-    lines = {}
-    for axis, *parts in zip(axes, sizes, outs, scales, region, region[len(axes) :], strict=False):
+    region = [cast(bound, dtype) for bound in node[1].elements()] if crops else []
+    doubts = [lift(_F32_DOUBT, dtype)] * len(axes) if region else doubts
+    region = region or [lift(0, dtype)] * len(axes) + [lift(1, dtype)] * len(axes)
+    lines, columns = {}, (sizes, outs, scales, region, region[len(axes) :], doubts)
+    for axis, *parts in zip(axes, *columns, strict=False):
         line = _Line(*parts)
         if not (line.scale == 1 and line.out == line.size and line.start == 0 and line.end == 1):
             require((lift(line.size) > 0) | equal(line.out, 0), "an empty axis cannot be resized")
@@ -155,8 +172,14 @@ def _lines(node: Node, x: Tensor, *, crops: bool, is_old: bool) -> dict[int, _Li
     return lines
 
 
-def _ratio(out: Size, size: Size) -> Scalar:
-    return lift(1.0) if out == size else cast(out, F32) / cast(size, F32)
+def _ratio(out: Size, size: Size, dtype: DType) -> Scalar:
+    return lift(1, dtype) if out == size else cast(out, dtype) / cast(size, dtype)
+
+
+def _doubt_of(scale: Scalar) -> Scalar:
+    """A scale of 0.6 means 3/5, which no f32 is."""
+    steps = scale * _PLAIN_DIVISOR
+    return where(equal(apply("round", steps), steps), lift(_F64_DOUBT, scale.dtype), _F32_DOUBT)
 
 
 def _scaled(size: Size, scale: Scalar) -> Size:
