@@ -38,6 +38,7 @@ class Tensor:
         self.shape: Shape = tuple(map(settled, shape))
         self.dtype, self.known, self._name = dtype, known, name
         self.origin: Any = None  # see `origins.py`
+        self.doubtful: tuple[int, ...] = ()  # axes that may be absent: see `squeezed.py`
         self.number = next(current_writer().numbers)
         if any(isinstance(size, int) and size < 0 for size in self.shape):
             raise Refusal(f"it would make a tensor of shape {self}")

@@ -1,6 +1,7 @@
 """Constants, shape arithmetic, and the operators that only give elements another shape or order."""
 
 from collections.abc import Sequence
+from copy import copy
 
 import numpy as np
 
@@ -142,10 +143,9 @@ def squeeze(node: Node) -> Tensor:
     x = node[0]
     if axes := node.sizes("axes", 1):
         return without_axes(x, axes)
-    for size in x.shape:
-        if isinstance(size, Scalar):
-            require(~equal(size, 1), "without axes, a dynamic size of 1 would change its rank")
-    return reshape(x, [size for size in x.shape if size != 1])
+    y = copy(reshape(x, [size for size in x.shape if size != 1]))
+    y.doubtful = tuple(i for i, size in enumerate(y.shape) if isinstance(size, Scalar))
+    return y
 
 
 @operator("Unsqueeze")
