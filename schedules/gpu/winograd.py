@@ -9,9 +9,11 @@ import numpy as np
 
 from tilestep.schedules.conv import winograd
 from tilestep.schedules.conv.decisions import Algorithm
-from tilestep.schedules.conv.problem import WEIGHT_AXES, Operand, Problem, Task, Window
+from tilestep.schedules.conv.outliers import channel_weights, core_patches
+from tilestep.schedules.conv.problem import WEIGHT_AXES, Operand, Problem, Task, Window, ceil_div
 from tilestep.schedules.conv.winograd import Filtering, Winograd
 from tilestep.schedules.elements import Array
+from tilestep.schedules.gpu.defaults import power_over
 from tilestep.schedules.gpu.family import GpuFamily
 from tilestep.schedules.gpu.plan import GpuPlan
 from tilestep.schedules.gpu.products import ProductNest
@@ -47,9 +49,25 @@ class WinogradNest(ProductNest):
         )
 
     @property
+    def channels(self) -> int:
+        return self.problem.channels
+
+    @property
+    def most_weighed_together(self) -> int:
+        """The threads of one workgroup that add up a tile's energies, for the guard."""
+        return min(128, power_over(self.gpu.most_threads + 1) // 2)
+
+    @property
+    def notes_start(self) -> int:
+        """Those energies follow the transformed tiles."""
+        return prod(self.problem.image_extents.values())
+
+    @property
     def temporaries(self) -> dict[str, int]:
-        sides = self.problem.image_extents, self.problem.output_extents
-        return dict(zip(("tiles", "products"), (prod(e.values()) for e in sides), strict=True))
+        parts = ceil_div(self.channels, self.most_weighed_together)
+        notes = self.extents["p"] * parts * (len(core_patches(*self.filterings)) + 1)
+        products = prod(self.problem.output_extents.values())
+        return {"tiles": self.notes_start + notes, "products": products}
 
     def objection(self) -> str | None:
         source = self.task.problem
@@ -66,10 +84,20 @@ class WinogradNest(ProductNest):
             return f"over {_MOST_CHANNELS} channels would round too much"
         return None
 
+    def weight_starts(self, plan: GpuPlan) -> tuple[int, int]:
+        """Of the plain weights and the channels' factors, which follow the transformed weights."""
+        plain = super().packed_count(plan)
+        return plain, plain + prod(self.task.problem.weight_extents.values())
+
+    def packed_count(self, plan: GpuPlan) -> int:
+        return self.weight_starts(plan)[1] + self.channels
+
     def prepack(self, plan: GpuPlan, weights: Array) -> Array:
         rows, columns = (np.array(f.filter_matrix, np.float64) for f in self.filterings)
         points = np.einsum("ir,kcrs,js->ijkc", rows, weights[0, :, :, 0], columns, optimize=True)
-        return super().prepack(plan, points.reshape(*self.problem.weight_extents.values()))
+        transformed = super().prepack(plan, points.reshape(*self.problem.weight_extents.values()))
+        parts = transformed, np.moveaxis(weights, 1, -1).ravel(), channel_weights(weights)
+        return np.concatenate(parts, dtype=np.float32)
 
 
 def _variants(task: Task, is_forced: bool) -> list[Algorithm]:

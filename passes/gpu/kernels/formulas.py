@@ -65,14 +65,14 @@ def _divide(a: Value, b: Value) -> Value:
     return op("arith.divf", a.type, a, b)
 
 
-def _compare(predicate: int, a: Value, b: Value) -> Value:
+def compare(predicate: int, a: Value, b: Value) -> Value:
     return op("arith.cmpf", type_of("i1"), a, b, predicate=integer(predicate))
 
 
 def _extreme(predicate: int, keeps_nan: bool) -> Callable[[Value, Value], Value]:
     def extreme(a: Value, b: Value) -> Value:
         tested = a if keeps_nan else b
-        tests = _compare(predicate, a, b), _compare(_UNORDERED, tested, tested)
+        tests = compare(predicate, a, b), compare(_UNORDERED, tested, tested)
         return select(op("arith.ori", type_of("i1"), *tests), a, b)
 
     return extreme
@@ -93,11 +93,11 @@ def _unary(name: str, x: Value) -> Value:
 def _with_series(x: Value, series: tuple[float, ...], far: Value) -> Value:
     """The series is in odd powers."""
     near = multiply(x, _polynomial(multiply(x, x), *series))
-    return select(_compare(_LESS, _unary("math.absf", x), number(_NEAR)), near, far)
+    return select(compare(_LESS, _unary("math.absf", x), number(_NEAR)), near, far)
 
 
 def _with_sign_of(x: Value, magnitude: Value) -> Value:
-    return select(_compare(_LESS, x, number(0)), _unary("arith.negf", magnitude), magnitude)
+    return select(compare(_LESS, x, number(0)), _unary("arith.negf", magnitude), magnitude)
 
 
 def _tanh(x: Value) -> Value:

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from math import prod
 
-from tilestep.passes.gpu.kernels.calls import Calls, barrier, shared_memory, unravel
+from tilestep.passes.gpu.kernels.calls import Calls, unravel
 from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, number
 from tilestep.passes.gpu.kernels.grid import Cover
 from tilestep.passes.gpu.kernels.maps import Lookup, innermost_first
 from tilestep.passes.gpu.kernels.operands import storing
-from tilestep.passes.gpu.kernels.tensors import Tensor, load_vector, select, store_vector
-from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, both, fold, is_less, loop, when
+from tilestep.passes.gpu.kernels.teams import Team
+from tilestep.passes.gpu.kernels.tensors import Tensor, select
+from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, both, fold, loop, when
 from tilestep.passes.mlir.kernels.row_formula import NEUTRALS
 from tilestep.passes.mlir.kernels.rows import Rows
 from tilestep.schedules.conv.problem import ceil_div
@@ -45,7 +46,7 @@ def rows(
         lane, own = unravel(thread, [lanes, together][::turn])[::turn]
         row, totals = workgroup * together + own, dict[int, Value]()
         fixed = unravel(all_rows.clamp(row), [extents[a] for a in outer])
-        team = _Team(thread, lane, lanes, 1 if is_along else together, lanes * together)
+        team = Team(thread, lane, lanes, 1 if is_along else together, lanes * together)
 
         def position_of(trip: Ix) -> dict[str, Ix]:
             moving = unravel(elements.clamp(trip * lanes + lane), [extents[a] for a in inner])
@@ -63,30 +64,8 @@ def rows(
         for at, step in enumerate(formula):
             if step.op in NEUTRALS:
                 kind, start = step.op.removeprefix("reduce."), [number(NEUTRALS[step.op])]
-                (part,) = fold(0, trips, 1, start, partial(take_in, kind, step.args[0]))
-                totals[at] = team.total(kind, part)
+                parts = fold(0, trips, 1, start, partial(take_in, kind, step.args[0]))
+                (totals[at],) = team.totals(kind, parts)
         for trip in loop(0, trips):
             for _ in when(both(all_rows.holds(row), elements.holds(trip * lanes + lane))):
                 storing(result)(position_of(trip), "", [value_of(len(formula) - 1, trip)])
-
-
-class _Team:
-    """The threads of one row. They lie `gap` apart among those of the workgroup."""
-
-    def __init__(self, thread: Ix, lane: Ix, lanes: int, gap: int, threads: int) -> None:
-        self._thread, self._lane, self._lanes, self._gap = thread, lane, lanes, gap
-        self._memory = shared_memory(threads, 1) if lanes > 1 else None
-
-    def total(self, kind: str, part: Value) -> Value:
-        if self._memory is None:
-            return part
-        store_vector(self._memory, self._thread, [part])
-        barrier()
-        for half in (self._lanes >> level for level in range(1, self._lanes.bit_length())):
-            for _ in when(is_less(self._lane, half)):
-                pair = (load_vector(self._memory, self._thread + i * self._gap) for i in (0, half))
-                store_vector(self._memory, self._thread, list(map(COMBINE[kind], *pair)))
-            barrier()
-        (total,) = load_vector(self._memory, self._thread - self._lane * self._gap)
-        barrier()  # before the next reduction writes over it
-        return total

@@ -135,13 +135,13 @@ def _run_tile(
     origins = {
         a: origin_of(w, position[a]) for a, w in zip(SPATIAL_AXES, plan.windows, strict=True)
     }
-    ahead: list[View] = []
-    if plan.prefetches:
-        turns = {axis: index - ranges[axis][0] for axis, (index, _) in chosen.items()}
-        ahead = direct_streams(plan, image.at(origins), weights, turns)
+    turns = {axis: index - ranges[axis][0] for axis, (index, _) in chosen.items()}
+    corner = image.at(origins)
+    ahead = direct_streams(plan, operands, corner, weights, turns) if plan.prefetches else ()
     sizes = {axis: chosen[axis][1].size for axis in sorted(chosen)}
     edges = tuple(_edge(plan, a, position[a]) for a in sizes if chosen[a][1].is_guarded)
-    operands = Operands(image, weights and _within_block(weights), tuple(ahead), edges)
+    lines = next_rows(plan, operands.image, corner, sizes)
+    operands = Operands(image, weights and _within_block(weights), ahead, edges, lines)
     for axis, window in zip(SPATIAL_AXES, plan.windows, strict=True):
         if is_cut_at_run_time(plan, axis, window):
             first, source, counts[axis] = live_taps(window, position[axis])
@@ -164,9 +164,8 @@ def _run_tile(
         plan.unroll,
         problem.combine,
         problem.constant_weights,
-        "output" in plan.prefetches,
+        "output" in plan.prefetches and not edges,
         plan.windows[2].stride if plan.vector == "w" else 1,
-        next_rows(plan, image, sizes),
         () if plan.packs_image or len(problem.widen_image) == 1 else problem.widen_image,
         problem.neutral,
         plan.nest.instruction,

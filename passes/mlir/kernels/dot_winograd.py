@@ -5,12 +5,12 @@ import numpy as np
 from tilestep.passes.mlir.kernels.packing import in_blocks
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.passes.mlir.kernels.winograd import WinogradEmitter
+from tilestep.passes.mlir.kernels.winograd import BareWinogradEmitter
 from tilestep.schedules.conv.dot_winograd import DotWinogradNest
 from tilestep.schedules.elements import Array
 
 
-class DotWinogradEmitter(WinogradEmitter):
+class DotWinogradEmitter(BareWinogradEmitter):
     @property
     def nest(self) -> DotWinogradNest:
         assert isinstance(self.plan.nest, DotWinogradNest)

@@ -50,6 +50,13 @@ def blocked_strides(plan: Plan) -> dict[str, int]:
     return strides
 
 
+def blocked_weight_span(plan: Plan) -> int:
+    """The elements of the weights as the kernel reads them."""
+    assert plan.problem.weights is not None
+    in_place = plan.problem.weights.span(plan.problem.weight_extents)
+    return prod(weight_blocks(plan)[0].values()) if plan.packs_weights else in_place
+
+
 def pack_weights(plan: Plan, weights: View, extras: list[View], packed: View) -> None:
     """In the call. The lanes past the last filter are left as they are, and never read."""
     problem = plan.problem

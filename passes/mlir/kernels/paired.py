@@ -22,6 +22,7 @@ from tilestep.passes.mlir.kernels.pixel_panels import finish_pixels, gather_pixe
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, Stages, Turn
+from tilestep.passes.mlir.kernels.streams import Stream, image_bounds, output_bounds
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import SPATIAL_AXES, Window, ceil_div
 from tilestep.schedules.elements import Array
@@ -35,11 +36,11 @@ class Patches(PairedStages):
     def _extents(self) -> Extents:
         return {axis: self.plan.problem.extents[axis] for axis in "n" + SPATIAL_AXES}
 
-    def pack(self, rows: Rows, image: View, factors: View, panels: View) -> None:
-        plan, panel = self.plan, as_panel(panels, self.plan.lanes)
+    def pack(self, rows: Rows, buffers: Buffers, factors: View, panels: View) -> None:
+        plan, image, panel = self.plan, buffers.image, as_panel(panels, self.plan.lanes)
         _pack_patches(self._extents, plan.windows, plan.nest.channels, rows, image, factors, panel)
 
-    def streams(self, turn: Turn, buffers: Buffers) -> list[View]:
+    def streams(self, turn: Turn, buffers: Buffers) -> list[Stream]:
         """The next block's pixels."""
         plan, cover, image = self.plan, self.plan.covers["t"], buffers.image
         if "image" not in plan.prefetches:
@@ -49,17 +50,18 @@ class Patches(PairedStages):
         pixel = typical(image.stride("w")) * prod(window.stride for window in plan.windows)
         turns = ceil_div(plan.covers["k"].count, plan.shares.get("k", 1))
         stream = image.at(place).laid_out({"c": ceil(cover.size * pixel / plan.nest.depth / turns)})
-        return [stream.at(c=turn.number * (plan.nest.depth * plan.inner_trips("t")))]
+        done = turn.number * (plan.nest.depth * plan.inner_trips("t"))
+        return [Stream(stream.at(c=done), image_bounds(plan, image))]
 
-    def fetched_rows(self, t: Ix, k: Ix, buffers: Buffers) -> tuple[View, ...]:
-        if "output" not in self.plan.prefetches:
-            return ()
-        views = (buffers.output, *buffers.epilogue.extras.values())
-        return tuple(
-            view.at(_place(self._extents, t), k=k).laid_out({"t": view.stride("w")})
-            for view in views
-            if view.stride("w") > 1
-        )
+    def fetched_rows(self, t: Ix, k: Ix, buffers: Buffers) -> list[Stream]:
+        return [
+            Stream(
+                view.at(_place(self._extents, t), k=k).laid_out({"t": view.stride("w")}),
+                output_bounds(self.plan, view),
+            )
+            for view in (buffers.output, *buffers.epilogue.extras.values())
+            if view.stride("w") > 1 and "output" in self.plan.prefetches
+        ]
 
     def finish(self, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers) -> None:
         problem, lanes = self.plan.problem, self.plan.lanes

@@ -13,6 +13,7 @@ from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
 from tilestep.passes.mlir.kernels.paired_tile import PairedShape, register_tile_paired
 from tilestep.passes.mlir.kernels.panels import as_panel, pack_filters, panel_size
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, StagedEmitter, Stages, Turn
+from tilestep.passes.mlir.kernels.streams import Stream, kept_inside
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.elements import Array
@@ -42,15 +43,15 @@ class PairedStages(Stages):
     """The weights are a panel for each vector of filters and point, then the inputs' factors."""
 
     @abstractmethod
-    def pack(self, rows: Rows, image: View, factors: View, panels: View) -> None:
+    def pack(self, rows: Rows, buffers: Buffers, factors: View, panels: View) -> None:
         """Fill the panel of each point. `panels` has the axes `i` and `j`."""
 
     @abstractmethod
-    def streams(self, turn: Turn, buffers: Buffers) -> list[View]:
+    def streams(self, turn: Turn, buffers: Buffers) -> list[Stream]:
         """What the products prefetch for the other stages."""
 
-    def fetched_rows(self, t: Ix, k: Ix, buffers: Buffers) -> tuple[View, ...]:
-        return ()
+    def fetched_rows(self, t: Ix, k: Ix, buffers: Buffers) -> list[Stream]:
+        return []
 
     @property
     def spare_panels(self) -> int:
@@ -97,13 +98,13 @@ class PairedStages(Stages):
     def units(self, tiles: Span) -> Span:
         return tiles
 
-    def prepare(self, units: Span, origin: Ix, image: View, weights: View, inputs: View) -> None:
+    def prepare(self, units: Span, origin: Ix, buffers: Buffers, inputs: View) -> None:
         plan, panels = self.plan, inputs.laid_out(self._panel_strides)
-        factors = weights.at(K=plan.covers["k"].count).laid_out({"c": 1})
+        factors = buffers.weights.at(K=plan.covers["k"].count).laid_out({"c": 1})
         last = plan.nest.extents["t"] - 1 if plan.is_open("t") else None
         for index, size in tiles_in(plan, "t", *units):
             rows = Rows(start_of(plan.covers["t"], index), size, last)
-            self.pack(rows, image, factors, panels.at(T=index - origin))
+            self.pack(rows, buffers, factors, panels.at(T=index - origin))
 
     def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None:
         plan, lanes, cover = self.plan, self.plan.lanes, self.plan.covers["t"]
@@ -116,14 +117,15 @@ class PairedStages(Stages):
                 step, t = (index - origin) * depth, start_of(cover, index)
                 ahead = [stream.at(c=done * passes + step) for stream in streams]
                 if "weights" in plan.prefetches:
-                    ahead.append(following.laid_out({"c": ceil_div(lanes, passes)}).at(c=step))
+                    paced = following.laid_out({"c": ceil_div(lanes, passes)})
+                    ahead.append(Stream(paced, self.weight_bounds(buffers.weights)).at(c=step))
                 result = products.at(i=i, j=j, t=t - start_of(cover, origin))
                 register_tile_paired(
                     PairedShape(size, depth, self.nest.longest_sum, plan.unroll.get("c", 1)),
                     as_panel(panels.at(T=index - origin, i=i, j=j), lanes),
                     as_panel(filters, lanes),
-                    tuple(ahead),
-                    self.fetched_rows(t, turn.k * lanes, buffers),
+                    kept_inside(ahead, {"c": depth}),
+                    kept_inside(self.fetched_rows(t, turn.k * lanes, buffers), {"t": size}),
                     result.laid_out({"t": products.stride("t"), "k": 1}),
                 )
 
@@ -135,7 +137,7 @@ class PairedEmitter(StagedEmitter):
 
     def prepack(self, weights: Array) -> Array:
         lanes, blocks = self.plan.lanes, self.plan.covers["k"].count
-        packed = np.zeros(self.packed_weight_count(), np.float32)
+        packed = np.zeros(PairedEmitter.packed_weight_count(self), np.float32)
         panels, factors = np.split(packed, [blocks * self.stages.weights_a_turn])
         panels = panels.reshape(blocks, -1, lanes)
         for matrix in self.matrices(weights.astype(np.float32, copy=False)):

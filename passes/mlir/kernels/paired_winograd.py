@@ -6,14 +6,16 @@ from itertools import product
 import numpy as np
 
 from tilestep.passes.mlir.kernels.builder import Ix, least, loop
+from tilestep.passes.mlir.kernels.guarded_tiles import Guarded, GuardedTiles
 from tilestep.passes.mlir.kernels.paired_stages import PairedEmitter, PairedStages, Rows
 from tilestep.passes.mlir.kernels.panels import HEADER, as_panel
 from tilestep.passes.mlir.kernels.pixel_panels import finish_pixels, gather_pixels, start_pixels
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, Turn
+from tilestep.passes.mlir.kernels.streams import Stream
 from tilestep.passes.mlir.kernels.transformed import transform_back, transform_streams
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.passes.mlir.kernels.winograd import WinogradTiles
+from tilestep.passes.mlir.kernels.winograd_tiles import filterings_of
 from tilestep.schedules.conv.winograd import phases_at
 from tilestep.schedules.elements import Array
 
@@ -24,23 +26,23 @@ class PairedTiles(PairedStages):
         """A point is transformed into the place of the next, and packed from there into its own."""
         return 1
 
-    def pack(self, rows: Rows, image: View, factors: View, panels: View) -> None:
+    def pack(self, rows: Rows, buffers: Buffers, factors: View, panels: View) -> None:
         strides = {"t": self.depth_at(0, 0), "c": 1}
         transformed = panels.at(j=1).laid_out({a: panels.stride(a) for a in "ij"} | strides)
         stop = rows.first + rows.size
         for t in loop(rows.first, stop if rows.last is None else least(stop, rows.last + 1)):
-            WinogradTiles(self.plan).transform(t, image, transformed.at(t=t - rows.first))
+            GuardedTiles(self.plan, buffers).transform(t, transformed.at(t=t - rows.first))
         own = Rows(0, rows.size, None if rows.last is None else rows.last - rows.first)
         for i, j, depth, _, done in self.points():
             source = transformed.at(i=i, j=j).laid_out(strides)
             panel = as_panel(panels.at(i=i, j=j), self.plan.lanes)
             _pack_point(depth, own, source, factors.at(c=done), panel)
 
-    def streams(self, turn: Turn, buffers: Buffers) -> list[View]:
-        return transform_streams(self.plan, WinogradTiles(self.plan), buffers, turn)
+    def streams(self, turn: Turn, buffers: Buffers) -> list[Stream]:
+        return transform_streams(self.plan, GuardedTiles(self.plan, buffers), buffers, turn)
 
     def finish(self, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers) -> None:
-        transform_back(WinogradTiles(self.plan), tiles, k, count, products, buffers)
+        transform_back(GuardedTiles(self.plan, buffers), tiles, k, count, products)
 
 
 @routine
@@ -50,13 +52,13 @@ def _pack_point(depth: int, rows: Rows, source: View, factors: View, panel: View
     finish_pixels(depth, panel, gather_pixels(sources, depth, factors, panel.at(c=HEADER), carried))
 
 
-class PairedWinogradEmitter(PairedEmitter):
+class PairedWinogradEmitter(Guarded, PairedEmitter):
     @property
     def stages(self) -> PairedStages:
         return PairedTiles(self.plan)
 
     def matrices(self, weights: Array) -> Iterable[Array]:
-        rows, columns = WinogradTiles(self.plan).filterings
+        rows, columns = filterings_of(self.plan)
         down, across = (
             [np.array(each.phase_matrix(phase), float) for phase in range(each.phases)]
             for each in (rows, columns)

@@ -9,6 +9,9 @@ from itertools import product
 from math import prod
 
 from tilestep.passes.mlir.kernels.builder import Ix
+from tilestep.passes.mlir.kernels.packing import blocked_weight_span
+from tilestep.passes.mlir.kernels.register_tile import Lines, Operands
+from tilestep.passes.mlir.kernels.streams import Bounds, Stream, image_bounds, kept_inside
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.blocks import block_of, offset_of
 from tilestep.schedules.conv.plan import Plan
@@ -21,29 +24,33 @@ _TILES_AHEAD = 2
 
 
 def direct_streams(
-    plan: Plan, image: View, weights: View | None, turns: Mapping[str, Ix]
-) -> list[View]:
+    plan: Plan, whole: Operands, image: View, weights: View | None, turns: Mapping[str, Ix]
+) -> tuple[View, ...]:
     """`turns` says which register tile of its cache tile this is, along each axis."""
     streams = []
-    if weights is not None and "weights" in plan.prefetches:
-        streams.append(_next_weights(plan, weights, turns))
+    if whole.weights and weights and "weights" in plan.prefetches:
+        bounds = Bounds(whole.weights, blocked_weight_span(plan))
+        streams.append(Stream(_next_weights(plan, weights, turns), bounds))
     if "image" in plan.prefetches and plan.vector == "k":
-        streams.append(_next_pixels(plan, image))
-    return streams
+        streams.append(Stream(_next_pixels(plan, image), image_bounds(plan, whole.image)))
+    return kept_inside(streams, plan.nest.reduction(plan))
 
 
-def next_rows(plan: Plan, image: View, sizes: Mapping[str, int]) -> tuple[int, ...]:
+def next_rows(plan: Plan, whole: View, image: View, sizes: Mapping[str, int]) -> Lines | None:
     """For depthwise tiles, too short for a stream: the lines that the tile below will add."""
     _, rows, columns = plan.windows
     if "image" not in plan.prefetches or plan.vector != "g" or is_open(rows.kernel):
-        return ()
+        return None
     lowest = (sizes["h"] - 1) * rows.stride + (rows.kernel - 1) * rows.dilation
     places = product(
-        range(lowest + 1, lowest + 1 + sizes["h"] * rows.stride),
+        range(sizes["h"] * rows.stride),
         range(sizes["w"] * columns.stride),
         range(0, sizes["g"], CACHE_LINE // size_of(image.type)),
     )
-    return tuple(offset_of(image.strides, {"h": h, "w": w, "g": g}) for h, w, g in places)
+    first = image.at(h=lowest + 1)
+    offsets = tuple(offset_of(image.strides, {"h": h, "w": w, "g": g}) for h, w, g in places)
+    start = image_bounds(plan, whole).clamped(first, offsets[-1])
+    return Lines(start.laid_out({}), offsets) if start else None
 
 
 def _next_weights(plan: Plan, weights: View, turns: Mapping[str, Ix]) -> View:

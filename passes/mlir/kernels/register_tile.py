@@ -62,7 +62,6 @@ class TileShape:
     padded_weights: bool = True  # so their last vector needs no mask
     fetches_output: bool = False  # and what the epilogue reads, before the reduction begins
     pixel_step: int = 1  # between the inputs of neighbouring lanes, for vectors along w
-    fetched_lines: tuple[int, ...] = ()  # of the image, by their offsets
     widen: Formula = ()  # each pixel as it is loaded
     neutral: float = 0.0
     instruction: Instruction | None = None
@@ -71,18 +70,24 @@ class TileShape:
         return min(self.lanes, self.sizes[self.vector] - position)
 
 
+class Lines(NamedTuple):
+    start: View
+    offsets: tuple[int, ...]
+
+
 class Operands(NamedTuple):
     image: View
     weights: View | None
     ahead: tuple[View, ...] = ()  # streams to prefetch
     edges: Edges = ()
+    fetched: Lines | None = None  # before the reduction begins
 
     def at(self, axis: str, inputs: Ix, taps: Ix) -> "Operands":
         tap = {TAP_OF.get(axis, axis): taps}
         ahead = tuple(stream.at(tap) for stream in self.ahead)
         edges = tuple(edge.moved(inputs) if edge.axis == axis else edge for edge in self.edges)
         weights = self.weights and self.weights.at(tap)
-        return Operands(self.image.at({axis: inputs}), weights, ahead, edges)
+        return Operands(self.image.at({axis: inputs}), weights, ahead, edges, self.fetched)
 
     def within_block(self) -> "Operands":
         image, *ahead = (v.laid_out(without_block(v.strides)) for v in (self.image, *self.ahead))
@@ -152,8 +157,9 @@ def register_tile(
         offsets = {offset_of(view.strides, at) // line for at, _ in whole}
         for offset in sorted(offsets) if view.stride("w") else ():
             (view + offset * line).prefetch()
-    for offset in shape.fetched_lines:
-        (operands.image + offset).prefetch()
+    if lines := operands.fetched:
+        for offset in lines.offsets:
+            (lines.start + offset).prefetch()
     sums = either(
         is_less(0, resumes),
         lambda: [output.at(at).load(shape.vector, shape.lanes, n) for at, n in places],
@@ -241,8 +247,12 @@ def _over_channels(
         def one_block(first: Ix, sums: Values) -> Values:
             inside = operands.at("c", first, first).within_block()
             # The hardware does not follow a walk from block to block.
-            for (_, z), (_, y), (_, x) in product(*(jam[axis][0][1] for axis in SPATIAL_AXES)):
-                (inside.image.at(d=z, h=y, w=x) + _BLOCKS_AHEAD * block.stride).prefetch(1)
+            coming = operands.image.at(
+                c=least(first + _BLOCKS_AHEAD * block.size, channels - block.size)
+            )
+            pixels = product(*(jam[axis][0][1] for axis in SPATIAL_AXES))
+            for (_, z), (_, y), (_, x) in () if operands.edges else pixels:
+                coming.at(d=z, h=y, w=x).prefetch(1)
             return _over_channels(shape, slots, jam, inside, block.size, sums)
 
         return fold(0, channels, block.size, sums, one_block)
@@ -292,7 +302,7 @@ def _accumulate(
     shape: TileShape, slots: _Slots, jam: _Jam, channels: int, operands: Operands, sums: Values
 ) -> Values:
     """One trip of the innermost loop: each input is loaded once, and meets all of its weights."""
-    image, weights, ahead, edges = operands
+    image, weights, ahead, edges, _ = operands
     vector, lanes = shape.vector, shape.lanes
     along = {axis: sorted({place[_AXES.index(axis)] for place in slots}) for axis in "gnk"}
     products = []

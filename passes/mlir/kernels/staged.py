@@ -14,6 +14,7 @@ from tilestep.passes.mlir.kernels.loops import cache_tiles, start_of, tiles_in
 from tilestep.passes.mlir.kernels.packing import weight_blocks
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import in_parallel, in_pieces
+from tilestep.passes.mlir.kernels.streams import Bounds
 from tilestep.passes.mlir.kernels.team import (
     Cut,
     Team,
@@ -40,6 +41,7 @@ class Buffers(NamedTuple):
     weights: View  # whose axis `K` counts register tiles of filters
     output: View
     epilogue: Epilogue
+    notes: View | None = None  # one for each tile, from the first stage to the last
 
 
 class Turn(NamedTuple):
@@ -70,7 +72,7 @@ class Stages(ABC):
         """Register tiles, in the units that `prepare` takes."""
 
     @abstractmethod
-    def prepare(self, units: Span, origin: Ix, image: View, weights: View, inputs: View) -> None:
+    def prepare(self, units: Span, origin: Ix, buffers: Buffers, inputs: View) -> None:
         """The unit `origin` lies at the start of `inputs`."""
 
     @abstractmethod
@@ -94,6 +96,9 @@ class Stages(ABC):
         plan = self.plan
         trips = plan.tile_step(self.block("t")) if plan.is_open("t") else plan.inner_trips("t")
         return trips * plan.covers["t"].size
+
+    def weight_bounds(self, weights: View) -> Bounds:
+        return Bounds(weights, self.plan.covers["k"].count * self.weights_a_turn)
 
     def along_t(self, tiles: Span) -> Span:
         first, stop = (start_of(self.plan.covers["t"], index) for index in tiles)
@@ -140,15 +145,14 @@ class StagedEmitter(Emitter):
     ) -> None:
         assert weights is not None
         plan, workspace = self.plan, temporaries["workspace"]
-        buffers = Buffers(image, self._in_panels(weights), sums, epilogue)
+        buffers = Buffers(image, self._in_panels(weights), sums, epilogue, temporaries.get("notes"))
         team = team_of(plan)
         # Threads that divide only the filters first prepare all tiles together, if they fit.
         is_divided = both(is_less(1, team.workers), is_less(1, team.parts.get("k", 1)))
         fits = is_less(plan.nest.extents["t"], self.stages.tiles + 1)
         is_shared = both(both(is_divided, is_equal(team.parts.get("t", 1), 1)), fits)
         for _ in when(is_shared):
-            arguments = plan, team.workers, image, buffers.weights, workspace
-            in_parallel(team.workers, prepare_together, *arguments)
+            in_parallel(team.workers, prepare_together, plan, team.workers, buffers, workspace)
         cut = cut_along(plan, team, ((a, plan.tile_step(self.stages.block(a))) for a in "tk"))
         if cut.axis == "k":  # or else each piece would prepare the inputs again
             cut = cut._replace(pieces=choose(is_shared, cut.pieces, 1))
@@ -165,13 +169,11 @@ def stages_of(plan: Plan) -> Stages:
     return emitter.stages
 
 
-def prepare_together(
-    worker: Ix, plan: Plan, workers: Ix, image: View, weights: View, scratch: View
-) -> None:
+def prepare_together(worker: Ix, plan: Plan, workers: Ix, buffers: Buffers, scratch: View) -> None:
     stages = stages_of(plan)
     _, count = stages.units((0, plan.covers["t"].count))
     own = worker * count // workers, (worker + 1) * count // workers
-    stages.prepare(own, 0, image, weights, scratch)
+    stages.prepare(own, 0, buffers, scratch)
 
 
 def staged(
@@ -191,7 +193,7 @@ def staged(
         for block in cache_tiles(plan, [stages.block("t")], own):
             units, tiles = stages.units(block["t"]), stages.along_t(block["t"])
             for _ in when(is_less(0, has_own_inputs)):
-                stages.prepare(units, units[0], buffers.image, buffers.weights, inputs)
+                stages.prepare(units, units[0], buffers, inputs)
             for ranges in cache_tiles(plan, [stages.block("k")], block):
                 k_first, k_stop = ranges["k"]
                 for k, size in tiles_in(plan, "k", k_first, k_stop):

@@ -13,6 +13,7 @@ from tilestep.passes.mlir.kernels.builder import Ix, is_less, least, loop, most,
 from tilestep.passes.mlir.kernels.packing import blocked_weight_count
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.staged import Buffers
 from tilestep.passes.mlir.kernels.transformed import TransformedEmitter, Transforms
 from tilestep.passes.mlir.kernels.transforms import apply
 from tilestep.passes.mlir.kernels.view import View
@@ -24,18 +25,18 @@ from tilestep.schedules.elements import Array, dtype_of
 @dataclass(frozen=True)
 class StrassenPairs:
     plan: Plan
-    weights: View
+    buffers: Buffers
 
     @property
     def _channel_scales(self) -> View:
-        return (self.weights + blocked_weight_count(self.plan)).laid_out({"c": 1})
+        return (self.buffers.weights + blocked_weight_count(self.plan)).laid_out({"c": 1})
 
     @property
     def _filter_scales(self) -> View:
         return (self._channel_scales + self.plan.problem.channels).laid_out({"k": 1})
 
-    def transform(self, t: Ix, image: View, result: View) -> None:
-        plan = self.plan
+    def transform(self, t: Ix, result: View) -> None:
+        plan, image = self.plan, self.buffers.image
         # An odd last pixel is its own partner.
         first, second = (
             image.at(w=least(2 * t + i, plan.problem.extents["w"] - 1)) for i in (0, 1)
@@ -43,9 +44,8 @@ class StrassenPairs:
         lanes = plan.nest.task.target.lanes(plan.problem.compute)
         _sum_inputs(first, second, self._channel_scales, plan.nest.channels, lanes, result)
 
-    def finish(
-        self, t: Ix, k: Ix, count: Ix, products: View, output: View, epilogue: Epilogue
-    ) -> None:
+    def finish(self, t: Ix, k: Ix, count: Ix, products: View) -> None:
+        output, epilogue = self.buffers.output, self.buffers.epilogue
         problem, lanes = self.plan.problem, self.plan.lanes
         pixels = least(2, problem.extents["w"] - 2 * t) if problem.extents["w"] % 2 else 2
         for half in (0, 1):
@@ -110,8 +110,8 @@ def _quarters(weights: Array) -> Array:
 
 
 class StrassenEmitter(TransformedEmitter):
-    def transforms(self, weights: View) -> Transforms:
-        return StrassenPairs(self.plan, weights)
+    def transforms(self, buffers: Buffers) -> Transforms:
+        return StrassenPairs(self.plan, buffers)
 
     def prepack(self, weights: Array) -> Array:
         element = dtype_of(self.plan.problem.compute)

@@ -19,6 +19,13 @@ from tilestep.passes.mlir.kernels.register_tile import (
     register_tile_in_parts,
 )
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, StagedEmitter, Stages, Turn
+from tilestep.passes.mlir.kernels.streams import (
+    Bounds,
+    Stream,
+    image_bounds,
+    kept_inside,
+    output_bounds,
+)
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, round_up
@@ -30,12 +37,10 @@ from tilestep.schedules.sizes import typical
 class Transforms(Protocol):
     """Transformed values have the axes `i` and `j` for the point, and `c` or `k`."""
 
-    def transform(self, t: Ix, image: View, result: View) -> None:
+    def transform(self, t: Ix, result: View) -> None:
         """The inputs of tile `t`."""
 
-    def finish(
-        self, t: Ix, k: Ix, count: Ix, products: View, output: View, epilogue: Epilogue
-    ) -> None:
+    def finish(self, t: Ix, k: Ix, count: Ix, products: View) -> None:
         """The outputs of tile `t`, from the products of `count` filters that start at `k`."""
 
     def footprint(self, view: View, is_input: bool, t: Ix) -> tuple[View, int]:
@@ -44,7 +49,7 @@ class Transforms(Protocol):
 
 @dataclass(frozen=True)
 class TransformedStages(Stages):
-    transforms: Callable[[View], Transforms]  # of the packed weights
+    transforms: Callable[[Buffers], Transforms]
 
     @cached_property
     def inputs(self) -> tuple[dict[str, int], int]:
@@ -70,23 +75,22 @@ class TransformedStages(Stages):
     def units(self, tiles: Span) -> Span:
         return self.along_t(tiles)
 
-    def prepare(self, units: Span, origin: Ix, image: View, weights: View, inputs: View) -> None:
+    def prepare(self, units: Span, origin: Ix, buffers: Buffers, inputs: View) -> None:
         inputs = inputs.laid_out(self.inputs[0])
         for t in loop(*units):
-            self.transforms(weights).transform(t, image, inputs.at(t=t - origin))
+            self.transforms(buffers).transform(t, inputs.at(t=t - origin))
 
     def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None:
-        streams = transform_streams(self.plan, self.transforms(buffers.weights), buffers, turn)
-        inputs, weights = inputs.laid_out(self.inputs[0]), buffers.weights.at(K=turn.k)
-        _multiply(self, turn.tiles, turn.filters, inputs, weights, products, streams)
+        streams = transform_streams(self.plan, self.transforms(buffers), buffers, turn)
+        _multiply(self, turn, inputs.laid_out(self.inputs[0]), buffers.weights, products, streams)
 
     def finish(self, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers) -> None:
-        transform_back(self.transforms(buffers.weights), tiles, k, count, products, buffers)
+        transform_back(self.transforms(buffers), tiles, k, count, products)
 
 
 class TransformedEmitter(StagedEmitter):
     @abstractmethod
-    def transforms(self, weights: View) -> Transforms: ...
+    def transforms(self, buffers: Buffers) -> Transforms: ...
 
     @property
     def stages(self) -> Stages:
@@ -103,46 +107,41 @@ class TransformedEmitter(StagedEmitter):
         return packed.reshape(-1)
 
 
-def transform_back(
-    transforms: Transforms, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers
-) -> None:
+def transform_back(transforms: Transforms, tiles: Span, k: Ix, count: Ix, products: View) -> None:
     for t in loop(*tiles):
-        own = products.at(t=t - tiles[0])
-        transforms.finish(t, k, count, own, buffers.output, buffers.epilogue)
+        transforms.finish(t, k, count, products.at(t=t - tiles[0]))
 
 
 def transform_streams(
     plan: Plan, transforms: Transforms, buffers: Buffers, turn: Turn
-) -> list[View]:
+) -> list[Stream]:
     """The transforms wait for memory and the products do not, so the products fetch for them."""
-    image, _, output, epilogue = buffers
     first = start_of(plan.covers["t"], turn.tiles[0])
     steps = plan.nest.depth * plan.inner_trips("t")
     tiles = plan.inner_trips("t") * plan.covers["t"].size
     turns = ceil_div(plan.covers["k"].count, plan.shares.get("k", 1))
-    written = (view for view in (output, *epilogue.extras.values()) if view.stride("w") > 1)
-    wanted = [(image, True)] * ("image" in plan.prefetches)
-    wanted += [(view, False) for view in written if "output" in plan.prefetches]
+    written = (v for v in (buffers.output, *buffers.epilogue.extras.values()) if v.stride("w") > 1)
+    wanted = [(image_bounds(plan, buffers.image), True)] * ("image" in plan.prefetches)
+    wanted += [(output_bounds(plan, v), False) for v in written if "output" in plan.prefetches]
     streams = []
-    for view, is_input in wanted:
-        start, tile = transforms.footprint(view, is_input, first + tiles * is_input)
+    for bounds, is_input in wanted:
+        start, tile = transforms.footprint(bounds.start, is_input, first + tiles * is_input)
         pace = ceil(tiles * typical(tile) / steps / turns)
-        streams.append(start.laid_out({"c": pace}).at(c=turn.number * steps))
+        streams.append(Stream(start.laid_out({"c": pace}), bounds).at(c=turn.number * steps))
     return streams
 
 
 def _multiply(
     space: TransformedStages,
-    tiles: tuple[Ix, Ix],
-    filters: int,
+    turn: Turn,
     inputs: View,
     weights: View,
     result: View,
-    streams: list[View],
+    streams: list[Stream],
 ) -> None:
     """For each point, tiles × channels by channels × filters. The weights stream by in order."""
     plan, width, nest = space.plan, space.filter_width, space.nest
-    cover, passes = plan.covers["t"], plan.inner_trips("t")
+    tiles, cover, passes = turn.tiles, plan.covers["t"], plan.inner_trips("t")
     last_i, last_j = (count - 1 for count in nest.points)
     # The channels at the first and last point of the first and last row.
     (usual, at_end), (below, corner) = (
@@ -155,25 +154,25 @@ def _multiply(
         for j in loop(0, last_j + 1):
             depth = choose(is_less(j, last_j), inner, end)
             done = i * (last_j * usual + at_end) + j * inner
-            panel = (weights + done * width).laid_out({"c": width, "k": 1})
+            panel = (weights.at(K=turn.k) + done * width).laid_out({"c": width, "k": 1})
             for index, size in tiles_in(plan, "t", *tiles):
-                turn = (index - tiles[0]) * depth
-                ahead = [stream.at(c=done * passes + turn) for stream in streams]
+                step = (index - tiles[0]) * depth
+                ahead = [stream.at(c=done * passes + step) for stream in streams]
                 if "image" in plan.prefetches and space.overflows:
                     following = inputs.at(i=i, j=j + 1, t=(index - tiles[0]) * cover.size)
-                    ahead.append(following.laid_out({"c": cover.size}))
+                    bounds = Bounds(inputs, space.input_size)
+                    ahead.append(Stream(following.laid_out({"c": cover.size}), bounds))
                 if "weights" in plan.prefetches:
-                    ahead.append(
-                        panel.at(c=usual).laid_out({"c": ceil_div(width, passes)}).at(c=turn)
-                    )
+                    following = panel.at(c=usual).laid_out({"c": ceil_div(width, passes)})
+                    ahead.append(Stream(following, space.weight_bounds(weights)).at(c=step))
                 source, target = (
                     view.at(i=i, j=j, t=start_of(cover, index) - first).laid_out(
                         {"w": view.stride("t"), axis: 1}
                     )
                     for view, axis in ((inputs, "c"), (result, "k"))
                 )
-                operands = Operands(source, panel, tuple(ahead))
-                shape = _shape(plan, size, filters)
+                operands = Operands(source, panel, kept_inside(ahead, {"c": usual}))
+                shape = _shape(plan, size, turn.filters)
                 if usual > nest.longest_sum:
                     register_tile_in_parts(shape, operands, depth, nest.longest_sum, target)
                 else:

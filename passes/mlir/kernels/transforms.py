@@ -78,29 +78,46 @@ def first_output(filtering: Filtering, tile: Ix) -> Ix:
     return tile // gap * (gap * filtering.outputs) + tile % gap
 
 
+def nearest_input(filtering: Filtering, start: Ix, step: int, slack: int = 0) -> Ix:
+    """The input so far into the tile at `start`, or else the nearest one that the tile reads.
+
+    `slack` is how much later than its first input `start` may lie.
+    """
+    window, gap, at = filtering.window, filtering.gap, start + step
+    first = 0 if gap == 1 else (start + window.pad * gap) % gap
+    if not is_at_most(window.pad, step):
+        at = most(at, first)
+    if _may_pass_the_end(filtering, step + slack) or not (gap == 1 or is_at_most(gap, window.size)):
+        last = window.size - 1
+        at = least(at, last if gap == 1 else most(0, last - (last + gap - first) % gap))
+    return at
+
+
+def _may_pass_the_end(filtering: Filtering, step: int) -> bool:
+    window, gap = filtering.window, filtering.gap
+    last_output = (filtering.tiles - gap) * filtering.outputs + gap - 1
+    return not is_at_most(last_output * window.stride - window.pad + step, window.size - 1)
+
+
 class _Edge:
     """The inputs of a tile along one axis. Only those that can fall outside are guarded."""
 
     def __init__(self, filtering: Filtering, start: Ix) -> None:
-        window = filtering.window
-        gap, pace = filtering.gap, window.stride * filtering.gap
-        last_output = (filtering.tiles - gap) * filtering.outputs + gap - 1
-        last_start = last_output * window.stride - window.pad
+        window, slack = filtering.window, filtering.phases - 1
+        pace = window.stride * filtering.gap
+        steps = range(0, filtering.points * pace, pace)
+        self.inputs = [nearest_input(filtering, start, step, slack) for step in steps]
         # Past an unpadded end the last input is repeated. No output needs what lies there, but a
         # drop to zero from a large mean would coarsen the whole tile.
-        has_padding_after = not window.ends_inside
-        self.inputs: list[Ix] = []
-        self.inside: list[Condition] = []
-        for step in range(0, filtering.points * pace, pace):
-            at, inside = start + step, True
-            if not is_at_most(window.pad, step):
-                at, inside = most(at, 0), is_less(-1, at)
-            if not is_at_most(last_start + filtering.phases + step, window.size):
-                if has_padding_after:
-                    inside = both(inside, is_less(at, window.size))
-                at = least(at, window.size - 1)
-            self.inputs.append(at)
-            self.inside.append(inside)
+        self.inside = [
+            both(
+                is_at_most(window.pad, step) or is_less(-1, start + step),
+                window.ends_inside
+                or not _may_pass_the_end(filtering, step + slack)
+                or is_less(start + step, window.size),
+            )
+            for step in steps
+        ]
 
 
 @routine

@@ -130,7 +130,7 @@ class View:
             op("vector.store", None, kept, self.buffer, self._address)
 
     def prefetch(self, level: int = 2) -> None:
-        """Ask for this line in the given cache level. Any address is safe."""
+        """Ask for this line in the given cache level. See `streams.py` for which are cheap."""
         flags = {"isWrite": ir.BoolAttr.get(False), "isDataCache": ir.BoolAttr.get(True)}
         locality = integer(4 - level, "i32")
         op("memref.prefetch", None, self.buffer, self._address, localityHint=locality, **flags)
