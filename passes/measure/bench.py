@@ -29,19 +29,26 @@ class _WeightPool:
     def __init__(self) -> None:
         self._memory = Fenced(0, "f32")
         self._cursor = 0
+        self._is_blank: bool | None = None
 
     @property
     def address(self) -> int:
         return self._memory.address
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, size: int, *, blank: bool = False) -> None:
+        """Layers that feed each other need it `blank`.
+
+        Under random weights their values would grow or fade until they met slow paths.
+        """
         if self._memory.array.nbytes < size:
             self._memory = Fenced(0, "f32")  # frees the old pool first
-            self._memory = Fenced(round_up(size, 8 << 20) // 4, "f32")
+            self._memory, self._is_blank = Fenced(round_up(size, 8 << 20) // 4, "f32"), None
+        if self._is_blank != blank:
             pattern = random_values(np.random.default_rng(0), (4096,), "f32") / 16
             # Both halves of each are normal as 16-bit floats too, as subnormal ones would be slow.
             pattern.view("u2")[::2] = pattern.view("u2")[1::2]
-            self._memory.array.reshape(-1, pattern.size)[:] = pattern
+            self._memory.array.reshape(-1, pattern.size)[:] = 0 if blank else pattern
+            self._is_blank = blank
 
     def take(self, size: int, cold: bool) -> int:
         size = round_up(size, 4096)
@@ -122,6 +129,7 @@ class Bench:
             for non_negative in (False, True)[: 1 + is_float(problem.image.type)]:
                 if non_negative:
                     np.abs(signed, out=self._image.array)
+                    self._blank_a_corner()
                 outcome = self._check_once(kernel, packed, scratch, non_negative)
                 if isinstance(outcome, Failed):
                     return outcome
@@ -129,6 +137,17 @@ class Bench:
             return max(errors)
         finally:
             self._image.array[:] = signed
+
+    def _blank_a_corner(self) -> None:
+        """So that the check also takes the paths which kernels keep for uneven images."""
+        problem = self.task.problem
+        image = logical_view(self._image.array, problem.image, problem.image_extents)
+        sides = zip(image.shape[3:], problem.windows, strict=True)
+        corner = image[:1, :, :, *(slice(max(1, min(w.kernel, n // 2))) for n, w in sides)]
+        if corner.size < image.size:
+            corner[...] = 0
+        if self._repeats:
+            self._repeats.repeat(image, is_image=True)
 
     def _shifts(self, band: Part) -> list[list[int]]:
         """For each place of the band, the bytes by which each address moves."""

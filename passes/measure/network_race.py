@@ -48,7 +48,7 @@ def race(
     ]
     for buffer in buffers:
         buffer.array[:] = 0
-    weight_pool.reserve(sum(map(weight_bytes, network)))
+    weight_pool.reserve(sum(map(weight_bytes, network)), blank=True)
     starts = weight_pool.address + np.cumsum([0, *map(weight_bytes, network)])
     calls = []
     for task, weights in zip(network, starts.tolist(), strict=False):

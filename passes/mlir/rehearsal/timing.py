@@ -24,7 +24,7 @@ def race(scripts: Sequence[Script], rounds: int, seconds: float) -> Array:
     """
     lasting = _largest(script.lasting for script in scripts)
     starts = list(accumulate((round_up(size, 64) for size in lasting.values()), initial=0))
-    weight_pool.reserve(starts[-1])
+    weight_pool.reserve(starts[-1], blank=True)
     addresses = {name: weight_pool.address + at for name, at in zip(lasting, starts, strict=False)}
     arenas = {name: _Arena(scripts, name) for name in {script.arena for script in scripts}}
     passes = [_bound(s, addresses | arenas[s.arena].addresses(s)) for s in scripts]
