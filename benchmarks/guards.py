@@ -1,0 +1,66 @@
+"""What Winograd's guard costs on ordinary data, and prefetches where memory ends."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from statistics import geometric_mean
+from unittest.mock import patch
+
+from tilestep import Schedule
+from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.timing import alternate
+from tilestep.passes.mlir import objects
+from tilestep.passes.mlir.build import build_kernel
+from tilestep.passes.mlir.kernels import emitter
+from tilestep.passes.mlir.kernels.winograd import BareWinogradEmitter
+from tilestep.plugin.importers import read_input
+from tilestep.plugin.options import Options
+from tilestep.plugin.tuning import network_of, recorded_choices
+
+TABLES = Path(__file__).parent / "tables"
+PREFETCHED = "winograd(4,4) vectorize(k,8) registers(k=32,t=3) unroll(c,4) tile(t,12)"
+
+
+def tasks_of(given, options):
+    sites = network_of(read_input(given, options), options, True).sites
+    return [replace(site.task, cold=False) for site in sites]
+
+
+def seconds_of(task, kernels, seconds):
+    bench = Bench(task)
+    return alternate([bench.timer(kernel) for kernel in kernels], seconds)
+
+
+def without_guard(task, schedule):
+    objects._compile.cache_clear()  # its routines have the same names
+    with patch.object(emitter, "_emitter_named", lambda family: BareWinogradEmitter):
+        kernel = build_kernel(task, schedule)
+    objects._compile.cache_clear()
+    return kernel
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", default=["resnet18", "yolo9000"])
+    parser.add_argument("--time", type=float, default=1.5, help="seconds of each race")
+    arguments, options, ratios = parser.parse_args(), Options.of(), []
+    tasks = [t for name in arguments.tables for t in tasks_of(TABLES / f"{name}.csv", options)]
+    for task, choice in recorded_choices(tasks, options).items():
+        if (schedule := choice.schedule).algorithm.family == "winograd":
+            kernels = build_kernel(task, schedule), without_guard(task, schedule)
+            guarded, bare = seconds_of(task, kernels, arguments.time)
+            ratios.append(guarded / bare)
+            print(
+                f"{task.problem!s:<44}{schedule.algorithm!s:<16}{ratios[-1] - 1:+.1%}", flush=True
+            )
+    print(f"The guard costs {geometric_mean(ratios) - 1:.1%}, and {max(ratios) - 1:.1%} at most")
+
+    (task,) = tasks_of("mb1ic128ih28oc128kh3ph1", options)
+    added = "", "prefetch(image)", "prefetch(weights)", "prefetch(output)"
+    kernels = [build_kernel(task, Schedule.parse(f"{PREFETCHED} {each}")) for each in added]
+    for each, seconds in zip(added, seconds_of(task, kernels, arguments.time), strict=True):
+        print(f"{PREFETCHED} {each:<20}{1e3 * seconds:.2f} ms")
+
+
+if __name__ == "__main__":
+    main()
