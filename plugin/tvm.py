@@ -15,6 +15,7 @@ from tilestep.passes.mlir.library.link import c_compiler, link_object
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.tvm import rules
 from tilestep.passes.tvm.layers import call_of_schedule, find_layers, in_channels_last
+from tilestep.passes.tvm.nan import keeping_nan
 from tilestep.passes.tvm.regions import (
     Region,
     call_of_symbol,
@@ -72,7 +73,7 @@ def pipeline(*, measure: bool = True, **options: Any) -> Any:
             tune_pass(measure=measure, **options),
             relax.backend.DispatchSampling(),
             relax.backend.DispatchSortScan(),
-            steps.LegalizeOps(),
+            tvm.transform.module_pass(_legalise, opt_level=0, name="tilestep.legalise"),
             steps.AnnotateTIROpPattern(),
             steps.FoldConstant(),
             tvm.transform.module_pass(
@@ -83,6 +84,15 @@ def pipeline(*, measure: bool = True, **options: Any) -> Any:
             relax.get_pipeline("default_build"),
         ]
     )
+
+
+def _legalise(module: Any, _: Any) -> Any:
+    """`LegalizeOps`, whose ReLU, clip and pools then keep NaN. The user's own functions stay."""
+    own, legal = set(module.get_global_vars()), relax.transform.LegalizeOps()(module)
+    for name, function in list(legal.functions_items()):
+        if name not in own:
+            legal[name] = keeping_nan(function)
+    return legal
 
 
 def _link_kernels(module: Any, options: Options, measure: bool) -> Any:

@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from tvm import te, tirx
 
+from tilestep.passes.tvm import nan
 from tilestep.passes.tvm.rules import memory_order
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import (
@@ -24,7 +26,6 @@ Reader = Callable[[Position], Any]
 
 REDUCTION_AXES = "qrsc"
 _REDUCERS = {"sum": te.sum, "max": te.max, "min": te.min}
-_ORDERS = (operator.eq, operator.gt, operator.ge, operator.lt, operator.le, operator.ne)
 _OPS: dict[str, Callable[..., Any]] = {
     "arith.addf": operator.add,
     "arith.subf": operator.sub,
@@ -33,9 +34,8 @@ _OPS: dict[str, Callable[..., Any]] = {
     "arith.negf": operator.neg,
     "arith.maximumf": tirx.Max,
     "arith.minimumf": tirx.Min,
-    "arith.maxnumf": tirx.Max,
-    "arith.minnumf": tirx.Min,
-    "arith.select": tirx.Select,
+    "arith.maxnumf": partial(nan.extreme_number, tirx.GT),
+    "arith.minnumf": partial(nan.extreme_number, tirx.LT),
     "math.absf": te.abs,
 } | {f"math.{name}": getattr(te, name) for name in "sqrt rsqrt floor ceil exp tanh erf".split()}  # noqa: SIM905
 
@@ -199,30 +199,30 @@ def _output(problem: Problem, sums: Reader, arguments: list[Any]) -> Any:
     return _compute(
         "output",
         extents,
-        lambda at: _expression(problem.epilogue, [r(at) for r in (sums, *extras)]),
+        lambda at: _expression(problem.epilogue, [r(at).asobject() for r in (sums, *extras)]),
     )
 
 
 def _expression(formula: Formula, inputs: list[Any]) -> Any:
+    """A boolean is held as the choice that it makes."""
     values: list[Any] = []
     for step in formula:
         operands = [values[arg] for arg in step.args]
         if step.op == "input":
             values.append(inputs[int(step.literal)])
+        elif step.op == "const" and step.type == "i1":
+            values.append(partial(tirx.Select, tirx.const(step.number, "bool")))
         elif step.op == "const":
-            values.append(tirx.const(step.number, "bool" if step.type == "i1" else "float32"))
+            values.append(tirx.const(step.number, "float32"))
         elif step.op == "arith.cmpf":
-            values.append(_comparison(int(step.literal), *operands))
+            values.append(nan.comparison(int(step.literal), *operands))
+        elif step.op == "arith.select":
+            choice, *arms = operands
+            values.append(_nested(*operands) if step.type == "i1" else choice(*arms))
         else:
             values.append(_OPS[step.op](*operands))
     return values[-1]
 
 
-def _comparison(predicate: int, a: Any, b: Any) -> Any:
-    """MLIR numbers them: false, six ordered tests, ordered, six unordered, unordered, true."""
-    unordered = tirx.any(tirx.isnan(a), tirx.isnan(b))
-    if 1 <= predicate <= 6:
-        return tirx.all(_ORDERS[predicate - 1](a, b), tirx.Not(unordered))
-    if 8 <= predicate <= 13:
-        return tirx.any(_ORDERS[predicate - 8](a, b), unordered)
-    return {7: tirx.Not(unordered), 14: unordered}.get(predicate, tirx.const(predicate > 0, "bool"))
+def _nested(outer: nan.Choice, first: nan.Choice, second: nan.Choice) -> nan.Choice:
+    return lambda holds, fails: outer(first(holds, fails), second(holds, fails))

@@ -10,6 +10,7 @@ from typing import Any
 from tvm import IRModule, s_tir
 
 from tilestep.passes.tvm.compute import REDUCTION_AXES, prepack, tiled_function
+from tilestep.passes.tvm.nan import keeping_nan
 from tilestep.passes.tvm.rules import memory_order, resolve
 from tilestep.schedules.conv.defaults import spell_out
 from tilestep.schedules.conv.plan import Plan
@@ -58,6 +59,8 @@ def scheduled_function(plan: Plan) -> Any:
     """A `PrimFunc` of the image, the weights, the epilogue's operands and the output."""
     schedule = s_tir.Schedule(tiled_function(plan))
     sums = schedule.get_sblock("sums")
+    if is_padded_in_passing := _pads_in_passing(plan):
+        schedule.compute_inline(schedule.get_sblock("packed_image"))
     axes = plan.packed_order("output") + REDUCTION_AXES
     loops = dict(zip(axes, schedule.get_loops(sums), strict=True))
     tile = {}
@@ -93,13 +96,20 @@ def scheduled_function(plan: Plan) -> Any:
     schedule.decompose_reduction(sums, reductions[0])
 
     copies = {
-        "packed_image": plan.packs_image,
+        "packed_image": plan.packs_image and not is_padded_in_passing,
         "packed_weights": plan.packs_weights and not plan.problem.constant_weights,
         "output": plan.packs_output,
     }
     for name in (name for name, is_made in copies.items() if is_made):
         _schedule_copy(schedule, name, plan)
-    return schedule.mod["main"].with_attr("tirx.is_scheduled", True)
+    return keeping_nan(schedule.mod["main"]).with_attr("tirx.is_scheduled", True)
+
+
+def _pads_in_passing(plan: Plan) -> bool:
+    """A max pool's padded copy takes longer than the pool, so whole vectors are read in place."""
+    problem, is_whole = plan.problem, plan.vector == "g" and not plan.covers["g"].short
+    is_in_place = is_whole and problem.image.stride("g") == 1
+    return problem.combine != "sum" and plan.packs_image and is_in_place
 
 
 def _vectors(schedule: Any, loop: Any, plan: Plan) -> Any:

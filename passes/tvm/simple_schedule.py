@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from tvm import s_tir, tirx
+from tvm_ffi import structural_equal
 
 
 def schedule_the_rest(module: Any, lanes: int, threads: int) -> Any:
@@ -17,6 +18,7 @@ def schedule_the_rest(module: Any, lanes: int, threads: int) -> Any:
 
 def _scheduled(function: Any, lanes: int, threads: int) -> Any:
     schedule = s_tir.Schedule(function)
+    _pad_in_passing(schedule)
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):
         loops = list(schedule.get_loops(block))
         kinds = [variable.iter_type for variable in schedule.get(block).iter_vars]
@@ -43,3 +45,13 @@ def _scheduled(function: Any, lanes: int, threads: int) -> Any:
     return (
         scheduled if "global_symbol" in function.attrs else scheduled.without_attr("global_symbol")
     )
+
+
+def _pad_in_passing(schedule: Any) -> None:
+    """A max pool's padded copy takes longer than the pool. It stays if its rows are padded."""
+    blocks = schedule.get_child_blocks(schedule.get_sblock("root"))
+    if [schedule.get(block).name_hint for block in blocks] == ["pad_temp", "pool_max"]:
+        copy = schedule.get(blocks[0])
+        (image,), (padded,) = copy.reads, copy.writes
+        if structural_equal(image.source.shape[-1], padded.source.shape[-1]):
+            schedule.compute_inline(blocks[0])
