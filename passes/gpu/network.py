@@ -1,7 +1,5 @@
 """A source read for a GPU. `native` is for a model that runs whole on the device."""
 
-from typing import Any
-
 from mlir import ir
 
 from tilestep.passes.gpu import leftovers
@@ -9,9 +7,9 @@ from tilestep.passes.gpu.assembly import assemble
 from tilestep.passes.gpu.nodes import refusal_of
 from tilestep.passes.gpu.program import GpuProgram
 from tilestep.passes.gpu.rewrite import GpuRewriter
-from tilestep.passes.mlir import partial
 from tilestep.passes.mlir.graph.graph import Graph
 from tilestep.passes.mlir.graph.layout import Layout
+from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.graph.sizing import Sizing
@@ -20,7 +18,7 @@ from tilestep.schedules.arrangement import Layouts
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.gpu.target import Gpu
-from tilestep.schedules.rules import resolve
+from tilestep.schedules.schedule import Schedule
 
 _SCOPE = "GPU kernels take static sizes and f32"
 
@@ -31,16 +29,6 @@ class GpuNetwork(Network):
     @property
     def is_arrangeable(self) -> bool:
         return False
-
-    def lower_partly(self, choose: Chooser) -> Any:
-        """No loop of the source stands for a GPU's decisions, so until then they are only noted."""
-        if any(partial.needs_kernel(choose(site)) for site in self.sites):
-            return self.lower(choose)
-        for node, site in self._sites.items():
-            resolve(site.task, schedule := choose(site))
-            if schedule:
-                partial.note(node.ops[0], schedule)
-        return self.module
 
     def compile(
         self, choose: Chooser, layouts: Layouts = (), arena: str | None = None
@@ -82,6 +70,9 @@ class GpuNetwork(Network):
             for function in public_functions(self.module) if self.native else ():
                 found += leftovers.refusals(function, graph)
         return {graph.location_of(op): why for op, why in dict(found).items()}
+
+    def _show_in_loops(self, node: Convolution, schedule: Schedule) -> None:
+        """No loop of the source stands for a GPU's decisions, so they are only noted."""
 
     def _task(self, problem: Problem, all_weight_bytes: int) -> Task:
         return Task(problem, self.target)
