@@ -14,6 +14,7 @@ from test_cli import layers_of, trials_in
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+LOOPBACK = "--host=127.0.0.1", "--dashboard-address=127.0.0.1:0", "--no-dashboard"
 LAYER = "mb1ic16ih12oc32kh3ph1"
 TABLE = "in_channels,out_channels,height,kernel\n8,16,10,3\n16,16,8,1\n8,32,6,3\n"
 
@@ -32,13 +33,7 @@ class Cluster:
 
     def scheduler(self, *words):
         file = self._folder / "scheduler.json"
-        loopback = (
-            "--host=127.0.0.1",
-            "--port=0",
-            "--dashboard-address=127.0.0.1:0",
-            "--no-dashboard",
-        )
-        process = self.start("scheduler", *loopback, f"--scheduler-file={file}", *words)
+        process = self.start("scheduler", *LOOPBACK, "--port=0", f"--scheduler-file={file}", *words)
         while not (file.exists() and file.read_text().endswith("}")):
             assert process.poll() is None
             time.sleep(0.05)
@@ -46,7 +41,7 @@ class Cluster:
         return process
 
     def worker(self, preload=""):
-        words = "--nthreads=1", "--no-nanny", "--no-dashboard", "--dashboard-address=127.0.0.1:0"
+        words = "--nthreads=1", "--no-nanny", *LOOPBACK
         return self.start("worker", self.address, *words, f"--preload=import os\n{preload}")
 
     def tune(self, *arguments):

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 
 
 def join_cluster(options: Options, compiler: Compiler, prior: Prior, store: Store) -> "Coordinator":
-    if find_spec("distributed") is None:
-        raise InputError("--cluster needs Dask: install tilestep with its extra `cluster`")
+    needed = ["distributed", *["cryptography"] * (str(options.cluster).lower() == "local")]
+    if missing := next((name for name in needed if find_spec(name) is None), None):
+        raise InputError(f"--cluster needs {missing}: install tilestep with its extra `cluster`")
     from tilestep.plugin.cluster.coordinator import Coordinator
     from tilestep.plugin.cluster.crew import Crew
 

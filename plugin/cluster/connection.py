@@ -1,4 +1,4 @@
-"""Connects to a Dask scheduler, or starts one on loopback."""
+"""Connects to a Dask scheduler, or starts one on loopback that only this process can use."""
 
 import logging
 import os
@@ -16,20 +16,24 @@ from tilestep.schedules.errors import InputError, TilestepError
 
 CONNECT_SECONDS = 10
 _ANY_LOOPBACK_PORT = "127.0.0.1:0"
+# Dask starts a web server even without a dashboard, and no option prevents that.
+_STOP_WEB_SERVER = "def dask_setup(worker): worker.http_server.stop()"
 
 
 def connect(address: str, threads: int, opened: ExitStack) -> Any:
     """A client. All that it starts ends with `opened`."""
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # failures become our errors
     try:
-        if address.lower() == "local":
-            address = _start_local(threads, opened)
+        is_local = address.lower() == "local"
+        # Otherwise any user of this machine could run code on our workers.
+        security = Security.temporary() if is_local else Security()
+        if is_local:
+            address = _start_local(threads, security, opened)
         # A client that fails on either of these would not end cleanly.
         get_address_host_port(address)
-        security = Security().get_connection_args("client")
-        if address.startswith("tls:") and not security["ssl_context"]:
+        if address.startswith("tls:") and not security.get_connection_args("client")["ssl_context"]:
             raise ValueError("Dask's configuration names no TLS certificates")
-        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False, security=security)
     except (ValueError, TypeError) as error:
         raise InputError(f"--cluster {address}: {error}") from None
     except (OSError, RuntimeError) as error:
@@ -38,29 +42,38 @@ def connect(address: str, threads: int, opened: ExitStack) -> Any:
     return client
 
 
-def _start_local(threads: int, opened: ExitStack) -> str:
+def _start_local(threads: int, security: Any, opened: ExitStack) -> str:
     """Dask's own launcher would import the caller's script again in each worker."""
     if not (count := usable_count() // threads):
         raise InputError(f"{threads} threads need as many usable cores")
     scheduler = LocalCluster(
         n_workers=0,
         host="127.0.0.1",
+        security=security,
         dashboard_address=_ANY_LOOPBACK_PORT,
         scheduler_kwargs={"dashboard": False},
         silence_logs=logging.CRITICAL,
     )
     opened.callback(_close_quietly, scheduler)
+    scheduler.loop.add_callback(scheduler.scheduler.http_server.stop)
     address = str(scheduler.scheduler_address)
     command = [sys.executable, "-P", "-m", "distributed.cli.dask_worker", address]
     command += ["--nthreads=1", "--no-nanny", "--no-dashboard", "--memory-limit=0"]
     command += ["--host=127.0.0.1", f"--dashboard-address={_ANY_LOOPBACK_PORT}"]
+    command += ["--protocol=tls", f"--preload={_STOP_WEB_SERVER}"]
+    keys = {
+        "CA_FILE": security.tls_ca_file,
+        "WORKER__CERT": security.tls_worker_cert,
+        "WORKER__KEY": security.tls_worker_key,
+    }
+    environment = os.environ | {f"DASK_DISTRIBUTED__COMM__TLS__{n}": key for n, key in keys.items()}
     for _ in range(count):
         worker = Child(
             [*command, f"--death-timeout={CONNECT_SECONDS}"],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            env=environment | {"OPENBLAS_NUM_THREADS": "1"},
         )
         opened.enter_context(worker)
     return address
