@@ -14,7 +14,8 @@ from tilestep.passes.mlir.graph.nodes import Node
 from tilestep.passes.mlir.graph.structured import is_structured, operations_in
 
 _MARK = "tilestep_mark"
-_TAKE_TIME = "tensor.pad", "tensor.concat", "tensor.insert_slice", "scf.for", "scf.while"
+_LOOPS = "scf.for", "scf.while"
+_TAKE_TIME = "tensor.pad", "tensor.concat", "tensor.insert_slice", *_LOOPS
 
 
 def mark_ops(graph: Graph, nodes: Sequence[Node]) -> list[Op]:
@@ -35,7 +36,12 @@ def mark_ops(graph: Graph, nodes: Sequence[Node]) -> list[Op]:
 
 
 def runs_as_loops(op: Any, graph: Graph) -> bool:
-    """Whether it takes time, and no kernel has taken it in."""
+    """Whether it takes time, and neither a kernel nor a loop of the same operator holds it."""
+    around = op.parent
+    while around.name == "scf.if":
+        around = around.parent
+    if op.name in _LOOPS and around.name in _LOOPS and op.location == around.location:
+        return False
     return op not in graph.obsolete and (is_structured(op) or op.name in _TAKE_TIME)
 
 

@@ -7,10 +7,12 @@ import numpy as np
 
 from tilestep.passes.onnx.language.elements import Refusal
 from tilestep.passes.onnx.language.loops import new_axis
+from tilestep.passes.onnx.language.piles import Pile
 from tilestep.passes.onnx.language.scalars import Operand, Scalar, Size, cast, lift
 from tilestep.passes.onnx.language.tensors import (
     MOST_LISTED,
     Tensor,
+    bounded,
     conform,
     listed,
     opaque,
@@ -64,29 +66,43 @@ def branch(condition: Scalar, yes: Callable[[], Tensors], no: Callable[[], Tenso
 
 
 def repeat(count: Size, start: Tensors, body: Callable[[Scalar, Tensors], Tensors]) -> Tensors:
-    """`body` takes the trip's number and the tensors so far, whose shapes it must keep."""
+    """`body` takes the trip's number and the tensors so far, whose shapes it must keep.
+
+    Any further tensors that it returns are stacked, with a row for each trip.
+    """
     writer, trip, shapes = current_writer(), new_axis(count), [x.shape for x in start]
     bounds = f"{writer.index(0)} to {writer.index(count)} step {writer.index(1)}"
+    first_inside = next(writer.numbers)
     carried = _named([writer.new_name() for _ in start], shapes, start)
     initial = ", ".join(f"{a.value} = {b.value}" for a, b in zip(carried, start, strict=True))
     with writer.block() as block:
         counter = writer.remember(("index", trip.key), writer.new_name())
+        ends = body(trip, carried)
+    piles = [Pile(row, first_inside) for row in ends[len(start) :]]
+    with writer.block(block):
+        for pile in piles:
+            pile.add(trip)
         complaint = "a state changes its shape from one step to the next"
-        ends = zip(body(trip, carried), shapes, strict=True)
-        _yield([conform(x, shape, complaint) for x, shape in ends], start)
-    head = f"scf.for {counter} = {bounds} iter_args({initial}) -> ({_types(start)})"
-    return _named(writer.emit_many(f"{head} {{\n{block.text()}\n}}", len(start)), shapes, start)
+        _yield([conform(x, s, complaint) for x, s in zip(ends, shapes, strict=False)], start)
+    carrying = f" iter_args({initial}) -> ({_types(start)})" * bool(start)
+    text = f"scf.for {counter} = {bounds}{carrying} {{\n{block.text()}\n}}"
+    names = writer.emit_many(text, len(start), has_effects=bool(piles))
+    return [*_named(names, shapes, start), *(pile.stacked(count) for pile in piles)]
 
 
 def repeat_while(start: Tensors, body: Callable[[Tensors], Tensors]) -> Tensors:
-    """For as long as the first tensor is true. Sizes that the body changes become symbolic."""
+    """For as long as the first tensor is true. The second counts the trips from 0.
+
+    Sizes that the body changes become symbolic. Further results are stacked, as by `repeat`.
+    """
     writer = current_writer()
+    first_inside = next(writer.numbers)
     shapes: list[list[Size | None]] = [list(x.shape) for x in start]
     while True:
         carried = _named([writer.new_name() for _ in start], shapes, start)
         with writer.block() as block:
-            ends = body(carried)
-        complaint = "a carried value changes its rank or type"
+            results = body(carried)
+        ends, complaint = results[: len(start)], "a carried value changes its rank or type"
         kept = [_common_shape(a, b, complaint) for a, b in zip(carried, ends, strict=True)]
         widened = [
             [None if new is None else old for old, new in zip(*pair, strict=True)]
@@ -95,7 +111,10 @@ def repeat_while(start: Tensors, body: Callable[[Tensors], Tensors]) -> Tensors:
         if widened == shapes:
             break
         shapes = widened
+    piles = [Pile(row, first_inside) for row in results[len(start) :]]
     with writer.block(block):
+        for pile in piles:
+            pile.add(carried[1].only())
         _yield(ends, carried)
     tested = _named([writer.new_name() for _ in start], shapes, start)
     pairs = zip(tested, start, strict=True)
@@ -106,7 +125,8 @@ def repeat_while(start: Tensors, body: Callable[[Tensors], Tensors]) -> Tensors:
         f"scf.while ({initial}) : ({_types(carried)}) -> ({_types(carried)}) {{\n{test.text()}\n}} "
         f"do {{\n^bb0({', '.join(f'{x.value}: {x.type}' for x in carried)}):\n{block.text()}\n}}"
     )
-    return _named(writer.emit_many(text, len(start)), shapes, start)
+    finals = _named(writer.emit_many(text, len(start), has_effects=bool(piles)), shapes, start)
+    return [*finals, *(pile.stacked(bounded(finals[1].only())) for pile in piles)]
 
 
 def update(x: Tensor, extents: Sequence[Size], step: Step) -> Tensor:

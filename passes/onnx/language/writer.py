@@ -52,7 +52,7 @@ class Block:
         for results, text in reversed(self.statements):
             if not results or used.intersection(results):
                 used.update(_VALUE.findall(text))
-                kept.append(f"{', '.join(results)} = {text}" if results else text)
+                kept.append(text)
         return "\n".join(reversed(kept))
 
 
@@ -78,9 +78,11 @@ class Writer:
     def emit(self, text: str) -> str:
         return self.emit_many(text, 1)[0]
 
-    def emit_many(self, text: str, results: int) -> list[str]:
+    def emit_many(self, text: str, results: int, *, has_effects: bool = False) -> list[str]:
+        """An op without results or with effects is kept even if nothing uses it."""
         names = [self.new_name() for _ in range(results)]
-        self._blocks[-1].statements.append((names, f"{text} loc({quoted(self.location)})"))
+        text = f"{', '.join(names)} = " * bool(names) + f"{text} loc({quoted(self.location)})"
+        self._blocks[-1].statements.append(([] if has_effects else names, text))
         return names
 
     @contextmanager

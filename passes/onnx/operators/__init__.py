@@ -13,6 +13,7 @@ from tilestep.passes.onnx.operators import (  # noqa: F401
     pools,
     products,
     quantised,
+    ranking,
     recurrent,
     reductions,
     resize,

@@ -1,23 +1,30 @@
-"""Fourier transforms, as products with their matrices."""
+"""Fourier transforms. A short one is a product with its matrix, which is tuned as any other."""
 
 import math
+from collections.abc import Sequence
 
 from tilestep.passes.onnx.language.elements import F64, arithmetic_type
+from tilestep.passes.onnx.language.fourier import Complex, transform
 from tilestep.passes.onnx.language.loops import compute
 from tilestep.passes.onnx.language.scalars import (
     Scalar,
     Size,
     apply,
     cast,
+    equal,
     lift,
     minimum,
     product,
+    settled,
     where,
 )
-from tilestep.passes.onnx.language.tensors import Tensor, conform, require
+from tilestep.passes.onnx.language.statements import Buffer
+from tilestep.passes.onnx.language.tensors import Tensor, bounded, conform, require
 from tilestep.passes.onnx.language.views import cut, move_axis, reshape
 from tilestep.passes.onnx.node import Node, axis_of, operator, sizes_in
 from tilestep.passes.onnx.operators.products import matmul
+
+_MOST_ENTRIES = 1 << 16  # of a matrix
 
 
 def _transform(x: Tensor, length: Size, *, is_one_sided: bool, is_inverse: bool) -> Tensor:
@@ -25,21 +32,49 @@ def _transform(x: Tensor, length: Size, *, is_one_sided: bool, is_inverse: bool)
     is_real_result, half = is_one_sided and is_inverse, length // 2 + 1
     *rows, count, parts = x.shape
     require((lift(parts) > 0) & (parts <= 2), "its last axis is neither real nor complex")
-    used = minimum(count, half if is_real_result else length)
+    require(length > 0, "its length is not positive")
+    used = settled(minimum(count, half if is_real_result else length))
     results = [half if is_one_sided and not is_inverse else length, 1 if is_real_result else 2]
+    entries = product([used, parts, *results])
+    way = _by_matrix if isinstance(entries, int) and entries <= _MOST_ENTRIES else _by_passes
+    samples = reshape(cut(x, x.rank - 2, 0, used), [product(rows), used, parts])
+    return reshape(way(samples, length, results, is_inverse=is_inverse), [*rows, *results])
 
+
+def _weight(i: Scalar, length: Size, results: Sequence[Size], *, is_inverse: bool) -> Scalar:
+    """Of a sample. For a real result, a frequency that has a mirror image stands for both."""
+    weight = where((i > 0) & (2 * i < length) & (results[1] == 1), lift(2, F64), 1)
+    return weight / cast(length, F64) if is_inverse else weight
+
+
+def _by_matrix(x: Tensor, length: Size, results: Sequence[Size], *, is_inverse: bool) -> Tensor:
     def entry(i: Scalar, part: Scalar, k: Scalar, out: Scalar) -> Scalar:
         turns = cast(i * k % length, F64) / cast(length, F64) * (1 if is_inverse else -1)
         value = apply("cos", (turns + cast(part - out, F64) / 4) * (2 * math.pi))
-        # A frequency that has a mirror image stands for both.
-        value = where((i > 0) & (2 * i < length) & is_real_result, 2 * value, value)
-        return value / cast(length, F64) if is_inverse else value
+        return value * _weight(i, length, results, is_inverse=is_inverse)
 
-    matrix = compute([used, parts, *results], entry, arithmetic_type(x.dtype))
-    samples = reshape(cut(x, x.rank - 2, 0, used), [product(rows), used * parts])
-    return reshape(
-        matmul(samples, reshape(matrix, [used * parts, product(results)])), [*rows, *results]
-    )
+    matrix = compute([*x.shape[1:], *results], entry, arithmetic_type(x.dtype))
+    depth = product(x.shape[1:])
+    return matmul(reshape(x, [x.shape[0], depth]), reshape(matrix, [depth, product(results)]))
+
+
+def _by_passes(x: Tensor, length: Size, results: Sequence[Size], *, is_inverse: bool) -> Tensor:
+    """The inverse transform is the forward one between two conjugations."""
+    (rows, used, parts), dtype = x.shape, arithmetic_type(x.dtype)
+    y = Buffer([rows, *results], dtype)
+
+    def read(row: Scalar, i: Scalar) -> Complex:
+        value = Complex(x[row, i, 0], where(equal(parts, 2), x[row, i, parts - 1], 0))
+        weight = cast(_weight(i, length, results, is_inverse=is_inverse), dtype)
+        return value.conjugate().mapped(lambda part: part * weight) if is_inverse else value
+
+    def write(row: Scalar, k: Scalar, value: Complex) -> None:
+        y[row, k, 0] = value.real
+        if results[1] == 2:
+            y[row, k, 1] = -value.imaginary if is_inverse else value.imaginary
+
+    transform(rows, length, (used, results[0]), dtype, read, write)
+    return y.finished()
 
 
 @operator("DFT")
@@ -49,7 +84,7 @@ def fourier(node: Node) -> Tensor:
     axis = axis_of(axis, x.rank)
     is_one_sided, is_inverse = (bool(node.get(name, 0)) for name in ("onesided", "inverse"))
     usual = 2 * (x.shape[axis] - 1) if is_one_sided and is_inverse else x.shape[axis]
-    length = usual if given is None else sizes_in(given)[0]
+    length = usual if given is None else settled(bounded(lift(sizes_in(given)[0])))
     moved = move_axis(x, axis, x.rank - 2)
     y = _transform(moved, length, is_one_sided=is_one_sided, is_inverse=is_inverse)
     return move_axis(y, x.rank - 2, axis)
