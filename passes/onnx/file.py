@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
+from tilestep.passes.onnx.expansion import TOO_DEEP, check_expansion
 from tilestep.passes.onnx.language.elements import DType, Refusal
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
@@ -39,13 +40,19 @@ class OnnxFile:
         """Never changed."""
         try:
             model = onnx.load_model_from_string(self.data)
-        except DecodeError:
-            raise InputError(f"{self.name}: this is no ONNX model, or it is truncated") from None
+        except DecodeError as error:
+            is_deep = "depth" in str(error).lower()
+            cause = TOO_DEEP if is_deep else "this is no ONNX model, or it is truncated"
+            raise InputError(f"{self.name}: {cause}") from None
         if not model.graph.output or not model.opset_import:
             raise InputError(
                 f"{self.name}: this ONNX model is empty or truncated: it has no outputs or no opset"
             )
-        check_weight_bytes(self.name, sum(map(_declared_bytes, tensors_in(model.graph))))
+        try:
+            check_expansion(model)
+        except Refusal as refusal:
+            raise InputError(f"{self.name}: {refusal}") from None
+        check_weight_bytes(self.name, sum(map(_weight_bytes, (model.graph, *model.functions))))
         return model
 
     @cached_property
@@ -121,6 +128,18 @@ def _declared_bytes(tensor: Any) -> int:
     return int(
         abs(prod(tensor.dims)) * (dtype_numbered(tensor.data_type).itemsize if is_known else 1)
     )
+
+
+def _weight_bytes(body: Any) -> int:
+    """Of a graph or a function. A sparse tensor counts as the dense one that it becomes."""
+    dense, sparse = (list(getattr(body, f"{kind}initializer", ())) for kind in ("", "sparse_"))
+    inner = 0
+    for attribute in (each for node in body.node for each in node.attribute):
+        dense += [attribute.t] * attribute.HasField("t")
+        sparse += [attribute.sparse_tensor] * attribute.HasField("sparse_tensor")
+        inner += _weight_bytes(attribute.g) if attribute.HasField("g") else 0
+    dense += [onnx.TensorProto(dims=x.dims, data_type=x.values.data_type) for x in sparse]
+    return inner + sum(map(_declared_bytes, dense))
 
 
 def subgraphs_of(node: Any) -> list[Any]:
