@@ -3,11 +3,11 @@
 from functools import cache
 
 from tilestep.passes.gpu.kernels.calls import Calls, unravel
-from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, fma, number
+from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, fma, number, reduction
 from tilestep.passes.gpu.kernels.grid import Cover, Seat, seated
 from tilestep.passes.gpu.kernels.operands import SHARE, Operands, Sink, padding_of, source_of
 from tilestep.passes.gpu.kernels.tensors import select
-from tilestep.passes.mlir.kernels.builder import Condition, Ix, Values, both, fold, when
+from tilestep.passes.mlir.kernels.builder import Condition, Ix, Values, both, when
 from tilestep.schedules.conv.problem import NEUTRAL, TAP_OF, ceil_div, dense_strides
 from tilestep.schedules.gpu.depthwise import DepthwiseNest
 from tilestep.schedules.gpu.plan import GpuPlan
@@ -24,8 +24,10 @@ def depthwise(calls: Calls, plan: GpuPlan, operands: Operands, sink: Sink) -> No
                 sums = [select(terms.holds(term), new, old) for new, old in pairs]
             return sums
 
-        start = number(float(NEUTRAL[plan.problem.combine]))
-        tile.store(fold(0, plan.steps, 1, [start] * (plan.rows * plan.columns), step), sink)
+        kind, taps = plan.problem.combine, plan.problem.taps * plan.problem.channels
+        start = [number(float(NEUTRAL[kind]))] * (plan.rows * plan.columns)
+        each = plan.step * taps // plan.nest.depth
+        tile.store(reduction(kind, plan.steps, each, start, step), sink)
 
 
 class _Tile:

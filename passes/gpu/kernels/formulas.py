@@ -4,7 +4,18 @@ import math
 from collections.abc import Callable, Mapping
 
 from tilestep.passes.gpu.kernels.tensors import select
-from tilestep.passes.mlir.kernels.builder import Value, constant, integer, op, type_of
+from tilestep.passes.mlir.kernels.builder import (
+    Ix,
+    Value,
+    Values,
+    constant,
+    fold,
+    integer,
+    op,
+    type_of,
+)
+from tilestep.passes.mlir.kernels.long_sums import in_stretches, stretches_for
+from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 from tilestep.schedules.formula import Formula, Step
 
 _GREATER, _LESS, _UNORDERED = 2, 4, 14
@@ -76,6 +87,20 @@ def _extreme(predicate: int, keeps_nan: bool) -> Callable[[Value, Value], Value]
         return select(op("arith.ori", type_of("i1"), *tests), a, b)
 
     return extreme
+
+
+def reduction(
+    kind: str, trips: int, terms: int, start: Values, body: Callable[[Ix, Values], Values]
+) -> Values:
+    """A loop whose trips each take so many terms. A long sum goes in stretches."""
+    is_long = kind == "sum" and trips * terms > LONGEST_PLAIN_SUM
+    return in_stretches(
+        trips,
+        stretches_for(trips, terms) if is_long else [],
+        start,
+        lambda first, count, sums: fold(first, first + count, 1, sums, body),
+        start,
+    )
 
 
 def _polynomial(x: Value, *coefficients: float) -> Value:

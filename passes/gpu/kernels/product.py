@@ -1,10 +1,11 @@
 """A tiled matrix product. It serves implicit GEMM, 1×1 layers and the products of Winograd."""
 
+from functools import partial
 from math import gcd
 
 from tilestep.passes.gpu.kernels.calls import Calls, barrier
 from tilestep.passes.gpu.kernels.factors import Filters, Pixels, pixel_position
-from tilestep.passes.gpu.kernels.formulas import fma, number
+from tilestep.passes.gpu.kernels.formulas import fma, number, reduction
 from tilestep.passes.gpu.kernels.grid import Cover, Seat, seated
 from tilestep.passes.gpu.kernels.operands import SHARE, Operands, Sink
 from tilestep.passes.gpu.kernels.staging import FilterPanel, ImagePanel
@@ -72,9 +73,10 @@ def _reduce(plan: GpuPlan, seat: Seat, image: ImagePanel, filters: FilterPanel) 
         return sums
 
     zeros = [number(0)] * (plan.rows * plan.columns)
+    over_steps = partial(reduction, "sum", plan.steps, plan.step, zeros)
     if not plan.staged:
-        return fold(0, plan.steps, 1, zeros, lambda step, sums: multiply(first + step, 0, sums))
+        return over_steps(lambda step, sums: multiply(first + step, 0, sums))
     if plan.buffers == 1 or plan.steps == 1:
-        return fold(0, plan.steps, 1, zeros, single)
+        return over_steps(single)
     stage(first)
-    return fold(0, plan.steps, 1, zeros, double)
+    return over_steps(double)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop, most, run_time
 from tilestep.passes.mlir.kernels.edges import Edge
 from tilestep.passes.mlir.kernels.emitter import Emitter
+from tilestep.passes.mlir.kernels.long_sums import at_most
 from tilestep.passes.mlir.kernels.loops import Ranges, cache_tiles
 from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks
 from tilestep.passes.mlir.kernels.prefetch import direct_streams, next_rows
@@ -35,7 +36,7 @@ from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.blocks import axis_of
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF
-from tilestep.schedules.elements import Array
+from tilestep.schedules.elements import LONGEST_PLAIN_SUM, Array, is_float
 from tilestep.schedules.sizes import is_open
 
 
@@ -169,11 +170,21 @@ def _run_tile(
         () if plan.packs_image or len(problem.widen_image) == 1 else problem.widen_image,
         problem.neutral,
         plan.nest.instruction,
+        _most_terms(plan),
     )
     finishes = choose(is_less(chunk, chunks - 1), 0, 1) if len(epilogue.formula) > 1 else 1
     resumes = 1 if problem.accumulate else chunk
     output = _along(output.at(position), moving)
     register_tile(shape, operands, counts, output, epilogue, resumes, finishes)
+
+
+def _most_terms(plan: Plan) -> dict[str, int]:
+    problem = plan.problem
+    is_long = at_most(problem.taps * problem.channels) > LONGEST_PLAIN_SUM
+    if not (is_long and problem.combine == "sum" and is_float(problem.compute)):
+        return {}
+    taps = {axis: at_most(problem.window(axis).kernel) for axis in SPATIAL_AXES}
+    return taps | {"c": at_most(plan.channel_block)}
 
 
 def _along(view: View, axes: set[str]) -> View:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations, product
-from math import inf
+from math import inf, prod
 from typing import NamedTuple
 
 from tilestep.passes.mlir.kernels import arithmetic
@@ -20,6 +20,7 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.passes.mlir.kernels.dot_products import dot
 from tilestep.passes.mlir.kernels.edges import Edges, Reader, output_places
+from tilestep.passes.mlir.kernels.long_sums import in_stretches, stretches_for
 from tilestep.passes.mlir.kernels.product_order import (
     BY_INPUT,
     STREAMING_PIXELS,
@@ -65,6 +66,8 @@ class TileShape:
     widen: Formula = ()  # each pixel as it is loaded
     neutral: float = 0.0
     instruction: Instruction | None = None
+    # Of a sum so long that it goes in stretches: the most terms along d, h, w and c.
+    most_terms: dict[str, int] = field(default_factory=dict)
 
     def valid_lanes(self, position: int) -> int:
         return min(self.lanes, self.sizes[self.vector] - position)
@@ -130,7 +133,8 @@ class Epilogue(NamedTuple):
 _Taps = list[tuple[int, tuple[tuple[int, int], ...]]]  # each with the pixels that it meets
 _Jam = dict[str, _Taps]  # by axis, those that are unrolled into one step
 _Slots = dict[tuple[int, ...], int]
-_AXES = "gndhwk"
+_Body = Callable[[Ix, int, Values], Values]
+_AXES, _SUMMED_AXES = "gndhwk", "dhwc"
 _BLOCKS_AHEAD = 2
 
 
@@ -157,6 +161,7 @@ def register_tile(
         offsets = {offset_of(view.strides, at) // line for at, _ in whole}
         for offset in sorted(offsets) if view.stride("w") else ():
             (view + offset * line).prefetch()
+<<<<<<< ours
     if lines := operands.fetched:
         for offset in lines.offsets:
             (lines.start + offset).prefetch()
@@ -166,6 +171,19 @@ def register_tile(
         [constant(shape.neutral, shape.compute, shape.lanes)] * len(slots),
     )
     sums = _reduce(shape, slots, SPATIAL_AXES, {}, operands, counts, sums)
+=======
+    for offset in shape.fetched_lines:
+        (operands.image + offset).prefetch()
+
+    def so_far() -> Values:
+        return [output.at(at).load(shape.vector, shape.lanes, n) for at, n in places]
+
+    neutrals = [constant(shape.neutral, shape.compute, shape.lanes)] * len(slots)
+    start = neutrals if shape.most_terms else either(is_less(0, resumes), so_far, neutrals)
+    sums = own = _reduce(shape, slots, SPATIAL_AXES, {}, operands, counts, start)
+    if shape.most_terms:
+        sums = either(is_less(0, resumes), lambda: list(map(arithmetic.add, own, so_far())), own)
+>>>>>>> theirs
 
     def finish(slot: int) -> Value:
         return epilogue.at(positions[slot]).apply(sums[slot], shape.vector, valid[slot])
@@ -221,7 +239,13 @@ def _reduce(
 ) -> Values:
     """Loop over the taps of each axis in turn, and innermost over the channels."""
     if not axes:
-        return _over_channels(shape, slots, jam, operands, counts["c"], sums)
+
+        def some_channels(first: Ix, count: Ix, sums: Values) -> Values:
+            return _over_channels(shape, slots, jam, operands.at("c", first, first), count, sums)
+
+        block = block_of(operands.image.strides)
+        unit = block.size if block and block.axis == "c" else shape.unroll.get("c", 1)
+        return in_stretches(counts["c"], _stretches(shape, "c", jam, unit), sums, some_channels)
     axis, runs = axes[0], shape.taps[axes[0]]
     factor = shape.unroll.get(TAP_OF[axis], 1)
     if all(run.count for run in runs) and factor >= sum(run.count for run in runs) > 0:
@@ -235,8 +259,19 @@ def _reduce(
             inner = jam | {axis: [tap for run in runs for tap in _first_taps(run, count)]}
             return _reduce(shape, slots, axes[1:], inner, moved, counts, sums)
 
-        sums = unrolled(run.count or counts[axis], factor, sums, some_taps)
+        def stretch(first: Ix, count: Ix, sums: Values, body: _Body = some_taps) -> Values:
+            return unrolled(count, factor, sums, lambda at, n, sums: body(first + at, n, sums))
+
+        lengths = _stretches(shape, axis, jam, factor)
+        sums = in_stretches(run.count or counts[axis], lengths, sums, stretch)
     return sums
+
+
+def _stretches(shape: TileShape, axis: str, jam: _Jam, unit: int) -> list[int]:
+    if not shape.most_terms:
+        return []
+    inner = [shape.most_terms[a] for a in _SUMMED_AXES.partition(axis)[2]]
+    return stretches_for(shape.most_terms[axis], prod([*inner, *map(len, jam.values())]), unit)
 
 
 def _over_channels(
@@ -288,9 +323,7 @@ def _first_taps(run: TapRun, count: int) -> _Taps:
     ]
 
 
-def unrolled(
-    count: Ix, factor: int, sums: Values, body: Callable[[Ix, int, Values], Values]
-) -> Values:
+def unrolled(count: Ix, factor: int, sums: Values, body: _Body) -> Values:
     whole = count // factor * factor
     sums = fold(0, whole, factor, sums, lambda first, sums: body(first, factor, sums))
     if isinstance(count, int) and isinstance(whole, int):
