@@ -83,7 +83,7 @@ def test_past_its_limit_a_tool_is_stopped_with_its_children(tmp_path):
 @pytest.mark.parametrize(
     "code",
     [
-        "from tilestep.passes.mlir.library.link import Path, run_tool\n"
+        "from tilestep.passes.mlir.library.zig import Path, run_tool\n"
         "run_tool([{tool!r}], Path({tool!r}).parent)",
         # MetaSchedule starts its builders and its runner in this way, from a worker.
         "import subprocess\nfrom tilestep.passes.measure.worker import Worker\n"

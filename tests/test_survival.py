@@ -127,7 +127,7 @@ def test_a_division_that_would_trap_is_an_error():
           return %y : tensor<2xi32>
         }""")
     ).compile()
-    for divisor in (0, -1):
-        with pytest.raises(tilestep.InputError, match="divisor"):
+    for divisor, cause in ((0, "divided by zero"), (-1, "quotient is out of range")):
+        with pytest.raises(tilestep.InputError, match=cause):
             compiled(np.int32([6, -(2**31)]), np.int32([3, divisor]))
     assert compiled(np.int32([6, 6]), np.int32([3, -1])).tolist() == [2, -6]

@@ -142,7 +142,7 @@ def test_each_index_runs_once_and_keeps_its_thread(architecture, tmp_path):
         tools = {"compiler": f"{architecture}-linux-gnu-gcc", "runner": runner}
         if not (shutil.which(runner[0]) and shutil.which(tools["compiler"])):
             pytest.skip(f"needs {runner[0]} and {tools['compiler']}")
-    (tmp_path / "pool.o").write_bytes(runtime.pool_object(architecture))
+    (tmp_path / "pool.o").write_bytes(runtime.part("pool", architecture))
     assert run_c(POOL, tmp_path, "pool.o", **tools) == "done"
 
 
@@ -227,5 +227,5 @@ def test_each_piece_runs_once_and_an_idle_worker_helps_a_slow_one(tmp_path):
     share, target = Routine("share", ("", "", ""), print, ()), host_target()
     forked = Routine("forked", share.parameters, print, (), forks=share, has_pieces=True)
     (tmp_path / "fork.o").write_bytes(llvm.compile_ir(fork_ir(forked, share), target, TIDY))
-    (tmp_path / "pool.o").write_bytes(runtime.pool_object(target.isa.architecture))
+    (tmp_path / "pool.o").write_bytes(runtime.part("pool", target.isa.architecture))
     assert run_c(PIECES, tmp_path, "fork.o", "pool.o") == "done"

@@ -28,21 +28,37 @@ class Entries:
         trim: Callable[[], None],
         owner: object,
         profiler: TimesOps | None = None,
+        failure: int | None = None,
     ) -> None:
-        """`threads` is the default count, or None if the code has its own built in."""
+        """`threads` is the default count, or None if the code has its own built in.
+
+        `failure` is the address of `tilestep_failure`, which libraries have from format 3 on.
+        """
+        self._failure = ctypes.CFUNCTYPE(ctypes.c_char_p)(failure) if failure else None
+        self._generator = (ctypes.c_uint64 * 3)()  # as `mlir/library/c/calls.c` describes it
         self._addresses, self.threads, self.profiler = addresses, threads, profiler
         weakref.finalize(self, lambda _: trim(), owner).atexit = False
 
     def run(self, number: int, function: Function) -> Entry:
-        return _entry_at(self._addresses[2 * number])
+        return self._entry_at(self._addresses[2 * number])
 
     def shapes(self, number: int) -> Entry:
-        return _entry_at(self._addresses[2 * number + 1])
+        return self._entry_at(self._addresses[2 * number + 1])
 
+    def seed(self, number: int) -> None:
+        self._generator[:] = number, 1, 0
 
-def _entry_at(address: int) -> Entry:
-    entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_int64)(address)
-    return lambda words, threads: entry(struct.pack(f"{len(words)}q", *words), threads)
+    def failure(self) -> str | None:
+        """Where and why this thread's last call failed, if the code tells."""
+        return None if self._failure is None else str(self._failure().decode(errors="replace"))
+
+    def _entry_at(self, address: int) -> Entry:
+        """An entry of format 2 ignores the generator."""
+        kinds = ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p
+        entry, generator = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(address), self._generator
+        return lambda words, threads: entry(
+            struct.pack(f"{len(words)}q", *words), threads, generator
+        )
 
 
 class FirstFormatEntries(Entries):

@@ -28,6 +28,7 @@ from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.errors import InputError, TilestepError
 
 _PROFILE_SECONDS = 1.0
+_ANY_FAILURE = "a size, an index or a divisor is out of range"  # for a library before format 3
 Shape = tuple[int, ...]
 
 
@@ -69,7 +70,7 @@ class CompiledFunction:
             self._check_shape(shape, parameter)
             words += [n for n, size in zip(shape, parameter.shape, strict=True) if size is None]
         if not all(isinstance(n, Integral) and 0 <= int(n) < 1 << 63 for n in words):
-            self._fail(BAD_SHAPE, given)
+            self._refuse(given, "a size is negative, too large or no whole number")
         found = [np.array([size or 0 for size in p.shape], np.int64) for p in self.results]
         pairs = list(zip(self.results, found, strict=True))
         places = [address_of(shape) for p, shape in pairs if not p.is_static]
@@ -167,14 +168,14 @@ class CompiledFunction:
 
     def _fail(self, status: int, shapes: Sequence[Shape]) -> NoReturn:
         if status == BAD_SHAPE:
-            listed = ", ".join("x".join(map(str, shape)) or "()" for shape in shapes[:8])
-            raise InputError(
-                f"{self.name}: the model cannot take inputs of the shapes {listed}, or an "
-                "index or a divisor among their values is out of range"
-            )
+            self._refuse(shapes, self._entries.failure() or _ANY_FAILURE)
         if status == SHAPE_NEEDS_DATA:
             raise TilestepError(f"{self.name}: the shapes of its results are known only by a run")
         raise MemoryError(f"{self.name}: its working memory could not be allocated")
+
+    def _refuse(self, shapes: Sequence[Shape], cause: str) -> NoReturn:
+        listed = ", ".join("x".join(map(str, shape)) or "()" for shape in shapes[:8])
+        raise InputError(f"{cause}; {self.name} cannot take these inputs, of the shapes {listed}")
 
     def _lent(self, out: Any, inputs: tuple[Any, ...]) -> Sequence[Array | None]:
         """The caller's array for each result, if it gave one."""
@@ -213,8 +214,8 @@ class CompiledFunction:
         array = np.asarray(given, dtype if is_number else None)
         if parameter.kind == "memref" and not isinstance(given, np.ndarray):
             raise TypeError(f"{self.name}: {parameter.name} is a memref, so it needs a NumPy array")
-        # MLIR's integers have no sign: the ops decide how to read them.
-        if array.dtype.kind in "iu" and dtype.kind in "iu" and array.itemsize == dtype.itemsize:
+        is_signless = parameter.signless and dtype.kind == "i"  # the ops decide how to read it
+        if is_signless and array.dtype == np.dtype(f"u{dtype.itemsize}"):
             array = array.view(dtype)
         if array.dtype != dtype:
             raise TypeError(f"{self.name}: {parameter.name} must be {dtype}, not {array.dtype}")

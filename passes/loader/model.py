@@ -62,6 +62,9 @@ class Model:
 
     def seed(self, number: int) -> None:
         """Makes the random operators of later calls repeatable."""
+        if not isinstance(number, Integral) or not 0 <= int(number) < 1 << 64:
+            raise InputError(f"a seed is a whole number from 0 to 2**64 - 1, not {number!r}")
+        self._entries.seed(int(number))
 
     @property
     def threads(self) -> int | None:
@@ -132,16 +135,18 @@ def load(
 
 def _entries_of(library: ctypes.CDLL, manifest: Manifest) -> Entries:
     trim = library[f"{manifest.prefix}_trim"]
+
+    def address(name: str) -> int:
+        return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
     if manifest.format == 1:
-        pointers = (ctypes.cast(library[name], ctypes.c_void_p) for name in manifest.symbols)
-        return FirstFormatEntries([each.value or 0 for each in pointers], None, trim, library)
+        return FirstFormatEntries(list(map(address, manifest.symbols)), None, trim, library)
     table = library["tilestep_entries"]
     table.restype = ctypes.POINTER(ctypes.c_int64)
-    addresses, profiler = table()[: 2 * len(manifest.functions)], None
-    if manifest.ops is not None:
-        tally = ctypes.cast(library["tilestep_tally"], ctypes.c_void_p)
-        profiler = Profiler(manifest.ops, tally.value or 0)
-    return Entries(addresses, manifest.threads, trim, library, profiler)
+    addresses = table()[: 2 * len(manifest.functions)]
+    profiler = None if manifest.ops is None else Profiler(manifest.ops, address("tilestep_tally"))
+    failure = address("tilestep_failure") if manifest.format > 2 else None
+    return Entries(addresses, manifest.threads, trim, library, profiler, failure)
 
 
 @cache

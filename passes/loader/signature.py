@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 UNSUPPORTED_CPU, OUT_OF_MEMORY, BAD_SHAPE = 1, 2, 3
 SHAPE_NEEDS_DATA, RESULT_TOO_LARGE, BAD_THREAD_COUNT = 4, 5, 6
 MOST_THREADS = 1024
@@ -20,7 +20,8 @@ class Parameter:
     shape: tuple[int | None, ...]  # None: dynamic
     strides: tuple[int | None, ...] | None = None  # in elements; None: row-major
     offset: int = 0
-    unsigned: bool = False  # MLIR's integers have no sign, but ONNX's do
+    unsigned: bool = False
+    signless: bool = True  # as MLIR's integers are, unlike ONNX's. Only format 3 tells
 
     @property
     def is_static(self) -> bool:

@@ -5,7 +5,7 @@ import fcntl
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -52,12 +52,18 @@ class Child(subprocess.Popen[bytes]):
 
 
 def run_child(
-    command: Sequence[str], limit: float, *, text: str = "", folder: Path | None = None
+    command: Sequence[str],
+    limit: float,
+    *,
+    text: str = "",
+    folder: Path | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Run a tool on `text`, for `limit` seconds at most. Its exit status is the caller's matter."""
     name, pipe = Path(command[0]).name, subprocess.PIPE
+    env = variables and {**os.environ, **variables}
     try:
-        with Child(command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder) as child:
+        with Child(command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder, env=env) as child:
             streams = child.communicate(text.encode(), limit)
     except subprocess.TimeoutExpired:
         raise TilestepError(f"{name} did not finish in {limit:g} s, and was stopped") from None

@@ -9,7 +9,9 @@ from tilestep.passes.measure.children import run_child
 from tilestep.passes.mlir.build import compile_kernel, entry
 from tilestep.passes.mlir.kernels.convolution import scratch_parts
 from tilestep.passes.mlir.kernels.packing import packed_weight_count
-from tilestep.passes.mlir.library.link import c_compiler, run_tool
+from tilestep.passes.mlir.library import runtime
+from tilestep.passes.mlir.library.link import c_compiler
+from tilestep.passes.mlir.library.zig import run_tool
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
@@ -54,7 +56,8 @@ def simulated_misses(task: Task, schedule: Schedule) -> Misses:
                 arguments="".join(f", buffer({size}), 0" for size in sizes),
             )
         )
-        for number, code in enumerate(compile_kernel(task, schedule)):
+        rounding = runtime.part("old_glibc", task.target.isa.architecture)
+        for number, code in enumerate([*compile_kernel(task, schedule), rounding]):
             (folder / f"{number}.o").write_bytes(code)
         run_tool([*c_compiler(), *os.listdir(folder), "-o", "driver", "-lm"], folder)
         once, twice = (_totals(folder, task, calls) for calls in (1, 2))

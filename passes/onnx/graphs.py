@@ -10,13 +10,12 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper
 
-from tilestep.passes.onnx import halves, operators  # noqa: F401  (it fills the table)
+from tilestep.passes.onnx import halves, noise, operators, squeezed  # noqa: F401  (it fills the table)
 from tilestep.passes.onnx.file import OnnxFile, needed_in_order, node_name
 from tilestep.passes.onnx.language.elements import Refusal
 from tilestep.passes.onnx.language.tensors import Tensor, constant
 from tilestep.passes.onnx.language.writer import current_writer
 from tilestep.passes.onnx.node import OPERATORS, Node, Value
-from tilestep.passes.onnx.noise import NOISES, noise_function
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_GRAPH_NESTING, MOST_ONNX_NODES
@@ -38,7 +37,7 @@ class Lowerer:
     """For one function of the module."""
 
     def __init__(self, file: OnnxFile, model: Any, arrays: dict[int, tuple[Any, Array]]) -> None:
-        """`arrays` keeps the tensors already read, for the other functions."""
+        """`model` has the nodes, and the file their weights. `arrays` keeps those already read."""
         self._file, self._model, self._arrays = file, model, arrays
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._count = 0
@@ -46,20 +45,21 @@ class Lowerer:
     def lower(self, inputs: Mapping[str, Tensor]) -> dict[str, Value]:
         """Every value of the main graph that its outputs need, by name."""
         scope = Scope(dict(inputs), _opsets(self._model.opset_import), {})
-        self._graph(self._model.graph, scope)
+        self._graph(self._model.graph, self._file.model.graph, scope)
         return dict(scope.values)
 
-    def _graph(self, graph: Any, scope: Scope) -> list[Value]:
-        for tensor in graph.initializer:
+    def _graph(self, graph: Any, weights: Any, scope: Scope) -> list[Value]:
+        for tensor in weights.initializer:
             scope.values[tensor.name] = constant(self._array(tensor))
-        for sparse in graph.sparse_initializer:
+        for sparse in weights.sparse_initializer:
             scope.values[sparse.values.name] = constant(self._dense(sparse))
         return self._nodes(graph.node, [value.name for value in graph.output], scope)
 
     def _subgraph(self, graph: Any, around: Scope, inputs: Sequence[Value]) -> list[Value]:
         own = dict(zip((value.name for value in graph.input), inputs, strict=False))
         scope = replace(around, values=ChainMap(own, around.values), depth=around.depth + 1)
-        return self._graph(graph, scope)
+        squeezed.settle(outputs := self._graph(graph, graph, scope))
+        return outputs
 
     def _nodes(self, nodes: Sequence[Any], results: Sequence[str], scope: Scope) -> list[Value]:
         writer = current_writer()
@@ -86,7 +86,7 @@ class Lowerer:
         return [_look_up(name, scope) if name else None for name in results]
 
     def _node(self, proto: Any, scope: Scope) -> Sequence[Value]:
-        self._count += 1
+        self._count += not scope.caller  # the standard's own functions are short
         if self._count > MOST_ONNX_NODES:
             raise Refusal(f"the model has more nodes than the limit of {MOST_ONNX_NODES:,}")
         domain = _domain(proto.domain)
@@ -116,7 +116,8 @@ class Lowerer:
         outputs = result if isinstance(result, tuple) else (result,)
         if any(proto.output[len(outputs) :]):
             raise Refusal(f"only its first {len(outputs)} outputs are supported")
-        return [halves.rounded(value, i, inputs, schema) for i, value in enumerate(outputs)]
+        rounded = [halves.rounded(value, i, inputs, schema) for i, value in enumerate(outputs)]
+        return squeezed.handed_on(node, inputs, rounded)
 
     def _call(
         self,
@@ -205,8 +206,8 @@ def _defaults(kind: str, opset: int, domain: str) -> dict[str, Any]:
 
 def _standard_function(proto: Any, schema: Any, opset: int, inputs: Sequence[Value]) -> Any:
     """The definition of an operator by others, for the types at hand."""
-    if proto.op_type in NOISES and not proto.domain:
-        return noise_function(proto, current_writer().location, _type_proto([*inputs, None][0]))
+    if proto.domain == noise.DOMAIN:
+        return noise.definition(proto)
     text = b""
     if schema and schema.has_context_dependent_function:
         version = _nearest(schema.context_dependent_function_opset_versions, opset)
@@ -221,7 +222,7 @@ def _standard_function(proto: Any, schema: Any, opset: int, inputs: Sequence[Val
         text = schema.get_function_with_opset_version(
             _nearest(schema.function_opset_versions, opset)
         )
-    if not text or proto.op_type == "Bernoulli":  # no peer could follow the draws inside it
+    if not text:
         raise Refusal(f"this operator{f' of {proto.domain}' * bool(proto.domain)} is not supported")
     return onnx.FunctionProto.FromString(text)
 

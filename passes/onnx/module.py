@@ -1,6 +1,5 @@
 """An ONNX file as an MLIR module, whose function takes any sizes that the model does."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,15 +10,16 @@ import onnx
 
 from tilestep.passes.mlir.graph.shapes import Sizes, parse_shapes, tune_for, typical_sizes
 from tilestep.passes.mlir.graph.structured import operations_in
+from tilestep.passes.mlir.library import generator
 from tilestep.passes.mlir.source import Source, parse_generated, resource_attribute
+from tilestep.passes.onnx import noise
 from tilestep.passes.onnx.file import Declared, OnnxFile, declared
 from tilestep.passes.onnx.graphs import Lowerer
-from tilestep.passes.onnx.language.elements import BOOL, Refusal, scalar_type
+from tilestep.passes.onnx.language.elements import BOOL, I64, Refusal, scalar_type
 from tilestep.passes.onnx.language.scalars import Scalar, Size
 from tilestep.passes.onnx.language.tensors import Tensor, conform, opaque, value_as
 from tilestep.passes.onnx.language.writer import WEIGHTS, Writer, writing
 from tilestep.passes.onnx.node import Value
-from tilestep.passes.onnx.noise import is_noisy
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 
@@ -41,15 +41,12 @@ class _Function:
 
 
 def import_onnx(file: OnnxFile, shapes: Sequence[str] = ()) -> OnnxSource:
-    if is_noisy(file.model.graph):
-        message = f"{file.name}: its random operators draw the same numbers in every call"
-        warnings.warn(message, stacklevel=1)
     importer = _Importer(file)
     general = importer.lower([each.shape for each in file.inputs])
     results = importer.results(general)
     source = importer.source([importer.text("@main", general, results)], general, results)
     with source.module.context:
-        (main,) = source.module.regions[0].blocks[0].operations
+        main = source.module.regions[0].blocks[0].operations[0]
         tune_for(source.module, main, list(named_sizes(file, shapes).values()))
     return source
 
@@ -119,7 +116,7 @@ def _as_declared(name: str, value: Tensor) -> Declared:
 
 class _Importer:
     def __init__(self, file: OnnxFile) -> None:
-        self._file = file
+        self._file, self._keyed = file, noise.keyed(file.model)
         self._weights: dict[str, Array] = {}
         self._arrays: dict[int, tuple[Any, Array]] = {}
 
@@ -137,8 +134,9 @@ class _Importer:
                     name = writer.emit(f"arith.extui {name} : {outside} to {tensor.type}")
                     tensor = opaque(name, shape, BOOL, each.labels)
                 inputs[each.name] = tensor
+            key = {noise.KEY: _call_key(writer)} if self._keyed else {}
             try:
-                values = Lowerer(file, file.model, self._arrays).lower(inputs)
+                values = Lowerer(file, self._keyed or file.model, self._arrays).lower(inputs | key)
             except Refusal as refusal:
                 raise InputError(f"{file.name}: {refusal}") from None
         return _Function(writer, arguments, list(inputs.values()), values)
@@ -202,7 +200,7 @@ class _Importer:
         file, fixed = self._file, main.writer.fixed_sizes
         source = OnnxSource(
             file.name,
-            parse_generated("".join(texts), file.name),
+            parse_generated("".join(texts) + generator.DEFINITIONS * bool(self._keyed), file.name),
             input_names=[each.name for each in file.inputs],
             result_names=[each.name for each in results],
             unsigned={e.name for e in (*file.inputs, *results) if e.dtype.kind == "u"},
@@ -223,6 +221,16 @@ class _Importer:
                     op.attributes["value"] = bound[name]
                     del op.attributes[WEIGHTS]
         return source
+
+
+def _call_key(writer: Writer) -> Tensor:
+    writer.location = "random numbers"
+    key, entropy = (
+        writer.emit(f"func.call @{name}() : () -> i64")
+        for name in (generator.NEXT_KEY, generator.ENTROPY)
+    )
+    fresh = writer.emit(f"arith.addi {key}, {entropy} : i64")
+    return opaque(writer.emit(f"tensor.from_elements {key}, {fresh} : tensor<2xi64>"), [2], I64)
 
 
 def _outside_type(shape: Sizes, value: Declared) -> str:

@@ -1,101 +1,306 @@
-"""The random operators, as ONNX functions that hash each element's position.
+"""The random operators, defined by a generator that follows a key and keeps no state.
 
-A library keeps no state, so it draws the same numbers in every call. The check puts these
-functions into the model that it compares with, whose own generator no other program can follow.
+Each call has a new key. A node, a function's call and a loop's trip each add a number of their own
+to it, and an element's random number is a hash of that sum and its position. The key is a pair: a
+node with a `seed` attribute takes the first, which leaves out the call's entropy.
+
+`keyed` hands the key to every random node, and `definition` spells such a node by others. For a
+check, `with_our_generator` also spells the hash by standard operators.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
+from hashlib import sha256
+from itertools import count
 from typing import Any
-from zlib import crc32
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper, version_converter
+from onnx import TensorProto, helper, inliner, numpy_helper, shape_inference, version_converter
 
 from tilestep.passes.onnx.file import node_name, subgraphs_of
+from tilestep.passes.onnx.language.elements import F32
+from tilestep.passes.onnx.language.loops import compute
+from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, lift
+from tilestep.passes.onnx.language.tensors import Tensor
+from tilestep.passes.onnx.node import Node, operator, sizes_in
 
-NOISES = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-_PRIME = 2**31 - 1  # whose square fits 64 bits
-_STEPS = 2**23  # of a uniform number: its midpoints are exact in f32
-_ROUNDS = 4
-OPSET = 11
+DOMAIN = "tilestep"  # of the nodes that have been given a key
+KEY = "tilestep/key"
+_RANDOM = (
+    *("Bernoulli", "Multinomial"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+)
+_SQUARES_KEY = 0xC8E4FD154CE32F6D
+_U64 = np.dtype(np.uint64)
+_BITS = 23  # of a uniform number, whose midpoints are then exact in f32
+_OPSET, _CAST_LIKE_OPSET = 11, 15
 
 
-def is_noisy(graph: Any) -> bool:
-    return any(n.op_type in NOISES or any(map(is_noisy, subgraphs_of(n))) for n in graph.node)
+@operator("Uniform", domain=DOMAIN)
+def uniform(node: Node) -> Tensor:
+    """Between 0 and 1, from Widynski's counter-based generator "Squares" (arXiv:2004.06278)."""
+    shape, start = sizes_in(node[0]), node[1].only()
+
+    def element(*place: Scalar) -> Scalar:
+        position: Size = 0
+        for index, size in zip(place, shape, strict=True):
+            position = position * size + index
+        key = lift(_SQUARES_KEY, _U64)
+        x = y = (cast(start, _U64) + cast(position, _U64)) * key
+        for addend in (y, y + key, y):
+            x = x * x + addend
+            x = apply("shift_right", x, 32) | apply("shift_left", x, 32)
+        step = apply("shift_right", x * x + y + key, 64 - _BITS)
+        return (cast(step, F32) + 0.5) * 2.0**-_BITS
+
+    return compute(shape, element, F32)
 
 
-def noise_function(node: Any, name: str, like: Any) -> Any:
-    """`like` is the type of the node's input, if that is known."""
+class _Nodes(list[Any]):
+    """Calling it adds a node. An input that is no name becomes a constant."""
+
+    def __init__(self, numbers: Iterator[int]) -> None:
+        self._numbers = numbers
+
+    def name(self) -> str:
+        return f"tilestep/{next(self._numbers)}"
+
+    def __call__(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        self.append(helper.make_node(kind, names, [name := self.name()], **attributes))
+        return name
+
+    def constant(self, value: Any) -> str:
+        array = np.asarray(value, np.float32 if isinstance(value, float) else None)
+        return self("Constant", value=numpy_helper.from_array(array))
+
+    def uniform(self, shape: str, start: str) -> str:
+        return self("Uniform", shape, start, domain=DOMAIN)
+
+    def cast_like(self, value: str, like: str) -> str:
+        return self("CastLike", value, like)
+
+
+class _StandardNodes(_Nodes):
+    """For other programs to run. `types` stands in for CastLike in an opset that lacks it."""
+
+    def __init__(self, numbers: Iterator[int], types: Mapping[str, int] | None) -> None:
+        super().__init__(numbers)
+        self._types = types
+
+    def uniform(self, shape: str, start: str) -> str:
+        def shifted(x: str, bits: int, direction: str) -> str:
+            unsigned = self("Cast", x, to=TensorProto.UINT64)
+            moved = self("BitShift", unsigned, np.uint64(bits), direction=direction)
+            return self("Cast", moved, to=TensorProto.INT64)
+
+        positions = self("Range", 0, self("ReduceProd", shape, keepdims=0), 1)
+        key = _SQUARES_KEY - 2**64
+        x = y = self("Mul", self("Add", positions, start), key)
+        z = self("Add", y, key)
+        for addend in (y, z, y):
+            x = self("Add", self("Mul", x, x), addend)
+            x = self("Add", shifted(x, 32, "RIGHT"), shifted(x, 32, "LEFT"))
+        step = shifted(self("Add", self("Mul", x, x), z), 64 - _BITS, "RIGHT")
+        middle = self("Add", self("Cast", step, to=TensorProto.FLOAT), 0.5)
+        return self("Reshape", self("Mul", middle, 2.0**-_BITS), shape)
+
+    def cast_like(self, value: str, like: str) -> str:
+        if self._types is None:
+            return super().cast_like(value, like)
+        return self("Cast", value, to=self._types.get(like) or TensorProto.FLOAT)
+
+
+def _salt(*identity: object) -> int:
+    return int.from_bytes(sha256(repr(identity).encode()).digest()[:8], "little", signed=True) | 1
+
+
+def _draw(add: _Nodes, node: Any) -> list[str]:
+    """Adds the nodes that compute a keyed node, and returns their outputs."""
     given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    seeds = np.random.default_rng(crc32(f"{given.get('seed', name)}".encode()))
-    nodes: list[Any] = []
-
-    def add(kind: str, *inputs: Any, **attributes: Any) -> str:
-        names = [
-            each if isinstance(each, str) else add("Constant", value=numpy_helper.from_array(each))
-            for each in (each if isinstance(each, str) else np.asarray(each) for each in inputs)
-        ]
-        nodes.append(helper.make_node(kind, names, [f"noise{len(nodes)}"], **attributes))
-        return str(nodes[-1].output[0])
-
-    is_like = node.op_type.endswith("Like")
-    shape = add("Shape", "like") if is_like else add("Identity", np.array(given["shape"], np.int64))
-    count = add("ReduceProd", shape, keepdims=0)
-    positions = add("Reshape", add("Range", 0, count, 1), shape)
-
-    def uniform() -> str:
-        state = add("Mod", add("Mul", positions, seeds.integers(1, _PRIME)), _PRIME)
-        for offset in seeds.integers(1, _PRIME, _ROUNDS):
-            state = add("Mod", add("Add", add("Mul", state, state), offset), _PRIME)
-        step = add("Cast", add("Mod", state, _STEPS), to=TensorProto.FLOAT)
-        return add("Div", add("Add", step, np.float32(0.5)), np.float32(_STEPS))
-
-    if "Normal" in node.op_type:  # by Box and Muller
-        radius = add("Sqrt", add("Mul", add("Log", uniform()), np.float32(-2)))
-        unit = add("Mul", radius, add("Cos", add("Mul", uniform(), np.float32(2 * np.pi))))
-        start, scale = given.get("mean", 0), given.get("scale", 1)
+    (key, x, ratio, is_training, *_), kind = [*node.input, "", "", ""], node.op_type
+    salt = _salt(float(given["seed"])) if "seed" in given else given["salt"]
+    start = add("Add", add("Gather", key, int("seed" not in given)), salt)
+    if kind == "Multinomial":  # the class whose logit is largest with Gumbel's noise
+        samples = np.array([given.get("sample_size", 1)], np.int64)
+        unit = add.uniform(add("Concat", samples, add("Shape", x), axis=0), start)
+        logits = add("Cast", add("LogSoftmax", x, axis=1), to=TensorProto.FLOAT)
+        scores = add("Sub", logits, add("Log", add("Neg", add("Log", unit))))
+        classes = add("Transpose", add("ArgMax", scores, axis=2, keepdims=0))
+        return [add("Cast", classes, to=given.get("dtype", TensorProto.INT32))]
+    shape = add("Shape", x) if x else add.constant(np.array(given["shape"], np.int64))
+    result = add.uniform(shape, start)
+    if kind == "Dropout":
+        dropped = add("Where", is_training, add("Cast", ratio or 0.5, to=TensorProto.FLOAT), 0.0)
+        mask = add("Greater", result, dropped)
+        scale = add("Where", mask, add("Reciprocal", add("Sub", 1.0, dropped)), 0.0)
+        return [add("Mul", x, add.cast_like(scale, x)), mask]
+    if kind == "Bernoulli":
+        result = add("Less", result, add("Cast", x, to=TensorProto.FLOAT))
+    elif "Normal" in kind:  # by Box and Muller
+        angle = add("Mul", add.uniform(shape, add("Add", start, _salt("angle"))), 2 * np.pi)
+        unit = add("Mul", add("Sqrt", add("Mul", add("Log", result), -2.0)), add("Cos", angle))
+        result = add("Add", add("Mul", unit, given.get("scale", 1.0)), given.get("mean", 0.0))
     else:
-        unit, start = uniform(), given.get("low", 0)
-        scale = given.get("high", 1) - start
-    result = add("Add", add("Mul", unit, np.float32(scale)), np.float32(start))
-    result = add(
-        "Cast", result, to=given.get("dtype", like.tensor_type.elem_type or TensorProto.FLOAT)
-    )
-    return onnx.FunctionProto(
-        input=["like"] * is_like,
-        output=[result],
-        node=nodes,
-        opset_import=[helper.make_opsetid("", OPSET)],
-    )
+        low = given.get("low", 0.0)
+        result = add("Add", add("Mul", result, given.get("high", 1.0) - low), low)
+    if x and "dtype" not in given:
+        return [add.cast_like(result, x)]
+    return [add("Cast", result, to=given.get("dtype", TensorProto.FLOAT))]
+
+
+def definition(node: Any) -> Any:
+    """Of a keyed node, as a function."""
+    outputs = _draw(nodes := _Nodes(count(-1, -1)), node)
+    opsets = [helper.make_opsetid("", _CAST_LIKE_OPSET)]
+    return onnx.FunctionProto(input=node.input, output=outputs, node=nodes, opset_import=opsets)
+
+
+def _all_nodes(body: Any) -> Iterator[Any]:
+    for node in body.node:
+        yield node
+        for graph in subgraphs_of(node):
+            yield from _all_nodes(graph)
+
+
+def _false_constants(body: Any) -> set[str]:
+    tensors = [(each.name, each) for each in getattr(body, "initializer", ())]
+    tensors += [
+        (n.output[0], a.t) for n in body.node if n.op_type == "Constant" for a in n.attribute
+    ]
+    return {
+        name
+        for name, tensor in tensors
+        if tensor.data_type == TensorProto.BOOL and not tensor.external_data
+        if not (any(tensor.raw_data) or any(tensor.int32_data))
+    }
+
+
+def _may_draw(node: Any) -> bool:
+    has_mode = node.op_type == "Dropout" and any(node.input[2:])
+    return node.domain in ("", "ai.onnx") and (node.op_type in _RANDOM or has_mode)
+
+
+class _Keying:
+    def __init__(self, functions: Sequence[Any]) -> None:
+        self.numbers = count()
+        self._functions = {(f.domain, f.name, f.overload): f for f in functions}
+        self._draws: dict[tuple[str, str, str], bool] = {}  # of the functions that have been keyed
+
+    def hand_down(self, body: Any, key: str, off: set[str], first: Sequence[Any] = ()) -> bool:
+        """Changes a graph or a function, if it draws. The `first` nodes compute the key.
+
+        `off` are the names of constants that turn a Dropout off.
+        """
+        nodes, draws, off = list(first), False, off | _false_constants(body)
+        for number, node in enumerate(body.node):
+            node.name, add = node_name(number, node), _Nodes(self.numbers)
+            if self._give_key(node, key, off, add):
+                nodes, draws = nodes + add, True
+            nodes.append(node)
+        if draws:
+            _set_nodes(body, nodes)
+        return draws
+
+    def _give_key(self, node: Any, key: str, off: set[str], add: _Nodes) -> bool:
+        salt = _salt(node.op_type, *node.output)
+        if _may_draw(node) and off.isdisjoint(node.input[2:]):
+            node.domain = DOMAIN
+            node.input.insert(0, key)
+            node.attribute.append(helper.make_attribute("salt", salt))
+            return True
+        if function := self._functions.get((node.domain, node.op_type, node.overload)):
+            if draws := self._function_draws(function):
+                node.input.insert(0, add("Add", key, salt))
+            return draws
+        inner = [
+            self._graph_draws(node, graph, key, salt, off, add) for graph in subgraphs_of(node)
+        ]
+        return any(inner)
+
+    def _function_draws(self, function: Any) -> bool:
+        name = function.domain, function.name, function.overload
+        if name not in self._draws:
+            self._draws[name] = False  # in case it calls itself
+            if self.hand_down(function, KEY, set()):
+                self._draws[name] = True
+                function.input.insert(0, KEY)
+        return self._draws[name]
+
+    def _graph_draws(
+        self, node: Any, graph: Any, key: str, salt: int, off: set[str], add: _Nodes
+    ) -> bool:
+        first, trip = _Nodes(self.numbers), add.name()
+        own = first("Add", key, salt)
+        if node.op_type == "Loop" and graph.input:
+            trip = graph.input[0].name
+        if node.op_type in ("Loop", "Scan"):
+            own = first("Add", own, first("Mul", trip, salt))
+        following = first("Add", trip, 1) if node.op_type == "Scan" else ""
+        if (draws := self.hand_down(graph, own, off, first)) and following:
+            # A Scan tells its body no trip, so a new state counts them.
+            for values, name in ((graph.input, trip), (graph.output, following)):
+                values.insert(0, helper.make_tensor_value_info(name, TensorProto.INT64, []))
+            node.input.insert(0, add.constant(0))
+            node.output.insert(0, add.name())
+        return draws
+
+
+def _set_nodes(body: Any, nodes: Sequence[Any]) -> None:
+    copy = onnx.GraphProto(node=nodes)
+    del body.node[:]
+    body.node.extend(copy.node)
+
+
+def keyed(model: Any) -> Any:
+    """None if nothing in it draws. Else its nodes and functions, which now read the value KEY."""
+    if not any(_may_draw(n) for body in (model.graph, *model.functions) for n in _all_nodes(body)):
+        return None
+    graph = onnx.GraphProto(node=model.graph.node, output=model.graph.output)
+    copy = onnx.ModelProto(graph=graph, functions=model.functions, opset_import=model.opset_import)
+    copy.ir_version = model.ir_version
+    draws = _Keying(copy.functions).hand_down(copy.graph, KEY, _false_constants(model.graph))
+    return copy if draws else None
 
 
 def with_our_generator(model: Any) -> Any:
     """The model itself, or a copy in standard operators that draws as we do after `seed(0)`."""
-    if not is_noisy(model.graph):
+    if (bare := keyed(model)) is None:
         return model
-    model = onnx.ModelProto.FromString(model.SerializeToString())
     opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-    if opset < OPSET:
-        model = version_converter.convert_version(model, OPSET)
-    _replace_noise(model.graph)
-    return model
+    if opset < _OPSET:
+        return with_our_generator(version_converter.convert_version(model, _OPSET))
+    types = None
+    if opset < _CAST_LIKE_OPSET:
+        types = dict(_types_in(shape_inference.infer_shapes(model).graph))
+    if bare.functions:
+        bare = inliner.inline_local_functions(bare)
+    _spell_out(bare.graph, count(-1, -1), types)
+    key = helper.make_node("Constant", [], [KEY], value=numpy_helper.from_array(np.zeros(2, "i8")))
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    _set_nodes(copy.graph, [key, *bare.graph.node])
+    del copy.functions[:], copy.opset_import[:]
+    copy.functions.extend(bare.functions)
+    copy.opset_import.extend(bare.opset_import)
+    return copy
 
 
-def _replace_noise(graph: Any) -> None:
-    for number, node in reversed(list(enumerate(graph.node))):
+def _types_in(graph: Any) -> Iterator[tuple[str, int]]:
+    for each in (graph, *(inner for node in _all_nodes(graph) for inner in subgraphs_of(node))):
+        yield from ((tensor.name, tensor.data_type) for tensor in each.initializer)
+        for value in (*each.input, *each.value_info, *each.output):
+            yield value.name, value.type.tensor_type.elem_type
+
+
+def _spell_out(graph: Any, numbers: Iterator[int], types: Mapping[str, int] | None) -> None:
+    nodes = _StandardNodes(numbers, types)
+    for node in graph.node:
         for inner in subgraphs_of(node):
-            _replace_noise(inner)
-        if node.op_type in NOISES:
-            function = noise_function(node, node_name(number, node), onnx.TypeProto())
-            outside = dict(
-                zip([*function.input, *function.output], [*node.input, *node.output], strict=True)
-            )
-            stem = node.output[0]
-            for part in function.node:
-                for names in (part.input, part.output):
-                    names[:] = [outside.get(name, f"{stem}/{name}") for name in names]
-            # The last part takes the node's place, so that the others keep their numbers.
-            *before, last = function.node
-            last.name = node_name(number, node)
-            node.CopyFrom(last)
-            graph.node.extend(before)
+            _spell_out(inner, numbers, types)
+        if node.domain == DOMAIN:
+            pairs = zip(_draw(nodes, node), node.output, strict=False)
+            nodes += [helper.make_node("Identity", [own], [name]) for own, name in pairs if name]
+        else:
+            nodes.append(node)
+    _set_nodes(graph, nodes)

@@ -54,11 +54,7 @@ def examine(machine_file: Path | None = None) -> None:
                 "tiny tune",
                 f"{layer.problem} on {threads} thread(s): {duration(layer.seconds)}, verified",
             )
-        try:
-            show("C compiler", " ".join(c_compiler()))
-        except TilestepError:
-            show("C compiler", "none, so a .so cannot be written; all else works")
-            return
+        show("C compiler", " ".join(c_compiler()))
         result.save(Path(folder, "tiny.so"))
         ones = np.ones((1, 14, 14, 16), np.float32), np.ones((32, 3, 3, 16), np.float32)
         if not np.allclose(

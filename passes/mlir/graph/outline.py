@@ -6,6 +6,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import func
 
+from tilestep.passes.mlir.graph.access import producer
 from tilestep.passes.mlir.graph.structured import is_structured, operations_in
 from tilestep.passes.mlir.kernels.routine import keep_out_of_line
 
@@ -17,16 +18,21 @@ def outlined(op: Any, name: str, module: Any) -> tuple[Any, list[Any]]:
     defined = {value for block in blocks for value in block.arguments}
     defined.update(result for each in inner for result in each.results)
     captured = (value for each in inner for value in each.operands if value not in defined)
-    arguments = list(dict.fromkeys([*op.operands, *captured]))
+    used = list(dict.fromkeys([*op.operands, *captured]))
+    # LLVM needs constants to vectorise a loop or prove an assertion. Without, more ops share code.
+    sees = op.name == "scf.for" or any(each.name == "cf.assert" for each in inner)
+    constants = [v for v in used if sees and getattr(producer(v), "name", "") == "arith.constant"]
+    arguments = [value for value in used if value not in constants]
     with ir.InsertionPoint(module.regions[0].blocks[0]):
         function = func.FuncOp(
             name, ([value.type for value in arguments], []), visibility="private"
         )
     with ir.InsertionPoint(function.add_entry_block()):
+        own = [*function.arguments, *(producer(value).clone().result for value in constants)]
         copy = op.clone().operation
         func.ReturnOp([])
     for user in (copy, *operations_in(copy)):
-        for value, argument in zip(arguments, function.arguments, strict=True):
+        for value, argument in zip([*arguments, *constants], own, strict=True):
             user.replace_uses_of_with(value, argument)
     return function, arguments
 

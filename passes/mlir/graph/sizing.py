@@ -9,6 +9,7 @@ from mlir import ir
 from mlir.dialects import cf, func
 
 from tilestep.passes.mlir.graph.access import producer
+from tilestep.passes.mlir.graph.bounds import check_accesses
 from tilestep.passes.mlir.graph.dimensions import Dimensions, Leaf, has_dynamic_shape
 from tilestep.passes.mlir.graph.requirements import Requirement, requirements_of
 from tilestep.passes.mlir.graph.shapes import TYPICAL, named_shapes, public_functions
@@ -47,6 +48,8 @@ def size_up(module: Any, isa: InstructionSet, *, adds_checks: bool) -> Sizing:
             chosen.append({i: shape for i, shape in shapes if None in named[i]})
         if TYPICAL in function.attributes:
             del function.attributes[TYPICAL]
+    if adds_checks:
+        check_accesses(module)
     if not (before.leaves or arguments):
         return Sizing(before, set(), [])
     with before.active():

@@ -1,6 +1,7 @@
 """The entries of a library's functions, as LLVM IR around MLIR's own calling convention.
 
-Each is `int entry(int64_t *words, int64_t threads)`. The C interface and Python both call these.
+Each is `int entry(int64_t *words, int64_t threads, Generator *generator)`, the last of which is in
+`c/calls.c`. The C interface and Python both call these.
 
 - `tilestep_run_N` takes each input's address, dynamic sizes and dynamic strides, and then one
   address for each result. That of a result of dynamic shape leads to a record: its memory, the
@@ -16,15 +17,16 @@ from mlir import ir
 
 from tilestep.passes.loader.signature import SHAPE_NEEDS_DATA, Function, Parameter
 from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout
+from tilestep.passes.mlir.library.failures import BAD_SIZE, c_string
 from tilestep.schedules.elements import ELEMENTS, size_of
 from tilestep.schedules.errors import InputError
 
 _SCALARS = {"f64": "double", "f32": "float", "f16": "half", "bf16": "bfloat", "index": "i64"}
 _DECLARATIONS = """
-declare i32 @tilestep_as_call(ptr, ptr, i64, ptr, i64)
-declare void @tilestep_fail(i32)
-declare i64 @tilestep_times(i64, i64)
-declare i64 @tilestep_span(i64, i64)
+declare i32 @tilestep_as_call(ptr, ptr, i64, ptr, ptr, i64)
+declare void @tilestep_fail(i32, ptr)
+declare i64 @tilestep_times(i64, i64, ptr)
+declare i64 @tilestep_span(i64, i64, ptr)
 declare void @tilestep_deliver(i64, ptr, i64)
 """
 
@@ -76,8 +78,9 @@ def runtime_ir(functions: Sequence[Function], defined: Collection[str]) -> str:
 class _Entry:
     """Writes a function that reads its words in order, and the entry that runs it as a call."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self.lines: list[str] = []
+        self._name = name
         self._declarations = ""
         self._taken = 0
         self._records: list[int] = []  # their places among the words
@@ -85,6 +88,12 @@ class _Entry:
     def emit(self, instruction: str) -> str:
         self.lines.append(f"%v{len(self.lines)} = {instruction}")
         return f"%v{len(self.lines) - 1}"
+
+    def message(self, text: str) -> str:
+        data, name = c_string(text), f"@{self._name}.message{len(self.lines)}"
+        spelled = "".join(f"\\{byte:02X}" for byte in data)
+        self._declarations += f'{name} = private constant [{len(data)} x i8] c"{spelled}"\n'
+        return f"ptr {name}"
 
     def take(self, kind: str) -> str:
         self._taken += 1
@@ -105,8 +114,9 @@ class _Entry:
 
     def checked_bytes(self, parameter: Parameter, sizes: list[str], multiply: str) -> str:
         product = str(size_of(parameter.type))
+        failure = self.message(f"{parameter.name}: {BAD_SIZE}")
         for size in sizes:
-            product = self.emit(f"call i64 @{multiply}(i64 {product}, i64 {size})")
+            product = self.emit(f"call i64 @{multiply}(i64 {product}, i64 {size}, {failure})")
         return product
 
     def store_shape(self, result: Parameter, sizes: list[str], place: str) -> str:
@@ -145,8 +155,8 @@ class _Entry:
             return [value]
         return [self.emit(f"extractvalue {kind} {value}, {i}") for i in range(len(results))]
 
-    def text(self, name: str) -> str:
-        body, count = "\n  ".join(self.lines), len(self._records)
+    def text(self) -> str:
+        name, body, count = self._name, "\n  ".join(self.lines), len(self._records)
         gather = "".join(
             f"  %from{i} = getelementptr i64, ptr %words, i64 {place}\n"
             f"  %record{i} = load ptr, ptr %from{i}\n"
@@ -160,10 +170,10 @@ define internal void @{name}.inside(ptr %words) {{
   {body}
   ret void
 }}
-define i32 @{name}(ptr %words, i64 %threads) {{
+define i32 @{name}(ptr %words, i64 %threads, ptr %generator) {{
   %records = alloca [{count} x ptr]
 {gather}  %status = call i32 @tilestep_as_call(
-    ptr @{name}.inside, ptr %words, i64 %threads, ptr %records, i64 {count})
+    ptr @{name}.inside, ptr %words, i64 %threads, ptr %generator, ptr %records, i64 {count})
   ret i32 %status
 }}
 """
@@ -179,7 +189,7 @@ def _returned_type(result: Parameter) -> str:
 
 
 def _run(number: int, function: Function) -> str:
-    entry = _Entry()
+    entry = _Entry(f"tilestep_run_{number}")
 
     def passed_in(parameter: Parameter) -> list[str]:
         pointer, element = entry.take("ptr"), _element(parameter)
@@ -214,11 +224,11 @@ def _run(number: int, function: Function) -> str:
             f"call void @tilestep_deliver(i64 {len(deliveries)}, ptr {data}, i64 {size})"
         )
     entry.lines += deliveries
-    return entry.text(f"tilestep_run_{number}")
+    return entry.text()
 
 
 def _shapes(number: int, function: Function, is_known: bool) -> str:
-    entry, arguments = _Entry(), []
+    entry, arguments = _Entry(f"tilestep_shapes_{number}"), []
     for parameter in function.inputs:
         if parameter.kind == "scalar":
             arguments.append(f"{_element(parameter)} zeroinitializer")
@@ -231,5 +241,6 @@ def _shapes(number: int, function: Function, is_known: bool) -> str:
         for result in results:
             entry.store_shape(result, [next(sizes) for _ in result.shape], entry.take("ptr"))
     elif results:
-        entry.lines.append(f"call void @tilestep_fail(i32 {SHAPE_NEEDS_DATA})")
-    return entry.text(f"tilestep_shapes_{number}")
+        failure = entry.message("the shapes of its results are known only by a run")
+        entry.lines.append(f"call void @tilestep_fail(i32 {SHAPE_NEEDS_DATA}, {failure})")
+    return entry.text()

@@ -1,23 +1,17 @@
 /* The functions of a library's header. A dollar sign marks what interface.py fills in. */
 #include "library.h"
 
-#ifdef __aarch64__
-#include <sys/auxv.h>
-#define HAS(feature) HAS_##feature
-#define HAS_dotprod (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
-#define HAS_bf16 (getauxval(AT_HWCAP2) & HWCAP2_BF16)
-#else
-#define HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(#feature))
-#endif
-
-typedef int Entry(int64_t *words, int64_t threads);
+typedef int Entry(int64_t *words, int64_t threads, uint64_t *generator);
 void tilestep_open(void), tilestep_close(void), tilestep_trim(void);
+const char *tilestep_failure(void);
+_Bool tilestep_cpu_has(const char *feature);
 
 const char tilestep_manifest[] = {$manifest, 0};
 $tables
 static Entry *const *chosen;
 static const char *chosen_name;
 static int thread_count = $threads;
+static uint64_t generator[3]; /* as c/calls.c describes it */
 
 static void choose(Entry *const *entries, const char *name) {
   chosen = entries;
@@ -45,8 +39,17 @@ int $set_threads(int count) {
   return TILESTEP_OK;
 }
 
+void $set_seed(uint64_t seed) {
+  uint64_t state[] = {seed, 1, 0};
+  for (int i = 0; i < 3; i++) __atomic_store_n(generator + i, state[i], __ATOMIC_SEQ_CST);
+}
+
+const char *$last_error(void) {
+  return chosen ? tilestep_failure() : "this CPU lacks the instructions that the library uses";
+}
+
 static int enter(int number, int64_t *words) {
-  return chosen ? chosen[number](words, $get_threads()) : TILESTEP_UNSUPPORTED_CPU;
+  return chosen ? chosen[number](words, $get_threads(), generator) : TILESTEP_UNSUPPORTED_CPU;
 }
 
 static inline int64_t bytes_of(int64_t count, int64_t size) {

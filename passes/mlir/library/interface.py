@@ -10,9 +10,10 @@ import msgspec
 
 from tilestep.passes.loader import signature
 from tilestep.passes.loader.entries import ALLOCATE, RECORD_HEAD
-from tilestep.passes.loader.signature import Function, Manifest, Op, Parameter
+from tilestep.passes.loader.signature import Function, Manifest, Parameter
 from tilestep.passes.mlir.library.c_names import Names, identifier
 from tilestep.passes.mlir.library.entry import entry_names
+from tilestep.passes.mlir.library.program import Program
 from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.elements import size_of
 
@@ -22,6 +23,10 @@ _STATUSES = (
     *("UNSUPPORTED_CPU", "OUT_OF_MEMORY", "BAD_SHAPE"),
     *("SHAPE_NEEDS_DATA", "RESULT_TOO_LARGE", "BAD_THREAD_COUNT"),
 )
+_RANDOM_WEIGHTS = """
+ *
+ * THE WEIGHTS ARE RANDOM: the input gave only the layers' sizes. Use this library for timing, or
+ * build it with `--weights argument` and pass your own."""
 _Declared = list[tuple[str, str]]  # the type and the name of each C parameter
 
 
@@ -47,17 +52,10 @@ def variant_symbol(name: str, isa: InstructionSet) -> str:
 
 
 class Interface:
-    """For these functions, with code for each of `sets`, of which the widest comes first."""
+    """For a program, with code for each of `sets`, of which the widest comes first."""
 
-    def __init__(
-        self,
-        stem: str,
-        functions: list[Function],
-        sets: Sequence[InstructionSet],
-        threads: int,
-        ops: Sequence[Op],
-    ) -> None:
-        self._sets, self._threads = sets, threads
+    def __init__(self, stem: str, program: Program, sets: Sequence[InstructionSet]) -> None:
+        self._sets, self._program, functions = sets, program, program.functions
         self._prefix = prefix = _prefix(stem.removeprefix("lib") or stem)
         # Names are handed out in the order of their release, so that none ever changes.
         names = Names()
@@ -76,9 +74,16 @@ class Interface:
                     _shapes(number, function, names.new(f"{symbol}_shapes")),
                     _run(number, function, names.new(f"{symbol}_into"), lends=True),
                 ]
+        self._own |= {word: names.new(f"{prefix}_{word}") for word in ("set_seed", "last_error")}
         least = sets[-1].name, sets[-1].features
         self._manifest = Manifest(
-            signature.FORMAT_VERSION, prefix, *least, functions, symbols, threads, list(ops)
+            signature.FORMAT_VERSION,
+            prefix,
+            *least,
+            functions,
+            symbols,
+            program.threads,
+            list(program.ops),
         )
 
     @property
@@ -96,6 +101,7 @@ class Interface:
             "header.h",
             version=signature.FORMAT_VERSION,
             sets=" and ".join(isa.name for isa in self._sets),
+            weights=_RANDOM_WEIGHTS * self._program.has_random_weights,
             guard=f"TILESTEP_{self._prefix}_H",
             statuses=statuses,
             functions="".join(function.declaration for function in self._functions),
@@ -108,7 +114,7 @@ class Interface:
         for isa in self._sets:
             names = ", ".join(variant_symbol(name, isa) for name in entries)
             tables += f"Entry {names};\nstatic Entry *const for_{isa.name}[] = {{{names}}};\n"
-            condition = " && ".join(f"HAS({each})" for each in isa.features) or "1"
+            condition = " && ".join(f'tilestep_cpu_has("{each}")' for each in isa.features) or "1"
             choice += f'  if ({condition}) return choose(for_{isa.name}, "{isa.name}");\n'
         manifest = msgspec.json.encode(self._manifest)
         return self._filled(
@@ -121,7 +127,7 @@ class Interface:
 
     def _filled(self, template: str, **values: object) -> str:
         return Template((files(__package__) / template).read_text()).substitute(
-            self._own | values, threads=self._threads, most_threads=signature.MOST_THREADS
+            self._own | values, threads=self._program.threads, most_threads=signature.MOST_THREADS
         )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -10,14 +11,20 @@ from pathlib import Path
 
 import numpy as np
 
-from tilestep.passes.measure.children import run_child
 from tilestep.passes.mlir.library import runtime
 from tilestep.passes.mlir.library.entry import entry_names
 from tilestep.passes.mlir.library.interface import Interface, variant_symbol
 from tilestep.passes.mlir.library.program import Program
+from tilestep.passes.mlir.library.zig import ZIG, built_once, run_tool, target_flags, zig_cc
 from tilestep.schedules.errors import TilestepError
 
 _OBJCOPY = str(files("llvm") / "bin" / "llvm-objcopy")
+_FORMATS = {"x86_64": "elf64-x86-64", "aarch64": "elf64-littleaarch64"}
+_FOR_PYTHON = "tilestep_manifest", "tilestep_entries", "tilestep_tally", "tilestep_failure"
+# Code reaches its own small data by 32-bit offsets, so large weights must not lie between the two.
+_LARGE_WEIGHTS = 1 << 30
+_WEIGHTS_LAST = "SECTIONS { .weights ALIGN(0x10000) : { *(.weights) } } INSERT AFTER .bss;\n"
+_HELPER = re.compile(rb"__[a-z]+[0-9]\0")  # such as `__truncsfhf2`, for what a CPU cannot do
 
 
 def compiler_command(variable: str, default: str, needed_by: str, otherwise: str) -> list[str]:
@@ -32,9 +39,10 @@ def compiler_command(variable: str, default: str, needed_by: str, otherwise: str
 
 
 def c_compiler(architecture: str | None = None) -> list[str]:
-    is_foreign = architecture not in (None, os.uname().machine)
-    default = f"{architecture}-linux-gnu-gcc" if is_foreign else "cc"
-    return compiler_command("CC", default, "linking a library", "write .mlir")
+    """The one that `CC` names, or else Zig's."""
+    if os.environ.get("CC", "").strip():
+        return compiler_command("CC", "", "linking a library", "unset it to use tilestep's own")
+    return zig_cc(architecture or os.uname().machine)
 
 
 def link(
@@ -44,50 +52,72 @@ def link(
 
     `narrower` are builds of the same module for CPUs that cannot run `program`, the widest first.
     """
-    inputs, exported = _write_sources([program, *narrower], stem, folder)
-    architecture = program.target.isa.architecture
-    (folder / "pool.o").write_bytes(runtime.pool_object(architecture))
-    (folder / "pool.c").write_text((files(__package__) / "pool_lifetime.c").read_text())
-    names = "; ".join(["tilestep_manifest", "tilestep_entries", "tilestep_tally", *exported])
+    inputs, exported = _write_sources([program, *narrower], stem, folder, "pool", "pool_lifetime")
+    names = "; ".join([*_FOR_PYTHON, *exported])
     (folder / "exports").write_text(f"{{ global: {names}; local: *; }};\n")
+    compiler = c_compiler(program.target.isa.architecture)
     flags = ["-O2", "-fPIC", "-shared", "-s", "-pthread", "-Xlinker", f"-soname={stem}{suffix}"]
     flags.append("-Wl,--version-script=exports,-Bsymbolic,-z,defs,-z,now")
-    inputs += ["pool.o", "pool.c", "-lm"]
-    run_tool([*c_compiler(architecture), *flags, *inputs, "-o", "library.so"], folder)
+    is_zig = compiler[0] == ZIG
+    if is_zig:
+        flags.append("-rtlib=none")  # see `_helpers`
+    if (folder / "weights.o").stat().st_size > _LARGE_WEIGHTS:
+        (folder / "layout").write_text(_WEIGHTS_LAST)
+        # Zig's linker sees for itself that the weights are out of an offset's reach.
+        flags += ["-Wl,-T,layout"] + ["-Wl,--no-relax"] * (not is_zig)
+    run_tool([*compiler, *flags, *inputs, "-lm", "-o", "library.so"], folder)
     return folder / "library.so", folder / "library.h"
 
 
 def link_object(program: Program, stem: str, folder: Path, threading: str) -> Path:
     """One object for another build to link. `threading` is C that defines `tilestep_fork`."""
-    inputs, exported = _write_sources([program], stem, folder)
+    (interface, *objects), exported = _write_sources([program], stem, folder)
     (folder / "threading.c").write_text(threading)
-    flags = ["-O2", "-fPIC", "-r", "-nostdlib"]
-    run_tool([*c_compiler(), *flags, *inputs, "threading.c", "-o", "library.o"], folder)
+    for source in (interface, "threading.c"):
+        run_tool([*c_compiler(), "-O2", "-fPIC", "-c", source, "-o", f"{source}.o"], folder)
+        objects.append(f"{source}.o")
+    _join(objects, "library.o", folder)
     kept = (f"--keep-global-symbol={symbol}" for symbol in exported)
     run_tool([_OBJCOPY, *kept, "library.o"], folder)
     return folder / "library.o"
 
 
-def run_tool(command: list[str], folder: Path) -> None:
-    # Gigabytes of weights pass through the assembler and the linker.
-    size = sum(file.stat().st_size for file in folder.iterdir())
-    done = run_child(command, 120 + size // 5_000_000, folder=folder)
-    if done.returncode:
-        raise TilestepError(f"linking failed: {' '.join(done.stderr.strip().splitlines()[:3])}")
+def _join(objects: Sequence[str], whole: str, folder: Path) -> None:
+    run_tool([ZIG, "ld.lld", "-r", *objects, "-o", whole], folder)
 
 
 def _write_sources(
-    programs: Sequence[Program], stem: str, folder: Path
+    programs: Sequence[Program], stem: str, folder: Path, *further_parts: str
 ) -> tuple[list[str], list[str]]:
-    """The files to link, and the functions that the header declares."""
+    """The files to link, of which only the first is C, and the functions that the header has."""
     first, sets = programs[0], [program.target.isa for program in programs]
-    interface = Interface(stem, first.functions, sets, first.threads, first.ops)
+    interface = Interface(stem, first, sets)
     (folder / "library.h").write_text(interface.header)
     (folder / "interface.c").write_text(interface.source)
-    (folder / "calls.o").write_bytes(runtime.calls_object(sets[0].architecture))
-    _write_data(programs, folder)
+    architecture, names = sets[0].architecture, (*runtime.CALLS, "cpu", "old_glibc", *further_parts)
+    parts = {f"{name}.o": runtime.part(name, architecture) for name in names}
+    if any(_HELPER.search(code) for program in programs for code in program.objects):
+        parts["helpers.o"] = _helpers(architecture)
+    for name, code in parts.items():
+        (folder / name).write_bytes(code)
+    _write_weights(programs, folder)
     variants = [_write_variant(program, folder) for program in programs]
-    return ["interface.c", "calls.o", "data.s", *variants], interface.symbols
+    return ["interface.c", *parts, "weights.o", *variants], interface.symbols
+
+
+def _helpers(architecture: str) -> bytes:
+    """Zig's, without its `memcpy`, `expf` and the like, which would displace the C library's."""
+    options = ["-OReleaseFast", "-fPIC", "-fstrip", "-ffunction-sections", "-fno-builtin", "-lc"]
+    options += [*target_flags(architecture), "-femit-bin=helpers.o"]
+    hiding = ["--wildcard", "--keep-global-symbol=__*[0-9]", "helpers.o"]
+
+    def build(folder: Path) -> Path:
+        source = str(files("ziglang") / "lib" / "compiler_rt.zig")
+        run_tool([ZIG, "build-obj", source, *options], folder)
+        run_tool([_OBJCOPY, *hiding], folder)
+        return folder / "helpers.o"
+
+    return built_once((options, hiding), build)
 
 
 def _write_variant(program: Program, folder: Path) -> str:
@@ -97,7 +127,7 @@ def _write_variant(program: Program, folder: Path) -> str:
     for name, code in zip(parts, program.objects, strict=True):
         (folder / name).write_bytes(code)
     whole = f"{isa.name}.o"
-    run_tool([*c_compiler(isa.architecture), "-r", "-nostdlib", *parts, "-o", whole], folder)
+    _join(parts, whole, folder)
     (folder / "kept").write_text("\n".join(entries))
     (folder / "renamed").write_text(
         "".join(f"{name} {variant_symbol(name, isa)}\n" for name in (*entries, *program.data))
@@ -106,17 +136,20 @@ def _write_variant(program: Program, folder: Path) -> str:
     return whole
 
 
-def _write_data(programs: Sequence[Program], folder: Path) -> None:
+def _write_weights(programs: Sequence[Program], folder: Path) -> None:
     """Equal constants are stored once, whichever programs they belong to."""
-    lines = [".section .rodata", ".balign 64", "data:", '.incbin "data.bin"']
+    # The other options know the section by its old name.
+    options = ["--input-target=binary", "--rename-section=.data=.weights,alloc,readonly,contents"]
+    options += ["--set-section-alignment=.data=64", "--add-section=.note.GNU-stack=/dev/null"]
+    options.append(f"--output-target={_FORMATS[programs[0].target.isa.architecture]}")
     offsets: dict[bytes, int] = {}
-    with (folder / "data.bin").open("wb") as file:
+    with (folder / "weights.o").open("wb") as file:
         for program in programs:
             for name, values in program.data.items():
                 raw, symbol = values.view(np.uint8).data, variant_symbol(name, program.target.isa)
                 if (digest := hashlib.sha256(raw).digest()) not in offsets:
                     offsets[digest] = file.tell()
                     file.writelines([raw, bytes(-values.nbytes % 64)])
-                lines += [f".globl {symbol}", f".set {symbol}, data + {offsets[digest]}"]
-    stack = '.section .note.GNU-stack,"",%progbits'
-    (folder / "data.s").write_text("\n".join([*lines, stack, ""]))
+                options.append(f"--add-symbol={symbol}=.data:{offsets[digest]},global")
+    (folder / "options").write_text("\n".join(options))
+    run_tool([_OBJCOPY, "@options", "weights.o"], folder)

@@ -1,6 +1,6 @@
 """Plans a bufferised function's memory: results go to the caller's, the rest to a workspace.
 
-Buffers of static size share one arena in it. The others are placed at run time, by `workspace.ll`.
+Buffers of static size share one arena in it. `c/workspace.c` places the others at run time.
 """
 
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, produce
 from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
 from tilestep.passes.mlir.graph.structured import operations_in
 from tilestep.passes.mlir.kernels.view import buffer_type
+from tilestep.passes.mlir.library.failures import BAD_SIZE, Failures
 from tilestep.passes.mlir.library.packers import Packer, Stay
 from tilestep.schedules.elements import ELEMENTS, size_of
 
@@ -71,20 +72,22 @@ def pass_results_in(function: Any) -> None:
             del function.attributes[name]
 
 
-def check_dynamic_sizes(module: Any) -> None:
+def check_dynamic_sizes(module: Any, failures: Failures) -> None:
     """A size that is negative, or that makes a buffer's bytes overflow, fails the call."""
     index = ir.IndexType.get()
     with ir.InsertionPoint(module.regions[0].blocks[0]):
-        times = func.FuncOp("tilestep_times", ([index, index], [index]), visibility="private")
+        signature = [index, index, failures.text_type], [index]
+        times = func.FuncOp("tilestep_times", signature, visibility="private")
     for op in [op for op in operations_in(module) if op.name == "memref.alloc"]:
         kind = op.result.type
         if is_dynamic_buffer(kind):
             with ir.InsertionPoint(op):
                 one, size = arith.constant(index, 1), arith.constant(index, _static_bytes(kind))
+                failure = failures.address(failures.placed(op, BAD_SIZE))
                 for i in range(kind.shape.count(DYNAMIC)):
                     # Upstream would fold a constant size in, and drop the allocation's marks.
-                    op.operands[i] = func.CallOp(times, [one, op.operands[i]]).result
-                    size = func.CallOp(times, [size, op.operands[i]]).result
+                    op.operands[i] = func.CallOp(times, [one, op.operands[i], failure]).result
+                    size = func.CallOp(times, [size, op.operands[i], failure]).result
 
 
 def place_dynamic_results(module: Any, bodies: list[Any]) -> None:

@@ -33,9 +33,11 @@ from tilestep.passes.mlir.library.entry import (
     runtime_ir,
     sizes_name,
 )
-from tilestep.passes.mlir.library.failures import guard_divisions, return_on_failure
+from tilestep.passes.mlir.library.failures import Failures
+from tilestep.passes.mlir.library.generator import use_runtime_generator
 from tilestep.passes.mlir.library.packers import Packer, tight
 from tilestep.passes.mlir.library.shapes import add_shape_functions
+from tilestep.passes.mlir.library.wide_sums import widen_long_sums
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import ELEMENTS, Array
@@ -74,14 +76,16 @@ class Program:
     target: Target
     threads: int = 1  # that it was tuned for
     ops: Sequence[Op] = ()  # what its marks stand for
+    has_random_weights: bool = False
 
     def load(self) -> Model:
-        """Link it into this process. No C compiler is needed."""
+        """Link it into this process."""
         data = dict(zip(self.data, aligned_copy(list(self.data.values())), strict=True))
         loaded = objects.load_objects(self.objects, {n: a.ctypes.data for n, a in data.items()})
         addresses = [loaded.address(name) for name in entry_names(len(self.functions))]
         profiler = Profiler(self.ops, runtime.tally_address())
-        entries = Entries(addresses, self.threads, runtime.trim, (loaded, data), profiler)
+        owner, failure = (loaded, data), runtime.failure_address()
+        entries = Entries(addresses, self.threads, runtime.trim, owner, profiler, failure)
         return Model(self.functions, entries)
 
     def apart(self, job: Callable[[], _Result], subject: str, limit: float) -> _Result:
@@ -93,7 +97,8 @@ def signatures(module: Any, source: Source) -> list[Function]:
     functions, names = [], (source.input_names, source.result_names)
 
     def parameter(kind: Any, name: str, function: str) -> Parameter:
-        return replace(parameter_of(kind, name, function), unsigned=name in source.unsigned)
+        plain = parameter_of(kind, name, function)
+        return replace(plain, unsigned=name in source.unsigned, signless=not source.is_onnx)
 
     for function in public_functions(module):
         name = function.name.value
@@ -133,24 +138,27 @@ def compile_program(
         return {r.name: code for r, code in objects.compile_routines(share, target).items()}, {}
 
     roots, shares = list(routines), min(usable_count(), _MOST_COMPILERS)
-    jobs = [partial(_compile_bodies, module, functions, source.resources, target, passes, pack)]
+    jobs = [partial(_compile_bodies, module, functions, source, target, passes, pack)]
     jobs += [partial(compile_share, roots[i::shares]) for i in range(shares) if roots[i:]]
     code: dict[str, bytes] = {}
     for own_code, own_data in objects.apart(module, jobs, f"{source.name}: the compiler"):
         code, data = code | own_code, data | own_data
-    return Program(functions, [code[name] for name in sorted(code)], data, target, threads)
+    program = Program(functions, [code[name] for name in sorted(code)], data, target, threads)
+    return replace(program, has_random_weights=source.has_random_weights)
 
 
 def _compile_bodies(
     module: Any,
     functions: list[Function],
-    resources: dict[str, Array],
+    source: Source,
     target: Target,
     passes: str,
     pack: Packer,
 ) -> _Part:
     with module.context, ir.Location.unknown():
+        widen_long_sums(module)
         _name_bodies(module)
+        use_runtime_generator(module)
         for op in operations_in(module):
             if op.name == "memref.cast":
                 op.attributes[_OWN_CAST] = ir.UnitAttr.get()
@@ -158,12 +166,12 @@ def _compile_bodies(
         for op in list(operations_in(module)):
             if op.name == "memref.cast" and _OWN_CAST not in op.attributes:
                 memory.close_gaps(op)
-        data = _take_constants(module, resources)
+        data, failures = _take_constants(module, source.resources), Failures(module, source.name)
         dynamic = (number for number, each in enumerate(functions) if each.dynamic_results)
         sized = add_shape_functions(module, {body_name(n): sizes_name(n) for n in dynamic})
         for body in _bodies(module, functions):
             memory.pass_results_in(body)
-        memory.check_dynamic_sizes(module)
+        memory.check_dynamic_sizes(module, failures)
         for function in _defined_functions(module):
             memory.plan_arena(function, pack)
         if not any(
@@ -174,11 +182,12 @@ def _compile_bodies(
         memory.place_dynamic_results(module, _bodies(module, functions))
         for op in [op for op in operations_in(module) if op.name == "memref.copy"]:
             memory.expand_copies(op)
+        objects.run_passes(module, "lower-affine")  # which may divide
+        failures.complete_assertions()
         outline_all(module)
         objects.run_passes(module, _TO_LOOPS)
         widen_booleans(module)
-        guard_divisions(module)
-        return_on_failure(module)
+        failures.replace_assertions()
         objects.run_passes(module, _TO_LLVM)
         text = llvm_dialect.translate_module_to_llvmir(module.operation)
     entries = llvm.compile_ir(runtime_ir(functions, sized), target, "default<O1>", is_glue=True)

@@ -1,6 +1,7 @@
 """The code that generated code calls: the thread pool, and the calls with their memory.
 
-A saved library has its own copy. All code that is loaded into this process shares one.
+Its C is in `c/`. A saved library has its own copy. All code that is loaded into this process
+shares one.
 """
 
 import ctypes
@@ -8,49 +9,41 @@ import os
 from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.resources import files
-from string import Template
+from pathlib import Path
 
 from tilestep.passes.loader import signature
 from tilestep.passes.measure.cores import pinned_cores
 from tilestep.passes.mlir import llvm
 from tilestep.passes.mlir.host import host_target
-from tilestep.schedules.cpu.target import KNOWN_CPUS
+from tilestep.passes.mlir.library.zig import built_once, run_tool, zig_cc
 
-# For each architecture: the instruction set that all its CPUs have, the number of the futex system
-# call, and the instruction for a spinning thread. Arm's `yield` does not wait at all.
-_ARCHITECTURES = {
-    "x86_64": ("sse2", 202, "@llvm.x86.sse2.pause()"),
-    "aarch64": ("neon", 98, "@llvm.aarch64.isb(i32 15)"),
-}
+CALLS = "calls", "workspace", "profile"  # the parts that every program needs
 _OF_CALLS = (
     *(f"tilestep_{name}" for name in ("as_call", "fail", "threads", "times", "span", "trim")),
-    *("tilestep_result", "tilestep_deliver", "tilestep_mark"),
+    *(f"tilestep_{name}" for name in ("result", "deliver", "mark", "next_key", "entropy")),
     *("_mlir_memref_to_llvm_aligned_alloc", "_mlir_memref_to_llvm_free"),
 )
-
-
-def pool_object(architecture: str) -> bytes:
-    return _compile(architecture, "pool.ll")
-
-
-def calls_object(architecture: str) -> bytes:
-    return _compile(architecture, "workspace.ll", "calls.ll", "profile.ll")
+_CONSTANTS = "CALL_MARK", "MOST_THREADS", "OUT_OF_MEMORY", "BAD_SHAPE", "RESULT_TOO_LARGE"
+# Without a linker, nothing would supply the helpers that these otherwise call.
+_FLAGS = "-fPIC", "-fno-stack-protector", "-fno-sanitize=all"
 
 
 @cache
-def _compile(architecture: str, *sources: str) -> bytes:
-    isa, futex, pause = _ARCHITECTURES[architecture]
-    text = Template("".join((files(__package__) / name).read_text() for name in sources))
-    filled = text.substitute(
-        futex=futex,
-        pause=pause,
-        call_mark=signature.CALL_MARK,
-        most_threads=signature.MOST_THREADS,
-        out_of_memory=signature.OUT_OF_MEMORY,
-        bad_shape=signature.BAD_SHAPE,
-        result_too_large=signature.RESULT_TOO_LARGE,
-    )
-    return llvm.compile_ir(filled, KNOWN_CPUS[isa], "default<O1>")
+def part(name: str, architecture: str) -> bytes:
+    """The object of one C file."""
+    sources = {
+        each: (files(__package__) / "c" / each).read_text() for each in (f"{name}.c", "runtime.h")
+    }
+    command = [*zig_cc(architecture), *_FLAGS, "-c", f"{name}.c", "-o", "part.o"]
+    command += [f"-D{each}={getattr(signature, each)}" for each in _CONSTANTS]
+
+    def build(folder: Path) -> Path:
+        for each, text in sources.items():
+            (folder / each).write_text(text)
+        run_tool(command, folder)
+        return folder / "part.o"
+
+    return built_once((command[1:], sources), build)
 
 
 def symbols_for(objects: Iterable[bytes]) -> dict[str, int]:
@@ -64,6 +57,10 @@ def symbols_for(objects: Iterable[bytes]) -> dict[str, int]:
     return symbols
 
 
+def failure_address() -> int:
+    return _calls().address("tilestep_failure")
+
+
 def tally_address() -> int:
     return _calls().address("tilestep_tally")
 
@@ -74,14 +71,14 @@ def trim() -> None:
 
 @cache
 def _calls() -> llvm.LoadedObjects:
-    calls = _load_for_good(calls_object(host_target().isa.architecture))
+    calls = _load_for_good(*CALLS)
     _procedure(calls, "tilestep_open")()
     return calls
 
 
 @cache
 def _pool() -> llvm.LoadedObjects:
-    pool = _load_for_good(pool_object(host_target().isa.architecture))
+    pool = _load_for_good("pool")
     os.register_at_fork(after_in_child=_procedure(pool, "tilestep_forget_workers"))
     if cores := pinned_cores():
         _pin(_procedure(pool, "tilestep_start_workers", ctypes.c_int64), cores)
@@ -98,9 +95,9 @@ def _pin(start_workers: Callable[[int], None], cores: list[int]) -> None:
     os.sched_setaffinity(0, cores[:1])
 
 
-def _load_for_good(code: bytes) -> llvm.LoadedObjects:
+def _load_for_good(*names: str) -> llvm.LoadedObjects:
     """Threads may still run this code while the interpreter takes its modules apart."""
-    loaded = llvm.LoadedObjects([code], {})
+    loaded = llvm.LoadedObjects([part(name, host_target().isa.architecture) for name in names], {})
     loaded.unload.detach()
     return loaded
 

@@ -1,0 +1,214 @@
+"""Asserts that a source's accesses lie within their arrays, which MLIR takes for granted."""
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import reduce
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import affine, arith, cf, linalg, memref, scf, tensor
+
+from tilestep.passes.mlir.graph.access import DYNAMIC, producer
+from tilestep.passes.mlir.graph.structured import is_structured
+
+# For each: the place of the array among its operands. The indices follow it.
+_ACCESSES = {
+    **dict.fromkeys(("tensor.extract", "memref.load", "memref.generic_atomic_rmw"), 0),
+    **dict.fromkeys(("tensor.insert", "memref.store", "memref.atomic_rmw"), 1),
+    **dict.fromkeys(("affine.load", "affine.vector_load", "vector.load"), 0),
+    **dict.fromkeys(("affine.store", "affine.vector_store", "vector.store"), 1),
+}
+_SLICES = {
+    **dict.fromkeys(("tensor.extract_slice", "memref.subview"), 0),
+    **dict.fromkeys(("tensor.insert_slice", "tensor.parallel_insert_slice"), 1),
+}
+_REPEATABLE = "arith.", "math.", "affine.apply", "tensor.extract", "tensor.dim", "linalg.index"
+_Index = ir.Value | int
+_Predicate = arith.CmpIPredicate
+
+
+def every_op(parent: Any) -> list[Any]:
+    """Also those in the bodies of linalg ops."""
+    found: list[Any] = []
+
+    def note(op: Any) -> Any:
+        found.append(op.operation)
+        return ir.WalkResult.ADVANCE
+
+    parent.walk(note)
+    return found
+
+
+def constant_of(value: Any) -> int | None:
+    op = producer(value)
+    return int(op.attributes["value"].value) if op and op.name == "arith.constant" else None
+
+
+def check_accesses(module: Any) -> None:
+    """LLVM drops the checks that it can prove, and the graph's reader those that it can compute."""
+    for function in [op for op in every_op(module) if op.name == "func.func"]:
+        if not function.attributes["sym_name"].value.startswith("tilestep_"):  # our kernel
+            for op in every_op(function):
+                with op.location:
+                    if op.name in _SLICES:
+                        _check_slice(op)
+                    elif op.name in _ACCESSES:
+                        _check_access(op)
+
+
+def _value(index: _Index) -> Any:
+    return arith.constant(ir.IndexType.get(), index) if isinstance(index, int) else index
+
+
+def _extent(array: Any, dim: int) -> _Index:
+    if (size := array.type.shape[dim]) != DYNAMIC:
+        return int(size)
+    dialect = memref if isinstance(array.type, ir.MemRefType) else tensor
+    return dialect.DimOp(array, _value(dim)).result
+
+
+def _is_below(index: _Index, limit: _Index) -> Any:
+    """A negative index counts as a huge one."""
+    return arith.cmpi(_Predicate.ult, _value(index), _value(limit))
+
+
+def _check_index(name: str, index: Any, array: Any, dim: int, width: int = 1) -> None:
+    """Of `width` elements from the index on."""
+    known, size = constant_of(index), array.type.shape[dim]
+    if known is None or not 0 <= known <= size - width:
+        extent = _extent(array, dim)
+        holds = _is_below(index, extent)
+        if width > 1:
+            holds = arith.andi(holds, _is_below(arith.addi(index, _value(width - 1)), extent))
+        cf.AssertOp(holds, f"an index of {name} is out of range")
+
+
+def _check_access(op: Any) -> None:
+    array, *indices = list(op.operands)[_ACCESSES[op.name] :]
+    element = op.operands[0] if "store" in op.name else op.results[0]
+    is_wide = "vector" in op.name and element.type != array.type.element_type
+    widths = [*[1] * array.type.rank, *(element.type.shape if is_wide else ())]
+    with ir.InsertionPoint(op):
+        if op.name.startswith("affine."):
+            indices = _applied(op.attributes["map"].value, indices)
+        for dim, index in enumerate(indices):
+            if not _check_ahead(op, index, dim):
+                _check_index(op.name, index, array, dim, widths[dim - len(indices)])
+
+
+def _applied(indexing: Any, operands: Sequence[Any]) -> list[Any]:
+    maps = (ir.AffineMap.get(indexing.n_dims, indexing.n_symbols, [e]) for e in indexing.results)
+    return [affine.AffineApplyOp(each, operands).result for each in maps]
+
+
+def _check_ahead(op: Any, index: Any, dim: int) -> bool:
+    """Checks an index of a linalg op's body in loops of its own, if those can compute it.
+
+    The op can then still become a kernel, whose threads cannot fail. A lookup of rows is checked
+    once for each row.
+    """
+    owner, array = op.parent, op.operands[0]
+    if not (is_structured(owner) and owner.results and op.name == "tensor.extract"):
+        return False
+    body, maps = op.block, [each.value for each in linalg.get_indexing_maps(owner)]
+    steps = _steps_to(index, body)
+    used = {index, *(value for step in steps for value in step.operands)}
+    read = {n: argument for n, argument in enumerate(body.arguments) if argument in used}
+    lengths = {
+        expression.position: (operand, position)
+        for operand, each in zip(owner.operands, maps, strict=True)
+        for position, expression in enumerate(e.maybe_downcast() for e in each.results)
+        if isinstance(expression, ir.AffineDimExpr)
+    }
+    if (
+        not all(step.name.startswith(_REPEATABLE) for step in steps)
+        or any(n >= len(owner.operands) - len(owner.results) for n in read)
+        or len(lengths) < maps[0].n_dims
+        or _is_inside(array, body)
+        or _is_settled(owner, array, [*(owner.operands[n] for n in read), *used], body)
+    ):
+        return False
+    axes = {step.attributes["dim"].value for step in steps if step.name == "linalg.index"}
+    axes |= {int(d) for n in read for e in maps[n].results for d in re.findall(r"d(\d+)", str(e))}
+    with ExitStack() as nest:
+        nest.enter_context(ir.InsertionPoint(owner))
+        places = [_loop(nest, _extent(*lengths[a]), a in axes) for a in range(len(lengths))]
+        copies = {
+            argument: _element(owner.operands[n], maps[n], places) for n, argument in read.items()
+        }
+        for step in steps:
+            if step.name == "linalg.index":
+                copies[step.result] = places[step.attributes["dim"].value]
+                continue
+            copy = step.clone(ir.InsertionPoint.current).operation
+            for place, value in enumerate(step.operands):
+                copy.operands[place] = copies.get(value, value)
+            copies.update(zip(step.results, copy.results, strict=True))
+        _check_index(op.name, copies.get(index, index), array, dim)
+    return True
+
+
+def _is_inside(value: Any, body: Any) -> bool:
+    op = producer(value)
+    return bool((value.owner if op is None else op.block) == body)
+
+
+def _steps_to(value: Any, body: Any) -> list[Any]:
+    """The ops of the body that it is computed by, in their order."""
+    needed, steps = {value}, []
+    for op in reversed([each.operation for each in body.operations]):
+        if not needed.isdisjoint(op.results):
+            needed.update(op.operands)
+            steps.append(op)
+    return steps[::-1]
+
+
+def _is_settled(owner: Any, array: Any, values: Sequence[Any], body: Any) -> bool:
+    """Whether the sizes, and all that the index is computed from, are constants."""
+    shaped = (x.type for x in (array, *owner.operands) if isinstance(x.type, ir.ShapedType))
+    sources = (producer(value) for value in values if not _is_inside(value, body))
+    return all(kind.has_static_shape for kind in shaped) and all(
+        op is not None and op.name == "arith.constant" for op in sources
+    )
+
+
+def _loop(nest: ExitStack, extent: _Index, is_whole: bool) -> Any:
+    """Unless it `is_whole`, it only tells an empty axis from the others."""
+    end = _value(extent) if is_whole else arith.minui(_value(extent), _value(1))
+    loop = scf.ForOp(_value(0), end, _value(1))
+    nest.enter_context(ir.InsertionPoint(scf.YieldOp([], ip=ir.InsertionPoint(loop.body))))
+    return loop.induction_variable
+
+
+def _element(operand: Any, indexing: Any, places: Sequence[Any]) -> Any:
+    if not isinstance(operand.type, ir.ShapedType):
+        return operand
+    return tensor.extract(operand, _applied(indexing, places))
+
+
+def _check_slice(op: Any) -> None:
+    """`requirements.py` has the slices whose place is a constant."""
+    array, *given = list(op.operands)[_SLICES[op.name] :]
+    numbers = iter(given)
+    offsets, sizes, strides = (
+        [next(numbers) if n == DYNAMIC else n for n in op.attributes[f"static_{part}"]]
+        for part in ("offsets", "sizes", "strides")
+    )
+    if all(isinstance(n, int) for n in (*offsets, *strides)):
+        return
+    with ir.InsertionPoint(op.parent if "parallel" in op.name else op):
+        cuts = enumerate(zip(offsets, sizes, strides, strict=True))
+        fits = [_is_within(*map(_value, cut), _extent(array, dim)) for dim, cut in cuts]
+        holds = reduce(arith.ori, (_is_below(n, 1) for n in sizes), reduce(arith.andi, fits))
+        cf.AssertOp(holds, f"the slice of {op.name} is out of range")
+
+
+def _is_within(first: Any, count: Any, stride: Any, extent: _Index) -> Any:
+    """Of a count that is not 0. The span is taken in a way that cannot wrap around."""
+    steps = arith.subi(count, _value(1))
+    length = arith.maxsi(stride, arith.subi(_value(0), stride))
+    span = arith.MulUIExtendedOp(steps, length)
+    last = arith.addi(first, arith.muli(steps, stride))
+    tests = [_is_below(span.high, 1), *(_is_below(n, extent) for n in (span.low, first, last))]
+    return reduce(arith.andi, tests)

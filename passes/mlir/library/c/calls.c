@@ -1,0 +1,161 @@
+/* The calls in progress. Each knows the memory that it holds and the way back to its entry, so a
+ * failed assertion or allocation frees the first and returns a status by the second. */
+#include "runtime.h"
+
+#include <pthread.h>
+#include <setjmp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Of dynamic shape. Its sizes follow. */
+typedef struct {
+  void *memory;
+  int64_t room; /* in bytes, or negative if the call is to allocate */
+} Result;
+
+/* A model's random state, which is all zeros at first. interface.c and entries.py each keep one. */
+typedef struct {
+  _Atomic uint64_t seed, is_seeded, draws;
+} Generator;
+
+typedef struct {
+  Workspace space;
+  int64_t threads;
+  Generator *generator;
+  Result **results;
+  const char *failure;
+  jmp_buf entry;
+} Call;
+
+#define CLOSED (INT64_MIN / 2)
+#define SHORT_OF_MEMORY "its working memory could not be allocated"
+
+/* It gives a thread its call, and between calls why the last one failed. Code that is loaded
+ * without a linker has no thread-local variables. */
+static pthread_key_t key;
+/* How many are in progress. It is far below zero while there is no key. */
+static _Alignas(LINE_PAIR) _Atomic int64_t calls = CLOSED;
+
+void tilestep_open(void) {
+  if (!pthread_key_create(&key, NULL)) calls = 0;
+}
+
+/* A process may exit while other threads are in calls, which then still need the key. */
+void tilestep_close(void) {
+  int64_t none = 0;
+  if (atomic_compare_exchange_strong(&calls, &none, CLOSED)) pthread_key_delete(key);
+  tilestep_trim();
+}
+
+static Call *own_call(void) { return pthread_getspecific(key); }
+
+const char *tilestep_failure(void) {
+  const char *failure = calls < 0 ? SHORT_OF_MEMORY : pthread_getspecific(key);
+  return failure ? failure : "";
+}
+
+__attribute__((noinline)) static int attempt(Call *call, void (*body)(int64_t *), int64_t *words) {
+  int status = _setjmp(call->entry);
+  if (!status) body(words);
+  return status;
+}
+
+/* Runs `body(words)` as a call, and returns its status. */
+int tilestep_as_call(void (*body)(int64_t *), int64_t *words, int64_t threads, Generator *generator,
+                     Result **results, int64_t count) {
+  Call call;
+  int status = OUT_OF_MEMORY;
+  if (calls++ >= 0 && !pthread_setspecific(key, &call)) {
+    call.threads = threads, call.generator = generator, call.results = results, call.failure = NULL;
+    tilestep_mark(CALL_MARK);
+    tilestep_open_workspace(&call.space);
+    status = attempt(&call, body, words);
+    tilestep_close_workspace(&call.space, !status);
+    tilestep_mark(0);
+    for (int64_t i = 0; status && i < count; i++)
+      if (results[i]->room < 0) {
+        free(results[i]->memory);
+        results[i]->memory = NULL;
+      }
+    pthread_setspecific(key, call.failure);
+  }
+  calls--;
+  return status;
+}
+
+/* Only the calling thread may fail, so no forked routine may assert or allocate. */
+__attribute__((noreturn, cold)) void tilestep_fail(int status, const char *failure) {
+  Call *call = own_call();
+  call->failure = failure;
+  _longjmp(call->entry, status);
+}
+
+/* It stays the same throughout a call. */
+int64_t tilestep_threads(void) { return own_call()->threads; }
+
+/* The product, if the size is not negative and sums of a few such products cannot overflow. */
+uint64_t tilestep_times(uint64_t bytes, uint64_t size, const char *failure) {
+  uint64_t product;
+  if (__builtin_mul_overflow(bytes, size, &product) || larger(product, size) >> 60)
+    tilestep_fail(BAD_SHAPE, failure);
+  return product;
+}
+
+/* Likewise for an input, which must fit the address space even if its empty axes were not empty.
+ * That leaves the products of its sizes and a layer's channels room in 64 bits. */
+uint64_t tilestep_span(uint64_t bytes, uint64_t size, const char *failure) {
+  uint64_t span = tilestep_times(bytes, larger(size, 1), failure);
+  if (span >> 47) tilestep_fail(BAD_SHAPE, failure);
+  return span;
+}
+
+static void *granted(void *memory) {
+  if (!memory) tilestep_fail(OUT_OF_MEMORY, SHORT_OF_MEMORY);
+  return memory;
+}
+
+void *_mlir_memref_to_llvm_aligned_alloc(uint64_t alignment, uint64_t bytes) {
+  tilestep_times(1, bytes, "a size is negative or too large");
+  return granted(tilestep_take(&own_call()->space, alignment, bytes));
+}
+
+void _mlir_memref_to_llvm_free(void *buffer) { tilestep_give_back(&own_call()->space, buffer); }
+
+/* Where to compute a result. If the caller's memory is too small the call still goes on, in working
+ * memory, so that it can tell the sizes of all results. */
+void *tilestep_result(int64_t number, int64_t bytes) {
+  Result *result = own_call()->results[number];
+  if (result->room < 0)
+    return result->memory = granted(aligned_alloc(LINE, round_up(larger(bytes, 1), LINE)));
+  return bytes <= result->room ? result->memory : _mlir_memref_to_llvm_aligned_alloc(LINE, bytes);
+}
+
+/* Copies a result into its place, unless it was computed there. */
+void tilestep_deliver(int64_t number, void *data, int64_t bytes) {
+  Result *result = own_call()->results[number];
+  if (data && data == result->memory) return;
+  if (0 <= result->room && result->room < bytes)
+    tilestep_fail(RESULT_TOO_LARGE, "a result does not fit the memory that was given for it");
+  if (bytes || result->room < 0) memcpy(tilestep_result(number, bytes), data, bytes);
+}
+
+/* One-to-one, and 0 for 0. It is SplitMix's finaliser. */
+static uint64_t scrambled(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+/* Where a call's random numbers start. `onnx/noise.py` says how they follow from it. */
+uint64_t tilestep_next_key(void) {
+  Generator *generator = own_call()->generator;
+  return scrambled(scrambled(generator->seed) + generator->draws++);
+}
+
+/* What sets an unseeded model apart from every other, also from its copy after a `fork`. */
+uint64_t tilestep_entropy(void) {
+  Generator *generator = own_call()->generator;
+  if (generator->is_seeded) return 0;
+  return scrambled(scrambled(nanoseconds(CLOCK_REALTIME)) + getpid()) + (uintptr_t)generator;
+}
