@@ -4,24 +4,14 @@ from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from math import prod
 
-<<<<<<< ours
 from tilestep.passes.gpu.kernels.calls import Calls, unravel
-from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, number
+from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, number, reduction
 from tilestep.passes.gpu.kernels.grid import Cover
 from tilestep.passes.gpu.kernels.maps import Lookup, innermost_first
 from tilestep.passes.gpu.kernels.operands import storing
 from tilestep.passes.gpu.kernels.teams import Team
 from tilestep.passes.gpu.kernels.tensors import Tensor, select
-from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, both, fold, loop, when
-=======
-from tilestep.passes.gpu.kernels.calls import Calls, barrier, shared_memory, unravel
-from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, number, reduction
-from tilestep.passes.gpu.kernels.grid import Cover
-from tilestep.passes.gpu.kernels.maps import Lookup, innermost_first
-from tilestep.passes.gpu.kernels.operands import storing
-from tilestep.passes.gpu.kernels.tensors import Tensor, load_vector, select, store_vector
-from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, both, is_less, loop, when
->>>>>>> theirs
+from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, both, loop, when
 from tilestep.passes.mlir.kernels.row_formula import NEUTRALS
 from tilestep.passes.mlir.kernels.rows import Rows
 from tilestep.schedules.conv.problem import ceil_div
@@ -74,13 +64,8 @@ def rows(
         for at, step in enumerate(formula):
             if step.op in NEUTRALS:
                 kind, start = step.op.removeprefix("reduce."), [number(NEUTRALS[step.op])]
-<<<<<<< ours
-                parts = fold(0, trips, 1, start, partial(take_in, kind, step.args[0]))
+                parts = reduction(kind, trips, 1, start, partial(take_in, kind, step.args[0]))
                 (totals[at],) = team.totals(kind, parts)
-=======
-                (part,) = reduction(kind, trips, 1, start, partial(take_in, kind, step.args[0]))
-                totals[at] = team.total(kind, part)
->>>>>>> theirs
         for trip in loop(0, trips):
             for _ in when(both(all_rows.holds(row), elements.holds(trip * lanes + lane))):
                 storing(result)(position_of(trip), "", [value_of(len(formula) - 1, trip)])

@@ -161,19 +161,9 @@ def register_tile(
         offsets = {offset_of(view.strides, at) // line for at, _ in whole}
         for offset in sorted(offsets) if view.stride("w") else ():
             (view + offset * line).prefetch()
-<<<<<<< ours
     if lines := operands.fetched:
         for offset in lines.offsets:
             (lines.start + offset).prefetch()
-    sums = either(
-        is_less(0, resumes),
-        lambda: [output.at(at).load(shape.vector, shape.lanes, n) for at, n in places],
-        [constant(shape.neutral, shape.compute, shape.lanes)] * len(slots),
-    )
-    sums = _reduce(shape, slots, SPATIAL_AXES, {}, operands, counts, sums)
-=======
-    for offset in shape.fetched_lines:
-        (operands.image + offset).prefetch()
 
     def so_far() -> Values:
         return [output.at(at).load(shape.vector, shape.lanes, n) for at, n in places]
@@ -183,7 +173,6 @@ def register_tile(
     sums = own = _reduce(shape, slots, SPATIAL_AXES, {}, operands, counts, start)
     if shape.most_terms:
         sums = either(is_less(0, resumes), lambda: list(map(arithmetic.add, own, so_far())), own)
->>>>>>> theirs
 
     def finish(slot: int) -> Value:
         return epilogue.at(positions[slot]).apply(sums[slot], shape.vector, valid[slot])
