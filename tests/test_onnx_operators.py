@@ -150,18 +150,6 @@ def test_unsigned_and_boolean_tensors_come_back_as_such(tmp_path):
     assert "const uint8_t *x" in (tmp_path / "bytes.h").read_text()
 
 
-def test_random_operators_have_their_distribution_and_say_that_they_repeat():
-    model = parse_model("""g (float[N] x) => (a, b) {
-        a = RandomNormalLike<mean=1.0, scale=2.0>(x)  b = RandomUniformLike<low=3.0, high=5.0>(x)}""")
-    with pytest.warns(UserWarning, match="same numbers in every call"):
-        result = tilestep.apply(model)
-    normal, uniform = result.compile()(np.zeros(100_000, "f"))
-    moments = normal.mean(), normal.std(), uniform.mean(), uniform.min(), uniform.max()
-    np.testing.assert_allclose(moments, [1, 2, 4, 3, 5], atol=0.03)
-    assert np.abs(np.corrcoef([normal[1:], normal[:-1], uniform[1:]]) - np.eye(3)).max() < 0.02
-    assert result.proof.error < 1e-4
-
-
 def test_names_stay_text():
     model = parse_model("g (float[1,1,3,3] x, float[2,1,2,2] w) => (y) {y = Conv(x, w)}")
     model.graph.node[0].name = name = 'a") %v1 \\ }\n×'

@@ -16,7 +16,7 @@ from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.cpu.cost import Work
 from tilestep.schedules.cpu.stages import even_tile
-from tilestep.schedules.elements import size_of
+from tilestep.schedules.elements import LONGEST_PLAIN_SUM, size_of
 from tilestep.schedules.space import Option
 
 Matrix = tuple[tuple[Fraction, ...], ...]
@@ -39,7 +39,7 @@ class TransformedNest(Nest):
     @property
     def longest_sum(self) -> int:
         """The channels to sum in one run, for accuracy's sake."""
-        return self.depth
+        return min(self.depth, LONGEST_PLAIN_SUM)
 
     def reduction(self, plan: Plan) -> dict[str, int]:
         return {"q": 1, "r": 1, "s": 1, "c": self.channels}

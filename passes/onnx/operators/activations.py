@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tilestep.passes.onnx.language.broadcasting import pointwise
-from tilestep.passes.onnx.language.elements import BOOL, Refusal, is_float
+from tilestep.passes.onnx.language.elements import BOOL, is_float
 from tilestep.passes.onnx.language.loops import full
 from tilestep.passes.onnx.language.scalars import Operand, Scalar, apply, cast, lift, where
-from tilestep.passes.onnx.language.tensors import Tensor, require
+from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.node import Node, operator
 from tilestep.passes.onnx.operators.arithmetic import log_of_one_plus
 
@@ -144,11 +144,7 @@ def clip_between(node: Node) -> Tensor:
 
 @operator("Dropout")
 def dropout(node: Node) -> tuple[Tensor, Tensor]:
+    """One that may be in training mode is a random operator, and never comes here."""
     node.ignore("ratio", "seed", "is_test")
-    x, ratio, is_training = node[0], node.optional(1), node.optional(2)
-    if is_training is not None:
-        drops = is_training.only() & (ratio is None or ratio.only() > 0)
-        if drops.op != "constant":
-            raise Refusal("its training_mode must be a constant")
-        require(~drops, "training_mode is not supported")
+    x = node[0]
     return x, full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)

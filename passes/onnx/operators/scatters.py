@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 
 from tilestep.passes.onnx.language.broadcasting import astype, pointwise
 from tilestep.passes.onnx.language.control import update
-from tilestep.passes.onnx.language.elements import BOOL, I64, arithmetic_type, is_float
+from tilestep.passes.onnx.language.elements import BOOL, F64, I64, arithmetic_type, is_float
 from tilestep.passes.onnx.language.loops import full
-from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, product, where
+from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, lift, product, where
 from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import replaced, reshape, window
 from tilestep.passes.onnx.node import Node, known_integer, operator, sizes_in
 from tilestep.passes.onnx.operators.gathers import position, require_within
 from tilestep.passes.onnx.operators.windows import axes_of
+from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 
 _REDUCTIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _ON_BOOLEANS = {"add": "or", "multiply": "and"}
@@ -34,21 +35,32 @@ def _scatter(
             return target, updates[at]
         name = _REDUCTIONS[reduction]
         name = _ON_BOOLEANS.get(name, name) if x.dtype == BOOL else name
-        return target, apply(name, now[target], updates[at])
+        old = now[target]
+        return target, apply(name, old, cast(updates[at], old.dtype))
 
     return update(x, updates.shape, step)
+
+
+def _reducing(
+    node: Node, updates: Tensor, place: Callable[..., Sequence[Size]], rivals: Size
+) -> Tensor:
+    """As many as `rivals` updates may meet in one element."""
+    x, reduction = node[0], node.choice("reduction", "none", "mean", *_REDUCTIONS)
+    is_long = reduction in ("add", "mean") and lift(rivals).bounds[1] > LONGEST_PLAIN_SUM
+    wide = astype(x, F64) if is_long and is_float(x.dtype) else x
+    return astype(_scatter(wide, updates, place, reduction), x.dtype)
 
 
 @operator("ScatterElements", "Scatter")
 def scatter_elements(node: Node) -> Tensor:
     x, indices = node[0], node[1]
-    axis, reduction = node.axis(x.rank, 0), node.choice("reduction", "none", "mean", *_REDUCTIONS)
+    axis = node.axis(x.rank, 0)
     require_within(indices, x, axis)
-    return _scatter(
-        x,
+    return _reducing(
+        node,
         conform(node[2], indices.shape, _MISFIT),
         lambda *at: replaced(at, axis, position(indices[at], x.shape[axis])),
-        reduction,
+        indices.shape[axis],
     )
 
 
@@ -63,7 +75,7 @@ def scatter_slices(node: Node) -> Tensor:
         return [*(position(indices[(*row, i)], x.shape[i]) for i in range(depth)), *rest]
 
     updates = conform(node[2], [*outer, *x.shape[depth:]], _MISFIT)
-    return _scatter(x, updates, place, node.choice("reduction", "none", "mean", *_REDUCTIONS))
+    return _reducing(node, updates, place, product(outer))
 
 
 @operator("TensorScatter")
