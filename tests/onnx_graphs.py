@@ -2,7 +2,7 @@
 
 import numpy as np
 from onnx import ValueInfoProto, helper, numpy_helper
-from onnx_support import random_array, session_of
+from onnx_support import nearest_places, random_array, session_of
 
 F = np.float32
 DRAWS = []
@@ -25,6 +25,7 @@ class Graph:
         self.declared = [f"d{a}" if a in self.dynamic else size for a, size in enumerate(shape)]
         self.feeds = [{"x": rng.standard_normal(each).astype(F)} for each in (shape, other)]
         self.nodes, self.constants, self.values = [], [], {"x": [f["x"] for f in self.feeds]}
+        self.picks = {}  # for a nearest Resize and each feed, where in its input each result lies
         wanted = self.int(3, 9)
         for _ in range(40):
             if len(self.values) <= wanted:
@@ -72,19 +73,31 @@ class Graph:
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
+    def _run(self, name, number):
+        """ONNX Runtime misses some ties of a nearest Resize, so a Gather takes its place."""
+        model = self.model([name])
+        for node in list(model.graph.node):
+            if (made := node.output[0]) in self.picks:
+                given = {f"{made}_all": np.int64([-1]), f"{made}_at": self.picks[made][number]}
+                model.graph.initializer.extend(map(numpy_helper.from_array, given.values(), given))
+                flat = helper.make_node("Reshape", [node.input[0], f"{made}_all"], [f"{made}_flat"])
+                node.CopyFrom(helper.make_node("Gather", [f"{made}_flat", f"{made}_at"], [made]))
+                model.graph.node.append(flat)
+        return session_of(model).run(None, self.feeds[number])[0]
+
     def _grow(self):
         marks = len(self.nodes), len(self.constants)
         x = self.pick(*list(self.values)[-2:])
         try:
             name = self.pick(*DRAWS)(self, x, self.values[x][0].shape)
-            session = session_of(self.model([name]))
-            arrays = [session.run(None, feeds)[0] for feeds in self.feeds]
+            arrays = [self._run(name, number) for number in range(len(self.feeds))]
             # Constant or huge values would only test rounding.
             assert all(a.dtype == F and 1 < a.size < 30_000 and a.std() > 0.01 for a in arrays)
             assert all(a.ndim and np.abs(a).max() < 100 for a in arrays)
             self.values[name] = arrays
         except Exception:
             del self.nodes[marks[0] :], self.constants[marks[1] :]
+            self.picks = {name: at for name, at in self.picks.items() if name in self.values}
 
 
 def window(g, rank, *, dilates=True):
@@ -156,9 +169,17 @@ def resize(g, x, shape):
     blank = np.zeros(0, F)
     if g.pick(0, 1):
         scales = [1, 1, *(g.pick(0.5, 0.7, 1, 1.5, 2, 2, 3) for _ in shape[2:])]
-        return g("Resize", x, blank, F(scales), **attributes)
-    sizes = g("Concat", g("Slice", g("Shape", x), [0], [2]), g.ints(1, 14, len(shape) - 2), axis=0)
-    return g("Resize", x, blank, blank if g.opset < 13 else "", sizes, **attributes)
+        y = g("Resize", x, blank, F(scales), **attributes)
+    else:
+        scales, leading = None, g("Slice", g("Shape", x), [0], [2])
+        sizes = g("Concat", leading, g.ints(1, 14, len(shape) - 2), axis=0)
+        y = g("Resize", x, blank, blank if g.opset < 13 else "", sizes, **attributes)
+    if mode == "nearest":
+        session = session_of(g.model([y]))
+        pairs = zip(g.values[x], (session.run(None, feeds)[0] for feeds in g.feeds), strict=True)
+        rule = transform, attributes["nearest_mode"]
+        g.picks[y] = [nearest_places(*rule, old.shape, new.shape, scales) for old, new in pairs]
+    return y
 
 
 @draw(2)

@@ -1,11 +1,39 @@
 """Ways to write ONNX models, and to run them without tilestep."""
 
+import math
+from fractions import Fraction
+
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
 import tilestep
+
+HALF = Fraction(1, 2)
+ROUNDINGS = {
+    "round_prefer_floor": lambda place: math.ceil(place - HALF),
+    "round_prefer_ceil": lambda place: math.floor(place + HALF),
+    "floor": math.floor,
+    "ceil": math.ceil,
+}
+TRANSFORMS = {
+    "half_pixel": lambda i, old, new, scale: (i + HALF) / scale - HALF,
+    "half_pixel_symmetric": lambda i, old, new, scale: (old - 1 + (2 * i + 1 - new) / scale) / 2,
+    "pytorch_half_pixel": lambda i, old, new, scale: (i + HALF) / scale - HALF if new > 1 else 0,
+    "align_corners": lambda i, old, new, scale: Fraction(i * (old - 1), max(1, new - 1)),
+    "asymmetric": lambda i, old, new, scale: i / scale,
+}
+
+
+def nearest_places(transform, rounding, olds, news, scales=None):
+    """Where each result of a nearest Resize lies in its flattened input, in exact fractions."""
+    scales = map(Fraction, map(str, scales)) if scales else map(Fraction, news, olds)
+    lines = [
+        [ROUNDINGS[rounding](TRANSFORMS[transform](i, old, new, scale)) for i in range(new)]
+        for old, new, scale in zip(olds, news, scales, strict=True)
+    ]
+    return np.ravel_multi_index(np.ix_(*lines), olds, "clip")
 
 
 def parse_model(text):
