@@ -23,7 +23,7 @@ from tilestep.schedules.limits import MOST_LINE_BYTES, in_words
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.formats import decode_stored
 from tilestep.search.network.journal import Entry, NetworkStore, entry_in
-from tilestep.search.store import FORMAT_VERSION, Record, Store, import_records
+from tilestep.search.store import FORMAT_VERSION, Record, import_records
 
 
 def existing_store(options: Options) -> NetworkStore:
@@ -40,7 +40,10 @@ def existing_store(options: Options) -> NetworkStore:
 def print_summary(options: Options, as_json: bool) -> None:
     """The usual store need not exist yet. One that `--db` names must."""
     path, summaries = options.store_path, []
-    with closing(existing_store(options) if options.db else Store(path, create=False)) as store:
+    with closing(
+        existing_store(options) if options.db else NetworkStore(path, create=False)
+    ) as store:
+        latest = {entry.subject.key: entry for entry in store.entries()}
         for _, group in groupby(store.records(), key=lambda record: record.task_key):
             records = list(group)
             first, best = records[0], _best(records)
@@ -67,6 +70,8 @@ def print_summary(options: Options, as_json: bool) -> None:
             summary["time"] = duration(seconds if isinstance(seconds, float) else None)
         rows = [[str(summary[heading] or "-") for heading in headings] for summary in summaries]
         print_table(headings, rows, left=("problem", "cpu", "backend", "schedule"))
+        if names := ", ".join(dict.fromkeys(x.name for x in latest.values() if x.nodes)):
+            print(f"Each won for a layer alone. Built from an arrangement instead: {names}")
 
 
 def _best(records: list[Record]) -> Record | None:

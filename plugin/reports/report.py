@@ -1,30 +1,28 @@
 """`tilestep report`: what was tried, and why the winner won."""
 
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import exp
 from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
 
-from tilestep.passes.gpu.backend import GPU, GpuBackend
+from tilestep.passes.gpu.backend import GPU
+from tilestep.passes.measure import busy
 from tilestep.passes.mlir.host import host_target
 from tilestep.plugin import files
 from tilestep.plugin.devices import backend_for
 from tilestep.plugin.gpus import gpu_prior
-from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration
 from tilestep.plugin.records import existing_store
 from tilestep.plugin.reports.listings import listings
-from tilestep.plugin.reports.networks import network_sections
 from tilestep.plugin.reports.pages import plots, write_page
+from tilestep.plugin.reports.shipped import Shipped, of_inputs, of_the_store
 from tilestep.plugin.reports.steps import DepthRow, LogRow, depth_rows, log_rows
-from tilestep.plugin.tuning import network_of, prior_for
-from tilestep.schedules.conv.problem import Task
+from tilestep.plugin.tuning import prior_for
 from tilestep.schedules.cpu.cost import bytes_moved
 from tilestep.schedules.cpu.dots import products_a_lane
 from tilestep.schedules.errors import InputError
@@ -33,9 +31,7 @@ from tilestep.schedules.space import Candidate
 from tilestep.search.models.gaussian import GaussianProcess
 from tilestep.search.prior.prior import Prior
 from tilestep.search.trial import History
-from tilestep.search.warm_start import recorded_history
 
-_MOST_LAYERS = 40
 _MOST_ROWS = 30  # of a tree: the first trials, and the fastest
 _MOST_PREDICTIONS = 150
 
@@ -50,7 +46,9 @@ class _Layer:
     gain: float
     trials: int
     error: float
-    schedule: str
+    schedule: str  # that is shipped
+    placing: str
+    winner: str  # of the layer alone
     verdict: str
     drawings: list[Markup]
     tree: Markup
@@ -63,60 +61,25 @@ class _Layer:
 def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
     """Of the inputs' layers or, with no input, of all that the store has."""
     files.check_output(path, suffixes=(".html", ".htm"), inputs=[*inputs, *options.files])
-    names: dict[Task, str] = {}
-    counts: Counter[Task] = Counter()
-    keys: set[str] = set()
-    for given in inputs:
-        source = read_input(given, options)
-        # Fusion differs between a library and a module, and either may have been tuned.
-        for native in (None, False):
-            sites = (network := network_of(source, options, native)).sites
-            keys.add(network.outline.key)
-            for site in [site for site in sites if native is None or site.task not in names]:
-                names.setdefault(site.task, site.location)
-                counts[site.task] += site.count
     with closing(existing_store(options)) as store:
-        backends = [backend_for(options).name] if inputs else store.backends()
-        histories, left_out = [], 0
-        networks = network_sections(store, keys if inputs else None)
-        for name in filter({"mlir", "tvm", GPU.name}.__contains__, backends):
-            backend = (
-                GpuBackend() if name == GPU.name else backend_for(replace(options, backend=name))
-            )
-            recorded = store.costliest(backend.name, backend.version)
-            wanted = [task for task in recorded if task in names or not inputs]
-            left_out += len(wanted[_MOST_LAYERS:])
-            for task in wanted[:_MOST_LAYERS]:
-                history = recorded_history(task, options.algorithms, backend, store)
-                histories += [(name, history)] * (history.best is not None)
-    if not histories:
+        found = of_inputs(inputs, options, store) if inputs else of_the_store(options, store)
+    if not found.layers:
         subject = "of these inputs, with these options" if inputs else "to report"
         raise InputError(f"{options.store_path}: there are no records {subject}; tune first")
-    histories.sort(
-        key=lambda pair: -_winner(pair[1])[1].seconds * (counts[pair[1].space.task] or 1)
-    )
     prior = prior_for(options)
-    layers = [
-        _layer(
-            history,
-            backend,
-            names.get(history.space.task, ""),
-            counts[history.space.task] or 1,
-            gpu_prior() if backend == GPU.name else prior,
-        )
-        for backend, history in histories
-    ]
+    layers = [_layer(x, gpu_prior() if x.backend == GPU.name else prior) for x in found.layers]
     labels = [f"{number}. {layer.problem}" for number, layer in enumerate(layers, 1)]
     overview = [plots.time_by_layer(labels, [layer.seconds * layer.count for layer in layers])]
     write_page(
         path,
         "report.html",
         subject=", ".join(map(str, inputs)) or "All records",
-        cpus=dict.fromkeys(history.space.task.target.key for _, history in histories),
+        cpus=dict.fromkeys(each.history.space.task.target.key for each in found.layers),
         layers=layers,
-        networks=networks,
-        left_out=left_out,
-        overview=overview + _roofline([history for _, history in histories]),
+        networks=found.networks,
+        has_inputs=bool(inputs),
+        left_out=found.left_out,
+        overview=overview + _roofline(found.layers),
     )
 
 
@@ -125,13 +88,13 @@ def _winner(history: History) -> tuple[Candidate, Timed]:
     return history.best
 
 
-def _roofline(histories: list[History]) -> list[Markup]:
+def _roofline(layers: list[Shipped]) -> list[Markup]:
     """The roof is measured now, so only this machine's layers stand under it."""
     points: dict[int, dict[int, tuple[float, float]]] = {}  # by the products in a lane
-    for number, history in enumerate(histories, 1):
-        (winner, timed), task = _winner(history), history.space.task
+    for number, layer in enumerate(layers, 1):
+        timed, task = layer.timed, layer.history.space.task
         if task.target == host_target() and task.problem.compute in ("f32", "i32"):
-            plan, own = winner.plan, task
+            plan, own = layer.candidate.plan, task
             work = plan.nest.flops / plan.workers * task.problem.channels / plan.problem.channels
             point = work / max(bytes_moved(plan)[0], work / 256), work / timed.seconds
             points.setdefault(products_a_lane(task), {})[number] = point
@@ -139,10 +102,13 @@ def _roofline(histories: list[History]) -> list[Markup]:
         return []
     with closing(backend_for(Options())) as backend:
         peak, bandwidths = backend.peak(own), backend.bandwidths(own)
+        busy.warn_if_busy(backend.waited_share())
     return [plots.roofline(peak * times, bandwidths, each) for times, each in points.items()]
 
 
-def _layer(history: History, backend: str, name: str, count: int, prior: Prior) -> _Layer:
+def _layer(shipped: Shipped, prior: Prior) -> _Layer:
+    """The search that is drawn is that of the layer alone. All else is of the shipped code."""
+    history, backend = shipped.history, shipped.backend
     (winner, timed), task = _winner(history), history.space.task
     trials = [trial for trial in history.trials if trial.kind != "race"]
     whole = {
@@ -158,20 +124,22 @@ def _layer(history: History, backend: str, name: str, count: int, prior: Prior) 
         if trial.depth and isinstance(trial.outcome, Timed):
             parts.setdefault(trial.depth, {})[number] = pace * trial.outcome.seconds
     drawings = [plots.convergence(list(whole), times, parts), *_foresight(candidates, times, prior)]
-    nest, assembly = listings(backend, winner)
+    nest, assembly = listings(backend, shipped.candidate)
     first = history.measured.get(candidates[0], timed).seconds
     return _Layer(
-        name=name,
+        name=shipped.name,
         problem=f"{task.problem}"
         + f", {task.threads} threads" * (task.threads > 1)
         + " through TVM" * (backend == "tvm"),
-        count=count,
-        seconds=timed.seconds,
-        gflops=task.problem.flops / timed.seconds / 1e9,
+        count=shipped.count,
+        seconds=shipped.timed.seconds,
+        gflops=task.problem.flops / shipped.timed.seconds / 1e9,
         gain=timed.seconds / first,
         trials=history.count,
-        error=timed.error or 0,
-        schedule=winner.text,
+        error=shipped.timed.error or 0,
+        schedule=shipped.candidate.text,
+        placing=_placing(shipped) if shipped.is_arranged else "",
+        winner=winner.text,
         verdict=_verdict(history, [n for n, (c, _) in whole.items() if c == winner]),
         drawings=drawings,
         tree=_tree(history),
@@ -182,9 +150,19 @@ def _layer(history: History, backend: str, name: str, count: int, prior: Prior) 
     )
 
 
+def _placing(shipped: Shipped) -> str:
+    words = f"In its place in the network it takes {duration(shipped.timed.seconds)}"
+    words += f", and writes the layout {shipped.layout}." if shipped.layout else "."
+    if shipped.moves:
+        return f"{words} These moves were committed: {'; '.join(shipped.moves)}."
+    if shipped.candidate.text != _winner(shipped.history)[0].text:
+        return f"{words} The network began with this schedule, and no move has replaced it."
+    return words
+
+
 def _verdict(history: History, numbers: list[int]) -> str:
     (winner, timed), *others = history.ranked()
-    words = [f"The winner runs in {duration(timed.seconds)}"]
+    words = [f"Alone, the winner runs in {duration(timed.seconds)}"]
     words += [f", and was trial {number} of {history.count}" for number in numbers[:1]]
     rivals = {"The runner-up": others[:1]}
     rivals["The best of another algorithm"] = [
