@@ -13,6 +13,7 @@ from random import Random
 import numpy as np
 from joblib import parallel_config
 
+from tilestep.passes.measure import busy
 from tilestep.passes.measure.children import die_with
 from tilestep.passes.mlir.cachegrind import simulated_misses
 from tilestep.plugin import files
@@ -80,6 +81,7 @@ def record_spaces(given: str, options: Options, samples: int, folder: Path) -> I
                 )
             files.write_atomically(path, recording.encode())
             yield path
+        busy.warn_if_busy(backend.waited_share())
 
 
 def study(

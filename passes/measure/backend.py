@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tilestep.passes.measure import network_race, trials
+from tilestep.passes.measure import busy, network_race, trials
 from tilestep.passes.measure.builders import Builders
 from tilestep.passes.measure.kernel import Builder, Loader
 from tilestep.passes.measure.worker import Worker
@@ -115,7 +115,7 @@ class LocalBackend:
         return self.worker.call(limit, trials.time_beside, self._compiler.build, pairs, seconds)
 
     def waited_share(self) -> float:
-        share = self.worker.call(_PATIENCE, trials.waited_share)
+        share = self.worker.call(_PATIENCE, busy.waited_share)
         return 0.0 if isinstance(share, Failed) else share
 
     def close(self) -> None:

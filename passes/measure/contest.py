@@ -9,6 +9,7 @@ from statistics import median
 
 import numpy as np
 
+from tilestep.passes.measure import busy
 from tilestep.passes.measure.buffers import Fenced, logical_view, random_values
 from tilestep.passes.measure.cores import pinned_cores
 from tilestep.passes.measure.kernel import Builder
@@ -99,7 +100,8 @@ def race(runners: Mapping[str, Callable[[], object]], seconds: float) -> dict[st
 
         return timed
 
-    times = alternate([turn(timer_of(run)) for run in runners.values()], seconds, least_rounds=5)
+    timers = [turn(busy.watched()(timer_of(run))) for run in runners.values()]
+    times = alternate(timers, seconds, least_rounds=5)
     return dict(zip(runners, times, strict=True))
 
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from tilestep.passes.measure import busy
 from tilestep.passes.measure.buffers import Fenced
 from tilestep.passes.measure.timing import timer_of
 from tilestep.passes.mlir import machine_code, objects
@@ -27,7 +28,7 @@ def measure_peak(target: Target, element: str, chains: int = _PEAK_SUMS) -> floa
     """Operations a second of one core that runs nothing but independent chains of FMAs."""
     run = objects.load_repeated(peak_routine(target, element, chains), target)
     sums = np.ones(chains * target.lanes(element), dtype_of(element))
-    timer = timer_of(lambda: run(_PEAK_CALLS, [sums.ctypes.data]))
+    timer = busy.watched()(timer_of(lambda: run(_PEAK_CALLS, [sums.ctypes.data])))
     return 2 * sums.size * _PEAK_STEPS * _PEAK_CALLS / min(timer(1) for _ in range(40))
 
 
@@ -59,6 +60,7 @@ def _read(target: Target, size: int, threads: int = 1) -> float:
     with ThreadPoolExecutor(threads) as pool:
         each = pool.map if threads > 1 else map
         timer = timer_of(lambda: list(each(lambda own: run(passes, [own.address]), buffers)))
+        timer = timer if threads > 1 else busy.watched()(timer)  # else it waits for the others
         return threads * size * passes / min(timer(1) for _ in range(8))
 
 

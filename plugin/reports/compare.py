@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tilestep.passes.measure import busy
 from tilestep.passes.measure.contest import Contestant, Entry, Scheduled, contest
 from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.measure.worker import Worker
@@ -136,6 +137,8 @@ def _standings(task: Task, options: Options, metaschedule_trials: int) -> list[S
     contestants = {str(i): c for i, (_, c) in enumerate(entrants) if not isinstance(c, Failed)}
     with closing(Worker(task.threads)) as worker:
         raced = worker.call(_PATIENCE, contest, task, contestants, _RACE_SECONDS)
+        if not isinstance(waited := worker.call(_PATIENCE, busy.waited_share), Failed):
+            busy.warn_if_busy(waited)
     if isinstance(raced, Failed):
         raise TilestepError(f"{task.problem}: the race failed ({raced.kind}: {raced.detail})")
     best: dict[str, Standing] = {}

@@ -11,6 +11,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
+from tilestep.passes.measure import busy
 from tilestep.passes.measure.cores import usable_count
 from tilestep.plugin.devices import backend_for
 from tilestep.plugin.importers import read_input
@@ -159,6 +160,7 @@ def scale(
             )
             for point in points
         ]
+        busy.warn_if_busy(stopwatch.most_waited)
     if formula.error > tolerance:
         warnings.warn("no formula fits these times within the tolerance", stacklevel=1)
     for prediction in (prediction for prediction in predictions if prediction.warning):
@@ -198,7 +200,7 @@ class _Stopwatch:
     def __init__(self, options: Options) -> None:
         self._options, self._backend = options, backend_for(options)
         self._anchor: tuple[Task, Schedule] | None = None
-        self._pace = 0.0
+        self._pace = self.most_waited = 0.0
         self.close = self._backend.close
 
     def seconds(self, counts: Counter[Task]) -> float:
@@ -221,6 +223,7 @@ class _Stopwatch:
                 )
             self._pace = self._pace or times[0]
             total += count * times[1] * self._pace / times[0]
+        self.most_waited = max(self.most_waited, self._backend.waited_share())
         return total
 
 
