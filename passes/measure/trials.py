@@ -2,13 +2,13 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from math import inf, prod
 
 import numpy as np
 
+from tilestep.passes.measure import busy
 from tilestep.passes.measure.bench import Bench
 from tilestep.passes.measure.counters import count_misses
 from tilestep.passes.measure.kernel import Builder, Kernel, Loader
@@ -27,10 +27,8 @@ _CUTOFFS = {1: 3.0, 2: 1.5, 3: 1.25, 5: 1.1}
 _PART_ROUNDS, _PART_CUTOFFS = 5, {2: 1.6, 3: 1.25}
 _KEPT_ELEMENTS = 12 << 20
 _KEPT_BENCHES = 64  # however small: their fences are memory maps, of which a process has few
-_LEAST_WATCHED = 0.1  # seconds
 
 _benches: OrderedDict[Task, Bench] = OrderedDict()
-_clocks = {"wall": 0.0, "running": 0.0}
 _adopted: dict[tuple[Task, Schedule], Kernel] = {}
 
 
@@ -62,19 +60,6 @@ def adopt(load: Loader, task: Task, schedule: Schedule, code: object) -> None:
 @lru_cache(maxsize=256)
 def _checked(builder: Builder, task: Task, schedule: Schedule) -> float | Failed:
     return _bench(task).check(_kernel(builder, task, schedule))
-
-
-@contextmanager
-def _watched() -> Iterator[None]:
-    wall, running = time.perf_counter(), time.thread_time()
-    yield
-    _clocks["running"] += time.thread_time() - running
-    _clocks["wall"] += time.perf_counter() - wall
-
-
-def waited_share() -> float:
-    """Of the time spent measuring, how much this thread was kept from its core."""
-    return 1 - _clocks["running"] / _clocks["wall"] if _clocks["wall"] > _LEAST_WATCHED else 0.0
 
 
 @lru_cache(maxsize=8)
@@ -135,7 +120,7 @@ def measure(builder: Builder, task: Task, schedule: Schedule, rival: Rival | Non
     return error if isinstance(error, Failed) else Timed(seconds, error, misses())
 
 
-@_watched()
+@busy.watched()
 def _ratio(
     sides: tuple[Callable[[], float], Callable[[], float]],
     seconds: float,
@@ -171,4 +156,6 @@ def time_beside(
     builder: Builder, pairs: Sequence[tuple[Task, Schedule]], seconds: float
 ) -> list[float]:
     """Kernels of different tasks, in alternating rounds."""
-    return alternate([_bench(task).timer(_kernel(builder, task, s)) for task, s in pairs], seconds)
+    timers = [_bench(task).timer(_kernel(builder, task, s)) for task, s in pairs]
+    with busy.watched():
+        return alternate(timers, seconds)
