@@ -30,7 +30,7 @@ def detections(classes, boxes, most, least):
         placed = RNG.choice(objects, (1, boxes)) + 5 * noise(1, boxes, 4)
         return placed.astype("f"), RNG.random((1, classes, boxes), np.float32) ** 16
 
-    return f"NonMaxSuppression, {boxes:,} boxes, {classes} classes, over {least}", text, draw
+    return f"NonMaxSuppression, {boxes:,} boxes, {classes} class{'es' * (classes > 1)}", text, draw
 
 
 def top(rows, length, k):
@@ -72,8 +72,8 @@ def cases(scale):
         top(1, 8400 * scale, 300 * scale),
         top(64 * scale, 1000, 5),
         fourier(8192 * scale),
-        fourier(8192 * (1 if scale == 1 else 8), "n"),
-        spectrogram(16000 * scale, 400),
+        fourier(1009 if scale == 1 else 10007, "n"),
+        spectrogram(16000 * scale, 512),
         loop(500 * scale, 256),
     ]
 

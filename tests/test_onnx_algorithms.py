@@ -68,7 +68,7 @@ def test_suppression_with_ties_flat_boxes_and_no_boxes():
         known = IsNaN(scores)
         plain = Where(known, least, scores)
         z = NonMaxSuppression(boxes, plain, most) }""")
-    shapes = (1, 1, 1), (2, 3, 300), (1, 2, 0), (0, 2, 5), (1, 0, 5)
+    shapes = (1, 1, 1), (2, 3, 600), (1, 2, 0), (0, 2, 5), (1, 0, 5)
     for (batch, classes, count), most, given in product(shapes, (-1, 0, 7, 2**62), (-2, 0, 99)):
         boxes = RNG.integers(-2, 12, (batch, count, 4)).astype("f")
         scores = RNG.integers(-3, 9, (batch, classes, count)).astype("f")
@@ -111,19 +111,27 @@ def test_fourier_transforms_of_any_length_agree_with_numpy():
 
 
 def test_long_static_transforms_hold_no_matrix():
-    model = parse_model("""main (float[1, 65536, 1] x, double[521, 3, 2] w, float[400] window) =>
-        (float[1, 65536, 2] a, double[521, 3, 2] b, float[1, 66, 201, 2] c)
+    model = parse_model("""main (float[1, 65536, 1] x, double[521, 3, 2] w, float[1000] window) =>
+        (float[1, 65536, 2] a, double[521, 3, 2] b, float[1, 65, 501, 2] c)
         <int64 first = {0}, int64 hop = {1000}> {
         a = DFT(x)  b = DFT(w, "", first)  c = STFT(x, hop, window) }""")
     result = tilestep.apply(model)
     assert len(result.ir) < 1e6
     x, w = RNG.standard_normal((1, 65536, 1), np.float32), RNG.standard_normal((521, 3, 2))
-    window = np.hanning(400).astype("f")
-    frames = np.lib.stride_tricks.sliding_window_view(x[..., 0].astype("f8"), 400, 1)[:, ::1000]
+    window = np.hanning(1000).astype("f")
+    frames = np.lib.stride_tricks.sliding_window_view(x[..., 0].astype("f8"), 1000, 1)[:, ::1000]
     a, b, c = result.compile()(x, w, window)
     expected = np.fft.fft(x[..., 0].astype("f8")), np.fft.rfft(frames * window)
     assert_same([a, c], list(map(as_pairs, expected)), 2e-6)
     np.testing.assert_allclose(b, as_pairs(np.fft.fft(w @ [1, 1j], axis=0), "f8"), atol=1e-12)
+
+
+def test_short_static_transforms_are_layers():
+    model = parse_model("""main (float[2, 900, 1] x, float[400] window, float[3, 9, 2] half) =>
+        (float[2, 4, 201, 2] a, float[3, 16, 1] b) <int64 hop = {160}> {
+        a = STFT(x, hop, window)  b = DFT<onesided = 1, inverse = 1>(half) }""")
+    assert len(tilestep.apply(model).layers) == 2
+    check_model(model)
 
 
 LOOP = """main (float[n] x, int64 last) => (float[n] y, float[?, n] a, bool[?] b, int64[?, 1, ?] c)
@@ -170,13 +178,13 @@ def test_a_loop_without_a_condition_input_obeys_its_body():
 
 
 def test_upstream_lowers_them_too():
-    model = parse_model("""main (float[1, 300, 1] x, float[1, 300, 4] boxes) =>
-        (float[1, 300, 2] a, int64[1, 5, 1] b, int64[?, 3] c, float[1, 300, 1] d)
+    model = parse_model("""main (float[1, 600, 1] x, float[1, 600, 4] boxes) =>
+        (float[1, 600, 2] a, int64[1, 5, 1] b, int64[?, 3] c, float[1, 600, 1] d)
         <int64[1] k = {5}> {
         a = DFT(x)  unused, b = TopK<axis = 1>(x, k)
         scores = Transpose<perm = [0, 2, 1]>(x)  c = NonMaxSuppression(boxes, scores, k)
-        d = Scan<num_scan_inputs = 1, body = b (float[300, 1] v) => (float[300, 1] w) {
+        d = Scan<num_scan_inputs = 1, body = b (float[600, 1] v) => (float[600, 1] w) {
             w = Neg(v) }>(x) }""")
-    feeds = {"x": RNG.random((1, 300, 1), "f"), "boxes": RNG.random((1, 300, 4), "f")}
+    feeds = {"x": RNG.random((1, 600, 1), "f"), "boxes": RNG.random((1, 600, 4), "f")}
     ours = run_stock(tilestep.apply(model).ir, *feeds.values())
     assert_same(ours, session_of(model).run(None, feeds))

@@ -102,20 +102,20 @@ class _Passes:
 
     def run(self, start: Size, rows: Size) -> Scalar:
         """The rows start at 0, or where an earlier run left them. Returns where they end up."""
-        here, span, middle = Variable(start), Variable(1), self._size // 2 * rows
-        pairs = Variable(self._size // 2)
-        with as_long_as(lambda: pairs.value > 0):
-            source, step = here.value, span.value
+        here, pairs, span = Variable(start), Variable(1), Variable(self._size // 2)
+        with as_long_as(lambda: span.value > 0):
+            source, step, middle = here.value, span.value, self._size // 2 * rows
             target, width = self._half - source, step * rows
+            # Decimation in time writes two separate stretches, which LLVM can see and vectorise.
             with each(pairs.value) as p:
                 twiddle = self._twiddles[p * step]
                 with each(width) as q:
-                    first, even = source + p * width + q, target + 2 * p * width + q
-                    a, b = self.data[first], self.data[first + middle]
-                    self.data[even], self.data[even + width] = a + b, (a - b) * twiddle
+                    even, low = source + 2 * p * width + q, target + p * width + q
+                    a, b = self.data[even], self.data[even + width] * twiddle
+                    self.data[low], self.data[low + middle] = a + b, a - b
             here.set(target)
-            span.set(2 * step)
-            pairs.set(apply("shift_right", pairs.value, 1))
+            pairs.set(2 * pairs.value)
+            span.set(apply("shift_right", step, 1))
         return here.value
 
 

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from tilestep.passes.onnx.language.elements import F64, arithmetic_type
+from tilestep.passes.onnx.language.folding import evaluate
 from tilestep.passes.onnx.language.fourier import Complex, transform
-from tilestep.passes.onnx.language.loops import compute
+from tilestep.passes.onnx.language.loops import compute, new_axis
 from tilestep.passes.onnx.language.scalars import (
     Scalar,
     Size,
@@ -19,12 +20,13 @@ from tilestep.passes.onnx.language.scalars import (
     where,
 )
 from tilestep.passes.onnx.language.statements import Buffer
-from tilestep.passes.onnx.language.tensors import Tensor, bounded, conform, require
+from tilestep.passes.onnx.language.tensors import Tensor, bounded, conform, constant, require
 from tilestep.passes.onnx.language.views import cut, move_axis, reshape
-from tilestep.passes.onnx.node import Node, axis_of, operator, sizes_in
+from tilestep.passes.onnx.node import Node, axis_of, known_integer, operator, sizes_in
 from tilestep.passes.onnx.operators.products import matmul
 
-_MOST_ENTRIES = 1 << 16  # of a matrix
+# Of a matrix. Passes take about four times as long for a length that is no power of two.
+_MOST_ENTRIES, _MOST_OTHER_ENTRIES = 1 << 16, 1 << 18
 
 
 def _transform(x: Tensor, length: Size, *, is_one_sided: bool, is_inverse: bool) -> Tensor:
@@ -35,10 +37,15 @@ def _transform(x: Tensor, length: Size, *, is_one_sided: bool, is_inverse: bool)
     require(length > 0, "its length is not positive")
     used = settled(minimum(count, half if is_real_result else length))
     results = [half if is_one_sided and not is_inverse else length, 1 if is_real_result else 2]
-    entries = product([used, parts, *results])
-    way = _by_matrix if isinstance(entries, int) and entries <= _MOST_ENTRIES else _by_passes
+    way = _by_matrix if _is_short(length, product([used, parts, *results])) else _by_passes
     samples = reshape(cut(x, x.rank - 2, 0, used), [product(rows), used, parts])
     return reshape(way(samples, length, results, is_inverse=is_inverse), [*rows, *results])
+
+
+def _is_short(length: Size, entries: Size) -> bool:
+    if not (isinstance(length, int) and isinstance(entries, int)):
+        return False
+    return entries <= (_MOST_ENTRIES if length.bit_count() == 1 else _MOST_OTHER_ENTRIES)
 
 
 def _weight(i: Scalar, length: Size, results: Sequence[Size], *, is_inverse: bool) -> Scalar:
@@ -53,7 +60,9 @@ def _by_matrix(x: Tensor, length: Size, results: Sequence[Size], *, is_inverse: 
         value = apply("cos", (turns + cast(part - out, F64) / 4) * (2 * math.pi))
         return value * _weight(i, length, results, is_inverse=is_inverse)
 
-    matrix = compute([*x.shape[1:], *results], entry, arithmetic_type(x.dtype))
+    sizes = [known_integer(size, "size") for size in (*x.shape[1:], *results)]
+    axes = list(map(new_axis, sizes))
+    matrix = constant(evaluate(entry(*axes), axes, sizes), arithmetic_type(x.dtype))
     depth = product(x.shape[1:])
     return matmul(reshape(x, [x.shape[0], depth]), reshape(matrix, [depth, product(results)]))
 
