@@ -1,4 +1,7 @@
-"""The simulator against the machines that this CPU can act as, and the time of a sweep."""
+"""The simulator against the machines that this CPU can act as, and the time of a sweep.
+
+One network alone takes a few minutes: benchmarks/run simulation detector --time 0 --no-sweep
+"""
 
 import argparse
 import subprocess
@@ -12,6 +15,7 @@ from pathlib import Path
 import networks
 import numpy as np
 import onnx
+from published import from_rapidocr
 from racing import race
 
 import tilestep
@@ -32,9 +36,13 @@ SWEEP = {
     "cores": [1, 2][: usable_count()],
 }
 BOUND = 0.2
+NAMES = "resnet18", "resnet50", "mobilenetv2", "convnext_atto", "unet", "detector"
+SHAPES = {"detector": (1, 3, 320, 320)}  # of the dynamic ones
 
 
 def model_file(name, folder):
+    if name == "detector":
+        return from_rapidocr("det")(folder)
     if not (path := folder / f"{name}.onnx").exists():
         is_trained = name == "resnet50"
         model = networks.pretrained_resnet(50) if is_trained else networks.with_random_weights(name)
@@ -42,9 +50,9 @@ def model_file(name, folder):
     return path
 
 
-def library(path, isa, cores, seconds):
-    if not (saved := path.with_name(f"{path.stem}_{isa}_{cores}.so")).exists():
-        options = {"threads": cores, "db": path.with_name("records.db")}
+def library(path, folder, shapes, isa, cores, seconds):
+    if not (saved := folder / f"{path.stem}_{isa}_{cores}.so").exists():
+        options = {"threads": cores, "db": folder / "records.db", "shapes": shapes}
         options |= {} if isa == HOST.name else {"target": isa}
         build = partial(tilestep.tune, time=seconds) if seconds else tilestep.apply
         build(path, **options).save(saved)
@@ -54,14 +62,17 @@ def library(path, isa, cores, seconds):
 def validate(name, folder, seconds):
     """The errors, and whether each pair that differs by more than the bound is in order."""
     path, machines = model_file(name, folder), list(product(*SWEEP.values()))
-    models = {machine: library(path, *machine, seconds) for machine in machines}
-    shape = [d.dim_value for d in onnx.load(path).graph.input[0].type.tensor_type.shape.dim]
+    declared = onnx.load(path).graph.input[0].type.tensor_type.shape.dim
+    shape = SHAPES.get(name) or [each.dim_value for each in declared]
+    shapes = ("x".join(map(str, shape)),) if name in SHAPES else ()
+    models = {machine: library(path, folder, shapes, *machine, seconds) for machine in machines}
     image = np.random.default_rng(0).standard_normal(shape, np.float32)
     # Just before the race, since the pace of a shared machine drifts.
     measured_host(afresh=True)
     runners = {machine: partial(model, image) for machine, model in models.items()}
     real = race(runners, max(SWEEP["cores"]), 8)
-    outcomes, _ = codesign(path, SWEEP, None, len(machines), Options(db=folder / "none.db"))
+    options = Options(db=folder / "none.db", shapes=shapes)
+    outcomes, _ = codesign(path, SWEEP, None, len(machines), options)
     simulated = dict(zip(machines, outcomes, strict=True))
     for machine, each in simulated.items():
         holds = each.interval[0] < real[machine] < each.interval[1]
@@ -92,13 +103,14 @@ def time_sweep(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", default=["resnet18", "resnet50", "mobilenetv2", "convnext_atto", "unet"]
-    )
+    parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--time", type=float, default=10, help="of tuning each; 0 for `apply`")
     parser.add_argument("--keep", type=Path, help="a folder for the libraries, to race them again")
     parser.add_argument("--no-sweep", action="store_true")
+    parser.add_argument("--isa", nargs="+", default=SWEEP["isa"], choices=SWEEP["isa"])
+    parser.add_argument("--cores", nargs="+", type=int, default=SWEEP["cores"])
     arguments = parser.parse_args()
+    SWEEP.update(isa=arguments.isa, cores=arguments.cores)
     with tempfile.TemporaryDirectory() as temporary:
         (folder := arguments.keep or Path(temporary)).mkdir(exist_ok=True)
         found = [validate(name, folder, arguments.time) for name in arguments.names]

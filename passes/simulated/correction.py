@@ -93,15 +93,16 @@ def _parts(terms: Sequence[Terms], factors: Array) -> dict[str, Array]:
         "activations beyond L2": own.far * far,
         "weights beyond L2": own.weights * weights,
         "calls and scalar loops": own.fixed * np.ones(len(terms)),
+        "subnormal numbers": own.stalls,
     }
 
 
 def _seconds(terms: Sequence[Terms], factors: Array) -> Array:
     """They overlap as in the one-shot model."""
     own = Terms(*np.array(terms, float).T)
-    products, transforms, elementwise, near, far, weights, fixed = _parts(terms, factors).values()
+    products, transforms, elementwise, near, far, weights, *rest = _parts(terms, factors).values()
     scale = (0.05 * near + far + weights) / (0.05 * own.near + own.far + own.weights + 1e-15)
     busy = products + elementwise + own.exposed * scale
     slowest = np.maximum.reduce([busy, near, 1.1 * (far + weights)])
     powers = factors[-2] * own.opinion + factors[-1] * own.doublings
-    return np.asarray((slowest + transforms) * np.exp(powers) + fixed)
+    return np.asarray((slowest + transforms) * np.exp(powers) + sum(rest))

@@ -36,6 +36,7 @@ class Terms(NamedTuple):
     exposed: float = 0
     elementwise: float = 0  # in an epilogue, or in an op that has no schedule
     fixed: float = _CALL
+    stalls: float = 0  # on subnormal numbers, as measured
     slides: float = 0  # 1 if it reuses nothing across channels, as a depthwise layer
     opinion: float = 0  # of the prior: the logarithm of its factor on the one-shot model
     doublings: float = 0  # of the cores that share it
@@ -65,7 +66,7 @@ def layer_terms(candidate: Candidate, opinion: float, loops: Loops) -> Terms:
     traffic = cost.near, cost.far, cost.weights, cost.exposed
     slides = problem.channels == 1
     traits = slides, opinion, log2(plan.workers)
-    return Terms(products, cost.transforms, *traffic, finishing, _CALL, *traits)
+    return Terms(products, cost.transforms, *traffic, finishing, _CALL, 0, *traits)
 
 
 def chore_terms(chore: Chore, cpu: SimulatedCpu) -> Terms:

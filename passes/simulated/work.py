@@ -40,9 +40,7 @@ def work_of(network: Network) -> list[Work]:
                 found.append(Work(places, str(node), what, site.count if site else 1))
         for op in operations_in(graph.module):
             if op not in kernels and runs_as_loops(op, graph) and _is_counted(op):
-                tensors = [whole(x)[0] for x in (*op.operands, *op.results) if is_ranked(x)]
-                elements = max(map(_elements, tensors), default=1)
-                chore = Chore(elements, 0, is_scalar=True)
+                chore = Chore(_elements_of_loops(op), 0, is_scalar=True)
                 found.append(Work((graph.location_of(op),), f"loops: {op.name}", chore))
     return found
 
@@ -53,6 +51,13 @@ def _is_counted(op: Any) -> bool:
 
 def _elements(access: Access) -> int:
     return prod(map(typical, access.shape))
+
+
+def _elements_of_loops(op: Any) -> int:
+    """Of its largest tensor. A loop that carries none walks those that it reads and writes."""
+    own = [x for x in (*op.operands, *op.results) if is_ranked(x)]
+    inside = (x for each in operations_in(op) for x in each.operands if is_ranked(x))
+    return max((_elements(whole(x)[0]) for x in own or inside), default=1)
 
 
 def _chore_of(nodes: Sequence[Node]) -> Chore:

@@ -75,7 +75,7 @@ def codesign(
     ]
     amounts = np.array([[machine.amount(name) for name in sweep] for machine in machines])
 
-    retuner, outcomes = Retuner(work, host.correction, options), dict[int, Outcome]()
+    retuner, outcomes = Retuner(network, work, host, options), dict[int, Outcome]()
     with counting("simulating", wanted := min(count, most)) as advance:
         while left := wanted - len(outcomes):
             known = {number: each.seconds for number, each in outcomes.items()}

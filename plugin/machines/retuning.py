@@ -9,10 +9,12 @@ from itertools import product
 
 from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.measure.isolation import isolated
+from tilestep.passes.mlir.network import Network
 from tilestep.passes.simulated.backend import SimulatedBackend
-from tilestep.passes.simulated.correction import Correction
 from tilestep.passes.simulated.terms import Chore, Loops, Terms, chore_terms
 from tilestep.passes.simulated.work import Work
+from tilestep.plugin.machines.host import Host
+from tilestep.plugin.machines.stalls import Stalls
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import prior_for
 from tilestep.schedules.conv.decisions import Parallel
@@ -49,9 +51,10 @@ _Leaders = dict[tuple[Problem, str, bool], tuple[int, list[Schedule]]]
 class Retuner:
     """Its trials stay in memory, so no store and no prior ever sees them."""
 
-    def __init__(self, work: Sequence[Work], correction: Correction, options: Options) -> None:
+    def __init__(self, network: Network, work: Sequence[Work], host: Host, options: Options):
         self._work, self._options, self._prior = work, options, prior_for(options)
-        self._backend = SimulatedBackend(correction, self._prior.scores)
+        self._backend = SimulatedBackend(host.correction, self._prior.scores)
+        self._stalls = Stalls(network, work, options, host.machine)
         layers = [(each.what, each.count) for each in work if isinstance(each.what, Problem)]
         self._weight_bytes = sum(problem.weight_bytes * count for problem, count in layers)
         self._leaders: _Leaders = {}
@@ -71,14 +74,18 @@ class Retuner:
         self._backend.loops |= ChainMap(*(loops for _, loops, _ in done))
         self._leaders |= ChainMap(*(leaders for _, _, leaders in done))
         found = ChainMap(*(each for each, _, _ in done))
-        return [
-            [
+
+        def on(machine: Machine, each: Work, stalls: float) -> Simulated:
+            op = (
                 Simulated(terms := chore_terms(each.what, machine.target), terms)
                 if isinstance(each.what, Chore)
                 else found[machine, each.what]
-                for each in self._work
-            ]
-            for machine in machines
+            )
+            stalled = (terms._replace(stalls=stalls) for terms in (op.terms, op.kept))
+            return Simulated(next(stalled), next(stalled), op.schedule)
+
+        return [
+            list(map(partial(on, each), self._work, self._stalls.on(each))) for each in machines
         ]
 
     def _share(

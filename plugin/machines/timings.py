@@ -62,7 +62,7 @@ def _on_a_cpu(device: DeviceEntry, source: Source, options: Options) -> DeviceCo
         for task in (site.task for site in network.sites if is_real):
             if best := recorded_history(task, options.algorithms, backend_for(options), store).best:
                 recorded[task.problem] = best
-    (ops,) = Retuner(work, host.correction, options).simulate([machine], {})
+    (ops,) = Retuner(network, work, host, options).simulate([machine], {})
     kernels = []
     for each, op in zip(work, ops, strict=True):
         cost = KernelCost(each, float(host.correction.seconds([op.terms])[0]))
