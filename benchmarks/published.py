@@ -54,5 +54,13 @@ def phonemes(batch, length):
     return [RNG.integers(3, 60, (batch, length)), np.full(batch, length), np.float32([0, 1, 0])]
 
 
+def utterance(batch, length):
+    """Tokens between two pads, a voice and a speed."""
+    tokens = np.pad(RNG.integers(43, 160, (batch, length - 2)), ((0, 0), (1, 1)))
+    return [tokens, RNG.normal(0, 0.15, (batch, 256)).astype("f"), np.ones(1, "f")]
+
+
 piper = from_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 minilm = from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+minilm_int8 = from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+kokoro = from_hub("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")

@@ -1,5 +1,6 @@
 """The Python API."""
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -9,6 +10,7 @@ from os import PathLike
 from typing import Any
 
 from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.source import Source
 from tilestep.plugin.arranging import tune_networks
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
@@ -18,6 +20,8 @@ from tilestep.plugin.samples import with_samples
 from tilestep.plugin.targets import ONLY_LIBRARIES, for_each_target, target_to_measure
 from tilestep.plugin.tuning import Search, network_of, recorded_choices
 from tilestep.schedules.errors import InputError
+
+_SLOW_BYTES = 1 << 22  # a smaller file is read at once
 
 
 def tune(
@@ -109,7 +113,7 @@ def results_for(
     each_target = for_each_target(options)
     if native is False and len(each_target) > 1:
         raise InputError(ONLY_LIBRARIES)
-    sources = cache(lambda: [with_samples(read_input(given, options), options) for given in inputs])
+    sources = cache(lambda: [_read(given, options) for given in inputs])
 
     def read(options: Options) -> list[Network]:
         return [network_of(source, options, native) for source in sources()]
@@ -126,6 +130,12 @@ def results_for(
         widest.narrower = narrower
         widest.interrupted |= any(result.interrupted for result in narrower)
     return found[0]
+
+
+def _read(given: Any, options: Options) -> Source:
+    if isinstance(given, str) and os.path.isfile(given) and os.path.getsize(given) > _SLOW_BYTES:
+        announce(f"reading {given}")
+    return with_samples(read_input(given, options), options)
 
 
 def _measured(each_target: list[Options]) -> list[Options]:

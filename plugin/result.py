@@ -109,7 +109,7 @@ class Result:
         self._require_one_target()
         if self._options.api:
             raise InputError("TVM's functions are for a CPU")
-        return kernels_of({task: self._choices[task].schedule for task in self.tasks})
+        return kernels_of((task, self._choices[task].schedule) for task in self.tasks)
 
     def lower(self) -> Any:
         """A new MLIR module operation, with its convolutions lowered."""

@@ -10,6 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from tilestep.passes.measure import busy
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.measure.cores import usable_cores, usable_count
 from tilestep.passes.measure.isolation import isolated
@@ -46,7 +47,6 @@ Networks = Sequence[Sequence[tuple[Task, int]]]
 Decided = Mapping[Task, Schedule]
 _NOTHING: Decided = {}
 _TASKS_A_PROCESS = 6  # with fewer, a process of their own would not pay
-_NOISY_SHARE = 0.2
 
 
 def prior_for(options: Options) -> Prior:
@@ -240,12 +240,8 @@ class Search:
         if untried := sum(tuner.history.best is None for tuner in tuners):
             message = f"the budget ended before {untried} layers were tried; they get a first guess"
             warnings.warn(message, stacklevel=1)
-        if tuners and (waited := getattr(self.backend, "waited_share", float)()) > _NOISY_SHARE:
-            warnings.warn(
-                f"the timings are noisy: other work had the measuring core for {waited:.0%} of "
-                "the time; tune on an idle machine",
-                stacklevel=1,
-            )
+        if tuners:
+            busy.warn_if_busy(getattr(self.backend, "waited_share", float)())
 
 
 def _refusal(task: Task, options: Options) -> str | None:

@@ -13,13 +13,38 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 from onnx_support import results_of, session_of
 from support import cli
 
 import tilestep
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
-from published import dinov2, from_rapidocr, image, minilm, phonemes, piper, sentences
+from published import (
+    dinov2,
+    from_rapidocr,
+    image,
+    kokoro,
+    minilm,
+    minilm_int8,
+    phonemes,
+    piper,
+    sentences,
+    utterance,
+)
+
+
+def kokoro_without_phases(folder):
+    """It takes the phases of a spectrum's empty bins, so that no two runners give one waveform.
+
+    With the magnitudes in their place, all the rest of it can be compared.
+    """
+    model = onnx.load(kokoro(folder))
+    (spectrum,) = (x for x in model.graph.node if x.name.endswith("generator/Concat_3"))
+    spectrum.input[1] = spectrum.input[0]
+    onnx.save(model, path := folder / "kokoro_without_phases.onnx")
+    return path
+
 
 # Where each comes from, its inputs, the sizes to tune for, and other sizes.
 MODELS = {
@@ -29,7 +54,12 @@ MODELS = {
     "minilm": (minilm, sentences, (1, 64), (3, 17)),
     "dinov2": (dinov2, image, (1, 3, 224, 224), (2, 3, 70, 98)),
     "piper": (piper, phonemes, (1, 40), (1, 13)),
+    "minilm_int8": (minilm_int8, sentences, (1, 64), (3, 17)),
+    "kokoro": (kokoro, utterance, (1, 16), (1, 9)),
+    "kokoro_without_phases": (kokoro_without_phases, utterance, (1, 16), (1, 9)),
 }
+# Of the largest output, for those whose own rounding moves it by more than a thousandth.
+BOUNDS = {"minilm_int8": 0.2, "kokoro": np.inf, "kokoro_without_phases": 0.02}
 
 
 def check(name, folder, seconds):
@@ -52,7 +82,7 @@ def check(name, folder, seconds):
         f"| {name} | {tuned} | {len(report['skipped'])} | {max(errors):.0e} | {spent:.0f} s |",
         flush=True,
     )
-    assert max(errors) < 1e-3
+    assert np.max(errors) < BOUNDS.get(name, 1e-3) and report["check"]
     assert not report["skipped"]
 
 

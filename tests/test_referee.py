@@ -73,6 +73,19 @@ def test_an_int8_model_that_is_off_by_a_tenth_is_refused(monkeypatch):
         tilestep.apply(model).compile()
 
 
+def test_a_wrong_gain_shows_beside_rounding_that_is_larger():
+    exact, *rounded = RNG.normal(0, 1, 9999) + RNG.normal(0, 0.2, (6, 9999)) * np.c_[[0, *[1] * 5]]
+    for gain, is_right in ((1, True), (1.1, False)):
+        (verdict,) = judge([rounded[0] * gain], None, ([x] for x in (exact, *rounded[1:])))
+        assert (verdict.fault is None) == is_right
+
+
+def test_it_says_when_rounding_alone_decides_the_result():
+    model = parse_model("g (float[8,512] x) => (y) {a = MatMul(x, w)  y = Sin(a)}")
+    with pytest.warns(UserWarning, match="rounding alone decides the result"):
+        tilestep.apply(with_constants(model, w=RNG.normal(0, 1e7, (512, 16)).astype("f"))).compile()
+
+
 def test_a_choice_may_differ_only_where_it_is_a_near_tie():
     model = parse_model("g (float[2,4] x) => (y) {a = Exp(x)  y = ArgMax<axis=1, keepdims=0>(a)}")
     feeds = {"x": np.float32([[0.7, 0.7000001, 0, 0], [0.1, 0.2, 0.3, 0.4]])}

@@ -7,7 +7,7 @@ it is not much further from the first run than the others are.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import inf
+from math import hypot, inf, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +40,7 @@ class _Distance(NamedTuple):
     other_specials: float = 0  # the places where only one has a NaN or an infinity
     worst: float = 0
     typical: float = 0  # the root mean square
+    drift: float = 0  # the part of that which one gain and one offset account for
 
 
 @dataclass(frozen=True)
@@ -77,23 +78,30 @@ def _verdict(
     ours: Array, right: Array, bounds: Mapping[str, float], spread: _Distance | None = None
 ) -> Verdict:
     found, allowed = _distance(ours, right), _Distance(*(_MARGIN * x for x in spread or ()))
-    sizes = np.abs(right.astype(np.float64))
-    largest = float(sizes[np.isfinite(sizes)].max(initial=0))
-    floor = bounds.get(ours.dtype.name, 0) * largest + _UNDERFLOW.get(ours.dtype.name, 0)
-    scale, fault = largest or 1, None
+    size, fault = _distance(np.zeros_like(right), right), None
+    bound, scale = bounds.get(ours.dtype.name, 0), size.worst or 1
+    least = _UNDERFLOW.get(ours.dtype.name, 0)
+    floor, by_chance = least + bound * size.worst, _MARGIN * allowed.typical / sqrt(ours.size or 1)
     if found.other_shape > allowed.other_shape:
         fault = f"is {ours.dtype}{list(ours.shape)}, and not {right.dtype}{list(right.shape)}"
     elif found.other_specials > allowed.other_specials:
         fault = f"differs in {found.other_specials:.0f} NaNs or infinities"
-    elif found.worst > floor + allowed.worst or found.typical > floor + allowed.typical:
-        fault = (
-            f"is off by {found.worst / scale:.2g} of its largest value ({found.typical / scale:.2g}"
-            f" on average), where rounding explains {(floor + allowed.worst) / scale:.2g} "
-            f"({(floor + allowed.typical) / scale:.2g})"
-        )
+    for how, own, most in (
+        ("", found.worst, floor + allowed.worst),
+        (" on average", found.typical, floor + allowed.typical),
+        (
+            " in gain or offset",
+            found.drift,
+            least + bound * size.typical + allowed.drift + by_chance,
+        ),
+    ):
+        if own > most and not fault:
+            fault = f"is off by {own / scale:.2g} of its largest value{how}"
+            fault += f", where rounding explains {most / scale:.2g}"
     error = found.other_shape or found.worst / scale
-    usual = _distance(np.zeros_like(right), right).typical or 1
-    return Verdict(error, fault, spread is not None, min(error, found.typical / usual))
+    return Verdict(
+        error, fault, spread is not None, min(error, found.typical / (size.typical or 1))
+    )
 
 
 def _distance(ours: Array, right: Array) -> _Distance:
@@ -102,13 +110,18 @@ def _distance(ours: Array, right: Array) -> _Distance:
     if ours.shape != right.shape or not (is_float or ours.dtype == right.dtype):
         return _Distance(other_shape=1)
     with np.errstate(all="ignore"):
-        a, b = ours.astype(np.float64), right.astype(np.float64)
-        differs = (ours != right.astype(ours.dtype)) & ~(np.isnan(a) & np.isnan(b))
-        gaps = np.abs(a - b)[differs]
-        finite = np.maximum(gaps[np.isfinite(gaps)], not is_float)  # f64 cannot hold every i64
-    worst = float(finite.max(initial=0))
-    typical = worst and worst * float(np.linalg.norm(finite / worst) / np.sqrt(ours.size))
-    return _Distance(0, gaps.size - finite.size, worst, typical)
+        a, b = ours.astype(np.float64).ravel(), right.astype(np.float64).ravel()
+        differs = (ours != right.astype(ours.dtype)).ravel() & ~(np.isnan(a) & np.isnan(b))
+        is_finite = np.isfinite(gaps := a - b)
+        specials, gaps = int((differs & ~is_finite).sum()), (gaps * differs)[is_finite]
+        # An f64 cannot tell all integers apart.
+        worst = float(max(np.abs(gaps).max(initial=0), not is_float and differs.any()))
+        if not worst:
+            return _Distance(0, specials)
+        gaps, b = gaps / worst, b[is_finite] - b[is_finite].mean()
+        gain = np.nan_to_num(np.mean(gaps * b) / b.std())
+    typical, drift = sqrt(np.mean(gaps**2)), hypot(gaps.mean(), gain)
+    return _Distance(0, specials, worst, worst * typical, worst * drift)
 
 
 def key_of(shake: int) -> int:

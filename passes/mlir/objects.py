@@ -1,7 +1,8 @@
 """Compiles each routine to an object of its own, once, and loads sets of them."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -49,12 +50,18 @@ def run_passes(module: Any, pipeline: str) -> None:
 
 def apart(module: Any, jobs: Sequence[Callable[[], _Result]], subject: str) -> list[_Result]:
     """Work on a module in copies of this process, which a compiler's assertion may end."""
-    context = module.context
-    is_threaded = context.get_num_threads() > 1  # a caller's; a copy would wait for its pool
+    with without_threads(module.context):
+        return isolated(jobs, subject, MOST_COMPILE_SECONDS)
+
+
+@contextmanager
+def without_threads(context: Any) -> Iterator[None]:
+    """A caller's context may have a pool, for which a copy of this process would wait."""
+    is_threaded = context.get_num_threads() > 1
     if is_threaded:
         context.enable_multithreading(False)
     try:
-        return isolated(jobs, subject, MOST_COMPILE_SECONDS)
+        yield
     finally:
         if is_threaded:
             context.enable_multithreading(True)

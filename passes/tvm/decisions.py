@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -30,10 +30,10 @@ class TvmKernel:
         return prepack(self.plan, weights.reshape(list(self.plan.problem.weight_extents.values())))
 
 
-def kernels_of(schedules: Mapping[Task, Schedule]) -> dict[str, TvmKernel]:
+def kernels_of(schedules: Iterable[tuple[Task, Schedule]]) -> dict[str, TvmKernel]:
     """Named by their position. One that TVM cannot express is left out, with a warning."""
     kernels, refusals = {}, []
-    for number, (task, schedule) in enumerate(schedules.items()):
+    for number, (task, schedule) in enumerate(schedules):
         try:
             plan, name = resolve(task, schedule), f"layer{number}"
         except IllegalDecision as refusal:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tilestep.passes.measure import busy
 from tilestep.plugin.commands.shared import OF_INPUT, json_flag, options
 from tilestep.plugin.files import WHOLE_SUFFIXES
 from tilestep.plugin.options import Options, parse_duration
@@ -47,9 +48,12 @@ def profile(
         raise InputError(f"choose a function with --function: {', '.join(model.functions)}")
     arrays = _arrays_for(model[name].inputs, settings.shapes, inputs)
     try:
-        times = model[name].profile(*arrays, seconds=seconds)
+        with busy.watched():
+            times = model[name].profile(*arrays, seconds=seconds)
     except TypeError as error:
         raise InputError(str(error)) from None
+    if not (settings.api or source.lower().endswith(".tsgpu")):  # a GPU's caller is meant to wait
+        busy.warn_if_busy(busy.waited_share())
     if as_json:
         head = {"format": _JSON_VERSION, "threads": model.threads}
         total = sum(op.seconds for op in times)

@@ -9,6 +9,7 @@ from tilestep.passes.built import Built
 from tilestep.passes.check.calls import Call, Case, Expectations, make_calls
 from tilestep.passes.check.rule import IN_BF16, Bits, Verdict
 from tilestep.passes.measure.isolation import Isolated, isolated
+from tilestep.passes.mlir.objects import without_threads
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import announce
@@ -22,8 +23,9 @@ from tilestep.schedules.errors import InputError, TilestepError
 
 __all__ = ["Proof", "build_and_prove"]
 
-# Of an output's largest value. A model that loses more than this to bf16 is not fit for it.
-_MOST_BF16_ERROR = 0.25
+# Of an output's size. A model that loses more to bf16 is not fit for it, and one that loses more
+# to its own rounding could hide a fault.
+_MOST_LOSS = 0.25
 
 
 def build_and_prove(
@@ -31,11 +33,12 @@ def build_and_prove(
 ) -> tuple[Built, Proof | None]:
     """Raises TilestepError on a wrong result. If nothing can be compared, a warning says why."""
     check = _Check(source, options)
-    with Isolated(check.reference.on_noise, "the peer", PATIENCE) as peer:  # while we compile
-        program = build()
-        announce(f"checking {source.name}")
-        noise = _answer_of(peer, "random inputs")
-    return program, check.prove(program, noise, timed=timed)
+    with without_threads(source.module.context):
+        with Isolated(check.reference.on_noise, "the peer", PATIENCE) as peer:  # while we compile
+            program = build()
+            announce(f"checking {source.name}")
+            noise = _answer_of(peer, "random inputs")
+        return program, check.prove(program, noise, timed=timed)
 
 
 def _answer_of(peer: Isolated[Expectations], data: str) -> Expectations:
@@ -85,9 +88,15 @@ class _Check:
         ]
         if noise.cases and not found:
             noise.gaps.append("not checked, as random inputs do not give the shapes it declares")
-        if not all(case.shows_values for case in noise.cases):
-            noise.gaps.append("random inputs give no finite result, so the check shows little")
-        for gap in real.gaps + [f"{gap}; give --inputs" for gap in noise.gaps if not real.cases]:
+        for case, verdict, _ in found:
+            if verdict.loss > _MOST_LOSS or not case.shows_values:
+                cause = "rounding alone decides" if case.shows_values else "nothing is finite in"
+                gap = f"on {case.call.sample or 'random inputs'} {cause} the result"
+                (real if case.call.sample else noise).gaps.append(
+                    f"{gap}, so the check shows little"
+                )
+        advised = [f"{gap}; give --inputs" for gap in noise.gaps if not real.cases]
+        for gap in dict.fromkeys(real.gaps + advised):
             warnings.warn(f"{self._source.name}: {gap}", stacklevel=1)
         if not found:
             return None
@@ -124,7 +133,7 @@ class _Check:
         except Exception as error:  # the peers' errors have no common class
             raise self._refusal(f"{subject}, and the run in f64 failed ({error!s:.200})") from None
         worst = max(verdicts, key=lambda each: each.error, default=Verdict(0))
-        if self._in_bf16 and any(each.loss > _MOST_BF16_ERROR for each in verdicts):
+        if self._in_bf16 and any(each.loss > _MOST_LOSS for each in verdicts):
             raise self._refusal(
                 f"{where}, multiplying in bf16 changes a result by {worst.error:.2g} of its "
                 "largest value; leave --precision out"
