@@ -25,7 +25,14 @@ from tilestep.passes.measure.isolation import Isolated
 
 ORDINARY = ("bool", "float16", "bfloat16", "float32", "float64")
 # Their expected values are one draw of NumPy's generator.
-RANDOM = ("Bernoulli", "RandomUniformLike", "RandomNormalLike", "RandomUniform", "RandomNormal")
+RANDOM = (
+    "Bernoulli",
+    "Multinomial",
+    "RandomUniformLike",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomNormal",
+)
 PATIENCE = 300
 
 
@@ -77,6 +84,7 @@ def outcome(case, *, variable=False, device="cpu"):
         ) else "refused", str(error)
     results = compiled(*inputs)
     is_random = any(node.op_type in RANDOM for node in model.graph.node)
+    is_random |= "training_dropout" in case.name and "zero_ratio" not in case.name
     try:
         for ours, theirs in zip(
             results if isinstance(results, tuple) else [results], expected, strict=True

@@ -160,3 +160,8 @@ def test_an_old_opset_is_checked_with_the_type_of_its_input():
 def test_a_dropout_that_is_turned_off_draws_nothing():
     text = "g (float[4] x) => (y) <bool off = {0}> {y = Dropout(x, , off)}"
     assert "key" not in tilestep.apply(parse_model(text)).ir
+
+
+def test_a_gpu_model_refuses_to_draw(api):
+    with pytest.raises(tilestep.InputError, match="random numbers cannot run on a GPU"):
+        tilestep.apply(parse_model(PLAIN), device=api).compile()

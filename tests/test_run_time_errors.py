@@ -43,6 +43,40 @@ func.func @wide(%a: memref<4xf32>, %i: index) -> f32 {
   %e = vector.extract %v[1] : f32 from vector<2xf32>
   return %e : f32
 }
+func.func @transfer(%a: memref<4xf32>, %i: index) {
+  %ones = arith.constant dense<1.0> : vector<2xf32>
+  vector.transfer_write %ones, %a[%i] {in_bounds = [true]} : vector<2xf32>, memref<4xf32>
+  return
+}
+func.func @masked(%a: memref<4xf32>, %i: index) {
+  %ones = arith.constant dense<1.0> : vector<4xf32>
+  %mask = arith.constant dense<[true, true, false, false]> : vector<4xi1>
+  vector.maskedstore %a[%i], %mask, %ones : memref<4xf32>, vector<4xi1>, vector<4xf32>
+  return
+}
+func.func @packed(%a: memref<4xf32>, %i: index) {
+  %ones = arith.constant dense<1.0> : vector<4xf32>
+  %mask = arith.constant dense<[false, true, false, true]> : vector<4xi1>
+  vector.compressstore %a[%i], %mask, %ones : memref<4xf32>, vector<4xi1>, vector<4xf32>
+  return
+}
+func.func @gather(%a: memref<4xf32>, %i: index) -> f32 {
+  %ones = arith.constant dense<1.0> : vector<4xf32>
+  %mask = arith.constant dense<[true, false, true, true]> : vector<4xi1>
+  %at = arith.constant dense<[1, 99, 0, 1]> : vector<4xi32>
+  %v = vector.gather %a[%i] [%at], %mask, %ones : memref<4xf32>, vector<4xi32>, vector<4xi1>, vector<4xf32> into vector<4xf32>
+  %e = vector.extract %v[0] : f32 from vector<4xf32>
+  return %e : f32
+}
+func.func @parallel(%a: tensor<4xf32>, %i: index) -> tensor<4xf32> {
+  %ones = arith.constant dense<1.0> : tensor<2xf32>
+  %r = scf.forall (%j) in (1) shared_outs(%o = %a) -> tensor<4xf32> {
+    scf.forall.in_parallel {
+      tensor.parallel_insert_slice %ones into %o[%i] [2] [1] : tensor<2xf32> into tensor<4xf32>
+    }
+  }
+  return %r : tensor<4xf32>
+}
 func.func @slice(%a: tensor<4xf32>, %i: index) -> tensor<2xf32> {
   %s = tensor.extract_slice %a[%i] [2] [1] : tensor<4xf32> to tensor<2xf32>
   %r = arith.negf %s : tensor<2xf32>

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import reduce
+from math import prod
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import affine, arith, cf, linalg, memref, scf, tensor
+from mlir.dialects import affine, arith, cf, linalg, memref, scf, tensor, vector
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, producer
+from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, producer
 from tilestep.passes.mlir.graph.structured import is_structured
 
 # For each: the place of the array among its operands. The indices follow it.
@@ -23,6 +24,10 @@ _SLICES = {
     **dict.fromkeys(("tensor.extract_slice", "memref.subview"), 0),
     **dict.fromkeys(("tensor.insert_slice", "tensor.parallel_insert_slice"), 1),
 }
+# The lanes that a mask allows lie at given offsets, side by side, or each in its own place.
+_SCATTERED = "vector.gather", "vector.scatter"
+_PACKED = "vector.expandload", "vector.compressstore"
+_MASKED = "vector.maskedload", "vector.maskedstore"
 _REPEATABLE = "arith.", "math.", "affine.apply", "tensor.extract", "tensor.dim", "linalg.index"
 _Index = ir.Value | int
 _Predicate = arith.CmpIPredicate
@@ -55,6 +60,10 @@ def check_accesses(module: Any) -> None:
                         _check_slice(op)
                     elif op.name in _ACCESSES:
                         _check_access(op)
+                    elif op.name in ("vector.transfer_read", "vector.transfer_write"):
+                        _check_transfer(op.opview)
+                    elif op.name in (*_SCATTERED, *_PACKED, *_MASKED):
+                        _check_lanes(op.opview)
 
 
 def _value(index: _Index) -> Any:
@@ -95,6 +104,60 @@ def _check_access(op: Any) -> None:
         for dim, index in enumerate(indices):
             if not _check_ahead(op, index, dim):
                 _check_index(op.name, index, array, dim, widths[dim - len(indices)])
+
+
+def _before(op: Any) -> Any:
+    """The region of a `vector.mask` or of a parallel terminator takes no other ops."""
+    is_enclosed = op.parent.name in ("vector.mask", "scf.forall.in_parallel")
+    return ir.InsertionPoint(op.parent if is_enclosed else op)
+
+
+def _check_transfer(op: Any) -> None:
+    """A vector may pass the end, unless the op denies that and has no mask to keep it inside."""
+    kind = (op.result if "read" in op.OPERATION_NAME else op.valueToStore).type
+    is_masked = op.mask is not None or op.operation.parent.name == "vector.mask"
+    axes = zip(op.permutation_map.value.results, kind.shape, op.in_bounds, strict=False)
+    spans = {str(dim): width * (bool(inside) and not is_masked) for dim, width, inside in axes}
+    with _before(op.operation):
+        for dim, index in enumerate(op.indices):
+            if width := spans.get(f"d{dim}", 1):
+                _check_index(op.OPERATION_NAME, index, op.base, dim, width)
+            else:
+                holds = arith.cmpi(_Predicate.sge, index, _value(0))
+                cf.AssertOp(holds, f"an index of {op.OPERATION_NAME} is out of range")
+
+
+def _check_lanes(op: Any) -> None:
+    """They may run on from one row to the next, if the array has no gaps."""
+    name, array, count = op.OPERATION_NAME, op.base, prod(op.mask.type.shape)
+    indices = list(op.offsets if name in _SCATTERED else op.indices)
+    places, flags = (
+        ir.VectorType.get([count], t) for t in (ir.IndexType.get(), op.mask.type.element_type)
+    )
+    with _before(op.operation):
+        mask, lanes = vector.shape_cast(flags, op.mask), vector.step(places)
+        if name in _SCATTERED:
+            lanes = vector.shape_cast(
+                ir.VectorType.get([count], op.indices.type.element_type), op.indices
+            )
+            lanes = lanes if lanes.type == places else arith.index_cast(places, lanes)
+        elif name in _PACKED:
+            taken = vector.reduction(places.element_type, "add", arith.index_castui(places, mask))
+            mask = vector.create_mask(flags, [taken])
+        start, total = _value(0), _value(1)
+        is_whole = isinstance(array.type, ir.RankedTensorType) or has_plain_layout(array.type)
+        for dim, index in enumerate(indices):
+            if is_whole or dim == len(indices) - 1:
+                extent = _value(_extent(array, dim))
+                start = arith.addi(arith.muli(start, extent), index)
+                total = arith.muli(total, extent)
+            else:
+                _check_index(name, index, array, dim)
+        lanes = arith.addi(lanes, vector.broadcast(places, start))
+        is_inside = _is_below(lanes, vector.broadcast(places, total))
+        is_fine = arith.cmpi(_Predicate.ule, mask, is_inside)
+        holds = vector.reduction(flags.element_type, "and", is_fine)
+        cf.AssertOp(holds, f"an index of {name} is out of range")
 
 
 def _applied(indexing: Any, operands: Sequence[Any]) -> list[Any]:
@@ -197,7 +260,7 @@ def _check_slice(op: Any) -> None:
     )
     if all(isinstance(n, int) for n in (*offsets, *strides)):
         return
-    with ir.InsertionPoint(op.parent if "parallel" in op.name else op):
+    with _before(op):
         cuts = enumerate(zip(offsets, sizes, strides, strict=True))
         fits = [_is_within(*map(_value, cut), _extent(array, dim)) for dim, cut in cuts]
         holds = reduce(arith.ori, (_is_below(n, 1) for n in sizes), reduce(arith.andi, fits))
