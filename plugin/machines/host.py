@@ -13,6 +13,7 @@ from statistics import median
 import msgspec
 from platformdirs import user_cache_path
 
+from tilestep.passes.measure import busy
 from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir import microbenchmarks
@@ -42,7 +43,9 @@ def measured_host(*, afresh: bool = False) -> Host:
             return kept
     if sys.stderr.isatty():
         print("measuring this machine once, to calibrate the simulator", file=sys.stderr)
-    (machine,) = isolated([_measure], "measuring this machine", MOST_COMPILE_SECONDS)
+    jobs = [lambda: (_measure(), busy.waited_share())]
+    ((machine, waited),) = isolated(jobs, "measuring this machine", MOST_COMPILE_SECONDS)
+    busy.warn_if_busy(waited)
     host = Host(_key(), machine, calibrate(replace(machine, cores=1)))
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
