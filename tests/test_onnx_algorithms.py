@@ -85,6 +85,20 @@ def test_true_positions():
         assert_equal(runners, x=x.astype("f"), keep=RNG.random(x.size // 2) < share)
 
 
+def test_running_sums_in_every_direction():
+    runners = built("""main (float[a, b, c] x, int64[n] w) => (float[a, b, c] p, float[a, b, c] q,
+        float[a, b, c] r, int64[n] s, int64[3] t) <int64 first = {0}, int64 last = {-1}> {
+        p = CumSum<reverse = 1>(x, first)
+        q = CumSum<exclusive = 1>(x, last)
+        r = CumSum<exclusive = 1, reverse = 1>(x, last)
+        s = CumSum(w, first)
+        sizes = Shape(x)
+        t = CumSum<exclusive = 1, reverse = 1>(sizes, first) }""")
+    for shape in (1, 1, 1), (5, 2, 37), (2, 0, 3):
+        x, w = RNG.integers(-9, 9, shape).astype("f"), RNG.integers(-(2**55), 2**55, shape[2])
+        assert_equal(runners, x=x, w=w)
+
+
 def as_pairs(z, dtype="f"):
     return np.stack([z.real, z.imag], -1).astype(dtype)
 
@@ -151,10 +165,11 @@ def test_scan_outputs_of_a_loop_whose_end_depends_on_data():
     assert shapes == [(3,), (0, 3), (0,), (0, 1, 0)]
 
 
+@pytest.mark.filterwarnings("ignore:.*not checked")
 def test_a_scan_output_that_changes_its_shape_fails_the_call():
     compiled, _ = built("""main (float[1] x, bool twice) => (float[?] y, float[?, ?] rows)
-        <int64 zero = {0}, int64 one = {1}> {
-        extra = Cast<to = 7>(twice)  unused = Mul(extra, zero)  trips = Add(extra, one)
+        <int64 one = {1}> {
+        extra = Cast<to = 7>(twice)  trips = Add(extra, one)
         y, rows = Loop<body = b (int64 i, bool on, float[?] v) => (bool on, float[?] w, float[?] r) {
             w = Concat<axis = 0>(v, x)  r = Neg(w) }>(trips, "", x) }""")
     assert compiled(np.ones(1, "f"), np.array(False))[1].tolist() == [[-1, -1]]
@@ -175,6 +190,23 @@ def test_scans_nest_and_run_backward():
 def test_a_loop_without_a_condition_input_obeys_its_body():
     model = onnx.parser.parse_model((INPUTS / "faults/loop_without_condition.onnxtxt").read_text())
     np.testing.assert_array_equal(check_model(model)(np.ones((2, 4), "f")), np.full((2, 4), 1.5**3))
+
+
+def test_they_run_inside_loops_and_branches():
+    model = parse_model("""main (float[1, 1, n] x, float[1, n, 4] boxes) => (float[1, 1, n] y,
+        int64[?, 1, 1, 1] best, int64[?, 1, 3] kept) <int64 trips = {5}, int64[1] k = {1},
+        int64 axis = {2}, int64 two = {2}, int64[1] last = {3}> {
+        y, best, kept = Loop<body = b (int64 i, bool on, float[1, 1, n] v) =>
+                (bool on, float[1, 1, n] w, int64[1, 1, 1] at, int64[1, 3] box) {
+            unused, at = TopK(v, k)
+            box = NonMaxSuppression(boxes, v, k)
+            early = Less(i, two)
+            w = If(early) <
+                then_branch = yes () => (float[1, 1, n] sums) { sums = CumSum(v, axis) },
+                else_branch = no () => (float[1, 1, n] real) {
+                    signal = Unsqueeze(v, last)  z = DFT(signal)
+                    real = ReduceSum<keepdims = 0>(z, last) }> }>(trips, "", x) }""")
+    check_model(model, [(1, 1, 11), (1, 11, 4)], [(1, 1, 32), (1, 32, 4)])
 
 
 def test_upstream_lowers_them_too():

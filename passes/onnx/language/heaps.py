@@ -17,13 +17,13 @@ from tilestep.passes.onnx.language.statements import Buffer, Variable, as_long_a
 Entry = tuple[Scalar, Scalar]  # a key, and a label that settles ties
 
 
-def _key_type(dtype: DType) -> DType:
+def key_type(dtype: DType) -> DType:
     return I64 if dtype.itemsize == 8 else I32
 
 
 def key_of(value: Scalar) -> Scalar:
     """An integer that orders as the value does. All NaNs are equal, and the largest."""
-    dtype = _key_type(value.dtype)
+    dtype = key_type(value.dtype)
     least, most = extremes(dtype)
     if not is_float(value.dtype):
         return apply("xor", cast(value, dtype), least * (value.dtype.kind == "u"))
@@ -41,7 +41,7 @@ class Heap:
 
     def __init__(self, room: Size, dtype: DType) -> None:
         """For the keys of elements of this type."""
-        self._keys, self._labels = Buffer([room], _key_type(dtype)), Buffer([room], I64)
+        self._keys, self._labels = Buffer([room], key_type(dtype)), Buffer([room], I64)
 
     def __getitem__(self, place: Size) -> Entry:
         return self._keys[place], self._labels[place]

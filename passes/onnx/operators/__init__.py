@@ -5,6 +5,7 @@ from tilestep.passes.onnx.operators import (  # noqa: F401
     arithmetic,
     control_flow,
     convolutions,
+    cumulative,
     fused,
     gathers,
     ngrams,

@@ -1,31 +1,26 @@
 """Picks the best elements, in order. Of equal ones, the first is the better."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
 from tilestep.passes.onnx.language.elements import I32, I64, arithmetic_type
-from tilestep.passes.onnx.language.heaps import Heap, is_less, key_of
+from tilestep.passes.onnx.language.heaps import Heap, key_of
 from tilestep.passes.onnx.language.loops import compute
 from tilestep.passes.onnx.language.scalars import (
     Scalar,
-    Size,
-    apply,
     cast,
-    ceil_divide,
     clamp,
     equal,
     lift,
-    maximum,
     minimum,
     where,
 )
+from tilestep.passes.onnx.language.sorting import BLOCK, rank_least
 from tilestep.passes.onnx.language.statements import (
     Buffer,
     Variable,
     as_long_as,
-    binary_digits,
     each,
     each_position,
     when,
@@ -33,40 +28,6 @@ from tilestep.passes.onnx.language.statements import (
 from tilestep.passes.onnx.language.tensors import Tensor, conform, constant, require
 from tilestep.passes.onnx.language.views import move_axis
 from tilestep.passes.onnx.node import Node, operator
-
-_BLOCK = 32  # elements that vector instructions test at once, before any is looked at alone
-_BITS = np.dtype("u4")
-_STRETCHES, _SCATTER = 16, 7
-
-
-@contextmanager
-def _each_block(start: Size, end: Size) -> Iterator[tuple[Scalar, Scalar]]:
-    """The start and the length of each. Stretches are scattered, since data may be sorted."""
-    blocks = ceil_divide(maximum(end - start, 0), _BLOCK * _STRETCHES)
-    with each(_STRETCHES) as number:
-        origin = start + (number * _SCATTER & _STRETCHES - 1) * blocks * _BLOCK
-        with each(blocks) as block:
-            first = origin + block * _BLOCK
-            yield first, minimum(end - first, _BLOCK)
-
-
-def _keep_least(heap: Heap, count: Size, key: Callable[[Scalar], Scalar], length: Size) -> None:
-    """The heap gets that many positions, with the worst of them first."""
-    with each(count) as i:
-        heap[i] = key(i), i
-    heap.arrange(count)
-    with _each_block(count, length) as (first, size):
-        worst, hopefuls = heap[0], Variable(lift(0, _BITS))  # a bit for each position
-        with each(size) as i:
-            is_hopeful = is_less((key(first + i), first), worst)
-            hopefuls.set(
-                hopefuls.value | apply("shift_left", cast(is_hopeful, _BITS), cast(i, _BITS))
-            )
-        with as_long_as(lambda: hopefuls.value > 0):
-            i = binary_digits(cast(hopefuls.value, I64)) - 1
-            hopefuls.set(apply("xor", hopefuls.value, apply("shift_left", 1, cast(i, _BITS))))
-            with when(is_less(entry := (key(first + i), first + i), heap[0])):
-                heap.sink(entry, count)
 
 
 @operator("TopK")
@@ -87,14 +48,12 @@ def top(node: Node) -> tuple[Tensor, ...]:
     if keys is not None and isinstance(count, int):
         order = constant(np.argsort(keys, kind="stable")[..., :count])
         return restored(compute(order.shape, lambda *at: x[(*at[:-1], order[at])], x.dtype), order)
-    heap = Heap(count, x.dtype)
     values, indices = Buffer([*rows, count], x.dtype), Buffer([*rows, count], I64)
-    with when(lift(count) > 0), each_position(rows) as row:
-        _keep_least(heap, count, lambda i: key(*row, i), length)
-        with each(count) as taken:
-            _, i = heap.pop(count - taken)
-            place = *row, count - 1 - taken
-            values[place], indices[place] = x[(*row, i)], i
+
+    def note(row: Sequence[Scalar], rank: Scalar, i: Scalar) -> None:
+        values[(*row, rank)], indices[(*row, rank)] = x[(*row, i)], i
+
+    rank_least(x.shape, count, x.dtype, lambda row, i: key(*row, i), note)
     return restored(values.finished(), indices.finished())
 
 
@@ -120,10 +79,10 @@ def _is_suppressed(box: Sequence[Scalar], kept: Buffer, count: Scalar, limit: Sc
     start, hits = Variable(0), Variable(lift(0, I32))
     with as_long_as(lambda: (start.value < count) & equal(hits.value, 0)):
         first = start.value
-        with each(minimum(count - first, _BLOCK)) as i:
+        with each(minimum(count - first, BLOCK)) as i:
             other = [kept[part, first + i] for part in range(len(box))]
             hits.set(hits.value | cast(_overlap(box, other) > limit, I32))
-        start.set(first + _BLOCK)
+        start.set(first + BLOCK)
     return hits.value > 0
 
 

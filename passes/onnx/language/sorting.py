@@ -1,0 +1,130 @@
+"""Finds the positions of the least keys of each row, in order. Equal keys keep their order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+from tilestep.passes.onnx.language.elements import I64, DType
+from tilestep.passes.onnx.language.heaps import Heap, is_less, key_type
+from tilestep.passes.onnx.language.scalars import (
+    Scalar,
+    Size,
+    apply,
+    cast,
+    ceil_divide,
+    lift,
+    maximum,
+    minimum,
+    where,
+)
+from tilestep.passes.onnx.language.statements import (
+    Buffer,
+    Variable,
+    as_long_as,
+    binary_digits,
+    each,
+    each_position,
+    when,
+)
+
+Key = Callable[[Scalar], Scalar]  # of a position
+Note = Callable[[Scalar, Scalar], None]  # takes a rank, and the position that has it
+
+BLOCK = 32  # elements that vector instructions test at once, before any is looked at alone
+_MARKS = np.dtype("u4")  # a bit for each of them
+_STRETCHES, _SCATTER = 16, 7
+# From this count and this share of a row on, sorting all of it is quicker than a heap.
+_MANY, _SHARE = 64, 16
+
+
+def rank_least(
+    shape: Sequence[Size],
+    count: Size,
+    dtype: DType,
+    key: Callable[[Sequence[Scalar], Scalar], Scalar],
+    note: Callable[[Sequence[Scalar], Scalar, Scalar], None],
+) -> None:
+    """Along the last axis, for elements of this type. `key` and `note` first take the row."""
+    *rows, length = shape
+    is_many = (lift(count) >= _MANY) & (count * _SHARE >= length)
+    heap, sorter = Heap(where(is_many, 0, count), dtype), _Sorter(where(is_many, length, 0), dtype)
+    with when(is_many), each_position(rows) as row:
+        sorter.rank(count, length, partial(key, row), partial(note, row))
+    with when(~is_many & (count > 0)), each_position(rows) as row:
+        _keep_least(heap, count, length, partial(key, row))
+        with each(count) as taken:
+            note(row, count - 1 - taken, heap.pop(count - taken)[1])
+
+
+def _keep_least(heap: Heap, count: Size, length: Size, key: Key) -> None:
+    """The heap gets that many positions, with the worst of them first."""
+    with each(count) as i:
+        heap[i] = key(i), i
+    heap.arrange(count)
+    with _each_block(count, length) as (first, size):
+        worst, hopefuls = heap[0], Variable(lift(0, _MARKS))
+        with each(size) as i:
+            hopefuls.set(hopefuls.value | _mark(is_less((key(first + i), first), worst), i))
+        with as_long_as(lambda: hopefuls.value > 0):
+            i = binary_digits(cast(hopefuls.value, I64)) - 1
+            hopefuls.set(hopefuls.value & ~_mark(lift(True), i))
+            with when(is_less(entry := (key(first + i), first + i), heap[0])):
+                heap.sink(entry, count)
+
+
+def _mark(is_set: Scalar, place: Scalar) -> Scalar:
+    return apply("shift_left", cast(is_set, _MARKS), cast(place, _MARKS))
+
+
+@contextmanager
+def _each_block(start: Size, end: Size) -> Iterator[tuple[Scalar, Scalar]]:
+    """The start and the length of each. Stretches are scattered, since data may be sorted."""
+    blocks = ceil_divide(maximum(end - start, 0), BLOCK * _STRETCHES)
+    with each(_STRETCHES) as number:
+        origin = start + (number * _SCATTER & _STRETCHES - 1) * blocks * BLOCK
+        with each(blocks) as block:
+            first = origin + block * BLOCK
+            yield first, minimum(end - first, BLOCK)
+
+
+class _Sorter:
+    """A radix sort by bytes, from the lowest. Each pass moves the entries to the other side."""
+
+    def __init__(self, room: Size, dtype: DType) -> None:
+        self._keys, self._positions = Buffer([2, room], key_type(dtype)), Buffer([2, room], I64)
+        self._starts = Buffer([256], I64)
+
+    def rank(self, count: Size, length: Size, key: Key, note: Note) -> None:
+        keys, positions, kind = self._keys, self._positions, self._keys.dtype
+        with each(length) as i:
+            keys[0, i], positions[0, i] = apply("xor", key(i), np.iinfo(kind).min), i
+        with each(kind.itemsize) as byte:
+            self._distribute(length, byte)
+        with each(count) as i:
+            note(i, positions[0, i])
+
+    def _distribute(self, length: Size, byte: Scalar) -> None:
+        keys, positions, starts, side = self._keys, self._positions, self._starts, byte & 1
+
+        def digit_of(key: Scalar) -> Scalar:
+            return apply("shift_right", cast(key, I64), 8 * byte) & 255
+
+        with each(256) as digit:
+            starts[digit] = 0
+        with each(length) as i:
+            digit = digit_of(keys[side, i])
+            starts[digit] = starts[digit] + 1
+        before = Variable(0)
+        with each(256) as digit:
+            size, starts[digit] = starts[digit], before.value
+            before.set(before.value + size)
+        with each(length) as i:
+            key, position = keys[side, i], positions[side, i]
+            place = starts[digit := digit_of(key)]
+            starts[digit], keys[1 - side, place], positions[1 - side, place] = (
+                place + 1,
+                key,
+                position,
+            )
