@@ -24,7 +24,7 @@ from tilestep.schedules.families import all_families
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget, spend
 from tilestep.search.store import Store
-from tilestep.search.strategies import STRATEGIES
+from tilestep.search.strategies import strategy_named
 from tilestep.search.tuner import Tuner
 from tilestep.search.warm_start import recorded_history
 
@@ -140,7 +140,7 @@ def own_share(path, layer, trials):
         history = recorded_history(task_of(layer), all_families(), backend, store)
         backend.peak(history.space.task)
         wall, own = time.perf_counter(), time.process_time()
-        tuner = Tuner(history, backend, store, STRATEGIES[Options.strategy], 0, {})
+        tuner = Tuner(history, backend, store, strategy_named(Options.strategy), 0, {})
         spend(Budget(trials=history.count + trials), {tuner: 1}, [], backend, lambda *_: None)
         return (time.process_time() - own) / (time.perf_counter() - wall)
 
@@ -150,7 +150,7 @@ def ahead(folder):
     for builders in (0, 1, 0, 1):
         with closing(LocalBackend(MLIR, 1, builders=builders)) as backend:
             history = recorded_history(task, all_families(), backend, store := Store(None))
-            tuner = Tuner(history, backend, store, STRATEGIES[Options.strategy], 0, {})
+            tuner = Tuner(history, backend, store, strategy_named(Options.strategy), 0, {})
             spend(Budget(6), {tuner: 1}, [], backend, lambda *_: None)
         print(f"trials in 6 s with {builders} builder: {history.count}")
 

@@ -27,7 +27,7 @@ from tilestep.schedules.cpu.cost import predicted_misses
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.space import Space
-from tilestep.search.strategies import STRATEGIES, strategy_named
+from tilestep.search.strategies import all_strategies, strategy_named
 from tilestep.search.study import metrics, models
 from tilestep.search.study.cost_models import judge_cost_models
 from tilestep.search.study.findings import Cell, Chart, Findings, Series, Table
@@ -97,7 +97,7 @@ def study(
         raise InputError(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
     strategies = {
         n: with_prior(strategy_named(n))
-        for n in names or [n for n in STRATEGIES if n not in _NOT_JUDGED]
+        for n in names or [n for n in all_strategies() if n not in _NOT_JUDGED]
     }
     found = space_files(paths)
     if paths and not found:

@@ -3,7 +3,6 @@
 from functools import cache
 
 from tilestep.schedules.conv.decisions import RegisterTile, Tile
-from tilestep.schedules.conv.probe import Part
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.families import KINDS, families
@@ -37,9 +36,3 @@ def _foreign_to(kind: str) -> set[object]:
 def decided_depth(schedule: Schedule) -> Depth:
     """The register tile alone if only that is decided. Any other prefix needs its loops."""
     return "tile" if schedule.first(RegisterTile) and not schedule.first(Tile) else "band"
-
-
-def decided_part(task: Task, schedule: Schedule) -> Part:
-    plan = resolve(task, schedule)
-    part: Part = plan.family.part(plan, decided_depth(schedule))
-    return part

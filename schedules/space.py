@@ -43,11 +43,6 @@ class Candidate:
         """Seconds, by the one-shot model."""
         return self.cost.seconds
 
-    @property
-    def prior(self) -> float:
-        """The released name of `estimate`."""
-        return self.estimate
-
     def prefix(self, stages: int) -> Schedule:
         return Schedule(tuple(decision for part in self.parts[:stages] for decision in part))
 

@@ -20,9 +20,7 @@ from tilestep.search.store import Store
 from tilestep.search.strategies.base import Allowance, Context, StepStrategy, StrategyMaker
 from tilestep.search.strategies.whole import WholeSchedules
 from tilestep.search.trial import History, Trial
-from tilestep.search.warm_start import adapt, borrow, recorded_history
-
-__all__ = ["Tuner", "recorded_history"]
+from tilestep.search.warm_start import adapt, borrow
 
 _FINALISTS = 5
 _WITHIN_REACH = 1.12

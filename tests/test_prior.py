@@ -20,7 +20,7 @@ from tilestep.search.prior.guesses import OPENING, opening, ranked_pool, shortli
 from tilestep.search.prior.prior import decode, one_shot_scores, shipped_prior
 from tilestep.search.prior.training import Group, train, untrained
 from tilestep.search.store import Store
-from tilestep.search.strategies import STRATEGIES
+from tilestep.search.strategies import strategy_named
 from tilestep.search.study import metrics
 from tilestep.search.study.recording import read_recording, shipped_recordings
 from tilestep.search.study.replay import RecordedSpace
@@ -118,13 +118,13 @@ def test_a_similar_shape_warm_starts_a_search():
 
     def second_trial(task, store):
         (tuner,) = search(
-            {task: 1}, FondOfUnrolling(), Budget(trials=2), STRATEGIES["prior"], store=store
+            {task: 1}, FondOfUnrolling(), Budget(trials=2), strategy_named("prior"), store=store
         )
         return tuner.history.space.complete(tuner.history.trials[1].schedule)
 
     task, store = dense_task(64, 64, 28, 1, 2, target=TARGET), Store(None)
     (first,) = search(
-        {task: 1}, FondOfUnrolling(), Budget(trials=60), STRATEGIES["genetic"], store=store
+        {task: 1}, FondOfUnrolling(), Budget(trials=60), strategy_named("genetic"), store=store
     )
     wider = replace(task, problem=dense_task(96, 64, 28, 1, 2).problem)
     assert second_trial(wider, store).parts[:4] == first.history.best[0].parts[:4]

@@ -21,8 +21,9 @@ from tilestep.schedules.space import Space
 from tilestep.search.budget import Budget, spend
 from tilestep.search.choice import choose
 from tilestep.search.store import Store
-from tilestep.search.strategies import STRATEGIES
+from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.base import Strategy
+from tilestep.search.strategies.stepwise import Stepwise
 from tilestep.search.trial import History, Trial
 from tilestep.search.tuner import Tuner
 from tilestep.search.warm_start import recorded_history
@@ -68,7 +69,13 @@ class Simulated:
 
 
 def search(
-    tasks, backend, budget, strategy=STRATEGIES[Options.strategy], seed=0, store=None, families=None
+    tasks,
+    backend,
+    budget,
+    strategy=Stepwise,
+    seed=0,
+    store=None,
+    families=None,
 ):
     store, shared = store or Store(None), {}
     tuners = {
@@ -92,7 +99,7 @@ def test_the_optimiser_beats_pure_random(name):
 
     def typical_best(name):
         runs = (
-            search({task: 1}, Simulated(), Budget(trials=30), STRATEGIES[name], seed)
+            search({task: 1}, Simulated(), Budget(trials=30), strategy_named(name), seed)
             for seed in range(5)
         )
         return sorted(tuner.history.best[1].seconds for (tuner,) in runs)[2]
@@ -108,7 +115,7 @@ def test_an_algorithm_that_the_prior_overrates_is_given_up(name):
             return self.space(task).complete(schedule).estimate * slowdown
 
     task = dense_task(256, 512, 14, 1, target=TARGET)
-    (tuner,) = search({task: 1}, WithoutAdders(), Budget(trials=4), STRATEGIES[name])
+    (tuner,) = search({task: 1}, WithoutAdders(), Budget(trials=4), strategy_named(name))
     assert tuner.history.trials[0].schedule.family == "paired"
     assert tuner.history.best[0].schedule.family == "direct"
 
@@ -122,7 +129,7 @@ def test_a_slow_register_tile_is_probed_and_not_built_upon():
         {dense_task(64, 96, 28, 1, target=TARGET): 1},
         SlowOnOddRows(),
         Budget(trials=60),
-        STRATEGIES["sequential"],
+        strategy_named("sequential"),
         families=["direct"],
     )
     trials, space = tuner.history.trials, tuner.history.space
@@ -143,7 +150,7 @@ def test_a_slow_register_tile_is_probed_and_not_built_upon():
 @pytest.mark.parametrize("name", [Options.strategy, "genetic"])
 def test_the_winner_is_what_the_transactions_commit(name):
     task, machine, store = dense_task(32, 64, 14, 3, target=TARGET), Simulated(), Store(None)
-    (tuner,) = search({task: 1}, machine, Budget(trials=20), STRATEGIES[name], store=store)
+    (tuner,) = search({task: 1}, machine, Budget(trials=20), strategy_named(name), store=store)
     runs = [record for record in store.records() if record.kind == "measure"]
     times = [machine.true_time(task, Schedule.parse(record.schedule)) for record in runs]
     gains = [r.schedule for i, r in enumerate(runs) if times[i] < min(times[:i], default=math.inf)]
@@ -198,7 +205,9 @@ def test_the_budget_goes_where_the_time_is():
 
 def test_a_problem_of_the_same_sizes_starts_from_the_recorded_winner():
     warm, store = dense_task(64, 64, 14, 3, target=TARGET), Store(None)
-    (first,) = search({warm: 1}, Simulated(), Budget(trials=25), STRATEGIES["random"], store=store)
+    (first,) = search(
+        {warm: 1}, Simulated(), Budget(trials=25), strategy_named("random"), store=store
+    )
     (second,) = search({replace(warm, cold=True): 1}, Simulated(), Budget(trials=1), store=store)
     assert (
         second.history.trials[0].schedule

@@ -8,7 +8,7 @@ from support import cli
 
 from tilestep.search.models.gaussian import GaussianProcess
 from tilestep.search.prior.prior import shipped_prior
-from tilestep.search.strategies import STRATEGIES
+from tilestep.search.strategies import strategy_named
 from tilestep.search.study.recording import read_recording, shipped_recordings
 from tilestep.search.study.replay import RecordedSpace, Run, Served, replay
 from tilestep.search.study.serving import total_time
@@ -39,14 +39,14 @@ def test_thompson_sampling_leaves_the_rounds_that_its_best_wins(monkeypatch):
 
     monkeypatch.setattr(GaussianProcess, "draws", draws)
     space = RecordedSpace(read_recording(shipped_recordings()[0]))
-    run = replay(space, STRATEGIES["thompson"], shipped_prior(), 3, 0)
+    run = replay(space, strategy_named("thompson"), shipped_prior(), 3, 0)
     assert [each.waited for each in run.served] == [0, 3, 3]
 
 
 def test_thompson_sampling_loses_less_than_random():
     space = RecordedSpace(read_recording(shipped_recordings()[0]))
     thompson, random = (
-        replay(space, STRATEGIES[x], shipped_prior(), 20, 0) for x in ("thompson", "random")
+        replay(space, strategy_named(x), shipped_prior(), 20, 0) for x in ("thompson", "random")
     )
     assert total_time(thompson, 20, 20) < total_time(random, 20, 20)
 

@@ -16,7 +16,8 @@ from tilestep.search.budget import Budget, spend
 from tilestep.search.models.forecast import Forecaster
 from tilestep.search.prior.prior import shipped_prior
 from tilestep.search.store import Store
-from tilestep.search.strategies import STRATEGIES
+from tilestep.search.strategies import strategy_named
+from tilestep.search.strategies.stepwise import Stepwise
 from tilestep.search.tuner import Tuner
 from tilestep.search.warm_start import recorded_history
 
@@ -47,7 +48,7 @@ class Clocked(Simulated):
         return self.true_time(task, schedule) * math.exp(distortion)
 
 
-def tuner_of(task, backend, strategy=STRATEGIES[Options.strategy], store=None):
+def tuner_of(task, backend, strategy=Stepwise, store=None):
     store = store or Store(None)
     history = recorded_history(task, Options().algorithms, backend, store)
     return Tuner(history, backend, store, strategy, 0, {}, clock=lambda: backend.now)
@@ -74,7 +75,7 @@ def test_a_large_layer_runs_mostly_in_parts_and_a_small_one_whole():
 def test_parts_find_as_good_a_schedule_for_less():
     machines = {name: Clocked() for name in ("stepwise", "stepwise-whole")}
     best = {
-        name: tuned(LARGE, machine, 40, strategy=STRATEGIES[name]).history.best[1].seconds
+        name: tuned(LARGE, machine, 40, strategy=strategy_named(name)).history.best[1].seconds
         for name, machine in machines.items()
     }
     assert best["stepwise"] < 1.03 * best["stepwise-whole"]

@@ -15,19 +15,20 @@ from tilestep.search.budget import Budget
 from tilestep.search.models import distances
 from tilestep.search.prior.prior import shipped_prior
 from tilestep.search.store import Store
-from tilestep.search.strategies import STRATEGIES, boosting, forest, gaussian_process
+from tilestep.search.strategies import all_strategies, strategy_named
 from tilestep.search.strategies.base import Context
+from tilestep.search.study.rivals import boosting, forest, gaussian_process
 from tilestep.search.trial import History
 
 TASK = dense_task(128, 128, 28, 3, target=TARGET)
 LEARNERS = ["stepwise", "sequential-gp", "mcts", "walk-gp", "walk-forest-ucb"]
 
 
-@pytest.mark.parametrize("name", sorted(set(STRATEGIES) - {"roofline", "sequential"}))
+@pytest.mark.parametrize("name", sorted(set(all_strategies()) - {"roofline", "sequential"}))
 def test_no_candidate_is_tried_twice_and_a_search_resumes(name):
     store = Store(None)
-    search({TASK: 1}, Simulated(), Budget(trials=8), STRATEGIES[name], store=store)
-    (tuner,) = search({TASK: 1}, Simulated(), Budget(trials=20), STRATEGIES[name], store=store)
+    search({TASK: 1}, Simulated(), Budget(trials=8), strategy_named(name), store=store)
+    (tuner,) = search({TASK: 1}, Simulated(), Budget(trials=20), strategy_named(name), store=store)
     assert len(tuner.history.measured) == tuner.history.count == 20
 
 
@@ -40,7 +41,9 @@ def test_it_finds_what_the_prior_cannot_know(name):
             return math.exp(score + 0.1 * abs(candidate.plan.covers["t"].size - 2))
 
     task = dense_task(64, 64, 28, 3, target=TARGET)
-    (tuner,) = search({task: 1}, Odd(), Budget(trials=40), STRATEGIES[name], families=["winograd"])
+    (tuner,) = search(
+        {task: 1}, Odd(), Budget(trials=40), strategy_named(name), families=["winograd"]
+    )
     assert tuner.history.best[1].seconds < 0.97 * tuner.history.trials[0].outcome.seconds
 
 
@@ -87,7 +90,7 @@ def test_candidates_are_compiled_ahead_and_each_is_then_measured():
             self.prepared += (schedule,)
 
     (tuner,) = search(
-        {TASK: 1}, backend := WithBuilders(), Budget(trials=12), STRATEGIES["sequential-gp"]
+        {TASK: 1}, backend := WithBuilders(), Budget(trials=12), strategy_named("sequential-gp")
     )
     measured = [trial.schedule for trial in tuner.history.trials if trial.kind == "measure"]
     assert len(set(measured)) == len(measured) == 12

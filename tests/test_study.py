@@ -18,12 +18,12 @@ from tilestep.passes.mlir.host import host_target
 from tilestep.schedules.cpu.cost import predicted_misses
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS
 from tilestep.schedules.rules import resolve
-from tilestep.search.models.instructions import Evidence, InstructionCounts
 from tilestep.search.prior.prior import shipped_prior
-from tilestep.search.strategies import STRATEGIES
+from tilestep.search.strategies import all_strategies, strategy_named
 from tilestep.search.study import metrics
 from tilestep.search.study.recording import read_recording, shipped_recordings
 from tilestep.search.study.replay import RecordedSpace, replay
+from tilestep.search.study.surrogates.instructions import Evidence, InstructionCounts
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_a_space_is_recorded_and_then_studied(tmp_path):
     done = cli("study", tmp_path / "s", *arguments)
     assert done.returncode == 0, done.stderr
     parts = {part["title"]: part for part in json.loads(done.stdout)["parts"]}
-    assert {row[0] for row in parts["Strategies"]["tables"][0]["rows"]} == set(STRATEGIES) - {
+    assert {row[0] for row in parts["Strategies"]["tables"][0]["rows"]} == set(all_strategies()) - {
         "survey",
         "stepwise-whole",
     }
@@ -58,7 +58,8 @@ def test_a_space_is_recorded_and_then_studied(tmp_path):
 def test_a_replay_repeats_and_the_default_beats_pure_random(space):
     def shares(name):
         return [
-            replay(space, STRATEGIES[name], shipped_prior(), 12, seed).shares for seed in range(7)
+            replay(space, strategy_named(name), shipped_prior(), 12, seed).shares
+            for seed in range(7)
         ]
 
     assert shares("sequential-gp") == shares("sequential-gp")
@@ -91,7 +92,9 @@ def test_a_cost_model_learns_what_a_miss_costs(space, kind):
         if kind == "counts":
             model = InstructionCounts(evidence, sees_misses=sees_misses)
         else:
-            neural = pytest.importorskip("tilestep.search.models.neural", exc_type=ImportError)
+            neural = pytest.importorskip(
+                "tilestep.search.study.surrogates.neural", exc_type=ImportError
+            )
             model = neural.NeuralModel(
                 evidence, sees_misses=sees_misses, as_graph=kind == "graph", steps=60
             )

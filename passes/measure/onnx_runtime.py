@@ -1,4 +1,4 @@
-"""ONNX Runtime as a peer, on fixed buffers. It is no dependency: import this if it is there."""
+"""ONNX Runtime as a peer, on fixed buffers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ import numpy as np
 from tilestep.passes.measure import busy
 from tilestep.passes.measure.contest import Contestant, Entry, Scheduled, contest
 from tilestep.passes.measure.cores import usable_count
+from tilestep.passes.measure.onnx_runtime import OnnxRuntime, OnnxRuntimeOfBytes
 from tilestep.passes.measure.worker import Worker
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
@@ -177,14 +177,9 @@ def _entrants(
         tuned = tune_metaschedule(task, metaschedule_trials, options.seed)
         tuning = None if isinstance(tuned, Failed) else tuned.seconds
         yield Standing(METASCHEDULE, None, tuning, None, f"{metaschedule_trials} trials"), tuned
-    if find_spec("onnxruntime"):
-        from tilestep.passes.measure.onnx_runtime import OnnxRuntime
-
-        for own_layout in dict.fromkeys([layout, "nchw"]):
-            standing = Standing(ONNX_RUNTIME, None, None, None, own_layout)
-            yield standing, OnnxRuntime(own_layout == "nhwc")
-    else:
-        warnings.warn("ONNX Runtime is not installed, and is left out", stacklevel=1)
+    for own_layout in dict.fromkeys([layout, "nchw"]):
+        standing = Standing(ONNX_RUNTIME, None, None, None, own_layout)
+        yield standing, OnnxRuntime(own_layout == "nhwc")
     layer = _as_layer(task.problem)
     source = layers_as_source([layer], "layer", Options(layout=layout, weights="argument"))
     stock = _Stock(stock_program(source, task.target, "default<O3>"), layer, layout)
@@ -192,8 +187,6 @@ def _entrants(
 
 
 def _narrow_peer(problem: Problem) -> Contestant | Failed:
-    from tilestep.passes.measure.onnx_runtime import OnnxRuntimeOfBytes
-
     if problem.is_of_bf16:
         return Failed("compile", "it has no convolution in bf16")
     return OnnxRuntimeOfBytes(scale_of_sums(problem), MIDDLE_STEP)

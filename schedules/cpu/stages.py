@@ -109,4 +109,4 @@ STAGES = (
     Stage("tiles", (d.Tile,), lambda plan: plan.nest.tile_options(plan), attention=3),
     Stage("prefetch", (d.Prefetch,), _prefetches, surprise=0.06, attention=3),
 )
-VECTOR_STAGE, REGISTER_STAGE, UNROLL_STAGE = 1, 2, 3
+REGISTER_STAGE, UNROLL_STAGE = 2, 3

@@ -1,11 +1,10 @@
-"""Strategies that never look at a measurement: they go down a list."""
+"""A strategy that never looks at a measurement: it goes down the prior's list."""
 
 from collections.abc import Iterator
 
 from tilestep.schedules.space import Candidate
-from tilestep.search.models.roofline import Roofline
-from tilestep.search.prior.guesses import ranked_pool, shortlist
-from tilestep.search.strategies.base import Context, Strategy
+from tilestep.search.prior.guesses import shortlist
+from tilestep.search.strategies.base import Strategy
 
 
 class ByPrior(Strategy):
@@ -17,13 +16,3 @@ class ByPrior(Strategy):
 
     def _ranking(self) -> Iterator[Candidate]:
         return shortlist(self.guesses, self.prior)
-
-
-class ByRoofline(ByPrior):
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        assert context.backend is not None
-        self._roofline = Roofline(context.backend)
-
-    def _ranking(self) -> Iterator[Candidate]:
-        return iter(ranked_pool(self.space, self._roofline.scores))

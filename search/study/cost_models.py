@@ -10,11 +10,11 @@ import numpy as np
 
 from tilestep.schedules.elements import Array
 from tilestep.schedules.space import Candidate
-from tilestep.search.models.instructions import CodeModel, Evidence, InstructionCounts
 from tilestep.search.study import metrics
 from tilestep.search.study.findings import Cell, Findings, Table
 from tilestep.search.study.models import PRECISION_HEADINGS, precision_charts, shown_precision
 from tilestep.search.study.replay import RecordedSpace
+from tilestep.search.study.surrogates.instructions import CodeModel, Evidence, InstructionCounts
 
 _FOLDS = 3
 _TUNED_ON = 20
@@ -34,7 +34,7 @@ def judge_cost_models(spaces: Sequence[RecordedSpace], steps: int = 300) -> Find
     makers: dict[str, Callable[..., CodeModel]] = {"instruction counts": InstructionCounts}
     note = " The LSTM and the graph network need the extra `learned`."
     if find_spec("torch"):
-        from tilestep.search.models.neural import NeuralModel
+        from tilestep.search.study.surrogates.neural import NeuralModel
 
         makers["LSTM"] = partial(NeuralModel, as_graph=False, steps=steps)
         makers["graph network"], note = partial(NeuralModel, as_graph=True, steps=steps), ""

@@ -7,13 +7,13 @@ import numpy as np
 
 from tilestep.schedules.elements import Array
 from tilestep.search.models import distances
-from tilestep.search.models.roofline import Roofline
 from tilestep.search.prior.prior import Prior, Scorer, one_shot_scores
-from tilestep.search.strategies import boosting, forest, gaussian_process
 from tilestep.search.strategies.base import Context, ModelMaker
 from tilestep.search.study import metrics
 from tilestep.search.study.findings import Cell, Chart, Findings, Series, Table
 from tilestep.search.study.replay import RecordedSpace, ReplayBackend
+from tilestep.search.study.rivals import boosting, forest, gaussian_process
+from tilestep.search.study.surrogates.roofline import Roofline
 from tilestep.search.trial import History
 
 _LEARNERS: dict[str, ModelMaker] = {

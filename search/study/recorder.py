@@ -14,7 +14,7 @@ from tilestep.schedules.errors import IllegalDecision, TilestepError
 from tilestep.schedules.measurement import Failed, Misses, Timed
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Candidate, Space
-from tilestep.search.strategies import STRATEGIES
+from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.base import Context, Strategy
 from tilestep.search.study.recording import FORMAT_VERSION, Entry, Origin, Recording
 from tilestep.search.trial import History, Trial
@@ -39,7 +39,7 @@ def record(
     assert isinstance(backend, Inspects)
     space, random = Space(task, families, rules_of(backend)), Random(seed)
     history = History(space)
-    made = (STRATEGIES[each](Context(history, random, {})) for each in _SEARCHES)
+    made = (strategy_named(each)(Context(history, random, {})) for each in _SEARCHES)
     searches = [search for search in made if isinstance(search, Strategy)]
     anchor = searches[0].guesses[0].schedule
     first = backend.measure(task, anchor)

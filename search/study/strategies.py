@@ -11,14 +11,15 @@ from joblib import Parallel, delayed, effective_n_jobs
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.space import Candidate
-from tilestep.search.models.roofline import Roofline
 from tilestep.search.prior.prior import Prior
-from tilestep.search.strategies import STRATEGIES, forest, gaussian_process
+from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.base import StrategyMaker
-from tilestep.search.strategies.sequential import Sequential
 from tilestep.search.study.findings import Cell, Chart, Findings, Series, Table
 from tilestep.search.study.recording import Recording
 from tilestep.search.study.replay import RecordedSpace, ReplayBackend, Run, replay
+from tilestep.search.study.rivals import forest, gaussian_process
+from tilestep.search.study.rivals.sequential import Sequential
+from tilestep.search.study.surrogates.roofline import Roofline
 
 # A strategy, and what it knows in place of the prior.
 Variant = tuple[StrategyMaker, Callable[[Prior, RecordedSpace], Prior]]
@@ -53,7 +54,7 @@ def _nothing(prior: Prior, _: RecordedSpace) -> Prior:
     return prior.without_trees(flat)
 
 
-_DEFAULT = STRATEGIES["sequential-gp"]
+_DEFAULT = strategy_named("sequential-gp")
 _WITH_PROBES = partial(Sequential, model=gaussian_process, probes=True)
 _INCURIOUS = partial(Sequential, model=gaussian_process, probes=False, is_curious=False)
 ABLATIONS: dict[str, Variant] = {
@@ -79,7 +80,7 @@ def judge_strategies(
     trials: int,
     seeds: int,
 ) -> Findings:
-    variants = {**variants, BASELINE: with_prior(STRATEGIES[BASELINE])}
+    variants = {**variants, BASELINE: with_prior(strategy_named(BASELINE))}
     runs = replayed(recordings, variants, prior, trials, seeds)
     steps = np.arange(1, trials + 1)
     longest = np.median([run.seconds[:trials][-1] for each in runs[BASELINE] for run in each])

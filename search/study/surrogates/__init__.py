@@ -1,0 +1,1 @@
+"""Models of a schedule's time that only the study and its rivals use."""
