@@ -1,78 +1,125 @@
-"""Whole models, tuned by the release and by this tree, and raced side by side."""
+"""Whole models, built by a commit and by this tree from the same records, and raced side by side.
+
+A ratio above 1 means that this tree is faster. Without --time or --db there are no records, and
+each side takes its prior's choices.
+"""
 
 import argparse
+import json
+import shutil
+import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import numpy as np
-import onnx
-from checkouts import RELEASE, ROOT, checkout, run_from
-from models import MODELS
+from checkouts import ROOT, checkout, run_from
+from models import ALL_MODELS, feeds_of, shape_options
 from racing import race
 
 import tilestep
-from tilestep.passes.measure.onnx_runtime import aligned
+from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir.host import host_target
 
-
-def tuned(root, model, library, seconds, threads):
-    """The library, tuned from an empty store unless it is there already."""
-    if not library.exists():
-        store = library.with_suffix(".db")
-        store.unlink(missing_ok=True)
-        words = ["tune", model, "-o", library, "--time", seconds, "--threads", threads]
-        with library.with_suffix(".txt").open("w") as table:
-            run_from(root, [*words, "--db", store], table)
-    return library
+RELEASE = "ec16a47"
+USUAL = ["resnet18", "resnet50", "mobilenetv2", "whisper"]
+_PATIENCE = 900
 
 
-def compare(libraries, threads, seconds):
-    """The seconds of a call of each, and the largest difference between their results."""
-    models = {name: tilestep.load(library) for name, library in libraries.items()}
-    shape = models["release"]["main"].inputs[0].shape
-    image = aligned(np.random.default_rng(0).standard_normal(shape, np.float32))
-    old, new = (model(image) for model in models.values())
-    runners = {name: lambda model=model: model(image) for name, model in models.items()}
-    return race(runners, threads, seconds), np.abs(old - new).max() / np.abs(old).max()
+def model_file(name, folder):
+    """Exported in a process of its own, so that PyTorch's threads stay out of the race."""
+    if name not in ALL_MODELS:
+        return Path(name).resolve()
+    if not (kept := folder / f"{name}.onnx").exists():
+        with tempfile.TemporaryDirectory() as own:
+            (made,) = isolated([partial(ALL_MODELS[name][0], Path(own))], name, _PATIENCE)
+            shutil.copy(made, kept)
+    return kept
+
+
+def build(root, words, records, library, seconds):
+    """On a copy of the records, which a later format would migrate. Returns its layers."""
+    store = library.with_suffix(".db")
+    if records.exists():
+        shutil.copy(records, store)
+    command = ["tune", "--time", seconds] if seconds else ["apply"]
+    with library.with_suffix(".json").open("w+") as printed:
+        run_from(root, [*command, *words, "--db", store, "-o", library, "--json"], printed)
+        printed.seek(0)
+        return json.load(printed)["inputs"][0]["layers"]
+
+
+def one_race(libraries, feeds, threads, seconds):
+    """Each race loads new copies, because where the weights lie in memory changes the time."""
+    with tempfile.TemporaryDirectory(dir=libraries[0].parent) as folder:
+        models = [tilestep.load(shutil.copy(library, folder)) for library in libraries]
+    runners = [partial(model.run, **feeds) for model in models]
+    old, new = (runner() for runner in runners)
+    difference = max(np.abs(old[n] - new[n]).max() / np.abs(old[n]).max() for n in old)
+    return *race(dict(enumerate(runners)), threads, seconds).values(), difference
+
+
+def compare(path, feeds, roots, threads, arguments, folder):
+    """The ratio of the times, and the cells of its row."""
+    words = [path, "--threads", threads, *shape_options(path, feeds)]
+    records, seconds = arguments.db or folder / "records.db", arguments.time
+    if seconds and not arguments.each:
+        tuning = ["tune", *words, "--time", seconds, "--db", records]
+        run_from(roots[0], tuning, subprocess.DEVNULL)
+    libraries = [folder / "commit.so", folder / "tree.so"]
+    old, new = (
+        build(root, words, records, library, seconds * arguments.each)
+        for root, library in zip(roots, libraries, strict=True)
+    )
+    turn = arguments.race / arguments.copies
+    races = [one_race(libraries, feeds, threads, turn) for _ in range(arguments.copies)]
+    ratios = [before / after for before, after, _ in races]
+    theirs = {(place, layer["schedule"]) for layer in old for place in layer["locations"]}
+    ours = [(place, layer["schedule"]) for layer in new for place in layer["locations"]]
+    measured = sum(len(layer["locations"]) for layer in new if layer["origin"] == "measured")
+    return median(ratios), [
+        *(f"{median(each[side] for each in races) * 1e3:.2f}" for side in (0, 1)),
+        f"{median(ratios):.3f}",
+        f"{min(ratios):.3f} to {max(ratios):.3f}",
+        f"{len(ours)}, {measured}, {sum(each in theirs for each in ours)}",
+        f"{races[0][2]:.0e}",
+    ]
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", default=list(MODELS), help=f"{', '.join(MODELS)}, or ONNX files")
-    add("--threads", type=int, default=2)
-    add("--time", type=float, default=120, help="seconds of tuning a model, for each side")
-    add("--race", type=float, default=15, help="seconds of racing a model")
-    add("--revision", default=RELEASE, help="the release, in git")
-    add("--release", type=Path, help="an existing checkout of the release, in place of git")
-    add("--libraries", type=Path, help="a folder that keeps the libraries; those in it are reused")
+    add("models", nargs="*", default=USUAL, help=f"{', '.join(ALL_MODELS)}, or ONNX files")
+    add("--revision", default=RELEASE, help="the commit to race; by default the last release")
+    add("--threads", type=int, nargs="+", default=[2])
+    add("--time", type=float, default=0, help="seconds in which the commit first tunes a model")
+    add("--each", action="store_true", help="each side tunes for --time, to compare the searches")
+    add("--db", type=lambda text: Path(text).resolve(), help="records that the commit can read")
+    add("--race", type=float, default=12, help="seconds of racing a model")
+    add("--copies", type=int, default=3, help="of each library, among which that time is divided")
+    add("--keep", type=Path, metavar="FOLDER", help="keeps the exported models for the next run")
     return parser.parse_args()
 
 
 def main():
-    arguments = parse_arguments()
-    threads, seconds, ratios = arguments.threads, arguments.time, []
-    print(f"{host_target().key}, {threads} threads, {seconds:g} s of tuning\n")
-    print("| model | release ms | this tree ms | ratio | difference of the results |")
-    print("|---|--:|--:|--:|--:|", flush=True)
+    arguments, ratios = parse_arguments(), []
+    print(f"{host_target().key}, against {arguments.revision}\n")
+    headings = ["model", "threads", "commit ms", "this tree ms", "ratio", "over the copies"]
+    headings += ["layers: all, measured, same schedule", "difference of the results"]
+    print(f"| {' | '.join(headings)} |\n|---|{'--:|' * (len(headings) - 1)}", flush=True)
     with tempfile.TemporaryDirectory() as temporary:
-        folder = (arguments.libraries or Path(temporary)).resolve()
-        folder.mkdir(parents=True, exist_ok=True)
-        release = arguments.release or checkout(arguments.revision, Path(temporary, "release"))
-        for name in arguments.models:
-            path = Path(name)
-            if name in MODELS:
-                onnx.save(MODELS[name][0](), path := Path(temporary, f"{name}.onnx"))
-            libraries = {}
-            for side, root in (("release", release.resolve()), ("tree", ROOT)):
-                library = folder / f"{path.stem}_{side}_{threads}_{seconds:g}s.so"
-                libraries[side] = tuned(root, path, library, seconds, threads)
-            times, difference = compare(libraries, threads, arguments.race)
-            ratios.append(times["release"] / times["tree"])
-            cells = (f"{times[side] * 1e3:.2f}" for side in libraries)
-            row = path.stem, *cells, f"{ratios[-1]:.3f}", f"{difference:.0e}"
-            print(f"| {' | '.join(row)} |", flush=True)
+        roots = checkout(arguments.revision, Path(temporary, "commit")), ROOT
+        (kept := (arguments.keep or Path(temporary)).resolve()).mkdir(parents=True, exist_ok=True)
+        # All exports come first: a copy of a process whose libraries have threads may hang.
+        paths = {name: model_file(name, kept) for name in arguments.models}
+        for name, path in paths.items():
+            feeds = feeds_of(path, ALL_MODELS[name][1] if name in ALL_MODELS else None)
+            for threads in arguments.threads:
+                with tempfile.TemporaryDirectory() as folder:
+                    ratio, cells = compare(path, feeds, roots, threads, arguments, Path(folder))
+                ratios.append(ratio)
+                print(f"| {path.stem} | {threads} | {' | '.join(cells)} |", flush=True)
     print(f"\ngeomean {geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}")
 
 

@@ -1,4 +1,4 @@
-"""This tree and the release, each run through its own command."""
+"""This tree and any commit, each run through its own command."""
 
 import os
 import subprocess
@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-RELEASE = "fa28323"
-# The release has a script of the same name, so its entry point is looked up in its own checkout.
+# Every commit has a script of the same name, so its entry point is looked up in its own checkout.
 _COMMAND = """
 import importlib, pathlib, sys, tomllib, tilestep
 root = pathlib.Path(sys.argv.pop(1))

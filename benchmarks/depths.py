@@ -15,7 +15,7 @@ from itertools import product
 from math import inf
 from pathlib import Path
 
-from checkouts import RELEASE, ROOT, checkout, run_from
+from checkouts import ROOT, run_from
 
 from search import raced, task_of
 from tilestep.passes.mlir.host import host_target
@@ -27,16 +27,13 @@ LARGE = {
     "3x3 128 at 56x56, batch 32": "mb32ic128ih56oc128kh3ph1",
     "3x3x3 32 at 32x56x56": "mb1ic32id32ih56iw56oc32kd3kh3kw3pd1ph1pw1",
 }
-SMALL = ("mb1ic128ih28oc128kh3ph1", "mb1ic256ih14oc512kh1", "g128mb1ic128ih56oc128kh3ph1")
 GOAL, WINDOW = 0.97, 10.0
-SMALL_TRIALS = 25
 
 
 @dataclass
 class Search:
     records: list
     started: float  # when the command did
-    seconds: float
 
     @property
     def leaders(self):
@@ -57,13 +54,12 @@ class Search:
         return next((at for at, schedule in self.leaders if shares[schedule] >= GOAL), inf)
 
 
-def search(layer, *options, root=ROOT):
+def search(layer, *options):
     with tempfile.TemporaryDirectory() as folder:
         store, started = Path(folder, "records.db"), time.time()
-        run_from(root, ["tune", layer, "--db", store, *options], subprocess.DEVNULL)
-        seconds = time.time() - started
+        run_from(ROOT, ["tune", layer, "--db", store, *options], subprocess.DEVNULL)
         with closing(Store(store)) as opened:
-            return Search(list(opened.records()), started, seconds)
+            return Search(list(opened.records()), started)
 
 
 def shares_of_best(layer, schedules, seconds):
@@ -72,7 +68,7 @@ def shares_of_best(layer, schedules, seconds):
     return {text: min(times) / own for text, own in zip(texts, times, strict=True)}
 
 
-def large(arguments):
+def compare(arguments):
     print(
         f"| layer | prior | strategy | partial runs in {WINDOW:.0f} s | whole, band, tile runs "
         f"| seconds to {GOAL:.0%} | winner's share of the best |\n|---|---|---|--:|--:|--:|--:|"
@@ -101,36 +97,12 @@ def large(arguments):
             )
 
 
-def small(arguments):
-    print(f"| layer | search | seconds for {SMALL_TRIALS} trials | share of the best |")
-    print("|---|---|--:|--:|")
-    with tempfile.TemporaryDirectory() as folder:
-        roots = {"tree": ROOT, "release": checkout(arguments.revision, Path(folder, "release"))}
-        for layer in SMALL:
-            found = {name: [] for name in roots}
-            for _, name in product(range(arguments.repeats), roots):
-                found[name].append(search(layer, "--trials", SMALL_TRIALS, root=roots[name]))
-            winners = [run.winner for each in found.values() for run in each]
-            shares = shares_of_best(layer, winners, 2)
-            for name, runs in found.items():
-                print(
-                    f"| {layer} | {name} | {statistics.median(run.seconds for run in runs):.1f} "
-                    f"| {statistics.median(shares[run.winner] for run in runs):.3f} |",
-                    flush=True,
-                )
-
-
 def main():
-    parts = {part.__name__: part for part in (large, small)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--seconds", type=float, default=15, help="of each search on a large layer")
+    parser.add_argument("--seconds", type=float, default=15, help="of each search")
     parser.add_argument("--repeats", type=int, default=1, help="medians are taken over these")
-    parser.add_argument("--revision", default=RELEASE, help="the release, in git")
-    arguments = parser.parse_args()
     print(host_target().key)
-    for name in arguments.parts:
-        parts[name](arguments)
+    compare(parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def noise(*shape):
 
 
 IMAGE = noise(1, 3, 224, 224)
-# Those that the release can build too: how each is made, and its seconds of tuning.
+# The networks for images: how each is made, and its seconds of tuning.
 MODELS = {
     "resnet18": (lambda: networks.pretrained_resnet(18), 120),
     "resnet50": (lambda: networks.pretrained_resnet(50), 240),
@@ -100,13 +100,17 @@ def feeds_of(path, arrays):
     }
 
 
-def benchmark(path, feeds, able, seconds, threads, folder, store):
-    library, command = folder / f"model_{threads}.so", Path(sys.executable).with_name("tilestep")
-    options = ["--threads", threads, "--db", store]
+def shape_options(path, feeds):
+    """They name the sizes of the first input, if the model leaves any open."""
     first, array = next(iter(feeds.items()))
     declared = onnx.load(path, load_external_data=False).graph.input[0].type.tensor_type.shape
-    if not all(dim.dim_value for dim in declared.dim):
-        options += ["--shape", f"{first}={'x'.join(map(str, array.shape))}"]
+    is_static = all(dim.dim_value for dim in declared.dim)
+    return [] if is_static else ["--shape", f"{first}={'x'.join(map(str, array.shape))}"]
+
+
+def benchmark(path, feeds, able, seconds, threads, folder, store):
+    library, command = folder / f"model_{threads}.so", Path(sys.executable).with_name("tilestep")
+    options = ["--threads", threads, "--db", store, *shape_options(path, feeds)]
     if seconds:
         seconds_and_megabytes(command, "tune", path, "--time", seconds, *options)
     build_seconds, build_peak = seconds_and_megabytes(
