@@ -46,7 +46,7 @@ class Entries:
         return self._entry_at(self._addresses[2 * number + 1])
 
     def seed(self, number: int) -> None:
-        self._generator[:] = number, 1, 0
+        self._generator[:] = [number, 1, 0]
 
     def failure(self) -> str | None:
         """Where and why this thread's last call failed, if the code tells."""

@@ -118,7 +118,8 @@ def _salt(*identity: object) -> int:
 def _draw(add: _Nodes, node: Any) -> list[str]:
     """Adds the nodes that compute a keyed node, and returns their outputs."""
     given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    (key, x, ratio, is_training, *_), kind = [*node.input, "", "", ""], node.op_type
+    kind, inputs = node.op_type, list(node.input) + [""] * 3
+    key, x, ratio, is_training = inputs[:4]
     salt = _salt(float(given["seed"])) if "seed" in given else given["salt"]
     start = add("Add", add("Gather", key, int("seed" not in given)), salt)
     if kind == "Multinomial":  # the class whose logit is largest with Gumbel's noise

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import reduce
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 from mlir import ir
 from mlir.dialects import affine, arith, cf, linalg, memref, scf, tensor, vector
@@ -29,7 +29,7 @@ _SCATTERED = "vector.gather", "vector.scatter"
 _PACKED = "vector.expandload", "vector.compressstore"
 _MASKED = "vector.maskedload", "vector.maskedstore"
 _REPEATABLE = "arith.", "math.", "affine.apply", "tensor.extract", "tensor.dim", "linalg.index"
-_Index = ir.Value | int
+_Index: TypeAlias = ir.Value | int
 _Predicate = arith.CmpIPredicate
 
 
@@ -262,13 +262,14 @@ def _check_slice(op: Any) -> None:
         return
     with _before(op):
         cuts = enumerate(zip(offsets, sizes, strides, strict=True))
-        fits = [_is_within(*map(_value, cut), _extent(array, dim)) for dim, cut in cuts]
+        fits = [_is_within(cut, _extent(array, dim)) for dim, cut in cuts]
         holds = reduce(arith.ori, (_is_below(n, 1) for n in sizes), reduce(arith.andi, fits))
         cf.AssertOp(holds, f"the slice of {op.name} is out of range")
 
 
-def _is_within(first: Any, count: Any, stride: Any, extent: _Index) -> Any:
-    """Of a count that is not 0. The span is taken in a way that cannot wrap around."""
+def _is_within(cut: Sequence[_Index], extent: _Index) -> Any:
+    """Of an offset, a count that is not 0 and a stride, whose product must not wrap around."""
+    first, count, stride = map(_value, cut)
     steps = arith.subi(count, _value(1))
     length = arith.maxsi(stride, arith.subi(_value(0), stride))
     span = arith.MulUIExtendedOp(steps, length)
