@@ -1,31 +1,28 @@
-"""Reductions along axes, and running sums."""
+"""Reductions along axes."""
 
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from tilestep.passes.onnx.language.broadcasting import astype, pointwise
-from tilestep.passes.onnx.language.control import branch, update
-from tilestep.passes.onnx.language.elements import F64, I64, arithmetic_type, is_float
-from tilestep.passes.onnx.language.loops import compute, holds_for_all, reduce
+from tilestep.passes.onnx.language.control import branch
+from tilestep.passes.onnx.language.elements import F64, is_float
+from tilestep.passes.onnx.language.loops import holds_for_all, reduce
 from tilestep.passes.onnx.language.scalars import (
     Operand,
     Scalar,
     Size,
     apply,
     cast,
-    clamp,
     equal,
-    lift,
     product,
     where,
 )
 from tilestep.passes.onnx.language.tensors import Tensor, require
 from tilestep.passes.onnx.language.views import replaced, reshape
-from tilestep.passes.onnx.node import Node, axis_of, known_integer, operator
+from tilestep.passes.onnx.node import Node, operator
 from tilestep.passes.onnx.operators.arithmetic import FUNCTIONS
 from tilestep.passes.onnx.operators.shapes import marked_axes, without_axes
-from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 
 Marks = Sequence[Scalar | bool]  # for each axis, whether it is reduced
 Term = Callable[[Scalar], Operand]
@@ -124,31 +121,3 @@ def arg_extreme(node: Node) -> Tensor:
     require(x.shape[axis] > 0, "its axis is empty")
     found = position_of_extreme(x, axis, operation, takes_last=takes_last)
     return found if node.get("keepdims", 1) else reshape(found, replaced(x.shape, axis))
-
-
-def running(
-    operation: str, x: Tensor, axis: int, *, is_exclusive: bool = False, is_reversed: bool = False
-) -> Tensor:
-    neutral, size, step = int(operation == "multiply"), x.shape[axis], -1 if is_reversed else 1
-
-    def before(tensor: Tensor, at: Sequence[Size]) -> Scalar:
-        index = lift(at[axis] - step)
-        value = tensor[replaced(at, axis, clamp(index, 0, size - 1))]
-        return where((index >= 0) & (index < size), value, neutral)
-
-    def add_up(now: Tensor, *at: Scalar) -> tuple[Sequence[Size], Scalar]:
-        place = replaced(at, axis, size - 1 - at[axis]) if is_reversed else at
-        return place, apply(operation, before(now, place), now[place])
-
-    dtype = arithmetic_type(x.dtype)
-    wide = F64 if is_float(dtype) and lift(size).bounds[1] > LONGEST_PLAIN_SUM else dtype
-    terms = compute(x.shape, lambda *at: before(x, at) if is_exclusive else x[at], wide)
-    return astype(update(terms, x.shape, add_up), dtype)
-
-
-@operator("CumSum", "CumProd")
-def cumulative(node: Node) -> Tensor:
-    x, operation = node[0], "add" if node.kind == "CumSum" else "multiply"
-    axis = axis_of(known_integer(cast(node[1].only(), I64), "axis"), x.rank)
-    is_exclusive, is_reversed = (bool(node.get(name, 0)) for name in ("exclusive", "reverse"))
-    return running(operation, x, axis, is_exclusive=is_exclusive, is_reversed=is_reversed)
