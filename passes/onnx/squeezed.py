@@ -33,9 +33,13 @@ def handed_on(node: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> 
         return outputs
     if node.kind == "Squeeze" and not node.sizes("axes", 1):
         return outputs  # which has marked them anew
-    keeps_axes = _keeps_axes(node, inputs)
-    settle([] if keeps_axes or _ignores_axes(node) else marked)
-    axes = marked[0].doubtful if keeps_axes else ()
+    axes: tuple[int, ...] = ()
+    if node.kind == "Gather" and marked == [inputs[1]]:
+        axes = tuple(node.axis(node[0].rank, 0) + axis for axis in marked[0].doubtful)
+    elif _keeps_axes(node, inputs):
+        axes = marked[0].doubtful
+    elif not _ignores_axes(node):
+        settle(marked)
     return [_marked(y, axes) if isinstance(y, Tensor) else y for y in outputs]
 
 
@@ -70,11 +74,12 @@ def _keeps_axes(node: Node, inputs: Sequence[Value]) -> bool:
     if node.kind == "MatMul":
         return others == 2 and sure >= 1
     axes = _axes_of(node)
+    sure += len(axes) * (node.kind == "Unsqueeze")
     return bool(axes) and all(axis in range(-sure, 0) for axis in axes) and others <= sure
 
 
 def _axes_of(node: Node) -> Sequence[Size]:
-    if node.kind.startswith("Reduce"):
+    if node.kind.startswith(("Reduce", "Squeeze", "Unsqueeze")):
         return node.sizes("axes", 1) or []
     if node.kind not in _ALONG_AN_AXIS:
         return []
