@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -183,7 +184,8 @@ def test_a_dead_child_and_an_empty_answer_fail_with_the_cause(tmp_path, monkeypa
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     python = tmp_path / "python"
     python.touch(0o755)
-    plugin = plugin_path(python=str(python))
+    monkeypatch.setattr(sys, "executable", str(python))
+    plugin = plugin_path()
     for script, cause in (("kill -9 $$", "died: Killed"), ("exit 0", "gave an empty answer")):
         python.write_text(f"#!/bin/sh\n{script}\n")
         done = mlir_opt("tilestep-apply", KEPT, plugin=plugin)

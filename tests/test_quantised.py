@@ -40,6 +40,7 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
 
 HAS_DOTS = host_target().isa.architecture == "x86_64" or "dotprod" in host_target().extensions
+needs_dots = pytest.mark.skipif(not HAS_DOTS, reason="this CPU has no dot products of bytes")
 LAYERS = {
     "padded": ("Conv <pads = [1, 1, 1, 1]>", (24, 16, 3, 3)),
     "pointwise": ("Conv", (40, 16, 1, 1)),
@@ -95,8 +96,10 @@ def assert_within_a_step(actual, model, feeds):
 def test_a_layer_is_within_a_step_of_the_standard(name, image, weights, is_per_filter, zero):
     model = layer(name, image, weights, is_per_filter=is_per_filter, zero=zero)
     result, feeds = tilestep.apply(model), random_feeds(model)
-    assert result.layers[0].schedule.startswith("dot") or not HAS_DOTS
     assert_within_a_step(result.compile()(feeds["x"]), model, feeds)
+    if not HAS_DOTS:
+        pytest.skip("the result is right, but this CPU has no dot products of bytes to check")
+    assert result.layers[0].schedule.startswith("dot")
 
 
 @pytest.mark.parametrize(("axis", "turned"), [(0, 0), (0, 1), (1, 0), (1, 1)])
@@ -191,12 +194,13 @@ def test_a_network_stays_in_bytes_between_its_layers(form, activations, tmp_path
     assert np.abs(actual - expected).max() <= 0.02 * np.ptp(expected)
 
 
+@needs_dots
 def test_dynamic_quantisation_multiplies_bytes(tmp_path):
     model = with_weights("g (float[5,64] x) => (float[5,48] y) { y = MatMul(x, w) }", w=(64, 48))
     quantization.quantize_dynamic(model, tmp_path / "model.onnx", per_channel=True)
     model = onnx.load(tmp_path / "model.onnx")
     result, feeds = tilestep.apply(model), random_feeds(model)
-    assert any(each.schedule.startswith("dot") for each in result.layers) or not HAS_DOTS
+    assert any(each.schedule.startswith("dot") for each in result.layers)
     weights = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
     scale = np.ptp(feeds["x"]) / 255
     zero = np.rint(-feeds["x"].min() / scale)
@@ -220,8 +224,10 @@ def test_linalgs_quantised_convolution_is_exact(zero):
       return %y : tensor<1x7x7x16xi32>
     }}"""
     result, point = tilestep.apply(parse(text)), np.array(77, np.int32)
-    assert result.layers[0].schedule.startswith("dot") or platform.machine() != "x86_64"
     np.testing.assert_array_equal(result.compile()(image, point), run_stock(text, image, point))
+    if platform.machine() != "x86_64":
+        pytest.skip("the result is right, but only x86 has dot products for these zero points")
+    assert result.layers[0].schedule.startswith("dot")
 
 
 @pytest.mark.parametrize(
@@ -328,18 +334,24 @@ def test_compare_races_onnx_runtime_on_bytes():
     assert [each.contestant for each in comparison.standings] == ["tilestep", "ONNX Runtime"]
     ours, theirs = comparison.standings
     assert ours.error == 0 < ours.seconds
-    # Without VNNI, ONNX Runtime's sums saturate.
-    assert theirs.error == 0 or not host_target().extensions
+    if not host_target().extensions:
+        pytest.skip("ours is right, but without VNNI the sums of ONNX Runtime saturate")
+    assert theirs.error == 0
 
 
+@needs_dots
 def test_a_search_finds_a_verified_dot_product():
     (tuned,) = tilestep.tune(layer("padded"), trials=4).layers
     assert (tuned.origin, tuned.error) == ("measured", 0)
-    assert Schedule.parse(tuned.schedule).family.startswith("dot") or not HAS_DOTS
+    assert Schedule.parse(tuned.schedule).family.startswith("dot")
 
 
 def test_random_quantised_problems():
     assert list(mismatches(range(9000, 9040), quantised_share=1)) == []
     assert list(open_differential.mismatches(range(9000, 9010), quantised_share=1)) == []
+
+
+@needs_dots
+def test_those_problems_draw_dot_products():
     drawn = (random_schedule(r, random_quantised_task(r)) for r in map(Random, range(9000, 9040)))
-    assert sum(schedule.family.startswith("dot") for schedule in drawn) > 10 * HAS_DOTS
+    assert sum(schedule.family.startswith("dot") for schedule in drawn) > 10

@@ -29,14 +29,14 @@ def bundled_tool() -> Path:
     return (_package("mlir") / "bin" / "mlir-opt").resolve()
 
 
-def plugin_path(mlir_opt: str | None = None, python: str = sys.executable) -> Path:
-    """The plugin runs `python`. It is cached by the tool's file, the interpreter and its source."""
+def plugin_path(mlir_opt: str | None = None) -> Path:
+    """The plugin runs this interpreter. It is cached by that, the tool's file and its source."""
     found = bundled_tool() if mlir_opt is None else shutil.which(mlir_opt)
     if found is None:
         raise InputError(f"{mlir_opt}: no such program")
     tool = Path(found).resolve()
     status = tool.stat()
-    identity = [str(tool), status.st_size, int(status.st_mtime), python]
+    identity = [str(tool), status.st_size, int(status.st_mtime), sys.executable]
     identity += [(_SOURCES / name).read_text() for name in ("loader.cpp", "passes.cpp")]
     folder = (
         user_cache_path("tilestep")
@@ -48,7 +48,7 @@ def plugin_path(mlir_opt: str | None = None, python: str = sys.executable) -> Pa
         includes = _include_flags(tool)
         compiler = compiler_command("CXX", "c++", "the plugin", "use tilestep-opt")
         folder.mkdir(parents=True, exist_ok=True)
-        texts = {"kTool": tool, "kPython": python, "kPasses": folder / "passes.so"}
+        texts = {"kTool": tool, "kPython": sys.executable, "kPasses": folder / "passes.so"}
         settings = [
             f"static const char {name}[] = {_c_string(text)};" for name, text in texts.items()
         ]
