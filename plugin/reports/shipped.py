@@ -74,10 +74,10 @@ def of_inputs(inputs: Sequence[Any], options: Options, store: NetworkStore) -> C
         for site in (site for site in sites if site.task in choices):
             code = site.task, build.schedule_of(site), build.layout_of(site)
             alike.setdefault(code, []).append(site)
-        for code, same in alike.items():
+        for key, same in alike.items():
             if own := _shipped(backend.name, histories[same[0].task], network, build, same):
-                known = layers.get(code)
-                layers[code] = replace(known, count=known.count + own.count) if known else own
+                known = layers.get(key)
+                layers[key] = replace(known, count=known.count + own.count) if known else own
     networks = {each.latest.subject: each for _, _, each in readings if each}
     left_out = len(recorded[_MOST_LAYERS:])
     return Contents(_costliest_first(list(layers.values())), list(networks.values()), left_out)
