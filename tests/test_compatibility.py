@@ -64,7 +64,7 @@ def test_every_import_in_the_manual_works():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples are for SSE2")
-@pytest.mark.parametrize("name", ["library_1", "library_1_threaded", "library_2"])
+@pytest.mark.parametrize("name", ["library_1", "library_1_threaded", "library_2", "library_3"])
 def test_a_library_loads_and_runs(name):
     """Each was built from `library.mlir`."""
     if "threaded" in name and not ctypes.util.find_library("gomp"):
@@ -78,4 +78,4 @@ def test_a_library_loads_and_runs(name):
     assert_close(out, expected)
     with pytest.raises(tilestep.InputError, match="out does not fit"):
         model(*inputs, out=out[:1])
-    assert model.threads == (2 if name == "library_2" else None)
+    assert model.threads == (None if "_1" in name else 2)

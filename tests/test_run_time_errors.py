@@ -209,7 +209,7 @@ def test_c_learns_them_too(encoder):
     }"""
     assert run_c(source, encoder.parent, "net.so").splitlines() == [
         "tokens: a size is negative or too large",
-        "embed: an index is out of range",
+        "embed: an index is out of range for 10 entries",
     ]
 
 
