@@ -1,10 +1,14 @@
 """The device and the backend that the options name."""
 
+from tilestep.passes.device import Device
 from tilestep.passes.gpu.backend import GpuBackend
 from tilestep.passes.measure.backend import Compiler, LocalBackend
 from tilestep.passes.mlir.build import MLIR
+from tilestep.passes.mlir.device import CpuDevice
 from tilestep.plugin.gpus import gpu_for
 from tilestep.plugin.options import Options
+from tilestep.plugin.targets import target_for
+from tilestep.schedules.gpu.target import Gpu
 
 # More would wait for the one core that measures.
 _MOST_BUILDERS = 3
@@ -16,6 +20,15 @@ def compiler_named(name: str) -> Compiler:
     from tilestep.passes.tvm.build import TVM
 
     return TVM
+
+
+def device_for(options: Options) -> Device:
+    target = target_for(options)
+    if isinstance(target, Gpu):
+        from tilestep.passes.gpu.device import GpuDevice
+
+        return GpuDevice(target)
+    return CpuDevice(target, options.threads, may_pair="paired" in options.algorithms)
 
 
 def backend_for(options: Options) -> LocalBackend:

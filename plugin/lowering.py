@@ -10,13 +10,12 @@ from typing import Any, Self
 from tilestep.passes.loader.model import Model
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.partial import note
-from tilestep.plugin.devices import backend_for
+from tilestep.plugin.devices import backend_for, device_for
 from tilestep.plugin.files import WHOLE_SUFFIXES
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.result import Result
-from tilestep.plugin.targets import target_for
-from tilestep.plugin.tuning import network_class, network_of, prior_for, recorded_choices
+from tilestep.plugin.tuning import network_of, prior_for, recorded_choices
 from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
@@ -71,10 +70,8 @@ class Lowering(Savepoint):
         self.close()
 
     def _network(self) -> Network:
-        options, kind = self._options, network_class(self._options)
-        return kind(
-            self._source, target_for(options), options.threads, native=False, only=self._index
-        )
+        device = device_for(self._options)
+        return Network(self._source, device, native=False, only=self._index).checked()
 
     def _lower(self, schedule: Schedule) -> str:
         return str(self._network().lower_partly(lambda _: schedule))
@@ -84,7 +81,7 @@ class Lowering(Savepoint):
         if self._options.api:
             self.close()  # an exclusive GPU admits one process, and the check needs it
         plan, alone = resolve(self.task, self.schedule), self._network()
-        note(alone.graph.convolutions[0].ops[0], plan.family.spell_out(plan))
+        note(alone.reading.ops[0][0], plan.family.spell_out(plan))
         network = network_of(replace(self._source, module=alone.module), self._options, native)
         others = [site.task for site in network.sites if site.task not in network.decided]
         choices = recorded_choices(others, self._options) | {

@@ -14,7 +14,7 @@ import msgspec
 from tilestep.passes.built import Built
 from tilestep.passes.gpu.program import GpuProgram
 from tilestep.passes.loader.model import Model
-from tilestep.passes.mlir.graph.graph import Skipped
+from tilestep.passes.mlir.graph.reader import Skipped
 from tilestep.passes.mlir.library.link import link
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import Network, Site
@@ -71,7 +71,7 @@ class Result:
         # With several targets this result is the widest's, and these are the others', in order.
         self.narrower: list[Result] = []
         self.interrupted = was_interrupted
-        self.skipped: list[Skipped] = network.graph.skipped
+        self.skipped: list[Skipped] = network.skipped
         # The sizes that were tuned for, of each input that `--shape` did not name in full.
         self.chosen_shapes = network.chosen_shapes
         self.proof: Proof | None = None  # set once the whole module has been checked

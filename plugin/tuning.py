@@ -17,7 +17,7 @@ from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.cluster import join_cluster
-from tilestep.plugin.devices import backend_for, compiler_named
+from tilestep.plugin.devices import backend_for, compiler_named, device_for
 from tilestep.plugin.gpus import gpu_prior
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import showing_progress
@@ -68,26 +68,11 @@ def network_of(
             return network_of(source, options, True)
         except InputError:
             native = False
-    target, may_pair = target_for(options), "paired" in options.algorithms
-    if options.precision == "bf16" and not has_bf16(target):
-        warn_ignored("precision", f"{target.cpu} has no bf16 instructions; the code stays in f32")
-    return network_class(options)(
-        source,
-        target,
-        options.threads,
-        native=native,
-        in_place=in_place,
-        may_pair=may_pair,
-        precision=precision_for(options),
-    )
-
-
-def network_class(options: Options) -> type[Network]:
-    if not options.api:
-        return Network
-    from tilestep.passes.gpu.network import GpuNetwork
-
-    return GpuNetwork
+    device, precision = device_for(options), precision_for(options)
+    if precision != options.precision:
+        reason = f"{device.target.cpu} has no bf16 instructions; the code stays in f32"
+        warn_ignored("precision", reason)
+    return Network(source, device, native=native, in_place=in_place, precision=precision).checked()
 
 
 def precision_for(options: Options) -> str:

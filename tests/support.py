@@ -13,6 +13,7 @@ from mlir.execution_engine import ExecutionEngine
 from mlir.passmanager import PassManager
 
 import tilestep
+from tilestep.passes.mlir.device import CpuDevice
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import parse_mlir
@@ -113,7 +114,9 @@ def assert_close(actual, expected, bound=1e-4):
 
 
 def network_of(text, *, native=True, threads=1):
-    return Network(parse_mlir(text.encode(), "test.mlir"), host_target(), threads, native=native)
+    return Network(
+        parse_mlir(text.encode(), "test.mlir"), CpuDevice(host_target(), threads), native=native
+    )
 
 
 def check_lowering(text, *, convolutions=1, schedule=None, threads=1, bound=1e-4, arguments=None):

@@ -15,6 +15,7 @@ from support import cli, run_c, run_stock
 
 import tilestep
 from tilestep.passes.mlir.build import tile_assemblies
+from tilestep.passes.mlir.device import CpuDevice
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
 from tilestep.plugin import tuning
@@ -57,7 +58,7 @@ def assert_costs_bf16(actual, model, feeds):
 
 def in_bf16(model, target=None, native=True):
     source = read_input(model, Options())
-    return Network(source, target or host_target(), 1, native=native, precision="bf16")
+    return Network(source, CpuDevice(target or host_target()), native=native, precision="bf16")
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

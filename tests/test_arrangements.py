@@ -18,11 +18,11 @@ from small_networks import branching, chain, network_for
 from support import INPUTS, cli, run_stock
 
 import tilestep
-from tilestep.passes.mlir.graph.layout import FORMS
 from tilestep.passes.mlir.kernels.packing import prepack_weights
 from tilestep.passes.mlir.library.packers import PACKERS, Stay
 from tilestep.passes.mlir.rehearsal import timing
 from tilestep.passes.mlir.rehearsal.runner import Rehearsal
+from tilestep.passes.rewrites.layout import FORMS
 from tilestep.plugin.arranging import recorded_arrangement, subject_of, tune_networks
 from tilestep.plugin.options import Options
 from tilestep.plugin.reports.report import write_report

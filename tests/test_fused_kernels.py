@@ -15,9 +15,10 @@ from onnx_support import (
 )
 
 import tilestep
+from tilestep.passes.mlir.device import CpuDevice
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
-from tilestep.passes.mlir.rehearsal.calls import ScriptWriter
+from tilestep.passes.mlir.rehearsal.calls import script_of
 from tilestep.passes.mlir.rehearsal.timing import race
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
@@ -189,7 +190,9 @@ def test_paired_scores_are_used_only_where_they_are_accurate():
     model = parse_model(attention("N,1,1,K", sizes="N,2,L,K", depth=32))
     source, target = read_input(model, Options()), replace(host_target(), cpu="znver4")
     plain, paired = (
-        Network(source, target, 1, native=True, may_pair=flag).compile(lambda _: Schedule()).load()
+        Network(source, CpuDevice(target, may_pair=flag), native=True)
+        .compile(lambda _: Schedule())
+        .load()
         for flag in (False, True)
     )
     for queries, keys in ((70, 200), (1, 1), (16, 33)):
@@ -265,9 +268,8 @@ def test_a_network_with_fused_kernels_can_be_rehearsed():
         a = MatMul(x, v)  n = LayerNormalization(a, s)  t = Transpose<perm=[0,2,1]>(n)
         p = MatMul(n, t)  e = Softmax(p)  o = MatMul(e, a)  y = MatMul(o, w)}""")
     model = with_constants(model, v=normal(32, 32), w=normal(32, 32), s=normal(32))
-    network = Network(read_input(model, Options()), host_target(), 2, native=True)
-    schedules = [task and Schedule() for task in network.tasks(())]
-    writer = ScriptWriter(network.layout(()), network.target, 2, "tight")
-    seconds = race([writer.write(network.tasks(()), schedules)], rounds=1, seconds=0)
+    network = Network(read_input(model, Options()), CpuDevice(host_target(), 2), native=True)
+    plan = network.launch_plan(lambda _: Schedule())
+    seconds = race([script_of(plan, network.target, 2, "tight")], rounds=1, seconds=0)
     assert [str(node).split()[0] for node in network.graph.nodes][1:3] == ["norm", "attention"]
     assert seconds.shape == (1, 1, 4)

@@ -12,8 +12,6 @@ from support import INPUTS, ROOT, RPATH, assert_close, parse, random_arguments, 
 
 import tilestep
 from tilestep.passes.mlir.library.link import link
-from tilestep.passes.mlir.network import Network
-from tilestep.schedules.schedule import Schedule
 
 TEXT = (ROOT / "examples" / "conv.mlir").read_text()
 ARGUMENTS = random_arguments(TEXT)
@@ -127,14 +125,10 @@ def test_odd_names_stay_text_and_several_results_form_a_tuple(tmp_path):
 
 
 def test_a_wrong_module_is_never_written(tmp_path, monkeypatch):
-    real = Network.compile
+    def without_bias(graph):
+        return graph.with_layers(lambda n: n.with_epilogue(n.problem.epilogue[:1], n.extras))
 
-    def without_bias(network, choose, layouts, arena):
-        (node,) = network.layout(layouts).nodes
-        node.problem = replace(node.problem, epilogue=node.problem.epilogue[:1])
-        return real(network, lambda _: Schedule(), layouts, arena)
-
-    monkeypatch.setattr(Network, "compile", without_bias)
+    monkeypatch.setattr("tilestep.passes.mlir.network.shorten_epilogues", without_bias)
     (tmp_path / "old.so").write_text("old")
     with pytest.raises(tilestep.TilestepError, match="differs from the stock lowering"):
         tilestep.apply(parse(TEXT)).save(tmp_path / "old.so")

@@ -7,7 +7,7 @@ from tilestep.passes.gpu.kernels.calls import Call, Calls, Storage
 from tilestep.passes.gpu.kernels.convolution import convolution
 from tilestep.passes.gpu.kernels.peak import peak_kernel
 from tilestep.passes.gpu.kernels.tensors import Tensor
-from tilestep.passes.gpu.program import Body, Buffer, Code, Crossing, GpuProgram, Launch
+from tilestep.passes.gpu.program import Body, Buffer, Code, Crossing, GpuProgram, GridLaunch
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.gpu.plan import GpuPlan
 from tilestep.schedules.gpu.target import Gpu
@@ -47,7 +47,7 @@ def compile_peak(gpu: Gpu) -> tuple[GpuProgram, int]:
 def _program(calls: Calls, operands: Sequence[Storage]) -> GpuProgram:
     storages = list(dict.fromkeys([*operands, *(s for call in calls for s in call.storages)]))
     launches = [
-        Launch(number, call.workgroups, tuple(map(storages.index, call.storages)))
+        GridLaunch(number, call.workgroups, tuple(map(storages.index, call.storages)))
         for number, call in enumerate(calls)
     ]
     crossings = [Crossing(i, i, 4 * storage.count) for i, storage in enumerate(operands)]

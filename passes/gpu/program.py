@@ -41,7 +41,7 @@ class Buffer(msgspec.Struct, frozen=True):
     data: bytes | None = None  # of a constant
 
 
-class Launch(msgspec.Struct, frozen=True):
+class GridLaunch(msgspec.Struct, frozen=True):
     kernel: int
     workgroups: int
     buffers: tuple[int, ...]
@@ -60,7 +60,7 @@ class Body(msgspec.Struct, frozen=True):
     """One function's launch plan."""
 
     uploads: list[Crossing]
-    launches: list[Launch]
+    launches: list[GridLaunch]
     downloads: list[Crossing]
 
 

@@ -4,7 +4,6 @@ A tensor goes to the device when a kernel first reads it, and comes back only fo
 """
 
 import hashlib
-from collections.abc import Callable
 from typing import Any
 
 from mlir import ir
@@ -12,48 +11,40 @@ from mlir.dialects import gpu, memref
 
 from tilestep.passes.gpu.exits import declared
 from tilestep.passes.gpu.kernels.calls import Call, Storage, function_in
-from tilestep.passes.gpu.nodes import NodeKernels
+from tilestep.passes.gpu.launches import GpuLaunches
 from tilestep.passes.gpu.program import GRID_WIDTH, KERNEL_NAME
-from tilestep.passes.mlir.graph.access import whole
-from tilestep.passes.mlir.graph.graph import Graph
-from tilestep.passes.mlir.graph.layout import Layout
-from tilestep.passes.mlir.graph.nodes import Convolution, Node
+from tilestep.passes.launch.plan import LaunchGroup, LaunchPlan
+from tilestep.passes.mlir.graph.reading import Reading
 from tilestep.passes.mlir.graph.rewrite import MANUAL, Rewriter, allocate
 from tilestep.passes.mlir.kernels.builder import Value, type_of, value_of
 from tilestep.passes.mlir.kernels.view import View, buffer_type
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.gpu.target import Gpu
-from tilestep.schedules.protocols import FamilyPlan
 
 
 class GpuRewriter(Rewriter):
-    def __init__(self, graph: Graph, layout: Layout, target: Gpu) -> None:
-        super().__init__(graph, layout, target, threads=1, native=False)
-        self._gpu, self._kernels = target, NodeKernels(layout, target)
+    def __init__(self, plan: LaunchPlan, reading: Reading, target: Gpu) -> None:
+        super().__init__(plan, reading, target, threads=1, native=False)
+        self._gpu, self._kernels = target, GpuLaunches(plan, target)
         self._resident: dict[tuple[Storage, Any], Value] = {}
 
-    def _emit(
-        self, node: Node, plan_of: Callable[[Convolution], FamilyPlan], *, is_read: bool
-    ) -> None:
-        calls = self._kernels.calls_of(
-            node, plan_of(node) if isinstance(node, Convolution) else None
-        )
-        result, block = self._kernels.storage_of(node.result.value), node.ops[-1].block
+    def _emit(self, ops: list[Any], group: LaunchGroup) -> None:
+        calls, block = self._kernels.calls_of(group), ops[-1].block
+        result = self._kernels.storage_of(group.result)
         self._module.attributes["gpu.container_module"] = ir.UnitAttr.get()
-        if not node.ops[-1].results:
-            assert isinstance(node, Convolution)
-            self._guarded(node, lambda: self._run_on_memrefs(calls, result))
+        if not ops[-1].results:
+            self._guarded(ops[0], group.launches[0], lambda: self._run_on_memrefs(calls, result))
             return
         storages = dict.fromkeys([result, *(s for call in calls for s in call.storages)])
-        temporaries = [s for s in storages if s.value is None and s.data is None]
+        temporaries = [s for s in storages if s.tensor is None and s.data is None]
         buffers = {
             s: self._bring(s) if s in temporaries else self._kept(s, block) for s in storages
         }
         for call in calls:
-            self._launch(call, buffers)
+            self._launch_grid(call, buffers)
         for storage in temporaries:
             gpu.DeallocOp(None, [], buffers[storage])
-        if self._graph.escapes(node.result.value):
+        if group.result.is_seen:
             host = allocate("f32", result.count)
             gpu.MemcpyOp(
                 None,
@@ -61,14 +52,14 @@ class GpuRewriter(Rewriter):
                 self._flat(host, "f32", result.count).buffer,
                 _flat(buffers[result], result),
             )
-            self._hand_over(node, host, is_read=False)
+            self._hand_over(ops, group, host, is_read=False)
 
     def _run_on_memrefs(self, calls: list[Call], result: Storage) -> None:
         """Other ops may change a memref at any time, so nothing stays on the device."""
         storages = dict.fromkeys(storage for call in calls for storage in call.storages)
         buffers = {storage: self._bring(storage) for storage in storages}
         for call in calls:
-            self._launch(call, buffers)
+            self._launch_grid(call, buffers)
         self._copy(result, buffers[result], is_upload=False)
         for buffer in buffers.values():
             gpu.DeallocOp(None, [], buffer)
@@ -83,20 +74,19 @@ class GpuRewriter(Rewriter):
         return self._resident[key]
 
     def _is_result(self, storage: Storage) -> bool:
-        return storage.value is not None and storage.value in self._layout.placements
+        return storage.tensor in self._plan.rooms
 
     def _bring(self, storage: Storage) -> Value:
         kind = ir.MemRefType.get([4 * storage.count], type_of("i8"))
         buffer = gpu.AllocOp(kind, None, [], [], []).memref
-        if storage.data is not None or not (storage.value is None or self._is_result(storage)):
+        if storage.data is not None or not (storage.tensor is None or self._is_result(storage)):
             self._copy(storage, buffer, is_upload=True)
         return buffer
 
     def _copy(self, storage: Storage, buffer: Value, *, is_upload: bool) -> None:
-        if storage.data is not None:
-            host = self._constant(storage.data, storage.element)
-        else:
-            host = self._start(whole(storage.value)[0])
+        memory = storage.tensor or storage.data
+        assert memory is not None
+        host = self._start(memory, storage.element)
         device = _flat(buffer, storage)
         if host.offset == 0:
             gpu.MemcpyOp(None, [], *(device, host.buffer)[:: 1 if is_upload else -1])
@@ -117,7 +107,7 @@ class GpuRewriter(Rewriter):
         for op in (plain.owner, memref.DeallocOp(plain)):
             op.attributes[MANUAL] = ir.UnitAttr.get()
 
-    def _launch(self, call: Call, buffers: dict[Storage, Value]) -> None:
+    def _launch_grid(self, call: Call, buffers: dict[Storage, Value]) -> None:
         name = f"tilestep_{hashlib.sha256(call.text.encode()).hexdigest()[:16]}"
         module = declared(call.text, self._gpu)
         kinds = function_in(module).attributes["function_type"].value.inputs

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilestep.passes.gpu.hosts import devices_of, host_of
 from tilestep.passes.gpu.hosts.base import Dispatch, Host, Recording, Unavailable
-from tilestep.passes.gpu.program import Body, Crossing, GpuProgram, Launch
+from tilestep.passes.gpu.program import Body, Crossing, GpuProgram, GridLaunch
 from tilestep.passes.loader.entries import Entries, Entry
 from tilestep.passes.loader.model import Model
 from tilestep.passes.loader.profile import OpTime
@@ -68,7 +68,7 @@ class Loaded:
         self._kernels = list(map(host.load, program.kernels))
 
     def record(
-        self, launches: Sequence[Launch], buffers: Sequence[Any], share: float = 1
+        self, launches: Sequence[GridLaunch], buffers: Sequence[Any], share: float = 1
     ) -> Recording:
         """With a share, each launch has only so many of its first workgroups."""
         dispatches = [

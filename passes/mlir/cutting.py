@@ -9,8 +9,8 @@ from mlir import ir
 from mlir.dialects import func
 
 from tilestep.passes.mlir.graph.access import element_of, shape_of
-from tilestep.passes.mlir.graph.graph import location_of
 from tilestep.passes.mlir.graph.shapes import public_functions
+from tilestep.passes.mlir.graph.structured import location_of
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.errors import InputError

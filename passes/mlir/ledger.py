@@ -9,8 +9,8 @@ from typing import Any
 
 from mlir import ir
 
+from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.mlir import partial
-from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.sizes import is_open
@@ -19,7 +19,7 @@ _LEDGER = "tilestep.decided"  # the plugin for mlir-opt copies it by this name
 _GROUP = "tilestep.filters"  # on the op, whose own sizes shrink when it is tiled
 
 
-def write(module: Any, layers: Sequence[Convolution]) -> None:
+def write(module: Any, layers: Sequence[tuple[Any, Convolution]]) -> None:
     """`layers` are all that are still linalg ops, in program order."""
     ledger = {}
     for group, ops in _grouped(layers).items():
@@ -33,7 +33,7 @@ def write(module: Any, layers: Sequence[Convolution]) -> None:
         module.attributes[_LEDGER] = ir.DictAttr.get(ledger)
 
 
-def restore(module: Any, layers: Sequence[Convolution], source_name: str) -> None:
+def restore(module: Any, layers: Sequence[tuple[Any, Convolution]], source_name: str) -> None:
     """Takes the ledger away, and gives each op back the decisions that a pass has dropped."""
     groups = _grouped(layers)
     for group, schedules in _taken_from(module, source_name).items():
@@ -68,10 +68,10 @@ def _taken_from(module: Any, source_name: str) -> dict[str, list[Schedule]]:
     return ledger
 
 
-def _grouped(layers: Sequence[Convolution]) -> dict[str, list[Any]]:
+def _grouped(layers: Sequence[tuple[Any, Convolution]]) -> dict[str, list[Any]]:
     groups: dict[str, list[Any]] = {}
-    for layer in layers:
-        op, extents = layer.ops[0], layer.problem.weight_extents
+    for op, layer in layers:
+        extents = layer.problem.weight_extents
         sizes = (
             f"{a}={'?' if is_open(n) else n}" for a, n in extents.items() if n != 1 or a == "k"
         )

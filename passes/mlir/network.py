@@ -4,36 +4,38 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 from mlir import ir
 
 from tilestep.passes.built import Built
+from tilestep.passes.device import Device
+from tilestep.passes.graph.graph import Graph
+from tilestep.passes.graph.keys import network_key
+from tilestep.passes.graph.nodes import Convolution
+from tilestep.passes.launch.plan import LaunchPlan
+from tilestep.passes.launch.planner import launch_plan
 from tilestep.passes.mlir import ledger, objects, partial
 from tilestep.passes.mlir.graph.callees import use_callers_sizes
-from tilestep.passes.mlir.graph.graph import Graph
-from tilestep.passes.mlir.graph.keys import network_key
-from tilestep.passes.mlir.graph.layout import Layout
-from tilestep.passes.mlir.graph.marks import mark_ops
-from tilestep.passes.mlir.graph.nodes import Convolution, Node
-from tilestep.passes.mlir.graph.precision import multiply_in_bf16
-from tilestep.passes.mlir.graph.rewrite import Rewriter
-from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
-from tilestep.passes.mlir.graph.sizing import Sizing, size_up
-from tilestep.passes.mlir.graph.structured import enclosing_function
-from tilestep.passes.mlir.kernels.paired_scores import has_spare_adders
-from tilestep.passes.mlir.library.packers import PACKERS
+from tilestep.passes.mlir.graph.closing import closed
+from tilestep.passes.mlir.graph.reader import Reader, Skipped
+from tilestep.passes.mlir.graph.reading import Reading
+from tilestep.passes.mlir.graph.shapes import public_functions
+from tilestep.passes.mlir.graph.sizing import size_up
 from tilestep.passes.mlir.library.program import Program, compile_program, signatures
 from tilestep.passes.mlir.source import Source, check_sizes
 from tilestep.passes.mlir.untile import untile
+from tilestep.passes.rewrites.layout import Layout
+from tilestep.passes.rewrites.precision import multiply_in_bf16
+from tilestep.passes.rewrites.requantising import shorten_epilogues
+from tilestep.passes.rewrites.scales import fold_scales
 from tilestep.schedules.arrangement import Layouts, Outline
 from tilestep.schedules.conv.opening import at_typical_sizes
-from tilestep.schedules.conv.problem import Problem, Task, task_in_network
+from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.dots import has_bf16
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LIBRARY_TENSOR_BYTES
-from tilestep.schedules.protocols import FamilyPlan
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -54,65 +56,60 @@ class Site:
 
 
 class Network:
-    """`native` is for a library: every op that can be becomes a kernel. Lowering uses it up."""
+    """`native` is for a whole model: every op that can be becomes a kernel. Lowering uses it up."""
 
     def __init__(
         self,
         source: Source,
-        target: Target,
-        threads: int,
+        device: Device,
         *,
         native: bool,
         in_place: bool = False,
         only: int | None = None,
-        may_pair: bool = False,
         precision: str = "f32",
     ):
         """`only` picks one convolution by its position, and leaves the others as they are.
 
-        `may_pair` allows paired products in attention, which has no schedule to choose them.
+        It cannot be built if it has `refusals`.
         """
-        self.source, self.native = source, native
-        self.target, self.threads = target, threads
+        self.source, self.native, self.device = source, native, device
+        self.target, self.threads = device.target, device.threads
         self.module = source.module if in_place else source.copy()
         with self.module.context, ir.Location.unknown():
             untile(self.module)
             use_callers_sizes(self.module)
             if native:
                 check_sizes(self.module, source.name, MOST_LIBRARY_TENSOR_BYTES)
-                self.functions = signatures(self.module, source)
-            sizing = size_up(self.module, target.isa, adds_checks=native and not source.is_onnx)
+                signatures(self.module, source)  # which refuses what no library can take
+            sizing = size_up(
+                self.module, self.target.isa, adds_checks=native and not source.is_onnx
+            )
         # For each function, the shapes of those inputs whose typical sizes the user did not name.
         self.chosen_shapes = [
             {source.input_names[i] if source.input_names else f"arg{i}": n for i, n in each.items()}
             for each in sizing.chosen
         ]
-        self.graph = self._read_graph(sizing, may_pair=may_pair)
-        self._layers = sorted(self.graph.convolutions, key=self.graph.position_of)
-        with self.graph.reading():
+        read = functools.partial(Reader, self.module, source, sizing, device.abilities)
+        reader = self._first_reader(read)
+        self._layers = reader.layers
+        with reader.reading():
             ledger.restore(self.module, self._layers, source.name)
         if only is not None:
-            chosen = self._convolution_number(only)
-            self.graph = Graph(self.module, source, sizing, everything=False, only=chosen)
-        if precision == "bf16" or (source.is_onnx and has_bf16(target)):
-            self._multiply_in_bf16(is_asked=precision == "bf16")
-        lay_out = functools.partial(_lay_out, self.graph, target.lanes("f32"))
+            reader = read(everything=False, only=self._layer_number(only, reader))
+        self.reading = Reading(reader)
+        graph, self.refusals = self._checked(self.reading)
+        graph = shorten_epilogues(fold_scales(graph))
+        # A model of bf16 needs no asking: the importer holds its tensors in f32 by choice.
+        if precision == "bf16" or (source.is_onnx and has_bf16(self.target)):
+            graph = multiply_in_bf16(graph, is_asked=precision == "bf16")
+        self.graph = graph
+        lay_out = functools.partial(Layout, graph, lanes=self.target.lanes("f32"))
         self.layout = functools.lru_cache(maxsize=4)(lay_out)
-        nodes = {i: n for i, n in enumerate(self.layout(()).nodes) if isinstance(n, Convolution)}
-        functions = {i: _function_of(node.ops[0]) for i, node in nodes.items()}
-        counts = {i: source.counts.get(name, 1) for i, name in functions.items()}
-        problems = {i: at_typical_sizes(node.problem) for i, node in nodes.items()}
-        weights = sum(problems[i].weight_bytes * count for i, count in counts.items())
-        self._sites: dict[Convolution, Site] = {}
-        latest: dict[object, Site] = {}
-        for i, node in nodes.items():
-            task = self._task(problems[i], weights)
-            location, decided = self.graph.location_of(node.ops[0]), partial.decided(node.ops[0])
-            layer = location, *task.problem.weight_extents.values()
-            is_repeated = FURTHER_COPY in enclosing_function(node.ops[0]).attributes
-            twin = latest.get(layer) if is_repeated else None
-            site = Site(task, location, functions[i], counts[i], i, decided, twin)
-            self._sites[node] = latest[layer] = site
+        self.sites = self._find_sites()
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return self.reading.reader.skipped
 
     @property
     def decided(self) -> dict[Task, Schedule]:
@@ -121,30 +118,26 @@ class Network:
 
     @property
     def arenas(self) -> tuple[str, ...]:
-        """The ways worth trying to place a library's buffers, that of the rule first."""
-        return ("centred", "tight") if self.native and self.threads > 1 else ("tight",)
+        """The ways worth trying to place its buffers, that of the rule first."""
+        return self.device.arenas if self.native else self.device.arenas[-1:]
 
     @property
     def is_arrangeable(self) -> bool:
         """Whether it has layers that feed one another, and whose schedules are all open."""
-        on_tensors = all(node.ops[-1].results for node in self.graph.nodes)
-        is_connected = len(self._sites) > 1 and self.graph.flow.number_of_edges() > 0
-        return on_tensors and is_connected and not self.decided and not self.source.counts
+        on_tensors = not any(node.origin.updates_memory for node in self.graph.nodes)
+        is_connected = len(self.sites) > 1 and any(self.graph.readers)
+        is_free = bool(self.arenas) and not self.decided and not self.source.counts
+        return on_tensors and is_connected and is_free
 
     @functools.cached_property
     def outline(self) -> Outline:
-        graph, layout, tasks = self.graph, self.layout(()), self.tasks(())
-        numbers = {node: i for i, node in enumerate(graph.nodes)}
-        readers = tuple(
-            tuple(sorted(numbers[reader] for reader in graph.flow.successors(node)))
-            for node in graph.nodes
-        )
+        nodes, readers, tasks = self.graph.nodes, self.graph.readers, self.tasks(())
         return Outline(
-            network_key(graph.nodes, tasks, readers),
-            tuple(graph.location_of(node.ops[0]) for node in graph.nodes),
+            network_key(nodes, tasks, readers),
+            tuple(node.origin.locations[0] for node in nodes),
             tasks,
             readers,
-            tuple(map(layout.alternatives, graph.nodes)),
+            tuple(map(self.layout(()).alternatives, range(len(nodes)))),
             self.arenas,
         )
 
@@ -164,111 +157,105 @@ class Network:
         by_function = groupby(self.sites, key=lambda site: site.function)
         return [[(site.task, site.count) for site in sites] for _, sites in by_function]
 
-    @property
-    def sites(self) -> list[Site]:
-        return list(self._sites.values())
+    def launch_plan(self, choose: Chooser, layouts: Layouts = ()) -> LaunchPlan:
+        tasks = self.tasks(layouts)
+        layers = {s.node: (task, choose(s)) for s in self.sites if (task := tasks[s.node])}
+        return launch_plan(self.layout(layouts), layers)
 
     def lower(self, choose: Chooser, layouts: Layouts = ()) -> Any:
         """The module with its convolutions replaced, in upstream dialects."""
-        lowered = {node.ops[0] for node in self._sites}
-        with self.graph.reading():
-            ledger.write(self.module, [n for n in self._layers if n.ops[0] not in lowered])
-        self._rewrite(choose, layouts)
+        lowered = {ops[0] for ops in self.reading.ops}
+        with self.reading.reader.reading():
+            ledger.write(self.module, [pair for pair in self._layers if pair[0] not in lowered])
+        self.device.lower(self.launch_plan(choose, layouts), self.reading)
         return self.module
 
     def lower_partly(self, choose: Chooser) -> Any:
         """The module with each convolution lowered as far as its schedule goes."""
         if any(partial.needs_kernel(choose(site)) for site in self.sites):
             return self.lower(choose)
-        schedules = {node: choose(site) for node, site in self._sites.items() if choose(site)}
-        with self.graph.reading():
-            for node, schedule in schedules.items():
-                resolve(self._sites[node].task, schedule)
-                partial.note(node.ops[0], schedule)
+        touched = [(self.reading.ops[s.node][0], s) for s in self.sites if choose(s)]
+        with self.reading.reader.reading():
+            for op, site in touched:
+                resolve(site.task, choose(site))
+                partial.note(op, choose(site))
             ledger.write(self.module, self._layers)
-            for node, schedule in schedules.items():
-                self._show_in_loops(node, schedule)
+            for op, site in touched:
+                partial.tile_in_place(self.module, op, dict(self._layers)[op], choose(site))
         return self.module
 
     def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Built:
-        with self.graph.reading():
-            ops = mark_ops(self.graph, self.layout(layouts).nodes)
-        target, rewriter = self.target_under(choose, layouts), self._rewrite(choose, layouts)
-        parts = rewriter.routines.values(), rewriter.data, self.source
-        pack = PACKERS[arena or self.arenas[0]]
-        program = compile_program(
-            self.module, self.functions, *parts, self.target, pack=pack, threads=self.threads
-        )
-        return replace(program, ops=ops, target=target)
+        return self.device.build(self.launch_plan(choose, layouts), self.reading, arena)
 
     def target_under(self, choose: Chooser, layouts: Layouts) -> Target:
-        """Its instruction set lists the extensions that these schedules use, too."""
-        used = {name for plan in self._plans(choose, layouts).values() for name in plan.extensions}
-        isa = self.target.isa
-        return replace(self.target, isa=replace(isa, features=(*isa.features, *sorted(used))))
+        return self.device.target_under(self.launch_plan(choose, layouts))
 
-    def _read_graph(self, sizing: Sizing, *, may_pair: bool) -> Graph:
-        may_pair = may_pair and has_spare_adders(self.target)
-        return Graph(self.module, self.source, sizing, everything=self.native, may_pair=may_pair)
+    def checked(self) -> Self:
+        """Raises InputError if its device cannot run it."""
+        for place, why in self.refusals.items():
+            raise self._error(f"{place} cannot run on a {self.target.kind.upper()}, as {why}")
+        return self
 
-    def _show_in_loops(self, node: Convolution, schedule: Schedule) -> None:
-        partial.tile_in_place(self.module, node, schedule)
+    def _first_reader(self, read: Callable[..., Reader]) -> Reader:
+        """Without loops, a device takes all that it can of a module too: copies would cost more."""
+        if self.device.abilities.has_loops:
+            return read(everything=self.native)
+        self._refuse_dynamic_inputs()
+        reader = read(everything=True)
+        is_whole = self.native or not self._checked(Reading(reader))[1]
+        return reader if is_whole else read(everything=False)
 
-    def _task(self, problem: Problem, all_weight_bytes: int) -> Task:
-        return task_in_network(problem, all_weight_bytes, self.target, self.threads)
+    def _refuse_dynamic_inputs(self) -> None:
+        names = self.source.input_names
+        for function in public_functions(self.module) if self.native or self.source.is_onnx else ():
+            for i, kind in enumerate(function.type.inputs):
+                if isinstance(kind, ir.ShapedType) and not kind.has_static_shape:
+                    raise self._error(
+                        f"the input {names[i] if names else f'arg{i}'} has a dynamic size "
+                        f"({kind}); export the model with fixed sizes"
+                    )
 
-    def _rewriter(self, layout: Layout) -> Rewriter:
-        return Rewriter(self.graph, layout, self.target, self.threads, self.native)
+    def _error(self, cause: str) -> InputError:
+        return InputError(f"{self.source.name}: {cause}; {self.device.abilities.scope}")
 
-    def _multiply_in_bf16(self, *, is_asked: bool) -> None:
-        """A model of bf16 needs no asking: the importer holds its tensors in f32 by choice."""
-        graph = self.graph
+    def _checked(self, reading: Reading) -> tuple[Graph, dict[str, str]]:
+        """Its graph, and by their locations why ops cannot run on the device."""
+        graph, reader, has_loops = reading.graph(), reading.reader, self.device.abilities.has_loops
+        found = []
+        for ops, node in zip(reading.ops, graph.nodes, strict=True):
+            is_lost = not has_loops and len(ops[-1].block.region.blocks) > 1
+            if (
+                why := self.device.refusal(node)
+                or "it lies in a region of several blocks" * is_lost
+            ):
+                found.append((ops[0], why))
+        if self.native and not has_loops:
+            with reader.reading():
+                graph, others = closed(graph, reading)
+            found += others
+        return graph, {reader.location_of(op): why for op, why in dict(found).items()}
 
-        def may_round(node: Convolution) -> bool:
-            return is_asked or (node.weights is not None and node.weights.type == "bf16")
+    def _find_sites(self) -> list[Site]:
+        nodes = {i: n for i, n in enumerate(self.layout(()).nodes) if isinstance(n, Convolution)}
+        counts = {i: self.source.counts.get(n.origin.function, 1) for i, n in nodes.items()}
+        problems = {i: at_typical_sizes(node.problem) for i, node in nodes.items()}
+        weights = sum(problems[i].weight_bytes * count for i, count in counts.items())
+        sites, latest = [], dict[object, Site]()
+        for i, node in nodes.items():
+            task, origin = self.device.task(problems[i], weights), node.origin
+            layer = origin.locations[0], *task.problem.weight_extents.values()
+            twin = latest.get(layer) if origin.is_repeated else None
+            latest[layer] = Site(
+                task, origin.locations[0], origin.function, counts[i], i, origin.decided, twin
+            )
+            sites.append(latest[layer])
+        return sites
 
-        def readers_of(node: Node) -> list[Node]:
-            is_seen = not node.ops[-1].results or graph.escapes(node.result.value)
-            return [] if is_seen else list(graph.flow.successors(node))
-
-        with graph.reading():
-            multiply_in_bf16(graph.nodes, may_round, readers_of)
-
-    def _plans(self, choose: Chooser, layouts: Layouts) -> dict[Node, FamilyPlan]:
-        layout, tasks = self.layout(layouts), self.tasks(layouts)
-        return {
-            layout.nodes[site.node]: resolve(task, choose(site))
-            for site in self.sites
-            if (task := tasks[site.node])
-        }
-
-    def _convolution_number(self, number: int) -> Any:
-        found = self._layers
-        if not 0 <= number < len(found):
-            causes = [
-                f"no convolution number {number}, as it has {len(found)}",
-                *self.graph.skipped,
-            ]
+    def _layer_number(self, number: int, reader: Reader) -> Any:
+        if not 0 <= number < (count := len(self._layers)):
+            causes = [f"no convolution number {number}, as it has {count}", *reader.skipped]
             raise InputError(f"{self.source.name}: {'; '.join(map(str, causes))}")
-        return found[number].ops[0]
-
-    def _rewrite(self, choose: Chooser, layouts: Layouts) -> Rewriter:
-        layout, plans = self.layout(layouts), self._plans(choose, layouts)
-        rewriter = self._rewriter(layout)
-        with self.graph.reading():
-            rewriter.rewrite(plans.__getitem__)
-        self.module.verify()
-        return rewriter
-
-
-def _lay_out(graph: Graph, lanes: int, layouts: Layouts) -> Layout:
-    with graph.reading():
-        return Layout(graph, layouts, lanes)
-
-
-def _function_of(op: Any) -> str:
-    op = enclosing_function(op)
-    return str(op.attributes["sym_name"].value) if op.name == "func.func" else ""
+        return self._layers[number][0]
 
 
 def stock_program(source: Source, target: Target, passes: str = objects.TIDY) -> Program:

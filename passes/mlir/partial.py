@@ -11,7 +11,7 @@ from mlir import ir
 from mlir.dialects import builtin, transform
 from mlir.dialects.transform import structured
 
-from tilestep.passes.mlir.graph.nodes import Convolution
+from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.structured import operations_in
 from tilestep.passes.mlir.objects import run_passes
 from tilestep.schedules.conv import decisions as d
@@ -37,8 +37,8 @@ def note(op: Any, schedule: Schedule) -> None:
     op.attributes[ATTRIBUTE] = ir.StringAttr.get(str(schedule), op.context)
 
 
-def tile_in_place(module: Any, node: Convolution, schedule: Schedule) -> None:
-    op, ranks = node.ops[0], 1 + max(node.loops.values())
+def tile_in_place(module: Any, op: Any, node: Convolution, schedule: Schedule) -> None:
+    ranks = 1 + max(node.loops.values())
     op.attributes[_TARGET] = ir.UnitAttr.get()
     # Other algorithms number their pixels in ways that the source op has no loop for.
     shared = node.loops if not schedule.algorithm or schedule.algorithm.keeps_axes else "gkc"

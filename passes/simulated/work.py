@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from tilestep.passes.mlir.graph.access import Access, is_ranked, whole
+from tilestep.passes.graph.access import Access
+from tilestep.passes.launch.plan import Launch, LayerKernel
+from tilestep.passes.mlir.graph.access import is_ranked, whole
 from tilestep.passes.mlir.graph.marks import runs_as_loops
-from tilestep.passes.mlir.graph.nodes import Concat, Node
 from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
 from tilestep.passes.mlir.graph.structured import enclosing_function, operations_in
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.simulated.terms import Chore
 from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.elements import size_of
+from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.sizes import typical
 
 
@@ -27,21 +29,24 @@ class Work:
 
 def work_of(network: Network) -> list[Work]:
     """For a dynamic model, at its typical sizes."""
-    layout = network.layout(())
-    graph, nodes = network.graph, layout.nodes
-    sites, kernels = {site.node: site for site in network.sites}, {n.ops[-1] for n in nodes}
+    nodes, reader = network.graph.nodes, network.reading.reader
+    sites, kernels = (
+        {site.node: site for site in network.sites},
+        {x[-1] for x in network.reading.ops},
+    )
     found = []
-    with graph.reading():
-        for number, node in enumerate(nodes):
-            if _is_counted(node.ops[0]):
-                site, places = sites.get(number), tuple(map(graph.location_of, node.ops))
-                running = layout.maps_of(node) if isinstance(node, Concat) else [node]
-                what = site.task.problem if site else _chore_of(running)
-                found.append(Work(places, str(node), what, site.count if site else 1))
-        for op in operations_in(graph.module):
-            if op not in kernels and runs_as_loops(op, graph) and _is_counted(op):
+    for group in network.launch_plan(lambda _: Schedule()).groups:
+        if group.node is not None and not (node := nodes[group.node]).origin.is_repeated:
+            site = sites.get(group.node)
+            what = site.task.problem if site else _chore_of(group.launches)
+            found.append(
+                Work(node.origin.locations, group.op.kernel, what, site.count if site else 1)
+            )
+    with reader.reading():
+        for op in operations_in(reader.module):
+            if op not in kernels and runs_as_loops(op, reader) and _is_counted(op):
                 chore = Chore(_elements_of_loops(op), 0, is_scalar=True)
-                found.append(Work((graph.location_of(op),), f"loops: {op.name}", chore))
+                found.append(Work((reader.location_of(op),), f"loops: {op.name}", chore))
     return found
 
 
@@ -60,11 +65,15 @@ def _elements_of_loops(op: Any) -> int:
     return max((_elements(whole(x)[0]) for x in own or inside), default=1)
 
 
-def _chore_of(nodes: Sequence[Node]) -> Chore:
-    moved = sum(
-        # A gather reads little of its table.
-        min(prod(node.typical_extents.values()), _elements(x)) * size_of(x.type)
-        for node in nodes
-        for x in (node.result, *node.reads)
-    )
-    return Chore(sum(node.operations for node in nodes), moved)
+def _chore_of(launches: Sequence[Launch]) -> Chore:
+    operations = moved = 0.0
+    for launch in launches:
+        kernel = launch.kernel
+        assert not isinstance(kernel, LayerKernel)
+        extents = {axis: typical(extent) for axis, extent in kernel.extents}
+        operations += kernel.operations(extents)
+        for each in launch.arguments:
+            # A gather reads little of its table.
+            held = prod(map(typical, each.memory.shape))
+            moved += min(prod(extents.values()), held) * size_of(each.element)
+    return Chore(operations, moved)

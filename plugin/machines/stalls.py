@@ -16,6 +16,7 @@ from itertools import product
 import numpy as np
 
 from tilestep.passes.built import Built
+from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.loader.signature import Parameter
 from tilestep.passes.measure.cores import usable_cores
 from tilestep.passes.mlir.graph.access import is_ranked
@@ -77,7 +78,7 @@ class Stalls:
 
 
 def _has_faint_weights(network: Network) -> bool:
-    for weights in (node.weights for node in network.graph.convolutions):
+    for weights in (node.weights for node in network.graph.nodes if isinstance(node, Convolution)):
         if weights and weights.is_constant and weights.type in ("f32", "f64"):
             sizes = np.abs(weights.value)
             if ((sizes > 0) & (sizes < _FAINT * np.finfo(sizes.dtype).smallest_normal)).any():
@@ -87,14 +88,14 @@ def _has_faint_weights(network: Network) -> bool:
 
 def _typical_shapes(network: Network) -> _Shapes:
     """A function with a copy for each `--shape` is simulated as its first copy."""
-    graph, shapes = network.graph, {}
-    with graph.reading():
-        holders = [enclosing_function(node.ops[0]).opview for node in graph.convolutions]
+    reader, shapes = network.reading.reader, {}
+    with reader.reading():
+        holders = [enclosing_function(op).opview for op, _ in reader.layers]
         for function in public_functions(network.module):
             copies = (x for x in holders if x.type == function.type)
             first = next((x for x in copies if FURTHER_COPY not in x.attributes), function)
             shapes[function.name.value] = [
-                list(map(typical, graph.dimensions.shape(each))) if is_ranked(each) else []
+                list(map(typical, reader.dimensions.shape(each))) if is_ranked(each) else []
                 for each in (function if function in holders else first).arguments
             ]
     return shapes

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from tilestep.passes.gpu.network import GpuSurvey
+from tilestep.passes.gpu.device import GpuDevice
+from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
 from tilestep.passes.simulated.terms import Chore
 from tilestep.passes.simulated.work import Work, work_of
@@ -96,7 +97,7 @@ def _on_a_gpu(device: DeviceEntry, source: Source, options: Options) -> DeviceCo
         device.target and gpu.ptx_chip
     )
     try:
-        network = GpuSurvey(source, gpu, 1, native=True)
+        network = Network(source, GpuDevice(gpu), native=True)
     except InputError as refusal:
         return DeviceCosts([], flags, {"": str(refusal).removeprefix(f"{source.name}: ")})
     work = [each for each in work_of(network) if network.refusals.keys().isdisjoint(each.locations)]

@@ -52,7 +52,7 @@ class ModulePass:
             with module.context:
                 specialise(module, options.shapes, ())
         network = network_of(source, options, False, in_place=True)
-        for skipped in network.graph.skipped:
+        for skipped in network.skipped:
             warnings.warn(str(skipped), stacklevel=1)
         self._lower(network, options)
 

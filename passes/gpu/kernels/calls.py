@@ -11,6 +11,7 @@ from typing import Any
 from mlir import ir
 
 from tilestep.passes.gpu.program import GRID_WIDTH, KERNEL_NAME
+from tilestep.passes.graph.access import GraphTensor
 from tilestep.passes.mlir.kernels.builder import (
     Frame,
     Index,
@@ -32,12 +33,12 @@ _KERNELS_A_CONTEXT = 64  # a context never frees a type or an attribute
 
 @dataclass(eq=False)
 class Storage:
-    """A buffer on the device. It holds `data`, or an MLIR `value`, or else is a temporary."""
+    """A buffer on the device. It holds `data`, or a graph's `tensor`, or else is a temporary."""
 
     count: int
     element: str = "f32"
     data: Array | None = None
-    value: Any = None
+    tensor: GraphTensor | None = None
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Any
 
-from tilestep.passes.mlir.graph.access import Linear, Unsupported, producer
-from tilestep.passes.mlir.graph.fusion import drop_unused, fuse_consumers
+from tilestep.passes.graph.access import Linear
+from tilestep.passes.graph.nodes import Fused, drop_unused
+from tilestep.passes.mlir.graph.access import Unsupported, producer
+from tilestep.passes.mlir.graph.fusion import Claim, Run, fuse_consumers
 from tilestep.passes.mlir.graph.inlining import Inliner, loops_at, readers_of
-from tilestep.passes.mlir.graph.nodes import Fused, Node
 from tilestep.passes.mlir.graph.rows import RowOps, reduction_of
 from tilestep.passes.mlir.graph.structured import Structured, is_structured
 from tilestep.passes.mlir.graph.views import Tracer, loops_of
@@ -23,7 +24,7 @@ _FEWEST_QUERIES = 8
 _NOT_EQUAL, _NAN_TESTS = "1", ("13", "14")
 
 
-def attention_node(rows: RowOps, tracer: Tracer, read: Container[Any], *, may_pair: bool) -> Fused:
+def attention_node(rows: RowOps, tracer: Tracer, read: Container[Any], *, may_pair: bool) -> Claim:
     """Raises Unsupported if these ops are not the softmax of an attention."""
     users = [use.owner.operation for use in rows.result.value.uses]
     _require(len(rows.reduced) == len(users) == 1 and rows.result.value not in read)
@@ -60,10 +61,9 @@ def attention_node(rows: RowOps, tracer: Tracer, read: Container[Any], *, may_pa
     steps = inliner.steps
     formulas = [steps.finish(inliner.computed(x, x.axes)) for x in (queries, keys, values)]
     formulas.append(_as_score(score, number))
-    mixed = Node(
-        [scoring.op, *rows.ops, mixing.op], extents, replace(result, value=mixing.op.result)
-    )
-    fused = fuse_consumers(mixed, inliner, steps.input("f32", 0), read, len(steps.steps))
+    ops, result = [scoring.op, *rows.ops, mixing.op], replace(result, value=mixing.op.result)
+    mixed = Run(ops, steps.input("f32", 0), result)
+    fused = fuse_consumers(mixed, inliner, read, len(steps.steps))
     formulas, sources = drop_unused([*formulas, steps.finish(fused.step)], inliner.sources, 1)
     query, key, value, score, epilogue = formulas
     gone = _results_between(scoring.op, mixing.op)
@@ -73,13 +73,13 @@ def attention_node(rows: RowOps, tracer: Tracer, read: Container[Any], *, may_pa
     renamed = {old: Linear.of(new) for old, new in names.items()}
     is_paired = may_pair and is_worth_pairing(typical(extents[query_axis]), extents[DEPTH])
     slope = _slope_of(score) if is_paired else None
-    return Fused(
-        fused.ops,
+    node = Fused(
         {names[axis]: extent for axis, extent in extents.items()},
         fused.result.substitute(renamed),
         Attention(query, key, value, score, epilogue, guarded is not None, slope),
         [source.substitute(renamed) for source in sources],
     )
+    return Claim(fused.ops, node)
 
 
 def _require(condition: bool) -> None:

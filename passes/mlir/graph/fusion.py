@@ -1,26 +1,18 @@
-"""Pulls elementwise consumers into the node before them, and folds batch norm into weights."""
+"""Pulls elementwise consumers into the node before them."""
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from tilestep.passes.mlir.graph.access import (
-    Access,
-    Unsupported,
-    constant_access,
-)
+from tilestep.passes.graph.access import Access
+from tilestep.passes.graph.nodes import Convolution, Node
+from tilestep.passes.mlir.graph.access import Unsupported
 from tilestep.passes.mlir.graph.merged import merged_sizes
-from tilestep.passes.mlir.graph.nodes import Convolution, Node
-from tilestep.passes.mlir.graph.requantising import shorten_epilogue
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, literal_of
 from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, loops_of, reshaped
 from tilestep.passes.mlir.graph.widening import is_widening, widening_at
-from tilestep.schedules.conv.problem import WEIGHT_AXES
-from tilestep.schedules.elements import Array
-from tilestep.schedules.formula import Formula, FormulaBuilder, Step, inputs_of
+from tilestep.schedules.formula import FormulaBuilder, inputs_of
 
 # A longer epilogue would be emitted once for each register of each tile.
 _MOST_STEPS = 32
@@ -52,6 +44,13 @@ class Arithmetic:
         return self.steps.input(access.type, self.first + len(self.sources) - 1)
 
 
+class Claim(NamedTuple):
+    """A node over MLIR's values. Its kernel will take the place of the last of its ops."""
+
+    ops: list[Any]  # in program order
+    node: Node
+
+
 @dataclass(frozen=True)
 class Run:
     ops: list[Any]
@@ -59,17 +58,14 @@ class Run:
     result: Access
 
 
-def fuse_consumers(
-    node: Node, arithmetic: Arithmetic, step: int, read: Container[Any], spare: int = 0
-) -> Run:
+def fuse_consumers(start: Run, arithmetic: Arithmetic, read: Container[Any], spare: int = 0) -> Run:
     """The longest run of elementwise ops from which only the last result is seen outside.
 
     `read` holds the values that other nodes read, and which must therefore exist. `spare` counts
     the steps of `arithmetic` that belong to other formulas.
     """
-    values = {node.result.value: (step, node.result)}
-    ops = list(node.ops)
-    best, is_bloated = Run(list(ops), step, node.result), False
+    values, ops = {start.result.value: (start.step, start.result)}, list(start.ops)
+    best, is_bloated = start, False
     while len(arithmetic.steps.steps) < _MOST_STEPS + spare:
         if (user := first_user(values, ops)) is None:
             break
@@ -156,7 +152,7 @@ def _absorb(
     return arithmetic.steps.inline(formula, inputs), result
 
 
-def fuse_epilogue(node: Convolution, tracer: Tracer, read: Container[Any]) -> None:
+def with_epilogue(op: Any, node: Convolution, tracer: Tracer, read: Container[Any]) -> Claim:
     problem = node.problem
     arithmetic = Arithmetic(tracer, node.extents)
     arithmetic.sources = list(node.extras)
@@ -164,96 +160,6 @@ def fuse_epilogue(node: Convolution, tracer: Tracer, read: Container[Any]) -> No
     types = [problem.compute, *(extra.type for extra in node.extras)]
     total = steps.inline(problem.epilogue, [steps.input(t, i) for i, t in enumerate(types)])
     spare = _QUANTISING_STEPS if problem.compute == "i32" else 0
-    fused = fuse_consumers(node, arithmetic, total, read, spare)
-    node.ops, node.result, node.extras = fused.ops, fused.result, arithmetic.sources
-    node.problem = replace(problem, epilogue=steps.finish(fused.step))
-    is_wide = node.weights and node.weights.type in ("f32", "f64")
-    if problem.constant_weights and is_wide:
-        _fold_scale(node)
-    if problem.compute == "i32":
-        shorten_epilogue(node)
-    problem = node.problem
-    formulas, node.extras = drop_unused(
-        [problem.widen_image, problem.widen_weights, problem.epilogue], node.extras, first=1
-    )
-    node.problem = replace(
-        problem, widen_image=formulas[0], widen_weights=formulas[1], epilogue=formulas[2]
-    )
-
-
-def drop_unused(
-    formulas: list[Formula], sources: list[Access], first: int
-) -> tuple[list[Formula], list[Access]]:
-    """Number the inputs that are read in order, so that equal layers become equal problems."""
-    used = dict.fromkeys(i for formula in formulas for i in inputs_of(formula) if i >= first)
-    numbers = {str(old): str(new) for new, old in enumerate(used, first)}
-
-    def renumbered(step: Step) -> Step:
-        is_input = step.op == "input"
-        return replace(step, literal=numbers.get(step.literal, step.literal)) if is_input else step
-
-    renamed = [tuple(map(renumbered, formula)) for formula in formulas]
-    return renamed, [sources[i - first] for i in used]
-
-
-def _fold_scale(node: Convolution) -> None:
-    """Move constant scales and shifts of each filter from the epilogue to weights and bias."""
-    assert node.weights is not None
-    formula, compute = node.problem.epilogue, node.problem.compute
-    filters = {axis: node.extents[axis] for axis in "gk"}
-
-    def per_filter(step: Step) -> Array | None:
-        if step.op == "const":
-            return np.full((1, 1), step.number)
-        extra = (
-            node.extras[int(step.literal) - 1]
-            if step.op == "input" and step.literal != "0"
-            else None
-        )
-        if extra is None or not extra.is_constant:
-            return None
-        values = extra.along(filters | node.extents)
-        is_per_filter = values.size == values.shape[0] * values.shape[1]
-        return values.reshape(values.shape[:2]).astype(np.float64) if is_per_filter else None
-
-    if 0 not in inputs_of(formula):
-        return
-    current = formula.index(Step("input", compute, literal="0"))
-    scale, shift, folded = np.ones((1, 1)), np.zeros((1, 1)), 0
-    while len(users := [i for i, step in enumerate(formula) if current in step.args]) == 1:
-        step = formula[users[0]]
-        is_first = step.args[0] == current
-        other = per_filter(formula[step.args[is_first]]) if len(step.args) == 2 else None
-        if other is None or not np.isfinite(other).all():
-            break
-        if step.op == "arith.addf" or (step.op == "arith.subf" and is_first):
-            shift = shift + (other if step.op == "arith.addf" else -other)
-        elif step.op == "arith.mulf" or (step.op == "arith.divf" and is_first and other.all()):
-            factor = other if step.op == "arith.mulf" else 1 / other
-            scale, shift = scale * factor, shift * factor
-        else:
-            break
-        current, folded = users[0], folded + 1
-    if not folded:
-        return
-    weights = node.weights.value
-    if (scale != 1).any():
-        with np.errstate(over="ignore"):
-            weights = weights * scale.astype(weights.dtype)[:, :, None, None, None, None]
-        if not np.isfinite(weights).all():
-            return
-    node.weights = constant_access(weights, compute, WEIGHT_AXES)
-    bias = np.broadcast_to(shift, tuple(filters.values())).astype(weights.dtype)
-    node.extras.append(constant_access(bias, compute, "gk"))
-    steps = FormulaBuilder()
-    sums = steps.input(compute, 0)
-    biased = steps.add("arith.addf", compute, sums, steps.input(compute, len(node.extras)))
-    placed: list[int] = []
-    for position, step in enumerate(formula):
-        args = (placed[arg] for arg in step.args)
-        placed.append(
-            biased
-            if position == current
-            else steps.add(step.op, step.type, *args, literal=step.literal)
-        )
-    node.problem = replace(node.problem, epilogue=steps.finish(placed[-1]))
+    fused = fuse_consumers(Run([op], total, node.result), arithmetic, read, spare)
+    node = node.with_epilogue(steps.finish(fused.step), arithmetic.sources)
+    return Claim(fused.ops, replace(node, result=fused.result))

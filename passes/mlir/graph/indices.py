@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tilestep.passes.mlir.graph.access import Linear, current_dimensions, producer
+from tilestep.passes.graph.access import Linear
+from tilestep.passes.mlir.graph.access import current_dimensions, producer
 from tilestep.schedules.sizes import is_open
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilestep.passes.mlir.graph.access import Access, constant_access
+from tilestep.passes.graph.access import Access, constant_access
 from tilestep.passes.mlir.graph.fusion import Arithmetic
 from tilestep.passes.mlir.graph.widening import byte_that_gives, widening_at
 from tilestep.schedules.conv.problem import WEIGHT_AXES, Window

@@ -1,16 +1,16 @@
 """Puts a mark before each op of a library, so that a profile can tell their times apart."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith, func
 
+from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.loader.signature import CALL_MARK, FIRST_OP_MARK, Op
 from tilestep.passes.mlir.graph.access import is_ranked
 from tilestep.passes.mlir.graph.constants import enclosing_module
-from tilestep.passes.mlir.graph.graph import Graph
-from tilestep.passes.mlir.graph.nodes import Node
+from tilestep.passes.mlir.graph.reader import Reader
+from tilestep.passes.mlir.graph.reading import Reading
 from tilestep.passes.mlir.graph.structured import is_structured, operations_in
 
 _MARK = "tilestep_mark"
@@ -18,15 +18,16 @@ _LOOPS = "scf.for", "scf.while"
 _TAKE_TIME = "tensor.pad", "tensor.concat", "tensor.insert_slice", *_LOOPS
 
 
-def mark_ops(graph: Graph, nodes: Sequence[Node]) -> list[Op]:
+def mark_ops(reading: Reading, plan: LaunchPlan) -> list[Op]:
     """Before the nodes are rewritten. Returns what each mark stands for."""
-    kernels, marked = {node.ops[-1]: node for node in nodes}, []
-    for op in list(operations_in(graph.module)):
-        if node := kernels.get(op):
-            marked.append(Op(graph.location_of(node.ops[0]), str(node)))
-        elif runs_as_loops(op, graph):
+    reader, marked = reading.reader, []
+    kernels = {ops[-1]: group.op for ops, group in zip(reading.ops, plan.groups, strict=True)}
+    for op in list(operations_in(reader.module)):
+        if op in kernels:
+            marked.append(kernels[op])
+        elif runs_as_loops(op, reader):
             kinds = [str(result.type) for result in op.results if is_ranked(result)]
-            marked.append(Op(graph.location_of(op), " ".join(["loops:", op.name, *kinds[:1]])))
+            marked.append(Op(reader.location_of(op), " ".join(["loops:", op.name, *kinds[:1]])))
         else:
             if op.name == "func.return":
                 _mark(op, CALL_MARK)
@@ -35,14 +36,14 @@ def mark_ops(graph: Graph, nodes: Sequence[Node]) -> list[Op]:
     return marked
 
 
-def runs_as_loops(op: Any, graph: Graph) -> bool:
+def runs_as_loops(op: Any, reader: Reader) -> bool:
     """Whether it takes time, and neither a kernel nor a loop of the same operator holds it."""
     around = op.parent
     while around.name == "scf.if":
         around = around.parent
     if op.name in _LOOPS and around.name in _LOOPS and op.location == around.location:
         return False
-    return op not in graph.obsolete and (is_structured(op) or op.name in _TAKE_TIME)
+    return op not in reader.obsolete and (is_structured(op) or op.name in _TAKE_TIME)
 
 
 def _mark(op: Any, number: int) -> None:

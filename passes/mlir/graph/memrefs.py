@@ -5,13 +5,13 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import memref
 
+from tilestep.passes.graph.access import row_major
 from tilestep.passes.mlir.graph.access import (
     DYNAMIC,
     Unsupported,
     element_of,
     has_plain_layout,
     producer,
-    row_major,
     shape_of,
 )
 from tilestep.passes.mlir.graph.outline import outlined

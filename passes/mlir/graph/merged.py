@@ -1,6 +1,7 @@
 """Sees through the reshape by which exporters turn a group norm into an instance norm."""
 
-from tilestep.passes.mlir.graph.access import Linear, producer, shape_of
+from tilestep.passes.graph.access import Linear
+from tilestep.passes.mlir.graph.access import producer, shape_of
 from tilestep.passes.mlir.graph.structured import Structured
 from tilestep.passes.mlir.graph.views import RESHAPES
 from tilestep.schedules.sizes import exact_quotient

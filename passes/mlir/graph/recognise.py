@@ -7,18 +7,12 @@ from typing import Any, Literal
 import numpy as np
 from mlir import ir
 
-from tilestep.passes.mlir.graph.access import (
-    Access,
-    Linear,
-    Unsupported,
-    constant_access,
-    producer,
-    shape_of,
-)
+from tilestep.passes.graph.access import Access, Linear, constant_access
+from tilestep.passes.graph.nodes import Convolution
+from tilestep.passes.mlir.graph.access import Unsupported, producer, shape_of
 from tilestep.passes.mlir.graph.fusion import Arithmetic
 from tilestep.passes.mlir.graph.integers import bytes_behind, narrowed, without_zero_point
 from tilestep.passes.mlir.graph.memrefs import check_memrefs
-from tilestep.passes.mlir.graph.nodes import Convolution
 from tilestep.passes.mlir.graph.structured import Body, Structured
 from tilestep.passes.mlir.graph.views import Tracer, inside
 from tilestep.schedules.conv.problem import (
@@ -141,9 +135,7 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
         raise Unsupported(f"its window has more than {_MOST_TAPS} taps")
     result = init if on_memrefs else replace(init, value=structured.op.result)
     source_loops = {role: int(axis) for axis, role in roles.items()}
-    return Convolution(
-        [structured.op], extents, result, problem, image, weights, arithmetic.sources, source_loops
-    )
+    return Convolution(extents, result, problem, image, weights, arithmetic.sources, source_loops)
 
 
 def _factors(structured: Structured, tracer: Tracer) -> tuple[int, int | None]:

@@ -1,7 +1,8 @@
-"""Replaces a graph's nodes by calls to kernels, in the module that it was read from."""
+"""Writes a launch plan into the module that its graph was read from, in place of the nodes' ops."""
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -9,12 +10,14 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import bufferization, func, memref, scf
 
+from tilestep.passes.graph.access import GraphTensor, row_major
+from tilestep.passes.launch.plan import Argument, Launch, LaunchGroup, LaunchPlan, LayerKernel
+from tilestep.passes.mlir import launches
 from tilestep.passes.mlir.graph import memrefs
-from tilestep.passes.mlir.graph.access import DYNAMIC, Access, element_of, row_major
+from tilestep.passes.mlir.graph.access import DYNAMIC, element_of
 from tilestep.passes.mlir.graph.constants import enclosing_module
-from tilestep.passes.mlir.graph.graph import Graph
-from tilestep.passes.mlir.graph.layout import Layout
-from tilestep.passes.mlir.graph.nodes import Convolution, Fused, Node, Pointwise
+from tilestep.passes.mlir.graph.reader import destination_of
+from tilestep.passes.mlir.graph.reading import Reading
 from tilestep.passes.mlir.graph.sizing import assert_that
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.builder import (
@@ -28,15 +31,12 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
     value_of,
 )
-from tilestep.passes.mlir.kernels.convolution import convolution, scratch_parts
-from tilestep.passes.mlir.kernels.elementwise import Lookup, Table, elementwise
-from tilestep.passes.mlir.kernels.routine import Routine, routine
+from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.kernels.view import View, buffer_type
-from tilestep.schedules.conv.opening import opened
-from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import Array
-from tilestep.schedules.sizes import is_open, unknown, unknowns_in
+from tilestep.schedules.sizes import is_open, unknown
 
 MANUAL = "bufferization.manual_deallocation"
 _THREAD_COUNT = "tilestep_threads"  # a library's function, and the unknown that holds its answer
@@ -69,71 +69,64 @@ class Rewriter:
     Otherwise the module gets all of them, in upstream dialects.
     """
 
-    def __init__(self, graph: Graph, layout: Layout, target: Target, threads: int, native: bool):
+    def __init__(
+        self, plan: LaunchPlan, reading: Reading, target: Target, threads: int, native: bool
+    ) -> None:
         self.routines: dict[str, Routine] = {}
         self.data: dict[str, Array] = {}
-        self._graph, self._layout = graph, layout
+        self._plan, self._reading, self._reader = plan, reading, reading.reader
         self._target, self._native = target, native
         self._threads = unknown(_THREAD_COUNT, threads) if native else threads
-        self._buffers: dict[Any, tuple[Any, Ix]] = {}  # by home: the memref and its length
+        self._buffers: dict[GraphTensor, Any] = {}
         self._symbols: dict[Any, Any] = {}
-        self._cells: list[Any] = []  # that hold the current node's scalars
+        self._cells: list[Any] = []  # the current node's scratch, and those that hold its scalars
         self._replacements: list[tuple[Any, Any]] = []
 
-    def rewrite(self, plan_of: Callable[[Convolution], Plan]) -> None:
-        for original, node in zip(self._graph.nodes, self._layout.nodes, strict=True):
-            root = node.ops[-1]
-            self._module = enclosing_module(root)
-            frame = Frame(root.block, self._target.isa, self._native, self._graph.dimensions.emit)
-            with node.ops[0].location, emitting(frame, before=root):
-                if self._native:
-                    frame.named[_THREAD_COUNT] = self._read_threads()
-                self._emit(node, plan_of, is_read=self._graph.flow.out_degree(original) > 0)
-                self._link(list(frame.callees.values()))
-        for value, replacement in self._replacements:
-            value.replace_all_uses_with(replacement)
-        for op in self._graph.obsolete:
-            op.erase()
+    def rewrite(self) -> None:
+        with self._reader.reading():
+            for ops, group in zip(self._reading.ops, self._plan.groups, strict=True):
+                self._module, unknowns = enclosing_module(ops[-1]), self._reader.dimensions.emit
+                frame = Frame(ops[-1].block, self._target.isa, self._native, unknowns)
+                with ops[0].location, emitting(frame, before=ops[-1]):
+                    if self._native:
+                        frame.named[_THREAD_COUNT] = self._read_threads()
+                    self._emit(ops, group)
+                    self._link(list(frame.callees.values()))
+            for value, replacement in self._replacements:
+                value.replace_all_uses_with(replacement)
+            for op in self._reader.obsolete:
+                op.erase()
+        self._reader.module.verify()
 
-    def _emit(self, node: Node, plan_of: Callable[[Convolution], Plan], *, is_read: bool) -> None:
-        value, on_tensors = node.result.value, bool(node.ops[-1].results)
+    def _emit(self, ops: list[Any], group: LaunchGroup) -> None:
         self._cells.clear()
-        if on_tensors and (placement := self._layout.placements[value]).home not in self._buffers:
-            count = prod(placement.room)
-            self._buffers[placement.home] = allocate(node.result.type, count), count
+        if (room := self._plan.rooms.get(group.result)) and group.result not in self._buffers:
+            self._buffers[group.result] = allocate(room.element, room.count)
+        for launch in group.launches:
+            self._guarded(ops[0], launch, partial(self._launch, launch))
+        if room and group.result.is_seen:
+            self._hand_over(ops, group, self._buffers[group.result], is_read=group.is_read)
 
-        if isinstance(node, Convolution):
-            self._guarded(node, lambda: self._convolve(node, plan_of(node)))
-        if isinstance(node, Fused):
-            self._fused(node)
-        for part in self._layout.maps_of(node):
-            self._map(part)
-
-        if on_tensors and self._graph.escapes(value):
-            self._hand_over(node, self._buffers[value][0], is_read=is_read)
-
-    def _hand_over(self, node: Node, buffer: Any, *, is_read: bool) -> None:
+    def _hand_over(self, ops: list[Any], group: LaunchGroup, buffer: Any, *, is_read: bool) -> None:
         """The ops that stay get the node's result as an ordinary tensor."""
-        value = node.result.value
+        value = self._reading.values[group.result.number]
         kind = ir.MemRefType.get(value.type.shape, value.type.element_type)
-        shaped = reinterpret(buffer, kind, list(node.result.shape))
+        shaped = reinterpret(buffer, kind, list(group.result.shape))
         # Bufferisation cannot see that later kernels read this buffer too.
         result = bufferization.ToTensorOp(value.type, shaped, restrict=True, writable=not is_read)
-        if node.destination is not None:
-            result = bufferization.MaterializeInDestinationOp(value.type, result, node.destination)
+        if (destination := destination_of(ops[0])) is not None:
+            result = bufferization.MaterializeInDestinationOp(value.type, result, destination)
         self._replacements.append((value, result.result))
 
-    def _guarded(self, node: Convolution, emit: Callable[[], None]) -> None:
+    def _guarded(self, op: Any, launch: Launch, emit: Callable[[], None]) -> None:
         """Memrefs that overlap at run time get the source's own loops, in the source's order."""
-        output = node.result.value
-        operands = [a.value for a in (node.image, node.weights) if a and not a.is_constant]
-        risky = (
-            [] if node.ops[0].results else [v for v in operands if memrefs.may_overlap(output, v)]
-        )
-        if not risky:
+        memories = () if op.results else (each.memory for each in launch.arguments[:3])
+        values = [self._reading.values[x.number] for x in memories if isinstance(x, GraphTensor)]
+        *operands, output = values or [None]
+        if not (risky := [x for x in dict.fromkeys(operands) if memrefs.may_overlap(output, x)]):
             emit()
             return
-        loops, arguments = memrefs.as_loops(node.ops[0], self._module)
+        loops, arguments = memrefs.as_loops(op, self._module)
         self._symbol_table().insert(loops)  # which makes its name unique
         branch = scf.IfOp(memrefs.overlaps(output, risky), has_else=True)
         with ir.InsertionPoint(branch.then_block):
@@ -143,47 +136,26 @@ class Rewriter:
             emit()
             scf.YieldOp([])
 
-    def _convolve(self, node: Convolution, plan: Plan) -> None:
-        problem = node.problem
-        if unknowns_in((problem, self._threads)):
-            plan = opened(plan, problem, self._threads)
-        if sides := [w.size for w in problem.windows if w.is_padded and is_open(w.size)]:
-            has_outputs = are_positive(*problem.output_extents.values())
-            is_blind = both(has_outputs, negated(are_positive(*sides)))
-            assert_that(negated(is_blind), "a padded window slides over an empty image")
-        image = self._view(node.image)
-        if node.weights is None:
-            weights = image
-        elif problem.constant_weights:
-            weights = self._constant(
-                packing.prepack_weights(plan, node.weights.value), plan.nest.weight_type
-            )
-        else:
-            weights = self._view(node.weights)
-        views = [image, weights, self._view(node.result), *map(self._view, node.extras)]
-        size = most(1, sum(scratch_parts(plan).values()))
-        scratch = allocate(problem.compute, size)
-        flat = self._flat(scratch, problem.compute, size)
-        routine(convolution)(plan, [*(view.laid_out({}) for view in views), flat])
-        if not self._native:
-            # Freed here, so that code on memrefs does not depend on a deallocation pipeline.
-            for buffer in (scratch, *self._cells):
-                for op in (buffer.owner, memref.DeallocOp(buffer)):
-                    op.attributes[MANUAL] = ir.UnitAttr.get()
-
-    def _fused(self, node: Fused) -> None:
-        result, *sources = views = list(map(self._view, [node.result, *node.sources]))
-        size = most(1, node.kernel.scratch(node.extents, views, self._target.isa, self._threads))
-        scratch = self._flat(allocate("f32", size), "f32", size)
-        node.kernel.emit(node.extents, result, sources, scratch, self._threads)
-
-    def _map(self, node: Pointwise) -> None:
-        sources = [Lookup(self._view(source), self._tables(source)) for source in node.sources]
-        elementwise(node.extents, self._view(node.result), node.formula, sources, self._threads)
-
-    def _tables(self, access: Access) -> tuple[Table, ...]:
-        tables = self._layout.tables(access)
-        return tuple(Table(self._view(table), axis, scale) for table, axis, scale in tables)
+    def _launch(self, launch: Launch) -> None:
+        kernel, arguments = launch.kernel, list(launch.arguments)
+        if isinstance(kernel, LayerKernel):
+            _require_an_image(kernel.problem)
+            if kernel.problem.constant_weights:
+                plan = launches.plan_of(kernel, self._threads)
+                packed = packing.prepack_weights(plan, np.asarray(arguments[1].memory))
+                arguments[1] = Argument(packed, plan.nest.weight_type, 0, {})
+        views = [
+            (self._start(x.memory, x.element) + x.offset).laid_out(x.strides) for x in arguments
+        ]
+        if room := launches.scratch_of(kernel, views, self._target.isa, self._threads):
+            scratch = allocate(room.element, size := most(1, room.count))
+            views.append(self._flat(scratch, room.element, size))
+            self._cells.insert(0, scratch)
+        launches.emit(kernel, views, self._threads)
+        # Freed here, so that code on memrefs does not depend on a deallocation pipeline.
+        for buffer in () if self._native else self._cells:
+            for op in (buffer.owner, memref.DeallocOp(buffer)):
+                op.attributes[MANUAL] = ir.UnitAttr.get()
 
     def _read_threads(self) -> Any:
         """Once for each node, whose workspace must fit the count that it then runs with."""
@@ -195,23 +167,17 @@ class Rewriter:
                 )
         return func.CallOp([type_of("index")], _THREAD_COUNT, []).result
 
-    def _view(self, access: Access) -> View:
-        start, address = self._start(access), self._layout.address(access)
-        return (start + address.offset).laid_out(address.terms)
-
-    def _start(self, access: Access) -> View:
-        """Of the value that it reaches."""
-        value, element = access.value, access.type
-        if access.is_constant:
-            return self._constant(value, element)
-        if value in self._layout.placements:
-            buffer, count = self._buffers[self._layout.placements[value].home]
-            return self._flat(buffer, element, count)
+    def _start(self, memory: GraphTensor | Array, element: str) -> View:
+        if not isinstance(memory, GraphTensor):
+            return self._constant(memory, element)
+        if room := self._plan.rooms.get(memory):
+            return self._flat(self._buffers[memory], element, room.count)
+        value = self._reading.values[memory.number]
         if isinstance(value.type, ir.MemRefType):
             base, offset, end = memrefs.base_and_offset(value)
             return self._flat(base, element, end) + offset
         if isinstance(value.type, ir.RankedTensorType):
-            return self._flat(self._to_buffer(value), element, prod(access.shape))
+            return self._flat(self._to_buffer(value), element, prod(memory.shape))
         self._cells.append(cell := allocate(element, 1))
         memref.StoreOp(value, cell, [value_of(0)])
         return self._flat(cell, element, 1)
@@ -219,7 +185,7 @@ class Rewriter:
     def _to_buffer(self, value: Any) -> Any:
         kind = ir.MemRefType.get(value.type.shape, type_of(element_of(value)))
         users = (use.owner.operation for use in value.uses)
-        if any(user not in self._graph.obsolete and _may_overwrite(user, value) for user in users):
+        if any(user not in self._reader.obsolete and _may_overwrite(user, value) for user in users):
             # CSE may move this read above that op, which would then be free to write in place.
             value = bufferization.AllocTensorOp(value.type, [], copy=value).result
         return bufferization.ToBufferOp(kind, value, read_only=True).result
@@ -272,6 +238,13 @@ class Rewriter:
         if self._module not in self._symbols:
             self._symbols[self._module] = ir.SymbolTable(self._module)
         return self._symbols[self._module]
+
+
+def _require_an_image(problem: Problem) -> None:
+    if sides := [w.size for w in problem.windows if w.is_padded and is_open(w.size)]:
+        has_outputs = are_positive(*problem.output_extents.values())
+        is_blind = both(has_outputs, negated(are_positive(*sides)))
+        assert_that(negated(is_blind), "a padded window slides over an empty image")
 
 
 def _may_overwrite(user: Any, value: Any) -> bool:

@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from tilestep.passes.mlir.graph.access import Access, Linear, Unsupported
-from tilestep.passes.mlir.graph.fusion import Arithmetic, drop_unused, first_user, users_outside
+from tilestep.passes.graph.access import Access, Linear
+from tilestep.passes.graph.nodes import Fused, drop_unused
+from tilestep.passes.mlir.graph.access import Unsupported
+from tilestep.passes.mlir.graph.fusion import Arithmetic, Claim, first_user, users_outside
 from tilestep.passes.mlir.graph.inlining import Inliner
 from tilestep.passes.mlir.graph.merged import merged_sizes
-from tilestep.passes.mlir.graph.nodes import Fused
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured
 from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, reshaped
 from tilestep.passes.mlir.kernels.row_formula import MAX, MIN, NEUTRALS, SUM
@@ -40,12 +41,13 @@ class RowOps:
         return inliner.formula(self.formula, self.sources, set(self.extents))
 
 
-def rows_node(found: RowOps, tracer: Tracer, read: Container[Any]) -> Fused:
+def rows_node(found: RowOps, tracer: Tracer, read: Container[Any]) -> Claim:
     inliner = Inliner(tracer, found.extents, found.ops, read, first=0)
     (formula,), sources = drop_unused(
         [inliner.steps.finish(found.inlined(inliner))], inliner.sources, 0
     )
-    return Fused(found.ops, found.extents, found.result, Rows(formula, found.reduced), sources)
+    node = Fused(found.extents, found.result, Rows(formula, found.reduced), sources)
+    return Claim(found.ops, node)
 
 
 def row_ops(op: Any, tracer: Tracer, read: Container[Any]) -> RowOps | None:

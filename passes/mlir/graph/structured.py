@@ -1,5 +1,6 @@
 """Reads any linalg op as indexing maps and a formula, whatever its name."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -8,15 +9,8 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import linalg
 
-from tilestep.passes.mlir.graph.access import (
-    Access,
-    Linear,
-    Unsupported,
-    constant_access,
-    element_of,
-    producer,
-    shape_of,
-)
+from tilestep.passes.graph.access import Access, Linear, constant_access
+from tilestep.passes.mlir.graph.access import Unsupported, element_of, producer, shape_of
 from tilestep.passes.mlir.graph.indices import before_casts, linear_index, runs_forward
 from tilestep.schedules.elements import Array, is_float
 from tilestep.schedules.evaluate import FOLDED_OPS, VECTOR_OPS, evaluate_step
@@ -25,6 +19,7 @@ from tilestep.schedules.sizes import is_open
 
 # The value of an MLIR value if it is known at compile time, else None.
 ConstantLookup = Callable[[Any], Array | None]
+_FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
 
 
 def operations_in(op: Any) -> Iterator[Any]:
@@ -42,6 +37,23 @@ def enclosing_function(op: Any) -> Any:
     while op.parent is not None and op.name != "func.func":
         op = op.parent
     return op
+
+
+def is_in_loop(op: Any) -> bool:
+    while (op := op.parent) is not None:
+        if op.name in ("scf.for", "scf.while", "scf.forall", "affine.for"):
+            return True
+    return False
+
+
+def location_of(op: Any, source_name: str) -> str:
+    """The name that an importer gave the op, else its place in a file."""
+    if op.location.is_a_name():
+        return str(op.location.name_str)
+    found = _FILE_LOCATION.search(str(op.location))
+    if found is None:
+        return source_name
+    return f"{source_name if found[1] == '-' else found[1]}:{found[2]}:{found[3]}"
 
 
 def is_structured(op: Any) -> bool:

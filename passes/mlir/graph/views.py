@@ -6,16 +6,8 @@ from typing import Any
 
 from mlir import ir
 
-from tilestep.passes.mlir.graph.access import (
-    Access,
-    Linear,
-    Unsupported,
-    current_dimensions,
-    merge_dims,
-    producer,
-    shape_of,
-    split_dim,
-)
+from tilestep.passes.graph.access import Access, Linear, merge_dims, split_dim
+from tilestep.passes.mlir.graph.access import Unsupported, current_dimensions, producer, shape_of
 from tilestep.passes.mlir.graph.constants import Constants
 from tilestep.passes.mlir.graph.structured import Structured, is_structured, literal_of
 from tilestep.schedules.conv.problem import InnerWindow, Window

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from tilestep.passes.mlir.graph.access import Access, Linear, Unsupported, producer
+from tilestep.passes.graph.access import Access, Linear
+from tilestep.passes.mlir.graph.access import Unsupported, producer
 from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured
 from tilestep.passes.mlir.graph.views import Tracer
 from tilestep.schedules.evaluate import evaluate

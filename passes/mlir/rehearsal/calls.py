@@ -1,36 +1,38 @@
-"""A network as plain data: the kernels that each node calls, and the buffers that they share."""
+"""A launch plan at its typical sizes and without its weights, as a worker gets it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from tilestep.passes.mlir import objects
+from tilestep.passes.graph.access import GraphTensor
+from tilestep.passes.launch.plan import (
+    Argument,
+    FusedKernel,
+    Launch,
+    LaunchPlan,
+    LayerKernel,
+    MapKernel,
+    Pairs,
+)
+from tilestep.passes.mlir import launches, objects
 from tilestep.passes.mlir.build import build_kernel
-from tilestep.passes.mlir.graph.access import Access
-from tilestep.passes.mlir.graph.layout import Layout
-from tilestep.passes.mlir.graph.nodes import Convolution, Fused, Pointwise
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.builder import Index, Ix, loop
-from tilestep.passes.mlir.kernels.convolution import scratch_parts
-from tilestep.passes.mlir.kernels.elementwise import Lookup, Table, elementwise
-from tilestep.passes.mlir.kernels.fused import FusedKernel
 from tilestep.passes.mlir.kernels.routine import describe
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import Array, size_of
-from tilestep.schedules.formula import Formula
-from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.sizes import typical
 
 Run = Callable[[int, Sequence[int]], None]
 # What a buffer is for, and numbers that tell it from the others. Every arrangement uses the same.
 BufferName = tuple[Hashable, ...]
-_Pairs = tuple[tuple[str, int], ...]
+_Place = tuple[BufferName, int]  # with an offset in bytes
 
 
 class Loadable(Hashable, Protocol):
@@ -40,7 +42,7 @@ class Loadable(Hashable, Protocol):
 @dataclass(frozen=True)
 class Call:
     kernel: Loadable
-    operands: list[tuple[BufferName, int]]  # each with an offset in bytes
+    operands: list[_Place]
 
 
 @dataclass
@@ -53,7 +55,9 @@ class Script:
 
 
 @dataclass(frozen=True)
-class _Convolving:
+class _Tuned:
+    """The very routine that the layer's trials have compiled."""
+
     task: Task
     schedule: Schedule
 
@@ -62,133 +66,101 @@ class _Convolving:
 
 
 @dataclass(frozen=True)
-class _Mapping:
-    extents: _Pairs
-    formula: Formula
-    operands: tuple[
-        tuple[str, _Pairs, _Pairs], ...
-    ]  # type, strides, and each table's axis and scale
+class _Unscheduled:
+    kernel: MapKernel | FusedKernel
+    operands: tuple[tuple[str, Pairs], ...]  # the type and strides of each
     target: Target
     threads: int
 
     def load(self) -> Run:
-        result, *sources = (
-            Lookup(
-                View(None, kind, 0, dict(strides)),
-                tuple(Table(View(None, "i32", 0, {a: 1}), a, scale) for a, scale in tables),
-            )
-            for kind, strides, tables in self.operands
-        )
-        arguments = dict(self.extents), result.view, self.formula, sources, self.threads
-        return objects.load_repeated(describe(_map, (Index(None), *arguments), []), self.target)
+        views = [View(None, element, 0, dict(strides)) for element, strides in self.operands]
+        entry = describe(_repeat_launch, (Index(None), self.kernel, views, self.threads), [])
+        return objects.load_repeated(entry, self.target)
 
 
-def _map(calls: Ix, *arguments: Any) -> None:
+def _repeat_launch(
+    calls: Ix, kernel: MapKernel | FusedKernel, views: list[View], threads: int
+) -> None:
     for _ in loop(0, calls):
-        elementwise(*arguments)
+        launches.emit(kernel, views, threads)
+
+
+def script_of(plan: LaunchPlan, target: Target, threads: int, arena: str) -> Script:
+    writer = _Writer(plan, target, threads, Script(arena))
+    for group in plan.groups:
+        writer.script.calls.append(list(map(writer.call, group.launches)))
+    return writer.script
 
 
 @dataclass(frozen=True)
-class _Fusing:
-    kernel: FusedKernel
-    extents: _Pairs
-    operands: tuple[tuple[str, _Pairs], ...]  # type and strides; the last is the scratch
+class _Writer:
+    plan: LaunchPlan
     target: Target
     threads: int
+    script: Script
 
-    def load(self) -> Run:
-        result, *sources, scratch = (View(None, t, 0, dict(s)) for t, s in self.operands)
-        arguments = self.kernel, dict(self.extents), result, sources, scratch, self.threads
-        return objects.load_repeated(describe(_fuse, (Index(None), *arguments), []), self.target)
+    def call(self, launch: Launch) -> Call:
+        kernel, arguments = _at_typical_sizes(launch.kernel), launch.arguments
+        special = self._special_places(kernel, arguments)
+        places = [special.get(i) or self._place(each) for i, each in enumerate(arguments)]
+        operands = [(each.element, _typical(tuple(each.strides.items()))) for each in arguments]
+        views = [View(None, element, 0, dict(strides)) for element, strides in operands]
+        if scratch := launches.scratch_of(kernel, views, self.target.isa, self.threads):
+            name = "scratch", len(self.script.calls)
+            self.script.transient[name] = scratch.count * size_of(scratch.element)
+            places.append((name, 0))
+            operands.append((scratch.element, ()))
+        if isinstance(kernel, LayerKernel):
+            return Call(_Tuned(kernel.task, kernel.schedule), places)
+        return Call(_Unscheduled(kernel, tuple(operands), self.target, self.threads), places)
 
+    def _special_places(
+        self, kernel: LayerKernel | MapKernel | FusedKernel, arguments: Sequence[Argument]
+    ) -> dict[int, _Place]:
+        """Of packed weights and of tables, by their positions."""
+        if isinstance(kernel, LayerKernel) and kernel.problem.constant_weights:
+            size = packing.packed_size(kernel.plan) * size_of(kernel.problem.compute)
+            return {1: (self._constant(size), 0)}
+        places: dict[int, _Place] = {}
+        if isinstance(kernel, MapKernel):
+            for _, tables in kernel.sources(range(len(arguments))):
+                for position, axis, _ in tables:
+                    places[position] = self._table(arguments[position], axis, kernel.extents), 0
+        return places
 
-def _fuse(calls: Ix, kernel: FusedKernel, *arguments: Any) -> None:
-    for _ in loop(0, calls):
-        kernel.emit(*arguments)
-
-
-class ScriptWriter:
-    """The counterpart of `Rewriter`: the same kernels on the same buffers, with no IR."""
-
-    def __init__(self, layout: Layout, target: Target, threads: int, arena: str) -> None:
-        self._layout, self._target, self._threads = layout, target, threads
-        self._script = Script(arena)
-        self._numbers: dict[Any, int] = {}
-
-    def write(self, tasks: Sequence[Task | None], schedules: Sequence[Schedule | None]) -> Script:
-        for node, task, schedule in zip(self._layout.nodes, tasks, schedules, strict=True):
-            self._script.calls.append(calls := [])
-            if isinstance(node, Convolution):
-                assert task is not None and schedule is not None
-                calls.append(self._convolve(node, task, schedule))
-            if isinstance(node, Fused):
-                calls.append(self._fuse(node))
-            calls += map(self._map, self._layout.maps_of(node))
-        return self._script
-
-    def _convolve(self, node: Convolution, task: Task, schedule: Schedule) -> Call:
-        plan, element = resolve(task, schedule), size_of(task.problem.compute)
-        image = weights = self._operand(node.image)
-        if task.problem.constant_weights:
-            weights = self._constant(element * packing.packed_size(plan))
-        elif node.weights is not None:
-            weights = self._operand(node.weights)
-        scratch = "scratch", len(self._script.calls)
-        self._script.transient[scratch] = element * sum(scratch_parts(plan).values())
-        others = map(self._operand, [node.result, *node.extras])
-        return Call(_Convolving(task, schedule), [image, weights, *others, (scratch, 0)])
-
-    def _fuse(self, node: Fused) -> Call:
-        accesses, extents = (node.result, *node.sources), node.typical_extents
-        scratch = "scratch", len(self._script.calls)
-        views = [View(None, each.type, 0, dict(self._strides(each))) for each in accesses]
-        count = node.kernel.scratch(extents, views, self._target.isa, self._threads)
-        self._script.transient[scratch] = size_of("f32") * count
-        described = (*((each.type, self._strides(each)) for each in accesses), ("f32", ()))
-        kernel = _Fusing(
-            node.kernel, tuple(extents.items()), described, self._target, self._threads
+    def _table(self, table: Argument, axis: str, extents: Pairs) -> BufferName:
+        """One that the model computes is rehearsed as if it always named the first element."""
+        blank = np.zeros(dict(extents)[axis] * typical(table.strides.get(axis, 1)), np.int64)
+        values = blank if isinstance(table.memory, GraphTensor) else table.memory
+        self.script.tables[name := ("table", len(self.script.tables))] = np.ascontiguousarray(
+            values
         )
-        return Call(kernel, [*map(self._operand, accesses), (scratch, 0)])
+        return name
 
-    def _strides(self, access: Access) -> _Pairs:
-        return tuple((a, typical(n)) for a, n in self._layout.address(access).terms.items())
+    def _place(self, argument: Argument) -> _Place:
+        memory, size = argument.memory, size_of(argument.element)
+        if not isinstance(memory, GraphTensor):
+            return self._constant(memory.nbytes), size * typical(argument.offset)
+        if room := self.plan.rooms.get(memory):
+            self.script.transient["value", memory.number] = size * typical(room.count)
+        else:
+            self.script.lasting["value", memory.number] = size * typical(prod(memory.shape))
+        return ("value", memory.number), size * typical(argument.offset)
 
-    def _map(self, node: Pointwise) -> Call:
-        described, operands = [], []
-        for access in (node.result, *node.sources):
-            tables = self._layout.tables(access)
-            strides = self._strides(access)
-            described.append((access.type, strides, tuple((a, typical(n)) for _, a, n in tables)))
-            operands.append(self._operand(access))
-            for table, axis, _ in tables:
-                # One that the model computes is rehearsed as if it always named the first element.
-                blank = np.zeros(node.typical_extents[axis], np.int32)
-                operands.append(self._table(table.value if table.is_constant else blank))
-        extents = tuple(node.typical_extents.items())
-        return Call(
-            _Mapping(extents, node.formula, tuple(described), self._target, self._threads), operands
-        )
+    def _constant(self, size: int) -> BufferName:
+        self.script.lasting[name := ("constant", len(self.script.lasting))] = size
+        return name
 
-    def _operand(self, access: Access) -> tuple[BufferName, int]:
-        layout, element = self._layout, size_of(access.type)
-        offset = element * typical(layout.address(access).offset)
-        if access.is_constant:
-            return self._constant(access.value.nbytes)[0], offset
-        placement = layout.placements.get(access.value)
-        home, shape = (
-            (placement.home, placement.room) if placement else (access.value, access.shape)
-        )
-        name = "value", self._numbers.setdefault(home, len(self._numbers))
-        sizes = self._script.transient if placement else self._script.lasting
-        sizes[name] = element * prod(map(typical, shape))
-        return name, offset
 
-    def _constant(self, size: int) -> tuple[BufferName, int]:
-        name = "constant", len(self._script.lasting)
-        self._script.lasting[name] = size
-        return name, 0
+def _typical(pairs: Pairs) -> Pairs:
+    return tuple((axis, typical(number)) for axis, number in pairs)
 
-    def _table(self, offsets: Array) -> tuple[BufferName, int]:
-        name = "table", len(self._script.tables)
-        self._script.tables[name] = np.ascontiguousarray(offsets)
-        return name, 0
+
+def _at_typical_sizes(
+    kernel: LayerKernel | MapKernel | FusedKernel,
+) -> LayerKernel | MapKernel | FusedKernel:
+    if isinstance(kernel, LayerKernel):
+        return replace(kernel, problem=kernel.task.problem)
+    if isinstance(kernel, MapKernel):
+        kernel = replace(kernel, tables=tuple(map(_typical, kernel.tables)))
+    return replace(kernel, extents=_typical(kernel.extents))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.rehearsal import timing
-from tilestep.passes.mlir.rehearsal.calls import Script, ScriptWriter
+from tilestep.passes.mlir.rehearsal.calls import Script, script_of
 from tilestep.schedules.arrangement import Arrangement
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.elements import Array
@@ -37,7 +37,10 @@ class Rehearsal:
         return self.backend.verify(task, schedule)
 
     def script(self, arrangement: Arrangement) -> Script:
-        network, layouts = self.network, arrangement.layouts
-        arena = arrangement.arena or network.arenas[0]
-        writer = ScriptWriter(network.layout(layouts), network.target, network.threads, arena)
-        return writer.write(network.tasks(layouts), arrangement.schedules)
+        network, schedules = self.network, arrangement.schedules
+        plan = network.launch_plan(
+            lambda site: schedules[site.node] or Schedule(), arrangement.layouts
+        )
+        return script_of(
+            plan, network.target, network.threads, arrangement.arena or network.arenas[0]
+        )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tilestep.passes.mlir.graph.nodes import Node
+from tilestep.passes.graph.nodes import Node
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.sizes import is_open
 

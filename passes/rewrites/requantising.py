@@ -11,8 +11,9 @@ from math import inf
 
 import numpy as np
 
-from tilestep.passes.mlir.graph.access import constant_access
-from tilestep.passes.mlir.graph.nodes import Convolution
+from tilestep.passes.graph.access import constant_access
+from tilestep.passes.graph.graph import Graph
+from tilestep.passes.graph.nodes import Convolution
 from tilestep.schedules.elements import Array, size_of
 from tilestep.schedules.formula import ROUNDINGS, Formula, FormulaBuilder, Step, bound_at
 
@@ -60,17 +61,24 @@ class _Value:
         return replace(moved, rounding=ROUNDINGS[parity % 2])
 
 
-def shorten_epilogue(node: Convolution) -> None:
+def shorten_epilogues(graph: Graph) -> Graph:
+    return graph.with_layers(_shortened)
+
+
+def _shortened(node: Convolution) -> Convolution:
     formula = node.problem.epilogue
-    if any(step.op == "arith.sitofp" and step.type == "f32" for step in formula):
-        node.problem = replace(node.problem, epilogue=_Shortener(node).rewritten(formula))
+    is_scaled = any(step.op == "arith.sitofp" and step.type == "f32" for step in formula)
+    if node.problem.compute != "i32" or not is_scaled:
+        return node
+    shortener = _Shortener(node)
+    return node.with_epilogue(shortener.rewritten(formula), shortener.extras)
 
 
 class _Shortener:
     """Each step is rewritten from its value, if that is known. Unused ones then fall away."""
 
     def __init__(self, node: Convolution) -> None:
-        self._node, self._steps = node, FormulaBuilder()
+        self._node, self._steps, self.extras = node, FormulaBuilder(), list(node.extras)
         self._emitted: dict[int, tuple[_Value, int]] = {}
 
     def rewritten(self, formula: Formula) -> Formula:
@@ -128,7 +136,7 @@ class _Shortener:
     def _constant(self, step: Step) -> Array | None:
         if step.op == "const":
             return np.full((1, 1), float(step.number))
-        extra = self._node.extras[int(step.literal) - 1] if step.literal != "0" else None
+        extra = self.extras[int(step.literal) - 1] if step.literal != "0" else None
         if extra is None or not extra.is_constant or extra.type == "i8":
             return None
         values = extra.along({a: self._node.extents[a] for a in "gk"} | self._node.extents)
@@ -210,9 +218,8 @@ class _Shortener:
         return steps.add(value.rounding, "f32", total) if value.is_rounded else total
 
     def _extra(self, values: Array) -> int:
-        node = self._node
-        node.extras.append(constant_access(values.astype(np.float32), "f32", "gk"))
-        return self._steps.input("f32", len(node.extras))
+        self.extras.append(constant_access(values.astype(np.float32), "f32", "gk"))
+        return self._steps.input("f32", len(self.extras))
 
 
 def _of(step: int) -> _Value:

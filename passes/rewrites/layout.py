@@ -6,24 +6,22 @@ kernel that makes it writes it so.
 """
 
 from collections.abc import Callable, Mapping
-from copy import copy
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from mlir import ir
 
-from tilestep.passes.mlir.graph.access import (
+from tilestep.passes.graph.access import (
     Access,
+    GraphTensor,
     Linear,
     constant_access,
     row_major,
-    whole,
+    whole_of,
 )
-from tilestep.passes.mlir.graph.graph import Graph
-from tilestep.passes.mlir.graph.memrefs import strides_of
-from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Fused, Node, Pointwise
+from tilestep.passes.graph.graph import Graph
+from tilestep.passes.graph.nodes import Concat, Convolution, Node, Pointwise
 from tilestep.schedules.arrangement import BLOCKED, Layouts
 from tilestep.schedules.conv.blocks import Block
 from tilestep.schedules.conv.problem import OUTPUT_AXES, WEIGHT_AXES, Operand, Problem
@@ -35,6 +33,7 @@ from tilestep.schedules.sizes import is_open, typical, unknowns_in
 _FEWEST_CHANNELS = 4
 # Pixels that lie a multiple of this many bytes apart crowd into a few sets of the L1 cache.
 _CROWDED_BYTES = 512
+_WithSources = TypeVar("_WithSources", bound=Node)
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ FORMS = {
 class Placement:
     """A value lies in the buffer of `home`: itself, or the concatenation that it is part of."""
 
-    home: Any
+    home: GraphTensor
     room: tuple[int, ...]  # the shape of that buffer, gaps included
     strides: tuple[int, ...]
     offset: int = 0
@@ -68,20 +67,17 @@ class Placement:
 
 
 class Layout:
-    """`nodes` are copies of the graph's, with their problems. The graph stays as it is."""
+    """`nodes` are the graph's, with their problems, and their constants laid out to suit."""
 
     def __init__(self, graph: Graph, layouts: Layouts = (), lanes: int = 16) -> None:
         """A block of channels has `lanes` of them."""
-        self._graph, self._lanes = graph, lanes
-        self.placements: dict[Any, Placement] = {}
-        self.nodes = list(map(_copy_of, graph.nodes))
-        names = layouts or [None] * len(self.nodes)
-        for original, node, name in zip(graph.nodes, self.nodes, names, strict=True):
-            if node.ops[-1].results and node.result.value not in self.placements:
-                self.placements[node.result.value] = self._place(original, name)
-            self._arrange_constants(node)
-            if isinstance(node, Convolution):
-                node.problem = self._problem(node)
+        self.graph, self._lanes = graph, lanes
+        self.placements: dict[GraphTensor, Placement] = {}
+        for number, node in enumerate(graph.nodes):
+            if not node.origin.updates_memory and node.result.value not in self.placements:
+                name = layouts[number] if layouts else None
+                self.placements[node.result.value] = self._place(number, name)
+        self.nodes = tuple(map(self._laid_out, graph.nodes))
 
     def address(self, access: Access) -> Linear:
         """The offset in its buffer, in elements."""
@@ -95,12 +91,10 @@ class Layout:
         return address + placement.offset
 
     def strides(self, access: Access) -> tuple[int, ...]:
-        if not access.is_constant:
-            if access.value in self.placements:
-                return self.placements[access.value].strides
-            if isinstance(access.value.type, ir.MemRefType):
-                return tuple(strides_of(access.value)[0])
-        return row_major(access.shape)
+        if access.is_constant:
+            return row_major(access.shape)
+        strides: tuple[int, ...] = self.placements.get(access.value, access.value).strides
+        return strides
 
     def tables(self, access: Access) -> list[tuple[Access, str, int]]:
         """For each axis that is read through one: the table, the axis and the entries' scale."""
@@ -124,11 +118,12 @@ class Layout:
             return [part for part in node.parts if not self._is_in_place(part)]
         return [node] if isinstance(node, Pointwise) else []
 
-    def alternatives(self, node: Node) -> tuple[str, ...]:
+    def alternatives(self, number: int) -> tuple[str, ...]:
         """The other layouts worth trying for a result that has a buffer to itself."""
+        node = self.graph.nodes[number]
         value = node.result.value
         is_own = value in self.placements and self.placements[value].home == value
-        if not isinstance(node, Convolution) or not is_own or self._graph.escapes(value):
+        if not isinstance(node, Convolution) or not is_own or value.is_seen:
             return ()
         channels, size = typical(node.extents["g"] * node.extents["k"]), size_of(node.result.type)
         has_pixels = prod(node.typical_extents[axis] for axis in "ndhw") > 1
@@ -136,12 +131,12 @@ class Layout:
             name
             for name, form in FORMS.items()
             if has_pixels and form.suits(channels, size)
-            if not form.is_blocked or self._dim_for_blocks(node) is not None
+            if not form.is_blocked or self._dim_for_blocks(number) is not None
         )
 
-    def _dim_for_blocks(self, node: Node) -> int | None:
+    def _dim_for_blocks(self, number: int) -> int | None:
         """That of the channels, if they fill whole blocks and all readers can follow those."""
-        result = node.result
+        result = (node := self.graph.nodes[number]).result
         channels = [dim for dim, index in enumerate(result.dims) if index.terms.keys() & {*"gk"}]
         if len(channels) != 1:
             return None
@@ -150,9 +145,9 @@ class Layout:
             return None
         uses = [
             (user, access)
-            for user in (node, *self._graph.flow.successors(node))
+            for user in (node, *self.graph.readers_of(number))
             for access in (user.result, *user.reads)
-            if not access.is_constant and access.value == result.value
+            if access.reaches(result.value)
         ]
         return dim if all(_walks_whole(user, access, dim) for user, access in uses) else None
 
@@ -162,23 +157,24 @@ class Layout:
         is_home = placement is not None and placement.home == part.result.value
         return is_home and self.address(source) == self.address(part.result)
 
-    def _place(self, node: Node, name: str | None) -> Placement:
+    def _place(self, number: int, name: str | None) -> Placement:
+        node = self.graph.nodes[number]
         value, shape = node.result.value, node.result.shape
-        if self._graph.escapes(value):
+        if value.is_seen:
             return Placement(value, shape, row_major(shape))
         form = FORMS[name] if name else None
         order = self._preferred_order(node, form)
-        for concat in self._graph.flow.successors(node):
+        for concat in self.graph.readers_of(number):
             part = _part_for(concat, node)
-            if part is None or self._graph.escapes(concat.result.value):
+            if part is None or concat.result.value.is_seen:
                 continue
-            if not self._has_room_yet(concat, part):
+            if not (isinstance(concat, Concat) and self._has_room_yet(concat, part)):
                 continue
             home, room = concat.result.value, concat.result.shape
             self.placements.setdefault(home, Placement(home, room, _strides(room, order)))
             strides = self.placements[home].strides
             return Placement(home, room, strides, part.result.flattened(strides).offset)
-        if form and form.is_blocked and (dim := self._dim_for_blocks(node)) is not None:
+        if form and form.is_blocked and (dim := self._dim_for_blocks(number)) is not None:
             samples = [d for d in order if "n" in node.result.dims[d].terms]
             order = [*samples, len(shape), *(d for d in order if d not in samples)]
             split = (*shape[:dim], self._lanes, *shape[dim + 1 :], shape[dim] // self._lanes)
@@ -194,7 +190,7 @@ class Layout:
         shapes = [concat.result.shape, *(each.extents for each in concat.parts)]
         differing = sum(a != b for a, b in zip(shapes[0], part.extents.values(), strict=True))
         are_its_own = set(unknowns_in(shapes)) <= set(unknowns_in(part.extents)) and differing <= 1
-        return are_its_own or self._graph.is_known_early(shapes)
+        return are_its_own or self.graph.early.issuperset(unknowns_in(shapes))
 
     def _preferred_order(self, node: Node, form: _Form | None) -> list[int]:
         """The result's dimensions from outermost to innermost."""
@@ -221,7 +217,7 @@ class Layout:
 
         return sorted(range(len(dims)), key=depth, reverse=True)
 
-    def _arrange_constants(self, node: Node) -> None:
+    def _laid_out(self, node: Node) -> Node:
         """Lay each constant out as the result is, and keep only the part that is read."""
         written = self.address(node.result).terms
 
@@ -234,15 +230,20 @@ class Layout:
                 np.ascontiguousarray(values).reshape(values.shape), access.type, axes
             )
 
-        if isinstance(node, Convolution):
-            extents = node.extents
-            node.extras = [arranged(x, {a: extents[a] for a in OUTPUT_AXES}) for x in node.extras]
-            node.image = arranged(node.image, node.problem.image_extents)
-            if node.weights is not None and not node.problem.constant_weights:
-                node.weights = arranged(node.weights, node.problem.weight_extents)
-        for part in node.parts if isinstance(node, Concat) else [node]:
-            if isinstance(part, Pointwise | Fused):
-                part.sources = [arranged(source, part.extents) for source in part.sources]
+        def with_sources(part: _WithSources) -> _WithSources:
+            return part.with_reads(lambda source: arranged(source, part.extents))
+
+        if isinstance(node, Concat):
+            return replace(node, parts=list(map(with_sources, node.parts)))
+        if not isinstance(node, Convolution):
+            return with_sources(node)
+        problem, weights = node.problem, node.weights
+        if weights and not problem.constant_weights:
+            weights = arranged(weights, problem.weight_extents)
+        extras = [arranged(x, {a: node.extents[a] for a in OUTPUT_AXES}) for x in node.extras]
+        image = arranged(node.image, problem.image_extents)
+        node = replace(node, image=image, weights=weights, extras=extras)
+        return replace(node, problem=self._problem(node))
 
     def _problem(self, node: Convolution) -> Problem:
         problem = node.problem
@@ -282,12 +283,6 @@ def _walks_whole(node: Node, access: Access, dim: int) -> bool:
     )
 
 
-def _copy_of(node: Node) -> Node:
-    return (
-        replace(node, parts=list(map(copy, node.parts))) if isinstance(node, Concat) else copy(node)
-    )
-
-
 def _strides(shape: tuple[int, ...], order: list[int]) -> tuple[int, ...]:
     live = [dim for dim in order if shape[dim] != 1]
     return tuple(
@@ -300,12 +295,11 @@ def _part_for(concat: Node, node: Node) -> Pointwise | None:
     """The stretch of a concatenation that `node` can write straight into."""
     if not isinstance(concat, Concat) or isinstance(node, Concat):
         return None
-    if concat.ops[0].block != node.ops[-1].block:
+    if concat.origin.block != node.origin.block:
         return None
-    entire, extents = whole(node.result.value)
+    entire, extents = whole_of(node.result.value, node.result.type)
     for part in concat.parts:
         source = part.sources[0]
-        is_own = not source.is_constant and source.value == entire.value
-        if is_own and (source.dims, part.extents) == (entire.dims, extents):
+        if source.reaches(entire.value) and (source.dims, part.extents) == (entire.dims, extents):
             return part
     return None

@@ -1,26 +1,20 @@
-"""A module as a graph of kernels, with the ops that stay as they are around it."""
+"""Finds the runs of ops that kernels can take, and the ops that stay as they are around them."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import networkx as nx
 from mlir import ir
 
+from tilestep.passes.graph.access import Access
+from tilestep.passes.graph.nodes import Concat, Convolution, Pointwise, drop_unused
 from tilestep.passes.mlir import partial
-from tilestep.passes.mlir.graph.access import (
-    Access,
-    Unsupported,
-    producer,
-    whole,
-)
+from tilestep.passes.mlir.graph.access import Unsupported, producer, whole
 from tilestep.passes.mlir.graph.attention import attention_node
 from tilestep.passes.mlir.graph.constants import Constants
-from tilestep.passes.mlir.graph.fusion import Arithmetic, drop_unused, fuse_consumers, fuse_epilogue
+from tilestep.passes.mlir.graph.fusion import Arithmetic, Claim, Run, fuse_consumers, with_epilogue
 from tilestep.passes.mlir.graph.inlining import Inliner
-from tilestep.passes.mlir.graph.nodes import Concat, Convolution, Node, Pointwise, is_in_loop
 from tilestep.passes.mlir.graph.recognise import is_product, recognise
 from tilestep.passes.mlir.graph.rows import row_ops, rows_node
 from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
@@ -29,15 +23,14 @@ from tilestep.passes.mlir.graph.structured import (
     Body,
     Structured,
     enclosing_function,
+    is_in_loop,
     is_structured,
+    location_of,
     operations_in,
 )
 from tilestep.passes.mlir.graph.views import Tracer, reshaped
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.formula import identity, inputs_of
-from tilestep.schedules.sizes import unknowns_in
-
-_FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
 
 
 @dataclass(frozen=True)
@@ -52,17 +45,17 @@ class Skipped:
         return f"not tuned: {self.op} at {self.location}: {self.reason}"
 
 
-def location_of(op: Any, source_name: str) -> str:
-    """The name that an importer gave the op, else its place in a file."""
-    if op.location.is_a_name():
-        return str(op.location.name_str)
-    found = _FILE_LOCATION.search(str(op.location))
-    if found is None:
-        return source_name
-    return f"{source_name if found[1] == '-' else found[1]}:{found[2]}:{found[3]}"
+@dataclass(frozen=True)
+class Abilities:
+    """Of a device."""
+
+    has_loops: bool = True  # for the ops that become no node, and for dynamic sizes
+    fuses_attention: bool = True
+    pairs_attention: bool = False
+    scope: str = ""  # what it takes, as the end of a refusal
 
 
-class Graph:
+class Reader:
     """With `everything`, pooling and elementwise ops become kernels too, not only convolutions."""
 
     def __init__(
@@ -70,19 +63,17 @@ class Graph:
         module: Any,
         source: Source,
         sizing: Sizing,
+        abilities: Abilities,
         *,
         everything: bool,
         only: Any = None,
-        may_pair: bool = False,
-        fuses_attention: bool = True,
     ) -> None:
-        """`only` restricts it to the convolution that is this op. `may_pair` is for attention."""
+        """`only` restricts it to the convolution that is this op."""
         self.module, self.dimensions, self._early = module, sizing.dimensions, sizing.early
+        self.source, self._abilities = source, abilities
         self.constants = Constants(module, source.resources)
-        self._source_name, self._may_pair = source.name, may_pair
-        self._fuses_attention = fuses_attention
         self.skipped: list[Skipped] = []
-        self._owner: dict[Any, Node] = {}
+        self._owner: dict[Any, Claim] = {}
         self._read: set[Any] = set()
         self._destinations: set[Any] = set()
         self._tracer = Tracer(self.constants, self._owner)
@@ -91,17 +82,13 @@ class Graph:
         with self.reading():
             self._find_nodes(everything, only)
         self.obsolete: dict[Any, None] = {}  # ops to erase, users before their producers
-        self.nodes = self._live_nodes()
-        producers = {n.result.value: n for n in self.nodes if n.ops[-1].results}
-        self.flow = nx.DiGraph()
-        self.flow.add_nodes_from(self.nodes)
-        for node in self.nodes:
-            values = (access.value for access in node.reads if not access.is_constant)
-            self.flow.add_edges_from((producers[v], node) for v in values if v in producers)
+        self.claims = self._live_claims()
 
     @property
-    def convolutions(self) -> list[Convolution]:
-        return [node for node in self.nodes if isinstance(node, Convolution)]
+    def layers(self) -> list[tuple[Any, Convolution]]:
+        """Each with its op, in the order of those."""
+        own = {ops[0]: node for ops, node in self.claims if isinstance(node, Convolution)}
+        return [(op, own[op]) for op in self._ops if op in own]
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -109,15 +96,15 @@ class Graph:
         with self.module.context, ir.Location.unknown(), self.dimensions.active():
             yield
 
-    def is_known_early(self, sizes: object) -> bool:
-        """Whether all the sizes in it are worked out, and checked, before any kernel runs."""
-        return all(self.dimensions.leaves[name].value in self._early for name in unknowns_in(sizes))
+    @property
+    def early(self) -> frozenset[str]:
+        """The unknowns that are worked out, and checked, before any kernel runs."""
+        return frozenset(
+            name for name, x in self.dimensions.leaves.items() if x.value in self._early
+        )
 
     def location_of(self, op: Any) -> str:
-        return location_of(op, self._source_name)
-
-    def position_of(self, node: Node) -> int:
-        return self._ops.index(node.ops[0])
+        return location_of(op, self.source.name)
 
     def escapes(self, value: Any) -> bool:
         """Whether an op that stays needs it as an ordinary tensor."""
@@ -137,7 +124,7 @@ class Graph:
         for finder in (self._arithmetic, self._movement) if everything else ():
             self._find_each(finder, self._ops)
 
-    def _find_each(self, finder: Callable[[Any], Node | None], ops: Iterable[Any]) -> None:
+    def _find_each(self, finder: Callable[[Any], Claim | None], ops: Iterable[Any]) -> None:
         for op in ops:
             if op not in self._owner and len(op.results) == 1 and not is_in_loop(op):
                 with suppress(Unsupported):
@@ -156,22 +143,23 @@ class Graph:
         factors = structured.operands[:-1]
         return is_product(structured) and any(self.constants(x) is not None for x in factors)
 
-    def _rows(self, op: Any) -> Node | None:
+    def _rows(self, op: Any) -> Claim | None:
         if is_product(Structured(op)) or not (found := row_ops(op, self._tracer, self._read)):
             return None
         with suppress(Unsupported):
-            if self._fuses_attention:
-                return attention_node(found, self._tracer, self._read, may_pair=self._may_pair)
+            if self._abilities.fuses_attention:
+                may_pair = self._abilities.pairs_attention
+                return attention_node(found, self._tracer, self._read, may_pair=may_pair)
         return rows_node(found, self._tracer, self._read)
 
-    def _add(self, node: Node | None) -> None:
-        if node is None:
+    def _add(self, claim: Claim | None) -> None:
+        if claim is None:
             return
-        if node.destination is not None:
-            self._destinations.add(node.destination)
-            self._read.add(node.destination)
-        self._owner.update(dict.fromkeys(node.ops, node))
-        self._read.update(access.value for access in node.reads if not access.is_constant)
+        if (destination := destination_of(claim.ops[0])) is not None:
+            self._destinations.add(destination)
+            self._read.add(destination)
+        self._owner.update(dict.fromkeys(claim.ops, claim))
+        self._read.update(access.value for access in claim.node.reads if not access.is_constant)
 
     def _take_convolution(self, op: Any, with_pooling: bool) -> None:
         is_wanted = "conv" in op.name or "matmul" in op.name
@@ -183,21 +171,24 @@ class Graph:
                 is_wanted or (with_pooling and is_reduction and op.results)
             ):
                 node = recognise(structured, self._tracer)
-                if op.results and not is_in_loop(op):
-                    fuse_epilogue(node, self._tracer, self._read)
-                self._add(node)
+                is_free = op.results and not is_in_loop(op)
+                self._add(
+                    with_epilogue(op, node, self._tracer, self._read)
+                    if is_free
+                    else Claim([op], node)
+                )
         except Unsupported as reason:
             skipped = Skipped(op.name, self.location_of(op), str(reason))
             is_repeated = FURTHER_COPY in enclosing_function(op).attributes
             if is_wanted and not is_repeated:
                 self.skipped.append(skipped)
 
-    def _arithmetic(self, op: Any) -> Node | None:
+    def _arithmetic(self, op: Any) -> Claim | None:
         if not is_structured(op) or (structured := Structured(op)).copied:
             return None
         return self._pointwise(structured, fuses=True)
 
-    def _movement(self, op: Any) -> Node | None:
+    def _movement(self, op: Any) -> Claim | None:
         """Copies that the kernels after them could not do in passing. Unread ones are dropped."""
         if is_structured(op):
             structured = Structured(op)
@@ -206,8 +197,12 @@ class Graph:
         if op.name == "tensor.collapse_shape" and op.result in self._read:
             source, extents = whole(op.operands[0])
             result = reshaped(op, source, op.result, extents)
-            copy = result and self._copy(op, source, result, extents)
-            return copy if copy and producer(copy.sources[0].value) in self._owner else None
+            copy = result and self._copy(source, result, extents)
+            return (
+                Claim([op], copy)
+                if copy and producer(copy.sources[0].value) in self._owner
+                else None
+            )
         if op.name == "tensor.concat" and self.constants(op.result) is None:
             result, extents = whole(op.result)
             dim, start, parts = op.attributes["dim"].value, 0, []
@@ -217,17 +212,17 @@ class Graph:
                 pairs = zip(sizes.values(), extents.values(), strict=True)
                 if any(i != dim and (a == 1) != (b == 1) for i, (a, b) in enumerate(pairs)):
                     return None
-                parts.append(self._copy(op, source, replace(result, dims=dims), sizes))
+                parts.append(self._copy(source, replace(result, dims=dims), sizes))
                 start += sizes[str(dim)]
-            return Concat([op], extents, result, parts)
+            return Claim([op], Concat(extents, result, parts))
         return None
 
-    def _copy(self, op: Any, source: Access, result: Access, extents: dict[str, int]) -> Pointwise:
+    def _copy(self, source: Access, result: Access, extents: dict[str, int]) -> Pointwise:
         source = self._tracer.trace(source, extents)
         self._require_plain(source, result)
-        return Pointwise([op], extents, result, identity(result.type), [source])
+        return Pointwise(extents, result, identity(result.type), [source])
 
-    def _pointwise(self, structured: Structured, *, fuses: bool) -> Node | None:
+    def _pointwise(self, structured: Structured, *, fuses: bool) -> Claim | None:
         op, extents = structured.op, structured.extents
         if not structured.is_elementwise or self.constants(op.result) is not None:
             return None
@@ -238,19 +233,15 @@ class Graph:
         formula = body.formula
         used = inputs_of(formula)
         inputs = [arithmetic.read(s) if i in used else -1 for i, s in enumerate(body.sources)]
-        step = arithmetic.steps.inline(formula, inputs)
-        node = Pointwise([op], extents, result, formula, [])
+        run = Run([op], step := arithmetic.steps.inline(formula, inputs), result)
         if fuses:
-            fused = fuse_consumers(node, arithmetic, step, self._read)
-            node.ops, node.result = fused.ops, fused.result
+            run = fuse_consumers(run, arithmetic, self._read)
             # Other branches join the run, as the two halves of a GELU do.
-            formula, sources = arithmetic.steps.finish(fused.step), arithmetic.sources
-            arithmetic = Inliner(self._tracer, extents, node.ops, self._read, first=0)
+            formula, sources = arithmetic.steps.finish(run.step), arithmetic.sources
+            arithmetic = Inliner(self._tracer, extents, run.ops, self._read, first=0)
             step = arithmetic.formula(formula, sources, result.axes)
-        (node.formula,), node.sources = drop_unused(
-            [arithmetic.steps.finish(step)], arithmetic.sources, 0
-        )
-        return node
+        (formula,), sources = drop_unused([arithmetic.steps.finish(step)], arithmetic.sources, 0)
+        return Claim(run.ops, Pointwise(extents, run.result, formula, sources))
 
     @staticmethod
     def _require_plain(*accesses: Access) -> None:
@@ -258,27 +249,31 @@ class Graph:
             if access.type in ("i1", "index") or 0 in access.shape:
                 raise Unsupported("it works on booleans, indices, or an empty shape")
 
-    def _live_nodes(self) -> list[Node]:
-        """From the back: the nodes whose results are needed, and the ops that no longer are."""
-        nodes: list[Node] = []
+    def _live_claims(self) -> list[Claim]:
+        """From the back: those whose results are needed, and the ops that no longer are."""
+        claims: list[Claim] = []
         needed: set[Any] = set()
         for op in reversed(self._ops):
-            node = self._owner.get(op)
-            if node is not None:
+            if (claim := self._owner.get(op)) is not None:
                 self.obsolete[op] = None
-                value = node.result.value
+                node, value = claim.node, claim.node.result.value
                 is_live = isinstance(node, Convolution) or value in needed or self.escapes(value)
-                if op == node.ops[-1] and is_live:
-                    nodes.append(node)
+                if op == claim.ops[-1] and is_live:
+                    claims.append(claim)
                     needed.update(access.value for access in node.reads if not access.is_constant)
             elif _is_pure(op) and any(list(result.uses) for result in op.results):
                 is_live = any(result in needed or self.escapes(result) for result in op.results)
                 if not is_live:
                     self.obsolete[op] = None
-        return nodes[::-1]
+        return claims[::-1]
 
     def _is_gone(self, op: Any) -> bool:
         return op in self.obsolete or op.parent in self.obsolete
+
+
+def destination_of(op: Any) -> Any:
+    """The tensor that its result must end up in, if any: a loop yields the buffers that it got."""
+    return op.operands[len(op.operands) - 1] if op.results and is_in_loop(op) else None
 
 
 def _is_pure(op: Any) -> bool:

@@ -1,0 +1,40 @@
+"""What a network asks of the device that it is built for."""
+
+from typing import Protocol
+
+from tilestep.passes.built import Built
+from tilestep.passes.graph.nodes import Node
+from tilestep.passes.launch.plan import LaunchPlan
+from tilestep.passes.mlir.graph.reader import Abilities
+from tilestep.passes.mlir.graph.reading import Reading
+from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.cpu.target import Target
+
+
+class Device(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def threads(self) -> int: ...
+
+    @property
+    def abilities(self) -> Abilities: ...
+
+    @property
+    def arenas(self) -> tuple[str, ...]:
+        """The ways worth trying to place its buffers. With none, its networks are not arranged."""
+
+    def refusal(self, node: Node) -> str | None:
+        """Why it has no kernel for the node."""
+
+    def task(self, problem: Problem, all_weight_bytes: int) -> Task: ...
+
+    def target_under(self, plan: LaunchPlan) -> Target:
+        """What a machine must be to run the plan."""
+
+    def build(self, plan: LaunchPlan, reading: Reading, arena: str | None) -> Built:
+        """A whole model. A plan with `functions` is complete, and needs no op of the reading."""
+
+    def lower(self, plan: LaunchPlan, reading: Reading) -> None:
+        """Puts its kernels in place of the nodes' ops, in upstream's dialects."""

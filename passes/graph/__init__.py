@@ -1,0 +1,1 @@
+"""A network as immutable plain data. Nothing here knows of MLIR."""

@@ -1,0 +1,57 @@
+"""A CPU as the device of a network."""
+
+from dataclasses import dataclass, replace
+
+from tilestep.passes.graph.nodes import Node
+from tilestep.passes.launch.plan import LaunchPlan, LayerKernel
+from tilestep.passes.mlir.graph.marks import mark_ops
+from tilestep.passes.mlir.graph.reader import Abilities
+from tilestep.passes.mlir.graph.reading import Reading
+from tilestep.passes.mlir.graph.rewrite import Rewriter
+from tilestep.passes.mlir.kernels.paired_scores import has_spare_adders
+from tilestep.passes.mlir.library.packers import PACKERS
+from tilestep.passes.mlir.library.program import Program, compile_program, signatures
+from tilestep.schedules.conv.problem import Problem, Task, task_in_network
+from tilestep.schedules.cpu.target import Target
+
+
+@dataclass(frozen=True)
+class CpuDevice:
+    target: Target
+    threads: int = 1
+    may_pair: bool = False  # in attention, which has no schedule to choose paired products
+
+    @property
+    def abilities(self) -> Abilities:
+        return Abilities(pairs_attention=self.may_pair and has_spare_adders(self.target))
+
+    @property
+    def arenas(self) -> tuple[str, ...]:
+        return ("centred", "tight") if self.threads > 1 else ("tight",)
+
+    def refusal(self, node: Node) -> None:
+        return None
+
+    def task(self, problem: Problem, all_weight_bytes: int) -> Task:
+        return task_in_network(problem, all_weight_bytes, self.target, self.threads)
+
+    def target_under(self, plan: LaunchPlan) -> Target:
+        """Its instruction set lists the extensions that these schedules use, too."""
+        kernels = (launch.kernel for group in plan.groups for launch in group.launches)
+        used = {name for k in kernels if isinstance(k, LayerKernel) for name in k.plan.extensions}
+        isa = self.target.isa
+        return replace(self.target, isa=replace(isa, features=(*isa.features, *sorted(used))))
+
+    def build(self, plan: LaunchPlan, reading: Reading, arena: str | None) -> Program:
+        module, source = reading.reader.module, reading.reader.source
+        with reading.reader.reading():
+            functions, ops = signatures(module, source), mark_ops(reading, plan)
+        rewriter = Rewriter(plan, reading, self.target, self.threads, native=True)
+        rewriter.rewrite()
+        parts = functions, rewriter.routines.values(), rewriter.data, source, self.target
+        pack = PACKERS[arena or self.arenas[0]]
+        program = compile_program(module, *parts, pack=pack, threads=self.threads)
+        return replace(program, ops=ops, target=self.target_under(plan))
+
+    def lower(self, plan: LaunchPlan, reading: Reading) -> None:
+        Rewriter(plan, reading, self.target, self.threads, native=False).rewrite()

@@ -1,0 +1,119 @@
+"""Closes a graph, for a device without loops: the ops that only move elements join it."""
+
+from dataclasses import replace
+from typing import Any
+
+from mlir import ir
+
+from tilestep.passes.graph.access import GraphTensor, row_major
+from tilestep.passes.graph.graph import Assembled, Box, Copy, Ends, Graph
+from tilestep.passes.mlir.graph.access import Unsupported, element_of, producer, shape_of
+from tilestep.passes.mlir.graph.reading import Reading
+from tilestep.passes.mlir.graph.shapes import public_functions
+from tilestep.passes.mlir.graph.structured import is_structured
+from tilestep.schedules.elements import Array
+from tilestep.schedules.evaluate import VECTOR_OPS
+from tilestep.schedules.sizes import is_open
+
+# Their result is their first operand's memory.
+_RESHAPES = "tensor.collapse_shape", "tensor.expand_shape", "tensor.cast", "tensor.reshape"
+_COPYING = "tensor.extract_slice", "tensor.insert_slice", "tensor.pad", "tensor.empty"
+_WITHOUT_EFFECTS = "arith.", "math.", "affine.apply", "tensor.", "linalg.", "func.return"
+
+
+def closed(graph: Graph, reading: Reading) -> tuple[Graph, list[tuple[Any, str]]]:
+    """With each op that keeps a public function from running whole, and the reason."""
+    closer, functions = _Closer(reading), []
+    for function in public_functions(reading.reader.module):
+        block, ops = function.entry_block, [op.operation for op in function.entry_block.operations]
+        for op in ops:
+            on_memory = any(isinstance(value.type, ir.MemRefType) for value in op.operands)
+            has_effects = on_memory or not op.name.startswith(_WITHOUT_EFFECTS)
+            if has_effects and op not in reading.reader.obsolete:
+                closer.refusals.append((op, _describe(op)))
+        own = [node for ops, node in reading.reader.claims if ops[-1].block == block]
+        needed = [*ops[-1].operands, *(x.value for n in own for x in n.reads if not x.is_constant)]
+        closer.derive(needed, {node.result.value for node in own})
+        if not closer.refusals:
+            ends = (
+                tuple(map(reading.tensor_of, x)) for x in (function.arguments, ops[-1].operands)
+            )
+            functions.append(Ends(reading.number_of(block), *ends))
+    return replace(graph, functions=tuple(functions), derived=closer.derived), closer.refusals
+
+
+class _Closer:
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._reader = reading, reading.reader
+        self.derived: dict[GraphTensor, GraphTensor | Array | Assembled] = {}
+        self.refusals: list[tuple[Any, str]] = []
+
+    def derive(self, needed: list[ir.Value], seen: set[ir.Value]) -> None:
+        values, tensor_of = self._reading.values, self._reading.tensor_of
+        while needed:
+            if (value := needed.pop()) in seen or (op := producer(value)) is None:
+                continue
+            seen.add(value)
+            try:
+                if (constant := self._reader.constants(value)) is not None:
+                    self.derived[tensor_of(value)] = constant
+                elif op.name in _RESHAPES:
+                    self.derived[tensor_of(value)] = tensor_of(op.operands[0])
+                    needed.append(op.operands[0])
+                else:
+                    made = Assembled(self._reader.location_of(op), op.name, self._copies(op))
+                    self.derived[tensor_of(value)] = made
+                    needed += [values[copy.source.tensor.number] for copy in made.copies]
+            except Unsupported as reason:
+                self.refusals.append((op, str(reason)))
+
+    def _copies(self, op: Any) -> tuple[Copy, ...]:
+        """Those that make its result, in order. Raises Unsupported."""
+        if op.name not in _COPYING:
+            raise Unsupported(_describe(op))
+        if element_of(result := op.result) != "f32":
+            raise Unsupported(f"it works on {element_of(result)}")
+        if op.name == "tensor.empty":
+            return ()
+        if op.name == "tensor.pad":
+            return self._padding(op)
+        shape, source, cuts = shape_of(result), op.operands[0], self._reader.dimensions.slice(op)
+        if is_open(*shape, *(number for cut in cuts for number in cut)):
+            raise Unsupported("it has a dynamic size")
+        sizes = tuple(size for _, size, _ in cuts)
+        if op.name == "tensor.extract_slice":
+            return (Copy(sizes, self._cut(source, cuts), self._dense(result, sizes)),)
+        whole = Copy(shape, self._dense(op.operands[1], shape), self._dense(result, shape))
+        return whole, Copy(sizes, self._dense(source, sizes), self._cut(result, cuts))
+
+    def _padding(self, op: Any) -> tuple[Copy, ...]:
+        body, source = op.regions[0].blocks[0].operations, op.operands[0]
+        filler, before = body[len(body) - 1].operands[0], list(op.attributes["static_low"])
+        if len(op.operands) > 1 or min(before) < 0 or self._reader.constants(filler) is None:
+            raise Unsupported("its padding is not constant")
+        shape, inner = shape_of(op.result), shape_of(source)
+        cuts = [(start, size, 1) for start, size in zip(before, inner, strict=True)]
+        everywhere = Box(self._reading.tensor_of(filler), (0,) * len(shape))
+        return (
+            Copy(shape, everywhere, self._dense(op.result, shape)),
+            Copy(inner, self._dense(source, inner), self._cut(op.result, cuts)),
+        )
+
+    def _dense(self, value: ir.Value, sizes: tuple[int, ...]) -> Box:
+        return Box(self._reading.tensor_of(value), row_major(sizes))
+
+    def _cut(self, value: ir.Value, cuts: list[tuple[int, int, int]]) -> Box:
+        pairs = list(zip(cuts, row_major(shape_of(value)), strict=True))
+        strides = tuple(step * stride for (_, _, step), stride in pairs)
+        offset = sum(start * stride for (start, _, _), stride in pairs)
+        return Box(self._reading.tensor_of(value), strides, offset)
+
+
+def _describe(op: Any) -> str:
+    kinds = [str(getattr(x.type, "element_type", x.type)) for x in (*op.operands, *op.results)]
+    if is_structured(op) and (other := next((kind for kind in kinds if kind != "f32"), None)):
+        return f"it works on {other}"
+    body = op.regions[0].blocks[0].operations if is_structured(op) else []
+    usual = *VECTOR_OPS, "arith.constant", "linalg.yield"
+    name = next((each.operation.name for each in body if each.operation.name not in usual), op.name)
+    return f"there is no GPU kernel for this {name}"

@@ -1,0 +1,52 @@
+"""Each kind of launch as code for a CPU. A library and a rehearsal both emit through this."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from tilestep.passes.launch.plan import FusedKernel, LayerKernel, MapKernel, Room
+from tilestep.passes.mlir.kernels.convolution import convolution, scratch_parts
+from tilestep.passes.mlir.kernels.elementwise import Lookup, Table, elementwise
+from tilestep.passes.mlir.kernels.fused import CpuFusion
+from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.conv.opening import opened
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.cpu.target import InstructionSet
+from tilestep.schedules.sizes import unknowns_in
+
+
+def plan_of(kernel: LayerKernel, threads: int) -> Plan:
+    """As it was tuned, carried over to the sizes and threads that are known only at run time."""
+    plan: Plan = kernel.plan
+    return opened(plan, kernel.problem, threads) if unknowns_in((kernel.problem, threads)) else plan
+
+
+def scratch_of(
+    kernel: LayerKernel | MapKernel | FusedKernel,
+    views: Sequence[View],
+    isa: InstructionSet,
+    threads: int,
+) -> Room | None:
+    if isinstance(kernel, LayerKernel):
+        return Room(kernel.problem.compute, sum(scratch_parts(plan_of(kernel, threads)).values()))
+    if isinstance(kernel, FusedKernel):
+        fusion = cast(CpuFusion, kernel.fusion)
+        return Room("f32", fusion.scratch(dict(kernel.extents), views, isa, threads))
+    return None
+
+
+def emit(
+    kernel: LayerKernel | MapKernel | FusedKernel, views: Sequence[View], threads: int
+) -> None:
+    """One view for each argument, with constant weights packed, and then any scratch."""
+    if isinstance(kernel, LayerKernel):
+        routine(convolution)(plan_of(kernel, threads), [view.laid_out({}) for view in views])
+    elif isinstance(kernel, FusedKernel):
+        result, *sources, scratch = views
+        cast(CpuFusion, kernel.fusion).emit(dict(kernel.extents), result, sources, scratch, threads)
+    else:
+        lookups = [
+            Lookup(source, tuple(Table(*each) for each in tables))
+            for source, tables in kernel.sources(views)
+        ]
+        elementwise(dict(kernel.extents), views[0], kernel.formula, lookups, threads)
