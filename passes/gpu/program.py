@@ -85,9 +85,15 @@ class GpuProgram(msgspec.Struct, frozen=True, omit_defaults=True):
         return model_of(self)
 
     def apart(self, job: Callable[[], _Result], subject: str, limit: float) -> _Result:
-        """In a new process: a driver survives no fork, and may not tolerate MLIR's own LLVM."""
+        """In a new process: a driver survives no fork, and may not tolerate MLIR's own LLVM.
+
+        But a CUDA device may admit one process alone, and this one may hold it already.
+        """
+        from tilestep.passes.gpu.hosts import holds_a_device
         from tilestep.passes.measure.worker import Worker
 
+        if self.target.api == "cuda" and holds_a_device("cuda"):
+            return job()
         worker = Worker(0)
         try:
             if isinstance(result := worker.call(limit, job), Failed):

@@ -26,9 +26,14 @@ int cuGetProcAddress_v2(const char *name, void **found, int version) {
 
 def install(folder):
     """Makes it this process's cuda:0, and returns the variables that do the same for a child."""
+    variables = build(folder)
+    ctypes.CDLL(Path(folder, "libcuda.so.1"))
+    return variables
+
+
+def build(folder):
     library = Path(folder, "libcuda.so.1")
     command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-xc", "-", "-o", library]
     subprocess.run(command, input=_LIBRARY, text=True, check=True)
-    ctypes.CDLL(library)
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": os.pathsep.join(paths)}

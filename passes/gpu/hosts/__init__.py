@@ -10,6 +10,7 @@ from tilestep.passes.gpu.hosts.base import Host, Unavailable
 from tilestep.schedules.gpu.target import Gpu
 
 _owners: dict[str, int] = {}
+_hosts: dict[tuple[str, int], Host] = {}
 
 
 @cache
@@ -25,16 +26,16 @@ def devices_of(api: str) -> Sequence[tuple[Gpu, object]]:
     return [(replace(gpu, number=number), handle) for number, (gpu, handle) in enumerate(found)]
 
 
-@cache
-def _open(api: str, number: int) -> Host:
-    if number >= len(found := devices_of(api)):
-        raise Unavailable(f"there is no device {api}:{number}; `tilestep devices` lists them")
-    host: Host = import_module(f"{__name__}.{api}").HOST(*found[number])
-    return host
-
-
 def host_of(api: str, number: int) -> Host:
     """One for each device, for as long as the process lives."""
     if _owners.get(api, os.getpid()) != os.getpid():
         raise Unavailable(f"{api} does not survive a fork; start the process with `spawn`")
-    return _open(api, number)
+    if (api, number) not in _hosts:
+        if number >= len(found := devices_of(api)):
+            raise Unavailable(f"there is no device {api}:{number}; `tilestep devices` lists them")
+        _hosts[api, number] = import_module(f"{__name__}.{api}").HOST(*found[number])
+    return _hosts[api, number]
+
+
+def holds_a_device(api: str) -> bool:
+    return _owners.get(api) == os.getpid() and any(own == api for own, _ in _hosts)
