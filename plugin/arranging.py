@@ -7,9 +7,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
+from tilestep.passes.launch.packers import PACKERS
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
-from tilestep.passes.mlir.library.packers import PACKERS
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.rehearsal.runner import Rehearsal
 from tilestep.plugin.options import Options

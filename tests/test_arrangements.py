@@ -18,8 +18,8 @@ from small_networks import branching, chain, network_for
 from support import INPUTS, cli, run_stock
 
 import tilestep
+from tilestep.passes.launch.packers import PACKERS, Stay
 from tilestep.passes.mlir.kernels.packing import prepack_weights
-from tilestep.passes.mlir.library.packers import PACKERS, Stay
 from tilestep.passes.mlir.rehearsal import timing
 from tilestep.passes.mlir.rehearsal.runner import Rehearsal
 from tilestep.passes.rewrites.layout import FORMS

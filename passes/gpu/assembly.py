@@ -8,6 +8,7 @@ from tilestep.passes.gpu.candidates import code_of
 from tilestep.passes.gpu.kernels.calls import Call, Storage
 from tilestep.passes.gpu.launches import GpuLaunches
 from tilestep.passes.gpu.program import Body, Buffer, Code, Crossing, GpuProgram, GridLaunch
+from tilestep.passes.launch.packers import Stay, in_slots
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.loader.signature import Function
 from tilestep.passes.measure.cores import usable_count
@@ -64,17 +65,18 @@ class _Memory:
 
     def place(self, moments: Sequence[Sequence[Storage]]) -> dict[Storage, int]:
         """Each moment lists the storages that are used in it."""
-        last = {storage: moment for moment, used in enumerate(moments) for storage in used}
-        free = {number for number, buffer in enumerate(self.buffers) if buffer.data is None}
-        numbers: dict[Storage, int] = {}
+        stays: dict[Storage, Stay] = {}
         for moment, used in enumerate(moments):
             for storage in used:
-                if storage not in numbers:
-                    is_constant = storage.data is not None
-                    numbers[storage] = (
-                        self._keep(storage) if is_constant else self._take(storage, free)
-                    )
-            free |= {numbers[s] for s in used if last[s] == moment and s.data is None}
+                stays.setdefault(storage, Stay(_size(storage), moment, moment)).last = moment
+        numbers = {storage: self._keep(storage) for storage in stays if storage.data is not None}
+        owners = {id(stay): storage for storage, stay in stays.items() if storage not in numbers}
+        free = (number for number, buffer in enumerate([*self.buffers]) if buffer.data is None)
+        for slot in in_slots(stays[storage] for storage in owners.values()):
+            if (number := next(free, len(self.buffers))) == len(self.buffers):
+                self.buffers.append(Buffer(0))
+            self.buffers[number] = Buffer(max(slot[0].size, self.buffers[number].size))
+            numbers |= {owners[id(stay)]: number for stay in slot}
         return numbers
 
     def _keep(self, storage: Storage) -> int:
@@ -83,17 +85,6 @@ class _Memory:
             self._constants[storage] = len(self.buffers)
             self.buffers.append(Buffer(_size(storage), storage.data.tobytes()))
         return self._constants[storage]
-
-    def _take(self, storage: Storage, free: set[int]) -> int:
-        """The smallest that is large enough, or else the largest, which then grows."""
-        size = _size(storage)
-        if not free:
-            self.buffers.append(Buffer(size))
-            return len(self.buffers) - 1
-        gaps = {number: self.buffers[number].size - size for number in sorted(free)}
-        free.remove(number := min(gaps, key=lambda number: (gaps[number] < 0, abs(gaps[number]))))
-        self.buffers[number] = Buffer(max(size, self.buffers[number].size))
-        return number
 
 
 def _size(storage: Storage) -> int:

@@ -3,10 +3,10 @@
 from functools import cache
 
 from tilestep.passes.gpu.kernels.calls import Calls, unravel
-from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, fma, number, reduction
+from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, number, reduction
 from tilestep.passes.gpu.kernels.grid import Cover, Seat, seated
 from tilestep.passes.gpu.kernels.operands import SHARE, Operands, Sink, padding_of, source_of
-from tilestep.passes.gpu.kernels.tensors import select
+from tilestep.passes.mlir.kernels.arithmetic import fma, select
 from tilestep.passes.mlir.kernels.builder import Condition, Ix, Values, both, when
 from tilestep.schedules.conv.problem import NEUTRAL, TAP_OF, ceil_div, dense_strides
 from tilestep.schedules.gpu.depthwise import DepthwiseNest

@@ -7,7 +7,8 @@ from tilestep.passes.gpu.kernels.calls import unravel
 from tilestep.passes.gpu.kernels.formulas import number
 from tilestep.passes.gpu.kernels.grid import Cover
 from tilestep.passes.gpu.kernels.operands import padding_of, source_of
-from tilestep.passes.gpu.kernels.tensors import Tensor, select
+from tilestep.passes.gpu.kernels.tensors import Tensor
+from tilestep.passes.mlir.kernels.arithmetic import select
 from tilestep.passes.mlir.kernels.builder import Condition, Ix, Values, both
 from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF, Problem
 from tilestep.schedules.gpu.plan import GpuPlan

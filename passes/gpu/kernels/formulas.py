@@ -1,9 +1,21 @@
 """Emits a formula on scalars, in the few ops that every API has and computes alike."""
 
-import math
 from collections.abc import Callable, Mapping
+from functools import partial
 
-from tilestep.passes.gpu.kernels.tensors import select
+from tilestep.passes.mlir.kernels.arithmetic import (
+    Test,
+    add,
+    at_most,
+    compare,
+    divide,
+    fma,
+    multiply,
+    polynomial,
+    select,
+    square_root,
+    subtract,
+)
 from tilestep.passes.mlir.kernels.builder import (
     Ix,
     Value,
@@ -14,12 +26,10 @@ from tilestep.passes.mlir.kernels.builder import (
     op,
     type_of,
 )
+from tilestep.passes.mlir.kernels.functions import erf, reciprocal, tanh
 from tilestep.passes.mlir.kernels.long_sums import in_stretches, stretches_for
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 from tilestep.schedules.formula import Formula, Step
-
-_GREATER, _LESS, _UNORDERED = 2, 4, 14
-_NEAR = 0.25  # to where a series takes over, since the function would lose its digits
 
 
 def emit_formula(
@@ -56,34 +66,10 @@ def number(value: float) -> Value:
     return constant(value, "f32")
 
 
-def add(a: Value, b: Value) -> Value:
-    return op("arith.addf", a.type, a, b)
-
-
-def subtract(a: Value, b: Value) -> Value:
-    return op("arith.subf", a.type, a, b)
-
-
-def multiply(a: Value, b: Value) -> Value:
-    return op("arith.mulf", a.type, a, b)
-
-
-def fma(a: Value, b: Value, total: Value) -> Value:
-    return op("math.fma", a.type, a, b, total)
-
-
-def _divide(a: Value, b: Value) -> Value:
-    return op("arith.divf", a.type, a, b)
-
-
-def compare(predicate: int, a: Value, b: Value) -> Value:
-    return op("arith.cmpf", type_of("i1"), a, b, predicate=integer(predicate))
-
-
-def _extreme(predicate: int, keeps_nan: bool) -> Callable[[Value, Value], Value]:
+def _extreme(predicate: Test, keeps_nan: bool) -> Callable[[Value, Value], Value]:
     def extreme(a: Value, b: Value) -> Value:
         tested = a if keeps_nan else b
-        tests = compare(predicate, a, b), compare(_UNORDERED, tested, tested)
+        tests = compare(predicate, a, b), compare(Test.UNORDERED, tested, tested)
         return select(op("arith.ori", type_of("i1"), *tests), a, b)
 
     return extreme
@@ -103,58 +89,27 @@ def reduction(
     )
 
 
-def _polynomial(x: Value, *coefficients: float) -> Value:
-    """Lowest power first."""
-    total = number(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, number(coefficient))
-    return total
-
-
-def _unary(name: str, x: Value) -> Value:
-    return op(name, x.type, x)
-
-
-def _with_series(x: Value, series: tuple[float, ...], far: Value) -> Value:
-    """The series is in odd powers."""
-    near = multiply(x, _polynomial(multiply(x, x), *series))
-    return select(compare(_LESS, _unary("math.absf", x), number(_NEAR)), near, far)
-
-
-def _with_sign_of(x: Value, magnitude: Value) -> Value:
-    return select(compare(_LESS, x, number(0)), _unary("arith.negf", magnitude), magnitude)
-
-
-def _tanh(x: Value) -> Value:
-    decay = _unary("math.exp", multiply(_unary("math.absf", x), number(-2)))
-    far = _divide(subtract(number(1), decay), add(number(1), decay))
-    return _with_series(x, (1, -1 / 3, 2 / 15, -17 / 315), _with_sign_of(x, far))
-
-
-def _erf(x: Value) -> Value:
-    """Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7."""
-    t = _divide(number(1), _polynomial(_unary("math.absf", x), 1, 0.3275911))
-    terms = 0, -0.254829592, 0.284496736, -1.421413741, 1.453152027, -1.061405429
-    decay = _unary("math.exp", multiply(x, _unary("arith.negf", x)))
-    series = tuple(term * 2 / math.sqrt(math.pi) for term in (1, -1 / 3, 1 / 10, -1 / 42))
-    return _with_series(x, series, _with_sign_of(x, fma(_polynomial(t, *terms), decay, number(1))))
+def _exp(x: Value) -> Value:
+    return op("math.exp", x.type, at_most(x, 88))
 
 
 def _log(x: Value) -> Value:
     """Near 1 the hardware's has an absolute error. There it is 2 artanh((x - 1) / (x + 1))."""
-    ratio = _divide(subtract(x, number(1)), add(x, number(1)))
-    return _with_series(ratio, (2, 2 / 3, 2 / 5, 2 / 7, 2 / 9, 2 / 11), _unary("math.log", x))
+    ratio = divide(subtract(x, number(1)), add(x, number(1)))
+    series = polynomial(multiply(ratio, ratio), 2, 2 / 3, 2 / 5, 2 / 7, 2 / 9, 2 / 11)
+    is_near = compare(Test.LESS, op("math.absf", x.type, ratio), number(0.25))
+    return select(is_near, multiply(ratio, series), op("math.log", x.type, x))
 
 
-COMBINE = {"sum": add, "max": _extreme(_GREATER, True), "min": _extreme(_LESS, True)}
+COMBINE = {"sum": add, "max": _extreme(Test.GREATER, True), "min": _extreme(Test.LESS, True)}
 _EXPANDED: dict[str, Callable[..., Value]] = {
     "arith.maximumf": COMBINE["max"],
     "arith.minimumf": COMBINE["min"],
-    "arith.maxnumf": _extreme(_GREATER, False),
-    "arith.minnumf": _extreme(_LESS, False),
+    "arith.maxnumf": _extreme(Test.GREATER, False),
+    "arith.minnumf": _extreme(Test.LESS, False),
     "vector.fma": fma,
-    "math.rsqrt": lambda x: _divide(number(1), _unary("math.sqrt", x)),
-    "math.tanh": _tanh,
-    "math.erf": _erf,
+    "math.rsqrt": lambda x: reciprocal(square_root(x)),
+    "math.tanh": partial(tanh, exp=_exp),
+    "math.erf": partial(erf, decay=_exp),
     "math.log": _log,
 }

@@ -5,10 +5,11 @@ from functools import reduce
 from itertools import product
 
 from tilestep.passes.gpu.kernels.calls import unravel
-from tilestep.passes.gpu.kernels.formulas import add, compare, fma, multiply, number, subtract
+from tilestep.passes.gpu.kernels.formulas import number
 from tilestep.passes.gpu.kernels.maps import Lookup
 from tilestep.passes.gpu.kernels.operands import Operands, padding_of, source_of
-from tilestep.passes.gpu.kernels.tensors import Position, Tensor, select
+from tilestep.passes.gpu.kernels.tensors import Position, Tensor
+from tilestep.passes.mlir.kernels.arithmetic import add, fma, multiply, select
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
     Ix,
@@ -17,15 +18,13 @@ from tilestep.passes.mlir.kernels.builder import (
     both,
     choose,
     fold,
-    op,
 )
-from tilestep.passes.mlir.kernels.outliers import has_no_empty_window
-from tilestep.schedules.conv.outliers import MOST_UNEVEN, core_patches
+from tilestep.passes.mlir.kernels.outliers import tile_is_even
+from tilestep.schedules.conv.outliers import core_patches
 from tilestep.schedules.conv.problem import dense_strides
 from tilestep.schedules.gpu.plan import GpuPlan
 from tilestep.schedules.gpu.winograd import WinogradNest
 
-_AT_LEAST, _UNORDERED = 3, 14
 Corner = tuple[Ix, Ix, Ix]  # a tile's sample, and its first output's row and column
 
 
@@ -96,11 +95,6 @@ class Guard:
             return reduce(add, (Lookup(self.notes).load(at, "", 1)[0] for at in places))
 
         *of_cores, of_tile = map(total, range(self.count))
-        sides = zip(self._nest.filterings, corner[1:], strict=True)
-        is_even = reduce(both, (has_no_empty_window(f, at - f.window.pad) for f, at in sides))
-        for patch, own in zip(self._patches, of_cores, strict=True):
-            limit = number(MOST_UNEVEN * self._nest.batches / len(patch))
-            is_loud = compare(_AT_LEAST, subtract(multiply(own, limit), of_tile), number(0))
-            is_lost = compare(_UNORDERED, own, own)
-            is_even = both(is_even, op("arith.ori", is_loud.type, is_loud, is_lost))
-        return is_even
+        filterings = self._nest.filterings
+        first = [at - f.window.pad for f, at in zip(filterings, corner[1:], strict=True)]
+        return tile_is_even(filterings, first, of_cores, of_tile)

@@ -3,8 +3,9 @@
 from functools import reduce
 
 from tilestep.passes.gpu.kernels.calls import Calls, Storage
-from tilestep.passes.gpu.kernels.formulas import add, fma, number
+from tilestep.passes.gpu.kernels.formulas import number
 from tilestep.passes.gpu.kernels.tensors import Tensor
+from tilestep.passes.mlir.kernels.arithmetic import add, fma
 from tilestep.passes.mlir.kernels.builder import Ix, Values, fold
 
 _CHAINS, _UNROLLED, _TRIPS = 16, 16, 32

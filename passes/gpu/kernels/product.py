@@ -5,10 +5,11 @@ from math import gcd
 
 from tilestep.passes.gpu.kernels.calls import Calls, barrier
 from tilestep.passes.gpu.kernels.factors import Filters, Pixels, pixel_position
-from tilestep.passes.gpu.kernels.formulas import fma, number, reduction
+from tilestep.passes.gpu.kernels.formulas import number, reduction
 from tilestep.passes.gpu.kernels.grid import Cover, Seat, seated
 from tilestep.passes.gpu.kernels.operands import SHARE, Operands, Sink
 from tilestep.passes.gpu.kernels.staging import FilterPanel, ImagePanel
+from tilestep.passes.mlir.kernels.arithmetic import fma
 from tilestep.passes.mlir.kernels.builder import Ix, Values, both, fold, least, when
 from tilestep.schedules.gpu.plan import GpuPlan
 

@@ -10,7 +10,8 @@ from tilestep.passes.gpu.kernels.grid import Cover
 from tilestep.passes.gpu.kernels.maps import Lookup, innermost_first
 from tilestep.passes.gpu.kernels.operands import storing
 from tilestep.passes.gpu.kernels.teams import Team
-from tilestep.passes.gpu.kernels.tensors import Tensor, select
+from tilestep.passes.gpu.kernels.tensors import Tensor
+from tilestep.passes.mlir.kernels.arithmetic import select
 from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, both, loop, when
 from tilestep.passes.mlir.kernels.row_formula import NEUTRALS
 from tilestep.passes.mlir.kernels.rows import Rows

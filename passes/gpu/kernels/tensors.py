@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from tilestep.passes.gpu.kernels.calls import Storage, element_type, parameter
+from tilestep.passes.mlir.kernels.arithmetic import select
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
     Ix,
@@ -98,12 +99,6 @@ def store_vector(buffer: Value, place: Ix, values: Values) -> None:
     if len(values) > 1:
         stored = op("vector.from_elements", element_type("f32", len(values)), *values)
     op("memref.store", None, stored, buffer, value_of(place))
-
-
-def select(condition: Condition, yes: Value, no: Value) -> Value:
-    if isinstance(condition, bool):
-        return yes if condition else no
-    return op("arith.select", yes.type, condition, yes, no)
 
 
 def is_within(at: Ix, extent: int) -> Condition:

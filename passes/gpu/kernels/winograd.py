@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
 from math import gcd, prod
 
 from tilestep.passes.gpu.kernels.calls import Calls, unravel
-from tilestep.passes.gpu.kernels.formulas import add, fma, multiply, number, subtract
+from tilestep.passes.gpu.kernels.formulas import number
 from tilestep.passes.gpu.kernels.grid import Cover
 from tilestep.passes.gpu.kernels.maps import Lookup, each_piece
 from tilestep.passes.gpu.kernels.operands import Operands, Sink, padding_of, source_of, storing
 from tilestep.passes.gpu.kernels.outliers import Corner, Guard
 from tilestep.passes.gpu.kernels.product import product
 from tilestep.passes.gpu.kernels.teams import Team
-from tilestep.passes.gpu.kernels.tensors import Pieces, Position, Tensor, select
+from tilestep.passes.gpu.kernels.tensors import Pieces, Position, Tensor
+from tilestep.passes.mlir.kernels.arithmetic import select
 from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, both, is_less, least, most, when
+from tilestep.passes.mlir.kernels.transforms import apply
 from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.conv.transformed import Matrix
 from tilestep.schedules.gpu.defaults import power_over
@@ -116,19 +117,7 @@ def _transformed(patch: Sequence[Values], matrices: Sequence[Matrix]) -> list[Va
     width = len(across[0])
 
     def of_lane(lane: Sequence[Value]) -> Values:
-        half = [[_combined(row, lane[j::width]) for j in range(width)] for row in down]
-        return [_combined(column, line) for line in half for column in across]
+        half = zip(*(apply(down, lane[j::width]) for j in range(width)), strict=True)
+        return [value for row in half for value in apply(across, row)]
 
     return list(map(list, zip(*map(of_lane, zip(*patch, strict=True)), strict=True)))
-
-
-def _combined(coefficients: Sequence[Fraction], values: Sequence[Value]) -> Value:
-    pairs = ((float(c), x) for c, x in zip(coefficients, values, strict=True))
-    (factor, total), *terms = sorted((p for p in pairs if p[0]), key=lambda pair: pair[0] != 1)
-    total = total if factor == 1 else multiply(total, number(factor))
-    for factor, value in terms:
-        if abs(factor) == 1:
-            total = (add if factor > 0 else subtract)(total, value)
-        else:
-            total = fma(value, number(factor), total)
-    return total

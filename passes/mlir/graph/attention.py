@@ -12,8 +12,8 @@ from tilestep.passes.mlir.graph.inlining import Inliner, loops_at, readers_of
 from tilestep.passes.mlir.graph.rows import RowOps, reduction_of
 from tilestep.passes.mlir.graph.structured import Structured, is_structured
 from tilestep.passes.mlir.graph.views import Tracer, loops_of
-from tilestep.passes.mlir.kernels.arithmetic import without_divisions
 from tilestep.passes.mlir.kernels.attention import DEPTH, FEATURE, KEY, QUERY, Attention
+from tilestep.passes.mlir.kernels.formulas import without_divisions
 from tilestep.passes.mlir.kernels.paired_scores import is_worth_pairing
 from tilestep.passes.mlir.kernels.row_formula import NEUTRALS, SUM, part_of, softmax_logits
 from tilestep.schedules.formula import Formula, Step, inputs_of

@@ -14,7 +14,7 @@ from math import prod
 import numpy as np
 
 from tilestep.passes.mlir.kernels import arithmetic
-from tilestep.passes.mlir.kernels.arithmetic import add, decay, fma, larger, multiply, subtract
+from tilestep.passes.mlir.kernels.arithmetic import add, fma, larger, multiply, subtract
 from tilestep.passes.mlir.kernels.builder import (
     Ix,
     Value,
@@ -34,6 +34,7 @@ from tilestep.passes.mlir.kernels.builder import (
     when,
 )
 from tilestep.passes.mlir.kernels.elementwise import elementwise, workers_for
+from tilestep.passes.mlir.kernels.functions import decay, reciprocal
 from tilestep.passes.mlir.kernels.paired_scores import ROWS, Pairs
 from tilestep.passes.mlir.kernels.routine import in_parallel, routine
 from tilestep.passes.mlir.kernels.shares import share_of, unravelled
@@ -228,7 +229,7 @@ def _tile(
     lowest = constant(float(np.finfo(np.float32).min), "f32", lanes)
     totals = fold(0, extents[KEY], _BLOCK, [lowest] * vectors + [zero] * vectors, block)[vectors:]
     totals = either(is_less(0, extents[KEY]), lambda: totals, [one] * vectors)
-    inverses = list(map(arithmetic.reciprocal, totals))
+    inverses = list(map(reciprocal, totals))
     for feature in loop(0, extents[FEATURE]):
         means = list(map(multiply, tile.load(sums.at({FEATURE: feature})), inverses))
         if zeroes_nan:
@@ -258,7 +259,7 @@ def _multiplier(
     ]
     is_safe, scales = reduce(both, (flag for flag, _ in measures)), [x for _, x in measures]
     corrections = either(is_safe, lambda: list(map(pairs.balance, columns, scales)), scales)
-    inverses = list(map(arithmetic.reciprocal, scales))
+    inverses = list(map(reciprocal, scales))
 
     def either_way(start: Ix, count: Ix) -> None:
         for _ in when(is_safe):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilestep.passes.mlir.kernels import arithmetic
 from tilestep.passes.mlir.kernels.builder import Condition, Ix, Value, both, is_less, least, most
+from tilestep.passes.mlir.kernels.formulas import emit_formula
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.blocks import offset_of
 from tilestep.schedules.formula import Formula
@@ -90,7 +91,7 @@ class Reader:
             else:
                 value = view.laid_out({"": self._stride}).load("", self._lanes, live)
             if self._widen:
-                value = arithmetic.emit_formula(self._widen, [value].__getitem__, self._lanes)
+                value = emit_formula(self._widen, [value].__getitem__, self._lanes)
             self._loaded[key] = arithmetic.masked(value, is_inside, self._padding)
         return self._loaded[key]
 

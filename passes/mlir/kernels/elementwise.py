@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
-from tilestep.passes.mlir.kernels.arithmetic import emit_formula
 from tilestep.passes.mlir.kernels.builder import (
     Index,
     Ix,
@@ -22,6 +21,7 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
     when,
 )
+from tilestep.passes.mlir.kernels.formulas import emit_formula
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.view import View, pick, scaled, shuffle
 from tilestep.schedules.conv.blocks import Block, block_of, without_block

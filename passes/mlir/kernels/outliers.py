@@ -1,11 +1,22 @@
 """Finds the tiles that are too uneven for Winograd, and sums those in the plain way."""
 
+from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import product
+from math import prod
 
 from mlir import ir
 
-from tilestep.passes.mlir.kernels.arithmetic import add, fma, masked, multiply
+from tilestep.passes.mlir.kernels.arithmetic import (
+    Test,
+    add,
+    compare,
+    fma,
+    like,
+    masked,
+    multiply,
+    subtract,
+)
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
     Ix,
@@ -15,7 +26,6 @@ from tilestep.passes.mlir.kernels.builder import (
     constant,
     current_frame,
     fold,
-    integer,
     is_less,
     least,
     loop,
@@ -34,7 +44,6 @@ from tilestep.schedules.conv.winograd import Filtering
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.sizes import is_at_most
 
-_GREATER, _AT_LEAST, _UNORDERED = 2, 3, 14
 _LONGEST_CHAIN = 7  # of sums that wait for each other
 NARROW_PIXEL = 8  # channels, up to which a row of pixels is weighed as one run
 
@@ -69,16 +78,24 @@ def judge_tile(
     else:
         parts = _energies([*cores, others], channels, factors)
         *of_cores, of_tile = map(_sum_of_lanes, [*parts[:-1], reduce(add, parts)])
-    is_even = reduce(both, map(has_no_empty_window, filterings, corner))
-    for patch, own in zip(patches, of_cores, strict=True):
-        limit = constant(MOST_UNEVEN * len(rows) * len(columns) / len(patch), image.type)
-        margin = op("arith.subf", own.type, op("arith.mulf", own.type, own, limit), of_tile)
-        # Windows that hold a NaN have nothing to lose.
-        tests = _compare(_AT_LEAST, margin, 0), _compare(_UNORDERED, own, 0)
-        is_even = both(is_even, op("arith.ori", type_of("i1"), *tests))
+    is_even = tile_is_even(filterings, corner, of_cores, of_tile)
     flag = constant(0, "i1") if is_even is False else is_even
     note = op("arith.uitofp", type_of(verdict.type), flag)
     op("memref.store", None, note, verdict.buffer, value_of(verdict.offset))
+
+
+def tile_is_even(
+    filterings: Filterings, corner: Sequence[Ix], of_cores: Values, of_tile: Value
+) -> Condition:
+    """From the sums of squares of its cores and of itself. `corner` is its first input."""
+    pixels = prod(len(places_read(filtering)) for filtering in filterings)
+    is_even: Condition = reduce(both, map(_has_no_empty_window, filterings, corner))
+    for patch, own in zip(core_patches(*filterings), of_cores, strict=True):
+        margin = subtract(multiply(own, like(own, MOST_UNEVEN * pixels / len(patch))), of_tile)
+        # Windows that hold a NaN have nothing to lose.
+        tests = compare(Test.AT_LEAST, margin, like(own, 0)), compare(Test.UNORDERED, own, own)
+        is_even = both(is_even, op("arith.ori", type_of("i1"), *tests))
+    return is_even
 
 
 def _energies(
@@ -111,10 +128,10 @@ def _energies(
 
 
 def is_even(verdict: View) -> Condition:
-    return _compare(_GREATER, verdict.scalar(), 0)
+    return compare(Test.GREATER, verdict.scalar(), constant(0, verdict.type))
 
 
-def has_no_empty_window(filtering: Filtering, start: Ix) -> Condition:
+def _has_no_empty_window(filtering: Filtering, start: Ix) -> Condition:
     """One that lies wholly in the padding holds no core."""
     window, span = filtering.window, (filtering.window.kernel - 1) * filtering.gap
     last = (window.out - 1) * window.stride - window.pad
@@ -128,11 +145,6 @@ def has_no_empty_window(filtering: Filtering, start: Ix) -> Condition:
 def _sum_of_lanes(vector: Value) -> Value:
     kind, order = map(ir.Attribute.parse, ("#vector.kind<add>", "#arith.fastmath<reassoc>"))
     return op("vector.reduction", vector.type.element_type, vector, kind=kind, fastmath=order)
-
-
-def _compare(predicate: int, value: Value, number: float) -> Value:
-    other = constant(number, str(value.type))
-    return op("arith.cmpf", type_of("i1"), value, other, predicate=integer(predicate))
 
 
 @routine

@@ -5,7 +5,7 @@ from functools import partial
 
 from mlir import ir
 
-from tilestep.passes.mlir.kernels.arithmetic import add, fma, multiply
+from tilestep.passes.mlir.kernels.arithmetic import Test, add, compare, fma, multiply
 from tilestep.passes.mlir.kernels.builder import (
     Index,
     Ix,
@@ -14,7 +14,6 @@ from tilestep.passes.mlir.kernels.builder import (
     constant,
     either,
     fold,
-    integer,
     is_less,
     least,
     loop,
@@ -32,7 +31,6 @@ from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
 
 _PLAIN_ROWS = 4  # enough to keep the FMA units busy
-_LESS = 4
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ def _unsafe_pixels(pixels: View, filters: View) -> Index:
     """A bit for each pixel that has fewer strong inputs than one of the filters needs."""
     lanes = pixels.stride("c")
     have, need = _vector(pixels, STRONG), _vector(filters, STRONG)
-    flags = op("arith.cmpf", type_of("i1", lanes), have, need, predicate=integer(_LESS))
+    flags = compare(Test.LESS, have, need)
     word = op("vector.bitcast", type_of(f"i{lanes}", 1), flags)
     first = ir.DenseI64ArrayAttr.get([0])
     bits = op("vector.extract", type_of(f"i{lanes}"), word, static_position=first)

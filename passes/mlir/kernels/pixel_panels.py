@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from math import inf
 
-from tilestep.passes.mlir.kernels.arithmetic import add, fma, like, multiply
+from tilestep.passes.mlir.kernels.arithmetic import Test, add, compare, fma, like, multiply, select
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
     Ix,
@@ -30,7 +30,7 @@ from tilestep.passes.mlir.kernels.view import View, shuffle
 # Outside this range, the square of a pixel's size is not to be trusted.
 _LEAST_SIZE, _MOST_SIZE = 2.0**-55, 2.0**55
 _EXPONENT, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
-_EQUAL, _GREATER, _LESS = 0, 2, 4
+_SAME_INTEGER = 0
 _CHAINS = 4  # of sums that wait for each other
 
 
@@ -86,11 +86,11 @@ def _balance_pixels(depth: int, panel: View) -> None:
     zero, one = like(squares, 0), like(squares, 1)
     size = op("math.sqrt", squares.type, multiply(squares, like(squares, 1 / depth)))
     is_large, is_small = (
-        _compare(test, size, like(size, limit))
-        for test, limit in ((_GREATER, _LEAST_SIZE), (_LESS, _MOST_SIZE))
+        compare(test, size, like(size, limit))
+        for test, limit in ((Test.GREATER, _LEAST_SIZE), (Test.LESS, _MOST_SIZE))
     )
     is_usual = op("arith.andi", is_large.type, is_large, is_small)  # and so not NaN
-    scale = _select(is_usual, _as_float(_only(size, _EXPONENT)), one)
+    scale = select(is_usual, _as_float(_only(size, _EXPONENT)), one)
     inverse = op("arith.divf", one.type, one, scale)
     limit = multiply(size, like(size, STRONG_INPUT))
 
@@ -99,8 +99,8 @@ def _balance_pixels(depth: int, panel: View) -> None:
         for c in range(count):
             place = vectors.at(c=first + c)
             value, chain = place.load("lane", lanes, lanes), c % _CHAINS
-            is_strong = _compare(_GREATER, op("math.absf", value.type, value), limit)
-            strong[chain] = _select(is_strong, add(strong[chain], one), strong[chain])
+            is_strong = compare(Test.GREATER, op("math.absf", value.type, value), limit)
+            strong[chain] = select(is_strong, add(strong[chain], one), strong[chain])
             scaled.append(multiply(value, inverse))
             place.store(scaled[-1], "lane", lanes)
         for i in range(count // STEP):
@@ -114,13 +114,17 @@ def _balance_pixels(depth: int, panel: View) -> None:
     # Under a scale of zero, a pixel of zeros comes out exactly.
     zeros = constant(0, "i32", lanes)
     is_blank = op(
-        "arith.cmpi", is_usual.type, _only(bits, _MAGNITUDE), zeros, predicate=integer(_EQUAL)
+        "arith.cmpi",
+        is_usual.type,
+        _only(bits, _MAGNITUDE),
+        zeros,
+        predicate=integer(_SAME_INTEGER),
     )
-    strong = _select(is_usual, reduce(add, sums[_CHAINS:]), zero)
+    strong = select(is_usual, reduce(add, sums[_CHAINS:]), zero)
     header = {
         CORRECTION: op("arith.negf", one.type, reduce(add, sums[:_CHAINS])),
-        SCALE: _select(is_blank, zero, scale),
-        STRONG: _select(is_blank, like(one, inf), strong),
+        SCALE: select(is_blank, zero, scale),
+        STRONG: select(is_blank, like(one, inf), strong),
     }
     for line, value in header.items():
         panel.at(c=line).store(value, "lane", lanes)
@@ -131,7 +135,7 @@ def _keeper(inside: Sequence[Condition]) -> Callable[[Value], Value]:
         return lambda vector: vector
     flags = [constant(flag, "i1") if isinstance(flag, bool) else flag for flag in inside]
     mask = op("vector.from_elements", type_of("i1", len(flags)), *flags)
-    return lambda vector: _select(mask, vector, like(vector, 0))
+    return lambda vector: select(mask, vector, like(vector, 0))
 
 
 def _transposed(rows: Values) -> Values:
@@ -161,11 +165,3 @@ def _only(value: Value, mask: int) -> Value:
 
 def _as_float(bits: Value) -> Value:
     return op("arith.bitcast", type_of("f32", bits.type.shape[0]), bits)
-
-
-def _compare(predicate: int, a: Value, b: Value) -> Value:
-    return op("arith.cmpf", type_of("i1", a.type.shape[0]), a, b, predicate=integer(predicate))
-
-
-def _select(condition: Value, a: Value, b: Value) -> Value:
-    return op("arith.select", a.type, condition, a, b)

@@ -20,6 +20,7 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.passes.mlir.kernels.dot_products import dot
 from tilestep.passes.mlir.kernels.edges import Edges, Reader, output_places
+from tilestep.passes.mlir.kernels.formulas import emit_formula
 from tilestep.passes.mlir.kernels.long_sums import in_stretches, stretches_for
 from tilestep.passes.mlir.kernels.product_order import (
     BY_INPUT,
@@ -125,7 +126,7 @@ class Epilogue(NamedTuple):
 
     def apply(self, total: Value, axis: str, valid: Ix) -> Value:
         lanes = total.type.shape[0]
-        return arithmetic.emit_formula(
+        return emit_formula(
             self.formula, lambda i: self.extras[i].load(axis, lanes, valid) if i else total, lanes
         )
 

@@ -8,7 +8,7 @@ A reduction's value is the same for the whole row, so each level of them takes o
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from tilestep.passes.mlir.kernels.arithmetic import DECAY
+from tilestep.passes.mlir.kernels.functions import DECAY
 from tilestep.schedules.formula import Formula, FormulaBuilder, inputs_of
 
 SUM, MAX, MIN = "reduce.sum", "reduce.max", "reduce.min"

@@ -11,7 +11,6 @@ from math import prod
 from typing import NamedTuple
 
 from tilestep.passes.mlir.kernels import arithmetic
-from tilestep.passes.mlir.kernels.arithmetic import emit_formula
 from tilestep.passes.mlir.kernels.builder import (
     Ix,
     Value,
@@ -27,6 +26,7 @@ from tilestep.passes.mlir.kernels.builder import (
     when,
 )
 from tilestep.passes.mlir.kernels.elementwise import Lookup, copy, merge_axes, workers_for
+from tilestep.passes.mlir.kernels.formulas import emit_formula
 from tilestep.passes.mlir.kernels.long_sums import at_most, in_stretches, stretches_for
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.row_formula import (

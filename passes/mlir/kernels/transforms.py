@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from fractions import Fraction
 from itertools import combinations, product
 
-from tilestep.passes.mlir.kernels.arithmetic import add, fma, like, masked, multiply, subtract
+from tilestep.passes.mlir.kernels.arithmetic import (
+    add,
+    element_in,
+    fma,
+    like,
+    masked,
+    multiply,
+    subtract,
+)
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
     Ix,
@@ -204,7 +212,7 @@ def apply(matrix: Matrix, values: Sequence[Value]) -> Values:
         even = _combination([(x + y) / 2 for x, y in zip(rows[a], rows[b], strict=True)], values)
         odd = [(x - y) / 2 for x, y in zip(rows[a], rows[b], strict=True)]
         scale = next(x for x in reversed(odd) if x)
-        if not is_float(str(values[0].type.element_type)) and any(x % scale for x in odd):
+        if not is_float(element_in(values[0])) and any(x % scale for x in odd):
             scale = Fraction(1)
         rest = _combination([x / scale for x in odd], values)
         results[a], results[b] = (_combination([1, s], [even, rest]) for s in (scale, -scale))
@@ -226,7 +234,7 @@ def _combination(coefficients: Sequence[Fraction | int], values: Sequence[Value]
     if not terms:
         return like(values[0], 0)
     (first, total), *others = sorted(terms, key=lambda term: (term[0] != 1, abs(term[0]) == 1))
-    assert is_float(str(total.type.element_type)) or all(c == int(c) for c, _ in terms)
+    assert is_float(element_in(total)) or all(c == int(c) for c, _ in terms)
     if first != 1:
         total = multiply(total, like(total, float(first)))
     for coefficient, value in others:

@@ -10,6 +10,7 @@ from mlir import ir
 from mlir.dialects import func
 from mlir.dialects import llvm as llvm_dialect
 
+from tilestep.passes.launch.packers import Packer, tight
 from tilestep.passes.loader.aligned import aligned_copy
 from tilestep.passes.loader.entries import Entries
 from tilestep.passes.loader.model import Model
@@ -35,7 +36,6 @@ from tilestep.passes.mlir.library.entry import (
 )
 from tilestep.passes.mlir.library.failures import Failures
 from tilestep.passes.mlir.library.generator import use_runtime_generator
-from tilestep.passes.mlir.library.packers import Packer, tight
 from tilestep.passes.mlir.library.shapes import add_shape_functions
 from tilestep.passes.mlir.library.wide_sums import widen_long_sums
 from tilestep.passes.mlir.source import Source

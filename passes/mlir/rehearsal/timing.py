@@ -7,9 +7,9 @@ from itertools import accumulate
 
 import numpy as np
 
+from tilestep.passes.launch.packers import PACKERS, Stay
 from tilestep.passes.measure.bench import weight_pool
 from tilestep.passes.measure.buffers import Fenced
-from tilestep.passes.mlir.library.packers import PACKERS, Stay
 from tilestep.passes.mlir.rehearsal.calls import BufferName, Loadable, Run, Script
 from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.elements import Array

@@ -1,6 +1,6 @@
 """Ways to place buffers in one arena. Each sets their offsets, and returns the arena's size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tilestep.schedules.conv.problem import round_up
@@ -47,18 +47,24 @@ def tight(stays: list[Stay]) -> int:
     return max(stay.offset + stay.room for stay in stays)
 
 
-def centred(stays: list[Stay]) -> int:
-    """Buffers that share bytes have the same middle.
-
-    Threads that divide by rows then keep to their own side of it from layer to layer. Otherwise
-    each must first take the lines that it writes out of another core's cache.
-    """
+def in_slots(stays: Iterable[Stay]) -> list[list[Stay]]:
+    """Groups that never meet, and so can take turns in the room of their first and largest."""
     slots: list[list[Stay]] = []
     for stay in sorted(stays, key=lambda stay: -stay.size):
         free = next((slot for slot in slots if not any(map(stay.meets, slot))), None)
         if free is None:
             slots.append(free := [])
         free.append(stay)
+    return slots
+
+
+def centred(stays: list[Stay]) -> int:
+    """Buffers that share bytes have the same middle.
+
+    Threads that divide by rows then keep to their own side of it from layer to layer. Otherwise
+    each must first take the lines that it writes out of another core's cache.
+    """
+    slots = in_slots(stays)
     if sum(slot[0].room for slot in slots) > _MOST_GROWTH * (least := tight(stays)):
         return least
     start = 0

@@ -1,0 +1,184 @@
+"""The exponential and its kin in f32, from plain arithmetic. A GPU brings its own exponential."""
+
+import math
+from collections.abc import Callable
+from functools import cache, reduce
+
+import numpy as np
+from mlir import ir
+from mlir.dialects import llvm
+
+from tilestep.passes.mlir.kernels.arithmetic import (
+    Test,
+    add,
+    at_least,
+    at_most,
+    compare,
+    divide,
+    fma,
+    lanes_of,
+    like,
+    multiply,
+    polynomial,
+    select,
+    subtract,
+)
+from tilestep.passes.mlir.kernels.builder import (
+    Value,
+    constant,
+    current_frame,
+    op,
+    type_of,
+)
+from tilestep.passes.mlir.kernels.rounding import ROUNDER, round_odd
+from tilestep.schedules.elements import Array
+from tilestep.schedules.formula import ROUND_ODD
+
+Function = Callable[[Value], Value]
+DECAY = "tilestep.decay"  # a step that is `math.exp` of what is known not to be positive
+
+# Fitted to eʳ over |r| ≤ ln 2 / 2, to 1.1e-7 of its value.
+_EXP_SERIES = 1, 1, 0.49999231, 0.16667115, 0.04189027, 0.008312508
+_PIECES, _ERF_WIDTH, _ERF_DEGREE = 16, 17 / 64, 5
+
+
+def _exp_parts(x: Value, bias: int) -> tuple[Value, Value, Value]:
+    """eʳ, n and a float with n + bias in its low bits, where eˣ = 2ⁿ·eʳ and |r| ≤ ln 2 / 2."""
+    rounder = like(x, ROUNDER + bias)
+    shifted = fma(x, like(x, 1 / math.log(2)), rounder)
+    n = subtract(shifted, rounder)
+    coarse = round(math.log(2) * 2**12) / 2**12
+    r = fma(n, like(x, coarse - math.log(2)), fma(n, like(x, -coarse), x))
+    return polynomial(r, *_EXP_SERIES), n, shifted
+
+
+def _as_exponent(bits: Value) -> Value:
+    lanes = bits.type.shape[0]
+    moved = op("arith.shli", bits.type, bits, constant(23, "i32", lanes))
+    return op("arith.bitcast", type_of("f32", lanes), moved)
+
+
+def _bits(x: Value) -> Value:
+    return op("arith.bitcast", type_of("i32", x.type.shape[0]), x)
+
+
+def decay(x: Value) -> Value:
+    """eˣ for x ≤ 0. It is 0 from about where it would be subnormal."""
+    result, _, shifted = _exp_parts(at_least(x, -88), bias=127)
+    return multiply(result, _as_exponent(_bits(shifted)))
+
+
+def _exp(x: Value) -> Value:
+    """LLVM would call the C library once a lane."""
+    lanes = x.type.shape[0]
+    result, n, shifted = _exp_parts(at_most(at_least(x, -104), 89), bias=0)
+    if _is_avx512(x):
+        every_lane, usual_rounding = constant(-1, "i16"), constant(4, "i32")
+        return _intrinsic("mask.scalef.ps.512", result, n, result, every_lane, usual_rounding)
+    bits = type_of("i32", lanes)
+    # Two factors, each with half of n plus the exponent's bias, reach the ends of the range.
+    biased = op("arith.subi", bits, _bits(shifted), constant(0x4B400000 - 254, "i32", lanes))
+    half = op("arith.shrsi", bits, biased, constant(1, "i32", lanes))
+    for exponent in (half, op("arith.subi", bits, biased, half)):
+        result = multiply(result, _as_exponent(exponent))
+    return result
+
+
+def _log(x: Value) -> Value:
+    """n·ln 2 + ln m with √½ ≤ m < √2, where ln m = 2 artanh((m - 1) / (m + 1))."""
+    lanes, bits = x.type.shape[0], type_of("i32", x.type.shape[0])
+    is_subnormal = compare(Test.LESS, x, like(x, 2.0**-126))
+    normal = _bits(select(is_subnormal, multiply(x, like(x, 2.0**23)), x))
+    above_root = op("arith.subi", bits, normal, constant(0x3F3504F3, "i32", lanes))
+    n = op("arith.shrsi", bits, above_root, constant(23, "i32", lanes))
+    m = op("arith.bitcast", x.type, op("arith.subi", bits, normal, _bits(_as_exponent(n))))
+    s = divide(subtract(m, like(x, 1)), add(m, like(x, 1)))
+    near = multiply(s, polynomial(multiply(s, s), 2, 2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    n = add(op("arith.sitofp", x.type, n), select(is_subnormal, like(x, -23), like(x, 0)))
+    result = select(compare(Test.LESS, x, like(x, math.inf)), fma(n, like(x, math.log(2)), near), x)
+    undefined = select(compare(Test.EQUAL, x, like(x, 0)), like(x, -math.inf), like(x, math.nan))
+    return select(compare(Test.GREATER, x, like(x, 0)), result, undefined)
+
+
+def _is_avx512(x: Value) -> bool:
+    """A module for the user's own pipeline gets no intrinsics."""
+    frame = current_frame()
+    return frame.native and frame.isa.name == "avx512" and lanes_of(x) == _PIECES
+
+
+def _intrinsic(name: str, *operands: Value) -> Value:
+    called = f"llvm.x86.avx512.{name}"
+    return llvm.call_intrinsic(
+        operands[0].type, called, list(operands), [], ir.DenseI32ArrayAttr.get([])
+    )
+
+
+def _odd_function(x: Value, series: tuple[float, ...], far: Function) -> Value:
+    """A series near zero, where `far` of the magnitude would lose its relative accuracy."""
+    magnitude = op("math.absf", x.type, x)
+    near = multiply(x, polynomial(multiply(x, x), *series))
+    size = far(magnitude)
+    if lanes_of(x):
+        signed = op("math.copysign", x.type, size, x)
+    else:  # Vulkan has no such instruction
+        signed = select(compare(Test.LESS, x, like(x, 0)), op("arith.negf", x.type, size), size)
+    return select(compare(Test.LESS, magnitude, like(x, 0.25)), near, signed)
+
+
+def reciprocal(x: Value) -> Value:
+    return divide(like(x, 1), x)
+
+
+def tanh(x: Value, exp: Function = _exp) -> Value:
+    def far(a: Value) -> Value:
+        return polynomial(reciprocal(add(exp(add(a, a)), like(a, 1))), 1, -2)
+
+    return _odd_function(x, (1, -1 / 3, 2 / 15, -17 / 315), far)
+
+
+@cache
+def _erf_pieces() -> Array:
+    """By power and piece. Piece i is a polynomial around i × the width, and the last is 1."""
+    nodes = np.cos(np.pi * (np.arange(_ERF_DEGREE + 1) + 0.5) / (_ERF_DEGREE + 1)) / 2
+    values = np.vectorize(math.erf)((nodes[:, None] + np.arange(_PIECES)) * _ERF_WIDTH)
+    table = np.linalg.solve(np.vander(nodes, increasing=True), values)
+    table[::2, 0], table[:, -1], table[0, -1] = 0, 0, 1
+    return table.round(12).astype(np.float32)
+
+
+def _erf_by_pieces(x: Value) -> Value:
+    """Each lane picks its coefficients out of a vector, which takes one instruction."""
+    magnitude = op("math.absf", x.type, x)
+    place = at_most(multiply(magnitude, like(x, 1 / _ERF_WIDTH)), _PIECES - 1)
+    shifted = add(place, like(x, ROUNDER))
+    offset = subtract(place, subtract(shifted, like(x, ROUNDER)))
+    rows = (ir.DenseElementsAttr.get(row, type=x.type) for row in _erf_pieces()[::-1])
+    tables = (op("arith.constant", x.type, value=row) for row in rows)
+    picked = (_intrinsic("permvar.sf.512", table, _bits(shifted)) for table in tables)
+    return op("math.copysign", x.type, reduce(lambda total, c: fma(total, offset, c), picked), x)
+
+
+def erf(x: Value, decay: Function = decay) -> Value:
+    if _is_avx512(x):
+        return _erf_by_pieces(x)
+
+    def far(a: Value) -> Value:
+        """Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7."""
+        t = reciprocal(polynomial(a, 1, 0.3275911))
+        terms = (0, -0.254829592, 0.284496736, -1.421413741, 1.453152027, -1.061405429)
+        return fma(
+            polynomial(t, *terms), decay(multiply(a, op("arith.negf", a.type, a))), like(a, 1)
+        )
+
+    series = tuple(term * 2 / math.sqrt(math.pi) for term in (1, -1 / 3, 1 / 10, -1 / 42))
+    return _odd_function(x, series, far)
+
+
+EXPANDED: dict[str, Function] = {
+    DECAY: decay,
+    ROUND_ODD: round_odd,
+    "math.exp": _exp,
+    "math.log": _log,
+    "math.tanh": tanh,
+    "math.erf": erf,
+}
