@@ -6,14 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
-from typing import TYPE_CHECKING
 
 from tilestep.search.budget import Observer
 from tilestep.search.network.journal import Entry, MoveRecord
 from tilestep.search.tuner import Tuner
-
-if TYPE_CHECKING:
-    from tilestep.plugin.result import Result
 
 _LINE_SECONDS = 15  # between the lines that stand in for a bar
 _started: ContextVar[float | None] = ContextVar("started", default=None)
@@ -60,12 +56,12 @@ def showing_moves() -> Iterator[Callable[[Entry, float], None]]:
 
         def observe(entry: Entry, spent: float) -> None:
             moves.extend(entry.moves)
-            show(spent, f"{_tally(moves)} | {entry.name}: {duration(entry.seconds)}")
+            show(spent, f"{tally(moves)} | {entry.name}: {duration(entry.seconds)}")
 
         yield observe
 
 
-def _tally(moves: Sequence[MoveRecord]) -> str:
+def tally(moves: Sequence[MoveRecord]) -> str:
     commits = sum(move.ending == "commit" for move in moves)
     return f"{commits} of {len(moves)} moves committed"
 
@@ -138,37 +134,3 @@ def print_table(headings: list[str], rows: list[list[str]], left: tuple[str, ...
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-def print_result(result: "Result") -> None:
-    rows = [
-        [
-            layer.problem,
-            str(layer.count),
-            duration(layer.seconds),
-            "-" if layer.gflops is None else f"{layer.gflops:.1f}",
-            "-" if layer.share_of_peak is None else f"{layer.share_of_peak:.0%}",
-            "-" if layer.error is None else f"{layer.error:.0e}",
-            str(layer.trials),
-            layer.schedule
-            + ("" if layer.origin == "measured" else f"  [{layer.origin}]")
-            + (f"  [{layer.layout}]" if layer.layout else ""),
-        ]
-        for layer in result.layers
-    ]
-    print(f"{result.name}:" if rows else f"{result.name}: no convolution to tune")
-    if rows:
-        headings = ["layer", "count", "time", "GFLOP/s", "of peak", "error", "trials", "schedule"]
-        print_table(headings, rows, left=("layer", "schedule"))
-    if result.seconds is not None and sum(layer.count for layer in result.layers) > 1:
-        print(f"total of these layers: {duration(result.seconds)}")
-    if result.moves:
-        print(f"tuned as a whole: {_tally(result.moves)}")
-    for skipped in result.skipped:
-        print(skipped)
-    for shapes in result.chosen_shapes:
-        named = ",".join(f"{name}={'x'.join(map(str, sizes))}" for name, sizes in shapes.items())
-        print(f"tuned for the typical sizes {named}; it takes any others too")
-    if proof := result.proof:
-        timing = f"{duration(proof.seconds)} a call at {proof.timed_at}, " if proof.seconds else ""
-        print(f"whole module: {timing}{proof}")

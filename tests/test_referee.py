@@ -11,10 +11,13 @@ from test_onnx_check import quantised_chain, spoil
 
 import tilestep
 from tilestep.passes.check.rule import Bits, judge, key_of, shaken
-from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.host import host_target
+from tilestep.passes.mlir.network import Network, stock_program
+from tilestep.passes.mlir.wide import widened
 from tilestep.passes.onnx.check.referee import Referee
 from tilestep.passes.onnx.file import OnnxFile
 from tilestep.plugin import api
+from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of
 
 FAULTS = Path(__file__).parent / "inputs" / "faults"
@@ -215,3 +218,26 @@ def test_a_module_that_rounds_coarsely_is_passed_or_refused(recipe, wrong_size, 
     monkeypatch.setattr(api, "network_of", other_network)
     with pytest.raises(tilestep.TilestepError, match="'result1' is off by"):
         tilestep.apply(module(*recipe, "1.0e-2")).compile()
+
+
+def test_globals_and_weights_in_blobs_are_widened_too():
+    source = api.read_input(
+        parse("""
+    memref.global "private" constant @tenths : memref<2xf32> = dense_resource<blob>
+    memref.global "private" @spare : memref<2xf32> = uninitialized
+    func.func @main(%x: f16) -> f32 {
+      %one = arith.constant 1 : index
+      %large = arith.constant 1.0e9 : f32
+      %tenths = memref.get_global @tenths : memref<2xf32>
+      %a = memref.load %tenths[%one] : memref<2xf32>
+      %b = arith.extf %x : f16 to f32
+      %c = arith.addf %a, %large : f32
+      %d = arith.subf %c, %large : f32
+      %y = arith.mulf %d, %b : f32
+      return %y : f32
+    }
+    {-# dialect_resources: {builtin: {blob: "0x04000000CDCCCC3DCDCC4C3E"}} #-}"""),
+        Options(),
+    )
+    model = stock_program(widened(source, Bits()), host_target()).load()
+    assert model(2.0) == pytest.approx(0.4, rel=1e-6)

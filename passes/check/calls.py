@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 
@@ -63,13 +64,15 @@ def make_calls(
     program: Built, calls: Sequence[Call], timed: Iterable[Call] = ()
 ) -> tuple[list[list[Array] | str], float | None]:
     """Each one's outputs or why it was refused, and the time of the first of `timed` that runs."""
-    model = program.load()
     found: list[list[Array] | str] = []
-    for call in calls:
-        try:
-            found.append(outputs_of(model, call))
-        except InputError as refusal:
-            found.append(str(refusal))
+    # A module may keep state, and the peer starts anew for the samples.
+    for _, alike in groupby(calls, lambda call: call.sample is None):
+        model = program.load()
+        for call in alike:
+            try:
+                found.append(outputs_of(model, call))
+            except InputError as refusal:
+                found.append(str(refusal))
     for call in timed:
         with suppress(InputError):
             timer = timer_of(partial(model[call.function], *call.inputs.values()))

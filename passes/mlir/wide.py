@@ -16,6 +16,7 @@ from tilestep.passes.mlir.source import Source
 
 SET_KEY = "tilestep_set_key"  # a function of the copy. With the key 0, nothing is shaken
 _NARROW = re.compile(r"(?<![a-wyz])(?:b?f16|f32)\b")
+_VALUES = "value", "initial_value"
 # Of the 52 bits of an f64's fraction, those that a value of each type has not.
 _MISSING_BITS = {"f64": 0, "f32": 29, "f16": 42, "bf16": 45}
 _HELPERS = f"""
@@ -100,12 +101,12 @@ def _widen(op: Any, constants: Constants) -> None:
         attribute = op.attributes[name]
         if isinstance(attribute, ir.TypeAttr):
             op.attributes[name] = ir.TypeAttr.get(_wide(attribute.value))
-        elif name in ("value", "initial_value") and _NARROW.search(str(attribute.type)):
-            kind = attribute.type
+        elif name in _VALUES and _NARROW.search(str(kind := getattr(attribute, "type", ""))):
             if isinstance(attribute, ir.FloatAttr):
                 op.attributes[name] = ir.FloatAttr.get_f64(attribute.value)
             else:
-                values = constants.read_attribute(op, name, str(kind.element_type), (*kind.shape,))
+                shape = tuple(attribute.type.shape)
+                values = constants.read_attribute(op, name, str(attribute.type.element_type), shape)
                 wide = np.array(values, np.float64, order="C")
                 op.attributes[name] = ir.DenseElementsAttr.get(wide, type=_wide(kind))
 

@@ -92,7 +92,6 @@ def _is_library(
 
 
 def _finish(results: list["Result"], settings: Options, output: str | None, as_json: bool) -> None:
-    from tilestep.plugin.progress import print_result
     from tilestep.plugin.result import JSON_VERSION
 
     if output == "-":
@@ -111,4 +110,40 @@ def _finish(results: list["Result"], settings: Options, output: str | None, as_j
             for each in (result, *result.narrower):
                 if result.narrower:
                     print(f"for {each.target.isa.name}, ", end="")
-                print_result(each)
+                _print_result(each)
+
+
+def _print_result(result: "Result") -> None:
+    from tilestep.plugin.progress import duration, print_table, tally
+
+    rows = [
+        [
+            layer.problem,
+            str(layer.count),
+            duration(layer.seconds),
+            "-" if layer.gflops is None else f"{layer.gflops:.1f}",
+            "-" if layer.share_of_peak is None else f"{layer.share_of_peak:.0%}",
+            "-" if layer.error is None else f"{layer.error:.0e}",
+            str(layer.trials),
+            layer.schedule
+            + ("" if layer.origin == "measured" else f"  [{layer.origin}]")
+            + (f"  [{layer.layout}]" if layer.layout else ""),
+        ]
+        for layer in result.layers
+    ]
+    print(f"{result.name}:" if rows else f"{result.name}: no convolution to tune")
+    if rows:
+        headings = ["layer", "count", "time", "GFLOP/s", "of peak", "error", "trials", "schedule"]
+        print_table(headings, rows, left=("layer", "schedule"))
+    if result.seconds is not None and sum(layer.count for layer in result.layers) > 1:
+        print(f"total of these layers: {duration(result.seconds)}")
+    if result.moves:
+        print(f"tuned as a whole: {tally(result.moves)}")
+    for skipped in result.skipped:
+        print(skipped)
+    for shapes in result.chosen_shapes:
+        named = ",".join(f"{name}={'x'.join(map(str, sizes))}" for name, sizes in shapes.items())
+        print(f"tuned for the typical sizes {named}; it takes any others too")
+    if proof := result.proof:
+        timing = f"{duration(proof.seconds)} a call at {proof.timed_at}, " if proof.seconds else ""
+        print(f"whole module: {timing}{proof}")

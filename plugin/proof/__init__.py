@@ -44,7 +44,7 @@ def build_and_prove(
 def _answer_of(peer: Isolated[Expectations], data: str) -> Expectations:
     try:
         return peer.result()
-    except (TilestepError, MemoryError) as error:
+    except Exception as error:  # the peers' errors have no common class
         return Expectations(gaps=[f"not checked, as it does not run on {data} ({error})"])
 
 
