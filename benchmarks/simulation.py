@@ -19,7 +19,7 @@ from published import from_rapidocr
 from racing import race
 
 import tilestep
-from tilestep.passes.measure.cores import usable_count
+from tilestep.passes.measure.cores import whole_count
 from tilestep.passes.mlir.host import host_target
 from tilestep.plugin.machines.codesign import codesign
 from tilestep.plugin.machines.host import measured_host
@@ -33,7 +33,7 @@ SWEEP = {
         for isa in INSTRUCTION_SETS.values()
         if isa.architecture == HOST.architecture and {*isa.features} <= {*HOST.features}
     ],
-    "cores": [1, 2][: usable_count()],
+    "cores": [1, 2][: whole_count()],
 }
 BOUND = 0.2
 NAMES = "resnet18", "resnet50", "mobilenetv2", "convnext_atto", "unet", "detector"

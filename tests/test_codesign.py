@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 import onnx
 import pytest
+from onnx_support import parse_model, with_constants
 from small_networks import branching
 from support import cli
 
@@ -36,6 +37,16 @@ def test_a_dense_layer_follows_the_arithmetic():
     assert {each.layers[0].bound for each in outcomes} == {"arithmetic"}
     narrow, wide, arm = times(DENSE, "isa=sse2,avx512,neon")[0]
     assert (narrow / arm, arm / wide) == pytest.approx((2, 4), rel=0.2)
+
+
+def test_a_tile_of_scalars_is_timed_by_its_products_without_an_fma_too():
+    text = "g (float[1,24,40,40] x, float[24,1,2,2] k) => (y) {r = Relu(x)  y = ConvTranspose"
+    model = parse_model(text + "<strides = [2, 2]>(r, k)}")
+    (without, fused), outcomes = times(
+        with_constants(model, k=np.ones((24, 1, 2, 2), "f")), "isa=sse2,avx2"
+    )
+    assert "vectorize(k,1)" in outcomes[0].layers[0].schedule
+    assert 1 < without / fused < 4.5
 
 
 def test_a_streaming_layer_follows_the_bandwidth_and_the_cache():

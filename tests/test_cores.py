@@ -68,6 +68,11 @@ def test_fast_whole_cores_come_first(kind, threads, chosen, held_alone, machine)
     assert (cores.claim_cores(threads), cores.claimed_count()) == (chosen, held_alone)
 
 
+def test_threads_of_one_core_count_as_one_whole_core(machine):
+    machine(**HYPERTHREADED)
+    assert (cores.usable_count(), cores.whole_count()) == (4, 2)
+
+
 def test_a_core_is_busy_if_a_sibling_outside_the_cpuset_measures(machine):
     machine(**HYPERTHREADED, allowed=[2, 3], busy=[1])
     assert cores.idle_cores() == [2]

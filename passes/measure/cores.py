@@ -27,6 +27,11 @@ def usable_count() -> int:
     return max(1, int(min(len(allowed_cpus()), cpu_quota())))
 
 
+def whole_count() -> int:
+    """How many of those threads can have a core to themselves."""
+    return min(usable_count(), len(_one_of_each_core(allowed_cpus())))
+
+
 def usable_cores() -> list[int]:
     """One hardware thread of each fast core, then of each slow one, then their siblings.
 

@@ -22,7 +22,8 @@ _LOADS_A_CYCLE, _FMA_CYCLES = 2, 4
 _SUSTAINED = 0.75
 _CALL, _FORK = 0.5e-6, 2e-6
 _SCALAR_CYCLES = 3  # for each element of an op that stays in loops
-_PRODUCT = re.compile(r"^(v?fn?m(add|sub)|v?mulp|fmla|fmul|v(pdp|dpbf16|pmadd)|[su]dot|bfdot)")
+_PRODUCT = re.compile(r"^(v?fn?m(add|sub)|v?mul[ps]|fmla|fmul|v(pdp|dpbf16|pmadd)|[su]dot|bfdot)")
+_SCALAR_SUM = re.compile(r"^(v?(add|max|min)s[sd]|f(add|max|min)\w* [sd]\d)")
 
 
 class Terms(NamedTuple):
@@ -99,10 +100,14 @@ def _slots_a_sum(plan: Plan, cpu: SimulatedCpu, loops: Loops) -> float:
     is_wide = plan.lanes == cpu.lanes(plan.problem.compute)
     own_units = round(peak_operations_a_cycle(_with_fma(real))) if is_wide else 2
     units = units if is_wide else round(1e-9 / cpu.machine.clock / cpu.pace.narrow_slot)
-    products = sum(bool(_PRODUCT.match(each)) for each in loop.instructions) or loop.operations
+    products, adds = (
+        sum(map(bool, map(x.match, loop.instructions))) for x in (_PRODUCT, _SCALAR_SUM)
+    )
+    operations = max(loop.operations, products + adds)  # the loop's own count is of vectors
+    products = products or operations
     own_cycles = max(loop.cycles, len(loop.instructions) / issue_width(real) / _SUSTAINED)
     if units <= own_units:
-        arithmetic = loop.operations / units if units < own_units else 0
+        arithmetic = operations / units if units < own_units else 0
         cycles = max(own_cycles, arithmetic)
     else:
         loads = sum(bool(_LOAD.match(each)) for each in loop.instructions) / _LOADS_A_CYCLE

@@ -14,7 +14,7 @@ import msgspec
 from platformdirs import user_cache_path
 
 from tilestep.passes.measure import busy
-from tilestep.passes.measure.cores import usable_count
+from tilestep.passes.measure.cores import whole_count
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir import microbenchmarks
 from tilestep.passes.mlir.host import host_target
@@ -58,11 +58,11 @@ def _cache_path() -> Path:
 
 
 def _key() -> str:
-    return f"{FORMAT_VERSION} {GENERATOR_VERSION} {host_target().key} {usable_count()}"
+    return f"{FORMAT_VERSION} {GENERATOR_VERSION} {host_target().key} {whole_count()}"
 
 
 def _measure() -> Machine:
-    cpu, cores = host_target(), usable_count()
+    cpu, cores = host_target(), whole_count()
     pairs = [
         (microbenchmarks.measure_peak(cpu, "f32"), microbenchmarks.measure_clock(cpu))
         for _ in range(_REPEATS)
