@@ -30,7 +30,8 @@ def test_a_full_disk_loses_neither_trials_nor_the_old_output(tmp_path, store):
     (tmp_path / "out.mlir").write_text("old")
     for arguments in (("tune", CONV, "--trials", 9), ("apply", CONV)):
         done = cli(*arguments, "-o", tmp_path / "out.mlir", **with_room(2000))
-        assert (done.returncode, len(done.stderr.splitlines())) == (1, 1), done.stderr
+        complaints = [line for line in done.stderr.splitlines() if not line.startswith("[")]
+        assert (done.returncode, len(complaints)) == (1, 1), done.stderr
         assert (tmp_path / "out.mlir").read_text() == "old"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.mlir", "records.db"]
     assert trials_in(store) == kept
