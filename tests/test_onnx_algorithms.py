@@ -77,6 +77,13 @@ def test_suppression_with_ties_flat_boxes_and_no_boxes():
         assert_equal(runners, boxes=boxes, scores=scores, most=np.array([most]), **limits)
 
 
+def test_an_overlap_threshold_out_of_range_is_refused():
+    with pytest.raises(tilestep.InputError, match="between 0 and 1"):
+        built("""main (float[1, 3, 4] b, float[1, 1, 3] s) => (int64[?, 3] y)
+            <int64[1] k = {3}, float[1] overlap = {50}> {
+            y = NonMaxSuppression(b, s, k, overlap) }""")
+
+
 def test_true_positions():
     runners = built("""main (float[a, b, c] x, bool[n] keep) => (int64[3, ?] y, float[?] z) {
         y = NonZero(x)  z = Compress(x, keep) }""")

@@ -95,6 +95,7 @@ def suppress_overlaps(node: Node) -> Tensor:
     most, limit, least = (None if x is None else x.only() for x in map(node.optional, (2, 3, 4)))
     most, dtype = clamp(0 if most is None else most, 0, count), arithmetic_type(boxes.dtype)
     limit = cast(0 if limit is None else limit, dtype)
+    require((limit >= 0) & (limit <= 1), "its overlap threshold is not between 0 and 1")
     heap, kept = Heap(count, scores.dtype), Buffer([5, most], dtype)
     chosen, counts = Buffer([batch, classes, most], I64), Buffer([batch, classes], I64)
     total = Variable(0)
