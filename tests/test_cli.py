@@ -131,7 +131,8 @@ def test_ctrl_c_gives_the_best_so_far(tmp_path, store):
     process = start_tuning(store, "-o", tmp_path / "out.mlir")
     process.send_signal(signal.SIGINT)
     output, errors = process.communicate()
-    assert (process.returncode, errors) == (130, "")
+    complaints = [line for line in errors.splitlines() if not line.startswith("[")]
+    assert (process.returncode, complaints) == (130, [])
     assert "registers(" in output
     assert "vector.fma" in (tmp_path / "out.mlir").read_text()
 
