@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import tempfile
+import textwrap
 import warnings
 from collections import Counter, defaultdict
 from functools import partial
@@ -133,24 +134,27 @@ def page(results, by_name):
         rows[operator_of(case, by_name)][verdict, is_ordinary(case)] += 1
     covered = {name: n for name, n in sorted(rows.items()) if n["passed", True]}
     passed, refused = (sum(n[v, True] for n in covered.values()) for v in ("passed", "refused"))
-    lines = [
-        "# ONNX operators",
-        "",
-        f"This table comes from the {len(results):,} node tests of onnx {onnx.__version__}, with every input but",
-        "the first made a constant. `python tests/onnx_suite.py --page docs/onnx-operators.md` writes it.",
-        "Ordinary types are booleans, integers of 8 to 64 bits, f16, bf16, f32 and f64. Of these operators'",
-        f"tests on ordinary types, {passed:,} pass and {refused} are refused ({passed / (passed + refused):.1%} pass). No test of the",
-        "whole suite gives a wrong result, crashes or hangs. For the random operators, only shapes and types",
-        "are compared. [ONNX models](onnx.md) lists the operators that the suite does not test.",
-        "",
-        "| Operator | Passed | Refused | Refused for other types |",
-        "|---|--:|--:|--:|",
+    whole = [name for name, n in covered.items() if not n["refused", True]]
+    partly = [
+        f"{name} ({n['refused', True]} of {n['passed', True] + n['refused', True]})"
+        for name, n in covered.items()
+        if name not in whole
     ]
-    for name, n in covered.items():
-        cells = n["passed", True] + n["passed", False], n["refused", True], n["refused", False]
-        lines.append(f"| {name} | {' | '.join(str(cell or '') for cell in cells)} |")
-    others = ", ".join(sorted(set(rows) - set(covered)))
-    return "\n".join([*lines, "", f"Every test of these operators is refused: {others}.", ""])
+    paragraphs = [
+        "# ONNX operators",
+        f"`python tests/onnx_suite.py --page docs/onnx-operators.md` writes this page from the {len(results):,} "
+        f"node tests of onnx {onnx.__version__}, with every input but the first made a constant. None "
+        "gives a wrong result, crashes or hangs. For random operators, only shapes and types are compared.",
+        "## Supported",
+        f"Of these operators' tests on [supported types](onnx.md), {passed:,} pass and {refused} are refused.",
+        f"{', '.join(whole)}.",
+        f"Some tests of these are refused: {', '.join(partly)}.",
+        "The suite has no test of Multinomial and the Random operators, which are supported too.",
+        "## Refused",
+        f"Every test of these is refused: {', '.join(sorted(set(rows) - set(covered)))}.",
+    ]
+    filled = (textwrap.fill(text, 120, break_on_hyphens=False) for text in paragraphs)
+    return "\n\n".join(filled) + "\n"
 
 
 def main():
