@@ -9,11 +9,11 @@ from onnx_support import parse_model, with_constants
 from support import cli
 
 import tilestep
-from tilestep.passes.mlir.graph import fusion
 from tilestep.passes.onnx.language.broadcasting import pointwise
 from tilestep.passes.onnx.language.scalars import equal, where
 from tilestep.passes.onnx.module import import_onnx  # noqa: F401  (it fills the table)
 from tilestep.passes.onnx.node import OPERATORS
+from tilestep.passes.rewrites import scales
 
 
 def network(size="8,8", element="float"):
@@ -59,9 +59,9 @@ def test_a_fault_that_only_fusion_has_is_refused(monkeypatch):
     def swapped(node):
         steps = node.problem.epilogue
         bent = [replace(s, op="math.erf") if s.op == "math.tanh" else s for s in steps]
-        node.problem = replace(node.problem, epilogue=tuple(bent))
+        return replace(node, problem=replace(node.problem, epilogue=tuple(bent)))
 
-    monkeypatch.setattr(fusion, "_fold_scale", swapped)
+    monkeypatch.setattr(scales, "_folded", swapped)
     with pytest.raises(tilestep.TilestepError, match="though each node agrees by itself"):
         tilestep.apply(network()).compile()
 
