@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import ChainMap, Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, partial
@@ -14,6 +14,7 @@ from tilestep.passes.measure import busy
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.measure.cores import usable_cores, usable_count
 from tilestep.passes.measure.isolation import isolated
+from tilestep.passes.measure.sharing import first_come
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.cluster import join_cluster
@@ -87,12 +88,14 @@ def recorded_choices(
     shares = min(usable_count(), len(distinct) // _TASKS_A_PROCESS)
     if shares < 2:
         return _choose_each(distinct, options, decided)
-    jobs = [partial(_choose_each, distinct[i::shares], options, decided) for i in range(shares)]
-    found = ChainMap(*isolated(jobs, "choosing the schedules", MOST_COMPILE_SECONDS))
+    with first_come() as claim:
+        unclaimed = (task for number, task in enumerate(distinct) if claim(str(number)))
+        jobs = [partial(_choose_each, unclaimed, options, decided)] * shares
+        found = ChainMap(*isolated(jobs, "choosing the schedules", MOST_COMPILE_SECONDS))
     return {task: found[task] for task in distinct}
 
 
-def _choose_each(tasks: Sequence[Task], options: Options, decided: Decided) -> dict[Task, Choice]:
+def _choose_each(tasks: Iterable[Task], options: Options, decided: Decided) -> dict[Task, Choice]:
     choices, prior = {}, cache(partial(prior_for, options))
     with closing(Store(options.store_path, create=False)) as store:
         for task in tasks:

@@ -151,7 +151,7 @@ def unknown(name: str, typical: int) -> int:
 
 def is_open(*sizes: object) -> bool:
     """Whether any of them is known only at run time."""
-    return any(isinstance(size, Size) for size in sizes)
+    return Size in map(type, sizes)
 
 
 def typical(size: int) -> int:

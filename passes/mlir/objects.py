@@ -11,6 +11,7 @@ from mlir.dialects import llvm as llvm_dialect
 from mlir.passmanager import PassManager
 
 from tilestep.passes.measure.isolation import isolated
+from tilestep.passes.measure.sharing import Claim
 from tilestep.passes.mlir import llvm
 from tilestep.passes.mlir.forks import fork_ir
 from tilestep.passes.mlir.kernels.routine import Routine
@@ -41,9 +42,23 @@ def _shared_context(generation: int) -> Any:
     return new_context()
 
 
-def run_passes(module: Any, pipeline: str) -> None:
+@lru_cache(maxsize=2)
+def _routine_passes(pipeline: str, context: ir.Context) -> PassManager:
+    """Kept, since setting up its patterns takes longer than lowering most routines."""
+    manager = _manager(pipeline, context)
+    manager.enable_verifier(False)  # the result is verified once, as it is translated
+    return manager
+
+
+def _manager(pipeline: str, context: ir.Context) -> PassManager:
+    return PassManager.parse(f"builtin.module({pipeline})", context)
+
+
+def run_passes(
+    module: Any, pipeline: str, manager: Callable[[str, ir.Context], PassManager] = _manager
+) -> None:
     try:
-        PassManager.parse(f"builtin.module({pipeline})", module.context).run(module.operation)
+        manager(pipeline, module.context).run(module.operation)
     except ir.MLIRError as error:
         raise llvm.CompileError(str(error)) from None
 
@@ -79,7 +94,7 @@ def to_llvm_ir(routine: Routine, target: Target) -> tuple[str, list[Routine]]:
             for callee in callees:
                 callee.declare(native=True)
         uses_bf16 = "bf16" in repr(routine.arguments)
-        run_passes(module, f"{EXPAND_BF16},{_TO_LLVM}" if uses_bf16 else _TO_LLVM)
+        run_passes(module, f"{EXPAND_BF16},{_TO_LLVM}" if uses_bf16 else _TO_LLVM, _routine_passes)
         return llvm_dialect.translate_module_to_llvmir(module.operation), callees
 
 
@@ -89,13 +104,15 @@ def _compile(routine: Routine, target: Target) -> tuple[bytes, list[Routine]]:
     return llvm.compile_ir(text, target, TIDY), callees
 
 
-def compile_routines(roots: Iterable[Routine], target: Target) -> dict[Routine, bytes]:
-    """The objects of these routines and of all that they call."""
+def compile_routines(
+    roots: Iterable[Routine], target: Target, claim: Claim = lambda name: True
+) -> dict[Routine, bytes]:
+    """The objects of these routines and of all that they call, but for those that others claim."""
     compiled: dict[Routine, bytes] = {}
     pending = list(roots)
     while pending:
         routine = pending.pop()
-        if routine not in compiled:
+        if routine not in compiled and claim(routine.name):
             compiled[routine], callees = _compile(routine, target)
             pending += callees
     return compiled

@@ -1,5 +1,7 @@
 """The `tilestep` command."""
 
+import atexit
+import gc
 import sys
 import warnings
 from pathlib import Path
@@ -10,6 +12,8 @@ from tilestep.plugin.commands import analysis, devices, machines, profile, recor
 from tilestep.plugin.commands.shared import INTERRUPTED
 from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.errors import InputError, TilestepError
+
+_OBJECTS_A_COLLECTION = 50_000
 
 
 @click.group(
@@ -77,4 +81,7 @@ def run(command: click.Command, name: str) -> None:
 
 
 def main() -> None:
+    # Most objects are those of the imports, in which a collection finds nothing.
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    atexit.register(gc.freeze)
     run(tilestep, "tilestep")

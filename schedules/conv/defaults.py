@@ -105,6 +105,8 @@ def default_unroll(nest: Nest, vector: str, lanes: int, sizes: dict[str, int]) -
 def share_options(nest: Nest, sizes: dict[str, int]) -> list[dict[str, int]]:
     """Ways to divide the work among the threads, the most even and cheapest first."""
     threads, problem = nest.task.threads, nest.problem
+    if threads == 1:
+        return [{}]
     counts = {axis: ceil_div(n, sizes.get(axis, 1)) for axis, n in nest.extents.items()}
     pixel_axes = [axis for axis in counts if axis not in "gk" and counts[axis] > 1]
     options: list[dict[str, int]] = []

@@ -72,7 +72,7 @@ class Plan:
         is_whole = tile.size >= self.nest.extents[tile.axis]
         return cover.count if is_whole else max(1, tile.size // cover.size)
 
-    @property
+    @cached_property
     def channel_block(self) -> int:
         sizes = (tile.size for tile in self.tiles if tile.axis == "c")
         channels = self.problem.channels
@@ -91,7 +91,7 @@ class Plan:
         extent = self.nest.extents[self.vector]
         return self.nest.flops * round_up(extent, self.lanes) / extent
 
-    @property
+    @cached_property
     def workers(self) -> int:
         """The most threads that it may use."""
         threads = self.nest.task.threads
@@ -172,7 +172,11 @@ class Plan:
 
 def vectors_in(sizes: dict[str, int], axes: str, vector: str, lanes: int) -> int:
     """Registers that hold a tile of these sizes, for an operand that varies along `axes`."""
-    return prod([ceil_div(n, lanes) if a == vector else n for a, n in sizes.items() if a in axes])
+    count = 1
+    for axis, size in sizes.items():
+        if axis in axes:
+            count *= ceil_div(size, lanes) if axis == vector else size
+    return count
 
 
 def registers_needed(sizes: dict[str, int], vector: str, lanes: int) -> int:
