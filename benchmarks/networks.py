@@ -34,6 +34,40 @@ def whisper_encoder(folder):
     return path
 
 
+def distilgpt2(folder):
+    """For any number of tokens, with its cache of keys and values as inputs and outputs."""
+    import torch
+    from transformers import AutoModelForCausalLM, DynamicCache
+
+    class Step(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = AutoModelForCausalLM.from_pretrained(
+                "distilbert/distilgpt2", attn_implementation="eager"
+            )
+
+        def forward(self, tokens, *past):
+            cache = DynamicCache()
+            for layer in range(len(past) // 2):
+                cache.update(*past[2 * layer : 2 * layer + 2], layer)
+            result = self.model(tokens, past_key_values=cache, use_cache=True)
+            layers = result.past_key_values.layers
+            return result.logits, *(x for layer in layers for x in (layer.keys, layer.values))
+
+    parts = [f"{kind}_{layer}" for layer in range(6) for kind in ("key", "value")]
+    torch.onnx.export(
+        Step().eval(),
+        (torch.zeros(1, 3, dtype=torch.long), *(torch.zeros(1, 12, 5, 64) for _ in parts)),
+        path := folder / "distilgpt2.onnx",
+        input_names=["input_ids", *(f"past_{part}" for part in parts)],
+        output_names=["logits", *(f"present_{part}" for part in parts)],
+        dynamic_axes={"input_ids": {1: "tokens"}} | {f"past_{p}": {2: "past"} for p in parts},
+        opset_version=17,
+        dynamo=False,
+    )
+    return path
+
+
 def pretrained_resnet(depth):
     """The graph is read off the names of timm's weights. Batch norm is left unfolded."""
     from huggingface_hub import hf_hub_download

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tilestep.passes.loader.aligned import aligned_copy
+from tilestep.passes.loader.aligned import aligned_empty
 from tilestep.passes.measure.cores import pinned_cores
 from tilestep.passes.measure.onnx_runtime import convolution_model
 
@@ -51,7 +51,9 @@ def layer_as_onnx(layer, layout, weights):
 
 
 def aligned(array):
-    return aligned_copy([array.ravel()])[0].reshape(array.shape)
+    copy, _ = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def onnx_runtime(path, feeds, threads):

@@ -141,8 +141,8 @@ def test_sums_that_saturate_in_onnx_runtime_are_no_cause_for_refusal(node, eleme
 
 def test_rounding_that_grows_is_accepted_and_reported():
     """The two sums differ in their last digits, and the sine makes those the first."""
-    model = parse_model("g (float[8,512] x) => (y) {a = MatMul(x, w)  y = Sin(a)}")
-    weights = np.random.default_rng(0).normal(0, 2000, (512, 16)).astype("f")
+    model = parse_model("g (float[8,3000] x) => (y) {a = MatMul(x, w)  y = Sin(a)}")
+    weights = np.random.default_rng(0).normal(0, 2000, (3000, 16)).astype("f")
     result = tilestep.apply(with_constants(model, w=weights))
     result.compile()
     assert result.proof.by_node

@@ -84,9 +84,12 @@ def test_a_wrong_gain_shows_beside_rounding_that_is_larger():
 
 
 def test_it_says_when_rounding_alone_decides_the_result():
-    model = parse_model("g (float[8,512] x) => (y) {a = MatMul(x, w)  y = Sin(a)}")
+    """The sum is long enough for the two runners to cut it differently."""
+    model = parse_model("g (float[8,3000] x) => (y) {a = MatMul(x, w)  y = Sin(a)}")
     with pytest.warns(UserWarning, match="rounding alone decides the result"):
-        tilestep.apply(with_constants(model, w=RNG.normal(0, 1e7, (512, 16)).astype("f"))).compile()
+        tilestep.apply(
+            with_constants(model, w=RNG.normal(0, 1e7, (3000, 16)).astype("f"))
+        ).compile()
 
 
 def test_a_choice_may_differ_only_where_it_is_a_near_tie():

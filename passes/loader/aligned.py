@@ -1,6 +1,7 @@
 """Arrays that start on a cache line."""
 
 import ctypes
+from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -15,6 +16,10 @@ def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def is_aligned(array: Array) -> bool:
+    return not address_of(array) % _LINE
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, int]:
     """An array that starts on a cache line, and its address."""
     raw = np.empty(prod(shape) * dtype.itemsize + _LINE, np.uint8)
@@ -23,14 +28,15 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, 
     return np.ndarray(shape, dtype, raw, skip), address + skip
 
 
-def aligned_copy(arrays: list[Array]) -> list[Array]:
-    """Flat arrays, one after another in one block, which NumPy backs with huge pages."""
-    block, _ = aligned_empty(
-        (sum(a.nbytes + -a.nbytes % _LINE for a in arrays),), np.dtype(np.uint8)
-    )
-    copies, offset = [], 0
-    for array in arrays:
-        copies.append(block[offset : offset + array.nbytes].view(array.dtype))
-        copies[-1][:] = array
-        offset += array.nbytes + -array.nbytes % _LINE
-    return copies
+def gather(arrays: dict[str, Array]) -> None:
+    """Moves flat arrays into one block, which NumPy backs with huge pages.
+
+    Each is let go as soon as it is copied, so that memory never holds all of them twice.
+    """
+    rooms = {name: array.nbytes + -array.nbytes % _LINE for name, array in arrays.items()}
+    block, _ = aligned_empty((sum(rooms.values()),), np.dtype(np.uint8))
+    starts = dict(zip(rooms, accumulate(rooms.values(), initial=0), strict=False))
+    for name in sorted(rooms, key=rooms.__getitem__, reverse=True):
+        home = block[starts[name] :][: arrays[name].nbytes].view(arrays[name].dtype)
+        home[:] = arrays[name]
+        arrays[name] = home

@@ -1,7 +1,7 @@
 """Reads an ONNX file: its tensors, wherever they lie, its declared types, and its nodes."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from pathlib import Path, PurePath
@@ -17,6 +17,8 @@ from tilestep.passes.onnx.language.elements import DType, Refusal
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import check_weight_bytes
+
+_LARGE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,22 @@ class OnnxFile:
     name: str
     data: bytes
     folder: Path  # where its external weights lie
+    # The large weights of the file itself, which `data` refers to as external, by their locations.
+    held: Mapping[str, bytes] = field(default_factory=dict)
+
+    @staticmethod
+    def read(name: str, fetch: Callable[[], bytes], folder: Path) -> "OnnxFile":
+        """Its weights are then in memory once, and not in its bytes, its model and its arrays."""
+        model, held = OnnxFile(name, fetch(), folder).model, {}
+        for number, tensor in enumerate(model.graph.initializer):
+            # Shape inference reads the values of vectors.
+            is_large = len(tensor.dims) > 1 and _declared_bytes(tensor) >= _LARGE_BYTES
+            is_inside = not tensor.external_data and tensor.data_location == tensor.DEFAULT
+            if is_large and is_inside and len(raw := tensor.raw_data) == _declared_bytes(tensor):
+                held[location := f"tilestep-weights-{number}"] = raw
+                external_data_helper.set_external_data(tensor, location, 0, len(raw))
+                tensor.ClearField("raw_data")
+        return OnnxFile(name, model.SerializeToString(), folder, held)
 
     @cached_property
     def model(self) -> Any:
@@ -73,7 +91,11 @@ class OnnxFile:
         where = ""
         try:
             if external_data_helper.uses_external_data(tensor):
-                where = f" in {external_data_helper.ExternalDataInfo(tensor).location}"
+                location = external_data_helper.ExternalDataInfo(tensor).location
+                if location in self.held:
+                    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+                    return np.frombuffer(self.held[location], dtype).reshape(tensor.dims)
+                where = f" in {location}"
                 tensor = onnx.TensorProto(
                     dims=tensor.dims, data_type=tensor.data_type, raw_data=self.bytes_of(tensor)
                 )
@@ -89,11 +111,19 @@ class OnnxFile:
     def bytes_of(self, tensor: Any) -> bytes:
         """Of an external tensor. ONNX's own reader refuses links, which model caches use."""
         place = external_data_helper.ExternalDataInfo(tensor)
+        if place.location in self.held:
+            return self.held[place.location]
         path = self.weight_file(place.location)
         with path.open("rb") as file:
             file.seek(place.offset or 0)
             data = file.read(min(place.length or _declared_bytes(tensor), path.stat().st_size))
         return data
+
+    def bytes_at(self, location: str) -> Array:
+        """All of a file of external weights, without a copy."""
+        if location in self.held:
+            return np.frombuffer(self.held[location], np.uint8)
+        return np.memmap(self.weight_file(location), mode="r")
 
     def weight_file(self, location: str) -> Path:
         if PurePath(location).is_absolute() or ".." in PurePath(location).parts:

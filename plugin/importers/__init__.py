@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
@@ -37,11 +38,11 @@ def read_input(given: Any, options: Options) -> Source:
     return source
 
 
-def _read_onnx(data: bytes, name: str, folder: Path, options: Options) -> Source:
+def _read_onnx(fetch: Callable[[], bytes], name: str, folder: Path, options: Options) -> Source:
     from tilestep.passes.onnx.file import OnnxFile
     from tilestep.passes.onnx.module import import_onnx
 
-    return import_onnx(OnnxFile(name, data, folder.absolute()), options.shapes)
+    return import_onnx(OnnxFile.read(name, fetch, folder.absolute()), options.shapes)
 
 
 def _read(given: Any, options: Options) -> Source:
@@ -50,7 +51,7 @@ def _read(given: Any, options: Options) -> Source:
             raise InputError(f"the input is a {given.operation.name}, not a module")
         return Source("module", given.operation.clone(False).operation)
     if type(given).__name__ == "ModelProto":
-        return _read_onnx(given.SerializeToString(), "model", Path.cwd(), options)
+        return _read_onnx(given.SerializeToString, "model", Path.cwd(), options)
     if not isinstance(given, str | os.PathLike):
         raise InputError(
             f"the input must be a path, an MLIR module or an ONNX model, not {type(given).__name__}"
@@ -61,10 +62,10 @@ def _read(given: Any, options: Options) -> Source:
     if _DESCRIPTOR.fullmatch(name) and not os.path.exists(name):
         return layers_as_source([parse_descriptor(name)], name, options)
     suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        return _read_onnx(partial(read_file, path), name, path.parent, options)
     is_table = suffix in (".csv", ".tsv")
     data = read_file(path, MOST_TABLE_BYTES if is_table else MOST_FILE_BYTES)
-    if suffix == ".onnx":
-        return _read_onnx(data, name, path.parent, options)
     if is_table:
         return layers_as_source(parse_table(decode(data, name), name), name, options)
     return parse_mlir(data, name)

@@ -1,6 +1,5 @@
 """Links a program into a shared library with a plain C header."""
 
-import hashlib
 import os
 import re
 import shlex
@@ -9,17 +8,15 @@ from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
-import numpy as np
-
 from tilestep.passes.mlir.library import runtime
 from tilestep.passes.mlir.library.entry import entry_names
 from tilestep.passes.mlir.library.interface import Interface, variant_symbol
 from tilestep.passes.mlir.library.program import Program
+from tilestep.passes.mlir.library.weights import Weights
 from tilestep.passes.mlir.library.zig import ZIG, built_once, run_tool, target_flags, zig_cc
 from tilestep.schedules.errors import TilestepError
 
 _OBJCOPY = str(files("llvm") / "bin" / "llvm-objcopy")
-_FORMATS = {"x86_64": "elf64-x86-64", "aarch64": "elf64-littleaarch64"}
 _FOR_PYTHON = "tilestep_manifest", "tilestep_entries", "tilestep_tally", "tilestep_failure"
 # Code reaches its own small data by 32-bit offsets, so large weights must not lie between the two.
 _LARGE_WEIGHTS = 1 << 30
@@ -52,7 +49,8 @@ def link(
 
     `narrower` are builds of the same module for CPUs that cannot run `program`, the widest first.
     """
-    inputs, exported = _write_sources([program, *narrower], stem, folder, "pool", "pool_lifetime")
+    programs = [program, *narrower]
+    inputs, exported = _write_sources(programs, stem, folder, "pool", "pool_lifetime")
     names = "; ".join([*_FOR_PYTHON, *exported])
     (folder / "exports").write_text(f"{{ global: {names}; local: *; }};\n")
     compiler = c_compiler(program.target.isa.architecture)
@@ -61,11 +59,18 @@ def link(
     is_zig = compiler[0] == ZIG
     if is_zig:
         flags.append("-rtlib=none")  # see `_helpers`
-    if (folder / "weights.o").stat().st_size > _LARGE_WEIGHTS:
+    # Another linker may put a hollow section among other data.
+    weights = Weights(programs)
+    inputs.append(
+        weights.write_source(folder, is_hollow=(is_hollow := is_zig and weights.size > 0))
+    )
+    if is_hollow or weights.size > _LARGE_WEIGHTS:
         (folder / "layout").write_text(_WEIGHTS_LAST)
         # Zig's linker sees for itself that the weights are out of an offset's reach.
         flags += ["-Wl,-T,layout"] + ["-Wl,--no-relax"] * (not is_zig)
     run_tool([*compiler, *flags, *inputs, "-lm", "-o", "library.so"], folder)
+    if is_hollow:
+        weights.fill(folder / "library.so")
     return folder / "library.so", folder / "library.h"
 
 
@@ -73,7 +78,8 @@ def link_object(program: Program, stem: str, folder: Path, threading: str) -> Pa
     """One object for another build to link. `threading` is C that defines `tilestep_fork`."""
     (interface, *objects), exported = _write_sources([program], stem, folder)
     (folder / "threading.c").write_text(threading)
-    for source in (interface, "threading.c"):
+    weights = Weights([program]).write_source(folder, is_hollow=False)
+    for source in (interface, "threading.c", weights):
         run_tool([*c_compiler(), "-O2", "-fPIC", "-c", source, "-o", f"{source}.o"], folder)
         objects.append(f"{source}.o")
     _join(objects, "library.o", folder)
@@ -100,9 +106,8 @@ def _write_sources(
         parts["helpers.o"] = _helpers(architecture)
     for name, code in parts.items():
         (folder / name).write_bytes(code)
-    _write_weights(programs, folder)
     variants = [_write_variant(program, folder) for program in programs]
-    return ["interface.c", *parts, "weights.o", *variants], interface.symbols
+    return ["interface.c", *parts, *variants], interface.symbols
 
 
 def _helpers(architecture: str) -> bytes:
@@ -134,22 +139,3 @@ def _write_variant(program: Program, folder: Path) -> str:
     )
     run_tool([_OBJCOPY, "--keep-global-symbols=kept", "--redefine-syms=renamed", whole], folder)
     return whole
-
-
-def _write_weights(programs: Sequence[Program], folder: Path) -> None:
-    """Equal constants are stored once, whichever programs they belong to."""
-    # The other options know the section by its old name.
-    options = ["--input-target=binary", "--rename-section=.data=.weights,alloc,readonly,contents"]
-    options += ["--set-section-alignment=.data=64", "--add-section=.note.GNU-stack=/dev/null"]
-    options.append(f"--output-target={_FORMATS[programs[0].target.isa.architecture]}")
-    offsets: dict[bytes, int] = {}
-    with (folder / "weights.o").open("wb") as file:
-        for program in programs:
-            for name, values in program.data.items():
-                raw, symbol = values.view(np.uint8).data, variant_symbol(name, program.target.isa)
-                if (digest := hashlib.sha256(raw).digest()) not in offsets:
-                    offsets[digest] = file.tell()
-                    file.writelines([raw, bytes(-values.nbytes % 64)])
-                options.append(f"--add-symbol={symbol}=.data:{offsets[digest]},global")
-    (folder / "options").write_text("\n".join(options))
-    run_tool([_OBJCOPY, "@options", "weights.o"], folder)

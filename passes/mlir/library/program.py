@@ -11,13 +11,14 @@ from mlir.dialects import func
 from mlir.dialects import llvm as llvm_dialect
 
 from tilestep.passes.launch.packers import Packer, tight
-from tilestep.passes.loader.aligned import aligned_copy
+from tilestep.passes.loader.aligned import gather, is_aligned
 from tilestep.passes.loader.entries import Entries
 from tilestep.passes.loader.model import Model
 from tilestep.passes.loader.profile import Profiler
 from tilestep.passes.loader.signature import Function, Op, Parameter
 from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.measure.isolation import isolated
+from tilestep.passes.measure.sharing import first_come
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
 from tilestep.passes.mlir.graph.outline import outline_all
@@ -72,7 +73,7 @@ _Part = tuple[dict[str, bytes], dict[str, Array]]  # objects and data, by name
 class Program:
     functions: list[Function]
     objects: list[bytes]
-    data: dict[str, Array]
+    data: dict[str, Array]  # gathered, so that code can read it in place
     target: Target
     threads: int = 1  # that it was tuned for
     ops: Sequence[Op] = ()  # what its marks stand for
@@ -80,7 +81,9 @@ class Program:
 
     def load(self) -> Model:
         """Link it into this process."""
-        data = dict(zip(self.data, aligned_copy(list(self.data.values())), strict=True))
+        data = dict(self.data)
+        if not all(map(is_aligned, data.values())):  # it came from another process
+            gather(data)
         loaded = objects.load_objects(self.objects, {n: a.ctypes.data for n, a in data.items()})
         addresses = [loaded.address(name) for name in entry_names(len(self.functions))]
         profiler = Profiler(self.ops, runtime.tally_address())
@@ -132,17 +135,22 @@ def compile_program(
     pack: Packer = tight,
     threads: int = 1,
 ) -> Program:
-    """`routines` and `data` are what the module declares without defining."""
+    """`routines` and `data` are what the module declares without defining. It takes `data` over."""
 
-    def compile_share(share: list[Routine]) -> _Part:
-        return {r.name: code for r, code in objects.compile_routines(share, target).items()}, {}
+    def compile_share() -> _Part:
+        share = objects.compile_routines(roots, target, claim)
+        return {routine.name: code for routine, code in share.items()}, {}
 
     roots, shares = list(routines), min(usable_count(), _MOST_COMPILERS)
+    jobs: list[Callable[[], _Part]]
     jobs = [partial(_compile_bodies, module, functions, source, target, passes, pack)]
-    jobs += [partial(compile_share, roots[i::shares]) for i in range(shares) if roots[i:]]
+    jobs += [compile_share] * min(shares, len(roots))
     code: dict[str, bytes] = {}
-    for own_code, own_data in objects.apart(module, jobs, f"{source.name}: the compiler"):
-        code, data = code | own_code, data | own_data
+    with first_come() as claim:
+        for own_code, own_data in objects.apart(module, jobs, f"{source.name}: the compiler"):
+            code |= own_code
+            data |= own_data
+    gather(data)
     program = Program(functions, [code[name] for name in sorted(code)], data, target, threads)
     return replace(program, has_random_weights=source.has_random_weights)
 

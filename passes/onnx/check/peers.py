@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import onnx
 import onnxruntime
 from onnx import external_data_helper
@@ -22,9 +21,12 @@ def open_runtime(model: Any, file: OnnxFile) -> Run:
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.enable_mem_reuse = False  # it trusts the file's notes on shapes, which may be stale
     options.enable_cpu_mem_arena = False  # each of the referee's sessions would keep its own
+    # With these two it makes no copy of the weights.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     external = filter(external_data_helper.uses_external_data, tensors_in(model.graph))
     names = list({external_data_helper.ExternalDataInfo(tensor).location for tensor in external})
-    buffers = [np.memmap(file.weight_file(name), mode="r") for name in names]
+    buffers = list(map(file.bytes_at, names))
     if names:  # by itself it would refuse links
         options.add_external_initializers_from_files_in_memory(
             names, buffers, list(map(len, buffers))

@@ -1,0 +1,86 @@
+"""The constants of a library, as one section of it.
+
+An assembler and a linker would each hold two copies of them. So they are told only the section's
+size, and its bytes are appended to the linked file.
+"""
+
+import hashlib
+import os
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from tilestep.passes.mlir.library.interface import variant_symbol
+from tilestep.passes.mlir.library.program import Program
+from tilestep.schedules.elements import Array
+from tilestep.schedules.errors import TilestepError
+
+_LINE, _LARGEST_PAGE = 64, 0x10000
+# Of a 64-bit little-endian ELF file: where its two tables lie, and their numbers of entries.
+_TABLES = struct.Struct("<32xQQ8xH2xH")
+_SEGMENT = struct.Struct("<IIQQQQ")  # kind, flags, offset, two addresses, size in the file
+_SECTION = struct.Struct("<IIQQQQ")  # name, kind, flags, address, offset, size
+_SEGMENT_BYTES, _SECTION_BYTES = 56, 64
+_LOADED, _READ_ONLY, _FILLED, _EMPTY = 1, 4, 1, 8
+
+
+class Weights:
+    def __init__(self, programs: Sequence[Program]) -> None:
+        """Equal constants are stored once, whichever programs they belong to."""
+        self.size = 0
+        self._arrays: list[Array] = []
+        self._offsets: dict[str, int] = {}
+        by_content: dict[bytes, int] = {}
+        for program in programs:
+            for name, values in program.data.items():
+                raw = values.view(np.uint8)
+                if (digest := hashlib.sha256(raw.data).digest()) not in by_content:
+                    by_content[digest] = self.size
+                    self._arrays.append(raw)
+                    self.size += raw.size + -raw.size % _LINE
+                self._offsets[variant_symbol(name, program.target.isa)] = by_content[digest]
+
+    def write_source(self, folder: Path, *, is_hollow: bool) -> str:
+        """The name of a file for the assembler. A library linked from a hollow one needs `fill`."""
+        if is_hollow:  # and retained, even if nothing reads it
+            section, content = '"aR",%nobits', f".zero {self.size}"
+        else:
+            section, content = '"a",%progbits', '.incbin "weights.bin"'
+            with (folder / "weights.bin").open("wb") as file:
+                self._write(file)
+        lines = [f".section .weights,{section}", f".balign {_LINE}", ".Lstart:", content]
+        lines += [f".globl {s}\n.set {s}, .Lstart + {at}" for s, at in self._offsets.items()]
+        lines = lines * bool(self._offsets) + ['.section .note.GNU-stack,"",%progbits\n']
+        (folder / "weights.s").write_text("\n".join(lines))
+        return "weights.s"
+
+    def fill(self, library: Path) -> None:
+        """The section must have been linked into a segment of its own."""
+        with library.open("r+b") as file:
+            end = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            headers, start = bytearray(file.read()), end + -end % _LARGEST_PAGE
+            self._point_at(start, headers)
+            file.seek(0)
+            file.write(headers.ljust(start, b"\0"))
+            self._write(file)
+
+    def _point_at(self, start: int, elf: bytearray) -> None:
+        segments, sections, segment_count, section_count = _TABLES.unpack_from(elf)
+        for section in range(sections, sections + section_count * _SECTION_BYTES, _SECTION_BYTES):
+            name, kind, flags, address, _, size = _SECTION.unpack_from(elf, section)
+            for at in range(segments, segments + segment_count * _SEGMENT_BYTES, _SEGMENT_BYTES):
+                role, access, _, place, _, _ = _SEGMENT.unpack_from(elf, at)
+                wanted = _EMPTY, self.size, _LOADED, _READ_ONLY, address
+                if (kind, size, role, access, place) == wanted:
+                    _SECTION.pack_into(elf, section, name, _FILLED, flags, address, start, size)
+                    _SEGMENT.pack_into(elf, at, role, access, start, place, place, size)
+                    return
+        raise TilestepError("linking failed: the weights did not get a segment of their own")
+
+    def _write(self, file: BinaryIO) -> None:
+        for raw in self._arrays:
+            file.writelines([raw.data, bytes(-raw.size % _LINE)])
