@@ -72,7 +72,8 @@ def test_a_second_shape_adds_no_weights():
     model, named = trained(text), ["1x128x7x7", "1x128x12x16"]
     one, two = (tilestep.apply(model, shapes=named[:count]) for count in (1, 2))
     assert len(two.layers) == 2 * len(one.layers)
-    assert two.program.data.keys() == one.program.data.keys()
+    held = [{x.ctypes.data: x.nbytes for x in each.program.data.values()} for each in (one, two)]
+    assert sorted(held[0].values()) == sorted(held[1].values())
     x = np.random.default_rng(0).standard_normal((1, 128, 12, 15), "f")
     assert_same([two.compile()(x)], session_of(model).run(None, {"x": x}))
 

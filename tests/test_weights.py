@@ -15,6 +15,7 @@ from tilestep.passes.loader.aligned import is_aligned
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.sharing import first_come
 from tilestep.passes.mlir.library import link
+from tilestep.passes.mlir.library.gathering import gathered
 from tilestep.passes.onnx.file import OnnxFile
 
 RNG = np.random.default_rng(0)
@@ -66,6 +67,16 @@ def test_appended_weights_survive_the_tools_that_package_a_library(
     subprocess.run([stripper, library, "-o", stripped := tmp_path / "stripped.so"], check=True)
     assert_right(tilestep.load(library))
     assert_right(tilestep.load(stripped))
+
+
+def test_only_equal_constants_share_their_memory():
+    """The third differs in one bit, which a sample of its bytes misses."""
+    for place in (1, 1 << 18, (1 << 19) - 1):
+        first, other = np.zeros((2, 1 << 19), "f")
+        other[place] = -0.0
+        found = gathered({"first": first, "copy": first.copy(), "other": other}.items())
+        assert found["first"] is found["copy"]
+        assert found["other"].tobytes() == other.tobytes() != found["first"].tobytes()
 
 
 def test_each_part_of_shared_work_is_claimed_by_one_process():

@@ -1,7 +1,6 @@
 """Arrays that start on a cache line."""
 
 import ctypes
-from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -26,17 +25,3 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, 
     address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))
     skip = -address % _LINE
     return np.ndarray(shape, dtype, raw, skip), address + skip
-
-
-def gather(arrays: dict[str, Array]) -> None:
-    """Moves flat arrays into one block, which NumPy backs with huge pages.
-
-    Each is let go as soon as it is copied, so that memory never holds all of them twice.
-    """
-    rooms = {name: array.nbytes + -array.nbytes % _LINE for name, array in arrays.items()}
-    block, _ = aligned_empty((sum(rooms.values()),), np.dtype(np.uint8))
-    starts = dict(zip(rooms, accumulate(rooms.values(), initial=0), strict=False))
-    for name in sorted(rooms, key=rooms.__getitem__, reverse=True):
-        home = block[starts[name] :][: arrays[name].nbytes].view(arrays[name].dtype)
-        home[:] = arrays[name]
-        arrays[name] = home

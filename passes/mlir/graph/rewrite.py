@@ -11,7 +11,7 @@ from mlir import ir
 from mlir.dialects import bufferization, func, memref, scf
 
 from tilestep.passes.graph.access import GraphTensor, row_major
-from tilestep.passes.launch.plan import Argument, Launch, LaunchGroup, LaunchPlan, LayerKernel
+from tilestep.passes.launch.plan import Launch, LaunchGroup, LaunchPlan, LayerKernel
 from tilestep.passes.mlir import launches
 from tilestep.passes.mlir.graph import memrefs
 from tilestep.passes.mlir.graph.access import DYNAMIC, element_of
@@ -73,7 +73,7 @@ class Rewriter:
         self, plan: LaunchPlan, reading: Reading, target: Target, threads: int, native: bool
     ) -> None:
         self.routines: dict[str, Routine] = {}
-        self.data: dict[str, Array] = {}
+        self.data: dict[str, Callable[[], Array]] = {}
         self._plan, self._reading, self._reader = plan, reading, reading.reader
         self._target, self._native = target, native
         self._threads = unknown(_THREAD_COUNT, threads) if native else threads
@@ -137,16 +137,10 @@ class Rewriter:
             scf.YieldOp([])
 
     def _launch(self, launch: Launch) -> None:
-        kernel, arguments = launch.kernel, list(launch.arguments)
+        kernel = launch.kernel
         if isinstance(kernel, LayerKernel):
             _require_an_image(kernel.problem)
-            if kernel.problem.constant_weights:
-                plan = launches.plan_of(kernel, self._threads)
-                packed = packing.prepack_weights(plan, np.asarray(arguments[1].memory))
-                arguments[1] = Argument(packed, plan.nest.weight_type, 0, {})
-        views = [
-            (self._start(x.memory, x.element) + x.offset).laid_out(x.strides) for x in arguments
-        ]
+        views = [self._view(launch, position) for position in range(len(launch.arguments))]
         if room := launches.scratch_of(kernel, views, self._target.isa, self._threads):
             scratch = allocate(room.element, size := most(1, room.count))
             views.append(self._flat(scratch, room.element, size))
@@ -156,6 +150,14 @@ class Rewriter:
         for buffer in () if self._native else self._cells:
             for op in (buffer.owner, memref.DeallocOp(buffer)):
                 op.attributes[MANUAL] = ir.UnitAttr.get()
+
+    def _view(self, launch: Launch, position: int) -> View:
+        kernel, x = launch.kernel, launch.arguments[position]
+        if isinstance(kernel, LayerKernel) and kernel.problem.constant_weights and position == 1:
+            plan = launches.plan_of(kernel, self._threads)
+            pack = partial(packing.prepack_weights, plan, np.asarray(x.memory))
+            return self._constant(pack, plan.nest.weight_type, packing.packed_weight_count(plan))
+        return (self._start(x.memory, x.element) + x.offset).laid_out(x.strides)
 
     def _read_threads(self) -> Any:
         """Once for each node, whose workspace must fit the count that it then runs with."""
@@ -169,7 +171,7 @@ class Rewriter:
 
     def _start(self, memory: GraphTensor | Array, element: str) -> View:
         if not isinstance(memory, GraphTensor):
-            return self._constant(memory, element)
+            return self._constant(partial(np.ravel, memory), element, memory.size)
         if room := self._plan.rooms.get(memory):
             return self._flat(self._buffers[memory], element, room.count)
         value = self._reading.values[memory.number]
@@ -193,20 +195,19 @@ class Rewriter:
     def _flat(self, buffer: Any, element: str, count: Ix) -> View:
         return View(reinterpret(buffer, buffer_type(element, self._native), [count]), element)
 
-    def _constant(self, values: Array, element: str) -> View:
-        flat = np.ascontiguousarray(values).reshape(-1)
-        digest = hashlib.sha256(flat.view(np.uint8).data).hexdigest()[:16]
-        name, kind = (
-            f"tilestep_{element}_{digest}",
-            ir.MemRefType.get([flat.size], type_of(element)),
-        )
+    def _constant(self, make: Callable[[], Array], element: str, count: int) -> View:
+        """`make` gives that many flat elements. A library calls it later, beside the compiler."""
+        name, initial = f"tilestep_data_{len(self.data)}", None
+        if self._native:
+            self.data[name] = make
+        else:
+            flat = make()
+            digest = hashlib.sha256(flat.view(np.uint8).data).hexdigest()[:16]
+            name, count = f"tilestep_{element}_{digest}", flat.size
+            shaped = ir.RankedTensorType.get([count], type_of(element))
+            initial = ir.DenseElementsAttr.get(flat.view(f"u{flat.itemsize}"), type=shaped)
+        kind = ir.MemRefType.get([count], type_of(element))
         if name not in self._symbol_table():
-            initial = None
-            if self._native:
-                self.data[name] = flat
-            else:
-                shaped = ir.RankedTensorType.get([flat.size], type_of(element))
-                initial = ir.DenseElementsAttr.get(flat.view(f"u{flat.itemsize}"), type=shaped)
             self._symbol_table().insert(
                 memref.GlobalOp(
                     name,
@@ -218,7 +219,7 @@ class Rewriter:
                     ip=ir.InsertionPoint(self._module.regions[0].blocks[0]),
                 )
             )
-        return self._flat(memref.GetGlobalOp(kind, name).result, element, flat.size)
+        return self._flat(memref.GetGlobalOp(kind, name).result, element, count)
 
     def _link(self, callees: list[Routine]) -> None:
         table = self._symbol_table()

@@ -1,6 +1,7 @@
 """Lowers a module to objects, with its constants as data beside them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -11,13 +12,13 @@ from mlir.dialects import func
 from mlir.dialects import llvm as llvm_dialect
 
 from tilestep.passes.launch.packers import Packer, tight
-from tilestep.passes.loader.aligned import gather, is_aligned
+from tilestep.passes.loader.aligned import is_aligned
 from tilestep.passes.loader.entries import Entries
 from tilestep.passes.loader.model import Model
 from tilestep.passes.loader.profile import Profiler
 from tilestep.passes.loader.signature import Function, Op, Parameter
 from tilestep.passes.measure.cores import usable_count
-from tilestep.passes.measure.isolation import isolated
+from tilestep.passes.measure.isolation import Isolated, isolated
 from tilestep.passes.measure.sharing import first_come
 from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
@@ -36,6 +37,7 @@ from tilestep.passes.mlir.library.entry import (
     sizes_name,
 )
 from tilestep.passes.mlir.library.failures import Failures
+from tilestep.passes.mlir.library.gathering import gathered
 from tilestep.passes.mlir.library.generator import use_runtime_generator
 from tilestep.passes.mlir.library.shapes import add_shape_functions
 from tilestep.passes.mlir.library.wide_sums import widen_long_sums
@@ -43,6 +45,7 @@ from tilestep.passes.mlir.source import Source
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import ELEMENTS, Array
 from tilestep.schedules.errors import InputError
+from tilestep.schedules.limits import MOST_COMPILE_SECONDS
 
 _BUFFERISE = (
     "symbol-dce,convert-elementwise-to-linalg,one-shot-bufferize{bufferize-function-boundaries "
@@ -81,9 +84,9 @@ class Program:
 
     def load(self) -> Model:
         """Link it into this process."""
-        data = dict(self.data)
+        data = self.data
         if not all(map(is_aligned, data.values())):  # it came from another process
-            gather(data)
+            data = gathered(data.items())
         loaded = objects.load_objects(self.objects, {n: a.ctypes.data for n, a in data.items()})
         addresses = [loaded.address(name) for name in entry_names(len(self.functions))]
         profiler = Profiler(self.ops, runtime.tally_address())
@@ -128,14 +131,14 @@ def compile_program(
     module: Any,
     functions: list[Function],
     routines: Iterable[Routine],
-    data: dict[str, Array],
+    recipes: Mapping[str, Callable[[], Array]],
     source: Source,
     target: Target,
     passes: str = "default<O2>",
     pack: Packer = tight,
     threads: int = 1,
 ) -> Program:
-    """`routines` and `data` are what the module declares without defining. It takes `data` over."""
+    """The module declares, without defining them, `routines` and the data that `recipes` make."""
 
     def compile_share() -> _Part:
         share = objects.compile_routines(roots, target, claim)
@@ -146,11 +149,12 @@ def compile_program(
     jobs = [partial(_compile_bodies, module, functions, source, target, passes, pack)]
     jobs += [compile_share] * min(shares, len(roots))
     code: dict[str, bytes] = {}
-    with first_come() as claim:
-        for own_code, own_data in objects.apart(module, jobs, f"{source.name}: the compiler"):
-            code |= own_code
-            data |= own_data
-    gather(data)
+    with first_come() as claim, objects.without_threads(module.context), ExitStack() as stack:
+        subject = f"{source.name}: the compiler"
+        copies = [stack.enter_context(Isolated(job, subject, MOST_COMPILE_SECONDS)) for job in jobs]
+        data = gathered((name, make()) for name, make in recipes.items())  # while they compile
+        for own_code, own_data in map(Isolated.result, copies):
+            code, data = code | own_code, data | gathered(own_data.items())
     program = Program(functions, [code[name] for name in sorted(code)], data, target, threads)
     return replace(program, has_random_weights=source.has_random_weights)
 

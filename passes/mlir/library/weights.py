@@ -4,7 +4,6 @@ An assembler and a linker would each hold two copies of them. So they are told o
 size, and its bytes are appended to the linked file.
 """
 
-import hashlib
 import os
 import struct
 from collections.abc import Sequence
@@ -13,12 +12,12 @@ from typing import BinaryIO
 
 import numpy as np
 
+from tilestep.passes.mlir.library.gathering import LINE, distinct, starts_of
 from tilestep.passes.mlir.library.interface import variant_symbol
 from tilestep.passes.mlir.library.program import Program
-from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import TilestepError
 
-_LINE, _LARGEST_PAGE = 64, 0x10000
+_LARGEST_PAGE = 0x10000
 # Of a 64-bit little-endian ELF file: where its two tables lie, and their numbers of entries.
 _TABLES = struct.Struct("<32xQQ8xH2xH")
 _SEGMENT = struct.Struct("<IIQQQQ")  # kind, flags, offset, two addresses, size in the file
@@ -30,18 +29,13 @@ _LOADED, _READ_ONLY, _FILLED, _EMPTY = 1, 4, 1, 8
 class Weights:
     def __init__(self, programs: Sequence[Program]) -> None:
         """Equal constants are stored once, whichever programs they belong to."""
-        self.size = 0
-        self._arrays: list[Array] = []
-        self._offsets: dict[str, int] = {}
-        by_content: dict[bytes, int] = {}
-        for program in programs:
-            for name, values in program.data.items():
-                raw = values.view(np.uint8)
-                if (digest := hashlib.sha256(raw.data).digest()) not in by_content:
-                    by_content[digest] = self.size
-                    self._arrays.append(raw)
-                    self.size += raw.size + -raw.size % _LINE
-                self._offsets[variant_symbol(name, program.target.isa)] = by_content[digest]
+        self._arrays, positions = distinct(
+            (variant_symbol(name, program.target.isa), values)
+            for program in programs
+            for name, values in program.data.items()
+        )
+        *starts, self.size = starts_of(self._arrays)
+        self._offsets = {symbol: starts[i] for symbol, i in positions.items()}
 
     def write_source(self, folder: Path, *, is_hollow: bool) -> str:
         """The name of a file for the assembler. A library linked from a hollow one needs `fill`."""
@@ -51,7 +45,7 @@ class Weights:
             section, content = '"a",%progbits', '.incbin "weights.bin"'
             with (folder / "weights.bin").open("wb") as file:
                 self._write(file)
-        lines = [f".section .weights,{section}", f".balign {_LINE}", ".Lstart:", content]
+        lines = [f".section .weights,{section}", f".balign {LINE}", ".Lstart:", content]
         lines += [f".globl {s}\n.set {s}, .Lstart + {at}" for s, at in self._offsets.items()]
         lines = lines * bool(self._offsets) + ['.section .note.GNU-stack,"",%progbits\n']
         (folder / "weights.s").write_text("\n".join(lines))
@@ -82,5 +76,5 @@ class Weights:
         raise TilestepError("linking failed: the weights did not get a segment of their own")
 
     def _write(self, file: BinaryIO) -> None:
-        for raw in self._arrays:
-            file.writelines([raw.data, bytes(-raw.size % _LINE)])
+        for array in self._arrays:
+            file.writelines([array.view(np.uint8).data, bytes(-array.nbytes % LINE)])

@@ -1,0 +1,55 @@
+"""Brings a program's constants into one block of memory, in which equal ones lie once."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+
+import numpy as np
+
+from tilestep.passes.loader.aligned import aligned_empty
+from tilestep.schedules.conv.problem import round_up
+from tilestep.schedules.elements import Array
+
+LINE = 64
+_SAMPLED, _PIECE = 4096, 1 << 20  # bytes
+
+
+def distinct(named: Iterable[tuple[str, Array]]) -> tuple[list[Array], dict[str, int]]:
+    """Of flat arrays, those that differ, and for each name the position of its own among them."""
+    arrays: list[Array] = []
+    positions: dict[str, int] = {}
+    by_sample: dict[object, list[int]] = {}  # which spares reading most arrays at all
+    for name, array in named:
+        raw = array.view(np.uint8)
+        sample = array.dtype, array.size, raw[:: raw.size // _SAMPLED | 1].tobytes()
+        alike = by_sample.setdefault(sample, [])
+        equal = (i for i in alike if _are_equal(raw, arrays[i].view(np.uint8)))
+        positions[name] = next(equal, len(arrays))
+        if positions[name] == len(arrays):
+            alike.append(len(arrays))
+            arrays.append(array)
+    return arrays, positions
+
+
+def starts_of(arrays: Iterable[Array]) -> list[int]:
+    """Their offsets if each starts on a cache line, and then the size of them all."""
+    return list(accumulate((round_up(array.nbytes, LINE) for array in arrays), initial=0))
+
+
+def gathered(named: Iterable[tuple[str, Array]]) -> dict[str, Array]:
+    """NumPy backs the block with huge pages.
+
+    Each array is let go as soon as it is copied, so that memory never holds all of them twice.
+    """
+    arrays, positions = distinct(named)
+    *starts, size = starts_of(arrays)
+    block, _ = aligned_empty((size,), np.dtype(np.uint8))
+    for i in sorted(range(len(arrays)), key=lambda i: -arrays[i].nbytes):
+        home = block[starts[i] :][: arrays[i].nbytes].view(arrays[i].dtype)
+        home[:] = arrays[i]
+        arrays[i] = home
+    return {name: arrays[i] for name, i in positions.items()}
+
+
+def _are_equal(a: Array, b: Array) -> bool:
+    pieces = (slice(start, start + _PIECE) for start in range(0, a.size, _PIECE))
+    return all(np.array_equal(a[piece], b[piece]) for piece in pieces)
