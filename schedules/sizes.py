@@ -11,13 +11,14 @@ such as "may it be more than 1?". For a fact that a result depends on, ask `is_a
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from math import gcd, prod
 from typing import TYPE_CHECKING, Any
+
+from tilestep.schedules.polynomials import exactly_over, plus, times
 
 _LARGE = 1 << 24
 _MENTION = re.compile(r"‹(\w+)~")
@@ -100,18 +101,12 @@ class Size(_Integer):
     def __add__(self, other: int) -> int:
         if not isinstance(other, int | Size):
             return NotImplemented
-        terms = Counter(self.terms)
-        terms.update(_terms_of(other))
-        return _polynomial(terms)
+        return _polynomial(plus(self.terms, _terms_of(other)))
 
     def __mul__(self, other: int) -> int:
         if not isinstance(other, int | Size):
             return NotImplemented
-        terms: Counter[Product] = Counter()
-        for left, n in self.terms.items():
-            for right, m in _terms_of(other).items():
-                terms[tuple(sorted(left + right, key=repr))] += n * m
-        return _polynomial(terms)
+        return _polynomial(times(self.terms, _terms_of(other), repr))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -179,25 +174,12 @@ def is_at_most(a: int, b: int) -> bool:
 
 def exact_quotient(dividend: int, divisor: int) -> int | None:
     """None unless nothing remains, whatever the unknowns are."""
-    if divisor == 0:
-        return None
-    factors, m = _leading_term(divisor)
-    quotient = 0
-    while dividend != 0:
-        product, n = _leading_term(dividend)
-        if n % m or Counter(factors) - Counter(product):
-            return None
-        step = _polynomial({tuple((Counter(product) - Counter(factors)).elements()): n // m})
-        quotient, dividend = quotient + step, dividend - step * divisor
-    return quotient
+    terms = exactly_over(_terms_of(dividend), _terms_of(divisor), repr)
+    return None if terms is None else _polynomial(terms)
 
 
 def _terms_of(size: int) -> Mapping[Product, int]:
-    return size.terms if isinstance(size, Size) else {(): size}
-
-
-def _leading_term(size: int) -> tuple[Product, int]:
-    return list(_terms_of(size).items())[-1]
+    return size.terms if isinstance(size, Size) else {(): size} if size else {}
 
 
 def _rank(term: tuple[Product, int]) -> Any:

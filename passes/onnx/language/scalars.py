@@ -8,10 +8,11 @@ sizes are provably equal, and `equal(a, b)` is the test at run time:
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, reduce
 from hashlib import blake2b
 from math import inf
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from tilestep.passes.onnx.language.elements import (
     Refusal,
     is_float,
 )
+from tilestep.schedules.polynomials import Polynomial, exactly_over, plus, times
 
 Bounds = tuple[float, float]
 _UNBOUNDED = -inf, inf
@@ -145,7 +147,7 @@ class Scalar:
 
 Operand = Scalar | float
 Size = Scalar | int
-Terms = dict[tuple[Scalar, ...], int]  # each product of unknowns, and its coefficient
+_key = attrgetter("key")
 
 
 def lift(value: Operand, dtype: DType | None = None) -> Scalar:
@@ -214,17 +216,9 @@ def _on_sizes(name: str, dtype: DType, a: Scalar, b: Scalar) -> Scalar:
     if b == {"add": 0, "subtract": 0, "multiply": 1}.get(name):
         return a
     if name in ("add", "subtract"):
-        terms, sign = terms_of(a), 1 if name == "add" else -1
-        for product, n in terms_of(b).items():
-            terms[product] = terms.get(product, 0) + sign * n
-        return _polynomial(terms)
+        return _polynomial(plus(terms_of(a), terms_of(b), 1 if name == "add" else -1))
     if name == "multiply":
-        terms = {}
-        for left, n in terms_of(a).items():
-            for right, m in terms_of(b).items():
-                product = tuple(sorted(left + right, key=lambda factor: factor.key))
-                terms[product] = terms.get(product, 0) + n * m
-        return _polynomial(terms)
+        return _polynomial(times(terms_of(a), terms_of(b), _key))
     # The difference of two polynomials is the sharper test, unless it could overflow.
     (low, high), (least, most) = a.bounds, b.bounds
     is_small = max(-low, high, -least, most) < 2**62
@@ -246,7 +240,7 @@ def _on_sizes(name: str, dtype: DType, a: Scalar, b: Scalar) -> Scalar:
     return lift(always) if always or never else Scalar(name, dtype, (a, b))
 
 
-def terms_of(value: Scalar) -> Terms:
+def terms_of(value: Scalar) -> Polynomial[Scalar]:
     if value.op == "constant":
         return {(): value.literal} if value.literal else {}
     if value.op != "polynomial":
@@ -254,9 +248,9 @@ def terms_of(value: Scalar) -> Terms:
     return {part.args: n for part, n in zip(value.args, value.literal, strict=True)}
 
 
-def _polynomial(terms: Mapping[tuple[Scalar, ...], int]) -> Scalar:
+def _polynomial(terms: Polynomial[Scalar]) -> Scalar:
     wrapped = ((product, (n + 2**63) % 2**64 - 2**63) for product, n in terms.items())
-    kept = sorted((t for t in wrapped if t[1]), key=lambda t: [factor.key for factor in t[0]])
+    kept = sorted((t for t in wrapped if t[1]), key=lambda t: list(map(_key, t[0])))
     if not kept or (len(kept) == 1 and not kept[0][0]):
         return lift(kept[0][1] if kept else 0)
     if len(kept) == 1 and kept[0][1] == 1 and len(kept[0][0]) == 1:
@@ -283,8 +277,8 @@ def divide(name: str, dividend: Operand, divisor: Operand) -> Scalar:
     if a.dtype == I64 and name != "remainder" and a.op != "constant":
         if b == 1:
             return a
-        if a.bounds[1] < inf and (exact := _exact_quotient(a, b)) is not None:
-            return exact
+        if a.bounds[1] < inf and (exact := exactly_over(terms_of(a), terms_of(b), _key)):
+            return _polynomial(exact)
         if a.bounds[0] >= 0 and b.bounds[0] > 0:
             name = "floor_divide"
         if name == "floor_divide" and b.bounds[0] > 0 and max(map(abs, a.bounds)) < inf:
@@ -293,27 +287,6 @@ def divide(name: str, dividend: Operand, divisor: Operand) -> Scalar:
     is_negation = equal(b, -1) if a.dtype.kind == "i" else lift(False)
     result = apply(name, a, where(equal(b, 0) | is_negation, 1, b))
     return result if name == "remainder" else where(is_negation, -a, result)
-
-
-def _exact_quotient(a: Scalar, b: Scalar) -> Scalar | None:
-    if a == b:
-        return lift(1)
-    dividend, divisor = terms_of(a), terms_of(b)
-    if len(divisor) != 1:
-        ratio = next((dividend.get(product, 0) // n for product, n in divisor.items()), 0)
-        return lift(ratio) if ratio and a == b * ratio else None
-    ((factors, m),) = divisor.items()
-    terms: Terms = {}
-    for product, n in dividend.items():
-        rest = list(product)
-        for factor in factors:
-            if factor not in rest:
-                return None
-            rest.remove(factor)
-        if n % m:
-            return None
-        terms[tuple(rest)] = n // m
-    return _polynomial(terms)
 
 
 def where(condition: Operand, yes: Operand, no: Operand) -> Scalar:
