@@ -8,7 +8,8 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import func
 
-from tilestep.passes.mlir.graph.access import element_of, shape_of
+from tilestep.passes.mlir.graph.access import element_of
+from tilestep.passes.mlir.graph.dimensions import shape_of
 from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.graph.structured import location_of
 from tilestep.passes.mlir.source import Source

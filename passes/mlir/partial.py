@@ -12,7 +12,7 @@ from mlir.dialects import builtin, transform
 from mlir.dialects.transform import structured
 
 from tilestep.passes.graph.nodes import Convolution
-from tilestep.passes.mlir.graph.structured import operations_in
+from tilestep.passes.mlir.graph.access import operations_in
 from tilestep.passes.mlir.objects import run_passes
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.problem import ceil_div

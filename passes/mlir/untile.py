@@ -10,8 +10,8 @@ from typing import Any
 from mlir import ir
 
 from tilestep.passes.mlir import partial
-from tilestep.passes.mlir.graph.access import producer
-from tilestep.passes.mlir.graph.structured import is_in_loop, is_structured, operations_in
+from tilestep.passes.mlir.graph.access import is_structured, operations_in, producer
+from tilestep.passes.mlir.graph.structured import is_in_loop
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.schedule import Schedule
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from tilestep.passes.graph.access import Access
 from tilestep.passes.launch.plan import Launch, LayerKernel
-from tilestep.passes.mlir.graph.access import is_ranked, whole
+from tilestep.passes.mlir.graph.access import is_ranked, operations_in
+from tilestep.passes.mlir.graph.dimensions import whole
 from tilestep.passes.mlir.graph.marks import runs_as_loops
 from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
-from tilestep.passes.mlir.graph.structured import enclosing_function, operations_in
+from tilestep.passes.mlir.graph.structured import enclosing_function
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.simulated.terms import Chore
 from tilestep.schedules.conv.problem import Problem

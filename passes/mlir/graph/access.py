@@ -1,37 +1,18 @@
-"""What the reader asks of an MLIR value: its shape, its element and its producer."""
+"""What the reader asks of MLIR's values and ops, short of their dynamic sizes."""
 
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 from mlir import ir
+from mlir.dialects import linalg
 
-from tilestep.passes.graph.access import Access, sizes_of, whole_of
 from tilestep.schedules.elements import ELEMENTS
 
-if TYPE_CHECKING:
-    from tilestep.passes.mlir.graph.dimensions import Dimensions
-
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
-current_dimensions: ContextVar["Dimensions"] = ContextVar("dimensions")
 
 
 class Unsupported(Exception):
     """An op stays as it is, for this reason."""
-
-
-def whole(value: Any) -> tuple[Access, dict[str, int]]:
-    return whole_of(value, element_of(value))
-
-
-@sizes_of.register(ir.Value)
-def shape_of(value: Any) -> tuple[int, ...]:
-    """Dynamic sizes are open ones, from the current `Dimensions`."""
-    kind = value.type
-    if not isinstance(kind, ir.ShapedType):
-        return ()
-    if not isinstance(kind, ir.RankedTensorType | ir.MemRefType):
-        raise Unsupported(f"it has an operand of type {kind}")
-    return tuple(kind.shape) if kind.has_static_shape else current_dimensions.get().shape(value)
 
 
 def is_ranked(value: Any) -> bool:
@@ -57,3 +38,17 @@ def producer(value: Any) -> Any:
     """The op that defines an MLIR value, or None for an argument or a constant array."""
     is_result = isinstance(value, ir.Value) and not isinstance(value.owner, ir.Block)
     return value.owner.operation if is_result else None
+
+
+def operations_in(op: Any) -> Iterator[Any]:
+    """All ops inside `op` in program order, without the scalar bodies of linalg and tensor ops."""
+    for region in op.regions:
+        for block in region:
+            for inner in list(block.operations):
+                yield inner.operation
+                if not inner.operation.name.startswith(("linalg.", "tensor.")):
+                    yield from operations_in(inner)
+
+
+def is_structured(op: Any) -> bool:
+    return bool(op.name.startswith("linalg.") and len(op.regions) and linalg.get_indexing_maps(op))

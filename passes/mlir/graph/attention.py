@@ -6,11 +6,11 @@ from typing import Any
 
 from tilestep.passes.graph.access import Linear
 from tilestep.passes.graph.nodes import Fused, drop_unused
-from tilestep.passes.mlir.graph.access import Unsupported, producer
+from tilestep.passes.mlir.graph.access import Unsupported, is_structured, producer
 from tilestep.passes.mlir.graph.fusion import Claim, Run, fuse_consumers
 from tilestep.passes.mlir.graph.inlining import Inliner, loops_at, readers_of
 from tilestep.passes.mlir.graph.rows import RowOps, reduction_of
-from tilestep.passes.mlir.graph.structured import Structured, is_structured
+from tilestep.passes.mlir.graph.structured import Structured
 from tilestep.passes.mlir.graph.views import Tracer, loops_of
 from tilestep.passes.mlir.kernels.attention import DEPTH, FEATURE, KEY, QUERY, Attention
 from tilestep.passes.mlir.kernels.formulas import without_divisions

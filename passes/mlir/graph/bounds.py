@@ -10,8 +10,7 @@ from typing import Any, TypeAlias
 from mlir import ir
 from mlir.dialects import affine, arith, cf, linalg, memref, scf, tensor, vector
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, producer
-from tilestep.passes.mlir.graph.structured import is_structured
+from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, is_structured, producer
 
 # For each: the place of the array among its operands. The indices follow it.
 _ACCESSES = {

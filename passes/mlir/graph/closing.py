@@ -7,10 +7,10 @@ from mlir import ir
 
 from tilestep.passes.graph.access import GraphTensor, row_major
 from tilestep.passes.graph.graph import Assembled, Box, Copy, Ends, Graph
-from tilestep.passes.mlir.graph.access import Unsupported, element_of, producer, shape_of
+from tilestep.passes.mlir.graph.access import Unsupported, element_of, is_structured, producer
+from tilestep.passes.mlir.graph.dimensions import shape_of
 from tilestep.passes.mlir.graph.reading import Reading
 from tilestep.passes.mlir.graph.shapes import public_functions
-from tilestep.passes.mlir.graph.structured import is_structured
 from tilestep.schedules.elements import Array
 from tilestep.schedules.evaluate import VECTOR_OPS
 from tilestep.schedules.sizes import is_open

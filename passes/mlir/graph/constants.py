@@ -8,12 +8,13 @@ from mlir import ir
 
 from tilestep.passes.mlir.graph.access import (
     Unsupported,
-    current_dimensions,
     element_of,
+    is_structured,
+    operations_in,
     producer,
-    shape_of,
 )
-from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, operations_in
+from tilestep.passes.mlir.graph.dimensions import current_dimensions, shape_of
+from tilestep.passes.mlir.graph.structured import Body, Structured
 from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.sizes import is_open
 

@@ -6,6 +6,7 @@ operands of the op that needs it, so the value that it stands for is always at h
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,13 +14,16 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import memref, tensor
 
+from tilestep.passes.graph.access import Access, sizes_of, whole_of
 from tilestep.passes.mlir.graph.access import (
     DYNAMIC,
-    current_dimensions,
+    Unsupported,
+    element_of,
     is_ranked,
+    is_structured,
+    operations_in,
     producer,
 )
-from tilestep.passes.mlir.graph.structured import is_structured, operations_in
 from tilestep.passes.mlir.kernels.builder import Value, op, type_of, value_of
 from tilestep.schedules.elements import ELEMENTS, Array, dtype_of, is_float
 from tilestep.schedules.evaluate import FOLDED_OPS, evaluate_step
@@ -28,6 +32,7 @@ from tilestep.schedules.sizes import Size, is_open, typical, unknown
 
 GUESSED_SIZE = 128  # stands for an integer that comes from data
 _SURELY_GROWS = 1 << 10  # as its unknowns do, which `<` and `>` on a size take for granted
+current_dimensions: ContextVar["Dimensions"] = ContextVar("dimensions")
 
 
 class Leaf(NamedTuple):
@@ -257,6 +262,21 @@ class Evaluation:
         if self._guess is None:
             raise DependsOnData
         return self._guess(leaf)
+
+
+def whole(value: Any) -> tuple[Access, dict[str, int]]:
+    return whole_of(value, element_of(value))
+
+
+@sizes_of.register(ir.Value)
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Dynamic sizes are open ones, from the current `Dimensions`."""
+    kind = value.type
+    if not isinstance(kind, ir.ShapedType):
+        return ()
+    if not isinstance(kind, ir.RankedTensorType | ir.MemRefType):
+        raise Unsupported(f"it has an operand of type {kind}")
+    return tuple(kind.shape) if kind.has_static_shape else current_dimensions.get().shape(value)
 
 
 def has_dynamic_shape(value: Any) -> bool:

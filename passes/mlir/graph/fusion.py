@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from tilestep.passes.graph.access import Access
 from tilestep.passes.graph.nodes import Convolution, Node
-from tilestep.passes.mlir.graph.access import Unsupported
+from tilestep.passes.mlir.graph.access import Unsupported, is_structured
 from tilestep.passes.mlir.graph.merged import merged_sizes
-from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured, literal_of
+from tilestep.passes.mlir.graph.structured import Body, Structured, literal_of
 from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, loops_of, reshaped
 from tilestep.passes.mlir.graph.widening import is_widening, widening_at
 from tilestep.schedules.formula import FormulaBuilder, inputs_of

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilestep.passes.graph.access import Linear
-from tilestep.passes.mlir.graph.access import current_dimensions, producer
+from tilestep.passes.mlir.graph.access import producer
+from tilestep.passes.mlir.graph.dimensions import current_dimensions
 from tilestep.schedules.sizes import is_open
 
 

@@ -12,8 +12,8 @@ from tilestep.passes.mlir.graph.access import (
     element_of,
     has_plain_layout,
     producer,
-    shape_of,
 )
+from tilestep.passes.mlir.graph.dimensions import shape_of
 from tilestep.passes.mlir.graph.outline import outlined
 from tilestep.passes.mlir.kernels.builder import Index, Ix, both, is_less, op, type_of
 from tilestep.passes.mlir.objects import run_passes

@@ -1,7 +1,8 @@
 """Sees through the reshape by which exporters turn a group norm into an instance norm."""
 
 from tilestep.passes.graph.access import Linear
-from tilestep.passes.mlir.graph.access import producer, shape_of
+from tilestep.passes.mlir.graph.access import producer
+from tilestep.passes.mlir.graph.dimensions import shape_of
 from tilestep.passes.mlir.graph.structured import Structured
 from tilestep.passes.mlir.graph.views import RESHAPES
 from tilestep.schedules.sizes import exact_quotient

@@ -6,8 +6,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import func
 
-from tilestep.passes.mlir.graph.access import producer
-from tilestep.passes.mlir.graph.structured import is_structured, operations_in
+from tilestep.passes.mlir.graph.access import is_structured, operations_in, producer
 from tilestep.passes.mlir.kernels.routine import keep_out_of_line
 
 

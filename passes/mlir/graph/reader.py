@@ -10,9 +10,10 @@ from mlir import ir
 from tilestep.passes.graph.access import Access
 from tilestep.passes.graph.nodes import Concat, Convolution, Pointwise, drop_unused
 from tilestep.passes.mlir import partial
-from tilestep.passes.mlir.graph.access import Unsupported, producer, whole
+from tilestep.passes.mlir.graph.access import Unsupported, is_structured, operations_in, producer
 from tilestep.passes.mlir.graph.attention import attention_node
 from tilestep.passes.mlir.graph.constants import Constants
+from tilestep.passes.mlir.graph.dimensions import whole
 from tilestep.passes.mlir.graph.fusion import Arithmetic, Claim, Run, fuse_consumers, with_epilogue
 from tilestep.passes.mlir.graph.inlining import Inliner
 from tilestep.passes.mlir.graph.recognise import is_product, recognise
@@ -24,9 +25,7 @@ from tilestep.passes.mlir.graph.structured import (
     Structured,
     enclosing_function,
     is_in_loop,
-    is_structured,
     location_of,
-    operations_in,
 )
 from tilestep.passes.mlir.graph.views import Tracer, reshaped
 from tilestep.passes.mlir.source import Source

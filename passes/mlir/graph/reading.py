@@ -9,7 +9,8 @@ from tilestep.passes.graph.access import Access, GraphTensor, row_major
 from tilestep.passes.graph.graph import Graph
 from tilestep.passes.graph.nodes import Concat, Node, Origin
 from tilestep.passes.mlir import partial
-from tilestep.passes.mlir.graph.access import element_of, shape_of
+from tilestep.passes.mlir.graph.access import element_of
+from tilestep.passes.mlir.graph.dimensions import shape_of
 from tilestep.passes.mlir.graph.fusion import Claim
 from tilestep.passes.mlir.graph.memrefs import strides_of
 from tilestep.passes.mlir.graph.reader import Reader

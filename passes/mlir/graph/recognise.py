@@ -9,7 +9,8 @@ from mlir import ir
 
 from tilestep.passes.graph.access import Access, Linear, constant_access
 from tilestep.passes.graph.nodes import Convolution
-from tilestep.passes.mlir.graph.access import Unsupported, producer, shape_of
+from tilestep.passes.mlir.graph.access import Unsupported, producer
+from tilestep.passes.mlir.graph.dimensions import shape_of
 from tilestep.passes.mlir.graph.fusion import Arithmetic
 from tilestep.passes.mlir.graph.integers import bytes_behind, narrowed, without_zero_point
 from tilestep.passes.mlir.graph.memrefs import check_memrefs

@@ -7,9 +7,14 @@ from functools import reduce
 from math import prod
 from typing import Any
 
-from tilestep.passes.mlir.graph.access import Unsupported, current_dimensions, is_ranked, shape_of
-from tilestep.passes.mlir.graph.dimensions import Evaluation, has_dynamic_shape
-from tilestep.passes.mlir.graph.structured import Structured, is_structured
+from tilestep.passes.mlir.graph.access import Unsupported, is_ranked, is_structured
+from tilestep.passes.mlir.graph.dimensions import (
+    Evaluation,
+    current_dimensions,
+    has_dynamic_shape,
+    shape_of,
+)
+from tilestep.passes.mlir.graph.structured import Structured
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
     are_positive,

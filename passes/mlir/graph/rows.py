@@ -11,11 +11,11 @@ from typing import Any
 
 from tilestep.passes.graph.access import Access, Linear
 from tilestep.passes.graph.nodes import Fused, drop_unused
-from tilestep.passes.mlir.graph.access import Unsupported
+from tilestep.passes.mlir.graph.access import Unsupported, is_structured
 from tilestep.passes.mlir.graph.fusion import Arithmetic, Claim, first_user, users_outside
 from tilestep.passes.mlir.graph.inlining import Inliner
 from tilestep.passes.mlir.graph.merged import merged_sizes
-from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured
+from tilestep.passes.mlir.graph.structured import Body, Structured
 from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, reshaped
 from tilestep.passes.mlir.kernels.row_formula import MAX, MIN, NEUTRALS, SUM
 from tilestep.passes.mlir.kernels.rows import Rows

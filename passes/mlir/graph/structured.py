@@ -1,7 +1,7 @@
 """Reads any linalg op as indexing maps and a formula, whatever its name."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,8 @@ from mlir import ir
 from mlir.dialects import linalg
 
 from tilestep.passes.graph.access import Access, Linear, constant_access
-from tilestep.passes.mlir.graph.access import Unsupported, element_of, producer, shape_of
+from tilestep.passes.mlir.graph.access import Unsupported, element_of, producer
+from tilestep.passes.mlir.graph.dimensions import shape_of
 from tilestep.passes.mlir.graph.indices import before_casts, linear_index, runs_forward
 from tilestep.schedules.elements import Array, is_float
 from tilestep.schedules.evaluate import FOLDED_OPS, VECTOR_OPS, evaluate_step
@@ -20,16 +21,6 @@ from tilestep.schedules.sizes import is_open
 # The value of an MLIR value if it is known at compile time, else None.
 ConstantLookup = Callable[[Any], Array | None]
 _FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
-
-
-def operations_in(op: Any) -> Iterator[Any]:
-    """All ops inside `op` in program order, without the scalar bodies of linalg and tensor ops."""
-    for region in op.regions:
-        for block in region:
-            for inner in list(block.operations):
-                yield inner.operation
-                if not inner.operation.name.startswith(("linalg.", "tensor.")):
-                    yield from operations_in(inner)
 
 
 def enclosing_function(op: Any) -> Any:
@@ -54,10 +45,6 @@ def location_of(op: Any, source_name: str) -> str:
     if found is None:
         return source_name
     return f"{source_name if found[1] == '-' else found[1]}:{found[2]}:{found[3]}"
-
-
-def is_structured(op: Any) -> bool:
-    return bool(op.name.startswith("linalg.") and len(op.regions) and linalg.get_indexing_maps(op))
 
 
 class Structured:

@@ -6,8 +6,8 @@ import numpy as np
 from mlir import ir
 
 from tilestep.passes.graph.access import Access, Linear
-from tilestep.passes.mlir.graph.access import Unsupported, producer
-from tilestep.passes.mlir.graph.structured import Body, Structured, is_structured
+from tilestep.passes.mlir.graph.access import Unsupported, is_structured, producer
+from tilestep.passes.mlir.graph.structured import Body, Structured
 from tilestep.passes.mlir.graph.views import Tracer
 from tilestep.schedules.evaluate import evaluate
 from tilestep.schedules.formula import Formula, inputs_of

@@ -12,9 +12,8 @@ from mlir import ir
 from mlir.dialects import arith, func, linalg, memref
 
 from tilestep.passes.launch.packers import Packer, Stay
-from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, producer
+from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, operations_in, producer
 from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
-from tilestep.passes.mlir.graph.structured import operations_in
 from tilestep.passes.mlir.kernels.view import buffer_type
 from tilestep.passes.mlir.library.failures import BAD_SIZE, Failures
 from tilestep.schedules.elements import ELEMENTS, size_of

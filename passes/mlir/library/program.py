@@ -21,11 +21,11 @@ from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.measure.isolation import Isolated, isolated
 from tilestep.passes.measure.sharing import first_come
 from tilestep.passes.mlir import llvm, objects
+from tilestep.passes.mlir.graph.access import operations_in
 from tilestep.passes.mlir.graph.constants import Constants, resource_name
 from tilestep.passes.mlir.graph.outline import outline_all
 from tilestep.passes.mlir.graph.rewrite import MANUAL
 from tilestep.passes.mlir.graph.shapes import public_functions
-from tilestep.passes.mlir.graph.structured import operations_in
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.library import memory, runtime
 from tilestep.passes.mlir.library.booleans import widen_booleans

@@ -6,8 +6,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import arith, func, memref
 
-from tilestep.passes.mlir.graph.access import has_plain_layout, producer
-from tilestep.passes.mlir.graph.structured import operations_in
+from tilestep.passes.mlir.graph.access import has_plain_layout, operations_in, producer
 from tilestep.passes.mlir.library.memory import is_dynamic_buffer
 from tilestep.passes.mlir.objects import run_passes
 

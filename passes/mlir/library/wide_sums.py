@@ -6,8 +6,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import arith, linalg, memref, tensor
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, producer
-from tilestep.passes.mlir.graph.structured import is_structured, operations_in
+from tilestep.passes.mlir.graph.access import DYNAMIC, is_structured, operations_in, producer
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 
 
