@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
-from os import PathLike
-from typing import Any
+from typing import Any, Unpack
 
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.arranging import tune_networks
 from tilestep.plugin.importers import read_input
-from tilestep.plugin.options import Options
+from tilestep.plugin.options import ApplyKeywords, Options, TuneKeywords
 from tilestep.plugin.progress import announce
 from tilestep.plugin.result import Result
 from tilestep.plugin.samples import with_samples
@@ -24,86 +23,25 @@ from tilestep.schedules.errors import InputError
 _SLOW_BYTES = 1 << 22  # a smaller file is read at once
 
 
-def tune(
-    source: Any,
-    *,
-    time: float | str | None = None,
-    trials: int | None = None,
-    threads: int | str = 1,
-    algorithms: str | Sequence[str] | None = None,
-    strategy: str | None = None,
-    backend: str = "mlir",
-    db: str | PathLike[str] | None = None,
-    seed: int = 0,
-    shapes: Any = (),
-    layout: str = "nhwc",
-    weights: str = "constant",
-    prior: str | PathLike[str] | None = None,
-    cluster: str | None = None,
-    target: str | Sequence[str] | None = None,
-    precision: str = "f32",
-    device: str = "cpu",
-    inputs: Any = (),
-) -> Result:
+def tune(source: Any, **options: Unpack[TuneKeywords]) -> Result:
     """Search for the fastest schedule of each convolution in `source`.
 
     `source` is a path, a benchdnn descriptor, an `mlir.ir.Module` or an `onnx.ModelProto`. The
     options are those of `tilestep tune`. Ctrl-C ends the search and returns the best so far.
     """
-    options = Options.of(
-        time=time,
-        trials=trials,
-        threads=threads,
-        algorithms=algorithms,
-        strategy=strategy,
-        backend=backend,
-        db=db,
-        seed=seed,
-        shapes=shapes,
-        layout=layout,
-        weights=weights,
-        prior=prior,
-        cluster=cluster,
-        target=target,
-        precision=precision,
-        device=device,
-        inputs=inputs,
-    )
-    return results_for([source], options, native=None, measure=True)[0]
+    return results_for([source], _known(options, TuneKeywords), native=None, measure=True)[0]
 
 
-def apply(
-    source: Any,
-    *,
-    threads: int | str = 1,
-    algorithms: str | Sequence[str] | None = None,
-    db: str | PathLike[str] | None = None,
-    shapes: Any = (),
-    layout: str = "nhwc",
-    weights: str = "constant",
-    backend: str = "mlir",
-    prior: str | PathLike[str] | None = None,
-    target: str | Sequence[str] | None = None,
-    precision: str = "f32",
-    device: str = "cpu",
-    inputs: Any = (),
-) -> Result:
+def apply(source: Any, **options: Unpack[ApplyKeywords]) -> Result:
     """Like `tune`, but from the records or else the prior's first choice. It measures nothing."""
-    options = Options.of(
-        threads=threads,
-        algorithms=algorithms,
-        db=db,
-        shapes=shapes,
-        layout=layout,
-        weights=weights,
-        backend=backend,
-        prior=prior,
-        target=target,
-        precision=precision,
-        device=device,
-        inputs=inputs,
-    )
-    return results_for([source], options, native=None, measure=False)[0]
+    return results_for([source], _known(options, ApplyKeywords), native=None, measure=False)[0]
+
+
+def _known(given: ApplyKeywords, kind: type[ApplyKeywords]) -> Options:
+    if unknown := [name for name in given if name not in kind.__annotations__]:
+        known = ", ".join(kind.__annotations__)
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}; use {known}")
+    return Options.of(**given)
 
 
 def results_for(

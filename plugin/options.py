@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from tilestep.passes.loader.signature import MOST_THREADS
 from tilestep.passes.measure.cores import usable_count
@@ -20,6 +20,31 @@ if TYPE_CHECKING:
 _LONGEST_DURATION = 100  # characters
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION_PART = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(ms|sec|s|min|m|h|$)")
+
+
+class ApplyKeywords(TypedDict, total=False):
+    """The options as the Python API takes them. `Options` holds their defaults."""
+
+    threads: int | str
+    algorithms: str | Sequence[str] | None
+    backend: str
+    db: str | os.PathLike[str] | None
+    shapes: Any
+    layout: str
+    weights: str
+    prior: str | os.PathLike[str] | None
+    target: str | Sequence[str] | None
+    precision: str
+    device: str
+    inputs: Any
+
+
+class TuneKeywords(ApplyKeywords, total=False):
+    time: float | str | None
+    trials: int | None
+    strategy: str | None
+    seed: int
+    cluster: str | None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Unpack, cast
 
 import tvm
 from tvm import relax
@@ -25,14 +25,14 @@ from tilestep.passes.tvm.regions import (
 )
 from tilestep.passes.tvm.simple_schedule import schedule_the_rest
 from tilestep.plugin.api import results_for
-from tilestep.plugin.options import Options
+from tilestep.plugin.options import Options, TuneKeywords
 from tilestep.plugin.tuning import recorded_choices, tuned_choices
 from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.conv.problem import task_in_network
 from tilestep.schedules.errors import InputError
 
 
-def tune_pass(*, measure: bool = True, **options: Any) -> Any:
+def tune_pass(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> Any:
     """A module pass that tunes a Relax module's convolutions and links the kernels in.
 
     Run it before `LegalizeOps`. The options are those of `tilestep.tune`. Without `measure` it
@@ -63,7 +63,7 @@ def tune_pass(*, measure: bool = True, **options: Any) -> Any:
     return tvm.transform.module_pass(run, opt_level=0, name="tilestep")
 
 
-def pipeline(*, measure: bool = True, **options: Any) -> Any:
+def pipeline(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> Any:
     """A whole `relax_pipeline`: `tune_pass`, a plain schedule for other ops, TVM's build."""
     settings = Options.of(**options)
     lanes, threads = host_target().lanes("f32"), settings.threads

@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 from pathlib import Path
+from typing import Unpack, get_args, get_origin
 
 import click
 
@@ -21,7 +22,13 @@ ROOT = Path(__file__).parents[1]
 def parameters(function):
     """Each one's name, kind, and whether it may be left out."""
     listed = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind.name, p.default is not p.empty or "VAR" in p.kind.name] for p in listed]
+    found = [
+        [p.name, p.kind.name, p.default is not p.empty or "VAR" in p.kind.name] for p in listed
+    ]
+    unpacked = (get_args(p.annotation)[0] for p in listed if get_origin(p.annotation) is Unpack)
+    return found + [
+        [key, "KEYWORD_ONLY", True] for kind in unpacked for key in kind.__annotations__
+    ]
 
 
 def python_interface():

@@ -79,3 +79,9 @@ def test_a_library_loads_and_runs(name):
     with pytest.raises(tilestep.InputError, match="out does not fit"):
         model(*inputs, out=out[:1])
     assert model.threads == (None if "_1" in name else 2)
+
+
+@pytest.mark.parametrize(("function", "keyword"), [("apply", "time"), ("tune", "thread")])
+def test_a_keyword_that_a_function_lacks_is_a_type_error(function, keyword):
+    with pytest.raises(TypeError, match=f"unexpected keyword argument '{keyword}'"):
+        getattr(tilestep, function)("mb1ic8ih8oc8kh1", **{keyword: 1})
