@@ -82,13 +82,15 @@ def test_a_partial_run_is_the_first_workgroups(api):
 @pytest.mark.parametrize(
     ("fault", "kind"), [("lost", "crash"), ("hanging", "hang"), ("wrong", "wrong")]
 )
-def test_a_faulty_device_costs_one_trial(api, fault, kind):
+def test_a_faulty_device_costs_one_trial(api, fault, kind, monkeypatch):
     task = task_on(api, 8, 8, 24, 3)
     good, bad = (Schedule.parse(f"staging(both) buffers({count})") for count in (1, 2))
     compiler = replace(GPU, build=getattr(gpu_saboteurs, fault), halves=None)
-    with closing(GpuBackend(compiler)) as backend:
+    monkeypatch.setattr("tilestep.passes.gpu.backend.GPU", compiler)
+    patience = "tilestep.passes.measure.backend._PATIENCE"
+    with closing(GpuBackend()) as backend:
         assert backend.measure(task, good).verified
-        backend._patience = 4 if fault == "hanging" else 60
+        monkeypatch.setattr(patience, 4 if fault == "hanging" else 60)
         assert backend.measure(task, bad).kind == kind
-        backend._patience = 60
+        monkeypatch.setattr(patience, 60)
         assert backend.measure(task, good).verified

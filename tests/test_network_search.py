@@ -167,9 +167,10 @@ def test_the_networks_take_their_time_out_of_the_budget():
     ("allowance", "steps"),
     [(Allowance(seconds=0), 1), (Allowance(seconds=9.5), 3), (Allowance(patience=4), 4)],
 )
-def test_the_stage_keeps_to_its_allowance(allowance, steps):
+def test_the_stage_keeps_to_its_allowance(allowance, steps, monkeypatch):
     class Endless:
         def step(self, most_moves):
             return [MoveRecord("layout", "", (0,), "", "rollback", "no gain", 1.0, 1.0)]
 
-    assert len(list(run_within(Endless(), allowance, count().__next__))) == steps
+    monkeypatch.setattr("tilestep.search.network.allowance.perf_counter", count().__next__)
+    assert len(list(run_within(Endless(), allowance))) == steps

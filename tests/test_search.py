@@ -225,14 +225,15 @@ def test_a_problem_of_the_same_sizes_starts_from_the_recorded_winner():
         (saboteurs.overrunning, "crash"),
     ],
 )
-def test_a_faulty_kernel_loses_without_ending_the_run(saboteur, kind):
+def test_a_faulty_kernel_loses_without_ending_the_run(saboteur, kind, monkeypatch):
     class Scripted(Strategy):
         def ask(self, budget_left):
             factor = (1, 2, 4)[self.history.count]
             return self.space.complete(Schedule.parse(f"direct unroll(c,{factor})"))
 
     compiler = replace(MLIR, build=saboteur)
-    with closing(LocalBackend(compiler, 1, patience=8)) as backend:
+    monkeypatch.setattr("tilestep.passes.measure.backend._PATIENCE", 8)
+    with closing(LocalBackend(compiler, 1)) as backend:
         (tuner,) = search({dense_task(16, 16, 8, 3): 1}, backend, Budget(trials=3), Scripted)
     first, faulty, last = (trial.outcome for trial in tuner.history.trials[:3])
     assert isinstance(faulty, Failed)

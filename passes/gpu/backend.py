@@ -28,8 +28,8 @@ GPU = Compiler(
 
 
 class GpuBackend(LocalBackend):
-    def __init__(self, compiler: Compiler = GPU, *, builders: int = 0, **rest: float) -> None:
-        super().__init__(compiler, 1, builders=builders, **rest)
+    def __init__(self, builders: int = 0) -> None:
+        super().__init__(GPU, 1, builders)
         # It holds no core, as a software device needs them all.
         self.worker = Worker(0, measuring.__name__)
 

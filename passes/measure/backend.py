@@ -40,14 +40,12 @@ class Compiler:
 
 
 class LocalBackend:
-    def __init__(
-        self, compiler: Compiler, threads: int, patience: float = _PATIENCE, builders: int = 0
-    ) -> None:
+    def __init__(self, compiler: Compiler, threads: int, builders: int = 0) -> None:
         """Up to `builders` more processes compile ahead, where cores are idle."""
         self.name, self.version = compiler.name, compiler.version
         self.resolve = compiler.resolve
         self.worker = Worker(threads, compiler.build.__module__)
-        self._compiler, self._patience = compiler, patience
+        self._compiler = compiler
         self._builders = Builders(
             builders if compiler.halves else 0, threads, compiler.build.__module__
         )
@@ -98,9 +96,7 @@ class LocalBackend:
         self, network: Sequence[Task], finalists: Mapping[Task, Sequence[Schedule]], seconds: float
     ) -> dict[Task, list[float]] | Failed:
         limit = (
-            self._patience * len(finalists)
-            + seconds
-            + sum(t.problem.flops for t in network) / _CRAWL
+            _PATIENCE * len(finalists) + seconds + sum(t.problem.flops for t in network) / _CRAWL
         )
         race = trials.race if len(network) == 1 else network_race.race
         return self.worker.call(limit, race, self._compiler.build, network, finalists, seconds)
@@ -111,7 +107,7 @@ class LocalBackend:
     def time_beside(
         self, pairs: Sequence[tuple[Task, Schedule]], seconds: float
     ) -> list[float] | Failed:
-        limit = seconds + sum(self._patience + task.problem.flops / _CRAWL for task, _ in pairs)
+        limit = seconds + sum(_PATIENCE + task.problem.flops / _CRAWL for task, _ in pairs)
         return self.worker.call(limit, trials.time_beside, self._compiler.build, pairs, seconds)
 
     def waited_share(self) -> float:
@@ -134,7 +130,7 @@ class LocalBackend:
 
     def _adopt(self, task: Task, schedule: Schedule) -> None:
         """Hand the worker what a builder has compiled, if one has."""
-        if self._compiler.halves and (code := self._builders.take(self._patience, task, schedule)):
+        if self._compiler.halves and (code := self._builders.take(_PATIENCE, task, schedule)):
             self.worker.call(
                 _PATIENCE, trials.adopt, self._compiler.halves[1], task, schedule, code
             )
@@ -151,5 +147,5 @@ class LocalBackend:
         return fact
 
     def _call(self, function: Callable[..., _Result], task: Task, *args: Any) -> _Result | Failed:
-        limit = self._patience + task.problem.flops / _CRAWL
+        limit = _PATIENCE + task.problem.flops / _CRAWL
         return self.worker.call(limit, function, self._compiler.build, task, *args)

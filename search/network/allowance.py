@@ -1,9 +1,9 @@
 """What the network stage gets of a budget, and how it keeps to that."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import inf
+from time import perf_counter
 
 from tilestep.schedules.arrangement import Outline
 from tilestep.search.budget import Budget
@@ -53,20 +53,20 @@ def divide(budget: Budget, needs: Sequence[float], threads: int) -> tuple[Budget
 
 
 def run_within(
-    tuner: NetworkTuner, allowance: Allowance, clock: Callable[[], float] = time.perf_counter
+    tuner: NetworkTuner, allowance: Allowance
 ) -> Iterator[tuple[list[MoveRecord], float]]:
     """Each step's moves, and the share that is spent. The first step always runs."""
-    started, steps, fruitless = clock(), 0, 0
+    started, steps, fruitless = perf_counter(), 0, 0
     affordable = inf
     costs: list[tuple[float, int]] = []  # the seconds and the moves of each step
     while steps < allowance.steps and fruitless < allowance.patience and affordable >= 1:
-        before = clock()
+        before = perf_counter()
         if (moves := tuner.step(affordable)) is None:
             return
-        costs.append((clock() - before, len(moves)))
+        costs.append((perf_counter() - before, len(moves)))
         steps += 1
         fruitless = 0 if any(move.ending == "commit" for move in moves) else fruitless + 1
-        spent = clock() - started
+        spent = perf_counter() - started
         affordable = _affordable_moves(allowance.seconds - spent, costs[1:] or costs)
         yield moves, min(1, max(steps / allowance.steps, spent / max(allowance.seconds, 1e-9)))
 
