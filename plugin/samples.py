@@ -1,7 +1,6 @@
 """Fits the user's samples to a source's functions, and finds the sizes that those are tuned for."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -75,7 +74,7 @@ def settled_shapes(
         yield settled
 
 
-def _bodies(source: Source, name: str) -> list[Any]:
+def _bodies(source: Source, name: str) -> list[func.FuncOp]:
     """With several named shapes, a function only passes its arguments on to a copy for each."""
     ops = source.module.regions[0].blocks[0].operations
     functions = {op.name.value: op for op in ops if isinstance(op, func.FuncOp)}

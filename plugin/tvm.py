@@ -32,7 +32,7 @@ from tilestep.schedules.conv.problem import task_in_network
 from tilestep.schedules.errors import InputError
 
 
-def tune_pass(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> Any:
+def tune_pass(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> tvm.transform.Pass:
     """A module pass that tunes a Relax module's convolutions and links the kernels in.
 
     Run it before `LegalizeOps`. The options are those of `tilestep.tune`. Without `measure` it
@@ -52,7 +52,7 @@ def tune_pass(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> Any:
         [tidy.DecomposeOpsForInference(), tidy.CanonicalizeBindings(), tidy.DeadCodeElimination()]
     )
 
-    def run(module: Any, _: Any) -> Any:
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         target = tvm.target.Target.current(allow_none=True)
         if target is not None and "cpu" not in target.keys:
             raise InputError(f"tilestep builds for this machine's CPU, not for {target.kind.name}")
@@ -63,7 +63,7 @@ def tune_pass(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> Any:
     return tvm.transform.module_pass(run, opt_level=0, name="tilestep")
 
 
-def pipeline(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> Any:
+def pipeline(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> tvm.transform.Pass:
     """A whole `relax_pipeline`: `tune_pass`, a plain schedule for other ops, TVM's build."""
     settings = Options.of(**options)
     lanes, threads = host_target().lanes("f32"), settings.threads
@@ -86,7 +86,7 @@ def pipeline(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> Any:
     )
 
 
-def _legalise(module: Any, _: Any) -> Any:
+def _legalise(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
     """`LegalizeOps`, whose ReLU, clip and pools then keep NaN. The user's own functions stay."""
     own, legal = set(module.get_global_vars()), relax.transform.LegalizeOps()(module)
     for name, function in list(legal.functions_items()):
@@ -95,7 +95,7 @@ def _legalise(module: Any, _: Any) -> Any:
     return legal
 
 
-def _link_kernels(module: Any, options: Options, measure: bool) -> Any:
+def _link_kernels(module: tvm.IRModule, options: Options, measure: bool) -> tvm.IRModule:
     functions = relax_functions(module)
     regions = {name: find_regions(function) for name, function in functions.items()}
     found = [region for each in regions.values() for region in each]
@@ -108,7 +108,7 @@ def _link_kernels(module: Any, options: Options, measure: bool) -> Any:
         raise KeyboardInterrupt
     pool = (files("tilestep.passes.tvm") / "thread_pool.c").read_text()
     symbols: dict[Region, str] = {}
-    libraries: dict[str, Any] = {}
+    libraries: dict[str, tvm.runtime.Module] = {}
     for region, model, result in zip(found, models, results, strict=True):
         stem = f"tilestep_{hashlib.sha256(model.SerializeToString()).hexdigest()[:16]}"
         symbols[region] = f"{stem}_run"
@@ -124,7 +124,7 @@ def _link_kernels(module: Any, options: Options, measure: bool) -> Any:
     return builder.get().with_attr("external_mods", [*linked, *libraries.values()])
 
 
-def _schedule_layers(module: Any, options: Options, measure: bool) -> Any:
+def _schedule_layers(module: tvm.IRModule, options: Options, measure: bool) -> tvm.IRModule:
     module = in_channels_last(module)
     functions = relax_functions(module)
     layers = {name: find_layers(function) for name, function in functions.items()}
@@ -148,9 +148,16 @@ def _schedule_layers(module: Any, options: Options, measure: bool) -> Any:
     return builder.get()
 
 
-def _replace(builder: Any, name: Any, function: Any, calls: dict[Any, list[Any]]) -> None:
+def _replace(
+    builder: relax.BlockBuilder,
+    name: relax.GlobalVar,
+    function: relax.Function,
+    calls: dict[Any, list[relax.VarBinding]],
+) -> None:
     """Each call stands where the last binding of its region or layer stood."""
-    replacements: dict[Any, list[Any]] = {b.var: [] for group in calls for b in group.bindings}
+    replacements: dict[relax.Var, list[relax.VarBinding]] = {
+        b.var: [] for group in calls for b in group.bindings
+    }
     replacements |= {group.bindings[-1].var: call for group, call in calls.items()}
     if calls:
         builder.update_func(name, replace_bindings(builder, function, replacements))

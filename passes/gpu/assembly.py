@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+
+from mlir import ir
 
 from tilestep.passes.gpu.candidates import code_of
 from tilestep.passes.gpu.kernels.calls import Call, Storage
@@ -19,7 +20,9 @@ from tilestep.schedules.gpu.target import Gpu
 _MOST_COMPILERS = 8
 
 
-def assemble(plan: LaunchPlan, signatures: list[Function], gpu: Gpu, module: Any) -> GpuProgram:
+def assemble(
+    plan: LaunchPlan, signatures: list[Function], gpu: Gpu, module: ir.Operation
+) -> GpuProgram:
     kernels, memory = GpuLaunches(plan, gpu), _Memory()
     distinct: dict[str, tuple[int, Call]] = {}
     bodies = []
@@ -91,7 +94,7 @@ def _size(storage: Storage) -> int:
     return storage.count * size_of(storage.element)
 
 
-def _compile_all(module: Any, calls: list[Call], gpu: Gpu) -> list[Code]:
+def _compile_all(module: ir.Operation, calls: list[Call], gpu: Gpu) -> list[Code]:
     def compile_share(share: list[Call]) -> list[Code]:
         return [code_of(call, gpu) for call in share]
 

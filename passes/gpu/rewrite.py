@@ -4,7 +4,6 @@ A tensor goes to the device when a kernel first reads it, and comes back only fo
 """
 
 import hashlib
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import gpu, memref
@@ -26,9 +25,9 @@ class GpuRewriter(Rewriter):
     def __init__(self, plan: LaunchPlan, reading: Reading, target: Gpu) -> None:
         super().__init__(plan, reading, target, threads=1, native=False)
         self._gpu, self._kernels = target, GpuLaunches(plan, target)
-        self._resident: dict[tuple[Storage, Any], Value] = {}
+        self._resident: dict[tuple[Storage, ir.Block], Value] = {}
 
-    def _emit(self, ops: list[Any], group: LaunchGroup) -> None:
+    def _emit(self, ops: list[ir.Operation], group: LaunchGroup) -> None:
         calls, block = self._kernels.calls_of(group), ops[-1].block
         result = self._kernels.storage_of(group.result)
         self._module.attributes["gpu.container_module"] = ir.UnitAttr.get()
@@ -64,7 +63,7 @@ class GpuRewriter(Rewriter):
         for buffer in buffers.values():
             gpu.DeallocOp(None, [], buffer)
 
-    def _kept(self, storage: Storage, block: Any) -> Value:
+    def _kept(self, storage: Storage, block: ir.Block) -> Value:
         """Until its block ends. A node's result is read in the blocks inside that one too."""
         key = storage, None if self._is_result(storage) else block
         if key not in self._resident:

@@ -135,7 +135,7 @@ class LocalBackend:
                 _PATIENCE, trials.adopt, self._compiler.halves[1], task, schedule, code
             )
 
-    def _fact(self, function: Callable[..., _Result] | None, *args: Any) -> _Result:
+    def _fact(self, function: Callable[..., _Result] | None, *args: object) -> _Result:
         """Asked of the worker once."""
         if function is None:
             raise InputError(f"the backend {self.name} cannot analyse its code")
@@ -146,6 +146,8 @@ class LocalBackend:
         fact: _Result = self._facts[function, args]
         return fact
 
-    def _call(self, function: Callable[..., _Result], task: Task, *args: Any) -> _Result | Failed:
+    def _call(
+        self, function: Callable[..., _Result], task: Task, *args: object
+    ) -> _Result | Failed:
         limit = _PATIENCE + task.problem.flops / _CRAWL
         return self.worker.call(limit, function, self._compiler.build, task, *args)

@@ -71,13 +71,15 @@ class Worker:
             self._stop = weakref.finalize(self, _kill, self._process, self._connection, self._log)
         return self._process
 
-    def call(self, limit: float, function: Callable[..., _Result], *args: Any) -> _Result | Failed:
+    def call(
+        self, limit: float, function: Callable[..., _Result], *args: object
+    ) -> _Result | Failed:
         """Run a module-level function in the worker, for `limit` seconds at most."""
         self._send(limit, function, args)
         result: _Result | Failed = self.receive(limit)
         return result
 
-    def send(self, function: Callable[..., object], *args: Any) -> None:
+    def send(self, function: Callable[..., object], *args: object) -> None:
         self._send(_STALL_SECONDS, function, args)
 
     @property
@@ -105,7 +107,9 @@ class Worker:
             self._stop()
             self._process = self._stall = None
 
-    def _send(self, limit: float, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+    def _send(
+        self, limit: float, function: Callable[..., object], args: tuple[object, ...]
+    ) -> None:
         """If it fails, `receive` tells why."""
         self.start()
         try:

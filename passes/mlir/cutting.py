@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import func
@@ -83,7 +82,9 @@ class MlirCutter:
         return str(module).encode()
 
 
-def _read(module: Any, name: str) -> tuple[Any, list[Any], dict[Any, str]]:
+def _read(
+    module: ir.Operation, name: str
+) -> tuple[func.FuncOp, list[ir.Operation], dict[ir.Value, str]]:
     functions = public_functions(module)
     if len(functions) != 1 or len(functions[0].body.blocks) != 1:
         raise InputError(f"{name}: only one public function of one block can be divided")
@@ -93,17 +94,17 @@ def _read(module: Any, name: str) -> tuple[Any, list[Any], dict[Any, str]]:
     return functions[0], ops, names
 
 
-def _within(op: Any) -> list[Any]:
+def _within(op: ir.Operation) -> list[ir.Operation]:
     inner = (each.operation for region in op.regions for block in region for each in block)
     return [op, *(x for each in inner for x in _within(each))]
 
 
-def _names_read(op: Any, names: dict[Any, str]) -> list[str]:
+def _names_read(op: ir.Operation, names: dict[ir.Value, str]) -> list[str]:
     return list(
         dict.fromkeys(names[x] for each in _within(op) for x in each.operands if x in names)
     )
 
 
-def _bytes_of(value: Any) -> int | None:
+def _bytes_of(value: ir.Value) -> int | None:
     is_static = isinstance(value.type, ir.RankedTensorType) and value.type.has_static_shape
     return prod(shape_of(value)) * size_of(element_of(value)) if is_static else None

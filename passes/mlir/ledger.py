@@ -5,7 +5,6 @@ ledger groups layers by the sizes of their filters, and lists each group's sched
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from mlir import ir
 
@@ -19,7 +18,7 @@ _LEDGER = "tilestep.decided"  # the plugin for mlir-opt copies it by this name
 _GROUP = "tilestep.filters"  # on the op, whose own sizes shrink when it is tiled
 
 
-def write(module: Any, layers: Sequence[tuple[Any, Convolution]]) -> None:
+def write(module: ir.Operation, layers: Sequence[tuple[ir.Operation, Convolution]]) -> None:
     """`layers` are all that are still linalg ops, in program order."""
     ledger = {}
     for group, ops in _grouped(layers).items():
@@ -33,7 +32,9 @@ def write(module: Any, layers: Sequence[tuple[Any, Convolution]]) -> None:
         module.attributes[_LEDGER] = ir.DictAttr.get(ledger)
 
 
-def restore(module: Any, layers: Sequence[tuple[Any, Convolution]], source_name: str) -> None:
+def restore(
+    module: ir.Operation, layers: Sequence[tuple[ir.Operation, Convolution]], source_name: str
+) -> None:
     """Takes the ledger away, and gives each op back the decisions that a pass has dropped."""
     groups = _grouped(layers)
     for group, schedules in _taken_from(module, source_name).items():
@@ -54,7 +55,7 @@ def restore(module: Any, layers: Sequence[tuple[Any, Convolution]], source_name:
                 partial.note(op, schedule)
 
 
-def _taken_from(module: Any, source_name: str) -> dict[str, list[Schedule]]:
+def _taken_from(module: ir.Operation, source_name: str) -> dict[str, list[Schedule]]:
     if _LEDGER not in module.attributes:
         return {}
     try:
@@ -68,8 +69,8 @@ def _taken_from(module: Any, source_name: str) -> dict[str, list[Schedule]]:
     return ledger
 
 
-def _grouped(layers: Sequence[tuple[Any, Convolution]]) -> dict[str, list[Any]]:
-    groups: dict[str, list[Any]] = {}
+def _grouped(layers: Sequence[tuple[ir.Operation, Convolution]]) -> dict[str, list[ir.Operation]]:
+    groups: dict[str, list[ir.Operation]] = {}
     for op, layer in layers:
         extents = layer.problem.weight_extents
         sizes = (

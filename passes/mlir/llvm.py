@@ -40,7 +40,7 @@ class CompileError(TilestepError):
 
 
 @cache
-def _library() -> Any:
+def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(files("llvm") / "lib" / "libLLVM.so"))
     # Loaded code finds f16 conversions here, on a CPU without instructions for them.
     ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)
@@ -53,7 +53,7 @@ def _library() -> Any:
     return library
 
 
-def _call(name: str, *arguments: Any) -> Any:
+def _call(name: str, *arguments: object) -> Any:
     function = getattr(_library(), f"LLVM{name}")
     result = function(*(a.encode() if isinstance(a, str) else a for a in arguments))
     return _POINTER(result) if function.restype is _POINTER else result
@@ -102,19 +102,19 @@ define internal bfloat @__truncsfbf2(float %wide) {
 """
 
 
-def _chain(kind: str, parent: Any) -> Iterator[Any]:
+def _chain(kind: str, parent: ctypes.c_void_p) -> Iterator[ctypes.c_void_p]:
     member = _call(f"GetFirst{kind}", parent)
     while member:
         yield member
         member = _call(f"GetNext{kind}", member)
 
 
-def _has_huge_block(function: Any) -> bool:
+def _has_huge_block(function: ctypes.c_void_p) -> bool:
     blocks = _chain("BasicBlock", function)
     return any(sum(1 for _ in _chain("Instruction", block)) > _HUGE_BLOCK for block in blocks)
 
 
-def _leave_unoptimised(function: Any, context: Any) -> None:
+def _leave_unoptimised(function: ctypes.c_void_p, context: ctypes.c_void_p) -> None:
     for name in ("noinline", "optnone"):
         kind = _call("GetEnumAttributeKindForName", name, c_size_t(len(name)))
         attribute = _call("CreateEnumAttribute", context, kind, c_uint64(0))

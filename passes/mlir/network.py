@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, Self
+from typing import Self
 
 from mlir import ir
 
@@ -162,7 +162,7 @@ class Network:
         layers = {s.node: (task, choose(s)) for s in self.sites if (task := tasks[s.node])}
         return launch_plan(self.layout(layouts), layers)
 
-    def lower(self, choose: Chooser, layouts: Layouts = ()) -> Any:
+    def lower(self, choose: Chooser, layouts: Layouts = ()) -> ir.Operation:
         """The module with its convolutions replaced, in upstream dialects."""
         lowered = {ops[0] for ops in self.reading.ops}
         with self.reading.reader.reading():
@@ -170,7 +170,7 @@ class Network:
         self.device.lower(self.launch_plan(choose, layouts), self.reading)
         return self.module
 
-    def lower_partly(self, choose: Chooser) -> Any:
+    def lower_partly(self, choose: Chooser) -> ir.Operation:
         """The module with each convolution lowered as far as its schedule goes."""
         if any(partial.needs_kernel(choose(site)) for site in self.sites):
             return self.lower(choose)
@@ -251,7 +251,7 @@ class Network:
             sites.append(latest[layer])
         return sites
 
-    def _layer_number(self, number: int, reader: Reader) -> Any:
+    def _layer_number(self, number: int, reader: Reader) -> ir.Operation:
         if not 0 <= number < (count := len(self._layers)):
             causes = [f"no convolution number {number}, as it has {count}", *reader.skipped]
             raise InputError(f"{self.source.name}: {'; '.join(map(str, causes))}")

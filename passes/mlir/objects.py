@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from mlir import ir
 from mlir.dialects import llvm as llvm_dialect
@@ -31,14 +31,14 @@ _TO_LLVM = "convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-u
 TIDY = "function(early-cse,loop-mssa(loop-rotate,licm),simplifycfg)"
 
 
-def new_context() -> Any:
+def new_context() -> ir.Context:
     context = ir.Context()
     context.enable_multithreading(False)
     return context
 
 
 @lru_cache(maxsize=1)
-def _shared_context(generation: int) -> Any:
+def _shared_context(generation: int) -> ir.Context:
     return new_context()
 
 
@@ -55,7 +55,9 @@ def _manager(pipeline: str, context: ir.Context) -> PassManager:
 
 
 def run_passes(
-    module: Any, pipeline: str, manager: Callable[[str, ir.Context], PassManager] = _manager
+    module: ir.Module | ir.Operation,
+    pipeline: str,
+    manager: Callable[[str, ir.Context], PassManager] = _manager,
 ) -> None:
     try:
         manager(pipeline, module.context).run(module.operation)
@@ -63,14 +65,16 @@ def run_passes(
         raise llvm.CompileError(str(error)) from None
 
 
-def apart(module: Any, jobs: Sequence[Callable[[], _Result]], subject: str) -> list[_Result]:
+def apart(
+    module: ir.Operation, jobs: Sequence[Callable[[], _Result]], subject: str
+) -> list[_Result]:
     """Work on a module in copies of this process, which a compiler's assertion may end."""
     with without_threads(module.context):
         return isolated(jobs, subject, MOST_COMPILE_SECONDS)
 
 
 @contextmanager
-def without_threads(context: Any) -> Iterator[None]:
+def without_threads(context: ir.Context) -> Iterator[None]:
     """A caller's context may have a pool, for which a copy of this process would wait."""
     is_threaded = context.get_num_threads() > 1
     if is_threaded:

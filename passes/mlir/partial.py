@@ -5,8 +5,6 @@ tiling makes. The decisions so far stand on it as the attribute `tilestep.schedu
 and each of those loops has the attribute `tilestep.loop`.
 """
 
-from typing import Any
-
 from mlir import ir
 from mlir.dialects import builtin, transform
 from mlir.dialects.transform import structured
@@ -28,16 +26,18 @@ def needs_kernel(schedule: Schedule) -> bool:
     return schedule.first(d.RegisterTile) is not None
 
 
-def decided(op: Any) -> Schedule:
+def decided(op: ir.Operation) -> Schedule:
     """What an earlier partial lowering left on the op."""
     return Schedule.parse(op.attributes[ATTRIBUTE].value if ATTRIBUTE in op.attributes else "")
 
 
-def note(op: Any, schedule: Schedule) -> None:
+def note(op: ir.Operation, schedule: Schedule) -> None:
     op.attributes[ATTRIBUTE] = ir.StringAttr.get(str(schedule), op.context)
 
 
-def tile_in_place(module: Any, op: Any, node: Convolution, schedule: Schedule) -> None:
+def tile_in_place(
+    module: ir.Operation, op: ir.Operation, node: Convolution, schedule: Schedule
+) -> None:
     ranks = 1 + max(node.loops.values())
     op.attributes[_TARGET] = ir.UnitAttr.get()
     # Other algorithms number their pixels in ways that the source op has no loop for.
@@ -86,5 +86,5 @@ def tile_in_place(module: Any, op: Any, node: Convolution, schedule: Schedule) -
             inner.attributes[OPERANDS] = whole
 
 
-def _holds_target(loop: Any) -> bool:
+def _holds_target(loop: ir.Operation) -> bool:
     return any(_TARGET in op.attributes for op in operations_in(loop))

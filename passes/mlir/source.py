@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from mlir import ir
-from mlir.dialects import arith
+from mlir.dialects import arith, func
 
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir.llvm import CompileError
@@ -28,7 +28,7 @@ _PLACE = re.compile(r'"[^"]*":(\d+):(\d+)')
 @dataclass
 class Source:
     name: str
-    module: Any  # a builtin.module operation, which is never changed
+    module: ir.Operation  # a builtin.module operation, which is never changed
     resources: dict[str, Array] = field(default_factory=dict)  # blobs already read, by name
     input_names: Sequence[str] = ()
     result_names: Sequence[str] = ()
@@ -39,7 +39,7 @@ class Source:
     # Our own importer wrote it: for the named shapes too, and with sizes that need no tidying.
     is_onnx: ClassVar[bool] = False
 
-    def copy(self) -> Any:
+    def copy(self) -> ir.Operation:
         return self.module.clone(False).operation
 
 
@@ -64,7 +64,7 @@ def parse_mlir(data: bytes, name: str) -> Source:
     return Source(name, module)
 
 
-def parse_generated(text: str, name: str) -> Any:
+def parse_generated(text: str, name: str) -> ir.Operation:
     """What an importer wrote, so that an error in it is no fault of the user's."""
     _rehearse_parse(text, name, context := new_context())
     try:
@@ -75,7 +75,7 @@ def parse_generated(text: str, name: str) -> Any:
     return module
 
 
-def _rehearse_parse(text: str | bytes, name: str, context: Any) -> None:
+def _rehearse_parse(text: str | bytes, name: str, context: ir.Context) -> None:
     """Upstream's readers assert on some damaged files."""
 
     def parse() -> None:
@@ -101,7 +101,7 @@ def _check_nesting(data: bytes, name: str) -> None:
         raise InputError(f"{name}: its brackets nest deeper than the limit of {MOST_NESTING}")
 
 
-def check_sizes(module: Any, name: str, limit: int) -> None:
+def check_sizes(module: ir.Operation, name: str, limit: int) -> None:
     text = module.get_asm(large_elements_limit=0, large_resource_limit=0, assume_verified=True)
     for kind, sizes, bits in set(_SHAPED.findall(text)):
         size = prod(int(n) for n in sizes.split("x") if n.isdigit()) * max(1, int(bits or 64) // 8)
@@ -112,7 +112,7 @@ def check_sizes(module: Any, name: str, limit: int) -> None:
             )
 
 
-def _parse(text: str | bytes, name: str, context: Any) -> Any:
+def _parse(text: str | bytes, name: str, context: ir.Context) -> ir.Operation:
     """Only a parse of one op can name its source, so loose functions are put in a module first."""
     if isinstance(text, str):
         try:
@@ -133,7 +133,7 @@ def decode(data: bytes, name: str) -> str:
         ) from None
 
 
-def resource_attribute(source: Source, array: Array, kind: Any) -> Any:
+def resource_attribute(source: Source, array: Array, kind: ir.Type) -> ir.Attribute:
     """A constant of the source that is neither copied nor printed."""
     name = f"weights_{len(source.resources)}"
     source.resources[name] = array
@@ -141,7 +141,7 @@ def resource_attribute(source: Source, array: Array, kind: Any) -> Any:
     return ir.DenseResourceElementsAttr.get_from_buffer(raw, name, kind, alignment=array.itemsize)
 
 
-def bind_arguments(source: Source, function: Any, arrays: Sequence[Array]) -> None:
+def bind_arguments(source: Source, function: func.FuncOp, arrays: Sequence[Array]) -> None:
     """Make the last arguments of a function constants."""
     first = len(function.arguments) - len(arrays)
     with source.module.context, function.location:

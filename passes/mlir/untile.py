@@ -5,7 +5,6 @@ gets its padding, its epilogue and its records back.
 """
 
 from itertools import chain
-from typing import Any
 
 from mlir import ir
 
@@ -24,7 +23,7 @@ _WRITTEN_BY_TILING = (
 )
 
 
-def untile(module: Any) -> None:
+def untile(module: ir.Operation) -> None:
     for op in [op for op in operations_in(module) if _was_lowered(op)]:
         loops, inner = [], op
         while partial.LOOP in inner.parent.attributes and _holds_only(inner.parent, inner):
@@ -36,23 +35,23 @@ def untile(module: Any) -> None:
             partial.note(op, Schedule(tuple(kept)))
 
 
-def _was_lowered(op: Any) -> bool:
+def _was_lowered(op: ir.Operation) -> bool:
     """A pass that rebuilds the op drops its attribute, but leaves it in its loops."""
     is_in_own_loop = partial.LOOP in op.parent.attributes and is_structured(op)
     return is_in_own_loop or partial.ATTRIBUTE in op.attributes
 
 
-def _is_tile(op: Any) -> bool:
+def _is_tile(op: ir.Operation) -> bool:
     source = producer(op.operands[len(op.operands) - 1])
     return source is not None and source.name in _VIEWS
 
 
-def _holds_only(loop: Any, inner: Any) -> bool:
+def _holds_only(loop: ir.Operation, inner: ir.Operation) -> bool:
     body = (op.operation for op in loop.regions[0].blocks[0].operations)
     return all(op == inner or op.name in _WRITTEN_BY_TILING for op in body)
 
 
-def _replace(loops: list[Any], op: Any) -> bool:
+def _replace(loops: list[ir.Operation], op: ir.Operation) -> bool:
     """Put the op on its whole operands in the place of its loops, if it has them all."""
     outermost = loops[-1]
     operands = [_whole(value, loops) for value in op.operands]
@@ -73,7 +72,7 @@ def _replace(loops: list[Any], op: Any) -> bool:
     return True
 
 
-def _have_their_old_sizes(wholes: list[Any], op: Any, loop: Any) -> bool:
+def _have_their_old_sizes(wholes: list[ir.Value], op: ir.Operation, loop: ir.Operation) -> bool:
     """A pass may have merged the tiling's slices with the user's own, or dropped axes in them."""
     shapes = [_shape(value.type) for value in wholes]
     if list(map(len, shapes)) != [len(_shape(value.type)) for value in op.operands]:
@@ -87,11 +86,11 @@ def _have_their_old_sizes(wholes: list[Any], op: Any, loop: Any) -> bool:
     )
 
 
-def _shape(kind: Any) -> list[int]:
+def _shape(kind: ir.Type) -> list[int]:
     return list(kind.shape) if isinstance(kind, ir.ShapedType) else []
 
 
-def _whole(value: Any, loops: list[Any]) -> Any:
+def _whole(value: ir.Value, loops: list[ir.Operation]) -> ir.Value | None:
     """What a value inside the loops is a part of. None if it is no part of anything."""
     while True:
         source = producer(value)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -67,18 +66,18 @@ def widened(source: Source, bits: Bits) -> Source:
     return replace(source, module=module)
 
 
-def _inside(op: Any) -> Iterator[Any]:
+def _inside(op: ir.Operation) -> Iterator[ir.Operation]:
     for inner in (each for region in op.regions for block in region for each in block):
         yield inner.operation
         yield from _inside(inner)
 
 
-def _is_running_sum(op: Any) -> bool:
+def _is_running_sum(op: ir.Operation) -> bool:
     is_carried = op.name == "arith.addf" and any(isinstance(x.owner, ir.Block) for x in op.operands)
     return is_carried and all(use.owner.name.endswith(".yield") for use in op.result.uses)
 
 
-def _shake_operands(op: Any, bits: Bits) -> None:
+def _shake_operands(op: ir.Operation, bits: Bits) -> None:
     is_product = op.name == "arith.mulf" and any(_is_running_sum(u.owner) for u in op.result.uses)
     for position, operand in enumerate(op.operands):
         if (kind := str(operand.type)) in _MISSING_BITS:
@@ -89,7 +88,7 @@ def _shake_operands(op: Any, bits: Bits) -> None:
             op.operands[position] = call.result
 
 
-def _widen(op: Any, constants: Constants) -> None:
+def _widen(op: ir.Operation, constants: Constants) -> None:
     if op.name in ("arith.extf", "arith.truncf"):
         op.result.replace_all_uses_with(op.operands[0])
         op.erase()
@@ -111,5 +110,5 @@ def _widen(op: Any, constants: Constants) -> None:
                 op.attributes[name] = ir.DenseElementsAttr.get(wide, type=_wide(kind))
 
 
-def _wide(kind: Any) -> Any:
+def _wide(kind: ir.Type) -> ir.Type:
     return ir.Type.parse(_NARROW.sub("f64", str(kind)))

@@ -89,7 +89,7 @@ class OnnxCutter:
         own = {} if reads or self._array(name) is None else {name: self._array(name).nbytes}
         return own | {key: size for each in reads for key, size in self._weights_of(each).items()}
 
-    def _op(self, number: int, node: Any) -> FlowOp:
+    def _op(self, number: int, node: onnx.NodeProto) -> FlowOp:
         read = dict.fromkeys(names_read(node))
         weights = {key: size for name in read for key, size in self._weights_of(name).items()}
         reads, makes = (tuple(x for x in names if x in self._live) for names in (read, node.output))

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+import onnx
 from onnx import AttributeProto
 
 from tilestep.passes.onnx.language.elements import Refusal
@@ -27,12 +27,12 @@ class _Extent:
         self.uses.update({name: times * count for name, count in inner.uses.items()})
 
 
-def check_expansion(model: Any) -> None:
+def check_expansion(model: onnx.ModelProto) -> None:
     """Raises a Refusal for a model past the limits. Each function is read once."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     known: dict[tuple[str, str, str], _Extent] = {}
 
-    def extent_of(nodes: Sequence[Any], depth: int) -> _Extent:
+    def extent_of(nodes: Sequence[onnx.NodeProto], depth: int) -> _Extent:
         extent = _Extent(len(nodes))
         for node in nodes:
             if depth + extent.depth > MOST_GRAPH_NESTING or extent.nodes > MOST_ONNX_NODES:

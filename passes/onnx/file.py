@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from pathlib import Path, PurePath
-from typing import Any
 
 import numpy as np
 import onnx
@@ -54,7 +53,7 @@ class OnnxFile:
         return OnnxFile(name, model.SerializeToString(), folder, held)
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> onnx.ModelProto:
         """Never changed."""
         try:
             model = onnx.load_model_from_string(self.data)
@@ -87,7 +86,7 @@ class OnnxFile:
                 raise InputError(f"{self.name}: its input {value.name!r}: {refusal}") from None
         return inputs
 
-    def array(self, tensor: Any) -> Array:
+    def array(self, tensor: onnx.TensorProto) -> Array:
         where = ""
         try:
             if external_data_helper.uses_external_data(tensor):
@@ -108,7 +107,7 @@ class OnnxFile:
                 f"unreadable: {error}"
             ) from None
 
-    def bytes_of(self, tensor: Any) -> bytes:
+    def bytes_of(self, tensor: onnx.TensorProto) -> bytes:
         """Of an external tensor. ONNX's own reader refuses links, which model caches use."""
         place = external_data_helper.ExternalDataInfo(tensor)
         if place.location in self.held:
@@ -139,7 +138,7 @@ def dtype_numbered(number: int) -> DType:
     return np.dtype(helper.tensor_dtype_to_np_dtype(number))
 
 
-def declared(value: Any) -> Declared:
+def declared(value: onnx.ValueInfoProto) -> Declared:
     kind = value.type.WhichOneof("value")
     if kind != "tensor_type":
         raise Refusal(f"its type is {(kind or 'missing').removesuffix('_type')}, not tensor")
@@ -153,14 +152,14 @@ def declared(value: Any) -> Declared:
     return Declared(value.name, dtype_numbered(tensor.elem_type), tuple(shape), labels)
 
 
-def _declared_bytes(tensor: Any) -> int:
+def _declared_bytes(tensor: onnx.TensorProto) -> int:
     is_known = tensor.data_type in helper.get_all_tensor_dtypes()
     return int(
         abs(prod(tensor.dims)) * (dtype_numbered(tensor.data_type).itemsize if is_known else 1)
     )
 
 
-def _weight_bytes(body: Any) -> int:
+def _weight_bytes(body: onnx.GraphProto | onnx.FunctionProto) -> int:
     """Of a graph or a function. A sparse tensor counts as the dense one that it becomes."""
     dense, sparse = (list(getattr(body, f"{kind}initializer", ())) for kind in ("", "sparse_"))
     inner = 0
@@ -172,13 +171,13 @@ def _weight_bytes(body: Any) -> int:
     return inner + sum(map(_declared_bytes, dense))
 
 
-def subgraphs_of(node: Any) -> list[Any]:
+def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [
         a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH and not a.ref_attr_name
     ]
 
 
-def tensors_in(graph: Any) -> Iterator[Any]:
+def tensors_in(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     for node in graph.node:
         yield from (a.t for a in node.attribute if a.HasField("t"))
@@ -186,7 +185,7 @@ def tensors_in(graph: Any) -> Iterator[Any]:
             yield from tensors_in(inner)
 
 
-def names_read(node: Any) -> list[str]:
+def names_read(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and what its subgraphs take from around them."""
     names = [name for name in node.input if name]
     for graph in subgraphs_of(node):
@@ -197,7 +196,9 @@ def names_read(node: Any) -> list[str]:
     return names
 
 
-def needed_in_order(nodes: Sequence[Any], results: Iterable[str]) -> list[tuple[int, Any]]:
+def needed_in_order(
+    nodes: Sequence[onnx.NodeProto], results: Iterable[str]
+) -> list[tuple[int, onnx.NodeProto]]:
     """The numbered nodes that the results need, each after its inputs, else in their order."""
     makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
     sources: dict[int, list[int]] = {}
@@ -221,5 +222,5 @@ def needed_in_order(nodes: Sequence[Any], results: Iterable[str]) -> list[tuple[
     return ordered
 
 
-def node_name(number: int, node: Any) -> str:
+def node_name(number: int, node: onnx.NodeProto) -> str:
     return str(node.name or f"{node.op_type}_{number}")

@@ -28,7 +28,7 @@ _MALFORMED = (LookupError, ValueError, TypeError, ArithmeticError, AttributeErro
 class Scope:
     values: MutableMapping[str, Value]
     opsets: Mapping[str, int]
-    attributes: Mapping[str, Any]  # of the node whose function this is
+    attributes: Mapping[str, AttributeProto]  # of the node whose function this is
     caller: str = ""  # the name of that node, if the function is not the model's own
     depth: int = 0
 
@@ -36,7 +36,12 @@ class Scope:
 class Lowerer:
     """For one function of the module."""
 
-    def __init__(self, file: OnnxFile, model: Any, arrays: dict[int, tuple[Any, Array]]) -> None:
+    def __init__(
+        self,
+        file: OnnxFile,
+        model: onnx.ModelProto,
+        arrays: dict[int, tuple[onnx.TensorProto, Array]],
+    ) -> None:
         """`model` has the nodes, and the file their weights. `arrays` keeps those already read."""
         self._file, self._model, self._arrays = file, model, arrays
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -48,20 +53,24 @@ class Lowerer:
         self._graph(self._model.graph, self._file.model.graph, scope)
         return dict(scope.values)
 
-    def _graph(self, graph: Any, weights: Any, scope: Scope) -> list[Value]:
+    def _graph(self, graph: onnx.GraphProto, weights: onnx.GraphProto, scope: Scope) -> list[Value]:
         for tensor in weights.initializer:
             scope.values[tensor.name] = constant(self._array(tensor))
         for sparse in weights.sparse_initializer:
             scope.values[sparse.values.name] = constant(self._dense(sparse))
         return self._nodes(graph.node, [value.name for value in graph.output], scope)
 
-    def _subgraph(self, graph: Any, around: Scope, inputs: Sequence[Value]) -> list[Value]:
+    def _subgraph(
+        self, graph: onnx.GraphProto, around: Scope, inputs: Sequence[Value]
+    ) -> list[Value]:
         own = dict(zip((value.name for value in graph.input), inputs, strict=False))
         scope = replace(around, values=ChainMap(own, around.values), depth=around.depth + 1)
         squeezed.settle(outputs := self._graph(graph, graph, scope))
         return outputs
 
-    def _nodes(self, nodes: Sequence[Any], results: Sequence[str], scope: Scope) -> list[Value]:
+    def _nodes(
+        self, nodes: Sequence[onnx.NodeProto], results: Sequence[str], scope: Scope
+    ) -> list[Value]:
         writer = current_writer()
         around = writer.location
         if scope.depth > MOST_GRAPH_NESTING:
@@ -85,7 +94,7 @@ class Lowerer:
         writer.location = around
         return [_look_up(name, scope) if name else None for name in results]
 
-    def _node(self, proto: Any, scope: Scope) -> Sequence[Value]:
+    def _node(self, proto: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
         self._count += not scope.caller  # the standard's own functions are short
         if self._count > MOST_ONNX_NODES:
             raise Refusal(f"the model has more nodes than the limit of {MOST_ONNX_NODES:,}")
@@ -121,9 +130,9 @@ class Lowerer:
 
     def _call(
         self,
-        function: Any,
+        function: onnx.FunctionProto,
         inputs: Sequence[Value],
-        attributes: Mapping[str, Any],
+        attributes: Mapping[str, AttributeProto],
         around: Scope,
         caller: str,
     ) -> list[Value]:
@@ -134,7 +143,7 @@ class Lowerer:
         made = {*function.input, *(name for node in function.node for name in node.output)}
         return self._nodes(function.node, [n if n in made else "" for n in function.output], scope)
 
-    def _attribute(self, attribute: Any, scope: Scope) -> Any:
+    def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
         """A graph becomes a function from its inputs to its outputs."""
         value = helper.get_attribute_value(attribute)
         match attribute.type:
@@ -150,12 +159,12 @@ class Lowerer:
                 return partial(self._subgraph, value, scope)
         return value
 
-    def _array(self, tensor: Any) -> Array:
+    def _array(self, tensor: onnx.TensorProto) -> Array:
         if id(tensor) not in self._arrays:
             self._arrays[id(tensor)] = tensor, self._file.array(tensor)  # held, so its id stays
         return self._arrays[id(tensor)][1]
 
-    def _dense(self, sparse: Any) -> Array:
+    def _dense(self, sparse: onnx.SparseTensorProto) -> Array:
         values, indices = self._array(sparse.values), self._array(sparse.indices)
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else (*indices.T,)] = (
@@ -174,11 +183,13 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _opsets(imports: Iterable[Any]) -> dict[str, int]:
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(each.domain): each.version for each in imports}
 
 
-def _bound_attributes(attributes: Iterable[Any], scope: Scope) -> Iterable[tuple[str, Any]]:
+def _bound_attributes(
+    attributes: Iterable[AttributeProto], scope: Scope
+) -> Iterable[tuple[str, AttributeProto]]:
     for attribute in attributes:
         if not attribute.ref_attr_name:
             yield attribute.name, attribute
@@ -190,7 +201,7 @@ def _bound_attributes(attributes: Iterable[Any], scope: Scope) -> Iterable[tuple
 
 
 @cache
-def _schema(kind: str, opset: int, domain: str) -> Any:
+def _schema(kind: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
     try:
         return onnx.defs.get_schema(kind, opset, domain)
     except onnx.defs.SchemaError:
@@ -198,13 +209,15 @@ def _schema(kind: str, opset: int, domain: str) -> Any:
 
 
 @cache
-def _defaults(kind: str, opset: int, domain: str) -> dict[str, Any]:
+def _defaults(kind: str, opset: int, domain: str) -> dict[str, AttributeProto]:
     schema = _schema(kind, opset, domain)
     attributes = schema.attributes.items() if schema else ()
     return {name: each.default_value for name, each in attributes if each.default_value.type}
 
 
-def _standard_function(proto: Any, schema: Any, opset: int, inputs: Sequence[Value]) -> Any:
+def _standard_function(
+    proto: onnx.NodeProto, schema: Any, opset: int, inputs: Sequence[Value]
+) -> Any:
     """The definition of an operator by others, for the types at hand."""
     if proto.domain == noise.DOMAIN:
         return noise.definition(proto)
@@ -231,7 +244,7 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def _type_proto(value: Value) -> Any:
+def _type_proto(value: Value) -> onnx.TypeProto:
     if not isinstance(value, Tensor):
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else None for size in value.shape]

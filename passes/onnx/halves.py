@@ -1,7 +1,8 @@
 """Operators on 16-bit floats compute in f32. Each reads the f32 that the one before it had."""
 
 from collections.abc import Sequence
-from typing import Any
+
+import onnx
 
 from tilestep.passes.onnx.language.broadcasting import astype
 from tilestep.passes.onnx.language.elements import arithmetic_type
@@ -14,7 +15,7 @@ _TYPED = ("Cast", "Quantize", "Dequantize", "Sequence", "Optional", "If", "Loop"
 _WITH_WEIGHTS = "Conv", "ConvTranspose", "MatMul", "Gemm"
 
 
-def unrounded(kind: str, inputs: Sequence[Value], schema: Any) -> list[Value]:
+def unrounded(kind: str, inputs: Sequence[Value], schema: onnx.defs.OpSchema | None) -> list[Value]:
     """All inputs in f32, if one was computed so. Constant weights stay as narrow as they are."""
     is_computed = any(isinstance(x, Tensor) and isinstance(x.origin, Narrowed) for x in inputs)
     if schema is None or not is_computed or any(word in kind for word in _TYPED):
@@ -31,7 +32,9 @@ def unrounded(kind: str, inputs: Sequence[Value], schema: Any) -> list[Value]:
     return [wide(position, x) for position, x in enumerate(inputs)]
 
 
-def rounded(value: Value, position: int, inputs: Sequence[Value], schema: Any) -> Value:
+def rounded(
+    value: Value, position: int, inputs: Sequence[Value], schema: onnx.defs.OpSchema | None
+) -> Value:
     """An output that was computed in f32 gets the 16-bit type that it shares with an input."""
     for index, source in enumerate(inputs):
         if not (isinstance(value, Tensor) and isinstance(source, Tensor)):

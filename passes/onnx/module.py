@@ -118,7 +118,7 @@ class _Importer:
     def __init__(self, file: OnnxFile) -> None:
         self._file, self._keyed = file, noise.keyed(file.model)
         self._weights: dict[str, Array] = {}
-        self._arrays: dict[int, tuple[Any, Array]] = {}
+        self._arrays: dict[int, tuple[onnx.TensorProto, Array]] = {}
 
     def lower(self, sizes: Sequence[Sizes]) -> _Function:
         file, arguments, inputs = self._file, [], {}

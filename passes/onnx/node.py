@@ -16,7 +16,7 @@ Operator = Callable[["Node"], Value | tuple[Value, ...]]
 OPERATORS: dict[tuple[str, str], Operator] = {}  # by domain and name
 
 _Operator = TypeVar("_Operator", bound=Operator)
-_REQUIRED: Any = object()
+_REQUIRED: object = object()
 
 
 def operator(*names: str, domain: str = "") -> Callable[[_Operator], _Operator]:
@@ -62,7 +62,7 @@ class Node:
     def wants(self, position: int) -> bool:
         return position < len(self.outputs) and bool(self.outputs[position])
 
-    def get(self, name: str, default: Any = _REQUIRED) -> Any:
+    def get(self, name: str, default: object = _REQUIRED) -> Any:
         self.read.add(name)
         if name not in self.attributes and default is _REQUIRED:
             raise Refusal(f"its attribute {name} is missing")
@@ -81,7 +81,7 @@ class Node:
         number = self.get(name, _REQUIRED if default is None else 0)
         return dtype_numbered(number) if number or default is None else default
 
-    def axis(self, rank: int, default: Any = _REQUIRED, name: str = "axis") -> int:
+    def axis(self, rank: int, default: object = _REQUIRED, name: str = "axis") -> int:
         return axis_of(self.get(name, default), rank, name)
 
     def parameter(self, name: str, position: int) -> Tensor | None:

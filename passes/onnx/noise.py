@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, inliner, numpy_helper, shape_inference, version_converter
 
 from tilestep.passes.onnx.file import node_name, subgraphs_of
@@ -56,7 +57,7 @@ def uniform(node: Node) -> Tensor:
     return compute(shape, element, F32)
 
 
-class _Nodes(list[Any]):
+class _Nodes(list[onnx.NodeProto]):
     """Calling it adds a node. An input that is no name becomes a constant."""
 
     def __init__(self, numbers: Iterator[int]) -> None:
@@ -65,12 +66,12 @@ class _Nodes(list[Any]):
     def name(self) -> str:
         return f"tilestep/{next(self._numbers)}"
 
-    def __call__(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+    def __call__(self, kind: str, *inputs: ArrayLike, **attributes: Any) -> str:
         names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         self.append(helper.make_node(kind, names, [name := self.name()], **attributes))
         return name
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: ArrayLike) -> str:
         array = np.asarray(value, np.float32 if isinstance(value, float) else None)
         return self("Constant", value=numpy_helper.from_array(array))
 
@@ -115,7 +116,7 @@ def _salt(*identity: object) -> int:
     return int.from_bytes(sha256(repr(identity).encode()).digest()[:8], "little", signed=True) | 1
 
 
-def _draw(add: _Nodes, node: Any) -> list[str]:
+def _draw(add: _Nodes, node: onnx.NodeProto) -> list[str]:
     """Adds the nodes that compute a keyed node, and returns their outputs."""
     given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
     kind, inputs = node.op_type, list(node.input) + [""] * 3
@@ -150,21 +151,21 @@ def _draw(add: _Nodes, node: Any) -> list[str]:
     return [add("Cast", result, to=given.get("dtype", TensorProto.FLOAT))]
 
 
-def definition(node: Any) -> Any:
+def definition(node: onnx.NodeProto) -> onnx.FunctionProto:
     """Of a keyed node, as a function."""
     outputs = _draw(nodes := _Nodes(count(-1, -1)), node)
     opsets = [helper.make_opsetid("", _CAST_LIKE_OPSET)]
     return onnx.FunctionProto(input=node.input, output=outputs, node=nodes, opset_import=opsets)
 
 
-def _all_nodes(body: Any) -> Iterator[Any]:
+def _all_nodes(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
     for node in body.node:
         yield node
         for graph in subgraphs_of(node):
             yield from _all_nodes(graph)
 
 
-def _false_constants(body: Any) -> set[str]:
+def _false_constants(body: onnx.GraphProto | onnx.FunctionProto) -> set[str]:
     tensors = [(each.name, each) for each in getattr(body, "initializer", ())]
     tensors += [
         (n.output[0], a.t) for n in body.node if n.op_type == "Constant" for a in n.attribute
@@ -177,18 +178,24 @@ def _false_constants(body: Any) -> set[str]:
     }
 
 
-def _may_draw(node: Any) -> bool:
+def _may_draw(node: onnx.NodeProto) -> bool:
     has_mode = node.op_type == "Dropout" and any(node.input[2:])
     return node.domain in ("", "ai.onnx") and (node.op_type in _RANDOM or has_mode)
 
 
 class _Keying:
-    def __init__(self, functions: Sequence[Any]) -> None:
+    def __init__(self, functions: Sequence[onnx.FunctionProto]) -> None:
         self.numbers = count()
         self._functions = {(f.domain, f.name, f.overload): f for f in functions}
         self._draws: dict[tuple[str, str, str], bool] = {}  # of the functions that have been keyed
 
-    def hand_down(self, body: Any, key: str, off: set[str], first: Sequence[Any] = ()) -> bool:
+    def hand_down(
+        self,
+        body: onnx.GraphProto | onnx.FunctionProto,
+        key: str,
+        off: set[str],
+        first: Sequence[onnx.NodeProto] = (),
+    ) -> bool:
         """Changes a graph or a function, if it draws. The `first` nodes compute the key.
 
         `off` are the names of constants that turn a Dropout off.
@@ -203,7 +210,7 @@ class _Keying:
             _set_nodes(body, nodes)
         return draws
 
-    def _give_key(self, node: Any, key: str, off: set[str], add: _Nodes) -> bool:
+    def _give_key(self, node: onnx.NodeProto, key: str, off: set[str], add: _Nodes) -> bool:
         salt = _salt(node.op_type, *node.output)
         if _may_draw(node) and off.isdisjoint(node.input[2:]):
             node.domain = DOMAIN
@@ -219,7 +226,7 @@ class _Keying:
         ]
         return any(inner)
 
-    def _function_draws(self, function: Any) -> bool:
+    def _function_draws(self, function: onnx.FunctionProto) -> bool:
         name = function.domain, function.name, function.overload
         if name not in self._draws:
             self._draws[name] = False  # in case it calls itself
@@ -229,7 +236,13 @@ class _Keying:
         return self._draws[name]
 
     def _graph_draws(
-        self, node: Any, graph: Any, key: str, salt: int, off: set[str], add: _Nodes
+        self,
+        node: onnx.NodeProto,
+        graph: onnx.GraphProto,
+        key: str,
+        salt: int,
+        off: set[str],
+        add: _Nodes,
     ) -> bool:
         first, trip = _Nodes(self.numbers), add.name()
         own = first("Add", key, salt)
@@ -247,13 +260,13 @@ class _Keying:
         return draws
 
 
-def _set_nodes(body: Any, nodes: Sequence[Any]) -> None:
+def _set_nodes(body: onnx.GraphProto | onnx.FunctionProto, nodes: Sequence[onnx.NodeProto]) -> None:
     copy = onnx.GraphProto(node=nodes)
     del body.node[:]
     body.node.extend(copy.node)
 
 
-def keyed(model: Any) -> Any:
+def keyed(model: onnx.ModelProto) -> onnx.ModelProto | None:
     """None if nothing in it draws. Else its nodes and functions, which now read the value KEY."""
     if not any(_may_draw(n) for body in (model.graph, *model.functions) for n in _all_nodes(body)):
         return None
@@ -264,7 +277,7 @@ def keyed(model: Any) -> Any:
     return copy if draws else None
 
 
-def with_our_generator(model: Any) -> Any:
+def with_our_generator(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model itself, or a copy in standard operators that draws as we do after `seed(0)`."""
     if (bare := keyed(model)) is None:
         return model
@@ -287,14 +300,16 @@ def with_our_generator(model: Any) -> Any:
     return copy
 
 
-def _types_in(graph: Any) -> Iterator[tuple[str, int]]:
+def _types_in(graph: onnx.GraphProto) -> Iterator[tuple[str, int]]:
     for each in (graph, *(inner for node in _all_nodes(graph) for inner in subgraphs_of(node))):
         yield from ((tensor.name, tensor.data_type) for tensor in each.initializer)
         for value in (*each.input, *each.value_info, *each.output):
             yield value.name, value.type.tensor_type.elem_type
 
 
-def _spell_out(graph: Any, numbers: Iterator[int], types: Mapping[str, int] | None) -> None:
+def _spell_out(
+    graph: onnx.GraphProto, numbers: Iterator[int], types: Mapping[str, int] | None
+) -> None:
     nodes = _StandardNodes(numbers, types)
     for node in graph.node:
         for inner in subgraphs_of(node):

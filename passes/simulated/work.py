@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+
+from mlir import ir
 
 from tilestep.passes.graph.access import Access
 from tilestep.passes.launch.plan import Launch, LayerKernel
@@ -51,7 +52,7 @@ def work_of(network: Network) -> list[Work]:
     return found
 
 
-def _is_counted(op: Any) -> bool:
+def _is_counted(op: ir.Operation) -> bool:
     return FURTHER_COPY not in enclosing_function(op).attributes
 
 
@@ -59,7 +60,7 @@ def _elements(access: Access) -> int:
     return prod(map(typical, access.shape))
 
 
-def _elements_of_loops(op: Any) -> int:
+def _elements_of_loops(op: ir.Operation) -> int:
     """Of its largest tensor. A loop that carries none walks those that it reads and writes."""
     own = [x for x in (*op.operands, *op.results) if is_ranked(x)]
     inside = (x for each in operations_in(op) for x in each.operands if is_ranked(x))

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import Any
 
 import numpy as np
 import tvm
@@ -27,7 +26,7 @@ from tilestep.schedules.schedule import Schedule
 GENERATOR_VERSION = 1
 
 
-def tvm_target(target: Target, threads: int) -> Any:
+def tvm_target(target: Target, threads: int) -> tvm.target.Target:
     """Without `mcpu`, TVM builds for the oldest CPU of the architecture."""
     is_host = target == host_target()
     return tvm.target.Target(
@@ -68,7 +67,7 @@ def inner_loop(task: Task, schedule: Schedule) -> InnerLoop:
     return analysed_loop(_compiled(task, schedule).inspect_source("asm"), task)
 
 
-def _compiled(task: Task, schedule: Schedule) -> Any:
+def _compiled(task: Task, schedule: Schedule) -> tvm.runtime.Module:
     size_thread_pool(len(os.sched_getaffinity(0)))
     function = scheduled_function(rules.resolve(task, schedule))
     # That pass takes seconds on an unrolled tile, and LLVM does its work again.
@@ -77,7 +76,7 @@ def _compiled(task: Task, schedule: Schedule) -> Any:
 
 
 @lru_cache(maxsize=512)
-def _tensor_at(address: int, shape: tuple[int, ...]) -> Any:
+def _tensor_at(address: int, shape: tuple[int, ...]) -> tvm.runtime.Tensor:
     pointer = ctypes.cast(address, ctypes.POINTER(ctypes.c_float))
     return tvm.runtime.from_dlpack(np.ctypeslib.as_array(pointer, shape))
 

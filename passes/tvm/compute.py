@@ -21,12 +21,12 @@ from tilestep.schedules.conv.problem import (
 from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import Formula
 
-Position = Mapping[str, Any]
-Reader = Callable[[Position], Any]
+Position = Mapping[str, tirx.Expr]
+Reader = Callable[[Position], tirx.Expr]
 
 REDUCTION_AXES = "qrsc"
 _REDUCERS = {"sum": te.sum, "max": te.max, "min": te.min}
-_OPS: dict[str, Callable[..., Any]] = {
+_OPS: dict[str, Callable[..., tirx.Expr]] = {
     "arith.addf": operator.add,
     "arith.subf": operator.sub,
     "arith.mulf": operator.mul,
@@ -64,7 +64,7 @@ def prepack(plan: Plan, weights: Array) -> Array:
     return np.ascontiguousarray(split.transpose(["GgKkcqrs".index(axis) for axis in blocks]))
 
 
-def tiled_function(plan: Plan) -> Any:
+def tiled_function(plan: Plan) -> tirx.PrimFunc:
     """Its blocks are `sums`, over whole register tiles, `output`, and the copies of the plan."""
     problem = plan.problem
     arguments = [
@@ -86,7 +86,7 @@ def tiled_function(plan: Plan) -> Any:
     return te.create_prim_func([*arguments, _output(problem, sums, arguments)])
 
 
-def plain_function(problem: Problem) -> Any:
+def plain_function(problem: Problem) -> tirx.PrimFunc:
     """As TVM's own operators spell a convolution, with weights whose layout a tuner may change."""
     assert problem.weights is not None
     extents = {"image": problem.image_extents, "weights": problem.weight_extents}
@@ -112,12 +112,12 @@ def _names(problem: Problem) -> list[str]:
     return ["image", *(["weights"] if problem.weights else []), *extras]
 
 
-def _reader(tensor: Any, order: str) -> Reader:
+def _reader(tensor: te.Tensor, order: str) -> Reader:
     return lambda at: tensor[tuple(at[axis] for axis in order) or (0,)]
 
 
-def _compute(name: str, extents: Extents, value: Reader) -> Any:
-    def element(*indices: Any) -> Any:
+def _compute(name: str, extents: Extents, value: Reader) -> te.Tensor:
+    def element(*indices: tirx.Expr) -> tirx.Expr:
         return value(dict.fromkeys("ngkcdhwqrs", 0) | dict(zip(extents, indices, strict=True)))
 
     return te.compute(list(extents.values()), element, name, varargs_names=list(extents))
@@ -130,7 +130,7 @@ def _padded(problem: Problem, image: Reader, order: str, outputs: Extents) -> Re
         sizes[axis] = window.reach + (outputs[axis] - window.out) * window.stride
         pads[axis] = window.pad
 
-    def element(at: Position) -> Any:
+    def element(at: Position) -> tirx.Expr:
         inner = {axis: at[axis] - pads[axis] if pads.get(axis) else at[axis] for axis in sizes}
         inside = [inner[axis] >= 0 for axis in order if pads.get(axis)]
         limits = problem.image_extents
@@ -154,7 +154,7 @@ def _weight_blocks(plan: Plan) -> dict[str, int]:
     return blocks | {axis: inner[axis] for axis in ("kg" if plan.vector == "g" else "gk")}
 
 
-def _weights(plan: Plan, argument: Any) -> Reader:
+def _weights(plan: Plan, argument: te.Tensor) -> Reader:
     problem, blocks = plan.problem, _weight_blocks(plan)
     assert problem.weights is not None
     source = _clamped(
@@ -163,7 +163,7 @@ def _weights(plan: Plan, argument: Any) -> Reader:
     if not plan.packs_weights:
         return source
 
-    def element(at: Position) -> Any:
+    def element(at: Position) -> tirx.Expr:
         return source({**at, **{a: at[a.upper()] * blocks[a] + at[a] for a in "gk"}})
 
     packed = argument if problem.constant_weights else _compute("packed_weights", blocks, element)
@@ -177,10 +177,10 @@ def _weights(plan: Plan, argument: Any) -> Reader:
 
 def _reduction(
     problem: Problem, extents: Extents, image: Reader, weights: Reader | None, axes: Sequence[str]
-) -> Any:
+) -> te.Tensor:
     loops = {axis: te.reduce_axis((0, problem.extents[axis]), axis) for axis in axes or "c"}
 
-    def element(position: Position) -> Any:
+    def element(position: Position) -> tirx.Expr:
         at = {**position, **loops}
         under = {
             axis: at[axis] * window.stride + at[TAP_OF[axis]] * window.dilation
@@ -192,7 +192,7 @@ def _reduction(
     return _compute("sums", extents, element)
 
 
-def _output(problem: Problem, sums: Reader, arguments: list[Any]) -> Any:
+def _output(problem: Problem, sums: Reader, arguments: list[te.Tensor]) -> te.Tensor:
     tensors = arguments[len(arguments) - len(problem.extras) :]
     extras = [_reader(t, memory_order(x)) for t, x in zip(tensors, problem.extras, strict=True)]
     extents = {axis: problem.extents[axis] for axis in memory_order(problem.output) or "w"}
@@ -203,7 +203,7 @@ def _output(problem: Problem, sums: Reader, arguments: list[Any]) -> Any:
     )
 
 
-def _expression(formula: Formula, inputs: list[Any]) -> Any:
+def _expression(formula: Formula, inputs: list[tirx.Expr]) -> tirx.Expr:
     """A boolean is held as the choice that it makes."""
     values: list[Any] = []
     for step in formula:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from tvm import IRModule, s_tir
+from tvm import IRModule, s_tir, tirx
 
 from tilestep.passes.tvm.compute import REDUCTION_AXES, prepack, tiled_function
 from tilestep.passes.tvm.nan import keeping_nan
@@ -23,7 +23,7 @@ from tilestep.schedules.schedule import Schedule
 @dataclass(frozen=True)
 class TvmKernel:
     plan: Plan
-    function: Any
+    function: tirx.PrimFunc
 
     def prepack(self, weights: Array) -> Array:
         """Constant weights, from OIHW to the blocks that the function takes."""
@@ -55,7 +55,7 @@ def script_of(kernels: Mapping[str, TvmKernel]) -> str:
     return re.sub(r"(?m)^# (?=from |import )", "", script) + "\n"
 
 
-def scheduled_function(plan: Plan) -> Any:
+def scheduled_function(plan: Plan) -> tirx.PrimFunc:
     """A `PrimFunc` of the image, the weights, the epilogue's operands and the output."""
     schedule = s_tir.Schedule(tiled_function(plan))
     sums = schedule.get_sblock("sums")
@@ -112,13 +112,13 @@ def _pads_in_passing(plan: Plan) -> bool:
     return problem.combine != "sum" and plan.packs_image and is_in_place
 
 
-def _vectors(schedule: Any, loop: Any, plan: Plan) -> Any:
+def _vectors(schedule: s_tir.Schedule, loop: s_tir.schedule.LoopRV, plan: Plan) -> Any:
     """A tile that holds a whole awkward extent is one wide vector, which LLVM divides."""
     size = plan.covers[plan.vector].size
     return schedule.split(loop, [None, size if size % plan.lanes else plan.lanes])
 
 
-def _store_tile(schedule: Any, plan: Plan, at: Any) -> None:
+def _store_tile(schedule: s_tir.Schedule, plan: Plan, at: s_tir.schedule.LoopRV) -> None:
     """Each tile leaves its registers as soon as it is summed."""
     block = schedule.get_sblock("packed_output" if plan.packs_output else "output")
     order = plan.packed_order("output") if plan.packs_output else memory_order(plan.problem.output)
@@ -133,7 +133,7 @@ def _store_tile(schedule: Any, plan: Plan, at: Any) -> None:
         schedule.unroll(loop)
 
 
-def _schedule_copy(schedule: Any, name: str, plan: Plan) -> None:
+def _schedule_copy(schedule: s_tir.Schedule, name: str, plan: Plan) -> None:
     loops = list(schedule.get_loops(schedule.get_sblock(name)))
     extents = [int(schedule.get(loop).extent) for loop in loops]
     row = max((i for i, extent in enumerate(extents) if extent > 1), default=0)

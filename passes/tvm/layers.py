@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
 import numpy as np
+import tvm
 from tvm import relax
 
 from tilestep.passes.tvm import compute
@@ -30,11 +30,11 @@ class Layer:
     """A convolution and the elementwise bindings that are its epilogue."""
 
     problem: Problem
-    bindings: list[Any]
-    extras: list[Any]
+    bindings: list[relax.VarBinding]
+    extras: list[relax.Expr]
 
 
-def in_channels_last(module: Any) -> Any:
+def in_channels_last(module: tvm.IRModule) -> tvm.IRModule:
     """TVM carries a layout through a maximum and a minimum, but not through a `clip`."""
     builder = relax.BlockBuilder(module)
     for name, function in relax_functions(module).items():
@@ -52,7 +52,7 @@ def in_channels_last(module: Any) -> Any:
     return relax.transform.FoldConstant()(converted)
 
 
-def find_layers(function: Any) -> list[Layer]:
+def find_layers(function: relax.Function) -> list[Layer]:
     everything = [binding for block in function.body.blocks for binding in block.bindings]
     values = [*(binding.value for binding in everything), function.body.body]
     uses = Counter(variable for value in values for variable in relax.analysis.free_vars(value))
@@ -79,7 +79,9 @@ def find_layers(function: Any) -> list[Layer]:
     return layers
 
 
-def call_of_schedule(builder: Any, layer: Layer, plan: Plan) -> Iterator[Any]:
+def call_of_schedule(
+    builder: relax.BlockBuilder, layer: Layer, plan: Plan
+) -> Iterator[relax.VarBinding]:
     """Bindings that compute the layer's last variable. Reshapes are views, and cost nothing."""
     call, result = layer.bindings[0].value, layer.bindings[-1].var
     operands = [*call.args, *layer.extras]
@@ -92,7 +94,7 @@ def call_of_schedule(builder: Any, layer: Layer, plan: Plan) -> Iterator[Any]:
         operands[1] = relax.const(compute.prepack(plan, np.asarray(logical)))
     *shapes, output_shape = compute.argument_shapes(plan)
 
-    def bound(value: Any) -> Any:
+    def bound(value: relax.Expr) -> relax.VarBinding:
         value = builder.normalize(value)
         return relax.VarBinding(relax.Var("tilestep", value.ty), value)
 
@@ -107,7 +109,7 @@ def call_of_schedule(builder: Any, layer: Layer, plan: Plan) -> Iterator[Any]:
     )
 
 
-def _problem(binding: Any) -> Problem:
+def _problem(binding: relax.VarBinding) -> Problem:
     call, attrs = binding.value, binding.value.attrs
     layouts = str(attrs.data_layout), str(attrs.kernel_layout), _output_layout(call)
     if not all(layout.isalpha() and layout.isupper() for layout in layouts):
@@ -135,7 +137,7 @@ def _problem(binding: Any) -> Problem:
     )
 
 
-def _output_layout(call: Any) -> str:
+def _output_layout(call: relax.Call) -> str:
     return str(call.attrs.out_layout or call.attrs.data_layout)
 
 
@@ -143,14 +145,14 @@ def _order(layout: str, axes: dict[str, str]) -> str:
     return "".join(axes[letter] for letter in layout)
 
 
-def _absorb(layer: Layer, binding: Any) -> bool:
+def _absorb(layer: Layer, binding: relax.VarBinding) -> bool:
     """Add the binding to the layer's epilogue, if it can be part of one."""
     last, name, steps = layer.bindings[-1].var, op_name(binding.value), FormulaBuilder()
     problem, extras = layer.problem, list(layer.extras)
     operands = list(problem.extras)
     total = steps.inline(problem.epilogue, [steps.input("f32", i) for i in range(1 + len(extras))])
 
-    def read(value: Any) -> int:
+    def read(value: relax.Expr) -> int:
         if last.same_as(value):
             return total
         extras.append(value)

@@ -8,11 +8,10 @@ import time
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
-from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, s_tir
+from tvm import relax, s_tir, tirx
 from tvm.s_tir import meta_schedule
 
 from tilestep.passes.measure.contest import Entry, in_memory_order
@@ -87,7 +86,7 @@ def _load_cpu_intrinsics() -> None:
         import_module(f"{package}.{'x86' if os.uname().machine == 'x86_64' else 'arm_cpu'}")
 
 
-def _build(module: Any, target: Any, _: Any) -> Any:
+def _build(module: tvm.IRModule, target: tvm.target.Target, _: object) -> tvm.runtime.Module:
     """The default builder, without its import of those intrinsics."""
     unpacked = s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(module)
     return tvm.tirx.build(unpacked, target=target)
@@ -99,15 +98,15 @@ def with_filters_last(problem: Problem) -> Problem:
     return replace(problem, weights=Operand.dense("f32", problem.weight_extents, order))
 
 
-def _shapes(function: Any) -> list[list[int]]:
+def _shapes(function: tirx.PrimFunc) -> list[list[int]]:
     return [[int(size) for size in p.ty.shape] for p in function.params]
 
 
-def _empty_result(function: Any) -> Any:
+def _empty_result(function: tirx.PrimFunc) -> tvm.runtime.Tensor:
     return tvm.runtime.tensor(np.full(_shapes(function)[-1], np.nan, np.float32))
 
 
-def _split(function: Any) -> list[Any]:
+def _split(function: tirx.PrimFunc) -> list[tirx.PrimFunc]:
     """The function that repacks the weights, if MetaSchedule made one, and then the rest."""
     builder = relax.BlockBuilder()
     *inputs, output = (relax.TensorType(shape, "float32") for shape in _shapes(function))

@@ -6,23 +6,22 @@ TVM's `Max` and `Min` drop a NaN, its simplifier negates comparisons as if there
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tvm import tirx
 from tvm_ffi import structural_map
 
 # Takes the value for where a condition holds, and the value for elsewhere.
-Choice = Callable[[Any, Any], Any]
-_Order = Callable[[Any, Any], Any]
+Choice = Callable[[tirx.Expr, tirx.Expr], tirx.Expr]
+_Order = Callable[[tirx.Expr, tirx.Expr], tirx.Expr]
 
 _ORDERS = (tirx.EQ, tirx.GT, tirx.GE, tirx.LT, tirx.LE, tirx.NE)
 _ORDERED, _FIRST_UNORDERED = 7, 8
 
 
-def keeping_nan(function: Any) -> Any:
+def keeping_nan(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """A `PrimFunc` whose maxima and minima of floats are NaN if either operand is."""
 
-    def rewritten(node: Any) -> Any:
+    def rewritten(node: tirx.Expr) -> tirx.Expr:
         if "float" not in str(node.ty):
             return node
         beats = tirx.GT if isinstance(node, tirx.Max) else tirx.LT
@@ -33,19 +32,19 @@ def keeping_nan(function: Any) -> Any:
     return structural_map(function, ((tirx.Max, tirx.Min), rewritten))
 
 
-def extreme_number(beats: _Order, a: Any, b: Any) -> Any:
+def extreme_number(beats: _Order, a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
     """The larger or smaller one, passing over a NaN."""
     a, b = (b, a) if _is_number(a) else (a, b)
     return _if_number(b, tirx.Select(beats(a, b), a, b), a)
 
 
-def comparison(predicate: int, a: Any, b: Any) -> Choice:
+def comparison(predicate: int, a: tirx.Expr, b: tirx.Expr) -> Choice:
     """MLIR numbers them: false, six ordered tests, ordered, six unordered, unordered, true."""
     if predicate >= _FIRST_UNORDERED:
         opposite = comparison(_opposite(predicate), a, b)
         return lambda holds, fails: opposite(fails, holds)
 
-    def choice(holds: Any, fails: Any) -> Any:
+    def choice(holds: tirx.Expr, fails: tirx.Expr) -> tirx.Expr:
         if predicate == 0:
             return fails
         if predicate == _ORDERED:
@@ -61,11 +60,11 @@ def _opposite(predicate: int) -> int:
     return (6, 5, 4, 3, 2, 1, _ORDERED, 0)[predicate - _FIRST_UNORDERED]
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: tirx.Expr) -> bool:
     return isinstance(value, tirx.FloatImm) and not math.isnan(value.value)
 
 
-def _if_number(value: Any, then: Any, otherwise: Any) -> Any:
+def _if_number(value: tirx.Expr, then: tirx.Expr, otherwise: tirx.Expr) -> tirx.Expr:
     if _is_number(value):
         return then
     return tirx.Select(value >= tirx.const(-math.inf, value.ty.dtype), then, otherwise)

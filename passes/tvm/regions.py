@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
+import tvm
 from tvm import relax, te, tirx
 from tvm.ir.expr import StringImm
 
@@ -16,17 +16,17 @@ class Region:
     """Consecutive bindings that become one call, so that layouts and epilogues span all of them."""
 
     writer: Writer = field(default_factory=Writer)
-    bindings: list[Any] = field(default_factory=list)
-    outputs: list[Any] = field(default_factory=list)
+    bindings: list[relax.VarBinding] = field(default_factory=list)
+    outputs: list[relax.Var] = field(default_factory=list)
 
 
-def relax_functions(module: Any) -> dict[Any, Any]:
+def relax_functions(module: tvm.IRModule) -> dict[relax.GlobalVar, relax.Function]:
     return {name: f for name, f in module.functions_items() if isinstance(f, relax.Function)}
 
 
-def find_regions(function: Any) -> list[Region]:
+def find_regions(function: relax.Function) -> list[Region]:
     everything = [binding for block in function.body.blocks for binding in block.bindings]
-    readers: dict[Any, list[Any]] = {}
+    readers: dict[relax.Var, list[relax.Var | None]] = {}
     for reader, value in [*((b.var, b.value) for b in everything), (None, function.body.body)]:
         for variable in relax.analysis.free_vars(value):
             readers.setdefault(variable, []).append(reader)
@@ -40,7 +40,7 @@ def find_regions(function: Any) -> list[Region]:
     return regions
 
 
-def _runs(block: Any) -> Iterator[Region]:
+def _runs(block: relax.BindingBlock) -> Iterator[Region]:
     region = Region()
     for binding in block.bindings:
         try:
@@ -54,7 +54,11 @@ def _runs(block: Any) -> Iterator[Region]:
     yield region
 
 
-def replace_bindings(builder: Any, function: Any, replacements: Mapping[Any, list[Any]]) -> Any:
+def replace_bindings(
+    builder: relax.BlockBuilder,
+    function: relax.Function,
+    replacements: Mapping[relax.Var, list[relax.VarBinding]],
+) -> relax.Function:
     """The bindings of these variables give way to the listed ones."""
     blocks = [
         type(block)([new for old in block.bindings for new in replacements.get(old.var, [old])])
@@ -66,13 +70,15 @@ def replace_bindings(builder: Any, function: Any, replacements: Mapping[Any, lis
     )
 
 
-def call_of_symbol(builder: Any, region: Region, symbol: str) -> list[Any]:
+def call_of_symbol(
+    builder: relax.BlockBuilder, region: Region, symbol: str
+) -> list[relax.VarBinding]:
     """Bindings that compute the region's outputs by the C function of that name."""
     inputs = [
         te.placeholder(static_shape(variable), "float32") for variable in region.writer.inputs
     ]
 
-    def body(sources: list[Any], results: list[Any]) -> Any:
+    def body(sources: list[tirx.Var], results: list[tirx.Var]) -> tirx.Stmt:
         status = tirx.call_extern(
             "int32", symbol, *(buffer.data for buffer in (*sources, *results))
         )

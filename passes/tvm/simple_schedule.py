@@ -1,13 +1,13 @@
 """A plain schedule for the ops that stay with TVM, which would otherwise be scalar loops."""
 
 from contextlib import suppress
-from typing import Any
 
+import tvm
 from tvm import s_tir, tirx
 from tvm_ffi import structural_equal
 
 
-def schedule_the_rest(module: Any, lanes: int, threads: int) -> Any:
+def schedule_the_rest(module: tvm.IRModule, lanes: int, threads: int) -> tvm.IRModule:
     for name, function in list(module.functions_items()):
         if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_scheduled"):
             # A function that TVM refuses to schedule, such as an opaque one, stays as it is.
@@ -16,7 +16,7 @@ def schedule_the_rest(module: Any, lanes: int, threads: int) -> Any:
     return module
 
 
-def _scheduled(function: Any, lanes: int, threads: int) -> Any:
+def _scheduled(function: tirx.PrimFunc, lanes: int, threads: int) -> tirx.PrimFunc:
     schedule = s_tir.Schedule(function)
     _pad_in_passing(schedule)
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):
@@ -47,7 +47,7 @@ def _scheduled(function: Any, lanes: int, threads: int) -> Any:
     )
 
 
-def _pad_in_passing(schedule: Any) -> None:
+def _pad_in_passing(schedule: s_tir.Schedule) -> None:
     """A max pool's padded copy takes longer than the pool. It stays if its rows are padded."""
     blocks = schedule.get_child_blocks(schedule.get_sblock("root"))
     if [schedule.get(block).name_hint for block in blocks] == ["pad_temp", "pool_max"]:

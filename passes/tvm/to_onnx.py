@@ -1,9 +1,12 @@
 """Writes a run of Relax bindings as an ONNX model, the form in which whole graphs come in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
+import tvm
+from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 from tvm import relax
 
@@ -31,12 +34,12 @@ class Untranslatable(Exception):
     """The binding stays with TVM."""
 
 
-def op_name(value: Any) -> str:
+def op_name(value: relax.Expr) -> str:
     is_op = isinstance(value, relax.Call) and hasattr(value.op, "name")
     return str(value.op.name).removeprefix("relax.") if is_op else ""
 
 
-def static_shape(expression: Any) -> list[int]:
+def static_shape(expression: relax.Expr) -> list[int]:
     kind = expression.ty
     if not isinstance(kind, relax.TensorType) or str(kind.dtype) != "float32":
         raise Untranslatable("it is no float32 tensor")
@@ -50,12 +53,12 @@ class Writer:
     """Collects bindings. What they read from outside becomes the model's inputs."""
 
     def __init__(self) -> None:
-        self.inputs: list[Any] = []
-        self._names: dict[Any, str] = {}
-        self._nodes: list[Any] = []
-        self._constants: list[Any] = []
+        self.inputs: list[relax.Expr] = []
+        self._names: dict[relax.Expr, str] = {}
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[TensorProto] = []
 
-    def add(self, binding: Any) -> None:
+    def add(self, binding: relax.VarBinding) -> None:
         """Raises Untranslatable, after which the writer is as it was."""
         marks = len(self.inputs), len(self._nodes), len(self._constants)
         try:
@@ -69,7 +72,7 @@ class Writer:
             del self.inputs[marks[0] :], self._nodes[marks[1] :], self._constants[marks[2] :]
             raise
 
-    def model(self, outputs: Sequence[Any]) -> ModelProto:
+    def model(self, outputs: Sequence[relax.Var]) -> ModelProto:
         ends = [
             [
                 helper.make_tensor_value_info(self._names[v], TensorProto.FLOAT, static_shape(v))
@@ -80,7 +83,7 @@ class Writer:
         graph = helper.make_graph(self._nodes, "relax", ends[0], ends[1], self._constants)
         return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
 
-    def _translate(self, call: Any, shape: list[int]) -> str:
+    def _translate(self, call: relax.Call, shape: list[int]) -> str:
         name = op_name(call)
         if name in _PLAIN:
             return self._node(_PLAIN[name], *map(self._read, call.args))
@@ -118,7 +121,7 @@ class Writer:
             )
         raise Untranslatable(f"{name or 'it'} has no ONNX form here")
 
-    def _convolution(self, call: Any) -> str:
+    def _convolution(self, call: relax.Call) -> str:
         attrs = call.attrs
         spatial = "DHW"[2 - len(static_shape(call.args[0])) :]
         weights = self._arranged(self._read(call.args[1]), str(attrs.kernel_layout), "OI" + spatial)
@@ -127,7 +130,7 @@ class Writer:
             call, attrs.data_layout, lambda x: self._node("Conv", x, weights, **window)
         )
 
-    def _pooling(self, call: Any, kind: str) -> str:
+    def _pooling(self, call: relax.Call, kind: str) -> str:
         attrs = call.attrs
         window: dict[str, Any] = _window(attrs) | {"kernel_shape": _numbers(attrs.pool_size)}
         if kind == "AveragePool":
@@ -137,7 +140,7 @@ class Writer:
         window["ceil_mode"] = int(bool(attrs.ceil_mode))
         return self._channels_first(call, attrs.layout, lambda x: self._node(kind, x, **window))
 
-    def _channels_first(self, call: Any, layout: Any, emit: Callable[[str], str]) -> str:
+    def _channels_first(self, call: relax.Call, layout: str, emit: Callable[[str], str]) -> str:
         """The transposes cost nothing: kernels read and write through them."""
         usual = "NC" + "DHW"[2 - len(static_shape(call.args[0])) :]
         result = emit(self._arranged(self._read(call.args[0]), str(layout), usual))
@@ -152,7 +155,7 @@ class Writer:
             else self._node("Transpose", value, perm=list(map(have.index, wanted)))
         )
 
-    def _read(self, operand: Any) -> str:
+    def _read(self, operand: relax.Expr) -> str:
         static_shape(operand)
         if not isinstance(operand, relax.Var):
             if not hasattr(getattr(operand, "value", None), "numpy"):
@@ -163,7 +166,7 @@ class Writer:
             self.inputs.append(operand)
         return self._names[operand]
 
-    def _constant(self, values: Any) -> str:
+    def _constant(self, values: ArrayLike) -> str:
         self._constants.append(
             numpy_helper.from_array(np.asarray(values), f"constant{len(self._constants)}")
         )
@@ -175,11 +178,11 @@ class Writer:
         return output
 
 
-def _numbers(values: Any) -> list[int]:
+def _numbers(values: Iterable[int]) -> list[int]:
     return [int(value) for value in values]
 
 
-def _window(attrs: Any) -> dict[str, Any]:
+def _window(attrs: tvm.ir.Attrs) -> dict[str, list[int]]:
     return {
         "strides": _numbers(attrs.strides),
         "pads": _numbers(attrs.padding),

@@ -180,7 +180,7 @@ class Coordinator:
             self._crowded.add(job.tuner)
             job.tuner.is_exhausted = job.part == (0, 1)
 
-    def _call(self, method: str, *arguments: Any, number: int = 0) -> Any:
+    def _call(self, method: str, *arguments: object, number: int = 0) -> Any:
         while True:
             if idle := self._crew.idle():
                 station = idle[number % len(idle)]

@@ -61,7 +61,7 @@ class Crew:
     def idle(self) -> list[Station]:
         return [station for station in self.stations if station not in self._jobs]
 
-    def submit(self, station: Station, function: Callable[..., Any], *arguments: Any) -> None:
+    def submit(self, station: Station, function: Callable[..., Any], *arguments: object) -> None:
         # Bound to its arguments, so that Dask does not search through them for futures.
         job = _Job(function, (station.key, *arguments))
         with self._guarded():
@@ -191,7 +191,7 @@ class Crew:
 class _Job:
     __name__ = "tilestep"
 
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> None:
         self._function, self._arguments = function, arguments
 
     def __call__(self) -> Any:

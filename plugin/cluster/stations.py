@@ -120,7 +120,7 @@ def work(key: StationKey, shift: Shift) -> Outcome:
         return Outcome(history.trials[first:], tuner.is_exhausted)
 
 
-def call(key: StationKey, method: str, *arguments: Any) -> Any:
+def call(key: StationKey, method: str, *arguments: object) -> Any:
     """A method of the station's backend."""
     station = _station(key)
     with station.lock:

@@ -54,10 +54,10 @@ def _profile(program: Built) -> list[OpTime]:
     return program.load().profile(image, seconds=_SECONDS)
 
 
-def _network() -> Any:
+def _network() -> onnx.ModelProto:
     """Each stage halves the image, and has the kinds of layer that most networks are made of."""
-    nodes: list[Any] = []
-    weights: list[Any] = []
+    nodes: list[onnx.NodeProto] = []
+    weights: list[onnx.TensorProto] = []
     rng = np.random.default_rng(0)
 
     def node(kind: str, *inputs: str, **attributes: Any) -> str:

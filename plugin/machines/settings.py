@@ -24,7 +24,7 @@ _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
 
 
 def _quantity(
-    units: Mapping[str, float], least: float, most: float, wanted: str, name: str, value: Any
+    units: Mapping[str, float], least: float, most: float, wanted: str, name: str, value: object
 ) -> float:
     found = _QUANTITY.fullmatch(str(value).strip().lower())
     unit = units.get(found[2], 0 if found[1].strip("0.") else 1) if found else 0
@@ -33,11 +33,11 @@ def _quantity(
     return float(found[1]) * unit
 
 
-def _bytes(least: int, most: int, wanted: str, name: str, value: Any) -> int:
+def _bytes(least: int, most: int, wanted: str, name: str, value: object) -> int:
     return round(_quantity(_BYTES, least, most, f"a size with its unit, {wanted}", name, value))
 
 
-def _choice(choices: Sequence[str], name: str, value: Any) -> str:
+def _choice(choices: Sequence[str], name: str, value: object) -> str:
     if (word := str(value).strip().lower().replace("avx-", "avx")) not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return word

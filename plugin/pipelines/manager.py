@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from mlir import ir
 from mlir.passmanager import PassManager
@@ -55,12 +54,12 @@ def _split(text: str, separators: str) -> Iterator[str]:
         raise InputError(f"{text.strip()!r} lacks a closing {awaited[-1]}")
 
 
-def pass_manager(pipeline: str, context: Any = None) -> Any:
+def pass_manager(pipeline: str, context: ir.Context | None = None) -> PassManager:
     """Like `PassManager.parse`, but the pipeline may name our passes too."""
     return manager_of(parse_pipeline(pipeline), context or ir.Context.current)
 
 
-def manager_of(steps: Sequence[ModulePass | str], context: Any) -> Any:
+def manager_of(steps: Sequence[ModulePass | str], context: ir.Context | None) -> PassManager:
     manager = PassManager("builtin.module", context)
     for step in steps:
         try:
@@ -71,7 +70,7 @@ def manager_of(steps: Sequence[ModulePass | str], context: Any) -> Any:
     return manager
 
 
-def _anchored(step: str, context: Any) -> str:
+def _anchored(step: str, context: ir.Context | None) -> str:
     """A pass that runs only on functions is nested, as mlir-opt does for its flags."""
     try:
         PassManager.parse(f"builtin.module({step})", context)

@@ -7,6 +7,9 @@ from dataclasses import asdict, dataclass, fields, replace
 from os import PathLike
 from typing import Any, ClassVar
 
+from mlir import ir
+from mlir.passmanager import ExternalPass
+
 from tilestep.passes.mlir.graph.shapes import specialise
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
@@ -30,7 +33,7 @@ class ModulePass:
     def __post_init__(self) -> None:
         self._options()
 
-    def __call__(self, module: Any, running: Any) -> None:
+    def __call__(self, module: ir.Operation, running: ExternalPass) -> None:
         try:
             self.run(module)
         except (TilestepError, OSError) as error:
@@ -41,7 +44,7 @@ class ModulePass:
     def __name__(self) -> str:
         return self.name
 
-    def run(self, module: Any) -> None:
+    def run(self, module: ir.Operation) -> None:
         """Rewrite the module in place."""
         module, options = module.operation, self._options()
         if module.name != "builtin.module":

@@ -1,6 +1,6 @@
 """From the generator's IR to what each API loads. Nothing else differs between the APIs."""
 
-from typing import Any
+from types import ModuleType
 
 from mlir import ir
 
@@ -9,10 +9,10 @@ from tilestep.passes.gpu.kernels.calls import function_in
 from tilestep.passes.mlir.objects import new_context
 from tilestep.schedules.gpu.target import Gpu
 
-_EXITS: dict[str, Any] = {"cuda": cuda, "opencl": opencl, "vulkan": vulkan}
+_EXITS: dict[str, ModuleType] = {"cuda": cuda, "opencl": opencl, "vulkan": vulkan}
 
 
-def declared(text: str, gpu: Gpu) -> Any:
+def declared(text: str, gpu: Gpu) -> ir.Module:
     """A kernel's module in the current context, as upstream's passes for this API expect it."""
     module = ir.Module.parse(text)
     _EXITS[gpu.api].declare(function_in(module))

@@ -1,7 +1,6 @@
 """Small rewrites that several exits need."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import gpu
@@ -9,7 +8,7 @@ from mlir.dialects import gpu
 from tilestep.passes.mlir.kernels.builder import Value, integer
 
 
-def attribute_shared_memory(function: Any) -> None:
+def attribute_shared_memory(function: ir.Operation) -> None:
     """Workgroup memory becomes an attribution. An allocation would be a call of `malloc`."""
     block = function.regions[0].blocks[0]
     allocations = [op for op in block.operations if op.operation.name == "memref.alloc"]
@@ -20,11 +19,11 @@ def attribute_shared_memory(function: Any) -> None:
     function.attributes["workgroup_attributions"] = integer(len(allocations))
 
 
-def replace_ops(module: Any, replacements: Mapping[str, Callable[..., Value]]) -> None:
+def replace_ops(module: ir.Module, replacements: Mapping[str, Callable[..., Value]]) -> None:
     """Each takes the operands of the op of that name."""
-    found: list[Any] = []
+    found: list[ir.Operation] = []
 
-    def visit(op: Any) -> Any:
+    def visit(op: ir.Operation) -> ir.WalkResult:
         found.extend([op] * (op.name in replacements))
         return ir.WalkResult.ADVANCE
 
@@ -35,6 +34,6 @@ def replace_ops(module: Any, replacements: Mapping[str, Callable[..., Value]]) -
         op.erase()
 
 
-def binary_in(module: Any) -> bytes:
+def binary_in(module: ir.Module) -> bytes:
     (binary,) = (op for op in module.body.operations if op.operation.name == "gpu.binary")
     return bytes(gpu.ObjectAttr(binary.attributes["objects"][0]).object)

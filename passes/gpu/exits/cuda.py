@@ -2,7 +2,6 @@
 
 from functools import partial
 from math import log
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith, llvm
@@ -17,7 +16,7 @@ _INTRINSICS |= {name: name for name in ("floor", "ceil", "roundeven")}
 _BOUND = b".minnctapersm 1\n"
 
 
-def declare(function: Any) -> None:
+def declare(function: ir.Operation) -> None:
     attribute_shared_memory(function)
     # Otherwise ptxas may spill a few registers, to fit one more workgroup into a unit.
     function.attributes["nvvm.minctasm"] = integer(1, "i32")
@@ -29,7 +28,7 @@ def declare(function: Any) -> None:
     replace_ops(function, simple | exponentials)
 
 
-def translate(module: Any, gpu: Gpu) -> bytes:
+def translate(module: ir.Module, gpu: Gpu) -> bytes:
     run_passes(
         module,
         "gpu.module(convert-scf-to-cf,"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from math import isfinite
-from typing import Any
 
 from mlir import ir
 
@@ -39,15 +38,15 @@ _PREDICATES = {
 declare = attribute_shared_memory
 
 
-def translate(module: Any, gpu: Gpu) -> bytes:
+def translate(module: ir.Module, gpu: Gpu) -> bytes:
     return "\n".join(_Printer().kernel(function_in(module))).encode()
 
 
 class _Printer:
     def __init__(self) -> None:
-        self._names: dict[Any, str] = {}
+        self._names: dict[ir.Value, str] = {}
 
-    def kernel(self, function: Any) -> Iterator[str]:
+    def kernel(self, function: ir.Operation) -> Iterator[str]:
         block, marks = function.regions[0].blocks[0], function.attributes["arg_attrs"]
         arguments = [(_TYPES[str(x.type.element_type)], self._name(x), x) for x in block.arguments]
         parameters = (
@@ -62,11 +61,11 @@ class _Printer:
         yield from self._block(block)
         yield "}"
 
-    def _block(self, block: Any) -> Iterator[str]:
+    def _block(self, block: ir.Block) -> Iterator[str]:
         *body, _ = block.operations
         return (f"  {line}" for op in body for line in self._statement(op.operation))
 
-    def _statement(self, op: Any) -> Iterator[str]:
+    def _statement(self, op: ir.Operation) -> Iterator[str]:
         operands = list(map(self._name, op.operands))
         if op.name == "scf.for":
             body, (start, stop, step, *initial) = op.regions[0].blocks[0], operands
@@ -91,14 +90,14 @@ class _Printer:
         else:
             yield self._definition(op.result, _expression(op, operands))
 
-    def _definition(self, value: Any, expression: str) -> str:
+    def _definition(self, value: ir.Value, expression: str) -> str:
         return f"{_TYPES[str(value.type)]} {self._name(value)} = {expression};"
 
-    def _name(self, value: Any) -> str:
+    def _name(self, value: ir.Value) -> str:
         return self._names.setdefault(ir.Value(value), f"v{len(self._names)}")
 
 
-def _expression(op: Any, operands: list[str]) -> str:
+def _expression(op: ir.Operation, operands: list[str]) -> str:
     if op.name in ("gpu.thread_id", "gpu.block_id"):
         kind, dimension = "local" if "thread" in op.name else "group", op.attributes["dimension"]
         return f"get_{kind}_id({'xyz'.index(str(dimension)[-2])})"

@@ -1,7 +1,6 @@
 """SPIR-V for Vulkan 1.1. Parameter i is the storage buffer at binding i of set 0."""
 
 from functools import partial
-from typing import Any
 
 from mlir import ir
 
@@ -15,7 +14,7 @@ _MATH = {name.lower(): name for name in ("Fma", "Sqrt", "Exp", "Log", "Floor", "
 _MATH["absf"] = "FAbs"
 
 
-def declare(function: Any) -> None:
+def declare(function: ir.Operation) -> None:
     sizes = list(function.attributes["known_block_size"])
     interface = ir.Attribute.parse(f"#spirv.entry_point_abi<workgroup_size = {sizes}>")
     function.attributes["spirv.entry_point_abi"] = interface
@@ -23,7 +22,7 @@ def declare(function: Any) -> None:
     replace_ops(function, {f"math.{op}": partial(_extended, name) for op, name in _MATH.items()})
 
 
-def translate(module: Any, gpu: Gpu) -> bytes:
+def translate(module: ir.Module, gpu: Gpu) -> bytes:
     run_passes(
         module,
         "spirv-attach-target{ver=v1.3 caps=Shader exts=SPV_KHR_storage_buffer_storage_class "

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 import pyopencl as cl
 
@@ -14,8 +13,8 @@ from tilestep.schedules.elements import Array
 from tilestep.schedules.gpu.target import HARDWARE, SOFTWARE, Gpu
 
 
-def discover() -> list[tuple[Gpu, Any]]:
-    devices: list[Any] = []
+def discover() -> list[tuple[Gpu, cl.Device]]:
+    devices: list[cl.Device] = []
     with suppress(cl.Error):
         for platform in cl.get_platforms():
             with suppress(cl.Error):
@@ -28,7 +27,7 @@ def discover() -> list[tuple[Gpu, Any]]:
     return [(_gpu_of(device), device) for device in devices]
 
 
-def _gpu_of(device: Any) -> Gpu:
+def _gpu_of(device: cl.Device) -> Gpu:
     chip = SOFTWARE if device.type & cl.device_type.CPU else HARDWARE
     threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
     gpu = Gpu.of(
@@ -47,25 +46,25 @@ def _checked() -> Iterator[None]:
 
 class _OpenCl:
     @_checked()
-    def __init__(self, gpu: Gpu, device: Any) -> None:
+    def __init__(self, gpu: Gpu, device: cl.Device) -> None:
         self.gpu, self._context = gpu, cl.Context([device])
         timed = cl.command_queue_properties.PROFILING_ENABLE
         self._queue = cl.CommandQueue(self._context, properties=timed)
 
     @_checked()
-    def allocate(self, size: int) -> Any:
+    def allocate(self, size: int) -> cl.Buffer:
         return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
 
     @_checked()
-    def write(self, buffer: Any, array: Array) -> None:
+    def write(self, buffer: cl.Buffer, array: Array) -> None:
         cl.enqueue_copy(self._queue, buffer, array)
 
     @_checked()
-    def read(self, buffer: Any, array: Array) -> None:
+    def read(self, buffer: cl.Buffer, array: Array) -> None:
         cl.enqueue_copy(self._queue, array, buffer)
 
     @_checked()
-    def load(self, code: Code) -> Any:
+    def load(self, code: Code) -> cl.Kernel:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             return cl.Program(self._context, code.binary.decode()).build(cache_dir=False)

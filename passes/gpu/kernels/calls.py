@@ -6,7 +6,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import count
-from typing import Any
 
 from mlir import ir
 
@@ -53,7 +52,7 @@ class Call:
 
 @dataclass
 class _Writing:
-    block: Any
+    block: ir.Block
     parameters: dict[tuple[Storage, int], Value] = field(default_factory=dict)
     written: set[Storage] = field(default_factory=set)
     shared_bytes: int = 0
@@ -99,7 +98,7 @@ class Calls(list[Call]):
         )
 
 
-def function_in(module: Any) -> Any:
+def function_in(module: ir.Module) -> ir.Operation:
     """The kernel of a call's module."""
     return module.body.operations[0].regions[0].blocks[0].operations[0].operation
 
@@ -122,7 +121,7 @@ def shared_memory(vectors: int, width: int) -> Value:
         return op("memref.alloc", kind, operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]))
 
 
-def element_type(element: str, width: int) -> Any:
+def element_type(element: str, width: int) -> ir.Type:
     return type_of(element, width * (width > 1))
 
 
@@ -145,7 +144,7 @@ def _id(kind: str, dimension: str) -> Index:
     return Index(op(f"gpu.{kind}", type_of("index"), dimension=along))
 
 
-def _declare(function: Any, own: _Writing) -> tuple[Storage, ...]:
+def _declare(function: ir.Operation, own: _Writing) -> tuple[Storage, ...]:
     storages = tuple(storage for storage, _ in own.parameters)
     signature = ir.FunctionType.get([value.type for value in own.parameters.values()], [])
     function.attributes["function_type"] = ir.TypeAttr.get(signature)
@@ -156,5 +155,5 @@ def _declare(function: Any, own: _Writing) -> tuple[Storage, ...]:
 
 
 @lru_cache(maxsize=1)
-def _context(generation: int) -> Any:
+def _context(generation: int) -> ir.Context:
     return new_context()

@@ -15,11 +15,11 @@ class Unsupported(Exception):
     """An op stays as it is, for this reason."""
 
 
-def is_ranked(value: Any) -> bool:
+def is_ranked(value: ir.Value) -> bool:
     return isinstance(value.type, ir.RankedTensorType | ir.MemRefType)
 
 
-def element_of(value: Any) -> str:
+def element_of(value: ir.Value) -> str:
     kind = value.type
     element = str(kind.element_type if isinstance(kind, ir.ShapedType) else kind)
     if element not in ELEMENTS or getattr(kind, "encoding", None) is not None:
@@ -27,20 +27,20 @@ def element_of(value: Any) -> str:
     return element
 
 
-def has_plain_layout(kind: Any) -> bool:
+def has_plain_layout(kind: ir.Type) -> bool:
     """Whether a memref's type has no strides and no affine map of its own."""
     layout = kind.layout
     identity = ir.AffineMap.get_identity(kind.rank, kind.context)
     return isinstance(layout, ir.AffineMapAttr) and bool(layout.value == identity)
 
 
-def producer(value: Any) -> Any:
+def producer(value: ir.Value) -> ir.Operation | None:
     """The op that defines an MLIR value, or None for an argument or a constant array."""
     is_result = isinstance(value, ir.Value) and not isinstance(value.owner, ir.Block)
     return value.owner.operation if is_result else None
 
 
-def operations_in(op: Any) -> Iterator[Any]:
+def operations_in(op: ir.Operation) -> Iterator[Any]:
     """All ops inside `op` in program order, without the scalar bodies of linalg and tensor ops."""
     for region in op.regions:
         for block in region:
@@ -50,5 +50,5 @@ def operations_in(op: Any) -> Iterator[Any]:
                     yield from operations_in(inner)
 
 
-def is_structured(op: Any) -> bool:
+def is_structured(op: ir.Operation) -> bool:
     return bool(op.name.startswith("linalg.") and len(op.regions) and linalg.get_indexing_maps(op))

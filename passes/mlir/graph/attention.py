@@ -2,7 +2,8 @@
 
 from collections.abc import Container, Iterable
 from dataclasses import replace
-from typing import Any
+
+from mlir import ir
 
 from tilestep.passes.graph.access import Linear
 from tilestep.passes.graph.nodes import Fused, drop_unused
@@ -24,7 +25,9 @@ _FEWEST_QUERIES = 8
 _NOT_EQUAL, _NAN_TESTS = "1", ("13", "14")
 
 
-def attention_node(rows: RowOps, tracer: Tracer, read: Container[Any], *, may_pair: bool) -> Claim:
+def attention_node(
+    rows: RowOps, tracer: Tracer, read: Container[ir.Value], *, may_pair: bool
+) -> Claim:
     """Raises Unsupported if these ops are not the softmax of an attention."""
     users = [use.owner.operation for use in rows.result.value.uses]
     _require(len(rows.reduced) == len(users) == 1 and rows.result.value not in read)
@@ -87,7 +90,7 @@ def _require(condition: bool) -> None:
         raise Unsupported("it is no attention")
 
 
-def _product(op: Any, rows: RowOps, tracer: Tracer) -> Structured:
+def _product(op: ir.Operation, rows: RowOps, tracer: Tracer) -> Structured:
     """The op, if it is a plain sum of the products of its two operands that no kernel has taken."""
     _require(op is not None and op not in tracer.owned and is_structured(op))
     _require(op.block == rows.ops[0].block and len(op.operands) == 3)
@@ -123,9 +126,9 @@ def _scoring(inputs: Iterable[int], inliner: Inliner, rows: RowOps) -> tuple[int
     raise Unsupported("its scores are no product")
 
 
-def _results_between(first: Any, last: Any) -> set[Any]:
+def _results_between(first: ir.Value, last: ir.Value) -> set[ir.Value]:
     """Of `first` and of all the ops that it feeds on the way to `last`."""
-    found, pending = set[Any](), [first]
+    found, pending = set[ir.Value](), [first]
     while pending:
         for result in set(pending.pop().results) - found:
             found.add(result)

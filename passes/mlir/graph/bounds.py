@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import reduce
 from math import prod
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from mlir import ir
 from mlir.dialects import affine, arith, cf, linalg, memref, scf, tensor, vector
@@ -32,11 +32,11 @@ _Index: TypeAlias = ir.Value | int
 _Predicate = arith.CmpIPredicate
 
 
-def every_op(parent: Any) -> list[Any]:
+def every_op(parent: ir.Operation) -> list[ir.Operation]:
     """Also those in the bodies of linalg ops."""
-    found: list[Any] = []
+    found: list[ir.Operation] = []
 
-    def note(op: Any) -> Any:
+    def note(op: ir.Operation) -> ir.WalkResult:
         found.append(op.operation)
         return ir.WalkResult.ADVANCE
 
@@ -44,12 +44,12 @@ def every_op(parent: Any) -> list[Any]:
     return found
 
 
-def constant_of(value: Any) -> int | None:
+def constant_of(value: ir.Value) -> int | None:
     op = producer(value)
     return int(op.attributes["value"].value) if op and op.name == "arith.constant" else None
 
 
-def check_accesses(module: Any) -> None:
+def check_accesses(module: ir.Operation) -> None:
     """LLVM drops the checks that it can prove, and the graph's reader those that it can compute."""
     for function in [op for op in every_op(module) if op.name == "func.func"]:
         if not function.attributes["sym_name"].value.startswith("tilestep_"):  # our kernel
@@ -65,23 +65,23 @@ def check_accesses(module: Any) -> None:
                         _check_lanes(op.opview)
 
 
-def _value(index: _Index) -> Any:
+def _value(index: _Index) -> ir.Value:
     return arith.constant(ir.IndexType.get(), index) if isinstance(index, int) else index
 
 
-def _extent(array: Any, dim: int) -> _Index:
+def _extent(array: ir.Value, dim: int) -> _Index:
     if (size := array.type.shape[dim]) != DYNAMIC:
         return int(size)
     dialect = memref if isinstance(array.type, ir.MemRefType) else tensor
     return dialect.DimOp(array, _value(dim)).result
 
 
-def _is_below(index: _Index, limit: _Index) -> Any:
+def _is_below(index: _Index, limit: _Index) -> ir.Value:
     """A negative index counts as a huge one."""
     return arith.cmpi(_Predicate.ult, _value(index), _value(limit))
 
 
-def _check_index(name: str, index: Any, array: Any, dim: int, width: int = 1) -> None:
+def _check_index(name: str, index: ir.Value, array: ir.Value, dim: int, width: int = 1) -> None:
     """Of `width` elements from the index on."""
     known, size = constant_of(index), array.type.shape[dim]
     if known is None or not 0 <= known <= size - width:
@@ -92,7 +92,7 @@ def _check_index(name: str, index: Any, array: Any, dim: int, width: int = 1) ->
         cf.AssertOp(holds, f"an index of {name} is out of range")
 
 
-def _check_access(op: Any) -> None:
+def _check_access(op: ir.Operation) -> None:
     array, *indices = list(op.operands)[_ACCESSES[op.name] :]
     element = op.operands[0] if "store" in op.name else op.results[0]
     is_wide = "vector" in op.name and element.type != array.type.element_type
@@ -105,13 +105,13 @@ def _check_access(op: Any) -> None:
                 _check_index(op.name, index, array, dim, widths[dim - len(indices)])
 
 
-def _before(op: Any) -> Any:
+def _before(op: ir.Operation) -> ir.InsertionPoint:
     """The region of a `vector.mask` or of a parallel terminator takes no other ops."""
     is_enclosed = op.parent.name in ("vector.mask", "scf.forall.in_parallel")
     return ir.InsertionPoint(op.parent if is_enclosed else op)
 
 
-def _check_transfer(op: Any) -> None:
+def _check_transfer(op: ir.OpView) -> None:
     """A vector may pass the end, unless the op denies that and has no mask to keep it inside."""
     kind = (op.result if "read" in op.OPERATION_NAME else op.valueToStore).type
     is_masked = op.mask is not None or op.operation.parent.name == "vector.mask"
@@ -126,7 +126,7 @@ def _check_transfer(op: Any) -> None:
                 cf.AssertOp(holds, f"an index of {op.OPERATION_NAME} is out of range")
 
 
-def _check_lanes(op: Any) -> None:
+def _check_lanes(op: ir.OpView) -> None:
     """They may run on from one row to the next, if the array has no gaps."""
     name, array, count = op.OPERATION_NAME, op.base, prod(op.mask.type.shape)
     indices = list(op.offsets if name in _SCATTERED else op.indices)
@@ -159,12 +159,12 @@ def _check_lanes(op: Any) -> None:
         cf.AssertOp(holds, f"an index of {name} is out of range")
 
 
-def _applied(indexing: Any, operands: Sequence[Any]) -> list[Any]:
+def _applied(indexing: ir.AffineMap, operands: Sequence[ir.Value]) -> list[ir.Value]:
     maps = (ir.AffineMap.get(indexing.n_dims, indexing.n_symbols, [e]) for e in indexing.results)
     return [affine.AffineApplyOp(each, operands).result for each in maps]
 
 
-def _check_ahead(op: Any, index: Any, dim: int) -> bool:
+def _check_ahead(op: ir.Operation, index: ir.Value, dim: int) -> bool:
     """Checks an index of a linalg op's body in loops of its own, if those can compute it.
 
     The op can then still become a kernel, whose threads cannot fail. A lookup of rows is checked
@@ -211,12 +211,12 @@ def _check_ahead(op: Any, index: Any, dim: int) -> bool:
     return True
 
 
-def _is_inside(value: Any, body: Any) -> bool:
+def _is_inside(value: ir.Value, body: ir.Block) -> bool:
     op = producer(value)
     return bool((value.owner if op is None else op.block) == body)
 
 
-def _steps_to(value: Any, body: Any) -> list[Any]:
+def _steps_to(value: ir.Value, body: ir.Block) -> list[ir.Operation]:
     """The ops of the body that it is computed by, in their order."""
     needed, steps = {value}, []
     for op in reversed([each.operation for each in body.operations]):
@@ -226,7 +226,9 @@ def _steps_to(value: Any, body: Any) -> list[Any]:
     return steps[::-1]
 
 
-def _is_settled(owner: Any, array: Any, values: Sequence[Any], body: Any) -> bool:
+def _is_settled(
+    owner: ir.Operation, array: ir.Value, values: Sequence[ir.Value], body: ir.Block
+) -> bool:
     """Whether the sizes, and all that the index is computed from, are constants."""
     shaped = (x.type for x in (array, *owner.operands) if isinstance(x.type, ir.ShapedType))
     sources = (producer(value) for value in values if not _is_inside(value, body))
@@ -235,7 +237,7 @@ def _is_settled(owner: Any, array: Any, values: Sequence[Any], body: Any) -> boo
     )
 
 
-def _loop(nest: ExitStack, extent: _Index, is_whole: bool) -> Any:
+def _loop(nest: ExitStack, extent: _Index, is_whole: bool) -> ir.Value:
     """Unless it `is_whole`, it only tells an empty axis from the others."""
     end = _value(extent) if is_whole else arith.minui(_value(extent), _value(1))
     loop = scf.ForOp(_value(0), end, _value(1))
@@ -243,13 +245,13 @@ def _loop(nest: ExitStack, extent: _Index, is_whole: bool) -> Any:
     return loop.induction_variable
 
 
-def _element(operand: Any, indexing: Any, places: Sequence[Any]) -> Any:
+def _element(operand: ir.Value, indexing: ir.AffineMap, places: Sequence[ir.Value]) -> ir.Value:
     if not isinstance(operand.type, ir.ShapedType):
         return operand
     return tensor.extract(operand, _applied(indexing, places))
 
 
-def _check_slice(op: Any) -> None:
+def _check_slice(op: ir.Operation) -> None:
     """`requirements.py` has the slices whose place is a constant."""
     array, *given = list(op.operands)[_SLICES[op.name] :]
     numbers = iter(given)
@@ -266,7 +268,7 @@ def _check_slice(op: Any) -> None:
         cf.AssertOp(holds, f"the slice of {op.name} is out of range")
 
 
-def _is_within(cut: Sequence[_Index], extent: _Index) -> Any:
+def _is_within(cut: Sequence[_Index], extent: _Index) -> ir.Value:
     """Of an offset, a count that is not 0 and a stride, whose product must not wrap around."""
     first, count, stride = map(_value, cut)
     steps = arith.subi(count, _value(1))

@@ -1,7 +1,6 @@
 """Gives a function with dynamic sizes a static copy where a caller knows the sizes."""
 
 import re
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import func
@@ -14,9 +13,9 @@ from tilestep.passes.mlir.graph.structured import enclosing_function
 _MOST_COPIES = 1000  # a function that calls itself on ever other sizes would never end
 
 
-def use_callers_sizes(module: Any) -> None:
-    copies: dict[tuple[Any, ...], Any] = {}
-    replaced: dict[Any, None] = {}
+def use_callers_sizes(module: ir.Operation) -> None:
+    copies: dict[tuple[object, ...], func.FuncOp] = {}
+    replaced: dict[func.FuncOp, None] = {}
     while len(copies) < _MOST_COPIES:
         calls = (op for op in operations_in(module) if op.name == "func.call")
         call = next((op for op in calls if _knows_more(op)), None)
@@ -38,24 +37,24 @@ def use_callers_sizes(module: Any) -> None:
         callee.erase()
 
 
-def _is_mentioned(function: Any, module: Any) -> bool:
+def _is_mentioned(function: func.FuncOp, module: ir.Operation) -> bool:
     """The bindings cannot list a symbol's uses."""
     text = module.get_asm(large_elements_limit=0, large_resource_limit=0, assume_verified=True)
     name = str(ir.FlatSymbolRefAttr.get(function.name.value))
     return len(re.findall(rf"{re.escape(name)}(?![\w.$-])", text)) > 1
 
 
-def _callee(call: Any) -> Any:
+def _callee(call: ir.Operation) -> func.FuncOp:
     return ir.SymbolTable(enclosing_module(call))[call.attributes["callee"].value]
 
 
-def _knows_more(call: Any) -> bool:
+def _knows_more(call: ir.Operation) -> bool:
     if all(_before_cast(value) == value for value in call.operands):
         return False
     return any(is_structured(op) or op.name == "func.call" for op in operations_in(_callee(call)))
 
 
-def _before_cast(value: Any) -> Any:
+def _before_cast(value: ir.Value) -> ir.Value:
     """The value that this one is a cast of, if that has more static sizes."""
     op = producer(value)
     if op is None or op.name not in ("tensor.cast", "memref.cast"):
@@ -67,7 +66,7 @@ def _before_cast(value: Any) -> Any:
     return source if before < after else value
 
 
-def _return_static_types(function: Any) -> None:
+def _return_static_types(function: func.FuncOp) -> None:
     if len(function.body.blocks) == 1:
         end = function.entry_block.operations[len(function.entry_block.operations) - 1]
         for position, value in enumerate(list(end.operands)):
@@ -76,7 +75,7 @@ def _return_static_types(function: Any) -> None:
         function.attributes["function_type"] = ir.TypeAttr.get(kind)
 
 
-def _redirect(call: Any, copy: Any, operands: list[Any]) -> None:
+def _redirect(call: ir.Operation, copy: func.FuncOp, operands: list[ir.Value]) -> None:
     caller = enclosing_function(call)
     learns = list(copy.type.results) != [each.type for each in call.results]
     with ir.InsertionPoint(call):

@@ -1,7 +1,6 @@
 """Closes a graph, for a device without loops: the ops that only move elements join it."""
 
 from dataclasses import replace
-from typing import Any
 
 from mlir import ir
 
@@ -21,7 +20,7 @@ _COPYING = "tensor.extract_slice", "tensor.insert_slice", "tensor.pad", "tensor.
 _WITHOUT_EFFECTS = "arith.", "math.", "affine.apply", "tensor.", "linalg.", "func.return"
 
 
-def closed(graph: Graph, reading: Reading) -> tuple[Graph, list[tuple[Any, str]]]:
+def closed(graph: Graph, reading: Reading) -> tuple[Graph, list[tuple[ir.Operation, str]]]:
     """With each op that keeps a public function from running whole, and the reason."""
     closer, functions = _Closer(reading), []
     for function in public_functions(reading.reader.module):
@@ -46,7 +45,7 @@ class _Closer:
     def __init__(self, reading: Reading) -> None:
         self._reading, self._reader = reading, reading.reader
         self.derived: dict[GraphTensor, GraphTensor | Array | Assembled] = {}
-        self.refusals: list[tuple[Any, str]] = []
+        self.refusals: list[tuple[ir.Operation, str]] = []
 
     def derive(self, needed: list[ir.Value], seen: set[ir.Value]) -> None:
         values, tensor_of = self._reading.values, self._reading.tensor_of
@@ -67,7 +66,7 @@ class _Closer:
             except Unsupported as reason:
                 self.refusals.append((op, str(reason)))
 
-    def _copies(self, op: Any) -> tuple[Copy, ...]:
+    def _copies(self, op: ir.Operation) -> tuple[Copy, ...]:
         """Those that make its result, in order. Raises Unsupported."""
         if op.name not in _COPYING:
             raise Unsupported(_describe(op))
@@ -86,7 +85,7 @@ class _Closer:
         whole = Copy(shape, self._dense(op.operands[1], shape), self._dense(result, shape))
         return whole, Copy(sizes, self._dense(source, sizes), self._cut(result, cuts))
 
-    def _padding(self, op: Any) -> tuple[Copy, ...]:
+    def _padding(self, op: ir.Operation) -> tuple[Copy, ...]:
         body, source = op.regions[0].blocks[0].operations, op.operands[0]
         filler, before = body[len(body) - 1].operands[0], list(op.attributes["static_low"])
         if len(op.operands) > 1 or min(before) < 0 or self._reader.constants(filler) is None:
@@ -109,7 +108,7 @@ class _Closer:
         return Box(self._reading.tensor_of(value), strides, offset)
 
 
-def _describe(op: Any) -> str:
+def _describe(op: ir.Operation) -> str:
     kinds = [str(getattr(x.type, "element_type", x.type)) for x in (*op.operands, *op.results)]
     if is_structured(op) and (other := next((kind for kind in kinds if kind != "f32"), None)):
         return f"it works on {other}"

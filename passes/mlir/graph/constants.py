@@ -1,7 +1,6 @@
 """Folds what a function computes from constants alone, in NumPy and only on demand."""
 
 import re
-from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -24,18 +23,18 @@ _HEX = '"0x'
 
 
 class Constants:
-    def __init__(self, module: Any, resources: dict[str, Array]) -> None:
+    def __init__(self, module: ir.Operation, resources: dict[str, Array]) -> None:
         """`resources` caches the bytes of `dense_resource` blobs by name."""
         self._resources = resources
-        self._values: dict[Any, Array | None] = {}
+        self._values: dict[ir.Value, Array | None] = {}
         # One pass forward spares a deep recursion from every activation back to the model's input.
-        self._variable: set[Any] = set()
+        self._variable: set[ir.Value] = set()
         for op in operations_in(module):
             inputs = list(op.operands)[: -1 if op.name.startswith("linalg.") else None]
             if any(producer(value) is None or value in self._variable for value in inputs):
                 self._variable.update(op.results)
 
-    def __call__(self, value: Any) -> Array | None:
+    def __call__(self, value: ir.Value) -> Array | None:
         if value in self._variable or producer(value) is None:
             return None
         if value not in self._values:
@@ -45,7 +44,7 @@ class Constants:
                 self._values[value] = None
         return self._values[value]
 
-    def _fold(self, op: Any, value: Any) -> Array | None:
+    def _fold(self, op: ir.Operation, value: ir.Value) -> Array | None:
         shape = shape_of(value)
         if is_open(*shape):
             return None
@@ -78,7 +77,7 @@ class Constants:
             return np.broadcast_to(result.reshape(sizes), shape)
         return None
 
-    def _global(self, op: Any, element: str, shape: tuple[int, ...]) -> Array | None:
+    def _global(self, op: ir.Operation, element: str, shape: tuple[int, ...]) -> Array | None:
         definition = ir.SymbolTable(enclosing_module(op))[op.attributes["name"].value].operation
         attributes = definition.attributes
         if "constant" in attributes and "initial_value" in attributes:
@@ -86,7 +85,7 @@ class Constants:
         return None
 
     def read_attribute(
-        self, op: Any, name: str, element: str, shape: tuple[int, ...]
+        self, op: ir.Operation, name: str, element: str, shape: tuple[int, ...]
     ) -> Array | None:
         attribute, dtype = op.attributes[name], dtype_of(element)
         if (key := resource_name(attribute)) is not None:
@@ -110,13 +109,13 @@ class Constants:
         return None
 
 
-def resource_name(attribute: Any) -> str | None:
+def resource_name(attribute: ir.Attribute) -> str | None:
     """The bindings give a `dense_resource` no class of its own, so it is known by its text."""
     found = type(attribute) is ir.Attribute and _RESOURCE_NAME.match(str(attribute))
     return found[1] if found else None
 
 
-def _printed_bytes(op: Any) -> Array:
+def _printed_bytes(op: ir.Operation) -> Array:
     """Empty if there are none: the blob was elided, or the values are few and in decimal."""
     alone = op.clone(False)
     text = alone.operation.get_asm(assume_verified=True)
@@ -126,7 +125,7 @@ def _printed_bytes(op: Any) -> Array:
     return np.frombuffer(bytes.fromhex(digits), np.uint8)
 
 
-def enclosing_module(op: Any) -> Any:
+def enclosing_module(op: ir.Operation) -> ir.Operation:
     while op.name != "builtin.module":
         op = op.parent
     return op

@@ -38,7 +38,7 @@ current_dimensions: ContextVar["Dimensions"] = ContextVar("dimensions")
 class Leaf(NamedTuple):
     """A dimension of a value or, without one, a scalar. A boolean counts 0 if true, else 1."""
 
-    value: Any
+    value: ir.Value
     dim: int | None = None
 
 
@@ -47,13 +47,13 @@ class DependsOnData(Exception):
 
 
 class Dimensions:
-    def __init__(self, module: Any, arguments: Mapping[Leaf, int]) -> None:
+    def __init__(self, module: ir.Operation, arguments: Mapping[Leaf, int]) -> None:
         """`arguments` holds the typical sizes of the functions' arguments."""
         self.leaves: dict[str, Leaf] = {}
-        self.measured: set[Any] = set()  # the values whose own dimensions are unknowns
+        self.measured: set[ir.Value] = set()  # the values whose own dimensions are unknowns
         self._unknowns: dict[Leaf, int] = {}
-        self._shapes: dict[Any, tuple[int, ...]] = {}
-        self._sizes: dict[Any, int] = {}
+        self._shapes: dict[ir.Value, tuple[int, ...]] = {}
+        self._sizes: dict[ir.Value, int] = {}
         self._ops = list(operations_in(module))
         self._typical = Evaluation(self, arguments, self._guess)
         self._borrowing: set[Leaf] = set()
@@ -71,7 +71,7 @@ class Dimensions:
         finally:
             current_dimensions.reset(token)
 
-    def shape(self, value: Any) -> tuple[int, ...]:
+    def shape(self, value: ir.Value) -> tuple[int, ...]:
         if value not in self._shapes:
             declared = value.type.shape
             derived = (self._derive(value) if DYNAMIC in declared else None) or declared
@@ -81,21 +81,21 @@ class Dimensions:
             )
         return self._shapes[value]
 
-    def size(self, value: Any) -> int:
+    def size(self, value: ir.Value) -> int:
         """Of an integer scalar."""
         if value not in self._sizes:
             size = self.polynomial(value)
             self._sizes[value] = self.leaf(value) if size is None else size
         return self._sizes[value]
 
-    def leaf(self, value: Any, dim: int | None = None) -> int:
+    def leaf(self, value: ir.Value, dim: int | None = None) -> int:
         if (leaf := Leaf(value, dim)) not in self._unknowns:
             usual, name = int(self._typical.leaf(leaf)), f"s{len(self.leaves)}"
             self.leaves[name], self._unknowns[leaf] = leaf, unknown(name, usual)
             self.measured.update([value] * (dim is not None))
         return self._unknowns[leaf]
 
-    def mixed(self, op: Any, names: Sequence[str], first: int) -> list[list[int]]:
+    def mixed(self, op: ir.Operation, names: Sequence[str], first: int) -> list[list[int]]:
         """Lists of numbers whose dynamic entries are the operands from `first` on."""
         operands = iter(list(op.operands)[first:])
         return [
@@ -103,7 +103,7 @@ class Dimensions:
             for name in names
         ]
 
-    def slice(self, op: Any) -> list[tuple[int, int, int]]:
+    def slice(self, op: ir.Operation) -> list[tuple[int, int, int]]:
         """The offset, size and stride of each dimension."""
         names = [f"static_{part}" for part in ("offsets", "sizes", "strides")]
         return list(zip(*self.mixed(op, names, 1 + ("insert" in op.name)), strict=True))
@@ -119,12 +119,12 @@ class Dimensions:
         is_index = str(value.type) == "index"
         return value if is_index else op("arith.index_cast", type_of("index"), value)
 
-    def _derive(self, value: Any) -> Sequence[int] | None:
+    def _derive(self, value: ir.Value) -> Sequence[int] | None:
         if (op := producer(value)) is None:
             return None
         operands, declared = list(op.operands), value.type.shape
 
-        def filled(scalars: Sequence[Any]) -> list[int] | None:
+        def filled(scalars: Sequence[ir.Value]) -> list[int] | None:
             sizes = (n if _is_extent(n := self.size(v)) else self.leaf(v) for v in scalars)
             is_listed = len(scalars) == declared.count(DYNAMIC)
             return [next(sizes) if n == DYNAMIC else n for n in declared] if is_listed else None
@@ -159,7 +159,7 @@ class Dimensions:
                 return [sum(c) if i == op.attributes["dim"].value else c[0] for i, c in columns]
         return None
 
-    def polynomial(self, value: Any) -> int | None:
+    def polynomial(self, value: ir.Value) -> int | None:
         if (op := producer(value)) is None or str(value.type) not in ("index", "i64"):
             return None
         if op.name == "arith.constant":
@@ -191,7 +191,7 @@ class Dimensions:
             return typical(self.shape(origin)[dim])
         return 1 if dim == 0 and value.type.rank > 2 else GUESSED_SIZE
 
-    def _origin(self, value: Any) -> Any:
+    def _origin(self, value: ir.Value) -> ir.Value | None:
         op = producer(value)
         owner = op or value.owner.owner.operation
         number = value.result_number if op else value.arg_number
@@ -222,7 +222,7 @@ class Evaluation:
     ) -> None:
         """Without `guess`, what the sizes do not settle raises DependsOnData."""
         self._dimensions, self._given, self._guess = dimensions, given, guess
-        self._values: dict[Any, Array] = {}
+        self._values: dict[ir.Value, Array] = {}
 
     def size(self, size: int) -> Any:
         leaves = self._dimensions.leaves
@@ -238,14 +238,14 @@ class Evaluation:
         value = self.scalar(leaf.value)
         return (~value if value.dtype == np.bool_ else value).astype(np.int64)
 
-    def scalar(self, value: Any) -> Array:
+    def scalar(self, value: ir.Value) -> Array:
         if value not in self._values:
             element = str(value.type)
             kind = dtype_of(element) if element in ELEMENTS else np.int64
             self._values[value] = np.asarray(self._computed(value, element)).astype(kind)
         return self._values[value]
 
-    def _computed(self, value: Any, element: str) -> Any:
+    def _computed(self, value: ir.Value, element: str) -> Any:
         op = producer(value)
         if op is not None and element in ELEMENTS:
             if op.name == "arith.constant":
@@ -264,12 +264,12 @@ class Evaluation:
         return self._guess(leaf)
 
 
-def whole(value: Any) -> tuple[Access, dict[str, int]]:
+def whole(value: ir.Value) -> tuple[Access, dict[str, int]]:
     return whole_of(value, element_of(value))
 
 
 @sizes_of.register(ir.Value)
-def shape_of(value: Any) -> tuple[int, ...]:
+def shape_of(value: ir.Value) -> tuple[int, ...]:
     """Dynamic sizes are open ones, from the current `Dimensions`."""
     kind = value.type
     if not isinstance(kind, ir.ShapedType):
@@ -279,7 +279,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(kind.shape) if kind.has_static_shape else current_dimensions.get().shape(value)
 
 
-def has_dynamic_shape(value: Any) -> bool:
+def has_dynamic_shape(value: ir.Value) -> bool:
     return is_ranked(value) and not value.type.has_static_shape
 
 
@@ -299,7 +299,7 @@ _ARITHMETIC: dict[str, Callable[[int, int], int | None]] = {
     "arith.ceildivsi": _by_constant(lambda a, b: (a + b - 1) // b),
     "arith.shrsi": _by_constant(lambda a, b: a // (1 << b)),
 }
-_AFFINE: dict[Any, Callable[[int, int], int | None]] = {
+_AFFINE: dict[type[ir.AffineExpr], Callable[[int, int], int | None]] = {
     ir.AffineAddExpr: _ARITHMETIC["arith.addi"],
     ir.AffineMulExpr: _ARITHMETIC["arith.muli"],
     ir.AffineFloorDivExpr: _ARITHMETIC["arith.floordivsi"],
@@ -308,7 +308,7 @@ _AFFINE: dict[Any, Callable[[int, int], int | None]] = {
 }
 
 
-def _affine(expression: Any, operands: list[int], dims: int) -> int | None:
+def _affine(expression: ir.AffineExpr, operands: list[int], dims: int) -> int | None:
     expression = expression.maybe_downcast()
     if isinstance(expression, ir.AffineConstantExpr):
         return int(expression.value)

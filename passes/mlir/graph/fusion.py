@@ -3,7 +3,9 @@
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from mlir import ir
 
 from tilestep.passes.graph.access import Access
 from tilestep.passes.graph.nodes import Convolution, Node
@@ -47,18 +49,20 @@ class Arithmetic:
 class Claim(NamedTuple):
     """A node over MLIR's values. Its kernel will take the place of the last of its ops."""
 
-    ops: list[Any]  # in program order
+    ops: list[ir.Operation]  # in program order
     node: Node
 
 
 @dataclass(frozen=True)
 class Run:
-    ops: list[Any]
+    ops: list[ir.Operation]
     step: int
     result: Access
 
 
-def fuse_consumers(start: Run, arithmetic: Arithmetic, read: Container[Any], spare: int = 0) -> Run:
+def fuse_consumers(
+    start: Run, arithmetic: Arithmetic, read: Container[ir.Value], spare: int = 0
+) -> Run:
     """The longest run of elementwise ops from which only the last result is seen outside.
 
     `read` holds the values that other nodes read, and which must therefore exist. `spare` counts
@@ -87,7 +91,7 @@ def fuse_consumers(start: Run, arithmetic: Arithmetic, read: Container[Any], spa
     return best
 
 
-def _is_reduced(value: Any) -> bool:
+def _is_reduced(value: ir.Value) -> bool:
     """Whether a norm merges axes so. It reads through that, and the channels can stay last."""
     users = [use.owner.operation for use in value.uses]
     if len(users) == 1 and users[0].name in RESHAPES:
@@ -96,7 +100,7 @@ def _is_reduced(value: Any) -> bool:
     return len(users) > 1 and any(merged_sizes(each) for each in readers if not each.is_elementwise)
 
 
-def first_user(values: Iterable[Any], ops: list[Any]) -> Any:
+def first_user(values: Iterable[ir.Value], ops: list[ir.Operation]) -> ir.Operation | None:
     """Of those outside `ops`. None if there is none, or if one lies in another block."""
     users = users_outside(values, ops)
     if not users or any(user.block != ops[0].block for user in users):
@@ -104,13 +108,13 @@ def first_user(values: Iterable[Any], ops: list[Any]) -> Any:
     return reduce(lambda a, b: a if a.is_before_in_block(b) else b, users)
 
 
-def users_outside(values: Iterable[Any], ops: list[Any]) -> list[Any]:
+def users_outside(values: Iterable[ir.Value], ops: list[ir.Operation]) -> list[ir.Operation]:
     users = (use.owner.operation for value in values for use in value.uses)
     return [user for user in users if user not in ops]
 
 
 def _absorb(
-    op: Any, values: Mapping[Any, tuple[int, Access]], arithmetic: Arithmetic
+    op: ir.Operation, values: Mapping[ir.Value, tuple[int, Access]], arithmetic: Arithmetic
 ) -> tuple[int, Access] | None:
     if op.name in RESHAPES and _is_reduced(op.result):
         return None
@@ -152,7 +156,9 @@ def _absorb(
     return arithmetic.steps.inline(formula, inputs), result
 
 
-def with_epilogue(op: Any, node: Convolution, tracer: Tracer, read: Container[Any]) -> Claim:
+def with_epilogue(
+    op: ir.Operation, node: Convolution, tracer: Tracer, read: Container[ir.Value]
+) -> Claim:
     problem = node.problem
     arithmetic = Arithmetic(tracer, node.extents)
     arithmetic.sources = list(node.extras)

@@ -1,7 +1,8 @@
 """Reads the indices that an op's body computes, where they are linear in its loops."""
 
 from collections.abc import Mapping
-from typing import Any
+
+from mlir import ir
 
 from tilestep.passes.graph.access import Linear
 from tilestep.passes.mlir.graph.access import producer
@@ -9,7 +10,7 @@ from tilestep.passes.mlir.graph.dimensions import current_dimensions
 from tilestep.schedules.sizes import is_open
 
 
-def linear_index(value: Any, body: Any, extents: Mapping[str, int]) -> Linear | None:
+def linear_index(value: ir.Value, body: ir.Block, extents: Mapping[str, int]) -> Linear | None:
     """Its factors and its offset may be open."""
     dimensions, op = current_dimensions.get(), producer(value)
     if str(value.type) not in ("index", "i64"):
@@ -43,12 +44,12 @@ def runs_forward(index: Linear) -> bool:
     return all(is_open(n) or n > 0 for n in index.terms.values())
 
 
-def before_casts(value: Any, body: Any) -> Any:
+def before_casts(value: ir.Value, body: ir.Block) -> ir.Value:
     while _is_inside(value, body) and (op := producer(value)) and op.name == "arith.index_cast":
         value = op.operands[0]
     return value
 
 
-def _is_inside(value: Any, body: Any) -> bool:
+def _is_inside(value: ir.Value, body: ir.Block) -> bool:
     op = producer(value)
     return bool((value.owner if op is None else op.block) == body)

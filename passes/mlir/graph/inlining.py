@@ -1,7 +1,8 @@
 """Computes a kernel's operands inside it, where nothing else needs them."""
 
 from collections.abc import Collection, Container, Mapping
-from typing import Any
+
+from mlir import ir
 
 from tilestep.passes.graph.access import Access, Linear
 from tilestep.passes.mlir.graph.access import Unsupported, is_structured, producer
@@ -25,8 +26,8 @@ class Inliner(Arithmetic):
         self,
         tracer: Tracer,
         extents: Mapping[str, int],
-        ops: Collection[Any],
-        read: Container[Any],
+        ops: Collection[ir.Operation],
+        read: Container[ir.Value],
         first: int,
     ) -> None:
         super().__init__(tracer, extents, first)
@@ -54,13 +55,13 @@ class Inliner(Arithmetic):
         self._seen.append((access, step))
         return step
 
-    def feeds_only_inside(self, value: Any) -> bool:
+    def feeds_only_inside(self, value: ir.Value) -> bool:
         return value not in self._read and all(
             user in self.inside or (self._is_view(user) and self.feeds_only_inside(user.result))
             for user in readers_of(value)
         )
 
-    def _is_view(self, op: Any) -> bool:
+    def _is_view(self, op: ir.Operation) -> bool:
         if op in self.tracer.owned or len(op.results) != 1:
             return False
         return op.name in _VIEWS or (is_structured(op) and Structured(op).copied is not None)
@@ -100,7 +101,7 @@ def _as_number(values: Array, element: str) -> tuple[Formula, list[Access]] | No
     )
 
 
-def readers_of(value: Any) -> list[Any]:
+def readers_of(value: ir.Value) -> list[ir.Operation]:
     """An op that reads it in its body counts itself."""
     users = (use.owner.operation for use in value.uses)
     return [user.parent if is_structured(user.parent) else user for user in users]

@@ -1,7 +1,5 @@
 """Puts a mark before each op of a library, so that a profile can tell their times apart."""
 
-from typing import Any
-
 from mlir import ir
 from mlir.dialects import arith, func
 
@@ -35,7 +33,7 @@ def mark_ops(reading: Reading, plan: LaunchPlan) -> list[Op]:
     return marked
 
 
-def runs_as_loops(op: Any, reader: Reader) -> bool:
+def runs_as_loops(op: ir.Operation, reader: Reader) -> bool:
     """Whether it takes time, and neither a kernel nor a loop of the same operator holds it."""
     around = op.parent
     while around.name == "scf.if":
@@ -45,7 +43,7 @@ def runs_as_loops(op: Any, reader: Reader) -> bool:
     return op not in reader.obsolete and (is_structured(op) or op.name in _TAKE_TIME)
 
 
-def _mark(op: Any, number: int) -> None:
+def _mark(op: ir.Operation, number: int) -> None:
     module, index = enclosing_module(op), ir.IndexType.get()
     body = module.regions[0].blocks[0]
     last = body.operations[len(body.operations) - 1]

@@ -1,9 +1,7 @@
 """Memref operands: their layouts, and whether they may overlap."""
 
-from typing import Any
-
 from mlir import ir
-from mlir.dialects import memref
+from mlir.dialects import func, memref
 
 from tilestep.passes.graph.access import row_major
 from tilestep.passes.mlir.graph.access import (
@@ -23,7 +21,7 @@ _VIEWS = ("subview", "cast", "reinterpret_cast", "expand_shape", "collapse_shape
 _ALLOCATIONS = ("memref.alloc", "memref.alloca")
 
 
-def strides_of(value: Any) -> tuple[list[int], int]:
+def strides_of(value: ir.Value) -> tuple[list[int], int]:
     """The strides and the offset, which may be DYNAMIC."""
     if has_plain_layout(value.type) and value.type.memory_space is None:
         return list(row_major(shape_of(value))), 0
@@ -38,7 +36,7 @@ def strides_of(value: Any) -> tuple[list[int], int]:
     return strides, offset
 
 
-def check_memrefs(output: Any, inputs: list[Any]) -> None:
+def check_memrefs(output: ir.Value, inputs: list[ir.Value]) -> None:
     strides, _ = strides_of(output)
     reach = 0
     for stride, size in sorted(zip(strides, shape_of(output), strict=True)):
@@ -51,13 +49,13 @@ def check_memrefs(output: Any, inputs: list[Any]) -> None:
             raise Unsupported("its result overlaps an operand, so the order of its loops matters")
 
 
-def _root(value: Any) -> Any:
+def _root(value: ir.Value) -> ir.Value:
     while (view := producer(value)) is not None and view.name.removeprefix("memref.") in _VIEWS:
         value = view.operands[0]
     return value
 
 
-def _static_range(value: Any) -> tuple[int, int] | None:
+def _static_range(value: ir.Value) -> tuple[int, int] | None:
     strides, offset = strides_of(value)
     if DYNAMIC in (offset, *value.type.shape):
         return None
@@ -66,23 +64,23 @@ def _static_range(value: Any) -> tuple[int, int] | None:
     )
 
 
-def may_overlap(output: Any, value: Any) -> bool:
+def may_overlap(output: ir.Value, value: ir.Value) -> bool:
     """Arguments may: a caller is free to pass two views of one buffer."""
     roots = [_root(output), _root(value)]
     if roots[0] == roots[1]:
         return not (_static_range(output) and _static_range(value))
 
-    def is_local(root: Any) -> bool:
-        return producer(root) is not None and producer(root).name in _ALLOCATIONS
+    def is_local(root: ir.Value) -> bool:
+        return (op := producer(root)) is not None and op.name in _ALLOCATIONS
 
-    def is_known(root: Any) -> bool:
+    def is_known(root: ir.Value) -> bool:
         origin = producer(root) or root.owner.owner.operation
         return origin.name in (*_ALLOCATIONS, "memref.get_global", "func.func")
 
     return not (any(map(is_local, roots)) and all(map(is_known, roots)))
 
 
-def base_and_offset(value: Any) -> tuple[Any, Ix, Ix]:
+def base_and_offset(value: ir.Value) -> tuple[ir.Value, Ix, Ix]:
     """The underlying buffer, and where the view starts and ends in it."""
     metadata = memref.ExtractStridedMetadataOp(value)
     strides, offset = strides_of(value)
@@ -93,10 +91,10 @@ def base_and_offset(value: Any) -> tuple[Any, Ix, Ix]:
     return metadata.base_buffer, start, end
 
 
-def overlaps(output: Any, inputs: list[Any]) -> Any:
+def overlaps(output: ir.Value, inputs: list[ir.Value]) -> ir.Value:
     """Emit the test whether the output shares memory with one of the inputs."""
 
-    def byte_range(value: Any) -> tuple[Ix, Ix]:
+    def byte_range(value: ir.Value) -> tuple[Ix, Ix]:
         _, start, end = base_and_offset(value)
         address = Index(op("memref.extract_aligned_pointer_as_index", type_of("index"), value))
         size = size_of(element_of(value))
@@ -109,7 +107,7 @@ def overlaps(output: Any, inputs: list[Any]) -> Any:
     return tests[0] if len(tests) == 1 else op("arith.ori", type_of("i1"), *tests)
 
 
-def as_loops(source_op: Any, parent: Any) -> tuple[Any, list[Any]]:
+def as_loops(source_op: ir.Operation, parent: ir.Operation) -> tuple[func.FuncOp, list[ir.Value]]:
     """Add to the module `parent` a function that runs the op as upstream lowers it."""
     module = ir.Module.create()
     _, arguments = outlined(source_op, "tilestep_overlapping", module.operation)

@@ -1,7 +1,6 @@
 """Copies a linalg op or a loop on memrefs into a function of its own."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import func
@@ -10,7 +9,9 @@ from tilestep.passes.mlir.graph.access import is_structured, operations_in, prod
 from tilestep.passes.mlir.kernels.routine import keep_out_of_line
 
 
-def outlined(op: Any, name: str, module: Any) -> tuple[Any, list[Any]]:
+def outlined(
+    op: ir.Operation, name: str, module: ir.Operation
+) -> tuple[func.FuncOp, list[ir.Value]]:
     """A private function at the end of `module`, and the values to call it with."""
     inner = list(operations_in(op))
     blocks = (block for each in (op, *inner) for region in each.regions for block in region)
@@ -27,7 +28,7 @@ def outlined(op: Any, name: str, module: Any) -> tuple[Any, list[Any]]:
             name, ([value.type for value in arguments], []), visibility="private"
         )
     with ir.InsertionPoint(function.add_entry_block()):
-        own = [*function.arguments, *(producer(value).clone().result for value in constants)]
+        own = [*function.arguments, *(value.owner.clone().result for value in constants)]
         copy = op.clone().operation
         func.ReturnOp([])
     for user in (copy, *operations_in(copy)):
@@ -36,7 +37,7 @@ def outlined(op: Any, name: str, module: Any) -> tuple[Any, list[Any]]:
     return function, arguments
 
 
-def _leaves(op: Any) -> Iterator[Any]:
+def _leaves(op: ir.Operation) -> Iterator[ir.Operation]:
     """The linalg ops without results, and the outermost loops that only load, compute and store."""
     for inner in (each.operation for r in op.regions for block in r for each in block.operations):
         if is_structured(inner):
@@ -52,16 +53,16 @@ def _leaves(op: Any) -> Iterator[Any]:
             yield from _leaves(inner)
 
 
-def _is_scalar(op: Any) -> bool:
+def _is_scalar(op: ir.Operation) -> bool:
     return bool(
         op.name.startswith(("arith.", "math.", "scf.", "cf.assert", "memref.load", "memref.store"))
     )
 
 
-def outline_all(module: Any) -> None:
+def outline_all(module: ir.Operation) -> None:
     """LLVM's time grows faster than a function does, and a network repeats few distinct ops."""
     table = ir.SymbolTable(module)
-    known: dict[str, Any] = {}
+    known: dict[str, func.FuncOp] = {}
     for op in list(_leaves(module)):
         function, arguments = outlined(op, "tilestep_op", module)
         text = function.get_asm(use_local_scope=True, assume_verified=True)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from mlir import ir
 
@@ -59,32 +58,32 @@ class Reader:
 
     def __init__(
         self,
-        module: Any,
+        module: ir.Operation,
         source: Source,
         sizing: Sizing,
         abilities: Abilities,
         *,
         everything: bool,
-        only: Any = None,
+        only: ir.Operation | None = None,
     ) -> None:
         """`only` restricts it to the convolution that is this op."""
         self.module, self.dimensions, self._early = module, sizing.dimensions, sizing.early
         self.source, self._abilities = source, abilities
         self.constants = Constants(module, source.resources)
         self.skipped: list[Skipped] = []
-        self._owner: dict[Any, Claim] = {}
-        self._read: set[Any] = set()
-        self._destinations: set[Any] = set()
+        self._owner: dict[ir.Operation, Claim] = {}
+        self._read: set[ir.Value] = set()
+        self._destinations: set[ir.Value] = set()
         self._tracer = Tracer(self.constants, self._owner)
         self._ops = list(operations_in(module))
 
         with self.reading():
             self._find_nodes(everything, only)
-        self.obsolete: dict[Any, None] = {}  # ops to erase, users before their producers
+        self.obsolete: dict[ir.Operation, None] = {}  # ops to erase, users before their producers
         self.claims = self._live_claims()
 
     @property
-    def layers(self) -> list[tuple[Any, Convolution]]:
+    def layers(self) -> list[tuple[ir.Operation, Convolution]]:
         """Each with its op, in the order of those."""
         own = {ops[0]: node for ops, node in self.claims if isinstance(node, Convolution)}
         return [(op, own[op]) for op in self._ops if op in own]
@@ -102,15 +101,15 @@ class Reader:
             name for name, x in self.dimensions.leaves.items() if x.value in self._early
         )
 
-    def location_of(self, op: Any) -> str:
+    def location_of(self, op: ir.Operation) -> str:
         return location_of(op, self.source.name)
 
-    def escapes(self, value: Any) -> bool:
+    def escapes(self, value: ir.Value) -> bool:
         """Whether an op that stays needs it as an ordinary tensor."""
         is_used = any(not self._is_gone(use.owner.operation) for use in value.uses)
         return is_used or value in self._destinations or value in self.dimensions.measured
 
-    def _find_nodes(self, everything: bool, only: Any) -> None:
+    def _find_nodes(self, everything: bool, only: ir.Operation | None) -> None:
         ops = [op for op in self._ops if is_structured(op) and (only is None or op == only)]
         # Layers first, so that they get the first claim on the ops that follow them.
         later = {op: None for op in ops if everything and not self._is_layer(op)}
@@ -123,13 +122,15 @@ class Reader:
         for finder in (self._arithmetic, self._movement) if everything else ():
             self._find_each(finder, self._ops)
 
-    def _find_each(self, finder: Callable[[Any], Claim | None], ops: Iterable[Any]) -> None:
+    def _find_each(
+        self, finder: Callable[[ir.Operation], Claim | None], ops: Iterable[ir.Operation]
+    ) -> None:
         for op in ops:
             if op not in self._owner and len(op.results) == 1 and not is_in_loop(op):
                 with suppress(Unsupported):
                     self._add(finder(op))
 
-    def _is_layer(self, op: Any) -> bool:
+    def _is_layer(self, op: ir.Operation) -> bool:
         """Whether it slides a window or multiplies by weights, and so is no part of a softmax."""
         if partial.decided(op):  # an attention kernel would not keep its decisions
             return True
@@ -142,7 +143,7 @@ class Reader:
         factors = structured.operands[:-1]
         return is_product(structured) and any(self.constants(x) is not None for x in factors)
 
-    def _rows(self, op: Any) -> Claim | None:
+    def _rows(self, op: ir.Operation) -> Claim | None:
         if is_product(Structured(op)) or not (found := row_ops(op, self._tracer, self._read)):
             return None
         with suppress(Unsupported):
@@ -160,7 +161,7 @@ class Reader:
         self._owner.update(dict.fromkeys(claim.ops, claim))
         self._read.update(access.value for access in claim.node.reads if not access.is_constant)
 
-    def _take_convolution(self, op: Any, with_pooling: bool) -> None:
+    def _take_convolution(self, op: ir.Operation, with_pooling: bool) -> None:
         is_wanted = "conv" in op.name or "matmul" in op.name
         try:
             structured = Structured(op)
@@ -182,12 +183,12 @@ class Reader:
             if is_wanted and not is_repeated:
                 self.skipped.append(skipped)
 
-    def _arithmetic(self, op: Any) -> Claim | None:
+    def _arithmetic(self, op: ir.Operation) -> Claim | None:
         if not is_structured(op) or (structured := Structured(op)).copied:
             return None
         return self._pointwise(structured, fuses=True)
 
-    def _movement(self, op: Any) -> Claim | None:
+    def _movement(self, op: ir.Operation) -> Claim | None:
         """Copies that the kernels after them could not do in passing. Unread ones are dropped."""
         if is_structured(op):
             structured = Structured(op)
@@ -251,7 +252,7 @@ class Reader:
     def _live_claims(self) -> list[Claim]:
         """From the back: those whose results are needed, and the ops that no longer are."""
         claims: list[Claim] = []
-        needed: set[Any] = set()
+        needed: set[ir.Value] = set()
         for op in reversed(self._ops):
             if (claim := self._owner.get(op)) is not None:
                 self.obsolete[op] = None
@@ -266,16 +267,16 @@ class Reader:
                     self.obsolete[op] = None
         return claims[::-1]
 
-    def _is_gone(self, op: Any) -> bool:
+    def _is_gone(self, op: ir.Operation) -> bool:
         return op in self.obsolete or op.parent in self.obsolete
 
 
-def destination_of(op: Any) -> Any:
+def destination_of(op: ir.Operation) -> ir.Value | None:
     """The tensor that its result must end up in, if any: a loop yields the buffers that it got."""
     return op.operands[len(op.operands) - 1] if op.results and is_in_loop(op) else None
 
 
-def _is_pure(op: Any) -> bool:
+def _is_pure(op: ir.Operation) -> bool:
     on_values = not any(isinstance(value.type, ir.MemRefType) for value in op.operands)
     return on_values and op.name.startswith(
         ("linalg.", "tensor.", "arith.constant", "memref.get_global")

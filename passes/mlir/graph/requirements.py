@@ -7,6 +7,8 @@ from functools import reduce
 from math import prod
 from typing import Any
 
+from mlir import ir
+
 from tilestep.passes.mlir.graph.access import Unsupported, is_ranked, is_structured
 from tilestep.passes.mlir.graph.dimensions import (
     Evaluation,
@@ -50,7 +52,7 @@ class Requirement:
         return negated(both(is_unmet, are_positive(*self.extents)))
 
 
-def requirements_of(op: Any) -> list[Requirement]:
+def requirements_of(op: ir.Operation) -> list[Requirement]:
     if any(map(has_dynamic_shape, [*op.operands, *op.results])):
         with suppress(Unsupported):
             return [each for each in _requirements(op) if not each.is_sure]
@@ -61,7 +63,7 @@ def _equal(a: int, b: int) -> Requirement:
     return Requirement(a - b, is_exact=True)
 
 
-def _requirements(op: Any) -> Iterator[Requirement]:
+def _requirements(op: ir.Operation) -> Iterator[Requirement]:
     dimensions, operands = current_dimensions.get(), list(op.operands)
     if is_structured(op):
         yield from _in_bounds(Structured(op))

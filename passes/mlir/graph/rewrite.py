@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -42,12 +41,12 @@ MANUAL = "bufferization.manual_deallocation"
 _THREAD_COUNT = "tilestep_threads"  # a library's function, and the unknown that holds its answer
 
 
-def reinterpret(buffer: Any, result_type: Any, sizes: list[Ix]) -> Any:
+def reinterpret(buffer: ir.Value, result_type: ir.Type, sizes: list[Ix]) -> ir.Value:
     """The same memory from its start, as a row-major memref of the given type."""
     shape = list(result_type.shape)
     strides = [DYNAMIC if DYNAMIC in shape[i + 1 :] else n for i, n in enumerate(row_major(shape))]
 
-    def dynamic(values: Sequence[Ix], statics: list[int]) -> list[Any]:
+    def dynamic(values: Sequence[Ix], statics: list[int]) -> list[ir.Value]:
         return [value_of(v) for v, static in zip(values, statics, strict=True) if static == DYNAMIC]
 
     steps = dynamic(row_major(sizes), strides)  # type: ignore[arg-type]
@@ -56,7 +55,7 @@ def reinterpret(buffer: Any, result_type: Any, sizes: list[Ix]) -> Any:
     ).result
 
 
-def allocate(element: str, count: Ix) -> Any:
+def allocate(element: str, count: Ix) -> ir.Value:
     shape, sizes = ([count], []) if isinstance(count, int) else ([DYNAMIC], [value_of(count)])
     return memref.AllocOp(
         ir.MemRefType.get(shape, type_of(element)), sizes, [], alignment=64
@@ -77,10 +76,12 @@ class Rewriter:
         self._plan, self._reading, self._reader = plan, reading, reading.reader
         self._target, self._native = target, native
         self._threads = unknown(_THREAD_COUNT, threads) if native else threads
-        self._buffers: dict[GraphTensor, Any] = {}
-        self._symbols: dict[Any, Any] = {}
-        self._cells: list[Any] = []  # the current node's scratch, and those that hold its scalars
-        self._replacements: list[tuple[Any, Any]] = []
+        self._buffers: dict[GraphTensor, ir.Value] = {}
+        self._symbols: dict[ir.Operation, ir.SymbolTable] = {}
+        self._cells: list[
+            ir.Value
+        ] = []  # the current node's scratch, and those that hold its scalars
+        self._replacements: list[tuple[ir.Value, ir.Value]] = []
 
     def rewrite(self) -> None:
         with self._reader.reading():
@@ -98,7 +99,7 @@ class Rewriter:
                 op.erase()
         self._reader.module.verify()
 
-    def _emit(self, ops: list[Any], group: LaunchGroup) -> None:
+    def _emit(self, ops: list[ir.Operation], group: LaunchGroup) -> None:
         self._cells.clear()
         if (room := self._plan.rooms.get(group.result)) and group.result not in self._buffers:
             self._buffers[group.result] = allocate(room.element, room.count)
@@ -107,7 +108,9 @@ class Rewriter:
         if room and group.result.is_seen:
             self._hand_over(ops, group, self._buffers[group.result], is_read=group.is_read)
 
-    def _hand_over(self, ops: list[Any], group: LaunchGroup, buffer: Any, *, is_read: bool) -> None:
+    def _hand_over(
+        self, ops: list[ir.Operation], group: LaunchGroup, buffer: ir.Value, *, is_read: bool
+    ) -> None:
         """The ops that stay get the node's result as an ordinary tensor."""
         value = self._reading.values[group.result.number]
         kind = ir.MemRefType.get(value.type.shape, value.type.element_type)
@@ -118,7 +121,7 @@ class Rewriter:
             result = bufferization.MaterializeInDestinationOp(value.type, result, destination)
         self._replacements.append((value, result.result))
 
-    def _guarded(self, op: Any, launch: Launch, emit: Callable[[], None]) -> None:
+    def _guarded(self, op: ir.Operation, launch: Launch, emit: Callable[[], None]) -> None:
         """Memrefs that overlap at run time get the source's own loops, in the source's order."""
         memories = () if op.results else (each.memory for each in launch.arguments[:3])
         values = [self._reading.values[x.number] for x in memories if isinstance(x, GraphTensor)]
@@ -159,7 +162,7 @@ class Rewriter:
             return self._constant(pack, plan.nest.weight_type, packing.packed_weight_count(plan))
         return (self._start(x.memory, x.element) + x.offset).laid_out(x.strides)
 
-    def _read_threads(self) -> Any:
+    def _read_threads(self) -> ir.Value:
         """Once for each node, whose workspace must fit the count that it then runs with."""
         if _THREAD_COUNT not in self._symbol_table():
             with ir.InsertionPoint(self._module.regions[0].blocks[0]):
@@ -184,7 +187,7 @@ class Rewriter:
         memref.StoreOp(value, cell, [value_of(0)])
         return self._flat(cell, element, 1)
 
-    def _to_buffer(self, value: Any) -> Any:
+    def _to_buffer(self, value: ir.Value) -> ir.Value:
         kind = ir.MemRefType.get(value.type.shape, type_of(element_of(value)))
         users = (use.owner.operation for use in value.uses)
         if any(user not in self._reader.obsolete and _may_overwrite(user, value) for user in users):
@@ -192,7 +195,7 @@ class Rewriter:
             value = bufferization.AllocTensorOp(value.type, [], copy=value).result
         return bufferization.ToBufferOp(kind, value, read_only=True).result
 
-    def _flat(self, buffer: Any, element: str, count: Ix) -> View:
+    def _flat(self, buffer: ir.Value, element: str, count: Ix) -> View:
         return View(reinterpret(buffer, buffer_type(element, self._native), [count]), element)
 
     def _constant(self, make: Callable[[], Array], element: str, count: int) -> View:
@@ -235,7 +238,7 @@ class Rewriter:
                         callees += callee.define(self._target.isa, native=False)
                 table.insert(body.operations[len(body.operations) - 1])
 
-    def _symbol_table(self) -> Any:
+    def _symbol_table(self) -> ir.SymbolTable:
         if self._module not in self._symbols:
             self._symbols[self._module] = ir.SymbolTable(self._module)
         return self._symbols[self._module]
@@ -248,7 +251,7 @@ def _require_an_image(problem: Problem) -> None:
         assert_that(negated(is_blind), "a padded window slides over an empty image")
 
 
-def _may_overwrite(user: Any, value: Any) -> bool:
+def _may_overwrite(user: ir.Operation, value: ir.Value) -> bool:
     if user.name.startswith("linalg."):
         return bool(value in list(user.operands)[-len(user.results) :])
     return user.name in (

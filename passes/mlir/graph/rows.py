@@ -7,7 +7,8 @@ row or one for each element, until a single tensor of the second kind is all tha
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+
+from mlir import ir
 
 from tilestep.passes.graph.access import Access, Linear
 from tilestep.passes.graph.nodes import Fused, drop_unused
@@ -30,7 +31,7 @@ _MOST_STEPS = 96
 class RowOps:
     """Ops that one formula over the rows computes."""
 
-    ops: list[Any]
+    ops: list[ir.Operation]
     extents: dict[str, int]
     reduced: tuple[str, ...]
     formula: Formula
@@ -41,7 +42,7 @@ class RowOps:
         return inliner.formula(self.formula, self.sources, set(self.extents))
 
 
-def rows_node(found: RowOps, tracer: Tracer, read: Container[Any]) -> Claim:
+def rows_node(found: RowOps, tracer: Tracer, read: Container[ir.Value]) -> Claim:
     inliner = Inliner(tracer, found.extents, found.ops, read, first=0)
     (formula,), sources = drop_unused(
         [inliner.steps.finish(found.inlined(inliner))], inliner.sources, 0
@@ -50,7 +51,7 @@ def rows_node(found: RowOps, tracer: Tracer, read: Container[Any]) -> Claim:
     return Claim(found.ops, node)
 
 
-def row_ops(op: Any, tracer: Tracer, read: Container[Any]) -> RowOps | None:
+def row_ops(op: ir.Operation, tracer: Tracer, read: Container[ir.Value]) -> RowOps | None:
     """The longest such run that starts with this op."""
     structured = Structured(op)
     is_plain = all(dim.axis or not dim.terms for dims in structured.maps for dim in dims)
@@ -91,11 +92,11 @@ class _Run:
         self.reduced = tuple(a for axis in summed for a in loops[axis].terms)
         self._spans = [(live[axis], loops[axis]) for axis in summed]
         self.arithmetic = Arithmetic(tracer, self.extents, first=0)
-        self.values: dict[Any, tuple[int, Access]] = {}
-        self.ops: list[Any] = []
+        self.values: dict[ir.Value, tuple[int, Access]] = {}
+        self.ops: list[ir.Operation] = []
         self._compute(first, loops)
 
-    def take(self, op: Any) -> None:
+    def take(self, op: ir.Operation) -> None:
         if op.name in (*RESHAPES, "tensor.cast") and op.operands[0] in self.values:
             step, access = self.values[op.operands[0]]
             is_cast = op.name == "tensor.cast"
@@ -113,7 +114,7 @@ class _Run:
         else:
             raise Unsupported("it is no arithmetic")
 
-    def _note(self, op: Any, step: int, result: Access) -> None:
+    def _note(self, op: ir.Operation, step: int, result: Access) -> None:
         self.ops.append(op)
         self.values[op.result] = step, result
 

@@ -49,12 +49,12 @@ def parse_shapes(text: str) -> list[Shape]:
     return shapes
 
 
-def public_functions(module: Any) -> list[Any]:
+def public_functions(module: ir.Operation) -> list[func.FuncOp]:
     functions = (op for op in module.regions[0].blocks[0].operations if isinstance(op, func.FuncOp))
     return [f for f in functions if not f.is_external and "sym_visibility" not in f.attributes]
 
 
-def specialise(module: Any, typical: Sequence[str], input_names: Sequence[str]) -> None:
+def specialise(module: ir.Operation, typical: Sequence[str], input_names: Sequence[str]) -> None:
     """Gives each function the shapes that fit it."""
     problems = dict.fromkeys(typical, "the module has no public function")
     for function in public_functions(module):
@@ -71,7 +71,9 @@ def specialise(module: Any, typical: Sequence[str], input_names: Sequence[str]) 
         raise InputError(f"--shape {text}: {problem}")
 
 
-def tune_for(module: Any, function: Any, variants: Sequence[Sequence[Sizes]]) -> None:
+def tune_for(
+    module: ir.Operation, function: func.FuncOp, variants: Sequence[Sequence[Sizes]]
+) -> None:
     """Each copy takes any sizes. A call goes to the one whose named sizes are nearest in volume."""
     by_volume = {_volume(declared_shapes(function), each): each for each in reversed(variants)}
     with function.location:
@@ -87,12 +89,12 @@ def tune_for(module: Any, function: Any, variants: Sequence[Sequence[Sizes]]) ->
             _dispatch(table, function, copies, variants)
 
 
-def declared_shapes(function: Any) -> list[Sizes]:
+def declared_shapes(function: func.FuncOp) -> list[Sizes]:
     shapes = (each.type.shape if is_ranked(each) else () for each in function.arguments)
     return [tuple(None if size == DYNAMIC else size for size in shape) for shape in shapes]
 
 
-def named_shapes(function: Any) -> list[Sizes]:
+def named_shapes(function: func.FuncOp) -> list[Sizes]:
     """The declared ones, with what `tune_for` was told."""
     if TYPICAL not in function.attributes:
         return declared_shapes(function)
@@ -101,7 +103,7 @@ def named_shapes(function: Any) -> list[Sizes]:
     ]
 
 
-def _name_shapes(function: Any, shapes: Sequence[Sizes]) -> None:
+def _name_shapes(function: func.FuncOp, shapes: Sequence[Sizes]) -> None:
     rows = ([DYNAMIC if n is None else n for n in shape] for shape in shapes)
     function.attributes[TYPICAL] = ir.ArrayAttr.get(list(map(ir.DenseI64ArrayAttr.get, rows)))
 
@@ -144,20 +146,20 @@ def typical_sizes(
     return sizes
 
 
-def _dialect(kind: Any) -> Any:
+def _dialect(kind: ir.Type) -> Any:
     return tensor if isinstance(kind, ir.RankedTensorType) else memref
 
 
-def cast_to(kind: Any, value: Any) -> Any:
+def cast_to(kind: ir.Type, value: ir.Value) -> ir.Value:
     return _dialect(kind).CastOp(kind, value).result
 
 
-def refine(function: Any) -> None:
+def refine(function: func.FuncOp) -> None:
     """Carry static sizes on to the ops that use them."""
     PassManager.parse(_REFINE).run(function.operation)
 
 
-def _private_copy(table: Any, function: Any, suffix: str) -> Any:
+def _private_copy(table: ir.SymbolTable, function: func.FuncOp, suffix: str) -> func.FuncOp:
     copy = function.clone(ir.InsertionPoint(function))
     copy.attributes["sym_name"] = ir.StringAttr.get(f"{function.name.value}_{suffix}")
     copy.attributes["sym_visibility"] = ir.StringAttr.get("private")
@@ -167,7 +169,7 @@ def _private_copy(table: Any, function: Any, suffix: str) -> Any:
     return copy
 
 
-def static_copy(table: Any, function: Any, types: list[Any]) -> Any:
+def static_copy(table: ir.SymbolTable, function: func.FuncOp, types: list[ir.Type]) -> func.FuncOp:
     copy = _private_copy(table, function, "static")
     copy.attributes["function_type"] = ir.TypeAttr.get(
         ir.FunctionType.get(types, function.type.results)
@@ -183,7 +185,10 @@ def static_copy(table: Any, function: Any, types: list[Any]) -> Any:
 
 
 def _dispatch(
-    table: Any, function: Any, copies: dict[int, Any], variants: Sequence[Sequence[Sizes]]
+    table: ir.SymbolTable,
+    function: func.FuncOp,
+    copies: dict[int, func.FuncOp],
+    variants: Sequence[Sequence[Sizes]],
 ) -> None:
     """The function comes to call one of its copies, which are given by their volumes."""
     dims = {
@@ -199,14 +204,14 @@ def _dispatch(
     arguments = list(entry.add_entry_block().arguments)
     limits = [min(isqrt(a * b), 1 << 62) for a, b in pairwise(copies)]
 
-    def index(number: int) -> Any:
+    def index(number: int) -> ir.Value:
         return arith.constant(ir.IndexType.get(), number)
 
-    def volume_of(position: int) -> Any:
+    def volume_of(position: int) -> ir.Value:
         value, own = arguments[position], sorted(dim for at, dim in dims if at == position)
         return reduce(arith.muli, [_dialect(value.type).DimOp(value, index(i)).result for i in own])
 
-    def branch(volume: Any, first: int) -> list[Any]:
+    def branch(volume: ir.Value, first: int) -> list[ir.Value]:
         copy = list(copies.values())[first]
         if first == len(limits):
             return list(func.CallOp(copy, arguments).results)

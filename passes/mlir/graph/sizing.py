@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import cf, func
@@ -24,11 +23,11 @@ _ON_SCALARS = "arith.", "math.", "affine.apply", "affine.min", "affine.max", "cf
 @dataclass(frozen=True)
 class Sizing:
     dimensions: Dimensions
-    early: set[Any]  # the scalars that are computed, and checked, before any tensor is
+    early: set[ir.Value]  # the scalars that are computed, and checked, before any tensor is
     chosen: list[dict[int, tuple[int, ...]]]  # for each function, the shapes that we filled in
 
 
-def size_up(module: Any, isa: InstructionSet, *, adds_checks: bool) -> Sizing:
+def size_up(module: ir.Operation, isa: InstructionSet, *, adds_checks: bool) -> Sizing:
     """Changes the module, but not what it computes."""
     before, public = Dimensions(module, {}), public_functions(module)
     functions = [
@@ -65,13 +64,13 @@ def assert_that(condition: Condition, complaint: str) -> None:
 
 
 @contextmanager
-def _before(op: Any, dimensions: Dimensions, isa: InstructionSet) -> Iterator[None]:
+def _before(op: ir.Operation, dimensions: Dimensions, isa: InstructionSet) -> Iterator[None]:
     with op.location, emitting(Frame(op.block, isa, False, dimensions.emit), before=op):
         yield
 
 
-def _add_checks(module: Any, dimensions: Dimensions, isa: InstructionSet) -> None:
-    checked: set[tuple[Any, Requirement]] = set()
+def _add_checks(module: ir.Operation, dimensions: Dimensions, isa: InstructionSet) -> None:
+    checked: set[tuple[ir.Block, Requirement]] = set()
     for op in list(operations_in(module)):
         for requirement in requirements_of(op):
             if (op.block, requirement) not in checked:
@@ -80,7 +79,7 @@ def _add_checks(module: Any, dimensions: Dimensions, isa: InstructionSet) -> Non
                     assert_that(requirement.emit(), f"the sizes do not fit {op.name}")
 
 
-def _resolve_dims(module: Any, dimensions: Dimensions, isa: InstructionSet) -> None:
+def _resolve_dims(module: ir.Operation, dimensions: Dimensions, isa: InstructionSet) -> None:
     """Reads sizes from the arguments, so that asking for one does not keep a whole tensor alive."""
     asked = [op for op in operations_in(module) if op.name in _DIMS]
     sizes = [
@@ -99,9 +98,9 @@ def _resolve_dims(module: Any, dimensions: Dimensions, isa: InstructionSet) -> N
         op.erase()
 
 
-def _hoist(function: func.FuncOp) -> set[Any]:
+def _hoist(function: func.FuncOp) -> set[ir.Value]:
     """Moves all that the arguments alone settle to the start. Returns those values."""
-    early: set[Any] = set(function.arguments)
+    early: set[ir.Value] = set(function.arguments)
     first_other = None
     for op in [each.operation for each in function.entry_block.operations]:
         values = op.results if op.name in _DIMS else [*op.operands, *op.results]

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -19,25 +18,25 @@ from tilestep.schedules.formula import Formula, FormulaBuilder, Step
 from tilestep.schedules.sizes import is_open
 
 # The value of an MLIR value if it is known at compile time, else None.
-ConstantLookup = Callable[[Any], Array | None]
+ConstantLookup = Callable[[ir.Value], Array | None]
 _FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
 
 
-def enclosing_function(op: Any) -> Any:
+def enclosing_function(op: ir.Operation) -> ir.Operation:
     """The outermost op, if it lies in no function."""
     while op.parent is not None and op.name != "func.func":
         op = op.parent
     return op
 
 
-def is_in_loop(op: Any) -> bool:
+def is_in_loop(op: ir.Operation) -> bool:
     while (op := op.parent) is not None:
         if op.name in ("scf.for", "scf.while", "scf.forall", "affine.for"):
             return True
     return False
 
 
-def location_of(op: Any, source_name: str) -> str:
+def location_of(op: ir.Operation, source_name: str) -> str:
     """The name that an importer gave the op, else its place in a file."""
     if op.location.is_a_name():
         return str(op.location.name_str)
@@ -50,7 +49,7 @@ def location_of(op: Any, source_name: str) -> str:
 class Structured:
     """Loop axes are named "0", "1" and so on. The last operand is the one result."""
 
-    def __init__(self, op: Any) -> None:
+    def __init__(self, op: ir.Operation) -> None:
         self.op = op
         self.operands = list(op.operands)
         self.block = op.regions[0].blocks[0]
@@ -109,7 +108,7 @@ class Structured:
         return copied if copied and copied.is_open(self.extents) else None
 
 
-def _linear(expression: Any) -> Linear:
+def _linear(expression: ir.AffineExpr) -> Linear:
     expression = expression.maybe_downcast()
     if isinstance(expression, ir.AffineDimExpr):
         return Linear.of(str(expression.position))
@@ -132,8 +131,8 @@ class Body:
         self.sources = [structured.access(operand) for operand in kept]
         self.steps = FormulaBuilder()
         self._structured, self._known = structured, known
-        self._values: dict[Any, Array | int] = {}  # a constant over the loop axes, or a step
-        self._faults: dict[Any, Unsupported] = {}  # they matter only if the value is needed
+        self._values: dict[ir.Value, Array | int] = {}  # a constant over the loop axes, or a step
+        self._faults: dict[ir.Value, Unsupported] = {}  # they matter only if the value is needed
         self._operands = {argument: i for i, argument in enumerate(structured.block.arguments)}
         for position, operand in enumerate(kept):
             argument = structured.block.arguments[operand]
@@ -160,7 +159,7 @@ class Body:
     def formula(self) -> Formula:
         return self.steps.finish(self.result_step)
 
-    def _read(self, value: Any) -> Array | int:
+    def _read(self, value: ir.Value) -> Array | int:
         if value in self._faults:
             raise self._faults[value]
         if value not in self._values:
@@ -182,14 +181,14 @@ class Body:
                 )
         return self._values[value]
 
-    def _try_read(self, value: Any) -> Array | int | None:
+    def _try_read(self, value: ir.Value) -> Array | int | None:
         return None if value in self._faults else self._read(value)
 
     def _source(self, access: Access) -> int:
         self.sources.append(access)
         return self.steps.input(access.type, len(self.sources) - 1)
 
-    def _step(self, value: Any) -> int:
+    def _step(self, value: ir.Value) -> int:
         read, element = self._read(value), element_of(value)
         if isinstance(read, int):
             return read
@@ -200,7 +199,7 @@ class Body:
         )
         return step
 
-    def _read_op(self, op: Any) -> None:
+    def _read_op(self, op: ir.Operation) -> None:
         extents = self._structured.extents
         if op.name == "cf.assert":
             condition = self._read(op.operands[0])
@@ -232,7 +231,7 @@ class Body:
         else:
             raise Unsupported(f"its body holds {op.name}")
 
-    def _extract(self, tensor: Any, *index_values: Any) -> Array | int:
+    def _extract(self, tensor: ir.Value, *index_values: ir.Value) -> Array | int:
         """Indices that are not linear in the loops, but follow one of them, become tables."""
         axes, shape = self._structured.axes, shape_of(tensor)
         read = enumerate(map(self._try_read, index_values))
@@ -260,7 +259,7 @@ class Body:
                 tables[dim], dims[dim] = (axis, indices[dim].ravel()), Linear()
         return self._source(Access(tensor, element_of(tensor), tuple(dims), tables))
 
-    def _open_index(self, value: Any) -> Linear | tuple[str, Access]:
+    def _open_index(self, value: ir.Value) -> Linear | tuple[str, Access]:
         structured = self._structured
         index = linear_index(value, structured.block, structured.extents)
         if index is not None and runs_forward(index):

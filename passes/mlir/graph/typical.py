@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from mlir.dialects import func
 
 from tilestep.passes.mlir.graph.access import DYNAMIC, is_ranked
 from tilestep.passes.mlir.graph.dimensions import DependsOnData, Dimensions, Evaluation, Leaf
@@ -22,7 +23,7 @@ _Test = tuple[Callable[[Evaluation], Any], str]  # and what it says when it fail
 
 
 def settle(
-    function: Any,
+    function: func.FuncOp,
     dimensions: Dimensions,
     named: Sequence[Sizes],
     batch: int = 1,
@@ -59,7 +60,7 @@ def settle(
     return sizes
 
 
-def shapes_of(function: Any, sizes: dict[Leaf, int]) -> list[tuple[int, ...]]:
+def shapes_of(function: func.FuncOp, sizes: dict[Leaf, int]) -> list[tuple[int, ...]]:
     """Of all arguments."""
     return [
         tuple(sizes.get(Leaf(argument, dim), n) for dim, n in enumerate(argument.type.shape))
@@ -73,7 +74,7 @@ def text_of(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
-def _tests(function: Any, evaluation: Evaluation) -> list[_Test]:
+def _tests(function: func.FuncOp, evaluation: Evaluation) -> list[_Test]:
     """All that every call must pass, and that the sizes of the arguments settle."""
     tests: list[_Test] = []
     for op in (each.operation for each in function.entry_block.operations):

@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from mlir import ir
 
@@ -18,7 +17,9 @@ from tilestep.schedules.sizes import is_at_most, is_open
 RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape")
 
 
-def reshaped(op: Any, access: Access, to: Any, extents: Mapping[str, int]) -> Access | None:
+def reshaped(
+    op: ir.Operation, access: Access, to: ir.Value, extents: Mapping[str, int]
+) -> Access | None:
     """The same elements in `to`, which is on the other side of a reshape."""
     shape, dims = shape_of(to), []
     if op.result in current_dimensions.get().measured:
@@ -51,7 +52,7 @@ def loops_of(structured: Structured, operand: int, access: Access) -> dict[str, 
 @dataclass(frozen=True)
 class Tracer:
     constants: Constants
-    owned: Container[Any]  # ops that a kernel has taken over: their results are final
+    owned: Container[ir.Operation]  # ops that a kernel has taken over: their results are final
 
     def trace(self, access: Access, extents: Mapping[str, int]) -> Access:
         """Back to the value that really holds the data, or to constants."""
@@ -68,7 +69,7 @@ class Tracer:
             access = before
         return access
 
-    def scalar(self, value: Any) -> Array | None:
+    def scalar(self, value: ir.Value) -> Array | None:
         """The one constant that a value is filled with."""
         shape = shape_of(value)
         extents = {str(i): size for i, size in enumerate(shape)}
@@ -114,8 +115,8 @@ class Tracer:
         return self.trace(unpadded, {**extents, **sizes}), inner, literal_of(fill, image.type)
 
     def _padding(
-        self, op: Any, may_spread: bool
-    ) -> tuple[Any, Array, list[tuple[int, int]]] | None:
+        self, op: ir.Operation, may_spread: bool
+    ) -> tuple[ir.Value, Array, list[tuple[int, int]]] | None:
         """The source, the fill, and for each dimension where the source starts and its stride."""
         dimensions = current_dimensions.get()
         if op.name == "tensor.pad":
@@ -150,7 +151,7 @@ def _is_negative(amount: int) -> bool:
     return not is_open(amount) and amount < 0
 
 
-def _before(op: Any, access: Access, extents: Mapping[str, int]) -> Access | None:
+def _before(op: ir.Operation, access: Access, extents: Mapping[str, int]) -> Access | None:
     if not isinstance(access.value.type, ir.RankedTensorType):
         return None
     if op.name in RESHAPES:

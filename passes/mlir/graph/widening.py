@@ -1,7 +1,5 @@
 """Ops that only widen a tensor of bytes. Their readers do that themselves, and read the bytes."""
 
-from typing import Any
-
 import numpy as np
 from mlir import ir
 
@@ -29,7 +27,7 @@ def widening_at(access: Access, tracer: Tracer) -> tuple[Formula, list[Access]] 
     return formula, [source.substitute(loops) for source in sources]
 
 
-def is_widening(op: Any, tracer: Tracer) -> bool:
+def is_widening(op: ir.Operation, tracer: Tracer) -> bool:
     return _widening(op, tracer) is not None
 
 
@@ -39,7 +37,7 @@ def byte_that_gives(formula: Formula, wanted: str) -> str | None:
     return next((str(byte) for byte in _BYTES[results == float(wanted)]), None)
 
 
-def _widening(op: Any, tracer: Tracer) -> tuple[Structured, Formula, list[Access]] | None:
+def _widening(op: ir.Operation, tracer: Tracer) -> tuple[Structured, Formula, list[Access]] | None:
     kinds = [
         str(value.type.element_type)
         for value in (*op.operands[:1], *op.results)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 from mlir import ir
 from mlir.dialects import scf
@@ -14,7 +14,7 @@ from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.elements import is_float
 from tilestep.schedules.sizes import Quotient, Size, Unknown, unknown
 
-Value = Any
+Value: TypeAlias = ir.Value
 Values = list[Value]
 
 
@@ -22,7 +22,7 @@ Values = list[Value]
 class Frame:
     """The block being filled. `native` code goes to our own LLVM pipeline, the rest to users."""
 
-    block: Any
+    block: ir.Block
     isa: InstructionSet
     native: bool
     unknown: Callable[[str], Value] = dict[str, Value]().__getitem__  # the index of this name
@@ -39,7 +39,7 @@ current_frame = _frame.get
 
 
 @contextmanager
-def emitting(frame: Frame, before: Any) -> Iterator[None]:
+def emitting(frame: Frame, before: ir.Operation | ir.OpView) -> Iterator[None]:
     token = _frame.set(frame)
     try:
         with ir.InsertionPoint(before):
@@ -48,19 +48,19 @@ def emitting(frame: Frame, before: Any) -> Iterator[None]:
         _frame.reset(token)
 
 
-def op(name: str, result: Any, *operands: Value, **attributes: Any) -> Value:
+def op(name: str, result: ir.Type | None, *operands: Value, **attributes: ir.Attribute) -> Value:
     """Emit one op. `result` is its type, or None if it has no result."""
     results = [] if result is None else [result]
     created = ir.Operation.create(name, results, operands, attributes)
     return created.result if results else None
 
 
-def type_of(element: str, lanes: int = 0) -> Any:
+def type_of(element: str, lanes: int = 0) -> ir.Type:
     scalar = ir.Type.parse(element)
     return ir.VectorType.get([lanes], scalar) if lanes else scalar
 
 
-def integer(value: int, element: str = "i64") -> Any:
+def integer(value: int, element: str = "i64") -> ir.Attribute:
     return ir.IntegerAttr.get(type_of(element), value)
 
 
@@ -263,7 +263,7 @@ def either(condition: Condition, yes: Callable[[], Values], no: Sequence[Value])
 
 
 def branch_of(
-    condition: Condition, types: list[Any], yes: Callable[[], Values], no: Callable[[], Values]
+    condition: Condition, types: list[ir.Type], yes: Callable[[], Values], no: Callable[[], Values]
 ) -> Values:
     if isinstance(condition, bool):
         return yes() if condition else no()

@@ -48,7 +48,7 @@ class Routine:
     name: str
     parameters: tuple[str, ...]  # the element type of each buffer, "" for each index
     body: Callable[..., None] = field(compare=False)
-    arguments: tuple[Any, ...] = field(compare=False)
+    arguments: tuple[object, ...] = field(compare=False)
     unknowns: tuple[str, ...] = ()  # what the last parameters are
     # If set, this only runs that routine once for each worker. Its first parameter is their count,
     # where the other's is one worker's number. Native code alone has these.
@@ -56,7 +56,7 @@ class Routine:
     # Then its second parameter is the pieces of each worker, where the other's is one of them all.
     has_pieces: bool = False
 
-    def declare(self, native: bool) -> Any:
+    def declare(self, native: bool) -> func.FuncOp:
         types = [buffer_type(p, native) if p else type_of("index") for p in self.parameters]
         function = func.FuncOp(self.name, (types, []), visibility="private")
         if native:
@@ -79,7 +79,7 @@ class Routine:
         return list(frame.callees.values())
 
 
-def keep_out_of_line(function: Any) -> None:
+def keep_out_of_line(function: func.FuncOp) -> None:
     """MLIR's inliner reads the first attribute, and LLVM's the second."""
     function.attributes["no_inline"] = ir.UnitAttr.get()
     function.attributes["passthrough"] = ir.ArrayAttr.get([ir.StringAttr.get("noinline")])
@@ -145,7 +145,7 @@ def emit_call(callee: Routine, operands: Values) -> None:
     op("func.call", None, *operands, callee=ir.FlatSymbolRefAttr.get(callee.name))
 
 
-def specialise(body: Callable[..., None], arguments: tuple[Any, ...]) -> tuple[Routine, Values]:
+def specialise(body: Callable[..., None], arguments: tuple[object, ...]) -> tuple[Routine, Values]:
     passed: list[View | Index] = []
     described = describe(body, arguments, passed)
     operands: Values = []
@@ -158,7 +158,7 @@ def specialise(body: Callable[..., None], arguments: tuple[Any, ...]) -> tuple[R
 
 
 def describe(
-    body: Callable[..., None], arguments: tuple[Any, ...], passed: list[View | Index]
+    body: Callable[..., None], arguments: tuple[object, ...], passed: list[View | Index]
 ) -> Routine:
     """The routine for these arguments. Emits nothing; collects what must be passed at run time."""
     template = _abstract(arguments, passed)
@@ -192,7 +192,7 @@ def _bind(argument: Any, values: Iterator[Value]) -> Any:
     return View(next(values), argument.type, Index(next(values)), dict(argument.strides))
 
 
-def _map_over(container: Any, function: Callable[[Any], Any]) -> Any:
+def _map_over(container: Any, function: Callable[[object], object]) -> Any:
     if isinstance(container, dict):
         return {key: function(item) for key, item in container.items()}
     if isinstance(container, list | tuple):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -30,7 +29,7 @@ from tilestep.schedules.sizes import is_open, typical
 _UNBOUNDED = 1 << 40
 
 
-def buffer_type(element: str, native: bool) -> Any:
+def buffer_type(element: str, native: bool) -> ir.Type:
     size = _UNBOUNDED if native else ir.ShapedType.get_dynamic_size()
     return ir.MemRefType.get([size], type_of(element))
 

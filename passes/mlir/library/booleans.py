@@ -1,7 +1,6 @@
 """Makes buffers of booleans buffers of bytes. MLIR's lowering asserts on narrower loads."""
 
 import re
-from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -12,7 +11,7 @@ from tilestep.passes.mlir.graph.access import operations_in
 _BOOLEAN_BUFFER = re.compile(r"(memref<(?:[0-9?*]+x)*)i1\b")
 
 
-def widen_booleans(module: Any) -> None:
+def widen_booleans(module: ir.Operation) -> None:
     """For a module on memrefs whose linalg ops are loops already."""
     if not _BOOLEAN_BUFFER.search(module.get_asm(large_elements_limit=0, assume_verified=True)):
         return
@@ -37,12 +36,12 @@ def widen_booleans(module: Any) -> None:
                 value.set_type(_widened(value.type))
 
 
-def _widened(kind: Any) -> Any:
+def _widened(kind: ir.Type) -> ir.Type:
     text, count = _BOOLEAN_BUFFER.subn(r"\1i8", str(kind))
     return ir.Type.parse(text) if count else kind
 
 
-def _widen_global(op: Any, byte: Any) -> None:
+def _widen_global(op: ir.Operation, byte: ir.Type) -> None:
     attributes = op.attributes
     shape = attributes["type"].value.shape
     attributes["type"] = ir.TypeAttr.get(_widened(attributes["type"].value))

@@ -11,7 +11,6 @@ Each is `int entry(int64_t *words, int64_t threads, Generator *generator)`, the 
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from mlir import ir
 
@@ -31,7 +30,7 @@ declare void @tilestep_deliver(i64, ptr, i64)
 """
 
 
-def parameter_of(kind: Any, name: str, function: str) -> Parameter:
+def parameter_of(kind: ir.Type, name: str, function: str) -> Parameter:
     is_shaped = isinstance(kind, ir.RankedTensorType | ir.MemRefType)
     element = str(kind.element_type if is_shaped else kind)
     if element not in ELEMENTS:

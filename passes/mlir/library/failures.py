@@ -1,7 +1,5 @@
 """Makes a call return a status and a reason where upstream's lowering would abort or trap."""
 
-from typing import Any
-
 from mlir import ir
 from mlir.dialects import arith, cf, func, llvm, scf
 
@@ -21,17 +19,17 @@ def c_string(text: str) -> bytes:
 class Failures:
     """The texts that say where and why a call failed, as constants of the module."""
 
-    def __init__(self, module: Any, source_name: str) -> None:
+    def __init__(self, module: ir.Operation, source_name: str) -> None:
         self.text_type = ir.Type.parse("!llvm.ptr")
         self._module, self._source_name = module, source_name
         self._symbols: dict[str, str] = {}
 
-    def placed(self, op: Any, cause: str) -> str:
+    def placed(self, op: ir.Operation, cause: str) -> str:
         """An importer's assertion names its node already."""
         place = f"{location_of(op, self._source_name)}: "
         return place + cause.removeprefix(place)
 
-    def address(self, text: str) -> Any:
+    def address(self, text: str) -> ir.Value:
         """At the insertion point."""
         if text not in self._symbols:
             name, data = f"tilestep_failure_{len(self._symbols)}", c_string(text)
@@ -63,7 +61,7 @@ class Failures:
                 scf.YieldOp([])
             op.erase()
 
-    def _guard_division(self, op: Any) -> None:
+    def _guard_division(self, op: ir.Operation) -> None:
         """x86 traps on a divisor of 0, and on the least integer divided by -1."""
         dividend, divisor = op.operands
         kind = divisor.type
@@ -77,9 +75,9 @@ class Failures:
                 cf.AssertOp(fits, self.placed(op, "an integer's quotient is out of range"))
 
 
-def _message(assertion: Any) -> str:
+def _message(assertion: ir.Operation) -> str:
     return str(assertion.attributes["msg"].value_bytes.decode(errors="replace"))
 
 
-def _differs(value: Any, number: int) -> Any:
+def _differs(value: ir.Value, number: int) -> ir.Value:
     return arith.cmpi(arith.CmpIPredicate.ne, value, arith.constant(value.type, number))

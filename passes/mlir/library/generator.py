@@ -1,7 +1,5 @@
 """The state behind random operators: plain MLIR in a module, and the run-time's in a library."""
 
-from typing import Any
-
 from mlir import ir
 from mlir.dialects import func
 
@@ -23,7 +21,7 @@ func.func private @{ENTROPY}() -> i64 {{
 """
 
 
-def use_runtime_generator(module: Any) -> None:
+def use_runtime_generator(module: ir.Operation) -> None:
     table = ir.SymbolTable(module)
     for name in (name for name in (NEXT_KEY, ENTROPY) if name in table):
         table.erase(table[name])

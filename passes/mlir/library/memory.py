@@ -6,7 +6,6 @@ Buffers of static size share one arena in it. `c/workspace.c` places the others 
 from collections.abc import Iterator
 from functools import reduce
 from math import prod
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith, func, linalg, memref
@@ -28,15 +27,15 @@ _RESHAPES = (
 _BLIND = (*_RESHAPES, "memref.subview", "memref.dim")
 
 
-def is_static_buffer(kind: Any) -> bool:
+def is_static_buffer(kind: ir.Type) -> bool:
     return isinstance(kind, ir.MemRefType) and DYNAMIC not in kind.shape
 
 
-def is_dynamic_buffer(kind: Any) -> bool:
+def is_dynamic_buffer(kind: ir.Type) -> bool:
     return isinstance(kind, ir.MemRefType) and DYNAMIC in kind.shape
 
 
-def pass_results_in(function: Any) -> None:
+def pass_results_in(function: func.FuncOp) -> None:
     """Static results become trailing arguments, which the kernels write to directly."""
     entry = function.entry_block
     exits = [block.operations[len(block.operations) - 1] for block in function.body]
@@ -71,7 +70,7 @@ def pass_results_in(function: Any) -> None:
             del function.attributes[name]
 
 
-def check_dynamic_sizes(module: Any, failures: Failures) -> None:
+def check_dynamic_sizes(module: ir.Operation, failures: Failures) -> None:
     """A size that is negative, or that makes a buffer's bytes overflow, fails the call."""
     index = ir.IndexType.get()
     with ir.InsertionPoint(module.regions[0].blocks[0]):
@@ -89,7 +88,7 @@ def check_dynamic_sizes(module: Any, failures: Failures) -> None:
                     size = func.CallOp(times, [size, op.operands[i], failure]).result
 
 
-def place_dynamic_results(module: Any, bodies: list[Any]) -> None:
+def place_dynamic_results(module: ir.Operation, bodies: list[func.FuncOp]) -> None:
     """They are computed in the memory that they end in."""
     index, raw = ir.IndexType.get(), buffer_type("i8", native=True)
     with ir.InsertionPoint(module.regions[0].blocks[0]):
@@ -106,12 +105,12 @@ def place_dynamic_results(module: Any, bodies: list[Any]) -> None:
         op.erase()
 
 
-def _static_bytes(kind: Any) -> int:
+def _static_bytes(kind: ir.Type) -> int:
     """The bytes of a buffer whose dynamic sizes are all 1."""
     return prod((size for size in kind.shape if size != DYNAMIC), start=_element_bytes(kind) or 1)
 
 
-def _returned_allocations(function: Any) -> Iterator[tuple[Any, int]]:
+def _returned_allocations(function: func.FuncOp) -> Iterator[tuple[ir.Operation, int]]:
     """Each with its place among the results of dynamic shape. The entry copies the others."""
     if len(function.body.blocks) == 1:
         operations = function.entry_block.operations
@@ -122,7 +121,7 @@ def _returned_allocations(function: Any) -> Iterator[tuple[Any, int]]:
                 yield op.operation, number
 
 
-def close_gaps(cast: Any) -> None:
+def close_gaps(cast: ir.Operation) -> None:
     """Bufferisation casts a slice to a plain memref if the strides of both are dynamic. Copy it."""
     source, kind = cast.operands[0], cast.result.type
     if not (isinstance(source.type, ir.MemRefType) and isinstance(kind, ir.MemRefType)):
@@ -133,7 +132,7 @@ def close_gaps(cast: Any) -> None:
         cast.erase()
 
 
-def _copied(value: Any, kind: Any) -> Any:
+def _copied(value: ir.Value, kind: ir.Type) -> ir.Value:
     dynamic = (dim for dim, size in enumerate(kind.shape) if size == DYNAMIC)
     sizes = [memref.dim(value, arith.constant(ir.IndexType.get(), dim)) for dim in dynamic]
     copy = memref.AllocOp(kind, sizes, [], alignment=64).result
@@ -141,20 +140,20 @@ def _copied(value: Any, kind: Any) -> Any:
     return copy
 
 
-def _before_reshapes(value: Any) -> Any:
+def _before_reshapes(value: ir.Value) -> ir.Value:
     while (op := producer(value)) is not None and op.name in _RESHAPES:
         value = op.operands[0]
     return value
 
 
-def _allocation_of(value: Any) -> Any:
+def _allocation_of(value: ir.Value) -> ir.Operation | None:
     count, value = prod(value.type.shape), _before_reshapes(value)
     op = producer(value)
     is_whole = op is not None and op.name == "memref.alloc" and _bytes(value.type) is not None
     return op if is_whole and prod(value.type.shape) == count else None
 
 
-def expand_copies(op: Any) -> None:
+def expand_copies(op: ir.Operation) -> None:
     """A strided `memref.copy` would call MLIR's runtime, which a library must not need."""
     with op.location, ir.InsertionPoint(op):
         if not all(has_plain_layout(value.type) for value in op.operands):
@@ -162,7 +161,7 @@ def expand_copies(op: Any) -> None:
             op.erase()
 
 
-def plan_arena(function: Any, pack: Packer) -> None:
+def plan_arena(function: func.FuncOp, pack: Packer) -> None:
     """Static buffers that are never alive together share bytes of one allocation.
 
     Each dynamic one is given back right after its last use, while it is still in the cache.
@@ -192,26 +191,28 @@ def plan_arena(function: Any, pack: Packer) -> None:
         allocation.erase()
 
 
-def _free_before(op: Any, allocation: Any) -> None:
+def _free_before(op: ir.Operation, allocation: ir.Operation | ir.OpView) -> None:
     with ir.InsertionPoint(op):
         release = memref.DeallocOp(allocation.result)
     for each in (allocation, release):
         each.attributes[MANUAL] = ir.UnitAttr.get()
 
 
-def _element_bytes(kind: Any) -> int | None:
+def _element_bytes(kind: ir.Type) -> int | None:
     """None unless the buffer can be a view of plain bytes."""
     element = str(kind.element_type)
     is_plain = has_plain_layout(kind) and kind.memory_space is None and element in ELEMENTS
     return size_of(element) if is_plain else None
 
 
-def _bytes(kind: Any) -> int | None:
+def _bytes(kind: ir.Type) -> int | None:
     element = _element_bytes(kind) if is_static_buffer(kind) else None
     return element and element * prod(kind.shape)
 
 
-def _lifetime(allocation: Any, positions: dict[Any, int]) -> tuple[int, int] | None:
+def _lifetime(
+    allocation: ir.Operation, positions: dict[ir.Operation, int]
+) -> tuple[int, int] | None:
     """The places of its first and last use. None if it may be returned, or the source frees it."""
     aliases, used = [allocation.result], []
     seen = set(aliases)

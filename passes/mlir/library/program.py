@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from mlir import ir
@@ -98,11 +98,11 @@ class Program:
         return isolated([job], subject, limit)[0]
 
 
-def signatures(module: Any, source: Source) -> list[Function]:
+def signatures(module: ir.Operation, source: Source) -> list[Function]:
     """Of a copy of the source's module."""
     functions, names = [], (source.input_names, source.result_names)
 
-    def parameter(kind: Any, name: str, function: str) -> Parameter:
+    def parameter(kind: ir.Type, name: str, function: str) -> Parameter:
         plain = parameter_of(kind, name, function)
         return replace(plain, unsigned=name in source.unsigned, signless=not source.is_onnx)
 
@@ -128,7 +128,7 @@ def signatures(module: Any, source: Source) -> list[Function]:
 
 
 def compile_program(
-    module: Any,
+    module: ir.Operation,
     functions: list[Function],
     routines: Iterable[Routine],
     recipes: Mapping[str, Callable[[], Array]],
@@ -160,7 +160,7 @@ def compile_program(
 
 
 def _compile_bodies(
-    module: Any,
+    module: ir.Operation,
     functions: list[Function],
     source: Source,
     target: Target,
@@ -207,17 +207,17 @@ def _compile_bodies(
     return {"bodies": bodies, "entries": entries}, data
 
 
-def _bodies(module: Any, functions: list[Function]) -> list[Any]:
+def _bodies(module: ir.Operation, functions: list[Function]) -> list[func.FuncOp]:
     table = ir.SymbolTable(module)
     return [table[body_name(number)] for number in range(len(functions))]
 
 
-def _defined_functions(module: Any) -> list[Any]:
+def _defined_functions(module: ir.Operation) -> list[func.FuncOp]:
     ops = module.regions[0].blocks[0].operations
     return [op for op in ops if isinstance(op, func.FuncOp) and not op.is_external]
 
 
-def _name_bodies(module: Any) -> None:
+def _name_bodies(module: ir.Operation) -> None:
     """Each public function gets a copy for the library's entry, and itself becomes private."""
     table = ir.SymbolTable(module)
     for number, function in enumerate(public_functions(module)):
@@ -239,7 +239,7 @@ def _name_bodies(module: Any) -> None:
             function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
 
 
-def _take_constants(module: Any, resources: dict[str, Array]) -> dict[str, Array]:
+def _take_constants(module: ir.Operation, resources: dict[str, Array]) -> dict[str, Array]:
     """LLVM is slow on large constants, so they become symbols that the linker supplies."""
     data: dict[str, Array] = {}
     renamed: dict[str, str] = {}

@@ -1,7 +1,6 @@
 """Cuts a bufferised function down to what computes the sizes of its results."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith, func, memref
@@ -20,7 +19,7 @@ _BLIND = {"arith.select", "func.return", "scf.condition", "scf.for", "scf.while"
 }
 
 
-def add_shape_functions(module: Any, names: dict[str, str]) -> set[str]:
+def add_shape_functions(module: ir.Operation, names: dict[str, str]) -> set[str]:
     """For each named function, add one that returns all sizes of its results of dynamic shape.
 
     It takes the same arguments, and reads only their sizes. It keeps the assertions that need no
@@ -41,7 +40,7 @@ def add_shape_functions(module: Any, names: dict[str, str]) -> set[str]:
     return added
 
 
-def _return_sizes(function: Any) -> None:
+def _return_sizes(function: func.FuncOp) -> None:
     index = ir.IndexType.get()
     for end in [op for op in operations_in(function) if op.name == "func.return"]:
         with ir.InsertionPoint(end):
@@ -61,12 +60,12 @@ def _return_sizes(function: Any) -> None:
         del function.attributes["res_attrs"]
 
 
-def _cut_down(function: Any) -> bool:
+def _cut_down(function: func.FuncOp) -> bool:
     ops = [op.operation for op in operations_in(function)]
     scalars = {each for each in function.arguments if not isinstance(each.type, ir.MemRefType)}
-    needed: set[Any] = set()
+    needed: set[ir.Operation] = set()
 
-    def include(root: Any) -> bool:
+    def include(root: ir.Operation) -> bool:
         found, pending = {root}, [root]
         while pending:
             op = pending.pop()
@@ -88,13 +87,13 @@ def _cut_down(function: Any) -> bool:
     return True
 
 
-def _reads_data(op: Any) -> bool:
+def _reads_data(op: ir.Operation) -> bool:
     takes_buffer = any(isinstance(value.type, ir.MemRefType) for value in op.operands)
     has_branches = any(len(region.blocks) > 1 for region in op.regions)
     return (takes_buffer and op.name not in _BLIND) or op.name == "func.call" or has_branches
 
 
-def _prerequisites(op: Any) -> Iterator[Any]:
+def _prerequisites(op: ir.Operation) -> Iterator[ir.Operation]:
     yield from (source.operation for source in map(producer, op.operands) if source is not None)
     if op.parent.name != "func.func":
         yield op.parent
@@ -102,7 +101,7 @@ def _prerequisites(op: Any) -> Iterator[Any]:
         yield block.operations[len(block.operations) - 1].operation
 
 
-def _keep_only(parent: Any, needed: set[Any]) -> None:
+def _keep_only(parent: ir.Operation, needed: set[ir.Operation]) -> None:
     blocks = (block for region in parent.regions for block in region)
     for op in reversed([op.operation for block in blocks for op in block.operations]):
         if op in needed:
@@ -111,7 +110,7 @@ def _keep_only(parent: Any, needed: set[Any]) -> None:
             op.erase()
 
 
-def _hollow_out(allocations: Iterable[Any]) -> None:
+def _hollow_out(allocations: Iterable[ir.Operation]) -> None:
     """Only their sizes are read, so they need no memory."""
     nothing = ir.MemRefType.get([0], ir.IntegerType.get_signless(8))
     for op in list(allocations):

@@ -1,7 +1,6 @@
 """Long sums that no kernel took are kept in f64, since upstream's loops add term by term."""
 
 from math import inf, prod
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith, linalg, memref, tensor
@@ -10,7 +9,7 @@ from tilestep.passes.mlir.graph.access import DYNAMIC, is_structured, operations
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 
 
-def widen_long_sums(module: Any) -> None:
+def widen_long_sums(module: ir.Operation) -> None:
     for op in [op for op in operations_in(module) if is_structured(op)]:
         block = op.regions[0].blocks[0]
         yielded = list(block.operations[len(block.operations) - 1].operands)
@@ -24,20 +23,20 @@ def widen_long_sums(module: Any) -> None:
                 _widen(op, first, sums)
 
 
-def _is_sum(yielded: Any, total: Any) -> bool:
+def _is_sum(yielded: ir.Value, total: ir.Value) -> bool:
     step = producer(yielded)
     if step is None or step.name != "arith.addf" or str(total.type) != "f32":
         return False
     return total in list(step.operands) and len([*total.uses, *yielded.uses]) == 2
 
 
-def _kinds_of_loops(op: Any) -> list[str]:
+def _kinds_of_loops(op: ir.Operation) -> list[str]:
     written = linalg.get_indexing_maps(op)[len(op.operands) - 1].value
     kept = {word for index in written.results for word in str(index).split()}
     return ["parallel" if f"d{loop}" in kept else "reduction" for loop in range(written.n_dims)]
 
 
-def _terms_of(op: Any) -> float:
+def _terms_of(op: ir.Operation) -> float:
     extents: dict[str, float] = {}
     for operand, indexing in zip(op.operands, linalg.get_indexing_maps(op), strict=True):
         pairs = zip(indexing.value.results, getattr(operand.type, "shape", ()), strict=True)
@@ -46,7 +45,7 @@ def _terms_of(op: Any) -> float:
     return prod(extents.get(f"d{loop}", inf) for loop, kind in loops if kind == "reduction")
 
 
-def _widen(op: Any, first: int, sums: dict[int, Any]) -> None:
+def _widen(op: ir.Operation, first: int, sums: dict[int, ir.Operation]) -> None:
     """`first` is the position of its first output, and `sums` has the add of each that sums."""
     operands = list(op.operands)
     kinds = [ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in _kinds_of_loops(op)]
@@ -72,7 +71,7 @@ def _widen(op: Any, first: int, sums: dict[int, Any]) -> None:
     op.erase()
 
 
-def _add_widely(step: Any, total: Any) -> None:
+def _add_widely(step: ir.Operation, total: ir.Value) -> None:
     (term,) = (operand for operand in step.operands if operand != total)
     total.set_type(ir.F64Type.get())
     with ir.InsertionPoint(step):
@@ -80,7 +79,7 @@ def _add_widely(step: Any, total: Any) -> None:
     step.erase()
 
 
-def _wide_like(value: Any) -> Any:
+def _wide_like(value: ir.Value) -> ir.Value:
     shape, wide = value.type.shape, ir.F64Type.get()
     dialect = memref if isinstance(value.type, ir.MemRefType) else tensor
     dynamic = (axis for axis, size in enumerate(shape) if size == DYNAMIC)
@@ -91,7 +90,7 @@ def _wide_like(value: Any) -> Any:
     return ir.Operation.create("tensor.empty", [result], sizes).result
 
 
-def _copied(source: Any, target: Any) -> Any:
+def _copied(source: ir.Value, target: ir.Value) -> ir.Value:
     """The copy converts between the two types."""
     result = linalg.copy(source, outs=[target])
     return target if isinstance(target.type, ir.MemRefType) else result

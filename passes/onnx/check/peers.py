@@ -13,7 +13,7 @@ Run = Callable[[Mapping[str, Any]], list[Any]]
 RUNTIME, REFERENCE = f"ONNX Runtime {onnxruntime.__version__}", f"onnx.reference {onnx.__version__}"
 
 
-def open_runtime(model: Any, file: OnnxFile) -> Run:
+def open_runtime(model: onnx.ModelProto, file: OnnxFile) -> Run:
     """`file` has the model's external weights."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
@@ -36,7 +36,7 @@ def open_runtime(model: Any, file: OnnxFile) -> Run:
     return lambda inputs, held=buffers: list(session.run(None, dict(inputs)))  # type: ignore[misc]
 
 
-def open_reference(model: Any, file: OnnxFile) -> Run:
+def open_reference(model: onnx.ModelProto, file: OnnxFile) -> Run:
     from onnx.reference import ReferenceEvaluator
 
     evaluator = ReferenceEvaluator(model)

@@ -20,7 +20,7 @@ from tilestep.passes.onnx.file import OnnxFile, names_read, needed_in_order, sub
 from tilestep.passes.onnx.noise import with_our_generator
 from tilestep.schedules.elements import Array
 
-_OPEN: dict[str, Callable[[Any, OnnxFile], Run]] = {
+_OPEN: dict[str, Callable[[onnx.ModelProto, OnnxFile], Run]] = {
     RUNTIME: open_runtime,
     REFERENCE: open_reference,
 }
@@ -66,12 +66,16 @@ class Referee:
                 yield self._graph(graph, moved, wanted, manner)
 
     def _graph(
-        self, graph: Any, given: Mapping[str, Any], wanted: Sequence[str], manner: _Manner
+        self,
+        graph: onnx.GraphProto,
+        given: Mapping[str, Any],
+        wanted: Sequence[str],
+        manner: _Manner,
     ) -> list[Any]:
         values: ChainMap[str, Any] = ChainMap({}, given)  # type: ignore[arg-type]
         unknown = [node for node in graph.node if not any(name in given for name in node.output)]
         nodes = [(node, names_read(node)) for _, node in needed_in_order(unknown, wanted)]
-        last_reader = {name: node for node, names in nodes for name in names}
+        last_reader: dict[str, object] = {name: node for node, names in nodes for name in names}
         last_reader |= dict.fromkeys(wanted)
         for tensor in graph.initializer:
             if tensor.name in last_reader:
@@ -84,7 +88,7 @@ class Referee:
                     values.maps[0].pop(name, None)
         return [values[name] for name in wanted]
 
-    def _node(self, node: Any, values: Mapping[str, Any], manner: _Manner) -> list[Any]:
+    def _node(self, node: onnx.NodeProto, values: Mapping[str, Any], manner: _Manner) -> list[Any]:
         graphs = {each.name: each.g for each in node.attribute if each.HasField("g")}
 
         def inside(name: str, *inputs: Any) -> list[Any]:
@@ -118,7 +122,7 @@ class Referee:
         ]
 
     def _operator(
-        self, node: Any, around: Mapping[str, Any], manner: _Manner, inputs: Inputs
+        self, node: onnx.NodeProto, around: Mapping[str, Any], manner: _Manner, inputs: Inputs
     ) -> list[Any]:
         """By the first peer that can, and in the widest type that it can."""
         kind = node.op_type
@@ -142,7 +146,7 @@ class Referee:
         raise errors[-2]
 
     def _peer(
-        self, peer: str, node: Any, inputs: Mapping[int, Any], around: Mapping[str, Any]
+        self, peer: str, node: onnx.NodeProto, inputs: Mapping[int, Any], around: Mapping[str, Any]
     ) -> list[Any]:
         """Nodes that differ only in their names share a session."""
         node.name, node.input[:] = "", []
@@ -166,13 +170,13 @@ class Referee:
         return [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
 
 
-def _info(name: str, value: Any) -> Any:
+def _info(name: str, value: Any) -> onnx.ValueInfoProto:
     if not isinstance(value, np.ndarray):  # a sequence or an optional, which onnx.reference takes
         return onnx.ValueInfoProto(name=name)
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.name in BOUNDS
 
 

@@ -6,6 +6,7 @@ from math import ceil, floor
 from typing import Any
 
 import numpy as np
+import onnx
 from onnx import helper
 
 from tilestep.schedules.elements import Array
@@ -31,7 +32,7 @@ _NEAREST: dict[bytes, Callable[[Fraction], int]] = {
 
 
 def by_standard(
-    node: Any, inputs: Inputs, opset: int, run: Callable[[Inputs], list[Array]]
+    node: onnx.NodeProto, inputs: Inputs, opset: int, run: Callable[[Inputs], list[Array]]
 ) -> list[Array]:
     """It changes the node, which `run` then runs."""
     kind, given = node.op_type, {a.name: helper.get_attribute_value(a) for a in node.attribute}

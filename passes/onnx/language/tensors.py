@@ -6,6 +6,7 @@ from operator import mul
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tilestep.passes.onnx.language.elements import F64, I64, DType, Refusal, arithmetic_type
 from tilestep.passes.onnx.language.scalars import (
@@ -113,7 +114,7 @@ def static_shape(shape: Sequence[Size]) -> tuple[int, ...] | None:
     return sizes if len(sizes) == len(shape) else None
 
 
-def constant(values: Any, dtype: DType | None = None) -> Tensor:
+def constant(values: ArrayLike, dtype: DType | None = None) -> Tensor:
     array = np.asarray(values, dtype)
     return Tensor(array.shape, array.dtype, known=array)
 

@@ -1,7 +1,6 @@
 """Self-contained HTML pages: the report and the study."""
 
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -9,7 +8,7 @@ from tilestep.plugin import files
 from tilestep.plugin.progress import cell_text, duration
 
 
-def write_page(path: Path, template: str, **values: Any) -> None:
+def write_page(path: Path, template: str, **values: object) -> None:
     """Every value is escaped, but for the drawings, whose text Matplotlib has escaped."""
     pages = Environment(
         loader=PackageLoader(__name__, "templates"), autoescape=True, undefined=StrictUndefined

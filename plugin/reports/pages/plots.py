@@ -11,8 +11,10 @@ from typing import Any
 import matplotlib
 import numpy as np
 from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
+from matplotlib.text import Annotation
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from tilestep.search.study.findings import Chart
@@ -46,7 +48,7 @@ class Branch:
 
 
 @contextmanager
-def canvas(title: str, width: float = 6.2, height: float = 3.4) -> Iterator[Any]:
+def canvas(title: str, width: float = 6.2, height: float = 3.4) -> Iterator[Axes]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser has the fonts
         axes = Figure((width, height), layout="constrained").add_subplot()
@@ -54,7 +56,7 @@ def canvas(title: str, width: float = 6.2, height: float = 3.4) -> Iterator[Any]
         yield axes
 
 
-def svg_of(axes: Any) -> Markup:
+def svg_of(axes: Axes) -> Markup:
     axes.figure.savefig(
         text := io.StringIO(),
         format="svg",
@@ -63,7 +65,7 @@ def svg_of(axes: Any) -> Markup:
     return Markup(text.getvalue()[text.getvalue().index("<svg") :])
 
 
-def draw_chart(axes: Any, chart: Chart) -> None:
+def draw_chart(axes: Axes, chart: Chart) -> None:
     for series in chart.series:
         if chart.kind == "agreement":
             axes.scatter(series.x, series.y, 9, label=series.name, alpha=0.6, linewidths=0)
@@ -119,7 +121,7 @@ def roofline(
         return svg_of(axes)
 
 
-def label_apart(axes: Any, points: dict[int, tuple[float, float]]) -> list[Any]:
+def label_apart(axes: Axes, points: dict[int, tuple[float, float]]) -> list[Annotation]:
     """Each number in the nearest free cell of a grid, with a line to its point."""
     axes.figure.draw_without_rendering()
     axes.figure.set_layout_engine("none")  # the places are in pixels, so nothing may move now
@@ -215,7 +217,7 @@ def decision_tree(branches: Sequence[Branch], ends: dict[int, tuple[str, str]]) 
         return svg_of(axes)
 
 
-def _logarithmic(axes: Any, name: str) -> None:
+def _logarithmic(axes: Axes, name: str) -> None:
     axes.set(**{f"{name}scale": "log"})
     axis = getattr(axes, f"{name}axis")
     axis.set_major_locator(LogLocator(subs=(1, 3), numticks=12))
