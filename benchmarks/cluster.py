@@ -102,7 +102,7 @@ class Replayed:
             same = (
                 r
                 for r in cls.recordings()
-                if replace(r.problem, batch=own.batch).sizes_key == own.sizes_key
+                if replace(r.workload, batch=own.batch).sizes_key == own.sizes_key
             )
             cls.entries[station] = next(same).entries
         for entry in Random().sample(cls.entries[station], shift.trials):

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from unittest.mock import patch
 
 from tilestep import Schedule
-from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.timing import alternate
 from tilestep.passes.mlir import objects
 from tilestep.passes.mlir.build import build_kernel
@@ -27,7 +27,7 @@ def tasks_of(given, options):
 
 
 def seconds_of(task, kernels, seconds):
-    bench = Bench(task)
+    bench = ConvBench(task)
     return alternate([bench.timer(kernel) for kernel in kernels], seconds)
 
 

@@ -17,7 +17,6 @@ import msgspec
 from tilestep.plugin import files
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration, print_table
-from tilestep.schedules.conv.legality import problem_fault
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LINE_BYTES, in_words
 from tilestep.schedules.schedule import Schedule
@@ -49,7 +48,7 @@ def print_summary(options: Options, as_json: bool) -> None:
             first, best = records[0], _best(records)
             summaries.append(
                 {
-                    "problem": str(first.problem),
+                    "problem": str(first.workload or bytes(first.problem).decode()),
                     "cpu": first.cpu,
                     "threads": first.threads,
                     "backend": first.backend,
@@ -121,10 +120,7 @@ def import_lines(path: Path, file: BinaryIO, name: str) -> tuple[int, int]:
 
 def _records(file: BinaryIO, name: str) -> Iterator[Record | Entry]:
     text, number = io.TextIOWrapper(file, "utf-8-sig"), 1
-    check_problem, check_schedule = (
-        lru_cache(1024)(problem_fault),
-        lru_cache(1 << 14)(Schedule.parse),
-    )
+    check_schedule = lru_cache(1 << 14)(Schedule.parse)
     try:
         while line := text.readline(MOST_LINE_BYTES):
             if len(line) == MOST_LINE_BYTES:
@@ -133,12 +129,10 @@ def _records(file: BinaryIO, name: str) -> Iterator[Record | Entry]:
                 yield entry
             elif line.strip():
                 record = decode_stored(line, Record, FORMAT_VERSION, "it")
-                if fault := check_problem(record.problem):
-                    raise InputError(f"its problem is unsound: {fault}")
                 check_schedule(record.schedule)
                 if record.rival:
                     check_schedule(record.rival.schedule)
-                _ = record.outcome  # which refuses a success without a time
+                _ = record.workload, record.outcome  # which refuse what is unsound
                 yield record
             number += 1
     except UnicodeDecodeError:

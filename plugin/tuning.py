@@ -30,7 +30,6 @@ from tilestep.schedules.cpu.dots import has_bf16, products_a_lane
 from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
 from tilestep.schedules.limits import MOST_COMPILE_SECONDS
 from tilestep.schedules.measurement import Failed
-from tilestep.schedules.protocols import Device
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget, spend
 from tilestep.search.choice import Choice, choose
@@ -235,9 +234,8 @@ class Search:
 def _refusal(task: Task, options: Options) -> str | None:
     """Why the chosen backend cannot build the task. MLIR builds all."""
     if options.backend != "mlir":
-        device: Device = compiler_named(options.backend)
         try:
-            device.resolve(task, Schedule())
+            compiler_named(options.backend).resolve(task, Schedule())
         except IllegalDecision as refusal:
             return str(refusal)
     return None

@@ -4,15 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.problem import AnyTask
 from tilestep.schedules.measurement import Failed, Measurement
-from tilestep.schedules.protocols import Depth
+from tilestep.schedules.protocols import Depth, FamilyPlan
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
 # Checks a schedule and fills in what it leaves open. Raises IllegalDecision with the reason.
-Rules = Callable[[Task, Schedule], Plan]
+Rules = Callable[[AnyTask, Schedule], FamilyPlan]
 
 
 @dataclass(frozen=True)
@@ -41,24 +40,27 @@ class Backend(Protocol):
     def version(self) -> int:
         """Of the code generator. Records of another version describe other code."""
 
-    def peak(self, task: Task) -> float:
+    def peak(self, task: AnyTask) -> float:
         """Measured operations a second of one core, in the task's compute type."""
 
-    def probe(self, task: Task, schedule: Schedule) -> Measurement:
+    def probe(self, task: AnyTask, schedule: Schedule) -> Measurement:
         """Run only what is decided, and scale its time to the whole op."""
 
-    def measure(self, task: Task, schedule: Schedule, rival: Rival | None = None) -> Measurement:
+    def measure(self, task: AnyTask, schedule: Schedule, rival: Rival | None = None) -> Measurement:
         """Finish by the default rules, time the whole op, and verify it if it may win."""
 
-    def verify(self, task: Task, schedule: Schedule) -> float | Failed:
+    def verify(self, task: AnyTask, schedule: Schedule) -> float | Failed:
         """The error against an independent reference, as a share of its output channel's size."""
 
     def race(
-        self, network: Sequence[Task], finalists: Mapping[Task, Sequence[Schedule]], seconds: float
-    ) -> dict[Task, list[float]] | Failed:
+        self,
+        network: Sequence[AnyTask],
+        finalists: Mapping[AnyTask, Sequence[Schedule]],
+        seconds: float,
+    ) -> dict[AnyTask, list[float]] | Failed:
         """Time each task's finalists in alternating rounds, each round a pass over `network`."""
 
-    def is_vectorised(self, task: Task, schedule: Schedule) -> bool:
+    def is_vectorised(self, task: AnyTask, schedule: Schedule) -> bool:
         """Whether the machine code computes in vector instructions."""
 
     def close(self) -> None: ...
@@ -69,7 +71,7 @@ class RunsParts(Protocol):
     """A backend that can run a part of an op at any depth."""
 
     def run_part(
-        self, task: Task, schedule: Schedule, depth: Depth, rival: Rival | None = None
+        self, task: AnyTask, schedule: Schedule, depth: Depth, rival: Rival | None = None
     ) -> Measurement:
         """Scaled to the whole op. With a rival, its seconds times the ratio of the two parts."""
 
@@ -78,9 +80,9 @@ class RunsParts(Protocol):
 class Inspects(Protocol):
     """A backend that can show its machine code, and its machine's roofline."""
 
-    def inner_loop(self, task: Task, schedule: Schedule) -> InnerLoop: ...
+    def inner_loop(self, task: AnyTask, schedule: Schedule) -> InnerLoop: ...
 
-    def bandwidths(self, task: Task) -> tuple[float, float, float]:
+    def bandwidths(self, task: AnyTask) -> tuple[float, float, float]:
         """Measured bytes a second that one core reads from L2, from L3 and from memory."""
 
 
@@ -90,7 +92,7 @@ class CompilesAhead(Protocol):
 
     def idle_builders(self) -> int: ...
 
-    def prepare(self, task: Task, schedule: Schedule) -> None:
+    def prepare(self, task: AnyTask, schedule: Schedule) -> None:
         """Have an idle builder compile what will be measured soon."""
 
 

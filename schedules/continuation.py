@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from tilestep.schedules.backend import Rules
 from tilestep.schedules.conv import decisions as d
-from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision
+from tilestep.schedules.protocols import FamilyPlan, Option
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Option, Space
+from tilestep.schedules.space import Space
 
 
 class Continuation(Space):
@@ -36,11 +36,11 @@ class Continuation(Space):
         is_whole = own.family.spell_out(own) == schedule
         return not is_whole or self.complete(schedule).schedule == schedule
 
-    def options(self, plan: Plan, stage: int) -> list[Option]:
+    def options(self, plan: FamilyPlan, stage: int) -> list[Option]:
         part_of, offered = plan.family.stages[stage].part_of, super().options(plan, stage)
         return list(dict.fromkeys(part_of(overruled(Schedule(o), self._decided)) for o in offered))
 
-    def _continued(self, task: Task, schedule: Schedule) -> Plan:
+    def _continued(self, task: Task, schedule: Schedule) -> FamilyPlan:
         return self._plain_rules(task, overruled(schedule, self._decided))
 
 

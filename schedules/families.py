@@ -1,40 +1,28 @@
-"""The families of algorithms: tilestep's own, and those that installed packages offer."""
+"""Which families of algorithms there are, and which of them serve a task."""
 
 from functools import cache
-from importlib import import_module
 
-from tilestep.schedules.errors import TilestepError
+import msgspec
+
+from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.installed import installed
 from tilestep.schedules.protocols import Family
-
-ENTRY_POINTS = "tilestep.families"
-# It applies to every problem, so it stands in where no chosen family does.
-FALLBACK = "direct"
-# For each kind of target: its package in `schedules`, and the modules there that define a FAMILY.
-_OWN = {
-    "cpu": ("conv", "direct winograd paired paired_winograd strassen dot dot_winograd"),
-    "gpu": ("gpu", "direct winograd"),
-}
-KINDS = tuple(_OWN)
+from tilestep.schedules.workload import Workload
 
 
 def families(kind: str = "cpu") -> dict[str, Family]:
     """Those for this kind of target. The names of every other kind are among the CPU's."""
-    return _load(kind)
+    return installed(kind)
+
+
+def families_for(task: Task[Workload]) -> dict[str, Family]:
+    """The first applies to every such task, so it stands in where no chosen family does."""
+    return _serving(task.problem.kind, task.target.kind)
 
 
 @cache
-def _load(kind: str) -> dict[str, Family]:
-    from importlib.metadata import entry_points
-
-    package, names = _OWN[kind]
-    found = [import_module(f"tilestep.schedules.{package}.{name}").FAMILY for name in names.split()]
-    offered = entry_points(group=ENTRY_POINTS) if kind == "cpu" else ()
-    for point in sorted(offered, key=lambda point: point.name):
-        try:
-            found.append(point.load())
-        except (ImportError, AttributeError) as error:
-            raise TilestepError(f"the algorithm {point.name!r} cannot be loaded: {error}") from None
-    return {family.name: family for family in found}
+def _serving(workload: str, target: str) -> dict[str, Family]:
+    return {name: own for name, own in families(target).items() if own.workload.kind == workload}
 
 
 def all_families() -> tuple[str, ...]:
@@ -43,3 +31,15 @@ def all_families() -> tuple[str, ...]:
 
 def default_families() -> tuple[str, ...]:
     return tuple(name for name, family in families().items() if family.is_default)
+
+
+class _Kinded(msgspec.Struct):
+    kind: str = Problem.kind
+
+
+def workload_of(key: str) -> Workload | None:
+    """None if no installed family computes its kind. Raises ValueError for an unsound key."""
+    kind = msgspec.json.decode(key, type=_Kinded).kind
+    if kind == Problem.kind:
+        return Problem.from_key(key)  # without loading the families
+    return next((own.workload.from_key(key) for own in _serving(kind, "cpu").values()), None)

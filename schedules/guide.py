@@ -5,9 +5,9 @@ from typing import Literal
 
 from tilestep.schedules.backend import Rival
 from tilestep.schedules.measurement import Measurement
-from tilestep.schedules.protocols import Depth
+from tilestep.schedules.protocols import Depth, Option
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Option, Space
+from tilestep.schedules.space import Space
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,19 @@
-"""The three seams: what is computed, by which algorithm, and where it runs."""
+"""A family of algorithms, and the values in which it answers the search."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, Protocol
 
-if TYPE_CHECKING:
-    from tilestep.schedules.conv.decisions import Algorithm, Decision
-    from tilestep.schedules.conv.probe import Part
-    from tilestep.schedules.conv.problem import Operand, Task
-    from tilestep.schedules.cpu.cost import Cost
-    from tilestep.schedules.elements import Array
-    from tilestep.schedules.measurement import Misses
-    from tilestep.schedules.schedule import Schedule
-    from tilestep.schedules.space import Candidate
+from tilestep.schedules.conv.decisions import Algorithm, Decision
+from tilestep.schedules.conv.problem import AnyTask
+from tilestep.schedules.measurement import Misses
+from tilestep.schedules.schedule import Schedule, Syntax
+from tilestep.schedules.workload import Workload
 
-    Option = tuple[Decision, ...]
-
+Option = tuple[Decision, ...]
 # How much of an op a partial run covers: a register tile on resident data, or a band of it.
 Depth = Literal["tile", "band"]
 # Each kind of target has its own. The search reads only its `family`, and its `nest`'s `task`,
@@ -25,45 +21,55 @@ Depth = Literal["tile", "band"]
 FamilyPlan = Any
 
 
-class Expectation(Protocol):
-    """The right result for some operands."""
+@dataclass(frozen=True)
+class Cost:
+    """Seconds on the busiest thread."""
+
+    products: float  # the register tiles, on resident data
+    transforms: float  # packing, and the transforms of Winograd and Strassen
+    near: float  # traffic from L2
+    far: float  # traffic of activations from further away
+    weights: float  # and of weights
+    exposed: float  # the part of all that traffic that the products wait for
 
     @property
-    def bound(self) -> float: ...
-
-    def error_of(self, actual: Array) -> float: ...
-
-
-class Workload(Protocol):
-    """What an op computes, whichever way it was spelled."""
-
-    @property
-    def key(self) -> str:
-        """Under which its records are stored. It never changes from release to release."""
-
-    @property
-    def sizes_key(self) -> str:
-        """Equal for workloads that may borrow each other's schedules."""
-
-    @property
-    def flops(self) -> int: ...
-
-    @property
-    def operands(self) -> Sequence[tuple[Operand, Mapping[str, int]]]:
-        """Each one with its extents."""
-
-    def reference(
-        self, image: Array, weights: Array | None, extras: Sequence[Array], init: Array | None
-    ) -> Expectation: ...
+    def seconds(self) -> float:
+        busy = max(self.products + self.exposed, self.near, 1.1 * (self.far + self.weights))
+        return busy + self.transforms
 
 
 @dataclass(frozen=True)
-class Syntax:
-    """How a decision is written."""
+class Part:
+    task: AnyTask
+    schedule: Schedule
+    scale: float  # how many such parts the whole op is, on each thread
+    # For a band: how far it may move through the op's own buffers, in outputs along each axis.
+    places: tuple[tuple[str, range], ...] = ()
 
-    kind: Callable[..., Decision]
-    arguments: str  # a regular expression
-    example: str
+
+@dataclass(frozen=True)
+class Candidate:
+    """A whole schedule in its canonical form. Within one space, its text identifies it."""
+
+    text: str
+    schedule: Schedule = field(compare=False)
+    plan: FamilyPlan = field(compare=False)
+    parts: tuple[Option, ...] = field(compare=False)  # one for each stage
+    cost: Cost = field(compare=False)
+    notes: dict[object, Any] = field(default_factory=dict, compare=False)  # what models derived
+
+    @property
+    def family(self) -> Family:
+        family: Family = self.plan.family
+        return family
+
+    @cached_property
+    def estimate(self) -> float:
+        """Seconds, by the one-shot model."""
+        return self.cost.seconds
+
+    def prefix(self, stages: int) -> Schedule:
+        return Schedule(tuple(decision for part in self.parts[:stages] for decision in part))
 
 
 @dataclass(frozen=True)
@@ -98,6 +104,10 @@ class Family(Protocol):
         """As `--algorithms` spells it."""
 
     @property
+    def workload(self) -> type[Workload]:
+        """What it computes. The first family of a workload must apply to every one."""
+
+    @property
     def is_default(self) -> bool:
         """Whether it is searched unless `--algorithms` says otherwise."""
 
@@ -120,10 +130,10 @@ class Family(Protocol):
     def stages_for(self, depth: Depth) -> int:
         """How many stages a run at this depth depends on."""
 
-    def offers(self, task: Task, is_forced: bool) -> list[Algorithm]:
+    def offers(self, task: AnyTask, is_forced: bool) -> list[Algorithm]:
         """Its variants that are worth trying. If it is forced, at least one that applies."""
 
-    def resolve(self, task: Task, schedule: Schedule) -> FamilyPlan:
+    def resolve(self, task: AnyTask, schedule: Schedule) -> FamilyPlan:
         """Check a prefix and fill in the rest. Raises IllegalDecision with the reason."""
 
     def spell_out(self, plan: FamilyPlan) -> Schedule:
@@ -137,7 +147,7 @@ class Family(Protocol):
 
     def suits_layouts(self, plan: FamilyPlan) -> bool: ...
 
-    def work(self, task: Task, algorithm: Algorithm) -> int:
+    def work(self, task: AnyTask, algorithm: Algorithm) -> int:
         """The operations that its register tiles do."""
 
     def estimate(self, plan: FamilyPlan) -> Cost: ...
@@ -146,34 +156,3 @@ class Family(Protocol):
 
     def part(self, plan: FamilyPlan, depth: Depth) -> Part:
         """What to run at this depth, as a small task of its own."""
-
-
-class Runnable(Protocol):
-    """A linked candidate."""
-
-    @property
-    def prepack(self) -> Callable[[Array], Array]:
-        """Lays out constant weights as `run` reads them."""
-
-    @property
-    def run(self) -> Callable[[int, Sequence[int]], None]:
-        """Takes a count of calls, and the addresses of the operands."""
-
-
-class Device(Protocol):
-    """A way to make and run code. `Backend` is the tuner's handle on one, in another process."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def version(self) -> int:
-        """Records of another version describe other code."""
-
-    @property
-    def resolve(self) -> Callable[[Task, Schedule], FamilyPlan]:
-        """As the family's rules, but refusing what this device cannot express."""
-
-    @property
-    def build(self) -> Callable[[Task, Schedule], Runnable]:
-        """Emits and links."""

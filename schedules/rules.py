@@ -5,20 +5,25 @@ from functools import cache
 from tilestep.schedules.conv.decisions import RegisterTile, Tile
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.families import KINDS, families
+from tilestep.schedules.families import families, families_for
+from tilestep.schedules.installed import KINDS
 from tilestep.schedules.protocols import Depth, FamilyPlan
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.workload import Workload
 
 
-def resolve(task: Task, schedule: Schedule) -> FamilyPlan:
+def resolve(task: Task[Workload], schedule: Schedule) -> FamilyPlan:
     """Check `schedule` and fill in what it leaves open. Raises IllegalDecision with the reason."""
-    kind = task.target.kind
-    if schedule.family not in families():
+    kind, serving = task.target.kind, families_for(task)
+    name = schedule.family if schedule.algorithm else next(iter(serving))
+    if name not in families():
         raise IllegalDecision(f"{schedule.algorithm}: no installed package offers this algorithm")
     for decision in schedule:
-        if type(decision) in _foreign_to(kind) or schedule.family not in families(kind):
+        if type(decision) in _foreign_to(kind) or name not in families(kind):
             raise IllegalDecision(f"{decision}: this is no decision for a {kind.upper()}")
-    return families(kind)[schedule.family].resolve(task, schedule)
+    if name not in serving:
+        raise IllegalDecision(f"{schedule.algorithm}: it computes no {task.problem.kind}")
+    return serving[name].resolve(task, schedule)
 
 
 @cache

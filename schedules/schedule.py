@@ -1,7 +1,7 @@
 """A sequence of decisions, and its one-line text form."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
@@ -9,10 +9,19 @@ from typing import TypeVar
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.decisions import Decision
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.families import FALLBACK, KINDS, families
-from tilestep.schedules.protocols import Syntax
+from tilestep.schedules.installed import KINDS, installed
 
 _Kind = TypeVar("_Kind")
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """How a decision is written."""
+
+    kind: Callable[..., Decision]
+    arguments: str  # a regular expression
+    example: str
+
 
 _NAME, _NUMBER = "[a-z]+", "[0-9]{1,9}"
 _SIZES = f"{_NAME}={_NUMBER}(,{_NAME}={_NUMBER})*"
@@ -58,7 +67,7 @@ class Schedule:
     @property
     def family(self) -> str:
         """The name of the algorithm, as `--algorithms` spells it."""
-        return algorithm.family if (algorithm := self.algorithm) else FALLBACK
+        return algorithm.family if (algorithm := self.algorithm) else "direct"
 
     def __iter__(self) -> Iterator[Decision]:
         return iter(self.decisions)
@@ -72,7 +81,7 @@ class Schedule:
 
 @cache
 def _words() -> dict[str, Syntax]:
-    every = (family for kind in KINDS for family in families(kind).values())
+    every = (family for kind in KINDS for family in installed(kind).values())
     return {word: syntax for family in every for word, syntax in family.words.items()} | _SYNTAX
 
 

@@ -1,55 +1,24 @@
 """The search space: the whole schedules that the families offer for one task."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from random import Random
-from typing import Any
 
 from tilestep.schedules.backend import Rules
-from tilestep.schedules.conv.decisions import Algorithm, Decision
-from tilestep.schedules.conv.problem import Task
-from tilestep.schedules.cpu.cost import Cost
+from tilestep.schedules.conv.decisions import Algorithm
+from tilestep.schedules.conv.problem import AnyTask
 from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.families import FALLBACK, default_families
-from tilestep.schedules.families import families as known_families
-from tilestep.schedules.protocols import Family, FamilyPlan
+from tilestep.schedules.families import default_families, families_for
+from tilestep.schedules.protocols import Candidate, FamilyPlan, Option
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
-Option = tuple[Decision, ...]
 # Candidates that a cache may hold before it is emptied: a long search must not grow.
 MOST_REMEMBERED = 4000
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """A whole schedule in its canonical form. Within one space, its text identifies it."""
-
-    text: str
-    schedule: Schedule = field(compare=False)
-    plan: FamilyPlan = field(compare=False)
-    parts: tuple[Option, ...] = field(compare=False)  # one for each stage
-    cost: Cost = field(compare=False)
-    notes: dict[object, Any] = field(default_factory=dict, compare=False)  # what models derived
-
-    @property
-    def family(self) -> Family:
-        family: Family = self.plan.family
-        return family
-
-    @cached_property
-    def estimate(self) -> float:
-        """Seconds, by the one-shot model."""
-        return self.cost.seconds
-
-    def prefix(self, stages: int) -> Schedule:
-        return Schedule(tuple(decision for part in self.parts[:stages] for decision in part))
-
-
 class Space:
     def __init__(
-        self, task: Task, families: Sequence[str] | None = None, rules: Rules = resolve
+        self, task: AnyTask, families: Sequence[str] | None = None, rules: Rules = resolve
     ) -> None:
         """Raises IllegalDecision if the rules leave no algorithm for the task."""
         self.task = task
@@ -59,7 +28,7 @@ class Space:
         self._substitutes: dict[tuple[Candidate, int, Option], Candidate | None] = {}
         self._next: dict[tuple[Schedule, frozenset[str]], tuple[int, list[Option]]] = {}
         self.algorithms = self._expressible(_algorithms(task, self.families))
-        first = known_families(task.target.kind)[self.algorithms[0].family]
+        first = families_for(task)[self.algorithms[0].family]
         self.stages, self.register_stage = first.stages, first.register_stage
 
     def complete(self, schedule: Schedule) -> Candidate:
@@ -136,7 +105,7 @@ class Space:
 
     def adopt(self, schedule: Schedule) -> Candidate | None:
         """A schedule that was made for other layouts, if it suits these too."""
-        family = known_families(self.task.target.kind)[schedule.family]
+        family = families_for(self.task)[schedule.family]
         try:
             candidate = self.complete(family.transferable(schedule))
         except IllegalDecision:
@@ -200,9 +169,9 @@ class Space:
         return kept
 
 
-def _algorithms(task: Task, families: Sequence[str]) -> list[Algorithm]:
+def _algorithms(task: AnyTask, families: Sequence[str]) -> list[Algorithm]:
     """The fallback stays in where no chosen family applies."""
-    known, is_forced = known_families(task.target.kind), FALLBACK not in families
-    chosen = [known[name] for name in known if name in families and name != FALLBACK]
-    others = [algorithm for family in chosen for algorithm in family.offers(task, is_forced)]
-    return others if is_forced and others else [*known[FALLBACK].offers(task, True), *others]
+    fallback, *rest = families_for(task).values()
+    is_forced = fallback.name not in families
+    others = [x for own in rest if own.name in families for x in own.offers(task, is_forced)]
+    return others if is_forced and others else [*fallback.offers(task, True), *others]

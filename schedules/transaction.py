@@ -7,14 +7,14 @@ from typing import Literal, Self, get_args
 
 from tilestep.schedules.backend import Backend, Rival, RunsParts, rules_of
 from tilestep.schedules.conv.decisions import Decision
-from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.problem import AnyTask
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.guide import Ending, Guide, NextDecision
 from tilestep.schedules.measurement import Measurement
-from tilestep.schedules.protocols import Depth
+from tilestep.schedules.protocols import Depth, Option
 from tilestep.schedules.rules import decided_depth
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Option, Space
+from tilestep.schedules.space import Space
 
 
 class TransactionError(TilestepError):
@@ -30,7 +30,7 @@ class Savepoint:
 
     def __init__(
         self,
-        task: Task,
+        task: AnyTask,
         backend: Backend,
         render: Callable[[Schedule], str],
         schedule: Schedule | None = None,

@@ -10,9 +10,8 @@ from tilestep.schedules.backend import Rival
 from tilestep.schedules.elements import Array
 from tilestep.schedules.guide import Guide, NextDecision
 from tilestep.schedules.measurement import Measurement
-from tilestep.schedules.protocols import Depth
+from tilestep.schedules.protocols import Candidate, Depth
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate
 from tilestep.search.models.forecast import Forecaster
 from tilestep.search.prior.prior import Prior
 from tilestep.search.trial import History, Trial

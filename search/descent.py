@@ -5,7 +5,7 @@ stages from the change on.
 """
 
 from tilestep.schedules.guide import NextDecision
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.transaction import Transaction
 
 

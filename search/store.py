@@ -13,15 +13,16 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from tilestep.schedules.backend import Rival
-from tilestep.schedules.conv.legality import problem_fault
-from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.conv.problem import AnyTask, Problem, Task
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.families import workload_of
 from tilestep.schedules.guide import Ending
 from tilestep.schedules.measurement import Failed, FailureKind, Measurement, Misses, Timed
-from tilestep.schedules.protocols import Depth, Workload
+from tilestep.schedules.protocols import Depth
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.targets import target_of
+from tilestep.schedules.workload import Workload
 from tilestep.search.patient_sqlite import PatientConnection
 from tilestep.search.trial import Trial, TrialKind
 
@@ -81,7 +82,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     """
 
     format: int
-    problem: Problem
+    problem: msgspec.Raw  # its key
     cpu: str
     threads: Annotated[int, msgspec.Meta(ge=1, le=1 << 16)]
     cold: bool
@@ -101,14 +102,18 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     transactions: tuple[Ending, ...] = ()
 
     @property
+    def workload(self) -> Workload | None:
+        """None if it is from a package that is no longer installed."""
+        return _workload_of(bytes(self.problem).decode())
+
+    @property
     def line(self) -> bytes:
-        """The problem is written as its key, which does not follow changes to its class."""
-        key: Any = msgspec.Raw(self.problem.key)
-        return msgspec.json.encode(msgspec.structs.replace(self, problem=key)) + b"\n"
+        return msgspec.json.encode(self) + b"\n"
 
     @property
     def task_key(self) -> tuple[object, ...]:
-        return self.problem.key, self.cpu, self.threads, self.cold, self.backend, self.generator
+        key = own.key if (own := self.workload) else bytes(self.problem).decode()
+        return key, self.cpu, self.threads, self.cold, self.backend, self.generator
 
     @property
     def outcome(self) -> Measurement:
@@ -143,9 +148,8 @@ class Store:
                     for statement in _SCHEMA if self._version() is None else ():
                         self._database.execute(statement)
 
-    def trials(self, task: Task, backend: str, generator: int) -> list[Trial]:
-        workload: Workload = task.problem
-        key = workload.key, task.target.key, task.threads, task.cold, backend, generator
+    def trials(self, task: Task[Workload], backend: str, generator: int) -> list[Trial]:
+        key = task.problem.key, task.target.key, task.threads, task.cold, backend, generator
         trials = []
         for record in self._select(f"WHERE {_IS_TASK}", key):
             # A schedule may name an algorithm from a package that is no longer installed.
@@ -154,19 +158,19 @@ class Store:
                 trials.append(record.trial)
         return trials
 
-    def siblings(self, task: Task, backend: str, generator: int) -> list[Task]:
+    def siblings(self, task: Task[Workload], backend: str, generator: int) -> list[AnyTask]:
         """Recorded tasks of the same sizes, those of the same coldness first."""
         order = "AND sizes = ? ORDER BY cold != ?, problem"
         return self._tasks_like(task, backend, generator, order, task.problem.sizes_key, task.cold)
 
-    def relatives(self, task: Task, backend: str, generator: int) -> list[Task]:
+    def relatives(self, task: Task[Workload], backend: str, generator: int) -> list[AnyTask]:
         """The latest recorded tasks of the same CPU and threads."""
         return self._tasks_like(
             task, backend, generator, "ORDER BY id DESC LIMIT ?", _MOST_RELATIVES
         )
 
-    def costliest(self, backend: str, generator: int) -> list[Task]:
-        """The tasks of every target, those with the slowest winners first."""
+    def costliest(self, backend: str, generator: int) -> list[AnyTask]:
+        """The convolutions of every target, those with the slowest winners first."""
         with self._guarded():
             rows = self._database.execute(
                 "SELECT problem, cpu, threads, cold FROM tasks WHERE (backend, generator) = (?, ?) "
@@ -175,9 +179,9 @@ class Store:
                 (backend, generator),
             )
             return [
-                Task(_problem_of(key), target, threads, bool(cold))
+                Task(problem, target, threads, bool(cold))
                 for key, cpu, threads, cold in rows
-                if (target := target_of(cpu))
+                if (target := target_of(cpu)) and isinstance(problem := _workload_of(key), Problem)
             ]
 
     def backends(self) -> list[str]:
@@ -194,9 +198,12 @@ class Store:
             )
             return [target for (cpu,) in rows if (target := target_of(cpu))]
 
-    def add(self, task: Task, backend: str, generator: int, trials: Iterable[Trial]) -> None:
+    def add(
+        self, task: Task[Workload], backend: str, generator: int, trials: Iterable[Trial]
+    ) -> None:
         """All of them or none: a race is stored whole."""
-        head = task.problem, task.target.key, task.threads, task.cold, backend, generator
+        key = msgspec.Raw(task.problem.key)
+        head = key, task.target.key, task.threads, task.cold, backend, generator
         self.merge(
             Record(
                 FORMAT_VERSION,
@@ -228,7 +235,7 @@ class Store:
                     self._database.execute(
                         f"INSERT OR IGNORE INTO tasks ({_TASK_COLUMNS}, sizes) "
                         "VALUES (?, ?, ?, ?, ?, ?, ?)",
-                        (*key, record.problem.sizes_key),
+                        (*key, own.sizes_key if (own := record.workload) else ""),
                     )
                     found = self._database.execute(f"SELECT id FROM tasks WHERE {_IS_TASK}", key)
                     ((task,),) = found.fetchall()
@@ -282,15 +289,19 @@ class Store:
         self._database.close()
 
     def _tasks_like(
-        self, task: Task, backend: str, generator: int, clauses: str, *parameters: object
-    ) -> list[Task]:
+        self, task: Task[Workload], backend: str, generator: int, clauses: str, *parameters: object
+    ) -> list[AnyTask]:
         with self._guarded():
             rows = self._database.execute(
                 "SELECT problem, cold FROM tasks "
                 f"WHERE (cpu, threads, backend, generator) = (?, ?, ?, ?) {clauses}",
                 (task.target.key, task.threads, backend, generator, *parameters),
             )
-            return [replace(task, problem=_problem_of(key), cold=bool(cold)) for key, cold in rows]
+            return [
+                replace(task, problem=other, cold=bool(cold))
+                for key, cold in rows
+                if (other := _workload_of(key)) and other.kind == task.problem.kind
+            ]
 
     def _select(self, condition: str, parameters: tuple[object, ...]) -> Iterator[Record]:
         with self._guarded():
@@ -308,7 +319,8 @@ class Store:
                     rival and Beside(rival, seconds),
                     _ENDINGS.decode(ends) if ends else (),
                 )
-                head = 2 if ends else 1, _problem_of(key), cpu, threads, bool(cold)
+                _workload_of(key)  # which refuses a damaged one
+                head = 2 if ends else 1, msgspec.Raw(key), cpu, threads, bool(cold)
                 fields: list[Any] = [*head, *trial, *added]
                 yield Record(*fields)
 
@@ -382,11 +394,11 @@ def import_records(path: Path, records: Iterable[Record]) -> int:
 
 
 @lru_cache(maxsize=2 * _MOST_RELATIVES)
-def _problem_of(key: str) -> Problem:
-    problem = msgspec.json.decode(key, type=Problem)
-    if fault := problem_fault(problem):
-        raise msgspec.DecodeError(f"a problem is unsound: {fault}")
-    return problem
+def _workload_of(key: str) -> Workload | None:
+    try:
+        return workload_of(key)
+    except ValueError as fault:
+        raise msgspec.DecodeError(f"a problem is unsound: {fault}") from None
 
 
 def _columns(

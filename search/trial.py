@@ -8,10 +8,10 @@ from tilestep.schedules.backend import Rival
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.guide import Ending
 from tilestep.schedules.measurement import Failed, Measurement, Timed
-from tilestep.schedules.protocols import Depth
+from tilestep.schedules.protocols import Candidate, Depth, Option
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate, Option, Space
+from tilestep.schedules.space import Space
 
 # A register tile below this share of the peak, or of the best tile if none gets there, is dropped.
 _WORTHY = 0.85

@@ -8,10 +8,10 @@ from random import Random
 from typing import Any
 
 from tilestep.schedules.backend import Backend
-from tilestep.schedules.families import families
+from tilestep.schedules.families import families_for
 from tilestep.schedules.measurement import Failed, Timed
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate
 from tilestep.schedules.transaction import Savepoint, Transaction
 from tilestep.search.descent import commit_all, follow
 from tilestep.search.journal import Clock, Journal
@@ -51,8 +51,7 @@ class Tuner:
             self.strategy.tell(candidate, outcome)
         self.is_exhausted = False
         self._least_work = min(
-            families(self.task.target.kind)[a.family].work(self.task, a)
-            for a in history.space.algorithms
+            families_for(self.task)[a.family].work(self.task, a) for a in history.space.algorithms
         )
         self.committed = Schedule()  # by the last outermost transaction that was committed
         self._suggestions: list[Candidate] = []

@@ -10,7 +10,7 @@ from random import Random
 
 from generators import random_quantised_task, random_schedule, random_task
 
-from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.kernel import Kernel
 from tilestep.passes.mlir import objects
@@ -115,7 +115,7 @@ def fault(seed, quantised_share):
             partial(packing.packed_for_kernel, plan),
             packing.packed_size(plan) if problem.constant_weights else 0,
         )
-        if isinstance(outcome := Bench(Task(actual, task.target)).check(kernel), Failed):
+        if isinstance(outcome := ConvBench(Task(actual, task.target)).check(kernel), Failed):
             return f"{tuned.problem} on {task.target.isa.name}, {schedule}, at {sizes}: {outcome}"
     return None
 

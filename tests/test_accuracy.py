@@ -8,7 +8,7 @@ import pytest
 from support import dense_task, network_of, tensor, window
 
 import tilestep
-from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.mlir.build import MLIR, build_kernel
 from tilestep.passes.mlir.kernels import strassen
 from tilestep.passes.mlir.kernels.balance import Balanced, balance
@@ -209,10 +209,10 @@ def test_the_check_refuses_strassen_without_its_balancing(epilogue, size, monkey
     task = dense_task(64, 64, size, 1)
     task = with_epilogue(task, epilogue) if epilogue else task
     kernel = build_kernel(task, Schedule.parse("strassen"))
-    assert Bench(task).check(kernel) < BOUND / 10
+    assert ConvBench(task).check(kernel) < BOUND / 10
     ones = np.ones(64, np.float32)
     monkeypatch.setattr(strassen, "balance", lambda weights: Balanced(weights, ones, ones))
-    outcome = Bench(task).check(kernel)
+    outcome = ConvBench(task).check(kernel)
     assert isinstance(outcome, Failed)
     assert outcome.kind == "wrong"
 
@@ -226,15 +226,15 @@ def test_the_check_sees_a_small_fault_in_the_faintest_filter():
         weights[0, np.abs(weights[0]).sum((1, 2, 3, 4)).argmin()] *= 1.01
         return kernel.prepack(weights)
 
-    assert Bench(task).check(kernel) < BOUND / 10
-    assert Bench(task).check(replace(kernel, prepack=spoiled)).kind == "wrong"
+    assert ConvBench(task).check(kernel) < BOUND / 10
+    assert ConvBench(task).check(replace(kernel, prepack=spoiled)).kind == "wrong"
 
 
 @pytest.mark.parametrize("element", ["f32", "f16", "bf16"])
 @pytest.mark.parametrize("epilogue", ["bias", "relu", "expm1", "gelu"])
 def test_the_check_passes_a_right_kernel_with_one_output_a_channel(epilogue, element):
     task = with_epilogue(dense_task(512, 4000, 1, 1), epilogue, element)
-    assert not isinstance(Bench(task).check(build_kernel(task, Schedule())), Failed)
+    assert not isinstance(ConvBench(task).check(build_kernel(task, Schedule())), Failed)
 
 
 def test_the_reference_allows_a_jump_only_where_the_sum_is_at_one():

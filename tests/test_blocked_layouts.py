@@ -11,7 +11,7 @@ from support import run_stock
 from test_arrangements import first_position, record
 
 import tilestep
-from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.buffers import in_blocks, logical_view
 from tilestep.passes.mlir.build import build_kernel
 from tilestep.schedules.arrangement import BLOCKED
@@ -87,14 +87,14 @@ def test_blocks_are_read_and_written_in_place(node, algorithm):
     plan = resolve(task, Schedule.parse(algorithm))
     assert task.problem.image.block and task.problem.output.block
     assert not plan.packs_image and not plan.packs_output
-    assert Bench(task).check(build_kernel(task, Schedule.parse(algorithm))) < 1e-4
+    assert ConvBench(task).check(build_kernel(task, Schedule.parse(algorithm))) < 1e-4
 
 
 def test_a_kernel_that_ignores_the_blocks_fails_its_check():
     network = network_for(bottleneck())
     plain, blocked = (network.tasks(each)[2] for each in ((), all_in_blocks(network).layouts))
     misread = replace(blocked, problem=replace(blocked.problem, image=plain.problem.image))
-    assert isinstance(Bench(blocked).check(build_kernel(misread, Schedule())), Failed)
+    assert isinstance(ConvBench(blocked).check(build_kernel(misread, Schedule())), Failed)
 
 
 def test_the_checked_layout_is_nchw4c():

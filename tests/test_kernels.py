@@ -9,7 +9,7 @@ import pytest
 from differential import mismatches
 from support import dense_task
 
-from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.mlir.build import build_kernel, is_vectorised, tile_assemblies
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.llvm import compile_ir
@@ -45,20 +45,20 @@ def test_random_sizes_at_run_time_between_unreadable_pages(first):
 @pytest.mark.parametrize("tile", ["2,2", "4,4", "6,6", "3,5"])
 def test_winograd_keeps_the_error_bound_on_a_deep_layer(tile):
     task = dense_task(512, 64, 17, 3)
-    error = Bench(task).check(build_kernel(task, Schedule.parse(f"winograd({tile})")))
+    error = ConvBench(task).check(build_kernel(task, Schedule.parse(f"winograd({tile})")))
     assert 0 < error < 1e-4
 
 
 def test_the_space_offers_no_tile_that_comes_near_the_bound():
     task = dense_task(512, 16, 28, 3, 2)
     largest = max(Space(task, ["winograd"]).algorithms, key=lambda tile: tile.height * tile.width)
-    assert Bench(task).check(build_kernel(task, Schedule((largest,)))) < 6e-5
+    assert ConvBench(task).check(build_kernel(task, Schedule((largest,)))) < 6e-5
 
 
 @pytest.mark.parametrize(("filters", "size"), [(32, 1), (77, 5), (128, 6)])
 def test_strassen_on_odd_and_even_halves(filters, size):
     task = dense_task(64, filters, size, 1, threads=2)
-    assert 0 < Bench(task).check(build_kernel(task, Schedule.parse("strassen"))) < 1e-5
+    assert 0 < ConvBench(task).check(build_kernel(task, Schedule.parse("strassen"))) < 1e-5
 
 
 @pytest.mark.parametrize("damage", [np.nan, np.inf, 0.0])

@@ -21,7 +21,7 @@ from test_accuracy import (
 )
 
 from tilestep import IllegalDecision, Paired
-from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.buffers import Fenced
 from tilestep.passes.mlir.build import build_kernel, tile_assemblies
 from tilestep.passes.mlir.kernels import panels
@@ -142,10 +142,10 @@ def test_the_guard_takes_outliers_and_leaves_usual_pixels_paired(monkeypatch):
 def test_the_check_refuses_pairs_that_are_neither_balanced_nor_guarded(monkeypatch):
     task = with_epilogue(dense_task(64, 64, 6, 1), "relu")
     kernel, ones = build_kernel(task, PAIRED), np.ones(64, np.float32)
-    assert Bench(task).check(kernel) < BOUND / 10
+    assert ConvBench(task).check(kernel) < BOUND / 10
     monkeypatch.setattr(panels, "balance", lambda weights: Balanced(weights, ones, ones))
     monkeypatch.setattr(panels, "_SPARE_INPUTS", -64)
-    assert Bench(task).check(kernel).kind == "wrong"
+    assert ConvBench(task).check(kernel).kind == "wrong"
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_the_check_refuses_pairs_that_are_neither_balanced_nor_guarded(monkeypat
 )
 def test_threads_padding_and_deep_sums(schedule):
     task = with_epilogue(dense_task(301, 37, 9, 3, 2, threads=2), "relu")
-    assert Bench(task).check(build_kernel(task, Schedule.parse(schedule))) < BOUND
+    assert ConvBench(task).check(build_kernel(task, Schedule.parse(schedule))) < BOUND
 
 
 def test_a_step_is_two_fmas_and_two_adds_with_no_broadcast_of_its_own():

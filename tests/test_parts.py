@@ -9,7 +9,7 @@ from generators import random_task
 from support import dense_task
 
 from tilestep.passes.measure import repeats
-from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.mlir.build import build_kernel
 from tilestep.schedules.conv import probe
 from tilestep.schedules.elements import size_of
@@ -39,7 +39,7 @@ def test_a_band_stays_inside_the_buffers_at_every_place(seed, monkeypatch):
     candidate = Space(task).draw(random)
     part = candidate.family.part(candidate.plan, "band")
     whole, band = task.problem, part.task.problem
-    shifts = Bench(task)._shifts(part) if part.places else []
+    shifts = ConvBench(task)._shifts(part) if part.places else []
     for image, _, output, *_ in shifts:
         for shift, own, theirs in (
             (image, band.operands[0], whole.operands[0]),
@@ -47,7 +47,9 @@ def test_a_band_stays_inside_the_buffers_at_every_place(seed, monkeypatch):
         ):
             size = size_of(own[0].type)
             assert shift + own[0].span(own[1]) * size <= theirs[0].span(theirs[1]) * size
-    assert not isinstance(Bench(part.task).check(build_kernel(part.task, part.schedule)), Failed)
+    assert not isinstance(
+        ConvBench(part.task).check(build_kernel(part.task, part.schedule)), Failed
+    )
 
 
 @pytest.fixture
@@ -61,7 +63,7 @@ def test_repeating_data_passes_a_right_kernel_and_shows_any_wrong_row(
 ):
     task = dense_task(4, 8, size, kernel, stride)
     assert repeats.Repeats.of(task.problem).spared > 0
-    bench, right = Bench(task), build_kernel(task, Schedule())
+    bench, right = ConvBench(task), build_kernel(task, Schedule())
     assert bench.check(right) < 1e-5
     rows = bench._output.array.reshape(task.problem.extents["h"], -1)
     for row in range(len(rows)):

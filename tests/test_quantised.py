@@ -27,7 +27,7 @@ from small_networks import network_for, with_weights
 from support import parse, run_c, run_stock
 
 import tilestep
-from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.contest import Scheduled
 from tilestep.passes.mlir.build import build_kernel, tile_assemblies
 from tilestep.passes.mlir.host import host_target
@@ -288,7 +288,7 @@ def test_a_named_instruction_set_uses_no_extension():
 def test_the_check_sees_one_wrong_weight_through_the_rounding():
     task = network_for(layer("padded")).sites[0].task
     kernel = build_kernel(task, Space(task).first_guess().schedule)
-    assert Bench(task).check(kernel) == 0
+    assert ConvBench(task).check(kernel) == 0
 
     def spoiled(weights):
         changed = weights.copy()
@@ -296,7 +296,7 @@ def test_the_check_sees_one_wrong_weight_through_the_rounding():
         return kernel.prepack(changed)
 
     assert isinstance(
-        Bench(task).check(type(kernel)(**vars(kernel) | {"prepack": spoiled})), Failed
+        ConvBench(task).check(type(kernel)(**vars(kernel) | {"prepack": spoiled})), Failed
     )
 
 

@@ -5,10 +5,11 @@ from functools import partial
 
 from mlir import ir
 
+from tilestep.passes.gpu.built import BuiltForGpu
 from tilestep.passes.gpu.candidates import code_of
 from tilestep.passes.gpu.kernels.calls import Call, Storage
 from tilestep.passes.gpu.launches import GpuLaunches
-from tilestep.passes.gpu.program import Body, Buffer, Code, Crossing, GpuProgram, GridLaunch
+from tilestep.passes.gpu.program import Body, Buffer, Code, Crossing, GridLaunch
 from tilestep.passes.launch.packers import Stay, in_slots
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.loader.signature import Function
@@ -22,7 +23,7 @@ _MOST_COMPILERS = 8
 
 def assemble(
     plan: LaunchPlan, signatures: list[Function], gpu: Gpu, module: ir.Operation
-) -> GpuProgram:
+) -> BuiltForGpu:
     kernels, memory = GpuLaunches(plan, gpu), _Memory()
     distinct: dict[str, tuple[int, Call]] = {}
     bodies = []
@@ -56,7 +57,7 @@ def assemble(
         )
         bodies.append(Body(there, launches, back))
     codes = _compile_all(module, [call for _, call in distinct.values()], gpu)
-    return GpuProgram(gpu.key, signatures, bodies, codes, memory.buffers, gpu.number)
+    return BuiltForGpu(gpu.key, signatures, bodies, codes, memory.buffers, gpu.number)
 
 
 class _Memory:

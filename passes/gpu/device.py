@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from tilestep.passes.gpu.assembly import assemble
-from tilestep.passes.gpu.program import GpuProgram
+from tilestep.passes.gpu.built import BuiltForGpu
 from tilestep.passes.gpu.rewrite import GpuRewriter
 from tilestep.passes.graph.nodes import Convolution, Fused, Node, Pointwise
 from tilestep.passes.launch.plan import LaunchPlan
@@ -49,7 +49,7 @@ class GpuDevice:
     def target_under(self, plan: LaunchPlan) -> Gpu:
         return self.target
 
-    def build(self, plan: LaunchPlan, reading: Reading, arena: str | None) -> GpuProgram:
+    def build(self, plan: LaunchPlan, reading: Reading, arena: str | None) -> BuiltForGpu:
         module = reading.reader.module
         with reading.reader.reading():
             return assemble(plan, signatures(module, reading.reader.source), self.target, module)

@@ -4,24 +4,19 @@ The file is a header (a mark, the format's version, and the CRC-32 of the rest),
 """
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 from zlib import crc32
 
 import msgspec
 
 from tilestep.passes.loader.signature import Function, Op
-from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.errors import InputError
 from tilestep.schedules.gpu.apis import parse_device
 from tilestep.schedules.gpu.target import Gpu
-from tilestep.schedules.measurement import Failed
 
-if TYPE_CHECKING:
-    from tilestep.passes.loader.model import Model
-
-_Result = TypeVar("_Result")
 SUFFIX, MARK, FORMAT_VERSION = ".tsgpu", b"\x89TSGPU\r\n", 1
 KERNEL_NAME = "tilestep"
 # Workgroups are numbered along a grid this wide, as no side of one may pass 65,535.
@@ -77,30 +72,6 @@ class GpuProgram(msgspec.Struct, frozen=True, omit_defaults=True):
         gpu = Gpu.from_key(self.device)
         assert gpu is not None
         return replace(gpu, number=self.number)
-
-    def load(self) -> "Model":
-        """Without a number, on a device like that which it was built for, or else on the first."""
-        from tilestep.passes.gpu.session import model_of
-
-        return model_of(self)
-
-    def apart(self, job: Callable[[], _Result], subject: str, limit: float) -> _Result:
-        """In a new process: a driver survives no fork, and may not tolerate MLIR's own LLVM.
-
-        But a CUDA device may admit one process alone, and this one may hold it already.
-        """
-        from tilestep.passes.gpu.hosts import holds_a_device
-        from tilestep.passes.measure.worker import Worker
-
-        if self.target.api == "cuda" and holds_a_device("cuda"):
-            return job()
-        worker = Worker(0)
-        try:
-            if isinstance(result := worker.call(limit, job), Failed):
-                raise TilestepError(f"{subject} failed: {result.detail}")
-            return result
-        finally:
-            worker.close()
 
     def encode(self) -> Iterator[bytes]:
         body = msgspec.msgpack.encode(msgspec.structs.replace(self, number=None))

@@ -27,6 +27,7 @@ _WIDEST_VECTOR = 16  # bytes
 
 
 def model_of(program: GpuProgram) -> Model:
+    """Without a number, on a device like that which it was built for, or else on the first."""
     built, number = program.target, program.number
     try:
         if number is None:

@@ -9,12 +9,11 @@ from tilestep.passes.measure.builders import Builders
 from tilestep.passes.measure.kernel import Builder, Loader
 from tilestep.passes.measure.worker import Worker
 from tilestep.schedules.backend import InnerLoop, Rival, Rules
-from tilestep.schedules.conv.probe import Part
-from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.problem import AnyTask
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
 from tilestep.schedules.measurement import Failed, Measurement, Timed
-from tilestep.schedules.protocols import Depth
+from tilestep.schedules.protocols import Depth, Part
 from tilestep.schedules.rules import decided_depth, resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -25,18 +24,18 @@ _PATIENCE, _CRAWL = 30.0, 1e8
 
 @dataclass(frozen=True)
 class Compiler:
-    """A `Device` on this CPU. Its functions run in the worker, so they must be importable."""
+    """Makes kernels for this CPU. Its functions run in the worker, so they must be importable."""
 
     name: str
     version: int
     build: Builder
-    is_vectorised: Callable[[Task, Schedule], bool]
+    is_vectorised: Callable[[AnyTask, Schedule], bool]
     measure_peak: Callable[[Target, str], float]
     resolve: Rules = resolve
-    inner_loop: Callable[[Task, Schedule], InnerLoop] | None = None
+    inner_loop: Callable[[AnyTask, Schedule], InnerLoop] | None = None
     measure_bandwidths: Callable[[Target], tuple[float, float, float]] | None = None
     # `build` in two halves, if the first can run in another process than the second.
-    halves: tuple[Callable[[Task, Schedule], Any], Loader] | None = None
+    halves: tuple[Callable[[AnyTask, Schedule], Any], Loader] | None = None
 
 
 class LocalBackend:
@@ -51,14 +50,14 @@ class LocalBackend:
         )
         self._facts: dict[object, Any] = {}
 
-    def peak(self, task: Task) -> float:
+    def peak(self, task: AnyTask) -> float:
         element = "f64" if task.problem.compute.endswith("64") else "f32"
         return self._fact(self._compiler.measure_peak, task.target, element)
 
-    def bandwidths(self, task: Task) -> tuple[float, float, float]:
+    def bandwidths(self, task: AnyTask) -> tuple[float, float, float]:
         return self._fact(self._compiler.measure_bandwidths, task.target)
 
-    def inner_loop(self, task: Task, schedule: Schedule) -> InnerLoop:
+    def inner_loop(self, task: AnyTask, schedule: Schedule) -> InnerLoop:
         """That of the register tile alone, so that all its outer tilings share one."""
         plan = resolve(task, schedule)
         part = plan.family.part(plan, "tile")
@@ -67,15 +66,15 @@ class LocalBackend:
     def idle_builders(self) -> int:
         return self._builders.idle()
 
-    def prepare(self, task: Task, schedule: Schedule) -> None:
+    def prepare(self, task: AnyTask, schedule: Schedule) -> None:
         if self._compiler.halves:
             self._builders.submit(self._compiler.halves[0], task, schedule)
 
-    def probe(self, task: Task, schedule: Schedule) -> Measurement:
+    def probe(self, task: AnyTask, schedule: Schedule) -> Measurement:
         return self.run_part(task, schedule, decided_depth(schedule))
 
     def run_part(
-        self, task: Task, schedule: Schedule, depth: Depth, rival: Rival | None = None
+        self, task: AnyTask, schedule: Schedule, depth: Depth, rival: Rival | None = None
     ) -> Measurement:
         part = self._part(task, schedule, depth)
         self._adopt(part.task, part.schedule)
@@ -85,27 +84,30 @@ class LocalBackend:
         ratio = self._call(trials.compare_parts, task, part, theirs)
         return ratio if isinstance(ratio, Failed) else Timed(ratio * rival.seconds)
 
-    def measure(self, task: Task, schedule: Schedule, rival: Rival | None = None) -> Measurement:
+    def measure(self, task: AnyTask, schedule: Schedule, rival: Rival | None = None) -> Measurement:
         self._adopt(task, schedule)
         return self._call(trials.measure, task, schedule, rival)
 
-    def verify(self, task: Task, schedule: Schedule) -> float | Failed:
+    def verify(self, task: AnyTask, schedule: Schedule) -> float | Failed:
         return self._call(trials.verify, task, schedule)
 
     def race(
-        self, network: Sequence[Task], finalists: Mapping[Task, Sequence[Schedule]], seconds: float
-    ) -> dict[Task, list[float]] | Failed:
+        self,
+        network: Sequence[AnyTask],
+        finalists: Mapping[AnyTask, Sequence[Schedule]],
+        seconds: float,
+    ) -> dict[AnyTask, list[float]] | Failed:
         limit = (
             _PATIENCE * len(finalists) + seconds + sum(t.problem.flops for t in network) / _CRAWL
         )
         race = trials.race if len(network) == 1 else network_race.race
         return self.worker.call(limit, race, self._compiler.build, network, finalists, seconds)
 
-    def is_vectorised(self, task: Task, schedule: Schedule) -> bool:
+    def is_vectorised(self, task: AnyTask, schedule: Schedule) -> bool:
         return self.worker.call(_PATIENCE, self._compiler.is_vectorised, task, schedule) is True
 
     def time_beside(
-        self, pairs: Sequence[tuple[Task, Schedule]], seconds: float
+        self, pairs: Sequence[tuple[AnyTask, Schedule]], seconds: float
     ) -> list[float] | Failed:
         limit = seconds + sum(_PATIENCE + task.problem.flops / _CRAWL for task, _ in pairs)
         return self.worker.call(limit, trials.time_beside, self._compiler.build, pairs, seconds)
@@ -118,17 +120,17 @@ class LocalBackend:
         self.worker.close()
         self._builders.close()
 
-    def _part(self, task: Task, schedule: Schedule, depth: Depth) -> Part:
+    def _part(self, task: AnyTask, schedule: Schedule, depth: Depth) -> Part:
         """The whole op, where the compiler cannot express the part."""
         plan = self.resolve(task, schedule)
-        part = plan.family.part(plan, depth)
+        part: Part = plan.family.part(plan, depth)
         try:
             self.resolve(part.task, part.schedule)
         except IllegalDecision:
             return Part(task, schedule, 1)
         return part
 
-    def _adopt(self, task: Task, schedule: Schedule) -> None:
+    def _adopt(self, task: AnyTask, schedule: Schedule) -> None:
         """Hand the worker what a builder has compiled, if one has."""
         if self._compiler.halves and (code := self._builders.take(_PATIENCE, task, schedule)):
             self.worker.call(
@@ -147,7 +149,7 @@ class LocalBackend:
         return fact
 
     def _call(
-        self, function: Callable[..., _Result], task: Task, *args: object
+        self, function: Callable[..., _Result], task: AnyTask, *args: object
     ) -> _Result | Failed:
         limit = _PATIENCE + task.problem.flops / _CRAWL
         return self.worker.call(limit, function, self._compiler.build, task, *args)

@@ -1,8 +1,8 @@
-"""The buffers of one task, on which kernels are timed and checked."""
+"""The buffers of one convolution, on which kernels are timed and checked."""
 
 import time
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 from math import ceil, sqrt
 from operator import add
@@ -13,11 +13,11 @@ from tilestep.passes.measure.buffers import Fenced, in_blocks, logical_view, ran
 from tilestep.passes.measure.kernel import Kernel
 from tilestep.passes.measure.repeats import Repeats
 from tilestep.passes.measure.uneven_scales import channel_scales, filter_scales, step_scale
-from tilestep.schedules.conv.probe import Part
 from tilestep.schedules.conv.problem import Extents, Operand, Task, round_up
+from tilestep.schedules.conv.reference import Expectation, Reference
 from tilestep.schedules.elements import Array, is_float, size_of
 from tilestep.schedules.measurement import Failed
-from tilestep.schedules.protocols import Expectation
+from tilestep.schedules.protocols import Part
 
 
 class _WeightPool:
@@ -61,7 +61,7 @@ weight_pool = _WeightPool()
 _MOST_COLD_BYTES = 256 << 20
 
 
-class Bench:
+class ConvBench:
     def __init__(self, task: Task) -> None:
         self.task = task
         problem = task.problem
@@ -177,10 +177,9 @@ class Bench:
             if self._repeats:
                 self._repeats.repeat(output)
         if non_negative not in self._references:
-            compute = (
-                partial(self._repeats.reference, problem) if self._repeats else problem.reference
-            )
+            compute = self._repeats.reference if self._repeats else Reference
             self._references[non_negative] = compute(
+                problem,
                 logical_view(self._image.array, problem.image, problem.image_extents),
                 self._logical_weights() if problem.weights else None,
                 [

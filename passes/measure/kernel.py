@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from tilestep.passes.measure.timing import Timer
-from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.problem import AnyTask
 from tilestep.schedules.elements import Array
+from tilestep.schedules.measurement import Failed
+from tilestep.schedules.protocols import Part
 from tilestep.schedules.schedule import Schedule
 
 
@@ -22,6 +24,15 @@ class Kernel:
     device_timer: Callable[[float], Timer] | None = None
 
 
-Builder = Callable[[Task, Schedule], Kernel]
+class Bench(Protocol):
+    """The buffers of one task. Each kind of workload has its own."""
+
+    def timer(self, kernel: Kernel, part: Part | None = None) -> Timer: ...
+
+    def check(self, kernel: Kernel) -> float | Failed:
+        """Its error against an independent reference."""
+
+
+Builder = Callable[[AnyTask, Schedule], Kernel]
 # Makes a kernel of code that another process has compiled.
-Loader = Callable[[Task, Schedule, Any], Kernel]
+Loader = Callable[[AnyTask, Schedule, Any], Kernel]

@@ -17,8 +17,8 @@ from tilestep.schedules.conv.problem import (
     Window,
     ceil_div,
 )
+from tilestep.schedules.conv.reference import Expectation, Reference
 from tilestep.schedules.elements import Array
-from tilestep.schedules.protocols import Expectation
 
 # Under both of these, the whole reference takes a few tenths of a second at most.
 _DEAR_FLOPS, _DEAR_OUTPUTS = 4e9, 4 << 20
@@ -84,7 +84,8 @@ class Repeats:
         window = replace(w, size=w.size - self.spared * w.stride, out=outputs)
         depth, rows, columns = (window if a == self.axis else problem.window(a) for a in "dhw")
         batch = outputs if self.axis == "n" else problem.batch
-        short = replace(problem, batch=batch, windows=(depth, rows, columns)).reference(
+        short = Reference(
+            replace(problem, batch=batch, windows=(depth, rows, columns)),
             self._cut(image, 0, window.size),
             weights,
             [self._cut(extra, 0, outputs) for extra in extras],

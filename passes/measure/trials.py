@@ -4,21 +4,24 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from math import inf, prod
+from importlib.metadata import entry_points
+from math import inf
 
 import numpy as np
 
 from tilestep.passes.measure import busy
-from tilestep.passes.measure.bench import Bench
+from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.counters import count_misses
-from tilestep.passes.measure.kernel import Builder, Kernel, Loader
+from tilestep.passes.measure.kernel import Bench, Builder, Kernel, Loader
 from tilestep.passes.measure.timing import Timer, alternate, calls_a_round, one_round
 from tilestep.schedules.backend import Rival
-from tilestep.schedules.conv.probe import Part
-from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.problem import AnyTask, Problem, Task
 from tilestep.schedules.measurement import Failed, Measurement, Timed
+from tilestep.schedules.protocols import Part
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.workload import Workload
 
+ENTRY_POINTS = "tilestep.benches"
 _TRIAL_SECONDS = 0.03
 _LEAST_ROUNDS = 3
 # After so many rounds, a candidate this much slower than its rival is cut short.
@@ -28,47 +31,53 @@ _PART_ROUNDS, _PART_CUTOFFS = 5, {2: 1.6, 3: 1.25}
 _KEPT_ELEMENTS = 12 << 20
 _KEPT_BENCHES = 64  # however small: their fences are memory maps, of which a process has few
 
-_benches: OrderedDict[Task, Bench] = OrderedDict()
-_adopted: dict[tuple[Task, Schedule], Kernel] = {}
+_benches: OrderedDict[AnyTask, Bench] = OrderedDict()
+_adopted: dict[tuple[AnyTask, Schedule], Kernel] = {}
 
 
-def _bench(task: Task) -> Bench:
-    def elements(task: Task) -> int:
-        problem = task.problem
-        return problem.weight_bytes // 12 + prod(problem.output_extents.values())
+def _new_bench(task: AnyTask) -> Bench:
+    """A package that brings a workload names its bench in an entry point."""
+    kind = task.problem.kind
+    make = ConvBench if kind == Problem.kind else entry_points(group=ENTRY_POINTS)[kind].load()
+    return make(task)
+
+
+def _bench(task: AnyTask) -> Bench:
+    def elements(task: Task[Workload]) -> int:
+        return task.problem.bench_elements
 
     bench = _benches.pop(task, None)
     while len(_benches) >= _KEPT_BENCHES or (
         _benches and elements(task) + sum(map(elements, _benches)) > _KEPT_ELEMENTS
     ):
         _benches.popitem(last=False)
-    _benches[task] = bench or Bench(task)
+    _benches[task] = bench or _new_bench(task)
     return _benches[task]
 
 
 @lru_cache(maxsize=64)
-def _kernel(builder: Builder, task: Task, schedule: Schedule) -> Kernel:
+def _kernel(builder: Builder, task: AnyTask, schedule: Schedule) -> Kernel:
     return _adopted.pop((task, schedule), None) or builder(task, schedule)
 
 
-def adopt(load: Loader, task: Task, schedule: Schedule, code: object) -> None:
+def adopt(load: Loader, task: AnyTask, schedule: Schedule, code: object) -> None:
     """Take what a builder has compiled, for the measurement that follows."""
     _adopted.clear()
     _adopted[task, schedule] = load(task, schedule, code)
 
 
 @lru_cache(maxsize=256)
-def _checked(builder: Builder, task: Task, schedule: Schedule) -> float | Failed:
+def _checked(builder: Builder, task: AnyTask, schedule: Schedule) -> float | Failed:
     return _bench(task).check(_kernel(builder, task, schedule))
 
 
 @lru_cache(maxsize=8)
-def _resident_bench(task: Task) -> Bench:
+def _resident_bench(task: AnyTask) -> Bench:
     """Kept apart, so that a register tile never costs a large op its buffers and references."""
-    return Bench(task)
+    return _new_bench(task)
 
 
-def _part_timer(builder: Builder, task: Task, part: Part) -> tuple[Timer, float]:
+def _part_timer(builder: Builder, task: AnyTask, part: Part) -> tuple[Timer, float]:
     """A timer whose every call lasts long enough to be timed, and the seconds of one run."""
     kernel = _kernel(builder, part.task, part.schedule)
     if part.places or part.task == task:
@@ -81,13 +90,13 @@ def _part_timer(builder: Builder, task: Task, part: Part) -> tuple[Timer, float]
     return timer, expected
 
 
-def probe(builder: Builder, task: Task, part: Part) -> Timed:
+def probe(builder: Builder, task: AnyTask, part: Part) -> Timed:
     """The best of a few rounds: this stands for what the code can do."""
     timer, expected = _part_timer(builder, task, part)
     return Timed(part.scale * min(one_round(timer, expected) for _ in range(3)))
 
 
-def compare_parts(builder: Builder, task: Task, part: Part, rival: Part) -> float:
+def compare_parts(builder: Builder, task: AnyTask, part: Part, rival: Part) -> float:
     """The ratio of the whole times that the two parts stand for, by their lower quartiles."""
     sides = [(own.scale, *_part_timer(builder, task, own)) for own in (part, rival)]
     rounds: list[list[float]] = []
@@ -98,7 +107,9 @@ def compare_parts(builder: Builder, task: Task, part: Part, rival: Part) -> floa
             return float(own / other)
 
 
-def measure(builder: Builder, task: Task, schedule: Schedule, rival: Rival | None) -> Measurement:
+def measure(
+    builder: Builder, task: AnyTask, schedule: Schedule, rival: Rival | None
+) -> Measurement:
     """With a rival, the time is on the rival's scale: its seconds times the measured ratio."""
     bench = _bench(task)
     timer = bench.timer(kernel := _kernel(builder, task, schedule))
@@ -138,22 +149,22 @@ def _ratio(
             return float(own / other)
 
 
-def verify(builder: Builder, task: Task, schedule: Schedule) -> float | Failed:
+def verify(builder: Builder, task: AnyTask, schedule: Schedule) -> float | Failed:
     return _checked(builder, task, schedule)
 
 
 def race(
     builder: Builder,
-    network: Sequence[Task],
-    finalists: Mapping[Task, Sequence[Schedule]],
+    network: Sequence[AnyTask],
+    finalists: Mapping[AnyTask, Sequence[Schedule]],
     seconds: float,
-) -> dict[Task, list[float]]:
+) -> dict[AnyTask, list[float]]:
     (task,) = network
     return {task: time_beside(builder, [(task, s) for s in finalists[task]], seconds)}
 
 
 def time_beside(
-    builder: Builder, pairs: Sequence[tuple[Task, Schedule]], seconds: float
+    builder: Builder, pairs: Sequence[tuple[AnyTask, Schedule]], seconds: float
 ) -> list[float]:
     """Kernels of different tasks, in alternating rounds."""
     timers = [_bench(task).timer(_kernel(builder, task, s)) for task, s in pairs]

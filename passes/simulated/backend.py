@@ -11,8 +11,9 @@ from tilestep.schedules.cpu.machine import SIMULATED
 from tilestep.schedules.cpu.pace import pace_of
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Failed, Timed
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate, Space
+from tilestep.schedules.space import Space
 
 
 class SimulatedBackend:

@@ -14,7 +14,7 @@ from tilestep.schedules.cpu.machine import SimulatedCpu
 from tilestep.schedules.cpu.registers import tile_cost
 from tilestep.schedules.cpu.target import KNOWN_CPUS, Target
 from tilestep.schedules.formula import instructions_of
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 
 _LOAD = re.compile(r"^(?!lea|prefetch).*\(.*\).*,|^ld")
 _LOADS_A_CYCLE, _FMA_CYCLES = 2, 4

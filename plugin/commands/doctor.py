@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tilestep.passes.loader.model import load
+from tilestep.passes.loader.opening import load
 from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.library.link import c_compiler

@@ -64,7 +64,7 @@ def profile(
 
 def _model_of(source: str, settings: Options) -> "Model":
     if source.lower().endswith(WHOLE_SUFFIXES):
-        from tilestep.passes.loader.model import load
+        from tilestep.passes.loader.opening import load
 
         unused = "algorithms", "precision", "layout", "weights", "prior", "db"
         ignoring(settings, unused, "a library is already built")

@@ -22,8 +22,9 @@ from tilestep.schedules.conv.problem import Problem, Task, task_in_network
 from tilestep.schedules.cpu.machine import Machine
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.limits import MOST_COMPILE_SECONDS
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate, Space
+from tilestep.schedules.space import Space
 from tilestep.search.prior.guesses import ranked_pool
 from tilestep.search.store import Store
 from tilestep.search.strategies.ranked import ByPrior

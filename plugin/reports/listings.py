@@ -7,7 +7,7 @@ from tilestep.passes.gpu.candidates import layer_calls
 from tilestep.plugin.devices import compiler_named
 from tilestep.schedules.conv.loop_nest import loop_nest
 from tilestep.schedules.gpu.plan import GpuPlan
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 
 _MOST_LINES = 60
 

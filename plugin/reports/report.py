@@ -27,7 +27,7 @@ from tilestep.schedules.cpu.cost import bytes_moved
 from tilestep.schedules.cpu.dots import products_a_lane
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.measurement import Timed
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.models.gaussian import GaussianProcess
 from tilestep.search.prior.prior import Prior
 from tilestep.search.trial import History

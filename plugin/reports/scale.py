@@ -18,7 +18,6 @@ from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options, whole_number
 from tilestep.plugin.progress import duration, print_table
 from tilestep.plugin.tuning import network_of, recorded_choices, tuned_choices
-from tilestep.schedules.conv.legality import problem_fault
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.conv.resize import resized
 from tilestep.schedules.elements import size_of
@@ -133,7 +132,7 @@ def scale(
     for task in (task for point in measured for task in family.tasks(point)):
         if task.threads > usable_count():
             raise InputError(f"{task.threads} threads cannot be measured on this machine's cores")
-        if problem_fault(task.problem):
+        if task.problem.fault:
             raise InputError(f"{task.problem}: this is too large to run")
 
     def at(point: Point) -> dict[str, int]:

@@ -15,7 +15,8 @@ from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.measurement import Timed
-from tilestep.schedules.space import Candidate, Space
+from tilestep.schedules.protocols import Candidate
+from tilestep.schedules.space import Space
 from tilestep.search.choice import choose
 from tilestep.search.network.journal import NetworkStore
 from tilestep.search.trial import History

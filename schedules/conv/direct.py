@@ -9,17 +9,15 @@ from tilestep.schedules.conv.blocks import Block
 from tilestep.schedules.conv.decisions import Algorithm, Parallel, RegisterTile, Reorder, Tile
 from tilestep.schedules.conv.family import ConvFamily
 from tilestep.schedules.conv.loop_nest import cache_loop, inside, register_tile, tile_loop
-from tilestep.schedules.conv.nest import Nest
-from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.plan import Nest, Plan, Work
 from tilestep.schedules.conv.problem import OUTPUT_AXES, SPATIAL_AXES, Problem, Task, ceil_div
-from tilestep.schedules.cpu.cost import Work, traffic
+from tilestep.schedules.cpu.cost import traffic
 from tilestep.schedules.cpu.stages import even_tile
 from tilestep.schedules.elements import is_float, size_of
 from tilestep.schedules.formula import inputs_of
-from tilestep.schedules.protocols import Syntax
-from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.protocols import Option
+from tilestep.schedules.schedule import Schedule, Syntax
 from tilestep.schedules.sizes import is_open
-from tilestep.schedules.space import Option
 
 NOT_A_MATMUL = "it needs a 1x1 filter, stride 1, no padding and rows without gaps"
 _INTEGER_SLOTS = 3  # of a multiplication and an addition in 32 bits

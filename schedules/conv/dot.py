@@ -15,7 +15,7 @@ from tilestep.schedules.conv.problem import Operand, Problem, Task, ceil_div
 from tilestep.schedules.cpu.dots import Instruction, dot_instruction, has_bf16
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import identity, inputs_of
-from tilestep.schedules.protocols import Syntax
+from tilestep.schedules.schedule import Syntax
 from tilestep.schedules.sizes import exact_quotient
 
 _WORD_BITS = 32

@@ -25,7 +25,7 @@ from tilestep.schedules.conv.winograd import (
 )
 from tilestep.schedules.cpu.dots import Instruction, dot_instruction
 from tilestep.schedules.formula import identity
-from tilestep.schedules.protocols import Syntax
+from tilestep.schedules.schedule import Syntax
 
 _MOST_POINTS = 6  # further ones are fractions
 _LONGEST_ROW = 15  # its square times a weight still fits 16 bits

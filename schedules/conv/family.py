@@ -6,18 +6,16 @@ from functools import lru_cache
 
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv import defaults, probe
-from tilestep.schedules.conv.nest import Nest
-from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.plan import Nest, Plan
+from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.cpu import cost, registers
 from tilestep.schedules.cpu.features import ON_A_CPU
 from tilestep.schedules.cpu.stages import REGISTER_STAGE, STAGES, UNROLL_STAGE
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.families import families
 from tilestep.schedules.measurement import Misses
-from tilestep.schedules.protocols import Depth, Features, Stage, Syntax
-from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate, Cost, Depth, Features, Part, Stage
+from tilestep.schedules.schedule import Schedule, Syntax
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +30,7 @@ class ConvFamily:
     stages: Sequence[Stage] = STAGES
     features: Features = ON_A_CPU
     register_stage: int = REGISTER_STAGE
+    workload: type[Problem] = Problem
 
     def stages_for(self, depth: Depth) -> int:
         return UNROLL_STAGE + 1 if depth == "tile" else len(self.stages)
@@ -74,20 +73,20 @@ class ConvFamily:
     def work(self, task: Task, algorithm: d.Algorithm) -> int:
         return nest_of(task, algorithm).flops
 
-    def estimate(self, plan: Plan) -> cost.Cost:
+    def estimate(self, plan: Plan) -> Cost:
         return cost.estimate(plan)
 
     def misses(self, plan: Plan) -> Misses:
         return cost.predicted_misses(plan)
 
-    def part(self, plan: Plan, depth: Depth) -> probe.Part:
+    def part(self, plan: Plan, depth: Depth) -> Part:
         return probe.register_tile(plan) if depth == "tile" else probe.band(plan)
 
 
 class WordFamily(ConvFamily):
     """Its register tiles multiply words that hold several channels."""
 
-    def part(self, plan: Plan, depth: Depth) -> probe.Part:
+    def part(self, plan: Plan, depth: Depth) -> Part:
         """A register tile by itself would be one of plain products."""
         return probe.band(plan)
 

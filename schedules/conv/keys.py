@@ -4,58 +4,43 @@ These encoders are frozen: other text would orphan every record. A new field of 
 here by hand, and only where it differs from the value that older problems had.
 """
 
-from __future__ import annotations
-
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 import msgspec
 
 from tilestep.schedules.formula import ROUND_ODD, Formula
 
-if TYPE_CHECKING:
-    from tilestep.schedules.conv.problem import Operand, Problem, Window
-
+_SIZES = "batch", "groups", "channels", "filters"
+_WINDOW = "size", "out", "kernel", "stride", "dilation", "pad", "spread"
 # For the test of a clip that keeps NaN, the opposite test of one that does not.
 _OPPOSITE_TESTS = {"10": "11", "12": "9"}
 
 
-def problem_key(problem: Problem) -> str:
-    fields = {
-        "batch": problem.batch,
-        "groups": problem.groups,
-        "channels": problem.channels,
-        "filters": problem.filters,
-        "windows": list(map(_window, problem.windows)),
-        "image": _operand(problem.image),
-        "weights": problem.weights and _operand(problem.weights),
-        "output": _operand(problem.output),
-        "constant_weights": problem.constant_weights,
-        "combine": problem.combine,
-        "pad_value": problem.pad_value,
-        "accumulate": problem.accumulate,
-        "widen_image": _formula(problem.widen_image),
-        "widen_weights": _formula(problem.widen_weights),
-        "epilogue": _formula(problem.epilogue),
-        "extras": list(map(_operand, problem.extras)),
+def problem_key(fields: Mapping[str, Any]) -> str:
+    members = {
+        **{name: fields[name] for name in _SIZES},
+        "windows": _windows(fields),
+        **{name: _operand(fields[name]) for name in ("image", "weights", "output")},
+        **{x: fields[x] for x in ("constant_weights", "combine", "pad_value", "accumulate")},
+        **{name: _formula(fields[name]) for name in ("widen_image", "widen_weights", "epilogue")},
+        "extras": list(map(_operand, fields["extras"])),
     }
-    return msgspec.json.encode(fields).decode()
+    return msgspec.json.encode(members).decode()
 
 
-def sizes_key(problem: Problem) -> str:
-    windows = list(map(_window, problem.windows))
-    sizes = problem.batch, problem.groups, problem.channels, problem.filters, windows
-    kind = problem.compute, problem.combine, problem.weights is None, problem.constant_weights
+def sizes_key(fields: Mapping[str, Any], kind: object) -> str:
+    sizes = *(fields[name] for name in _SIZES), _windows(fields)
     return msgspec.json.encode((sizes, kind)).decode()
 
 
-def _window(window: Window) -> dict[str, int]:
-    names = "size", "out", "kernel", "stride", "dilation", "pad", "spread"
-    return {name: getattr(window, name) for name in names}
+def _windows(fields: Mapping[str, Any]) -> list[dict[str, int]]:
+    return [{name: getattr(window, name) for name in _WINDOW} for window in fields["windows"]]
 
 
-def _operand(operand: Operand) -> dict[str, object]:
-    return {"type": operand.type, "layout": operand.layout}
+def _operand(operand: Any) -> dict[str, object] | None:
+    return {"type": operand.type, "layout": operand.layout} if operand else None
 
 
 def _formula(formula: Formula) -> list[dict[str, object]]:

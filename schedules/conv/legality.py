@@ -3,46 +3,18 @@
 from math import prod
 
 from tilestep.schedules.conv import decisions as d
-from tilestep.schedules.conv.nest import Nest
 from tilestep.schedules.conv.plan import (
     MAX_SHUFFLED_STRIDE,
+    Nest,
     Plan,
     registers_needed,
     vectors_in,
 )
-from tilestep.schedules.conv.problem import (
-    MOST_ELEMENTS,
-    Problem,
-)
-from tilestep.schedules.elements import ELEMENTS
 from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.evaluate import FOLDED_OPS
 from tilestep.schedules.schedule import Schedule
 
 MAX_UNROLLED_PRODUCTS = 2048
 MAX_TILE_LEVELS = 12
-
-
-def problem_fault(problem: Problem) -> str | None:
-    """Why a problem that was read from a file cannot be one that tilestep wrote."""
-    operands = problem.operands
-    formulas = problem.widen_image, problem.widen_weights, problem.epilogue
-    sizes = [*problem.extents.values()]
-    sizes += [n for w in problem.windows for n in (w.size, w.stride, w.dilation, w.spread)]
-    extents = problem.image_extents, problem.weight_extents, problem.output_extents
-    if min(sizes) < 1 or max(*sizes, *(prod(each.values()) for each in extents)) > MOST_ELEMENTS:
-        return "its sizes are out of range"
-    if not all(formulas) or any(
-        not 0 <= arg < position for f in formulas for position, s in enumerate(f) for arg in s.args
-    ):
-        return "a formula is empty, or reads a step that it lacks"
-    if not {x.type for x, _ in operands}.union(s.type for f in formulas for s in f) <= {*ELEMENTS}:
-        return "it has an unknown element type"
-    if not {step.op for f in formulas for step in f} <= {"input", "const", *FOLDED_OPS}:
-        return "a formula has an unknown op"
-    if any(axis not in set(axes) for x, axes in operands for axis in x.strides):
-        return "a layout names an unknown axis"
-    return None
 
 
 def vector_objection(nest: Nest, axis: str) -> str | None:

@@ -12,11 +12,10 @@ from math import prod
 from tilestep.schedules.conv.decisions import Algorithm, RegisterTile, Tile
 from tilestep.schedules.conv.family import ConvFamily
 from tilestep.schedules.conv.multiply import PAIR_AND_FMA
-from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.plan import Plan, Work
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.conv.transformed import TransformedNest, shares_inputs
-from tilestep.schedules.cpu.cost import Work
-from tilestep.schedules.protocols import Syntax
+from tilestep.schedules.schedule import Syntax
 
 # Packing is paid for by the filters, the corrections by the channels, and weights by the pixels.
 _LEAST_FILTERS, _LEAST_CHANNELS, _LEAST_PIXELS = 40, 32, 6

@@ -7,7 +7,7 @@ from tilestep.schedules.conv.family import ConvFamily
 from tilestep.schedules.conv.paired import PairedNest
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.conv.winograd import Winograd, WinogradNest, undominated, usable_nests
-from tilestep.schedules.protocols import Syntax
+from tilestep.schedules.schedule import Syntax
 
 _MOST_VARIANTS = 4
 

@@ -1,6 +1,6 @@
 """The part of a convolution that a partial schedule has decided, as a small problem of its own."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import lcm, log2
 
 from tilestep.schedules.conv import decisions as d
@@ -18,20 +18,12 @@ from tilestep.schedules.cpu.cost import estimate
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.formula import identity
+from tilestep.schedules.protocols import Part
 from tilestep.schedules.schedule import Schedule
 
 # A band lasts about this long: enough to stream through L2 many times, and to be timed well.
 _BAND_SECONDS = 0.002
 _DEEP = 16  # channels from which the taps no longer matter to a register tile
-
-
-@dataclass(frozen=True)
-class Part:
-    task: Task
-    schedule: Schedule
-    scale: float  # how many such parts the whole op is, on each thread
-    # For a band: how far it may move through the op's own buffers, in outputs along each axis.
-    places: tuple[tuple[str, range], ...] = ()
 
 
 def register_tile(plan: Plan) -> Part:

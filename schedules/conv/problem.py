@@ -5,22 +5,24 @@ Axes: batch `n`, group `g`, filter `k` and channel `c` (both within a group), ou
 In a problem that is compiled, and not in one that is tuned, sizes may be open: see `sizes.py`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
-from typing import Literal
+from math import inf, log2, prod
+from typing import Any, ClassVar, Generic, Literal, Self
 
+import msgspec
 import numpy as np
+from typing_extensions import TypeVar
 
 from tilestep.schedules.conv import keys
 from tilestep.schedules.conv.blocks import Block, axis_of, block_of, offset_of
 from tilestep.schedules.cpu.target import Target
-from tilestep.schedules.elements import Array, is_float, size_of
-from tilestep.schedules.evaluate import evaluate
+from tilestep.schedules.elements import ELEMENTS, is_float, size_of
+from tilestep.schedules.evaluate import FOLDED_OPS, evaluate
 from tilestep.schedules.formula import Formula, bind_first_input, identity, inputs_of
-from tilestep.schedules.protocols import Expectation
 from tilestep.schedules.sizes import Size, is_at_most, is_open
+from tilestep.schedules.workload import Workload
 
 IMAGE_AXES = "ngcdhw"
 WEIGHT_AXES = "gkcqrs"
@@ -156,6 +158,8 @@ class Problem:
     epilogue: Formula = _PLAIN_F32
     extras: tuple[Operand, ...] = ()
 
+    kind: ClassVar[str] = "convolution"
+
     @property
     def compute(self) -> str:
         return self.widen_image[-1].type
@@ -263,12 +267,37 @@ class Problem:
     @cached_property
     def key(self) -> str:
         """Canonical JSON: equal keys mean problems that take the same work."""
-        return keys.problem_key(self)
+        return keys.problem_key(vars(self))
 
     @property
     def sizes_key(self) -> str:
         """Equal for problems that differ only in layouts, init and epilogue."""
-        return keys.sizes_key(self)
+        kind = self.compute, self.combine, self.weights is None, self.constant_weights
+        return keys.sizes_key(vars(self), kind)
+
+    @classmethod
+    def from_key(cls, key: str) -> Self:
+        problem = msgspec.json.decode(key, type=cls)
+        if fault := problem.fault:
+            raise ValueError(fault)
+        return problem
+
+    def unlikeness(self, other: "Problem") -> float:
+        def kind(p: Problem) -> object:
+            windows = [(w.kernel, w.stride, w.dilation, w.spread) for w in p.windows]
+            return windows, p.compute, not p.weights, p.constant_weights, p.image.stride("w") == 1
+
+        if kind(self) != kind(other) or self.sizes_key == other.sizes_key:
+            return inf
+        # The batch only adds an outer loop.
+        return sum(
+            abs(log2(n / other.extents[axis])) / (1 + 3 * (axis == "n"))
+            for axis, n in self.extents.items()
+        )
+
+    @property
+    def bench_elements(self) -> int:
+        return self.weight_bytes // 12 + prod(self.output_extents.values())
 
     @property
     def operands(self) -> list[tuple[Operand, Extents]]:
@@ -276,13 +305,6 @@ class Problem:
         weights = [(self.weights, self.weight_extents)] if self.weights else []
         written = ((operand, self.output_extents) for operand in (self.output, *self.extras))
         return [(self.image, self.image_extents), *weights, *written]
-
-    def reference(
-        self, image: Array, weights: Array | None, extras: Sequence[Array], init: Array | None
-    ) -> Expectation:
-        from tilestep.schedules.conv.reference import Reference
-
-        return Reference(self, image, weights, extras, init)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -297,6 +319,26 @@ class Problem:
     def __str__(self) -> str:
         words = self._product_words() if self.is_matrix_product else self._window_words()
         return " ".join(words + [self.image.type] * (self.image.type != "f32"))
+
+    @property
+    def fault(self) -> str | None:
+        """Why one that was read from a file cannot be what tilestep wrote."""
+        formulas = self.widen_image, self.widen_weights, self.epilogue
+        steps = [(position, step) for each in formulas for position, step in enumerate(each)]
+        sizes = [*self.extents.values()]
+        sizes += [n for w in self.windows for n in (w.size, w.stride, w.dilation, w.spread)]
+        extents = self.image_extents, self.weight_extents, self.output_extents
+        if min(sizes) < 1 or max(*sizes, *(prod(x.values()) for x in extents)) > MOST_ELEMENTS:
+            return "its sizes are out of range"
+        if not all(formulas) or any(not 0 <= arg < at for at, s in steps for arg in s.args):
+            return "a formula is empty, or reads a step that it lacks"
+        if not {x.type for x, _ in self.operands}.union(s.type for _, s in steps) <= {*ELEMENTS}:
+            return "it has an unknown element type"
+        if not {step.op for _, step in steps} <= {"input", "const", *FOLDED_OPS}:
+            return "a formula has an unknown op"
+        if any(axis not in set(axes) for x, axes in self.operands for axis in x.strides):
+            return "a layout names an unknown axis"
+        return None
 
     def _product_words(self) -> list[str]:
         """A batch that shares its weights is only more rows."""
@@ -326,14 +368,21 @@ class Problem:
         return words
 
 
-@dataclass(frozen=True)
-class Task:
-    """A problem and the conditions under which it will run."""
+_Workload = TypeVar("_Workload", bound=Workload, default=Problem, covariant=True)
 
-    problem: Problem
+
+@dataclass(frozen=True)
+class Task(Generic[_Workload]):
+    """A workload, by default a convolution, and the conditions under which it will run."""
+
+    problem: _Workload
     target: Target
     threads: int = 1
     cold: bool = False  # the network's other layers will have pushed the weights out of the cache
+
+
+# For code that passes a task on, whatever its workload is.
+AnyTask = Task[Any]
 
 
 def task_in_network(problem: Problem, all_weight_bytes: int, target: Target, threads: int) -> Task:

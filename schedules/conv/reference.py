@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product
 from math import prod
+from typing import Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -17,6 +18,15 @@ _PIXEL_AXES = 0, 3, 4, 5  # of the output; the other two name a channel
 _USUAL_PEAK = 2  # the largest of some twenty sums, in standard deviations
 _TINY = 1e-300
 _TIE = 2e-3  # of a step
+
+
+class Expectation(Protocol):
+    """The right result for some operands."""
+
+    @property
+    def bound(self) -> float: ...
+
+    def error_of(self, actual: Array) -> float: ...
 
 
 class Reference:

@@ -13,7 +13,7 @@ from tilestep.schedules.conv.direct import NOT_A_MATMUL
 from tilestep.schedules.conv.family import ConvFamily
 from tilestep.schedules.conv.problem import Problem, Task, ceil_div, round_up
 from tilestep.schedules.conv.transformed import Matrix, TransformedNest
-from tilestep.schedules.protocols import Syntax
+from tilestep.schedules.schedule import Syntax
 
 # The halves start on a whole vector of any instruction set.
 ALIGNMENT = 16

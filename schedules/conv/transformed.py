@@ -11,13 +11,11 @@ from math import prod
 
 from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.loop_nest import cache_loop, inside, register_tile, tile_loop
-from tilestep.schedules.conv.nest import Nest
-from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.plan import Nest, Plan, Work
 from tilestep.schedules.conv.problem import ceil_div, round_up
-from tilestep.schedules.cpu.cost import Work
 from tilestep.schedules.cpu.stages import even_tile
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM, size_of
-from tilestep.schedules.space import Option
+from tilestep.schedules.protocols import Option
 
 Matrix = tuple[tuple[Fraction, ...], ...]
 

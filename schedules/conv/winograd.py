@@ -17,8 +17,7 @@ from tilestep.schedules.conv.family import ConvFamily, nest_of
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task, Window, ceil_div
 from tilestep.schedules.conv.transformed import Matrix, TransformedNest
-from tilestep.schedules.protocols import Syntax
-from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.schedule import Schedule, Syntax
 
 # More points than this miss the f32 error bound.
 MAX_POINTS = 8

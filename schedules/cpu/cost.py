@@ -1,6 +1,5 @@
 """A one-shot model of a plan's time. It orders the first trials; measurement corrects it."""
 
-from dataclasses import dataclass
 from math import prod
 
 from tilestep.schedules.conv.plan import Plan
@@ -9,37 +8,10 @@ from tilestep.schedules.cpu.pace import pace_of
 from tilestep.schedules.cpu.registers import TRANSPOSE_COST, tile_cost
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.measurement import Misses
+from tilestep.schedules.protocols import Cost
 
 _FORK = 2e-6
 CACHE_LINE = 64
-
-
-@dataclass(frozen=True)
-class Cost:
-    """Seconds on the busiest thread."""
-
-    products: float  # the register tiles, on resident data
-    transforms: float  # packing, and the transforms of Winograd and Strassen
-    near: float  # traffic from L2
-    far: float  # traffic of activations from further away
-    weights: float  # and of weights
-    exposed: float  # the part of all that traffic that the products wait for
-
-    @property
-    def seconds(self) -> float:
-        busy = max(self.products + self.exposed, self.near, 1.1 * (self.far + self.weights))
-        return busy + self.transforms
-
-
-@dataclass(frozen=True)
-class Work:
-    """What an algorithm adds to its register tiles, or saves of them."""
-
-    products: float  # a factor on their time
-    transform_slots: float  # issue slots of all threads
-    near: float  # bytes that one thread reads from L2
-    far: float  # bytes of activations from further away
-    weights: float  # and of weights
 
 
 def estimate(plan: Plan) -> Cost:

@@ -9,8 +9,7 @@ from tilestep.schedules.conv.plan import Plan, registers_needed, vectors_in
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.cpu.pace import pace_of
 from tilestep.schedules.elements import size_of
-from tilestep.schedules.protocols import Features
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate, Features
 
 _OF_SCHEDULE = (
     *("rows", "columns", "work", "vector_axis", "lanes", "sums", "registers", "vectors", "row"),

@@ -10,8 +10,7 @@ from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.cpu import registers
 from tilestep.schedules.elements import size_of
-from tilestep.schedules.protocols import Stage
-from tilestep.schedules.space import Option
+from tilestep.schedules.protocols import Option, Stage
 
 
 def even_tile(plan: Plan, axis: str, limit: float) -> list[d.Tile]:

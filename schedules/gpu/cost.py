@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from math import prod
 
 from tilestep.schedules.conv.problem import ceil_div, round_up
-from tilestep.schedules.cpu.cost import Cost
 from tilestep.schedules.gpu.legality import REGISTERS_A_UNIT
 from tilestep.schedules.gpu.plan import GpuPlan
 from tilestep.schedules.gpu.target import Gpu
+from tilestep.schedules.protocols import Cost
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilestep.schedules.conv.decisions import DeviceDecision, PerAxis
-from tilestep.schedules.protocols import Syntax
+from tilestep.schedules.schedule import Syntax
 
 STAGINGS = {"none": (), "image": ("image",), "weights": ("weights",), "both": ("image", "weights")}
 

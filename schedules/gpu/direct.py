@@ -6,7 +6,7 @@ from tilestep.schedules.gpu.decisions import WORDS
 from tilestep.schedules.gpu.depthwise import Depthwise, DepthwiseNest
 from tilestep.schedules.gpu.family import GpuFamily
 from tilestep.schedules.gpu.products import ImplicitGemm, Pointwise, PointwiseNest, ProductNest
-from tilestep.schedules.protocols import Syntax
+from tilestep.schedules.schedule import Syntax
 
 # With fewer filters in a group, a product has little to reuse.
 _FEW_FILTERS = 8

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from tilestep.schedules.conv.decisions import Algorithm, Decision, Unroll
-from tilestep.schedules.conv.probe import Part
-from tilestep.schedules.conv.problem import Task
-from tilestep.schedules.cpu.cost import Cost
+from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.gpu import cost, defaults
 from tilestep.schedules.gpu.decisions import Buffers, Split, Staging, Step, Vector
@@ -15,9 +13,8 @@ from tilestep.schedules.gpu.features import ON_A_GPU
 from tilestep.schedules.gpu.legality import problem_refusal
 from tilestep.schedules.gpu.plan import GpuNest, GpuPlan
 from tilestep.schedules.gpu.stages import REGISTER_STAGE, STAGES
-from tilestep.schedules.protocols import Depth, Features, Stage, Syntax
-from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate, Cost, Depth, Features, Part, Stage
+from tilestep.schedules.schedule import Schedule, Syntax
 
 # A partial run fills the device at least so many times, and lasts at least about so long.
 _WAVES, _PART_SECONDS = 2, 0.002
@@ -41,6 +38,7 @@ class GpuFamily:
     stages: Sequence[Stage] = STAGES
     features: Features = ON_A_GPU
     register_stage: int = REGISTER_STAGE
+    workload: type[Problem] = Problem
 
     def stages_for(self, depth: Depth) -> int:
         return len(self.stages)

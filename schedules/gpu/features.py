@@ -4,8 +4,7 @@ from math import log2
 
 from tilestep.schedules.gpu.cost import resident_workgroups
 from tilestep.schedules.gpu.plan import GpuPlan
-from tilestep.schedules.protocols import Features
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate, Features
 
 # Sizes count in doublings.
 _OF_TILE = {"work": 0.6, "vector": 0.15, "tile_pixels": 0.2, "tile_filters": 0.2}

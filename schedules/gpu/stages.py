@@ -8,8 +8,7 @@ from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.gpu import decisions as d
 from tilestep.schedules.gpu.defaults import power_over
 from tilestep.schedules.gpu.plan import GpuPlan
-from tilestep.schedules.protocols import Stage
-from tilestep.schedules.space import Option
+from tilestep.schedules.protocols import Option, Stage
 
 _SUBGROUP, _MOST_THREADS = 32, 512
 

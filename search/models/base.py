@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 
 from tilestep.schedules.elements import Array
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 
 
 class Surrogate(ABC):

@@ -7,8 +7,7 @@ from zlib import crc32
 import numpy as np
 
 from tilestep.schedules.elements import Array
-from tilestep.schedules.protocols import Family
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate, Family
 
 
 def option_names(family: Family) -> tuple[str, ...]:

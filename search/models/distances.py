@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tilestep.schedules.elements import Array
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.models.coordinates import coordinate_names, coordinates, option_names
 
 

@@ -16,8 +16,7 @@ from typing import Literal
 import numpy as np
 
 from tilestep.schedules.elements import Array
-from tilestep.schedules.protocols import Depth
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate, Depth
 from tilestep.search.models.distances import weighted
 from tilestep.search.prior.prior import Prior
 from tilestep.search.trial import History, PartialRun

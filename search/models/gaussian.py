@@ -6,7 +6,7 @@ from math import log
 import numpy as np
 
 from tilestep.schedules.elements import Array
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.models.base import Surrogate
 from tilestep.search.prior.prior import Prior
 

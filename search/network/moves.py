@@ -7,8 +7,8 @@ from itertools import groupby
 from tilestep.schedules.arrangement import BLOCKED
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.problem import SPATIAL_AXES
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate
 from tilestep.search.network.position import Position
 from tilestep.search.network.traffic import relief
 

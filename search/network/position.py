@@ -9,8 +9,9 @@ from tilestep.schedules.arrangement import Arrangeable, Arrangement
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate, Space
+from tilestep.schedules.space import Space
 from tilestep.search.trial import History
 
 

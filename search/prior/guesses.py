@@ -7,8 +7,9 @@ from math import log
 
 import numpy as np
 
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate, Space
+from tilestep.schedules.space import Space
 from tilestep.search.prior.prior import Prior, Scorer
 
 OPENING = 5

@@ -12,8 +12,7 @@ import numpy as np
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.families import families
-from tilestep.schedules.protocols import Family
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate, Family
 from tilestep.search.formats import decode_stored
 from tilestep.search.models.coordinates import coordinate_names, coordinates
 from tilestep.search.models.distances import weighted

@@ -12,7 +12,7 @@ from typing import Any
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Measurement, Timed
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.transaction import Transaction
 from tilestep.search.descent import commit_all
 from tilestep.search.models.base import Surrogate

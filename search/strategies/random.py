@@ -1,6 +1,6 @@
 """The baseline: every decision drawn uniformly from its stage."""
 
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.strategies.base import Strategy
 
 

@@ -10,8 +10,7 @@ import numpy as np
 from tilestep.schedules.backend import CompilesAhead, RunsParts
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.protocols import Depth
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate, Depth
 from tilestep.schedules.transaction import Transaction
 from tilestep.search.descent import decide_stage, follow
 from tilestep.search.models.forecast import Forecaster, RunDepth

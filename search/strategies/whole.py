@@ -1,7 +1,7 @@
 """Lets a strategy that thinks in whole schedules work on transactions."""
 
 from tilestep.schedules.backend import CompilesAhead
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.transaction import Transaction
 from tilestep.search.descent import follow
 from tilestep.search.strategies.base import Allowance, Context, StepStrategy, Strategy

@@ -9,7 +9,7 @@ from random import Random
 import numpy as np
 
 from tilestep.schedules.elements import Array
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.study import metrics
 from tilestep.search.study.findings import Cell, Findings, Table
 from tilestep.search.study.models import PRECISION_HEADINGS, precision_charts, shown_precision

@@ -12,8 +12,9 @@ from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision, TilestepError
 from tilestep.schedules.measurement import Failed, Misses, Timed
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate, Space
+from tilestep.schedules.space import Space
 from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.base import Context, Strategy
 from tilestep.search.study.recording import FORMAT_VERSION, Entry, Origin, Recording

@@ -9,7 +9,6 @@ from typing import Annotated, Literal
 import msgspec
 
 from tilestep.schedules.backend import InnerLoop
-from tilestep.schedules.conv.legality import problem_fault
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
@@ -76,7 +75,7 @@ def read_recording(path: Path) -> Recording:
     ) as error:
         raise InputError(f"{path}: this is no recorded space, or a damaged one ({error})") from None
     is_whole = all(0 <= entry.loop < len(recording.loops) for entry in recording.entries)
-    if problem_fault(recording.problem) or not (is_whole and Target.from_key(recording.cpu)):
+    if recording.problem.fault or not (is_whole and Target.from_key(recording.cpu)):
         raise InputError(f"{path}: this recorded space is damaged")
     return recording
 

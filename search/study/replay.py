@@ -14,8 +14,9 @@ from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.measurement import Failed, Measurement, Timed
+from tilestep.schedules.protocols import Candidate, Option
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Candidate, Option, Space
+from tilestep.schedules.space import Space
 from tilestep.search.models.coordinates import coordinates
 from tilestep.search.prior.prior import Prior
 from tilestep.search.store import Store

@@ -10,7 +10,7 @@ from joblib import Parallel, delayed, effective_n_jobs
 
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import TilestepError
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.prior.prior import Prior
 from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.base import StrategyMaker

@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tilestep.passes.loader.model import Model, load
+    from tilestep.passes.loader.model import Model
+    from tilestep.passes.loader.opening import load
     from tilestep.plugin.api import apply, tune
     from tilestep.plugin.lowering import Lowering
     from tilestep.plugin.pipelines.manager import pass_manager
@@ -73,7 +74,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "passes.loader.model": "Model load",
+    "passes.loader.model": "Model",
+    "passes.loader.opening": "load",
     "plugin.api": "apply tune",
     "plugin.lowering": "Lowering",
     "plugin.pipelines.manager": "pass_manager",

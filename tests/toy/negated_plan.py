@@ -6,7 +6,7 @@ from functools import cached_property
 from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.family import ConvFamily
 from tilestep.schedules.conv.transformed import TransformedNest
-from tilestep.schedules.protocols import Syntax
+from tilestep.schedules.schedule import Syntax
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.prior.guesses import ranked_pool
 from tilestep.search.strategies.base import Context
 from tilestep.search.strategies.ranked import ByPrior

@@ -1,6 +1,6 @@
 """A steady-state genetic search, whose genes are the stages."""
 
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.strategies.base import Strategy
 
 _POPULATION, _FOUNDERS = 8, 6

@@ -1,6 +1,6 @@
 """Thompson sampling: each schedule is run as often as it is likely to be the fastest."""
 
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.models.gaussian import GaussianProcess
 from tilestep.search.strategies.base import Context, Guided
 

@@ -6,7 +6,7 @@ from math import sqrt
 import numpy as np
 
 from tilestep.schedules.measurement import Measurement
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.strategies.base import Context, Guided, ModelMaker
 
 _DESCENTS = 40

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.strategies.base import Guided, Strategy
 
 _SECOND_STEPS = 2

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilestep.schedules.elements import Array
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.models.base import Surrogate
 from tilestep.search.models.coordinates import features
 from tilestep.search.prior.prior import Prior

@@ -12,7 +12,7 @@ import numpy as np
 from tilestep.schedules.backend import InnerLoop
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Misses
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.models.base import Surrogate
 
 # The first pattern that an instruction matches gives its kind.

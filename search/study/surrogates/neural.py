@@ -12,7 +12,7 @@ from torch import nn
 
 from tilestep.schedules.backend import InnerLoop
 from tilestep.schedules.elements import Array
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 from tilestep.search.study.surrogates.instructions import CodeModel, Evidence, kind_of
 
 _WIDTH, _MNEMONICS, _KINDS, _LONGEST = 24, 128, 8, 96

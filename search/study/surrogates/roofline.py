@@ -9,7 +9,7 @@ from tilestep.schedules.backend import Backend, Inspects
 from tilestep.schedules.cpu.cost import bytes_moved
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.space import Candidate
+from tilestep.schedules.protocols import Candidate
 
 
 @dataclass(frozen=True)
