@@ -66,13 +66,13 @@ def widened(source: Source, bits: Bits) -> Source:
     return replace(source, module=module)
 
 
-def _inside(op: ir.Operation) -> Iterator[ir.Operation]:
+def _inside(op: ir.Operation | ir.OpView) -> Iterator[ir.Operation]:
     for inner in (each for region in op.regions for block in region for each in block):
         yield inner.operation
         yield from _inside(inner)
 
 
-def _is_running_sum(op: ir.Operation) -> bool:
+def _is_running_sum(op: ir.Operation | ir.OpView) -> bool:
     is_carried = op.name == "arith.addf" and any(isinstance(x.owner, ir.Block) for x in op.operands)
     return is_carried and all(use.owner.name.endswith(".yield") for use in op.result.uses)
 

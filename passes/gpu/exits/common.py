@@ -19,7 +19,7 @@ def attribute_shared_memory(function: ir.Operation) -> None:
     function.attributes["workgroup_attributions"] = integer(len(allocations))
 
 
-def replace_ops(module: ir.Module, replacements: Mapping[str, Callable[..., Value]]) -> None:
+def replace_ops(function: ir.Operation, replacements: Mapping[str, Callable[..., Value]]) -> None:
     """Each takes the operands of the op of that name."""
     found: list[ir.Operation] = []
 
@@ -27,7 +27,7 @@ def replace_ops(module: ir.Module, replacements: Mapping[str, Callable[..., Valu
         found.extend([op] * (op.name in replacements))
         return ir.WalkResult.ADVANCE
 
-    module.operation.walk(visit)
+    function.walk(visit)
     for op in found:
         with ir.InsertionPoint(op):
             op.result.replace_all_uses_with(replacements[op.name](*op.operands))

@@ -63,7 +63,9 @@ class Pieces:
             total = total + at * (stride // self.width)
         return total
 
-    def load(self, distance: Ix, is_inside: Condition = True, otherwise: Value = None) -> Values:
+    def load(
+        self, distance: Ix, is_inside: Condition = True, otherwise: Value | None = None
+    ) -> Values:
         """Outside, it reads the first piece and drops it, which needs no branch."""
         if is_inside is False:
             return [otherwise] * self.count

@@ -1,7 +1,6 @@
 """What the reader asks of MLIR's values and ops, short of their dynamic sizes."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import linalg
@@ -40,7 +39,7 @@ def producer(value: ir.Value) -> ir.Operation | None:
     return value.owner.operation if is_result else None
 
 
-def operations_in(op: ir.Operation) -> Iterator[Any]:
+def operations_in(op: ir.Operation | ir.OpView) -> Iterator[ir.Operation]:
     """All ops inside `op` in program order, without the scalar bodies of linalg and tensor ops."""
     for region in op.regions:
         for block in region:

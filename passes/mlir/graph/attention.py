@@ -126,7 +126,7 @@ def _scoring(inputs: Iterable[int], inliner: Inliner, rows: RowOps) -> tuple[int
     raise Unsupported("its scores are no product")
 
 
-def _results_between(first: ir.Value, last: ir.Value) -> set[ir.Value]:
+def _results_between(first: ir.Operation, last: ir.Operation) -> set[ir.Value]:
     """Of `first` and of all the ops that it feeds on the way to `last`."""
     found, pending = set[ir.Value](), [first]
     while pending:

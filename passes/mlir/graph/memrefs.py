@@ -13,7 +13,7 @@ from tilestep.passes.mlir.graph.access import (
 )
 from tilestep.passes.mlir.graph.dimensions import shape_of
 from tilestep.passes.mlir.graph.outline import outlined
-from tilestep.passes.mlir.kernels.builder import Index, Ix, both, is_less, op, type_of
+from tilestep.passes.mlir.kernels.builder import Condition, Index, Ix, both, is_less, op, type_of
 from tilestep.passes.mlir.objects import run_passes
 from tilestep.schedules.elements import size_of
 
@@ -71,7 +71,7 @@ def may_overlap(output: ir.Value, value: ir.Value) -> bool:
         return not (_static_range(output) and _static_range(value))
 
     def is_local(root: ir.Value) -> bool:
-        return (op := producer(root)) is not None and op.name in _ALLOCATIONS
+        return (maker := producer(root)) is not None and maker.name in _ALLOCATIONS
 
     def is_known(root: ir.Value) -> bool:
         origin = producer(root) or root.owner.owner.operation
@@ -91,7 +91,7 @@ def base_and_offset(value: ir.Value) -> tuple[ir.Value, Ix, Ix]:
     return metadata.base_buffer, start, end
 
 
-def overlaps(output: ir.Value, inputs: list[ir.Value]) -> ir.Value:
+def overlaps(output: ir.Value, inputs: list[ir.Value]) -> Condition:
     """Emit the test whether the output shares memory with one of the inputs."""
 
     def byte_range(value: ir.Value) -> tuple[Ix, Ix]:
