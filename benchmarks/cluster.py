@@ -19,7 +19,7 @@ from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.host import host_target
 from tilestep.plugin.cluster.coordinator import Coordinator
 from tilestep.plugin.cluster.crew import Crew
-from tilestep.plugin.cluster.stations import Enrolment, Outcome
+from tilestep.plugin.cluster.stations import Enrolment, StationTrials
 from tilestep.plugin.options import Options
 from tilestep.schedules.conv.resize import resized
 from tilestep.schedules.measurement import Timed
@@ -118,7 +118,7 @@ class Replayed:
                 break
         time.sleep(max(0, started + sum(trial.cost for trial in trials) - time.time()))
         cls.shifts.append((started, time.time(), len(trials)))
-        return Outcome(trials)
+        return StationTrials(trials)
 
     @classmethod
     def call(cls, key, method, *arguments):

@@ -17,7 +17,7 @@ import tilestep
 from search import descriptor
 from tilestep.passes.measure.onnx_runtime import aligned, bound_run
 from tilestep.passes.mlir.host import host_target
-from tilestep.plugin.importers.layers import Layer
+from tilestep.plugin.importers.layers import StatedLayer
 from tilestep.plugin.importers.table import parse_table
 from tilestep.schedules.conv.reference import relative_error
 
@@ -27,7 +27,7 @@ TABLES = Path(__file__).parent / "tables"
 @dataclass
 class Row:
     table: str
-    layer: Layer
+    layer: StatedLayer
     times: dict
 
     @property

@@ -6,7 +6,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
-from tilestep.passes.check.calls import Call
+from tilestep.passes.check.calls import CheckedCall
 from tilestep.passes.loader.signature import Function, Parameter
 from tilestep.passes.mlir.graph.dimensions import Dimensions
 from tilestep.passes.mlir.graph.shapes import TYPICAL, declared_shapes, named_shapes, tune_for
@@ -44,14 +44,14 @@ def functions_of(source: Source) -> list[Function]:
         return signatures(source.module, source)
 
 
-def calls_on(source: Source, samples: Sequence[Sample]) -> list[Call]:
+def calls_on(source: Source, samples: Sequence[Sample]) -> list[CheckedCall]:
     """Each sample goes to every function that it fits, of which there must be one."""
-    calls: list[Call] = []
+    calls: list[CheckedCall] = []
     for sample in samples:
         own, misfits = [], []
         for function in functions_of(source):
             try:
-                own.append(Call(function.name, _fitted(sample, function), sample.name))
+                own.append(CheckedCall(function.name, _fitted(sample, function), sample.name))
             except LookupError as misfit:
                 misfits.append(misfit.args[0])
         if not own:

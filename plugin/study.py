@@ -30,7 +30,7 @@ from tilestep.schedules.space import Space
 from tilestep.search.strategies import all_strategies, strategy_named
 from tilestep.search.study import metrics, models
 from tilestep.search.study.cost_models import judge_cost_models
-from tilestep.search.study.findings import Cell, Chart, Findings, Series, Table
+from tilestep.search.study.findings import Chart, Finding, Findings, FindingsTable, Series
 from tilestep.search.study.recorder import record
 from tilestep.search.study.recording import SUFFIX, read_recording, shipped_recordings
 from tilestep.search.study.replay import RecordedSpace
@@ -135,7 +135,7 @@ def in_parallel(judge: Callable[[], Findings]) -> Findings:
 
 def check_misses(given: str, options: Options, samples: int) -> Findings:
     """The predicted misses of random schedules beside cachegrind's, which cannot run AVX-512."""
-    rows: list[list[Cell]] = []
+    rows: list[list[Finding]] = []
     series: list[list[Series]] = [[], []]
     for task in _tasks_of(given, options):
         isa = INSTRUCTION_SETS["avx2"] if task.target.isa.name == "avx512" else task.target.isa
@@ -160,7 +160,7 @@ def check_misses(given: str, options: Options, samples: int) -> Findings:
         for i, each in enumerate(series, 1)
     ]
     method = f"Medians over {samples} random schedules a layer, in {isa.name} code."
-    return Findings("Cache misses", method, [Table("Cache misses", headings, rows)], charts)
+    return Findings("Cache misses", method, [FindingsTable("Cache misses", headings, rows)], charts)
 
 
 def show(
@@ -172,7 +172,9 @@ def show(
     for part in findings:
         parts.append(part)
         for table in (
-            [] if as_json else part.tables or [Table(f"{part.title}: {part.method}", [], [])]
+            []
+            if as_json
+            else part.tables or [FindingsTable(f"{part.title}: {part.method}", [], [])]
         ):
             print(f"{table.title}:")
             rows = [list(map(cell_text, row)) for row in table.rows]

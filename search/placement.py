@@ -32,7 +32,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Step:
+class OpGroup:
     """Ops that stay together. Each field has a value for each device."""
 
     seconds: Sequence[float]  # infinite where it cannot run
@@ -41,7 +41,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Value:
+class PlacedValue:
     size: float
     maker: int | None  # None for an input
     readers: Sequence[int]
@@ -50,8 +50,8 @@ class Value:
 
 @dataclass(frozen=True)
 class Division:
-    steps: Sequence[Step]
-    values: Sequence[Value]
+    steps: Sequence[OpGroup]
+    values: Sequence[PlacedValue]
     memories: Sequence[float]
     links: Sequence[Link]
 

@@ -10,7 +10,7 @@ from sklearn.linear_model import LinearRegression
 
 from tilestep.schedules.elements import Array
 
-Point = tuple[int, ...]
+SizePoint = tuple[int, ...]
 # A parameter's exponent, and that of its logarithm.
 Factor = tuple[float, int]
 Term = tuple[Factor, ...]
@@ -36,13 +36,13 @@ _NOISE = 0.03
 
 
 @dataclass(frozen=True)
-class Formula:
+class ScalingLaw:
     names: tuple[str, ...]
     terms: tuple[Term, ...]
     coefficients: tuple[float, ...]  # seconds
     error: float  # mean relative error on points left out of the fit
 
-    def __call__(self, point: Point) -> float:
+    def __call__(self, point: SizePoint) -> float:
         return float(_columns(self.terms, np.array([point], float))[0] @ self.coefficients)
 
     def __str__(self) -> str:
@@ -62,7 +62,7 @@ class Formula:
         )
 
 
-def fit(degrees: Mapping[str, int], samples: Mapping[Point, float]) -> Formula:
+def fit(degrees: Mapping[str, int], samples: Mapping[SizePoint, float]) -> ScalingLaw:
     """Terms are added one at a time, by cross-validation. No coefficient is negative.
 
     `degrees` are the parameters' powers in the amount of work. In the end the time can grow no
@@ -101,7 +101,7 @@ def fit(degrees: Mapping[str, int], samples: Mapping[Point, float]) -> Formula:
     regression = LinearRegression(positive=True, fit_intercept=False)
     regression.fit(columns[:, best], np.ones(len(times)))
     coefficients = (regression.coef_ / lengths[best]).tolist()
-    return Formula(
+    return ScalingLaw(
         tuple(degrees),
         tuple(pool[i] for i in best),
         tuple(coefficients),
@@ -111,10 +111,10 @@ def fit(degrees: Mapping[str, int], samples: Mapping[Point, float]) -> Formula:
 
 def sample_until_satisfied(
     grid: Mapping[str, Sequence[int]],
-    cost: Callable[[Point], float],
-    measure: Callable[[Point], float],
+    cost: Callable[[SizePoint], float],
+    measure: Callable[[SizePoint], float],
     tolerance: float,
-) -> tuple[Formula, dict[Point, float]]:
+) -> tuple[ScalingLaw, dict[SizePoint, float]]:
     """The cheapest points first, until the formula foretells each next one and cross-validates.
 
     `cost` is a point's work. It starts with a line along each parameter, from the cheap corner.
@@ -137,7 +137,9 @@ def sample_until_satisfied(
     return formula, samples
 
 
-def _degree(cost: Callable[[Point], float], grid: Mapping[str, Sequence[int]], name: str) -> int:
+def _degree(
+    cost: Callable[[SizePoint], float], grid: Mapping[str, Sequence[int]], name: str
+) -> int:
     near, far = (
         tuple(max(v) * (n if own == name else 1) for own, v in grid.items()) for n in (64, 128)
     )

@@ -17,7 +17,7 @@ from tilestep.search.descent import commit_all, follow
 from tilestep.search.journal import Clock, Journal
 from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.store import Store
-from tilestep.search.strategies.base import Allowance, Context, StepStrategy, StrategyMaker
+from tilestep.search.strategies.base import BudgetLeft, Context, StepStrategy, StrategyMaker
 from tilestep.search.strategies.whole import WholeSchedules
 from tilestep.search.trial import History, Trial
 from tilestep.search.warm_start import adapt, borrow
@@ -68,7 +68,7 @@ class Tuner:
                 follow(step, suggested)
                 self._decider.measure(step)
             else:
-                self._decider.decide(step, Allowance(budget_left, trials_left, seconds_left))
+                self._decider.decide(step, BudgetLeft(budget_left, trials_left, seconds_left))
         finally:
             self._close_step()
 

@@ -14,6 +14,6 @@ def fixed_host(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     machine = Machine(host_target().isa.name, 2, 1, 32 << 10, 1 << 20, 16 << 20, 20.0, 3.0)
     host._cache_path().parent.mkdir(parents=True)
-    known = host.Host(host._key(), machine, Correction.unlearned())
+    known = host.HostCalibration(host._key(), machine, Correction.unlearned())
     host._cache_path().write_bytes(msgspec.json.encode(known))
     return machine

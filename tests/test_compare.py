@@ -10,7 +10,7 @@ from support import INPUTS, cli, dense_task
 
 import tilestep
 from tilestep import Schedule
-from tilestep.passes.measure.contest import Entry, Scheduled, contest
+from tilestep.passes.measure.contest import Entrant, Scheduled, contest
 from tilestep.passes.measure.onnx_runtime import OnnxRuntime
 from tilestep.passes.mlir.build import build_kernel
 from tilestep.passes.tvm.compute import plain_function
@@ -50,7 +50,7 @@ def test_the_peers_are_given_the_same_convolution(name):
 
 def test_a_wrong_contestant_gets_no_time():
     def idle(task, image, weights):
-        return Entry(lambda: None, lambda: np.zeros(8 * 8 * 16, "f"), task.problem.output)
+        return Entrant(lambda: None, lambda: np.zeros(8 * 8 * 16, "f"), task.problem.output)
 
     contestants = {"idle": idle, "ours": Scheduled(build_kernel, Schedule())}
     outcomes = contest(dense_task(16, 16, 8, 3), contestants, 0.01)

@@ -15,7 +15,7 @@ from support import INPUTS, assert_close, cli, random_arguments, run_stock
 import tilestep
 from tilestep.plugin.machines.place import place
 from tilestep.plugin.options import Options
-from tilestep.search.placement import Division, Link, Step, Value, best_places
+from tilestep.search.placement import Division, Link, OpGroup, PlacedValue, best_places
 
 pytestmark = pytest.mark.usefixtures("fixed_host")
 
@@ -23,16 +23,16 @@ pytestmark = pytest.mark.usefixtures("fixed_host")
 def random_division(random):
     count, devices = random.randint(1, 6), random.randint(1, 3)
     steps = [
-        Step(
+        OpGroup(
             [random.choice([inf, *[random.uniform(1, 9)] * 9]) for _ in range(devices)],
             *([random.randint(0, most) for _ in range(devices)] for most in (5, 3)),
         )
         for _ in range(count)
     ]
-    values = [Value(random.randint(1, 9), None, [0])]
+    values = [PlacedValue(random.randint(1, 9), None, [0])]
     for i in range(count):
         readers = [j for j in range(i + 1, count) if random.random() < 0.4]
-        values.append(Value(random.randint(1, 9), i, readers, not readers))
+        values.append(PlacedValue(random.randint(1, 9), i, readers, not readers))
     pairs = [(a, b) for a in range(devices) for b in range(a) if random.random() < 0.8]
     links = [Link(*pair, random.uniform(2, 20), random.uniform(0, 1)) for pair in pairs]
     return Division(steps, values, [random.choice([inf, 8, 14]) for _ in range(devices)], links)
@@ -53,8 +53,12 @@ def test_the_plan_is_as_good_as_exhaustive_search(is_pipeline):
 
 
 def test_the_cost_of_a_plan_by_hand():
-    steps = [Step([4, 9, 1], [1] * 3, [2] * 3), Step([5, 9, 2], [1] * 3, [3] * 3)]
-    values = [Value(10, None, [0]), Value(20, 0, [1]), Value(30, 1, [], is_output=True)]
+    steps = [OpGroup([4, 9, 1], [1] * 3, [2] * 3), OpGroup([5, 9, 2], [1] * 3, [3] * 3)]
+    values = [
+        PlacedValue(10, None, [0]),
+        PlacedValue(20, 0, [1]),
+        PlacedValue(30, 1, [], is_output=True),
+    ]
     division = Division(steps, values, [inf, inf, 4], [Link(0, 1, 10, 1), Link(1, 2, 5, 0)])
     there, back = (1 + 2) + 4, 6 + (1 + 3)
     assert division.cost([0, 2], is_pipeline=False) == 4 + there + 2 + back

@@ -18,7 +18,7 @@ _TIMED_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
-class Call:
+class CheckedCall:
     function: str
     inputs: dict[str, Array]
     sample: str | None = None  # the name of the user's sample, unless the inputs are random
@@ -34,7 +34,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Case:
-    call: Call
+    call: CheckedCall
     outputs: list[Array]  # the peer's
     peer: str
     may_be_refused: bool = False  # as its random inputs give shapes that the source rules out
@@ -50,7 +50,7 @@ class Expectations:
     gaps: list[str] = field(default_factory=list)  # what could not be run, and why
 
 
-def outputs_of(model: Model, call: Call) -> list[Array]:
+def outputs_of(model: Model, call: CheckedCall) -> list[Array]:
     """The results, and then the memrefs, which the call may have written."""
     function, inputs = model[call.function], [x.copy() for x in call.inputs.values()]
     model.seed(0)
@@ -61,7 +61,7 @@ def outputs_of(model: Model, call: Call) -> list[Array]:
 
 
 def make_calls(
-    program: Built, calls: Sequence[Call], timed: Iterable[Call] = ()
+    program: Built, calls: Sequence[CheckedCall], timed: Iterable[CheckedCall] = ()
 ) -> tuple[list[list[Array] | str], float | None]:
     """Each one's outputs or why it was refused, and the time of the first of `timed` that runs."""
     found: list[list[Array] | str] = []

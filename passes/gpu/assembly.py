@@ -7,9 +7,9 @@ from mlir import ir
 
 from tilestep.passes.gpu.built import BuiltForGpu
 from tilestep.passes.gpu.candidates import code_of
-from tilestep.passes.gpu.kernels.calls import Call, Storage
+from tilestep.passes.gpu.kernels.calls import KernelCall, Storage
 from tilestep.passes.gpu.launches import GpuLaunches
-from tilestep.passes.gpu.program import Body, Buffer, Code, Crossing, GridLaunch
+from tilestep.passes.gpu.program import Code, Crossing, FunctionLaunches, GpuBuffer, GridLaunch
 from tilestep.passes.launch.packers import Stay, in_slots
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.loader.signature import Function
@@ -25,7 +25,7 @@ def assemble(
     plan: LaunchPlan, signatures: list[Function], gpu: Gpu, module: ir.Operation
 ) -> BuiltForGpu:
     kernels, memory = GpuLaunches(plan, gpu), _Memory()
-    distinct: dict[str, tuple[int, Call]] = {}
+    distinct: dict[str, tuple[int, KernelCall]] = {}
     bodies = []
     for function in plan.functions:
         groups = (group for group in plan.groups if group.block == function.block)
@@ -55,7 +55,7 @@ def assemble(
             [Crossing(i, numbers[s], _size(s)) for i, s in each.items() if s.count]
             for each in (uploads, downloads)
         )
-        bodies.append(Body(there, launches, back))
+        bodies.append(FunctionLaunches(there, launches, back))
     codes = _compile_all(module, [call for _, call in distinct.values()], gpu)
     return BuiltForGpu(gpu.key, signatures, bodies, codes, memory.buffers, gpu.number)
 
@@ -64,7 +64,7 @@ class _Memory:
     """Storages that are never needed at the same time share a buffer. So do all functions."""
 
     def __init__(self) -> None:
-        self.buffers: list[Buffer] = []
+        self.buffers: list[GpuBuffer] = []
         self._constants: dict[Storage, int] = {}
 
     def place(self, moments: Sequence[Sequence[Storage]]) -> dict[Storage, int]:
@@ -78,8 +78,8 @@ class _Memory:
         free = (number for number, buffer in enumerate([*self.buffers]) if buffer.data is None)
         for slot in in_slots(stays[storage] for storage in owners.values()):
             if (number := next(free, len(self.buffers))) == len(self.buffers):
-                self.buffers.append(Buffer(0))
-            self.buffers[number] = Buffer(max(slot[0].size, self.buffers[number].size))
+                self.buffers.append(GpuBuffer(0))
+            self.buffers[number] = GpuBuffer(max(slot[0].size, self.buffers[number].size))
             numbers |= {owners[id(stay)]: number for stay in slot}
         return numbers
 
@@ -87,7 +87,7 @@ class _Memory:
         assert storage.data is not None
         if storage not in self._constants:
             self._constants[storage] = len(self.buffers)
-            self.buffers.append(Buffer(_size(storage), storage.data.tobytes()))
+            self.buffers.append(GpuBuffer(_size(storage), storage.data.tobytes()))
         return self._constants[storage]
 
 
@@ -95,8 +95,8 @@ def _size(storage: Storage) -> int:
     return storage.count * size_of(storage.element)
 
 
-def _compile_all(module: ir.Operation, calls: list[Call], gpu: Gpu) -> list[Code]:
-    def compile_share(share: list[Call]) -> list[Code]:
+def _compile_all(module: ir.Operation, calls: list[KernelCall], gpu: Gpu) -> list[Code]:
+    def compile_share(share: list[KernelCall]) -> list[Code]:
         return [code_of(call, gpu) for call in share]
 
     shares = min(usable_count(), _MOST_COMPILERS, len(calls))

@@ -5,11 +5,11 @@ from math import prod
 
 import numpy as np
 
-from tilestep.passes.gpu.kernels.calls import Calls, Storage
+from tilestep.passes.gpu.kernels.calls import KernelCalls, Storage
 from tilestep.passes.gpu.kernels.convolution import convolution
-from tilestep.passes.gpu.kernels.maps import Lookup, Table, elementwise
+from tilestep.passes.gpu.kernels.maps import OffsetTable, TensorLookup, elementwise
 from tilestep.passes.gpu.kernels.rows import rows
-from tilestep.passes.gpu.kernels.tensors import Tensor
+from tilestep.passes.gpu.kernels.tensors import GpuTensor
 from tilestep.passes.graph.access import GraphTensor
 from tilestep.passes.launch.plan import (
     Argument,
@@ -29,8 +29,8 @@ class GpuLaunches:
         self._rooms, self._gpu = plan.rooms, gpu
         self._storages: dict[GraphTensor | tuple[str, bytes], Storage] = {}
 
-    def calls_of(self, group: LaunchGroup) -> Calls:
-        calls = Calls(self._gpu)
+    def calls_of(self, group: LaunchGroup) -> KernelCalls:
+        calls = KernelCalls(self._gpu)
         for launch in group.launches:
             self._add(calls, launch)
         return calls
@@ -43,7 +43,7 @@ class GpuLaunches:
         digest = element, hashlib.sha256(flat.view(np.uint8).data).digest()
         return self._storages.setdefault(digest, Storage(flat.size, element, data=flat))
 
-    def _add(self, calls: Calls, launch: Launch) -> None:
+    def _add(self, calls: KernelCalls, launch: Launch) -> None:
         kernel, arguments = launch.kernel, list(launch.arguments)
         if isinstance(kernel, LayerKernel):
             plan = kernel.plan
@@ -59,11 +59,11 @@ class GpuLaunches:
             rows(calls, kernel.fusion, extents, tensors[0], tensors[1:])
         elif prod(extents.values()):
             lookups = [
-                Lookup(source, [Table(*each) for each in tables])
+                TensorLookup(source, [OffsetTable(*each) for each in tables])
                 for source, tables in kernel.sources(tensors)
             ]
             elementwise(calls, extents, tensors[0], kernel.formula, lookups)
 
-    def _tensor(self, argument: Argument) -> Tensor:
+    def _tensor(self, argument: Argument) -> GpuTensor:
         storage = self.storage_of(argument.memory, argument.element)
-        return Tensor(storage, argument.strides, argument.offset)
+        return GpuTensor(storage, argument.strides, argument.offset)

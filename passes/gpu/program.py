@@ -31,7 +31,7 @@ class Code(msgspec.Struct, frozen=True):
     parameters: int
 
 
-class Buffer(msgspec.Struct, frozen=True):
+class GpuBuffer(msgspec.Struct, frozen=True):
     size: int  # in bytes
     data: bytes | None = None  # of a constant
 
@@ -51,7 +51,7 @@ class Crossing(msgspec.Struct, frozen=True):
     size: int
 
 
-class Body(msgspec.Struct, frozen=True):
+class FunctionLaunches(msgspec.Struct, frozen=True):
     """One function's launch plan."""
 
     uploads: list[Crossing]
@@ -62,9 +62,9 @@ class Body(msgspec.Struct, frozen=True):
 class GpuProgram(msgspec.Struct, frozen=True, omit_defaults=True):
     device: str  # the key of the one that it was built for
     functions: list[Function]
-    bodies: list[Body]
+    bodies: list[FunctionLaunches]
     kernels: list[Code]
-    buffers: list[Buffer]
+    buffers: list[GpuBuffer]
     number: int | None = None  # of the device to run on. It is not stored
 
     @property

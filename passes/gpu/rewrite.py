@@ -9,7 +9,7 @@ from mlir import ir
 from mlir.dialects import gpu, memref
 
 from tilestep.passes.gpu.exits import declared
-from tilestep.passes.gpu.kernels.calls import Call, Storage, function_in
+from tilestep.passes.gpu.kernels.calls import KernelCall, Storage, function_in
 from tilestep.passes.gpu.launches import GpuLaunches
 from tilestep.passes.gpu.program import GRID_WIDTH, KERNEL_NAME
 from tilestep.passes.launch.plan import LaunchGroup, LaunchPlan
@@ -53,7 +53,7 @@ class GpuRewriter(Rewriter):
             )
             self._hand_over(ops, group, host, is_read=False)
 
-    def _run_on_memrefs(self, calls: list[Call], result: Storage) -> None:
+    def _run_on_memrefs(self, calls: list[KernelCall], result: Storage) -> None:
         """Other ops may change a memref at any time, so nothing stays on the device."""
         storages = dict.fromkeys(storage for call in calls for storage in call.storages)
         buffers = {storage: self._bring(storage) for storage in storages}
@@ -106,7 +106,7 @@ class GpuRewriter(Rewriter):
         for op in (plain.owner, memref.DeallocOp(plain)):
             op.attributes[MANUAL] = ir.UnitAttr.get()
 
-    def _launch_grid(self, call: Call, buffers: dict[Storage, Value]) -> None:
+    def _launch_grid(self, call: KernelCall, buffers: dict[Storage, Value]) -> None:
         name = f"tilestep_{hashlib.sha256(call.text.encode()).hexdigest()[:16]}"
         module = declared(call.text, self._gpu)
         kinds = function_in(module).attributes["function_type"].value.inputs

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tilestep.passes.gpu.hosts import devices_of, host_of
-from tilestep.passes.gpu.hosts.base import Dispatch, Host, Recording, Unavailable
-from tilestep.passes.gpu.program import Body, Crossing, GpuProgram, GridLaunch
-from tilestep.passes.loader.entries import Entries, Entry
+from tilestep.passes.gpu.hosts.base import Dispatch, Host, Replayer, Unavailable
+from tilestep.passes.gpu.program import Crossing, FunctionLaunches, GpuProgram, GridLaunch
+from tilestep.passes.loader.entries import Entries, EntryPoint
 from tilestep.passes.loader.model import Model
 from tilestep.passes.loader.profile import OpTime
 from tilestep.passes.loader.signature import Function
@@ -70,7 +70,7 @@ class Loaded:
 
     def record(
         self, launches: Sequence[GridLaunch], buffers: Sequence[Any], share: float = 1
-    ) -> Recording:
+    ) -> Replayer:
         """With a share, each launch has only so many of its first workgroups."""
         dispatches = [
             Dispatch(
@@ -99,9 +99,9 @@ class _DeviceEntries(Entries):
                 host.write(own, np.frombuffer(buffer.data, np.uint8))
         # Without the constants, which would otherwise stay in the host's memory too.
         self._loaded = Loaded(host, GpuProgram(program.device, [], [], program.kernels, []))
-        self._latest: Body | None = None
+        self._latest: FunctionLaunches | None = None
 
-    def run(self, number: int, function: Function) -> Entry:
+    def run(self, number: int, function: Function) -> EntryPoint:
         body = self._bodies[number]
         recording = self._loaded.record(body.launches, self._buffers)
 
@@ -123,7 +123,7 @@ class _DeviceEntries(Entries):
 
         return run
 
-    def shapes(self, number: int) -> Entry:
+    def shapes(self, number: int) -> EntryPoint:
         """Never called, as all its sizes are static."""
         return lambda words, threads: 0
 

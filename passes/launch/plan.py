@@ -16,7 +16,7 @@ from tilestep.schedules.protocols import FamilyPlan
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
-Pairs = tuple[tuple[str, int], ...]  # a number for each axis
+AxisNumbers = tuple[tuple[str, int], ...]  # a number for each axis
 _Own = TypeVar("_Own")
 
 
@@ -51,9 +51,11 @@ class LayerKernel:
 class MapKernel:
     """Its arguments are the result, and then each source followed by its tables."""
 
-    extents: Pairs
+    extents: AxisNumbers
     formula: Formula
-    tables: tuple[Pairs, ...]  # for each source: the axis of each table, and its entries' scale
+    tables: tuple[
+        AxisNumbers, ...
+    ]  # for each source: the axis of each table, and its entries' scale
 
     def operations(self, extents: Mapping[str, int]) -> float:
         """About how many instructions it takes, were each for one element."""
@@ -69,7 +71,7 @@ class MapKernel:
 class FusedKernel:
     """Its arguments are the result and the sources."""
 
-    extents: Pairs
+    extents: AxisNumbers
     fusion: Fusion
 
     def operations(self, extents: Mapping[str, int]) -> float:

@@ -10,7 +10,7 @@ from tilestep.passes.loader.profile import TimesOps
 from tilestep.passes.loader.signature import RESULT_TOO_LARGE, SHAPE_NEEDS_DATA, Function
 from tilestep.schedules.elements import size_of
 
-Entry = Callable[[list[int], int], int]  # from the words and the thread count to a status
+EntryPoint = Callable[[list[int], int], int]  # from the words and the thread count to a status
 RECORD_HEAD = 2  # the words of a dynamic result's record before its sizes
 ALLOCATE = -1  # in a record, for the bytes of its memory
 
@@ -39,10 +39,10 @@ class Entries:
         self._addresses, self.threads, self.profiler = addresses, threads, profiler
         weakref.finalize(self, lambda _: trim(), owner).atexit = False
 
-    def run(self, number: int, function: Function) -> Entry:
+    def run(self, number: int, function: Function) -> EntryPoint:
         return self._entry_at(self._addresses[2 * number])
 
-    def shapes(self, number: int) -> Entry:
+    def shapes(self, number: int) -> EntryPoint:
         return self._entry_at(self._addresses[2 * number + 1])
 
     def seed(self, number: int) -> None:
@@ -52,7 +52,7 @@ class Entries:
         """Where and why this thread's last call failed, if the code tells."""
         return None if self._failure is None else str(self._failure().decode(errors="replace"))
 
-    def _entry_at(self, address: int) -> Entry:
+    def _entry_at(self, address: int) -> EntryPoint:
         """An entry of format 2 ignores the generator."""
         kinds = ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p
         entry, generator = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(address), self._generator
@@ -64,7 +64,7 @@ class Entries:
 class FirstFormatEntries(Entries):
     """A library of format 1 has only its C functions, which allocate every dynamic result."""
 
-    def run(self, number: int, function: Function) -> Entry:
+    def run(self, number: int, function: Function) -> EntryPoint:
         signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * function.words)
         entry = signature(self._addresses[number])
 
@@ -90,5 +90,5 @@ class FirstFormatEntries(Entries):
 
         return run
 
-    def shapes(self, number: int) -> Entry:
+    def shapes(self, number: int) -> EntryPoint:
         return lambda words, threads: SHAPE_NEEDS_DATA

@@ -22,14 +22,14 @@ from tilestep.schedules.schedule import Schedule
 
 
 @dataclass(frozen=True)
-class Entry:
+class Entrant:
     run: Callable[[], object]
     result: Callable[[], Array]  # of the last run
     layout: Operand  # of that result
 
 
 # Takes the image on the axes `ngcdhw`, and the weights on `gkcqrs`.
-Contestant = Callable[[Task, Array, Array], Entry]
+Contestant = Callable[[Task, Array, Array], Entrant]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Scheduled:
     builder: Builder
     schedule: Schedule
 
-    def __call__(self, task: Task, image: Array, weights: Array) -> Entry:
+    def __call__(self, task: Task, image: Array, weights: Array) -> Entrant:
         problem, kernel = task.problem, self.builder(task, self.schedule)
         assert problem.weights is not None
         if kernel.packed_size:
@@ -49,7 +49,7 @@ class Scheduled:
         source = _holding(image, problem.image, problem.image_extents)
         buffers = source, packed, output, Fenced(kernel.scratch, problem.compute)
         addresses = [buffer.address for buffer in buffers]
-        return Entry(lambda: kernel.run(1, addresses), lambda: buffers[2].array, problem.output)
+        return Entrant(lambda: kernel.run(1, addresses), lambda: buffers[2].array, problem.output)
 
 
 def contest(

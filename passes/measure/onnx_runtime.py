@@ -9,7 +9,7 @@ import onnxruntime
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from tilestep.passes.loader.aligned import aligned_empty
-from tilestep.passes.measure.contest import Entry
+from tilestep.passes.measure.contest import Entrant
 from tilestep.schedules.conv.problem import Operand, Task, Window
 from tilestep.schedules.elements import Array
 
@@ -20,7 +20,7 @@ _MICROSOFT = "com.microsoft"
 class OnnxRuntime:
     channels_last: bool
 
-    def __call__(self, task: Task, image: Array, weights: Array) -> Entry:
+    def __call__(self, task: Task, image: Array, weights: Array) -> Entrant:
         problem = task.problem
         windows = problem.windows[problem.windows[0] == Window() :]
         planes = [
@@ -36,7 +36,7 @@ class OnnxRuntime:
         )
         order = "ndhwgk" if self.channels_last else "ngkdhw"
         layout = Operand.dense("f32", problem.output_extents, order)
-        return Entry(bound_run(model, source, output, task.threads), lambda: output, layout)
+        return Entrant(bound_run(model, source, output, task.threads), lambda: output, layout)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class OnnxRuntimeOfBytes:
     scale: float  # of the sums
     zero: int  # of the result
 
-    def __call__(self, task: Task, image: Array, weights: Array) -> Entry:
+    def __call__(self, task: Task, image: Array, weights: Array) -> Entrant:
         problem = task.problem
         windows = problem.windows[problem.windows[0] == Window() :]
         planes = image.view(np.uint8).reshape(problem.batch, -1, *(w.size for w in windows))
@@ -70,7 +70,7 @@ class OnnxRuntimeOfBytes:
         model = helper.make_model(graph, ir_version=8, opset_imports=opsets)
         layout = Operand.dense("i8", problem.output_extents, "ndhwgk")
         run = bound_run(model, source, output, task.threads)
-        return Entry(run, lambda: output.view(np.int8), layout)
+        return Entrant(run, lambda: output.view(np.int8), layout)
 
 
 def _sliding(windows: Sequence[Window]) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 # Whether this process is the first to ask for the part of this name, which is one word.
-Claim = Callable[[str], bool]
+IsFirstToAsk = Callable[[str], bool]
 
 
 @contextmanager
-def first_come() -> Iterator[Claim]:
+def first_come() -> Iterator[IsFirstToAsk]:
     """Each claim is appended to one file, whose order decides. So no copy waits for another."""
     with tempfile.TemporaryFile() as file:
         log = file.fileno()

@@ -11,7 +11,7 @@ from mlir.dialects import llvm as llvm_dialect
 from mlir.passmanager import PassManager
 
 from tilestep.passes.measure.isolation import isolated
-from tilestep.passes.measure.sharing import Claim
+from tilestep.passes.measure.sharing import IsFirstToAsk
 from tilestep.passes.mlir import llvm
 from tilestep.passes.mlir.forks import fork_ir
 from tilestep.passes.mlir.kernels.routine import Routine
@@ -109,7 +109,7 @@ def _compile(routine: Routine, target: Target) -> tuple[bytes, list[Routine]]:
 
 
 def compile_routines(
-    roots: Iterable[Routine], target: Target, claim: Claim = lambda name: True
+    roots: Iterable[Routine], target: Target, claim: IsFirstToAsk = lambda name: True
 ) -> dict[Routine, bytes]:
     """The objects of these routines and of all that they call, but for those that others claim."""
     compiled: dict[Routine, bytes] = {}

@@ -15,7 +15,7 @@ from tilestep.passes.onnx.file import OnnxFile, needed_in_order, node_name
 from tilestep.passes.onnx.language.elements import Refusal
 from tilestep.passes.onnx.language.tensors import Tensor, constant
 from tilestep.passes.onnx.language.writer import current_writer
-from tilestep.passes.onnx.node import OPERATORS, Node, Value
+from tilestep.passes.onnx.node import OPERATORS, OnnxNode, Value
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_GRAPH_NESTING, MOST_ONNX_NODES
@@ -117,7 +117,7 @@ class Lowerer:
             return self._call(function, inputs, defaults | attributes, scope, location)
         values = {name: self._attribute(each, scope) for name, each in attributes.items()}
         operands = halves.unrounded(proto.op_type, inputs, schema)
-        node = Node(proto.op_type, opset, operands, values, proto.output)
+        node = OnnxNode(proto.op_type, opset, operands, values, proto.output)
         result = OPERATORS[domain, proto.op_type](node)
         for name in values.keys() - node.read - {"consumed_inputs"}:
             if name not in defaults or values[name] != self._attribute(defaults[name], scope):

@@ -12,7 +12,7 @@ from tilestep.passes.onnx.language.tensors import Tensor, constant
 MICROSOFT = "com.microsoft"
 # A list is one of ONNX's sequences, and None an input or an optional that is absent.
 Value = Tensor | list[Tensor] | None
-Operator = Callable[["Node"], Value | tuple[Value, ...]]
+Operator = Callable[["OnnxNode"], Value | tuple[Value, ...]]
 OPERATORS: dict[tuple[str, str], Operator] = {}  # by domain and name
 
 _Operator = TypeVar("_Operator", bound=Operator)
@@ -30,7 +30,7 @@ def operator(*names: str, domain: str = "") -> Callable[[_Operator], _Operator]:
 
 
 @dataclass
-class Node:
+class OnnxNode:
     """An attribute that its operator never reads is refused, unless it has its default value."""
 
     kind: str

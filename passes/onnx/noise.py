@@ -23,7 +23,7 @@ from tilestep.passes.onnx.language.elements import F32
 from tilestep.passes.onnx.language.loops import compute
 from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, lift
 from tilestep.passes.onnx.language.tensors import Tensor
-from tilestep.passes.onnx.node import Node, operator, sizes_in
+from tilestep.passes.onnx.node import OnnxNode, operator, sizes_in
 
 DOMAIN = "tilestep"  # of the nodes that have been given a key
 KEY = "tilestep/key"
@@ -38,7 +38,7 @@ _OPSET, _CAST_LIKE_OPSET = 11, 15
 
 
 @operator("Uniform", domain=DOMAIN)
-def uniform(node: Node) -> Tensor:
+def uniform(node: OnnxNode) -> Tensor:
     """Between 0 and 1, from Widynski's counter-based generator "Squares" (arXiv:2004.06278)."""
     shape, start = sizes_in(node[0]), node[1].only()
 

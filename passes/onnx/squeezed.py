@@ -9,7 +9,7 @@ from copy import copy
 
 from tilestep.passes.onnx.language.scalars import Size, equal
 from tilestep.passes.onnx.language.tensors import Tensor, require
-from tilestep.passes.onnx.node import Node, Value
+from tilestep.passes.onnx.node import OnnxNode, Value
 from tilestep.passes.onnx.operators.activations import ACTIVATIONS
 from tilestep.passes.onnx.operators.arithmetic import FUNCTIONS
 
@@ -27,7 +27,7 @@ def settle(values: Sequence[Value]) -> None:
             require(~equal(x.shape[axis], 1), complaint)
 
 
-def handed_on(node: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> Sequence[Value]:
+def handed_on(node: OnnxNode, inputs: Sequence[Value], outputs: Sequence[Value]) -> Sequence[Value]:
     """The node's outputs, with the marks that follow from those of its inputs."""
     if not (marked := _doubtful(inputs)):
         return outputs
@@ -53,7 +53,7 @@ def _marked(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return result
 
 
-def _ignores_axes(node: Node) -> bool:
+def _ignores_axes(node: OnnxNode) -> bool:
     if node.kind == "Reshape":
         return bool(node.get("allowzero", 0)) or 0 not in (node.sizes("shape", 1) or [])
     if node.kind.startswith("Reduce") and not node.get("noop_with_empty_axes", 0):
@@ -61,7 +61,7 @@ def _ignores_axes(node: Node) -> bool:
     return node.kind == "Size"
 
 
-def _keeps_axes(node: Node, inputs: Sequence[Value]) -> bool:
+def _keeps_axes(node: OnnxNode, inputs: Sequence[Value]) -> bool:
     """Neither the operator nor its other inputs may reach past the last axes, which are sure."""
     first, *rest = marked = _doubtful(inputs)
     sure = first.rank - 1 - first.doubtful[-1]
@@ -78,7 +78,7 @@ def _keeps_axes(node: Node, inputs: Sequence[Value]) -> bool:
     return bool(axes) and all(axis in range(-sure, 0) for axis in axes) and others <= sure
 
 
-def _axes_of(node: Node) -> Sequence[Size]:
+def _axes_of(node: OnnxNode) -> Sequence[Size]:
     if node.kind.startswith(("Reduce", "Squeeze", "Unsqueeze")):
         return node.sizes("axes", 1) or []
     if node.kind not in _ALONG_AN_AXIS:

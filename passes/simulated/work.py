@@ -22,14 +22,14 @@ from tilestep.schedules.sizes import typical
 
 
 @dataclass(frozen=True)
-class Work:
+class CountedWork:
     locations: tuple[str, ...]  # of the ops that it stands for
     kernel: str
     what: Problem | Chore
     count: int = 1
 
 
-def work_of(network: Network) -> list[Work]:
+def work_of(network: Network) -> list[CountedWork]:
     """For a dynamic model, at its typical sizes."""
     nodes, reader = network.graph.nodes, network.reading.reader
     sites, kernels = (
@@ -42,13 +42,13 @@ def work_of(network: Network) -> list[Work]:
             site = sites.get(group.node)
             what = site.task.problem if site else _chore_of(group.launches)
             found.append(
-                Work(node.origin.locations, group.op.kernel, what, site.count if site else 1)
+                CountedWork(node.origin.locations, group.op.kernel, what, site.count if site else 1)
             )
     with reader.reading():
         for op in operations_in(reader.module):
             if op not in kernels and runs_as_loops(op, reader) and _is_counted(op):
                 chore = Chore(_elements_of_loops(op), 0, is_scalar=True)
-                found.append(Work((reader.location_of(op),), f"loops: {op.name}", chore))
+                found.append(CountedWork((reader.location_of(op),), f"loops: {op.name}", chore))
     return found
 
 

@@ -21,8 +21,8 @@ from tilestep.schedules.conv.problem import (
 from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import Formula
 
-Position = Mapping[str, tirx.Expr]
-Reader = Callable[[Position], tirx.Expr]
+Indices = Mapping[str, tirx.Expr]
+ElementAt = Callable[[Indices], tirx.Expr]
 
 REDUCTION_AXES = "qrsc"
 _REDUCERS = {"sum": te.sum, "max": te.max, "min": te.min}
@@ -112,25 +112,25 @@ def _names(problem: Problem) -> list[str]:
     return ["image", *(["weights"] if problem.weights else []), *extras]
 
 
-def _reader(tensor: te.Tensor, order: str) -> Reader:
+def _reader(tensor: te.Tensor, order: str) -> ElementAt:
     return lambda at: tensor[tuple(at[axis] for axis in order) or (0,)]
 
 
-def _compute(name: str, extents: Extents, value: Reader) -> te.Tensor:
+def _compute(name: str, extents: Extents, value: ElementAt) -> te.Tensor:
     def element(*indices: tirx.Expr) -> tirx.Expr:
         return value(dict.fromkeys("ngkcdhwqrs", 0) | dict(zip(extents, indices, strict=True)))
 
     return te.compute(list(extents.values()), element, name, varargs_names=list(extents))
 
 
-def _padded(problem: Problem, image: Reader, order: str, outputs: Extents) -> Reader:
+def _padded(problem: Problem, image: ElementAt, order: str, outputs: Extents) -> ElementAt:
     """A copy that holds the padding, and all that these extents of the output read."""
     sizes, pads = {axis: outputs.get(axis, problem.channels) for axis in "ngc"}, {}
     for axis, window in zip(SPATIAL_AXES, problem.windows, strict=True):
         sizes[axis] = window.reach + (outputs[axis] - window.out) * window.stride
         pads[axis] = window.pad
 
-    def element(at: Position) -> tirx.Expr:
+    def element(at: Indices) -> tirx.Expr:
         inner = {axis: at[axis] - pads[axis] if pads.get(axis) else at[axis] for axis in sizes}
         inside = [inner[axis] >= 0 for axis in order if pads.get(axis)]
         limits = problem.image_extents
@@ -141,7 +141,7 @@ def _padded(problem: Problem, image: Reader, order: str, outputs: Extents) -> Re
     return _reader(_compute("packed_image", {axis: sizes[axis] for axis in order}, element), order)
 
 
-def _clamped(read: Reader, extents: Extents, plan: Plan) -> Reader:
+def _clamped(read: ElementAt, extents: Extents, plan: Plan) -> ElementAt:
     """Outputs past the end are computed and dropped, so they may read any element."""
     ragged = [axis for axis in extents if axis in plan.covers and plan.covers[axis].short]
     return lambda at: read({**at, **{a: tirx.min(at[a], extents[a] - 1) for a in ragged}})
@@ -154,7 +154,7 @@ def _weight_blocks(plan: Plan) -> dict[str, int]:
     return blocks | {axis: inner[axis] for axis in ("kg" if plan.vector == "g" else "gk")}
 
 
-def _weights(plan: Plan, argument: te.Tensor) -> Reader:
+def _weights(plan: Plan, argument: te.Tensor) -> ElementAt:
     problem, blocks = plan.problem, _weight_blocks(plan)
     assert problem.weights is not None
     source = _clamped(
@@ -163,7 +163,7 @@ def _weights(plan: Plan, argument: te.Tensor) -> Reader:
     if not plan.packs_weights:
         return source
 
-    def element(at: Position) -> tirx.Expr:
+    def element(at: Indices) -> tirx.Expr:
         return source({**at, **{a: at[a.upper()] * blocks[a] + at[a] for a in "gk"}})
 
     packed = argument if problem.constant_weights else _compute("packed_weights", blocks, element)
@@ -176,11 +176,15 @@ def _weights(plan: Plan, argument: te.Tensor) -> Reader:
 
 
 def _reduction(
-    problem: Problem, extents: Extents, image: Reader, weights: Reader | None, axes: Sequence[str]
+    problem: Problem,
+    extents: Extents,
+    image: ElementAt,
+    weights: ElementAt | None,
+    axes: Sequence[str],
 ) -> te.Tensor:
     loops = {axis: te.reduce_axis((0, problem.extents[axis]), axis) for axis in axes or "c"}
 
-    def element(position: Position) -> tirx.Expr:
+    def element(position: Indices) -> tirx.Expr:
         at = {**position, **loops}
         under = {
             axis: at[axis] * window.stride + at[TAP_OF[axis]] * window.dilation
@@ -192,7 +196,7 @@ def _reduction(
     return _compute("sums", extents, element)
 
 
-def _output(problem: Problem, sums: Reader, arguments: list[te.Tensor]) -> te.Tensor:
+def _output(problem: Problem, sums: ElementAt, arguments: list[te.Tensor]) -> te.Tensor:
     tensors = arguments[len(arguments) - len(problem.extras) :]
     extras = [_reader(t, memory_order(x)) for t, x in zip(tensors, problem.extras, strict=True)]
     extents = {axis: problem.extents[axis] for axis in memory_order(problem.output) or "w"}
@@ -224,5 +228,5 @@ def _expression(formula: Formula, inputs: list[tirx.Expr]) -> tirx.Expr:
     return values[-1]
 
 
-def _nested(outer: nan.Choice, first: nan.Choice, second: nan.Choice) -> nan.Choice:
+def _nested(outer: nan.Selector, first: nan.Selector, second: nan.Selector) -> nan.Selector:
     return lambda holds, fails: outer(first(holds, fails), second(holds, fails))

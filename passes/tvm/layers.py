@@ -26,7 +26,7 @@ _WEIGHTS = {"O": "gk", "I": "c", "D": "q", "H": "r", "W": "s"}
 
 
 @dataclass(eq=False)
-class Layer:
+class RelaxLayer:
     """A convolution and the elementwise bindings that are its epilogue."""
 
     problem: Problem
@@ -52,11 +52,11 @@ def in_channels_last(module: tvm.IRModule) -> tvm.IRModule:
     return relax.transform.FoldConstant()(converted)
 
 
-def find_layers(function: relax.Function) -> list[Layer]:
+def find_layers(function: relax.Function) -> list[RelaxLayer]:
     everything = [binding for block in function.body.blocks for binding in block.bindings]
     values = [*(binding.value for binding in everything), function.body.body]
     uses = Counter(variable for value in values for variable in relax.analysis.free_vars(value))
-    layers: list[Layer] = []
+    layers: list[RelaxLayer] = []
     taken = set()
     for block in function.body.blocks:
         bindings = list(block.bindings)
@@ -64,7 +64,7 @@ def find_layers(function: relax.Function) -> list[Layer]:
             if op_name(binding.value) not in CONVOLUTIONS:
                 continue
             try:
-                layer = Layer(_problem(binding), [binding], [])
+                layer = RelaxLayer(_problem(binding), [binding], [])
             except Untranslatable as reason:
                 name = f"{op_name(binding.value)} at {binding.var.name}"
                 warnings.warn(f"not tuned: {name}: {reason}", stacklevel=1)
@@ -80,7 +80,7 @@ def find_layers(function: relax.Function) -> list[Layer]:
 
 
 def call_of_schedule(
-    builder: relax.BlockBuilder, layer: Layer, plan: Plan
+    builder: relax.BlockBuilder, layer: RelaxLayer, plan: Plan
 ) -> Iterator[relax.VarBinding]:
     """Bindings that compute the layer's last variable. Reshapes are views, and cost nothing."""
     call, result = layer.bindings[0].value, layer.bindings[-1].var
@@ -145,7 +145,7 @@ def _order(layout: str, axes: dict[str, str]) -> str:
     return "".join(axes[letter] for letter in layout)
 
 
-def _absorb(layer: Layer, binding: relax.VarBinding) -> bool:
+def _absorb(layer: RelaxLayer, binding: relax.VarBinding) -> bool:
     """Add the binding to the layer's epilogue, if it can be part of one."""
     last, name, steps = layer.bindings[-1].var, op_name(binding.value), FormulaBuilder()
     problem, extras = layer.problem, list(layer.extras)
@@ -178,7 +178,7 @@ def _absorb(layer: Layer, binding: relax.VarBinding) -> bool:
     return True
 
 
-def _broadcast(layer: Layer, shape: list[int]) -> Operand:
+def _broadcast(layer: RelaxLayer, shape: list[int]) -> Operand:
     layout = _output_layout(layer.bindings[0].value)
     aligned = zip(reversed(layout), reversed(shape), strict=False)
     varying = _order("".join(letter for letter, size in aligned if size > 1), _OUTPUT)

@@ -14,7 +14,7 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm.s_tir import meta_schedule
 
-from tilestep.passes.measure.contest import Entry, in_memory_order
+from tilestep.passes.measure.contest import Entrant, in_memory_order
 from tilestep.passes.tvm.build import size_thread_pool, tvm_target
 from tilestep.passes.tvm.compute import plain_function
 from tilestep.schedules.conv.problem import Operand, Problem, Task
@@ -29,7 +29,7 @@ class Tuned:
     module: str  # an IRModule as JSON
     seconds: float  # of tuning
 
-    def __call__(self, task: Task, image: Array, weights: Array) -> Entry:
+    def __call__(self, task: Task, image: Array, weights: Array) -> Entrant:
         """The copy that repacks the weights runs once, ahead of the race."""
         problem, target = with_filters_last(task.problem), tvm_target(task.target, task.threads)
         assert problem.weights is not None
@@ -41,7 +41,7 @@ class Tuned:
             tvm.tirx.build(prepack, target=target)["main"](source, packed)
         source = tvm.runtime.tensor(in_memory_order(image, problem.image, "ngcdhw"))
         output, run = _empty_result(function), tvm.tirx.build(function, target=target)["main"]
-        return Entry(lambda: run(source, packed, output), output.numpy, problem.output)
+        return Entrant(lambda: run(source, packed, output), output.numpy, problem.output)
 
 
 def tune(task: Task, trials: int, seed: int) -> Tuned:

@@ -11,7 +11,7 @@ from tvm import tirx
 from tvm_ffi import structural_map
 
 # Takes the value for where a condition holds, and the value for elsewhere.
-Choice = Callable[[tirx.Expr, tirx.Expr], tirx.Expr]
+Selector = Callable[[tirx.Expr, tirx.Expr], tirx.Expr]
 _Order = Callable[[tirx.Expr, tirx.Expr], tirx.Expr]
 
 _ORDERS = (tirx.EQ, tirx.GT, tirx.GE, tirx.LT, tirx.LE, tirx.NE)
@@ -38,7 +38,7 @@ def extreme_number(beats: _Order, a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
     return _if_number(b, tirx.Select(beats(a, b), a, b), a)
 
 
-def comparison(predicate: int, a: tirx.Expr, b: tirx.Expr) -> Choice:
+def comparison(predicate: int, a: tirx.Expr, b: tirx.Expr) -> Selector:
     """MLIR numbers them: false, six ordered tests, ordered, six unordered, unordered, true."""
     if predicate >= _FIRST_UNORDERED:
         opposite = comparison(_opposite(predicate), a, b)

@@ -8,14 +8,20 @@ import tvm
 from tvm import relax, te, tirx
 from tvm.ir.expr import StringImm
 
-from tilestep.passes.tvm.to_onnx import CONVOLUTIONS, Untranslatable, Writer, op_name, static_shape
+from tilestep.passes.tvm.to_onnx import (
+    CONVOLUTIONS,
+    OnnxWriter,
+    Untranslatable,
+    op_name,
+    static_shape,
+)
 
 
 @dataclass(eq=False)
 class Region:
     """Consecutive bindings that become one call, so that layouts and epilogues span all of them."""
 
-    writer: Writer = field(default_factory=Writer)
+    writer: OnnxWriter = field(default_factory=OnnxWriter)
     bindings: list[relax.VarBinding] = field(default_factory=list)
     outputs: list[relax.Var] = field(default_factory=list)
 

@@ -49,7 +49,7 @@ def static_shape(expression: relax.Expr) -> list[int]:
     return [int(size.value) for size in sizes]
 
 
-class Writer:
+class OnnxWriter:
     """Collects bindings. What they read from outside becomes the model's inputs."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from tilestep.plugin.cluster.crew import Crew, Lost, Station
-from tilestep.plugin.cluster.stations import Briefing, Outcome, Shift
+from tilestep.plugin.cluster.stations import Briefing, Shift, StationTrials
 from tilestep.plugin.options import Options
 from tilestep.schedules.backend import Rival
 from tilestep.schedules.conv.problem import Task, ceil_div
@@ -168,7 +168,7 @@ class Coordinator:
         shift = Shift(self._run, briefing, news, job.part, job.trials, seconds, budget_left)
         self._crew.submit(station, self._crew.remote.work, shift)
 
-    def _collect(self, station: Station, answer: Outcome | Lost) -> None:
+    def _collect(self, station: Station, answer: StationTrials | Lost) -> None:
         job = self._flying.pop(station)
         if isinstance(answer, Lost) or answer.needs_briefing:
             del self._knowledge[station]

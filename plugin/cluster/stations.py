@@ -56,7 +56,7 @@ class Shift:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StationTrials:
     trials: list[Trial]
     is_exhausted: bool = False
     needs_briefing: bool = False  # the station was not to be had, or another client has used it
@@ -96,18 +96,18 @@ def enrol(backend: str, threads: int, most: int) -> Enrolment:
     return Enrolment(host_target().key, compiler_named(backend).version, count, usable_count())
 
 
-def work(key: StationKey, shift: Shift) -> Outcome:
+def work(key: StationKey, shift: Shift) -> StationTrials:
     station, deadline = _station(key), time.perf_counter() + shift.seconds
     with station.lock:
         # A process that was ended, by a crash or a release, may have lost its cores to another.
         while station.backend.worker.pid is None and not station.claim(key[1]):
             if time.perf_counter() > deadline:
-                return Outcome([], needs_briefing=True)
+                return StationTrials([], needs_briefing=True)
             time.sleep(0.1)
         if shift.briefing:
             station.run, station.tuner = shift.run, _tuner(station.backend, shift.briefing)
         if station.tuner is None or station.run != shift.run:
-            return Outcome([], needs_briefing=True)
+            return StationTrials([], needs_briefing=True)
         tuner, history = station.tuner, station.tuner.history
         for trial in shift.news:
             tuner.learn(trial)
@@ -117,7 +117,7 @@ def work(key: StationKey, shift: Shift) -> Outcome:
             tuner.step(shift.budget_left, left)
             if time.perf_counter() > deadline or station.backend.worker.pid is None:
                 break
-        return Outcome(history.trials[first:], tuner.is_exhausted)
+        return StationTrials(history.trials[first:], tuner.is_exhausted)
 
 
 def call(key: StationKey, method: str, *arguments: object) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from tilestep.plugin.importers.columns import FIXED, REQUIRED, SIDES, Column
-from tilestep.plugin.importers.layers import Layer, window_of
+from tilestep.plugin.importers.layers import StatedLayer, window_of
 from tilestep.schedules.conv.problem import Window, ceil_div
 
 # A spreadsheet may add an exponent, or zero decimals. Three of those could be thousands.
@@ -56,7 +56,7 @@ class Cell:
         return [int(item) for item in re.findall("[0-9]+", inner)]
 
 
-def layer_of(row: Sequence[Cell], fallback_name: str) -> Layer:
+def layer_of(row: Sequence[Cell], fallback_name: str) -> StatedLayer:
     """`row` has the cells that are not empty."""
     whole = {cell.column.parameter: cell for cell in row}
     if missing := [title for parameter, title in REQUIRED.items() if parameter not in whole]:
@@ -72,7 +72,9 @@ def layer_of(row: Sequence[Cell], fallback_name: str) -> Layer:
         _check_type(whole["type"], is_depthwise=groups == channels)
     name = whole["name"].text if "name" in whole else fallback_name
     has_decimal_commas = "," in whole["in_channels"].text
-    return Layer(name, batch, groups, channels, filters, _windows(row, has_decimal_commas), count)
+    return StatedLayer(
+        name, batch, groups, channels, filters, _windows(row, has_decimal_commas), count
+    )
 
 
 def _check_type(cell: Cell, *, is_depthwise: bool) -> None:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from tilestep.plugin.importers.layers import Layer, window_of
+from tilestep.plugin.importers.layers import StatedLayer, window_of
 from tilestep.schedules.conv.problem import Window
 from tilestep.schedules.errors import InputError
 
@@ -12,7 +12,7 @@ _FIELD = re.compile(r"_?(g|mb|ic|oc|[ioksdp][dhw])([0-9]{1,9})|_?n(.*)", re.IGNO
 _COUNT = re.compile(r'\*([0-9]{1,9})(?="?$)')
 
 
-def parse_descriptor(text: str) -> Layer:
+def parse_descriptor(text: str) -> StatedLayer:
     """As in benchdnn: `mb` is 2 unless given, dilation counts from 0, and `w` follows `h`."""
     fields: dict[str, int] = {}
     name, position = "main", 0
@@ -38,7 +38,7 @@ def parse_descriptor(text: str) -> Layer:
                 _window(axis, along[axis]) if along[axis] or not windows else windows[-1]
             )
         sizes = fields.get("mb", 2), fields.get("g", 1), fields["ic"], fields["oc"]
-        return Layer(name, *sizes, tuple(windows), int(repeated[1]) if repeated else 1)
+        return StatedLayer(name, *sizes, tuple(windows), int(repeated[1]) if repeated else 1)
     except ValueError as error:
         raise InputError(f"{text}: no such file, and as a benchdnn descriptor {error}") from None
 

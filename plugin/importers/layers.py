@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Layer:
+class StatedLayer:
     """Raises ValueError if the sizes make no convolution."""
 
     name: str
@@ -71,7 +71,7 @@ def window_of(
     return Window(size, out, kernel, stride, dilation, pad)
 
 
-def layers_as_source(layers: list[Layer], name: str, options: Options) -> Source:
+def layers_as_source(layers: list[StatedLayer], name: str, options: Options) -> Source:
     weight_bytes = 4 * sum(prod(layer.shapes(options.layout)[1]) for layer in layers)
     if options.weights == "constant":
         check_weight_bytes(name, weight_bytes)
@@ -101,7 +101,7 @@ def _tensor(shape: list[int]) -> str:
     return f"tensor<{'x'.join(map(str, shape))}xf32>"
 
 
-def _function(layer: Layer, name: str, layout: str) -> str:
+def _function(layer: StatedLayer, name: str, layout: str) -> str:
     """One linalg.generic for every rank, on operands whose channels are split into groups."""
     name = "".join(f"\\{byte:02X}" for byte in name.encode())  # so that any name stays text
     windows, groups, rank = layer.windows, layer.groups, len(layer.windows)

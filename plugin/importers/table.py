@@ -9,7 +9,7 @@ from itertools import islice
 
 from tilestep.plugin.importers.cells import NUMBER, Cell, layer_of
 from tilestep.plugin.importers.columns import REQUIRED, Column, column_of, looks_like_a_parameter
-from tilestep.plugin.importers.layers import Layer
+from tilestep.plugin.importers.layers import StatedLayer
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_TABLE_LAYERS
 
@@ -19,20 +19,20 @@ _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?]|#+)")
 _MOST_TITLE_ROWS = 50
 
 
-def parse_table(text: str, name: str) -> list[Layer]:
+def parse_table(text: str, name: str) -> list[StatedLayer]:
     try:
         return _read_layers(text, name)
     except csv.Error as error:
         raise InputError(f"{name}: {error}") from None
 
 
-def _read_layers(text: str, name: str) -> list[Layer]:
+def _read_layers(text: str, name: str) -> list[StatedLayer]:
     separator, start = _find_header(text, name)
     rows = islice(_rows(text, separator), start, None)
     line, titles = next(rows)
     titles = [title.strip() for title in titles]
     header = _read_header(titles, f"{name}:{line}")
-    layers: list[Layer] = []
+    layers: list[StatedLayer] = []
     for line, row in rows:
         if list(map(column_of, row)) == header:
             continue

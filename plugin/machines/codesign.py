@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilestep.passes.simulated.correction import Correction
-from tilestep.passes.simulated.work import Work, work_of
+from tilestep.passes.simulated.work import CountedWork, work_of
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.machines.file import read_machine_file
 from tilestep.plugin.machines.host import measured_host
@@ -103,7 +103,7 @@ def _stated_in(file: Path) -> Mapping[str, Any]:
 def _outcome(
     machine: Machine,
     varied: Sequence[str],
-    work: Sequence[Work],
+    work: Sequence[CountedWork],
     ops: Sequence[Simulated],
     correction: Correction,
 ) -> Outcome:

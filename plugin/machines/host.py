@@ -30,23 +30,26 @@ FORMAT_VERSION = 2
 _REPEATS, _MARGIN = 5, 0.08
 
 
-class Host(msgspec.Struct, frozen=True):
+class HostCalibration(msgspec.Struct, frozen=True):
     key: str  # of all that the measurements hold for
     machine: Machine
     correction: Correction
 
 
-def measured_host(*, afresh: bool = False) -> Host:
+def measured_host(*, afresh: bool = False) -> HostCalibration:
     path = _cache_path()
     with suppress(OSError, msgspec.DecodeError):
-        if not afresh and (kept := msgspec.json.decode(path.read_bytes(), type=Host)).key == _key():
+        if (
+            not afresh
+            and (kept := msgspec.json.decode(path.read_bytes(), type=HostCalibration)).key == _key()
+        ):
             return kept
     if sys.stderr.isatty():
         print("measuring this machine once, to calibrate the simulator", file=sys.stderr)
     jobs = [lambda: (_measure(), busy.waited_share())]
     ((machine, waited),) = isolated(jobs, "measuring this machine", MOST_COMPILE_SECONDS)
     busy.warn_if_busy(waited)
-    host = Host(_key(), machine, calibrate(replace(machine, cores=1)))
+    host = HostCalibration(_key(), machine, calibrate(replace(machine, cores=1)))
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_atomically(path, msgspec.json.encode(host))

@@ -43,7 +43,7 @@ class Cutter(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
+class PlacedPart:
     file: str
     device: str
     flags: str  # for `tune`
@@ -64,7 +64,7 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlacementPlan:
     format: int
     objective: str
     seconds: float  # of the objective
@@ -72,11 +72,13 @@ class Plan:
     simulated: bool  # whether any of its times is
     inputs: list[str]
     outputs: list[str]
-    parts: list[Part]
+    parts: list[PlacedPart]
     devices: list[Use]
 
 
-def place(given: Any, machine: Path, objective: str, folder: Path | None, options: Options) -> Plan:
+def place(
+    given: Any, machine: Path, objective: str, folder: Path | None, options: Options
+) -> PlacementPlan:
     file, source = read_machine_file(machine), read_input(given, options)
     if folder and (folder.is_file() or not folder.absolute().parent.is_dir()):
         raise InputError(f"{folder}: the output must be a folder, in one that exists")
@@ -122,7 +124,7 @@ def place(given: Any, machine: Path, objective: str, folder: Path | None, option
     times = max(loads) if is_pipeline else sum(loads), sum(loads)
     is_simulated = any(receiving) or any(part.simulated_share for part in parts)
     ends = [*cutter.flow.inputs], [*cutter.flow.outputs]
-    plan = Plan(FORMAT_VERSION, objective, *times, is_simulated, *ends, parts, uses)
+    plan = PlacementPlan(FORMAT_VERSION, objective, *times, is_simulated, *ends, parts, uses)
     if folder:
         _write(plan, contents, cutter, folder, [given, machine, *options.files])
     return plan
@@ -134,9 +136,9 @@ def _parts(
     places: Sequence[int],
     costs: Sequence[DeviceCosts],
     file: MachineFile,
-) -> tuple[list[Part], list[list[str]]]:
+) -> tuple[list[PlacedPart], list[list[str]]]:
     """With the locations of each one's ops."""
-    parts, contents, flow = list[Part](), [], cutter.flow
+    parts, contents, flow = list[PlacedPart](), [], cutter.flow
     for device, run in groupby(range(len(places)), places.__getitem__):
         steps, entry = list(run), file.devices[device]
         ops = [op for i in steps for op in groups[i]]
@@ -151,13 +153,13 @@ def _parts(
         stem = re.sub(r"[^\w-]", "_", entry.name)[:60]
         name, names = f"part{len(parts) + 1}_{stem}{cutter.suffix}", [op.name for op in ops]
         where, share = (name, entry.name, costs[device].flags), simulated / (seconds or 1)
-        parts.append(Part(*where, [*inputs], outputs, names, seconds, share))
+        parts.append(PlacedPart(*where, [*inputs], outputs, names, seconds, share))
         contents.append([op.location for op in ops])
     return parts, contents
 
 
 def _write(
-    plan: Plan, contents: list[list[str]], cutter: Cutter, folder: Path, inputs: list[Any]
+    plan: PlacementPlan, contents: list[list[str]], cutter: Cutter, folder: Path, inputs: list[Any]
 ) -> None:
     folder.mkdir(exist_ok=True)
     for name in (_PLAN_FILE, *(part.file for part in plan.parts)):

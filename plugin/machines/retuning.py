@@ -12,8 +12,8 @@ from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.simulated.backend import SimulatedBackend
 from tilestep.passes.simulated.terms import Chore, Loops, Terms, chore_terms
-from tilestep.passes.simulated.work import Work
-from tilestep.plugin.machines.host import Host
+from tilestep.passes.simulated.work import CountedWork
+from tilestep.plugin.machines.host import HostCalibration
 from tilestep.plugin.machines.stalls import Stalls
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import prior_for
@@ -52,7 +52,9 @@ _Leaders = dict[tuple[Problem, str, bool], tuple[int, list[Schedule]]]
 class Retuner:
     """Its trials stay in memory, so no store and no prior ever sees them."""
 
-    def __init__(self, network: Network, work: Sequence[Work], host: Host, options: Options):
+    def __init__(
+        self, network: Network, work: Sequence[CountedWork], host: HostCalibration, options: Options
+    ):
         self._work, self._options, self._prior = work, options, prior_for(options)
         self._backend = SimulatedBackend(host.correction, self._prior.scores)
         self._stalls = Stalls(network, work, options, host.machine)
@@ -76,7 +78,7 @@ class Retuner:
         self._leaders |= ChainMap(*(leaders for _, _, leaders in done))
         found = ChainMap(*(each for each, _, _ in done))
 
-        def on(machine: Machine, each: Work, stalls: float) -> Simulated:
+        def on(machine: Machine, each: CountedWork, stalls: float) -> Simulated:
             op = (
                 Simulated(terms := chore_terms(each.what, machine.target), terms)
                 if isinstance(each.what, Chore)

@@ -24,7 +24,7 @@ from tilestep.passes.mlir.graph.shapes import FURTHER_COPY, public_functions
 from tilestep.passes.mlir.graph.structured import enclosing_function
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
-from tilestep.passes.simulated.work import Work
+from tilestep.passes.simulated.work import CountedWork
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of, recorded_choices
 from tilestep.schedules.cpu.machine import Machine
@@ -46,7 +46,9 @@ _Shapes = Mapping[str, Sequence[Sequence[int]]]  # of each function's inputs
 class Stalls:
     """Only a model with faint weights is measured, once for each instruction set that is asked."""
 
-    def __init__(self, network: Network, work: Sequence[Work], options: Options, host: Machine):
+    def __init__(
+        self, network: Network, work: Sequence[CountedWork], options: Options, host: Machine
+    ):
         self._source, self._work, self._options, self._host = network.source, work, options, host
         is_x86 = host_target().isa.architecture == "x86_64"
         self._is_prone = is_x86 and network.native and _has_faint_weights(network)

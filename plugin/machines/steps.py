@@ -9,7 +9,7 @@ import networkx as nx
 from tilestep.plugin.machines.file import MachineFile
 from tilestep.plugin.machines.timings import DeviceCosts, KernelCost
 from tilestep.schedules.flow import Flow, FlowOp
-from tilestep.search.placement import Division, Step, Value
+from tilestep.search.placement import Division, OpGroup, PlacedValue
 
 
 def grouped(flow: Flow, costs: Sequence[DeviceCosts]) -> list[list[FlowOp]]:
@@ -60,7 +60,7 @@ def division_of(
         for name in (name for op in group for name in op.reads if makers.get(name) != i):
             readers[name][i] = None
     values = [
-        Value(flow.sizes.get(name, 0), makers.get(name), [*own], name in flow.outputs)
+        PlacedValue(flow.sizes.get(name, 0), makers.get(name), [*own], name in flow.outputs)
         for name, own in readers.items()
         if own or name in flow.outputs
     ]
@@ -77,5 +77,5 @@ def division_of(
         ]
         weights = [stored + sum(kernel.grown for kernel in kernels) for kernels in own]
         working = [alive + max((x.scratch for x in kernels), default=0) for kernels in own]
-        steps.append(Step(seconds, weights, working))
+        steps.append(OpGroup(seconds, weights, working))
     return Division(steps, values, [device.memory for device in file.devices], file.links)

@@ -8,7 +8,7 @@ from tilestep.passes.gpu.device import GpuDevice
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
 from tilestep.passes.simulated.terms import Chore
-from tilestep.passes.simulated.work import Work, work_of
+from tilestep.passes.simulated.work import CountedWork, work_of
 from tilestep.plugin.devices import backend_for
 from tilestep.plugin.gpus import gpu_for
 from tilestep.plugin.machines.file import DeviceEntry
@@ -27,7 +27,7 @@ from tilestep.search.warm_start import recorded_history
 
 @dataclass(frozen=True)
 class KernelCost:
-    work: Work
+    work: CountedWork
     seconds: float
     is_recorded: bool = False
     grown: float = 0  # bytes by which its packed weights are larger than the model's

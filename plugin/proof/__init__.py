@@ -6,14 +6,14 @@ from contextlib import suppress
 from functools import partial
 
 from tilestep.passes.built import Built
-from tilestep.passes.check.calls import Call, Case, Expectations, make_calls
+from tilestep.passes.check.calls import Case, CheckedCall, Expectations, make_calls
 from tilestep.passes.check.rule import IN_BF16, Bits, Verdict
 from tilestep.passes.measure.isolation import Isolated, isolated
 from tilestep.passes.mlir.objects import without_threads
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import announce
-from tilestep.plugin.proof.finding import PATIENCE, Proof, Reference
+from tilestep.plugin.proof.finding import PATIENCE, Arbiter, Proof
 from tilestep.plugin.proof.stock import StockReference
 from tilestep.plugin.samples import calls_on, functions_of, settled_shapes
 from tilestep.plugin.targets import target_for
@@ -53,7 +53,7 @@ class _Check:
         self._source, self._samples = source, calls_on(source, options.inputs)
         self._in_bf16 = precision_for(options) == "bf16"
         bits = IN_BF16 if self._in_bf16 else Bits()
-        self.reference: Reference
+        self.reference: Arbiter
         if source.is_onnx:
             from tilestep.passes.onnx.module import OnnxSource
             from tilestep.plugin.proof.onnx_file import OnnxReference
@@ -112,7 +112,7 @@ class _Check:
             timed_at=str(typical[0]) if seconds else None,
         )
 
-    def _typical_calls(self, program: Built, calls: Sequence[Call]) -> list[Call]:
+    def _typical_calls(self, program: Built, calls: Sequence[CheckedCall]) -> list[CheckedCall]:
         """At the sizes that were tuned for, which need not be among those that are compared."""
         function, *others = program.functions
         if others:
@@ -147,7 +147,7 @@ class _Check:
                 raise self._refusal(message)
         return worst, referee if worst.is_refereed else case.peer
 
-    def _output_names(self, call: Call) -> list[str]:
+    def _output_names(self, call: CheckedCall) -> list[str]:
         (own,) = (each for each in functions_of(self._source) if each.name == call.function)
         return [p.name for p in (*own.results, *(p for p in own.inputs if p.kind == "memref"))]
 

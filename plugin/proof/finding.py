@@ -4,26 +4,28 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilestep.passes.check.calls import Call, Case, Expectations
+from tilestep.passes.check.calls import Case, CheckedCall, Expectations
 from tilestep.passes.check.rule import Verdict
 from tilestep.schedules.elements import Array
 
 PATIENCE = 600.0  # the seconds that each run of a check may take
 
 
-class Reference(Protocol):
+class Arbiter(Protocol):
     """Runs a source without our kernels. Its runs may crash, so they are made in a copy."""
 
     def on_noise(self) -> Expectations: ...
 
-    def on_samples(self, calls: Sequence[Call]) -> Expectations: ...
+    def on_samples(self, calls: Sequence[CheckedCall]) -> Expectations: ...
 
-    def random_calls(self, function: str, shapes: list[tuple[int, ...]]) -> Iterable[Call]: ...
+    def random_calls(
+        self, function: str, shapes: list[tuple[int, ...]]
+    ) -> Iterable[CheckedCall]: ...
 
     def judge(self, case: Case, ours: Sequence[Array]) -> tuple[Sequence[Verdict], str]:
         """A verdict for each output, and the name of the referee."""
 
-    def locate(self, call: Call) -> str:
+    def locate(self, call: CheckedCall) -> str:
         """What helps the user to find a fault."""
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from tilestep.passes.check.calls import Call, Case, Expectations, make_calls
+from tilestep.passes.check.calls import Case, CheckedCall, Expectations, make_calls
 from tilestep.passes.check.rule import Bits, Verdict, judge
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.onnx.check.cases import Peer, random_calls
@@ -25,10 +25,10 @@ class OnnxReference:
         named = list(named_sizes(self._file, self._options.shapes).values())
         return Peer(self._file).on_noise(self._source.implied_sizes, named)
 
-    def on_samples(self, calls: Sequence[Call]) -> Expectations:
+    def on_samples(self, calls: Sequence[CheckedCall]) -> Expectations:
         return Peer(self._file).on_samples(calls)
 
-    def random_calls(self, function: str, shapes: list[tuple[int, ...]]) -> Iterable[Call]:
+    def random_calls(self, function: str, shapes: list[tuple[int, ...]]) -> Iterable[CheckedCall]:
         return random_calls(self._file, shapes)
 
     def judge(self, case: Case, ours: Sequence[Array]) -> tuple[Sequence[Verdict], str]:
@@ -42,7 +42,7 @@ class OnnxReference:
             ]
         return judge(ours, case.outputs, referee.runs(case.call.inputs)), referee.name
 
-    def locate(self, call: Call) -> str:
+    def locate(self, call: CheckedCall) -> str:
         """Open sizes come last, as a large model that returns every value is then slow to build."""
         declared = tuple(each.shape for each in self._file.inputs)
         for sizes in dict.fromkeys((tuple(call.shapes), declared)):

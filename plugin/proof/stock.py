@@ -9,7 +9,7 @@ from math import prod, sqrt
 import numpy as np
 from mlir import ir
 
-from tilestep.passes.check.calls import Call, Case, Expectations, outputs_of
+from tilestep.passes.check.calls import Case, CheckedCall, Expectations, outputs_of
 from tilestep.passes.check.rule import BOUNDS, SHAKES, Bits, Runs, Verdict, judge, key_of, shaken
 from tilestep.passes.loader.signature import Parameter
 from tilestep.passes.measure.buffers import random_values
@@ -43,7 +43,7 @@ class StockReference:
         ]
         return self.on_samples(calls)
 
-    def on_samples(self, calls: Sequence[Call]) -> Expectations:
+    def on_samples(self, calls: Sequence[CheckedCall]) -> Expectations:
         model, found = stock_program(self._source, self._cpu).load(), Expectations()
         for call in calls:
             try:
@@ -53,15 +53,15 @@ class StockReference:
                 found.gaps.append(f"not checked on {data}, which the source refuses ({error})")
         return found
 
-    def random_calls(self, function: str, shapes: list[tuple[int, ...]]) -> Iterable[Call]:
-        return [Call(function, _random_inputs(self._functions[function].inputs, shapes))]
+    def random_calls(self, function: str, shapes: list[tuple[int, ...]]) -> Iterable[CheckedCall]:
+        return [CheckedCall(function, _random_inputs(self._functions[function].inputs, shapes))]
 
     def judge(self, case: Case, ours: Sequence[Array]) -> tuple[Sequence[Verdict], str]:
         text = self._source.module.get_asm(large_elements_limit=0, large_resource_limit=0)
         bounds = BOUNDS if re.search(r"f(16|32)\b", text) else {"float64": _F64_BOUND}
         return judge(ours, case.outputs, self._runs(case), bounds), f"{_NAME} in f64"
 
-    def locate(self, call: Call) -> str:
+    def locate(self, call: CheckedCall) -> str:
         return f"it is a result of @{call.function}, and --algorithms direct rounds least"
 
     def _runs(self, case: Case) -> Runs:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilestep.passes.measure import busy
-from tilestep.passes.measure.contest import Contestant, Entry, Scheduled, contest
+from tilestep.passes.measure.contest import Contestant, Entrant, Scheduled, contest
 from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.measure.onnx_runtime import OnnxRuntime, OnnxRuntimeOfBytes
 from tilestep.passes.measure.worker import Worker
@@ -22,7 +22,7 @@ from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
 from tilestep.plugin.devices import compiler_named
 from tilestep.plugin.importers import read_input
-from tilestep.plugin.importers.layers import Layer, layers_as_source
+from tilestep.plugin.importers.layers import StatedLayer, layers_as_source
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration, print_table
 from tilestep.plugin.reports.bare import (
@@ -47,7 +47,7 @@ _PATIENCE_A_TRIAL = 30.0
 
 
 @dataclass(frozen=True)
-class Comparison:
+class LayerStandings:
     layer: str
     count: int
     standings: list[Standing]
@@ -58,10 +58,10 @@ class _Stock:
     """What upstream's passes and LLVM's optimiser make of the convolution."""
 
     program: Program
-    layer: Layer
+    layer: StatedLayer
     layout: str
 
-    def __call__(self, task: Task, image: Array, weights: Array) -> Entry:
+    def __call__(self, task: Task, image: Array, weights: Array) -> Entrant:
         model = self.program.load()
         results: list[Array] = []
         planes = [
@@ -73,10 +73,10 @@ class _Stock:
         def run() -> None:
             results[:] = [model(*inputs)]
 
-        return Entry(run, lambda: results[0], task.problem.output)
+        return Entrant(run, lambda: results[0], task.problem.output)
 
 
-def compare(given: Any, options: Options, metaschedule_trials: int) -> list[Comparison]:
+def compare(given: Any, options: Options, metaschedule_trials: int) -> list[LayerStandings]:
     """Each distinct convolution without its epilogue, tuned from an empty store."""
     counts: Counter[Task] = Counter()
     for site in network_of(read_input(given, options), options, None).sites:
@@ -94,12 +94,12 @@ def compare(given: Any, options: Options, metaschedule_trials: int) -> list[Comp
     if options.time:
         options = replace(options, time=options.time / len(counts))
     return [
-        Comparison(str(task.problem), count, _standings(task, options, metaschedule_trials))
+        LayerStandings(str(task.problem), count, _standings(task, options, metaschedule_trials))
         for task, count in counts.items()
     ]
 
 
-def print_comparisons(comparisons: list[Comparison]) -> None:
+def print_comparisons(comparisons: list[LayerStandings]) -> None:
     total = [_total(comparisons)] if sum(each.count for each in comparisons) > 1 else []
     rows = []
     for comparison in (*comparisons, *total):
@@ -192,7 +192,7 @@ def _narrow_peer(problem: Problem) -> Contestant | Failed:
     return OnnxRuntimeOfBytes(scale_of_sums(problem), MIDDLE_STEP)
 
 
-def _total(comparisons: list[Comparison]) -> Comparison:
+def _total(comparisons: list[LayerStandings]) -> LayerStandings:
     standings = []
     by_name = [{s.contestant: s for s in each.standings} for each in comparisons]
     for name in (name for name in by_name[0] if all(name in each for each in by_name)):
@@ -201,10 +201,10 @@ def _total(comparisons: list[Comparison]) -> Comparison:
         seconds = sum(filter(None, times)) if all(times) else None
         tuning = sum(standing.tuning_seconds or 0 for standing in same)
         standings.append(Standing(name, seconds, tuning, None, ""))
-    return Comparison("all of these layers", 1, standings)
+    return LayerStandings("all of these layers", 1, standings)
 
 
-def _as_layer(problem: Problem) -> Layer:
+def _as_layer(problem: Problem) -> StatedLayer:
     channels = problem.groups * problem.channels, problem.groups * problem.filters
     windows = problem.windows[problem.windows[0] == Window() :]
-    return Layer("main", problem.batch, problem.groups, *channels, windows)
+    return StatedLayer("main", problem.batch, problem.groups, *channels, windows)

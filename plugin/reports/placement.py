@@ -1,6 +1,6 @@
 """The plan of `tilestep place`, for a terminal."""
 
-from tilestep.plugin.machines.place import Plan
+from tilestep.plugin.machines.place import PlacementPlan
 from tilestep.plugin.progress import duration, print_table
 from tilestep.schedules.limits import in_words
 
@@ -9,7 +9,7 @@ def _span(ops: list[str]) -> str:
     return f"{ops[0]} to {ops[-1]}" if len(ops) > 1 else ops[0]
 
 
-def print_plan(plan: Plan) -> None:
+def print_plan(plan: PlacementPlan) -> None:
     parts = [
         [
             *(part.file, part.device, _span(part.ops), duration(part.seconds)),

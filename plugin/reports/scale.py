@@ -24,7 +24,7 @@ from tilestep.schedules.elements import size_of
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.measurement import Failed
 from tilestep.schedules.schedule import Schedule
-from tilestep.search.scaling import Formula, Point, sample_until_satisfied
+from tilestep.search.scaling import ScalingLaw, SizePoint, sample_until_satisfied
 
 PARAMETERS = ("batch", "size", "channels", "threads")
 _MOST_POINTS, _MOST_CONTINUED = 1000, 16
@@ -41,8 +41,8 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Scaling:
-    formula: Formula
-    samples: dict[Point, float]
+    formula: ScalingLaw
+    samples: dict[SizePoint, float]
     grid_points: int
     # The sampled points' run time, as a share of that of the grid up to the predictions.
     cost: float
@@ -135,10 +135,10 @@ def scale(
         if task.problem.fault:
             raise InputError(f"{task.problem}: this is too large to run")
 
-    def at(point: Point) -> dict[str, int]:
+    def at(point: SizePoint) -> dict[str, int]:
         return dict(zip(names, point, strict=True))
 
-    def work(point: Point) -> float:
+    def work(point: SizePoint) -> float:
         return sum(
             t.problem.flops * count / t.threads for t, count in family.tasks(at(point)).items()
         )

@@ -33,7 +33,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class BudgetLeft:
     """What is left of the budget."""
 
     share: float  # it falls from 1 to 0
@@ -83,7 +83,7 @@ class StepStrategy(_Searcher, ABC):
     """Makes its decisions in the open transaction."""
 
     @abstractmethod
-    def decide(self, step: Transaction, allowance: Allowance) -> None:
+    def decide(self, step: Transaction, allowance: BudgetLeft) -> None:
         """Make one run, partial or whole, or none if there is nothing left to try.
 
         The transactions that it leaves open inside `step` are still open at the next call.

@@ -16,7 +16,7 @@ from tilestep.search.descent import decide_stage, follow
 from tilestep.search.models.forecast import Forecaster, RunDepth
 from tilestep.search.prices import once_compiled, prices
 from tilestep.search.prior.guesses import OPENING, hedges, opening
-from tilestep.search.strategies.base import Allowance, Context, StepStrategy
+from tilestep.search.strategies.base import BudgetLeft, Context, StepStrategy
 
 _ANCHORS = 3
 _HOPEFULS = 60
@@ -46,7 +46,7 @@ class Stepwise(StepStrategy):
         self._prepared: _Run | None = None
         self._gain = 0.1
 
-    def decide(self, step: Transaction, allowance: Allowance) -> None:
+    def decide(self, step: Transaction, allowance: BudgetLeft) -> None:
         if self.history.best is None:
             if first := self.first_open(self._openers) or self.any_open():
                 follow(step, first)
@@ -77,7 +77,7 @@ class Stepwise(StepStrategy):
     def expected_gain(self) -> float:
         return (self._gain + super().expected_gain()) / 2
 
-    def prices(self, allowance: Allowance) -> dict[RunDepth, float]:
+    def prices(self, allowance: BudgetLeft) -> dict[RunDepth, float]:
         """Only a whole run can win, so the last of a budget goes to one."""
         known = prices(self.history)
         whole = known["whole"]
@@ -162,7 +162,7 @@ class Stepwise(StepStrategy):
         reachable = filter(None, (self.space.substitute(like, stage, option) for option in legal))
         return [c for c in reachable if c.parts[:stage] == decided and self.history.is_open(c)]
 
-    def _compile_ahead(self, run: _Run, pool: Iterable[Candidate], allowance: Allowance) -> None:
+    def _compile_ahead(self, run: _Run, pool: Iterable[Candidate], allowance: BudgetLeft) -> None:
         """While the worker compiles this run, an idle core compiles the likeliest next one."""
         backend, was_prepared = self._backend, self.is_prepared(run.candidate, run.depth)
         self._prepared = None
@@ -186,7 +186,7 @@ class _Weigher:
     def __init__(
         self,
         strategy: Stepwise,
-        allowance: Allowance,
+        allowance: BudgetLeft,
         pending: Sequence[tuple[Candidate, RunDepth]] = (),
     ) -> None:
         self._strategy, self._share = strategy, allowance.share

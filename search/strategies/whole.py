@@ -4,7 +4,7 @@ from tilestep.schedules.backend import CompilesAhead
 from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.transaction import Transaction
 from tilestep.search.descent import follow
-from tilestep.search.strategies.base import Allowance, Context, StepStrategy, Strategy
+from tilestep.search.strategies.base import BudgetLeft, Context, StepStrategy, Strategy
 
 
 class WholeSchedules(StepStrategy):
@@ -14,7 +14,7 @@ class WholeSchedules(StepStrategy):
         self._strategy, self._backend = strategy, context.backend
         self._ahead: list[Candidate] = []  # with the builders, or waiting on their probe
 
-    def decide(self, step: Transaction, allowance: Allowance) -> None:
+    def decide(self, step: Transaction, allowance: BudgetLeft) -> None:
         history = self.history
         if (candidate := self._next(allowance)) is None:
             return
@@ -30,7 +30,7 @@ class WholeSchedules(StepStrategy):
             follow(step, candidate)
             self.measure(step)
 
-    def _next(self, allowance: Allowance) -> Candidate | None:
+    def _next(self, allowance: BudgetLeft) -> Candidate | None:
         """While the worker compiles and times one candidate, idle cores compile the next ones."""
         history, backend, strategy = self.history, self._backend, self._strategy
         while self._ahead:

@@ -11,7 +11,7 @@ import numpy as np
 from tilestep.schedules.elements import Array
 from tilestep.schedules.protocols import Candidate
 from tilestep.search.study import metrics
-from tilestep.search.study.findings import Cell, Findings, Table
+from tilestep.search.study.findings import Finding, Findings, FindingsTable
 from tilestep.search.study.models import PRECISION_HEADINGS, precision_charts, shown_precision
 from tilestep.search.study.replay import RecordedSpace
 from tilestep.search.study.surrogates.instructions import CodeModel, Evidence, InstructionCounts
@@ -38,7 +38,7 @@ def judge_cost_models(spaces: Sequence[RecordedSpace], steps: int = 300) -> Find
 
         makers["LSTM"] = partial(NeuralModel, as_graph=False, steps=steps)
         makers["graph network"], note = partial(NeuralModel, as_graph=True, steps=steps), ""
-    rows: list[list[Cell]] = []
+    rows: list[list[Finding]] = []
     curves = {}
     for name, make in makers.items():
         for sees_misses in (False, True):
@@ -56,7 +56,7 @@ def judge_cost_models(spaces: Sequence[RecordedSpace], steps: int = 300) -> Find
         f"column is after {_TUNED_ON} measurements of the new layer. The misses come from: "
         f"{', '.join(sources)}.{note}"
     )
-    return Findings(title, method, [Table(title, headings, rows)], precision_charts(curves))
+    return Findings(title, method, [FindingsTable(title, headings, rows)], precision_charts(curves))
 
 
 def _cross_validated(

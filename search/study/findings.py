@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Cell = str | float | None
+Finding = str | float | None
 
 
 @dataclass(frozen=True)
-class Table:
+class FindingsTable:
     title: str
     headings: list[str]
-    rows: list[list[Cell]]
+    rows: list[list[Finding]]
 
 
 @dataclass(frozen=True)
@@ -37,5 +37,5 @@ class Chart:
 class Findings:
     title: str
     method: str
-    tables: list[Table]
+    tables: list[FindingsTable]
     charts: list[Chart] = field(default_factory=list)

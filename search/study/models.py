@@ -10,7 +10,7 @@ from tilestep.search.models import distances
 from tilestep.search.prior.prior import Prior, Scorer, one_shot_scores
 from tilestep.search.strategies.base import Context, ModelMaker
 from tilestep.search.study import metrics
-from tilestep.search.study.findings import Cell, Chart, Findings, Series, Table
+from tilestep.search.study.findings import Chart, Finding, Findings, FindingsTable, Series
 from tilestep.search.study.replay import RecordedSpace, ReplayBackend
 from tilestep.search.study.rivals import boosting, forest, gaussian_process
 from tilestep.search.study.surrogates.roofline import Roofline
@@ -54,7 +54,7 @@ def judge_models(spaces: Sequence[RecordedSpace], prior: Prior, seeds: int) -> F
                 held = float((np.abs(timings[rest] - mean) <= _NINETY * deviation).mean())
                 results.setdefault(name, []).append(_judged(mean, truth[rest], held))
     curves = {name: np.mean([curve for _, curve in each], 0) for name, each in results.items()}
-    rows: list[list[Cell]] = []
+    rows: list[list[Finding]] = []
     for name, each in results.items():
         error, correlation, held = np.mean([figures for figures, _ in each], 0).tolist()
         coverage = None if np.isnan(held) else f"{held:.0%}"
@@ -65,7 +65,9 @@ def judge_models(spaces: Sequence[RecordedSpace], prior: Prior, seeds: int) -> F
         "the fixed ones take only their scale from them. Precision and recall are of the schedules "
         "within a targeted share of the best."
     )
-    return Findings("Models", method, [Table("Models", headings, rows)], precision_charts(curves))
+    return Findings(
+        "Models", method, [FindingsTable("Models", headings, rows)], precision_charts(curves)
+    )
 
 
 PRECISION_HEADINGS = [
@@ -73,7 +75,7 @@ PRECISION_HEADINGS = [
 ]
 
 
-def shown_precision(curve: Array) -> list[Cell]:
+def shown_precision(curve: Array) -> list[Finding]:
     return [float(value) for i in _SHOWN for value in curve[:, i]]
 
 
@@ -96,7 +98,7 @@ def judge_distances(spaces: Sequence[RecordedSpace], prior: Prior) -> Findings:
         "effects": lambda a, b: distances.weighted(a, b, prior.kernel.weights),
         "effects with the prior's difference": prior.distance,
     }
-    rows: list[list[Cell]] = []
+    rows: list[list[Finding]] = []
     for name, measure in measures.items():
         correlations = []
         for space in spaces:
@@ -110,12 +112,12 @@ def judge_distances(spaces: Sequence[RecordedSpace], prior: Prior) -> Findings:
         rows.append([name, float(np.mean(correlations)), *correlations])
     headings = ["distance", "mean", *(space.recording.name for space in spaces)]
     method = "The rank correlation of a pair's distance with the difference of its log times."
-    return Findings("Neighbourhoods", method, [Table("Distances", headings, rows)])
+    return Findings("Neighbourhoods", method, [FindingsTable("Distances", headings, rows)])
 
 
 def judge_classical(spaces: Sequence[RecordedSpace]) -> Findings:
     series: dict[str, list[Series]] = {"Throughput": [], "Operational intensity": []}
-    rows: list[list[Cell]] = []
+    rows: list[list[Finding]] = []
     for space in spaces:
         roofline, name = Roofline(ReplayBackend(space, Random())), space.recording.name
         measured, shown = np.exp(_log_seconds(space)), _thinned(len(space.members))
@@ -140,14 +142,14 @@ def judge_classical(spaces: Sequence[RecordedSpace]) -> Findings:
         Chart(t, "measured µs", "predicted µs", each, "agreement") for t, each in series.items()
     ]
     return Findings(
-        "The classical models", method, [Table("Classical models", headings, rows)], charts
+        "The classical models", method, [FindingsTable("Classical models", headings, rows)], charts
     )
 
 
 def describe_spaces(spaces: Sequence[RecordedSpace]) -> Findings:
     origins = {"with the constraints": "uniform", "without": "unconstrained"}
     levels = np.linspace(0, 1, 51)
-    rows: list[list[Cell]] = []
+    rows: list[list[Finding]] = []
     pooled: dict[str, list[float]] = {name: [] for name in origins}
     for space in spaces:
         rows.append([space.recording.name, str(space.task.problem), str(len(space.all))])
@@ -167,7 +169,7 @@ def describe_spaces(spaces: Sequence[RecordedSpace]) -> Findings:
     ]
     chart = Chart("Distribution", "share of the best known", "schedules at least so fast", series)
     method = "The speed of uniform draws against the best known, with and without the constraints."
-    return Findings("The spaces", method, [Table("Spaces", headings, rows)], [chart])
+    return Findings("The spaces", method, [FindingsTable("Spaces", headings, rows)], [chart])
 
 
 def _judged(predicted: Array, truth: Array, held: float) -> tuple[list[float], Array]:

@@ -17,7 +17,7 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
 from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.base import Context, Strategy
-from tilestep.search.study.recording import FORMAT_VERSION, Entry, Origin, Recording
+from tilestep.search.study.recording import FORMAT_VERSION, Provenance, RecordedSchedule, Recording
 from tilestep.search.trial import History, Trial
 
 # Of the samples. The searches that find the top of the space share the rest.
@@ -47,9 +47,9 @@ def record(
     if isinstance(first, Failed):
         raise TilestepError(f"{task.problem}: the first candidate failed: {first.detail}")
     rival = Rival(anchor, first.seconds)
-    found: dict[Candidate, tuple[Origin, Timed, float]] = {}
+    found: dict[Candidate, tuple[Provenance, Timed, float]] = {}
 
-    def sample(candidate: Candidate, origin: Origin) -> None:
+    def sample(candidate: Candidate, origin: Provenance) -> None:
         if candidate not in found:
             started = time.perf_counter()
             if isinstance(outcome := backend.measure(task, candidate.schedule, rival), Timed):
@@ -77,7 +77,7 @@ def record(
     seconds = _settled(task, backend, rival, timings, max(2, round(_REPEATED * samples)))
     loops: dict[InnerLoop, int] = {}
     entries = [
-        Entry(
+        RecordedSchedule(
             candidate.text,
             origin,
             list(map(_rounded, timings[candidate])),

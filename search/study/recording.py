@@ -21,12 +21,12 @@ _MOST_BYTES = 256 << 20
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 # Drawn as pure random draws, met by a search, or drawn from outside the expert constraints.
-Origin = Literal["uniform", "searched", "unconstrained"]
+Provenance = Literal["uniform", "searched", "unconstrained"]
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True):
+class RecordedSchedule(msgspec.Struct, frozen=True, array_like=True):
     schedule: str
-    origin: Origin
+    origin: Provenance
     timings: Annotated[list[_Positive], msgspec.Meta(min_length=1)]  # each as a trial would see it
     seconds: _Positive  # the best estimate: for the fastest, from a long race
     cost: float  # wall seconds of the trial
@@ -44,7 +44,7 @@ class Recording(msgspec.Struct, frozen=True):
     families: list[str]
     peak: _Positive
     bandwidths: tuple[_Positive, _Positive, _Positive]
-    entries: Annotated[list[Entry], msgspec.Meta(min_length=2)]
+    entries: Annotated[list[RecordedSchedule], msgspec.Meta(min_length=2)]
     probes: dict[str, tuple[_Positive, float]]  # by prefix: the scaled seconds, and the cost
     loops: list[InnerLoop]
 

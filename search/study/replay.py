@@ -21,7 +21,7 @@ from tilestep.search.models.coordinates import coordinates
 from tilestep.search.prior.prior import Prior
 from tilestep.search.store import Store
 from tilestep.search.strategies.base import StrategyMaker
-from tilestep.search.study.recording import Entry, Recording
+from tilestep.search.study.recording import RecordedSchedule, Recording
 from tilestep.search.trial import History
 from tilestep.search.tuner import Tuner
 
@@ -127,7 +127,7 @@ class ReplayBackend:
     def close(self) -> None:
         """There is no process to end."""
 
-    def _entry(self, schedule: Schedule) -> Entry:
+    def _entry(self, schedule: Schedule) -> RecordedSchedule:
         return self._space.entries[self._space.complete(schedule)]
 
 

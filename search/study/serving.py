@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tilestep.search.prior.prior import Prior
-from tilestep.search.study.findings import Cell, Chart, Findings, Series, Table
+from tilestep.search.study.findings import Chart, Finding, Findings, FindingsTable, Series
 from tilestep.search.study.recording import Recording
 from tilestep.search.study.replay import Run
 from tilestep.search.study.strategies import Variant, replayed
@@ -45,7 +45,7 @@ def judge_serving(
         name: float(np.mean([x.shares[:trials][-1] for x in own])) for name, own in runs.items()
     }
     losses = {name: [least_lost(name, rounds) for rounds in horizons] for name in runs}
-    rows: list[list[Cell]] = [
+    rows: list[list[Finding]] = [
         [
             *(name, found[name], f"{lost(name, trials, trials):.1%}"),
             *(f"{loss:.1%} ({stop})" for loss, stop in losses[name]),
@@ -55,7 +55,7 @@ def judge_serving(
     headings = ["strategy", f"best after {trials}", f"lost in {trials} rounds, never stopping"]
     headings += [f"lost in {rounds} (trials)" for rounds in horizons]
     usual = max(found, key=found.__getitem__)
-    verdicts: list[list[Cell]] = [["the best schedule found", usual, None]]
+    verdicts: list[list[Finding]] = [["the best schedule found", usual, None]]
     objectives = {f"{trials} rounds, never stopping": {n: lost(n, trials, trials) for n in runs}}
     objectives |= {
         f"{x} rounds": {n: losses[n][i][0] for n in runs} for i, x in enumerate(horizons)
@@ -76,7 +76,7 @@ def judge_serving(
         "Time lost while serving", "rounds", "% over the best", series, "lines by doublings"
     )
     tables = [
-        Table("Tuning while serving", headings, rows),
-        Table("The best strategy", ["objective", "strategy", "changed"], verdicts),
+        FindingsTable("Tuning while serving", headings, rows),
+        FindingsTable("The best strategy", ["objective", "strategy", "changed"], verdicts),
     ]
     return Findings("Tuning while serving", method, tables, [chart])

@@ -14,7 +14,7 @@ from tilestep.schedules.protocols import Candidate
 from tilestep.search.prior.prior import Prior
 from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.base import StrategyMaker
-from tilestep.search.study.findings import Cell, Chart, Findings, Series, Table
+from tilestep.search.study.findings import Chart, Finding, Findings, FindingsTable, Series
 from tilestep.search.study.recording import Recording
 from tilestep.search.study.replay import RecordedSpace, ReplayBackend, Run, replay
 from tilestep.search.study.rivals import forest, gaussian_process
@@ -93,7 +93,7 @@ def judge_strategies(
     rows = [
         [*_row(name, runs[name], runs[BASELINE], trials), "yes" * (name in front)] for name in runs
     ]
-    by_layer: list[list[Cell]] = [
+    by_layer: list[list[Finding]] = [
         [name, *(" / ".join(_median_trials([one], goal) for goal in _GOALS) for one in each)]
         for name, each in runs.items()
     ]
@@ -106,8 +106,8 @@ def judge_strategies(
         "some moment no other is ahead of it."
     )
     tables = [
-        Table(title, [*headings, "Pareto front"], rows),
-        Table("Trials to 95% / 98%", ["strategy", *(r.name for r in recordings)], by_layer),
+        FindingsTable(title, [*headings, "Pareto front"], rows),
+        FindingsTable("Trials to 95% / 98%", ["strategy", *(r.name for r in recordings)], by_layer),
     ]
     charts = [
         _chart("Best found against trials", "trials", steps, by_trials, relative=False),
@@ -169,7 +169,7 @@ def _median_trials(runs: list[list[Run]], goal: float) -> str:
     return f"{'>' * is_bound}{round(count, 1):g}"
 
 
-def _row(name: str, runs: list[list[Run]], baseline: list[list[Run]], trials: int) -> list[Cell]:
+def _row(name: str, runs: list[list[Run]], baseline: list[list[Run]], trials: int) -> list[Finding]:
     every = [run for each in runs for run in each]
     worst = max(runs, key=lambda each: _trials_to([each], _GOALS[0])[::-1])
     (own, is_bound), (random, random_is_bound) = (

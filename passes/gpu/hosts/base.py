@@ -11,7 +11,7 @@ from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.gpu.target import Gpu
 
 # Runs that many times, waits, and returns the seconds of all of them by the device's own clock.
-Recording = Callable[[int], float]
+Replayer = Callable[[int], float]
 
 
 class Unavailable(TilestepError):
@@ -55,5 +55,5 @@ class Host(Protocol):
 
     def load(self, code: Code) -> Any: ...
 
-    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
+    def record(self, dispatches: Sequence[Dispatch]) -> Replayer:
         """Each dispatch sees what those before it wrote."""

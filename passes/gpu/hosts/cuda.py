@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tilestep.passes.gpu.hosts.base import DeviceError, Dispatch, Held, Recording, Unavailable
+from tilestep.passes.gpu.hosts.base import DeviceError, Dispatch, Held, Replayer, Unavailable
 from tilestep.passes.gpu.hosts.cuda_driver import call, check_version, result_of
 from tilestep.passes.gpu.program import KERNEL_NAME, Code
 from tilestep.schedules.elements import Array
@@ -60,7 +60,7 @@ class _Cuda:
             function = result_of("cuModuleGetFunction", module.handle, KERNEL_NAME.encode())
         return Held(function, lambda: None, module)
 
-    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
+    def record(self, dispatches: Sequence[Dispatch]) -> Replayer:
         @lru_cache(maxsize=4)
         def graph_of(calls: int) -> Held:
             call("cuStreamBeginCapture", self._stream, _RELAXED_CAPTURE)

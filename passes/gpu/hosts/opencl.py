@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pyopencl as cl
 
-from tilestep.passes.gpu.hosts.base import DeviceError, Dispatch, Recording, Unavailable
+from tilestep.passes.gpu.hosts.base import DeviceError, Dispatch, Replayer, Unavailable
 from tilestep.passes.gpu.program import KERNEL_NAME, Code
 from tilestep.schedules.elements import Array
 from tilestep.schedules.gpu.target import HARDWARE, SOFTWARE, Gpu
@@ -70,7 +70,7 @@ class _OpenCl:
             return cl.Program(self._context, code.binary.decode()).build(cache_dir=False)
 
     @_checked()
-    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
+    def record(self, dispatches: Sequence[Dispatch]) -> Replayer:
         kernels = [cl.Kernel(each.kernel, KERNEL_NAME) for each in dispatches]
         for kernel, each in zip(kernels, dispatches, strict=True):
             for position, buffer in enumerate(each.buffers):

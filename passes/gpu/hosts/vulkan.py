@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from tilestep.passes.gpu.hosts.base import DeviceError, Dispatch, Held, Recording, Unavailable
+from tilestep.passes.gpu.hosts.base import DeviceError, Dispatch, Held, Replayer, Unavailable
 from tilestep.passes.gpu.program import KERNEL_NAME, Code
 from tilestep.schedules.elements import Array
 from tilestep.schedules.gpu.target import HARDWARE, SOFTWARE, Gpu
@@ -139,7 +139,7 @@ class _Vulkan:
         )
 
     @_checked()
-    def record(self, dispatches: Sequence[Dispatch]) -> Recording:
+    def record(self, dispatches: Sequence[Dispatch]) -> Replayer:
         sizes = [vk.VkDescriptorPoolSize(_STORAGE, sum(len(each.buffers) for each in dispatches))]
         pool = self._create("DescriptorPool", maxSets=len(dispatches), pPoolSizes=sizes)
         tables = [self._bind(pool, each) for each in dispatches]

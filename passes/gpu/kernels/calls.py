@@ -41,7 +41,7 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     text: str  # of a module with one kernel
     threads: int
     workgroups: int
@@ -62,7 +62,7 @@ _writing: ContextVar[_Writing] = ContextVar("kernel")
 _serial = count()
 
 
-class Calls(list[Call]):
+class KernelCalls(list[KernelCall]):
     """The kernels that run one after another."""
 
     def __init__(self, gpu: Gpu) -> None:
@@ -94,7 +94,9 @@ class Calls(list[Call]):
             run_passes(module, "cse")
             text = module.operation.get_asm(assume_verified=True)
         self.append(
-            Call(text, threads, workgroups, own.shared_bytes, storages, frozenset(own.written))
+            KernelCall(
+                text, threads, workgroups, own.shared_bytes, storages, frozenset(own.written)
+            )
         )
 
 

@@ -2,10 +2,10 @@
 
 from functools import cache
 
-from tilestep.passes.gpu.kernels.calls import Calls, unravel
+from tilestep.passes.gpu.kernels.calls import KernelCalls, unravel
 from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, number, reduction
-from tilestep.passes.gpu.kernels.grid import Cover, Seat, seated
-from tilestep.passes.gpu.kernels.operands import SHARE, Operands, Sink, padding_of, source_of
+from tilestep.passes.gpu.kernels.grid import GridAxis, Seat, seated
+from tilestep.passes.gpu.kernels.operands import SHARE, GpuOperands, Sink, padding_of, source_of
 from tilestep.passes.mlir.kernels.arithmetic import fma, select
 from tilestep.passes.mlir.kernels.builder import Condition, Ix, Values, both, when
 from tilestep.schedules.conv.problem import NEUTRAL, TAP_OF, ceil_div, dense_strides
@@ -13,9 +13,9 @@ from tilestep.schedules.gpu.depthwise import DepthwiseNest
 from tilestep.schedules.gpu.plan import GpuPlan
 
 
-def depthwise(calls: Calls, plan: GpuPlan, operands: Operands, sink: Sink) -> None:
+def depthwise(calls: KernelCalls, plan: GpuPlan, operands: GpuOperands, sink: Sink) -> None:
     with seated(calls, plan) as seat:
-        tile, terms = _Tile(plan, seat, operands), Cover(plan.nest.depth, plan.padded_depth)
+        tile, terms = _Tile(plan, seat, operands), GridAxis(plan.nest.depth, plan.padded_depth)
 
         def step(trip: Ix, sums: Values) -> Values:
             for i in range(plan.step):
@@ -33,7 +33,7 @@ def depthwise(calls: Calls, plan: GpuPlan, operands: Operands, sink: Sink) -> No
 class _Tile:
     """Its sums are in the order of its pixels, their pieces, and the lanes of those."""
 
-    def __init__(self, plan: GpuPlan, seat: Seat, operands: Operands) -> None:
+    def __init__(self, plan: GpuPlan, seat: Seat, operands: GpuOperands) -> None:
         nest = plan.nest
         assert isinstance(nest, DepthwiseNest)
         self._plan, self._nest, self._share, problem = plan, nest, seat.share, plan.problem
@@ -44,16 +44,16 @@ class _Tile:
             weights = weights.laid_out({a: n for a, n in strides.items() if extents[a] > 1})
         self._weights = weights.along(axis, width)
 
-        tiles = Cover(nest.pixel_tiles(plan.rows), plan.grid[1] * plan.threads_p)
+        tiles = GridAxis(nest.pixel_tiles(plan.rows), plan.grid[1] * plan.threads_p)
         tile, in_row = (
             seat.block_p * plan.threads_p + seat.thread_p,
             ceil_div(extents["w"], plan.rows),
         )
         place = unravel(tiles.clamp(tile), [in_row, *(extents[a] for a in "hdn")])
         self._first = dict(zip("whdn", [place[0] * plan.rows, *place[1:]], strict=True))
-        self._row = Cover(extents["w"], in_row * plan.rows)
+        self._row = GridAxis(extents["w"], in_row * plan.rows)
 
-        pieces = Cover(nest.extents["k"] // width, plan.grid[0] * plan.block_columns // width)
+        pieces = GridAxis(nest.extents["k"] // width, plan.grid[0] * plan.block_columns // width)
         sizes = [extents[a] // (width if a == axis else 1) for a in "kg"]
         self._columns: list[tuple[dict[str, Ix], Condition]] = []
         for j in range(plan.columns // width):

@@ -5,9 +5,9 @@ from math import gcd
 
 from tilestep.passes.gpu.kernels.calls import unravel
 from tilestep.passes.gpu.kernels.formulas import number
-from tilestep.passes.gpu.kernels.grid import Cover
+from tilestep.passes.gpu.kernels.grid import GridAxis
 from tilestep.passes.gpu.kernels.operands import padding_of, source_of
-from tilestep.passes.gpu.kernels.tensors import Tensor
+from tilestep.passes.gpu.kernels.tensors import GpuTensor
 from tilestep.passes.mlir.kernels.arithmetic import select
 from tilestep.passes.mlir.kernels.builder import Condition, Ix, Values, both
 from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF, Problem
@@ -21,7 +21,7 @@ def pixel_position(problem: Problem, pixel: Ix) -> dict[str, Ix]:
 def _term_position(plan: GpuPlan, piece: Ix, count: int) -> tuple[dict[str, Ix], Condition]:
     """Of a piece of so many channels, and whether it is a term at all, or only fills a step."""
     extents = plan.problem.extents
-    terms = Cover(plan.nest.depth // count, plan.padded_depth // count)
+    terms = GridAxis(plan.nest.depth // count, plan.padded_depth // count)
     sizes = [extents["c"] // count, *(extents[tap] for tap in "srq")]
     return dict(zip("csrq", unravel(piece, sizes), strict=True)), terms.holds(piece)
 
@@ -37,10 +37,10 @@ class Row:
 class Pixels:
     """Rows of pixels, in vectors along the terms."""
 
-    def __init__(self, plan: GpuPlan, image: Tensor, batch: Ix) -> None:
+    def __init__(self, plan: GpuPlan, image: GpuTensor, batch: Ix) -> None:
         self._plan, self._problem, self._batch = plan, plan.problem, batch
         self._pieces = image.along("c", gcd(plan.depth_width, plan.problem.channels))
-        self.cover = Cover(plan.nest.extents["p"], plan.grid[1] * plan.block_rows)
+        self.cover = GridAxis(plan.nest.extents["p"], plan.grid[1] * plan.block_rows)
 
     def row(self, pixel: Ix) -> Row:
         position = pixel_position(self._problem, self.cover.clamp(pixel))
@@ -73,7 +73,7 @@ class Pixels:
 class Filters:
     """Rows of terms, in vectors along the filters."""
 
-    def __init__(self, plan: GpuPlan, weights: Tensor, batch: Ix) -> None:
+    def __init__(self, plan: GpuPlan, weights: GpuTensor, batch: Ix) -> None:
         self._plan, self._batch, self._weights = plan, batch, weights
         self._covered = plan.grid[0] * plan.block_columns
 
@@ -89,7 +89,10 @@ class Filters:
             return packed.load(packed.distance({"g": self._batch, "c": term, "k": vector}))
         position, is_term = _term_position(plan, term, 1)
         pieces = self._weights.along("k", count := gcd(width, plan.problem.filters))
-        cover, parts = Cover(plan.problem.filters // count, self._covered // count), width // count
+        cover, parts = (
+            GridAxis(plan.problem.filters // count, self._covered // count),
+            width // count,
+        )
         places = (
             {**position, "g": self._batch, "k": cover.clamp(vector * parts + part)}
             for part in range(parts)

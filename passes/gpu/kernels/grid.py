@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tilestep.passes.gpu.kernels.calls import Calls, unravel
+from tilestep.passes.gpu.kernels.calls import KernelCalls, unravel
 from tilestep.passes.mlir.kernels.builder import Condition, Ix, is_less, least
 from tilestep.schedules.gpu.plan import GpuPlan
 
@@ -21,7 +21,7 @@ class Seat:
 
 
 @contextmanager
-def seated(calls: Calls, plan: GpuPlan) -> Iterator[Seat]:
+def seated(calls: KernelCalls, plan: GpuPlan) -> Iterator[Seat]:
     with calls.kernel(plan.threads, plan.workgroups) as (workgroup, thread):
         order = -1 if plan.nest.is_planar else 1
         k, p = unravel(thread, [plan.threads_k, plan.threads_p][::order])[::order]
@@ -30,7 +30,7 @@ def seated(calls: Calls, plan: GpuPlan) -> Iterator[Seat]:
 
 
 @dataclass(frozen=True)
-class Cover:
+class GridAxis:
     """An axis that the grid may overshoot. Threads past it repeat the last, and store nothing."""
 
     extent: int

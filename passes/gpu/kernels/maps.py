@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import gcd, prod
 
-from tilestep.passes.gpu.kernels.calls import Calls, unravel
+from tilestep.passes.gpu.kernels.calls import KernelCalls, unravel
 from tilestep.passes.gpu.kernels.formulas import emit_formula
-from tilestep.passes.gpu.kernels.tensors import Position, Tensor
+from tilestep.passes.gpu.kernels.tensors import GpuTensor, Position
 from tilestep.passes.mlir.kernels.builder import Index, Ix, Values, is_less, op, type_of, when
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.formula import Formula, inputs_of
@@ -15,20 +15,20 @@ _THREADS = 128
 
 
 @dataclass(frozen=True)
-class Table:
+class OffsetTable:
     """Integers along one axis. Each, times the scale, is an offset in elements."""
 
-    tensor: Tensor
+    tensor: GpuTensor
     axis: str
     scale: int
 
 
 @dataclass(frozen=True)
-class Lookup:
+class TensorLookup:
     """A source that may be read through tables, as resizing is."""
 
-    tensor: Tensor
-    tables: Sequence[Table] = ()
+    tensor: GpuTensor
+    tables: Sequence[OffsetTable] = ()
 
     def load(self, position: Position, axis: str, count: int) -> Values:
         if count > 1 and self.tables:
@@ -37,17 +37,17 @@ class Lookup:
         pieces = self.tensor.along(axis, count)
         distance = pieces.distance(position)
         for table in self.tables:
-            (entry,) = Lookup(table.tensor).load(position, axis, 1)
+            (entry,) = TensorLookup(table.tensor).load(position, axis, 1)
             distance += Index(op("arith.index_cast", type_of("index"), entry)) * table.scale
         return pieces.load(distance)
 
 
-def innermost_first(extents: Mapping[str, int], like: Tensor) -> list[str]:
+def innermost_first(extents: Mapping[str, int], like: GpuTensor) -> list[str]:
     return sorted(extents, key=lambda axis: (extents[axis] == 1, like.strides.get(axis, 0)))
 
 
 def each_piece(
-    calls: Calls, extents: Mapping[str, int], like: Tensor, width: int = 4
+    calls: KernelCalls, extents: Mapping[str, int], like: GpuTensor, width: int = 4
 ) -> Iterator[tuple[dict[str, Ix], str, int]]:
     """Emits one kernel. Gives a thread's position, the axis of its piece, and the piece's size."""
     order = innermost_first(extents, like)
@@ -62,11 +62,11 @@ def each_piece(
 
 
 def elementwise(
-    calls: Calls,
+    calls: KernelCalls,
     extents: Mapping[str, int],
-    result: Tensor,
+    result: GpuTensor,
     formula: Formula,
-    sources: Sequence[Lookup],
+    sources: Sequence[TensorLookup],
 ) -> None:
     for position, axis, count in each_piece(calls, extents, result):
         loaded = {i: sources[i].load(position, axis, count) for i in inputs_of(formula)}

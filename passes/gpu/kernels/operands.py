@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from tilestep.passes.gpu.kernels.calls import Calls
+from tilestep.passes.gpu.kernels.calls import KernelCalls
 from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, number
-from tilestep.passes.gpu.kernels.maps import Lookup, each_piece
-from tilestep.passes.gpu.kernels.tensors import Pieces, Position, Tensor, is_within
+from tilestep.passes.gpu.kernels.maps import TensorLookup, each_piece
+from tilestep.passes.gpu.kernels.tensors import GpuTensor, Pieces, Position, is_within
 from tilestep.passes.mlir.kernels.builder import Condition, Ix, Values, both, is_equal
 from tilestep.schedules.conv.problem import Problem, Window, dense_strides
 from tilestep.schedules.formula import inputs_of
@@ -18,16 +18,16 @@ Sink = Callable[[Position, str, Values], None]
 
 
 @dataclass(frozen=True)
-class Operands:
+class GpuOperands:
     """Constant weights are as the nest packed them. A pooling has the image in their place."""
 
-    image: Tensor
-    weights: Tensor
-    output: Tensor
-    extras: Sequence[Tensor]
-    temporaries: Mapping[str, Tensor]
+    image: GpuTensor
+    weights: GpuTensor
+    output: GpuTensor
+    extras: Sequence[GpuTensor]
+    temporaries: Mapping[str, GpuTensor]
 
-    def as_in(self, problem: Problem) -> "Operands":
+    def as_in(self, problem: Problem) -> "GpuOperands":
         """With the strides that this problem gives them."""
         extras = zip(self.extras, problem.extras, strict=True)
         return replace(
@@ -56,7 +56,7 @@ def padding_of(problem: Problem) -> Values:
     return [number(float(problem.pad_value))]
 
 
-def storing(tensor: Tensor) -> Sink:
+def storing(tensor: GpuTensor) -> Sink:
     def store(position: Position, axis: str, values: Values) -> None:
         pieces = tensor.along(axis, len(values))
         pieces.store(pieces.distance(position), values)
@@ -64,10 +64,10 @@ def storing(tensor: Tensor) -> Sink:
     return store
 
 
-def finishing(problem: Problem, operands: Operands) -> Sink:
+def finishing(problem: Problem, operands: GpuOperands) -> Sink:
     def finish(position: Position, axis: str, sums: Values) -> None:
-        def load(tensor: Tensor) -> Values:
-            return Lookup(tensor).load(position, axis, len(sums))
+        def load(tensor: GpuTensor) -> Values:
+            return TensorLookup(tensor).load(position, axis, len(sums))
 
         if problem.accumulate:
             sums = list(map(COMBINE[problem.combine], sums, load(operands.output)))
@@ -81,7 +81,7 @@ def finishing(problem: Problem, operands: Operands) -> Sink:
     return finish
 
 
-def partial_sums(problem: Problem, operands: Operands, split: int) -> Tensor:
+def partial_sums(problem: Problem, operands: GpuOperands, split: int) -> GpuTensor:
     """Each part in the order of the output."""
     extents = problem.output_extents
     order = sorted(extents, key=problem.output.stride, reverse=True)
@@ -90,7 +90,7 @@ def partial_sums(problem: Problem, operands: Operands, split: int) -> Tensor:
     return operands.temporaries["sums"].laid_out(live)
 
 
-def add_up(calls: Calls, problem: Problem, operands: Operands, split: int) -> None:
+def add_up(calls: KernelCalls, problem: Problem, operands: GpuOperands, split: int) -> None:
     """The parts are added in a fixed order, so that every run gives the same bits."""
     sums = partial_sums(problem, operands, split)
     for position, axis, count in each_piece(calls, problem.output_extents, sums):

@@ -6,9 +6,9 @@ from itertools import product
 
 from tilestep.passes.gpu.kernels.calls import unravel
 from tilestep.passes.gpu.kernels.formulas import number
-from tilestep.passes.gpu.kernels.maps import Lookup
-from tilestep.passes.gpu.kernels.operands import Operands, padding_of, source_of
-from tilestep.passes.gpu.kernels.tensors import Position, Tensor
+from tilestep.passes.gpu.kernels.maps import TensorLookup
+from tilestep.passes.gpu.kernels.operands import GpuOperands, padding_of, source_of
+from tilestep.passes.gpu.kernels.tensors import GpuTensor, Position
 from tilestep.passes.mlir.kernels.arithmetic import add, fma, multiply, select
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
@@ -29,17 +29,19 @@ Corner = tuple[Ix, Ix, Ix]  # a tile's sample, and its first output's row and co
 
 
 class Guard:
-    def __init__(self, plan: GpuPlan, operands: Operands, parts: int) -> None:
+    def __init__(self, plan: GpuPlan, operands: GpuOperands, parts: int) -> None:
         """The channels of a tile are weighed in so many parts."""
         assert isinstance(plan.nest, WinogradNest)
         self._nest, self._image, self._parts = plan.nest, operands.image, parts
         self._source, self._patches = plan.nest.task.problem, core_patches(*plan.nest.filterings)
         self.count = len(self._patches) + 1
         weights, starts = operands.weights.storage, plan.nest.weight_starts(plan)
-        self._weights = Tensor(weights, dense_strides(self._source.extents, "crsk"), starts[0])
-        self._factors = Tensor(weights, {"c": 1}, starts[1])
+        self._weights = GpuTensor(weights, dense_strides(self._source.extents, "crsk"), starts[0])
+        self._factors = GpuTensor(weights, {"c": 1}, starts[1])
         strides = {"e": 1, "part": self.count, "w": self.count * parts}
-        self.notes = Tensor(operands.temporaries["tiles"].storage, strides, plan.nest.notes_start)
+        self.notes = GpuTensor(
+            operands.temporaries["tiles"].storage, strides, plan.nest.notes_start
+        )
 
     def energies(self, patch: Sequence[Values], piece: Ix) -> Values:
         """Of each core and of the whole tile, in one piece of channels."""
@@ -47,7 +49,9 @@ class Guard:
         groups = [[i * width + j for i, j in core] for core in self._patches]
         rest = [at for at in range(len(patch)) if not any(at in group for group in groups)]
         totals = [number(0)] * self.count
-        for lane, factor in enumerate(Lookup(self._factors).load({"c": piece}, "c", len(patch[0]))):
+        for lane, factor in enumerate(
+            TensorLookup(self._factors).load({"c": piece}, "c", len(patch[0]))
+        ):
             for i, group in enumerate([*groups, rest]):
                 own = reduce(
                     lambda t, x: fma(x, x, t), (patch[at][lane] for at in group), number(0)
@@ -77,7 +81,7 @@ class Guard:
                 tap = {"c": c, "r": r, "s": s, "k": position["k"]}
                 pairs = product(
                     (inputs[i * columns.points + j + s] for i, j in places),
-                    Lookup(self._weights).load(tap, "k", count),
+                    TensorLookup(self._weights).load(tap, "k", count),
                 )
                 sums = [fma(*pair, total) for pair, total in zip(pairs, sums, strict=True)]
             return sums
@@ -92,7 +96,7 @@ class Guard:
     def _is_even(self, tile: Ix, corner: Corner) -> Condition:
         def total(e: int) -> Value:
             places = ({"w": tile, "part": part, "e": e} for part in range(self._parts))
-            return reduce(add, (Lookup(self.notes).load(at, "", 1)[0] for at in places))
+            return reduce(add, (TensorLookup(self.notes).load(at, "", 1)[0] for at in places))
 
         *of_cores, of_tile = map(total, range(self.count))
         filterings = self._nest.filterings

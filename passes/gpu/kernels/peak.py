@@ -2,9 +2,9 @@
 
 from functools import reduce
 
-from tilestep.passes.gpu.kernels.calls import Calls, Storage
+from tilestep.passes.gpu.kernels.calls import KernelCalls, Storage
 from tilestep.passes.gpu.kernels.formulas import number
-from tilestep.passes.gpu.kernels.tensors import Tensor
+from tilestep.passes.gpu.kernels.tensors import GpuTensor
 from tilestep.passes.mlir.kernels.arithmetic import add, fma
 from tilestep.passes.mlir.kernels.builder import Ix, Values, fold
 
@@ -12,12 +12,12 @@ _CHAINS, _UNROLLED, _TRIPS = 16, 16, 32
 _THREADS_A_UNIT = 2048
 
 
-def peak_kernel(calls: Calls) -> int:
+def peak_kernel(calls: KernelCalls) -> int:
     """Returns its operations."""
     threads = min(128, calls.gpu.most_threads)
     total = calls.gpu.units * _THREADS_A_UNIT // threads * threads
     with calls.kernel(threads, total // threads) as (workgroup, thread):
-        cells, own = Tensor(Storage(total), {}).along("", 1), workgroup * threads + thread
+        cells, own = GpuTensor(Storage(total), {}).along("", 1), workgroup * threads + thread
         (seed,) = cells.load(own)
 
         def trip(_: Ix, sums: Values) -> Values:

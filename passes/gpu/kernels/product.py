@@ -3,18 +3,18 @@
 from functools import partial
 from math import gcd
 
-from tilestep.passes.gpu.kernels.calls import Calls, barrier
+from tilestep.passes.gpu.kernels.calls import KernelCalls, barrier
 from tilestep.passes.gpu.kernels.factors import Filters, Pixels, pixel_position
 from tilestep.passes.gpu.kernels.formulas import number, reduction
-from tilestep.passes.gpu.kernels.grid import Cover, Seat, seated
-from tilestep.passes.gpu.kernels.operands import SHARE, Operands, Sink
+from tilestep.passes.gpu.kernels.grid import GridAxis, Seat, seated
+from tilestep.passes.gpu.kernels.operands import SHARE, GpuOperands, Sink
 from tilestep.passes.gpu.kernels.staging import FilterPanel, ImagePanel
 from tilestep.passes.mlir.kernels.arithmetic import fma
 from tilestep.passes.mlir.kernels.builder import Ix, Values, both, fold, least, when
 from tilestep.schedules.gpu.plan import GpuPlan
 
 
-def product(calls: Calls, plan: GpuPlan, operands: Operands, sink: Sink) -> None:
+def product(calls: KernelCalls, plan: GpuPlan, operands: GpuOperands, sink: Sink) -> None:
     with seated(calls, plan) as seat:
         pixels = Pixels(plan, operands.image, seat.batch)
         image = ImagePanel(plan, seat, pixels)
@@ -23,7 +23,9 @@ def product(calls: Calls, plan: GpuPlan, operands: Operands, sink: Sink) -> None
 
         count = gcd(plan.column_width, plan.problem.filters)
         parts = plan.column_width // count
-        along_k = Cover(plan.problem.filters // count, plan.grid[0] * plan.block_columns // count)
+        along_k = GridAxis(
+            plan.problem.filters // count, plan.grid[0] * plan.block_columns // count
+        )
         pieces = [
             (filters.first + v) * parts + i for v in filters.own_vectors for i in range(parts)
         ]

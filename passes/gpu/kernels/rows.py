@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from math import prod
 
-from tilestep.passes.gpu.kernels.calls import Calls, unravel
+from tilestep.passes.gpu.kernels.calls import KernelCalls, unravel
 from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, number, reduction
-from tilestep.passes.gpu.kernels.grid import Cover
-from tilestep.passes.gpu.kernels.maps import Lookup, innermost_first
+from tilestep.passes.gpu.kernels.grid import GridAxis
+from tilestep.passes.gpu.kernels.maps import TensorLookup, innermost_first
 from tilestep.passes.gpu.kernels.operands import storing
-from tilestep.passes.gpu.kernels.teams import Team
-from tilestep.passes.gpu.kernels.tensors import Tensor
+from tilestep.passes.gpu.kernels.teams import LaneTeam
+from tilestep.passes.gpu.kernels.tensors import GpuTensor
 from tilestep.passes.mlir.kernels.arithmetic import select
 from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, both, loop, when
 from tilestep.passes.mlir.kernels.row_formula import NEUTRALS
@@ -23,11 +23,11 @@ _SIDE_BY_SIDE = 32  # rows, where their elements and not a row's own are neighbo
 
 
 def rows(
-    calls: Calls,
+    calls: KernelCalls,
     kernel: Rows,
     extents: Mapping[str, int],
-    result: Tensor,
-    sources: Sequence[Tensor],
+    result: GpuTensor,
+    sources: Sequence[GpuTensor],
 ) -> None:
     order = innermost_first(extents, max([*sources, result], key=lambda x: len(x.strides)))
     inner, outer = ([a for a in order if (a in kernel.reduced) == own] for own in (True, False))
@@ -40,14 +40,14 @@ def rows(
     lanes = min(widest, power_over(ceil_div(length, _LEAST_TRIPS)))
     together, trips = min(threads // lanes, count), ceil_div(length, lanes)
     workgroups, formula = ceil_div(count, together), kernel.formula
-    all_rows, elements = Cover(count, workgroups * together), Cover(length, trips * lanes)
+    all_rows, elements = GridAxis(count, workgroups * together), GridAxis(length, trips * lanes)
 
     with calls.kernel(lanes * together, workgroups) as (workgroup, thread):
         turn = 1 if is_along else -1
         lane, own = unravel(thread, [lanes, together][::turn])[::turn]
         row, totals = workgroup * together + own, dict[int, Value]()
         fixed = unravel(all_rows.clamp(row), [extents[a] for a in outer])
-        team = Team(thread, lane, lanes, 1 if is_along else together, lanes * together)
+        team = LaneTeam(thread, lane, lanes, 1 if is_along else together, lanes * together)
 
         def position_of(trip: Ix) -> dict[str, Ix]:
             moving = unravel(elements.clamp(trip * lanes + lane), [extents[a] for a in inner])
@@ -55,7 +55,7 @@ def rows(
 
         def value_of(step: int, trip: Ix) -> Value:
             position = position_of(trip)
-            read = cache(lambda i: Lookup(sources[i]).load(position, "", 1)[0])
+            read = cache(lambda i: TensorLookup(sources[i]).load(position, "", 1)[0])
             return emit_formula(formula, read, step, totals)
 
         def take_in(kind: str, term: int, trip: Ix, carried: Values) -> Values:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tilestep.passes.gpu.kernels.calls import shared_memory, unravel
 from tilestep.passes.gpu.kernels.factors import Filters, Pixels
-from tilestep.passes.gpu.kernels.grid import Cover, Seat
+from tilestep.passes.gpu.kernels.grid import GridAxis, Seat
 from tilestep.passes.gpu.kernels.tensors import load_vector, store_vector
 from tilestep.passes.mlir.kernels.builder import Condition, Ix, Values, when
 from tilestep.schedules.conv.problem import ceil_div
@@ -97,7 +97,7 @@ def _dealt(thread: Ix, threads: int, inner: int, outer: int) -> Iterator[tuple[I
     """One thread's cells of a table, and whether each exists. Whole rounds differ by constants."""
     trips = ceil_div(inner * outer, threads)
     for trip in range(trips):
-        cells = Cover(inner * outer, (trip + 1) * threads)
+        cells = GridAxis(inner * outer, (trip + 1) * threads)
         if cells.covered <= cells.extent and threads % inner == 0:
             across, down = unravel(thread, [inner, threads // inner])
             yield across, down + trip * (threads // inner), True

@@ -6,7 +6,7 @@ from tilestep.passes.gpu.kernels.tensors import load_vector, store_vector
 from tilestep.passes.mlir.kernels.builder import Ix, Values, is_less, when
 
 
-class Team:
+class LaneTeam:
     """Its `lanes` lie `gap` apart among the workgroup's `threads`. Each has `count` parts."""
 
     def __init__(

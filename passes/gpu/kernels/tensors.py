@@ -27,12 +27,12 @@ Position = Mapping[str, Ix]
 
 
 @dataclass(frozen=True)
-class Tensor:
+class GpuTensor:
     storage: Storage
     strides: Mapping[str, int]
     offset: int = 0
 
-    def laid_out(self, strides: Mapping[str, int]) -> "Tensor":
+    def laid_out(self, strides: Mapping[str, int]) -> "GpuTensor":
         return replace(self, strides=strides)
 
     def along(self, axis: str, count: int) -> "Pieces":
@@ -43,7 +43,7 @@ class Tensor:
 class Pieces:
     """A tensor in which a position along `axis` counts pieces of `count` elements."""
 
-    tensor: Tensor
+    tensor: GpuTensor
     axis: str
     count: int
 

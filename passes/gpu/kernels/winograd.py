@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import gcd, prod
 
-from tilestep.passes.gpu.kernels.calls import Calls, unravel
+from tilestep.passes.gpu.kernels.calls import KernelCalls, unravel
 from tilestep.passes.gpu.kernels.formulas import number
-from tilestep.passes.gpu.kernels.grid import Cover
-from tilestep.passes.gpu.kernels.maps import Lookup, each_piece
-from tilestep.passes.gpu.kernels.operands import Operands, Sink, padding_of, source_of, storing
+from tilestep.passes.gpu.kernels.grid import GridAxis
+from tilestep.passes.gpu.kernels.maps import TensorLookup, each_piece
+from tilestep.passes.gpu.kernels.operands import GpuOperands, Sink, padding_of, source_of, storing
 from tilestep.passes.gpu.kernels.outliers import Corner, Guard
 from tilestep.passes.gpu.kernels.product import product
-from tilestep.passes.gpu.kernels.teams import Team
-from tilestep.passes.gpu.kernels.tensors import Pieces, Position, Tensor
+from tilestep.passes.gpu.kernels.teams import LaneTeam
+from tilestep.passes.gpu.kernels.tensors import GpuTensor, Pieces, Position
 from tilestep.passes.mlir.kernels.arithmetic import select
 from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, both, is_less, least, most, when
 from tilestep.passes.mlir.kernels.transforms import apply
@@ -26,7 +26,7 @@ _THREADS = 128
 _VALUES_A_THREAD = 40  # more would leave few threads, and fill their registers
 
 
-def winograd(calls: Calls, plan: GpuPlan, operands: Operands, sink: Sink) -> None:
+def winograd(calls: KernelCalls, plan: GpuPlan, operands: GpuOperands, sink: Sink) -> None:
     nest = plan.nest
     assert isinstance(nest, WinogradNest)
     tiles = operands.temporaries["tiles"].laid_out(plan.problem.image.strides)
@@ -41,13 +41,18 @@ def winograd(calls: Calls, plan: GpuPlan, operands: Operands, sink: Sink) -> Non
 
 
 def _transform_inputs(
-    calls: Calls, nest: WinogradNest, image: Pieces, tiles: Tensor, lanes: int, guard: Guard
+    calls: KernelCalls,
+    nest: WinogradNest,
+    image: Pieces,
+    tiles: GpuTensor,
+    lanes: int,
+    guard: Guard,
 ) -> None:
     """So many `lanes` of a workgroup take neighbouring pieces of one tile's channels."""
     together = min(nest.extents["p"], max(1, min(_THREADS, calls.gpu.most_threads) // lanes))
     sizes = (nest.channels // image.count, lanes), (nest.extents["p"], together)
     grid = [ceil_div(*pair) for pair in sizes]
-    pieces, all_tiles = (Cover(extent, round_up(extent, step)) for extent, step in sizes)
+    pieces, all_tiles = (GridAxis(extent, round_up(extent, step)) for extent, step in sizes)
     with calls.kernel(lanes * together, prod(grid)) as (workgroup, thread):
         (part, block), (lane, own) = unravel(workgroup, grid), unravel(thread, [lanes, together])
         piece, tile = part * lanes + lane, block * together + own
@@ -59,7 +64,7 @@ def _transform_inputs(
                 storing(tiles)({**position, "g": point}, "c", values)
         energies = guard.energies(nearest, position["c"])
         energies = [select(pieces.holds(piece), each, number(0)) for each in energies]
-        team = Team(thread, lane, lanes, 1, lanes * together, guard.count)
+        team = LaneTeam(thread, lane, lanes, 1, lanes * together, guard.count)
         totals = team.totals("sum", energies)
         for _ in when(both(is_less(lane, 1), all_tiles.holds(tile))):
             for e, total in enumerate(totals):
@@ -88,15 +93,21 @@ def _patch_of(
 
 
 def _transform_outputs(
-    calls: Calls, nest: WinogradNest, products: Tensor, sink: Sink, width: int, guard: Guard
+    calls: KernelCalls,
+    nest: WinogradNest,
+    products: GpuTensor,
+    sink: Sink,
+    width: int,
+    guard: Guard,
 ) -> None:
     extents = {a: nest.problem.extents[a] for a in "kw"}
     for position, _, count in each_piece(calls, extents, products, width * (extents["k"] > 1) or 1):
         sample, top, left = corner = _corner_of(nest, position["w"])
         points = [
-            Lookup(products).load({**position, "g": i}, "k", count) for i in range(nest.batches)
+            TensorLookup(products).load({**position, "g": i}, "k", count)
+            for i in range(nest.batches)
         ]
-        down, across = (Cover(f.window.out, f.tiles * f.outputs) for f in nest.filterings)
+        down, across = (GridAxis(f.window.out, f.tiles * f.outputs) for f in nest.filterings)
         outputs = _transformed(points, [f.output_matrix for f in nest.filterings])
         for i, values in enumerate(guard.mended(outputs, position, corner)):
             row, column = divmod(i, nest.filterings[1].outputs)

@@ -8,7 +8,7 @@ from mlir import ir
 from tilestep.passes.graph.access import Linear
 from tilestep.passes.graph.nodes import Fused, drop_unused
 from tilestep.passes.mlir.graph.access import Unsupported, is_structured, producer
-from tilestep.passes.mlir.graph.fusion import Claim, Run, fuse_consumers
+from tilestep.passes.mlir.graph.fusion import Claim, FusedOps, fuse_consumers
 from tilestep.passes.mlir.graph.inlining import Inliner, loops_at, readers_of
 from tilestep.passes.mlir.graph.rows import RowOps, reduction_of
 from tilestep.passes.mlir.graph.structured import Structured
@@ -65,7 +65,7 @@ def attention_node(
     formulas = [steps.finish(inliner.computed(x, x.axes)) for x in (queries, keys, values)]
     formulas.append(_as_score(score, number))
     ops, result = [scoring.op, *rows.ops, mixing.op], replace(result, value=mixing.op.result)
-    mixed = Run(ops, steps.input("f32", 0), result)
+    mixed = FusedOps(ops, steps.input("f32", 0), result)
     fused = fuse_consumers(mixed, inliner, read, len(steps.steps))
     formulas, sources = drop_unused([*formulas, steps.finish(fused.step)], inliner.sources, 1)
     query, key, value, score, epilogue = formulas

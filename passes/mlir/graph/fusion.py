@@ -54,15 +54,15 @@ class Claim(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class FusedOps:
     ops: list[ir.Operation]
     step: int
     result: Access
 
 
 def fuse_consumers(
-    start: Run, arithmetic: Arithmetic, read: Container[ir.Value], spare: int = 0
-) -> Run:
+    start: FusedOps, arithmetic: Arithmetic, read: Container[ir.Value], spare: int = 0
+) -> FusedOps:
     """The longest run of elementwise ops from which only the last result is seen outside.
 
     `read` holds the values that other nodes read, and which must therefore exist. `spare` counts
@@ -86,7 +86,7 @@ def fuse_consumers(
         # Bytes are stored as they are, and their readers widen them.
         is_bloated = is_widening(user, arithmetic.tracer) or (is_bloated and user.name in RESHAPES)
         if is_closed and not is_bloated and absorbed[1].type not in ("i1", "index"):
-            best = Run(list(ops), *absorbed)
+            best = FusedOps(list(ops), *absorbed)
         values[user.result] = absorbed
     return best
 
@@ -166,6 +166,6 @@ def with_epilogue(
     types = [problem.compute, *(extra.type for extra in node.extras)]
     total = steps.inline(problem.epilogue, [steps.input(t, i) for i, t in enumerate(types)])
     spare = _QUANTISING_STEPS if problem.compute == "i32" else 0
-    fused = fuse_consumers(Run([op], total, node.result), arithmetic, read, spare)
+    fused = fuse_consumers(FusedOps([op], total, node.result), arithmetic, read, spare)
     node = node.with_epilogue(steps.finish(fused.step), arithmetic.sources)
     return Claim(fused.ops, replace(node, result=fused.result))

@@ -13,7 +13,13 @@ from tilestep.passes.mlir.graph.access import Unsupported, is_structured, operat
 from tilestep.passes.mlir.graph.attention import attention_node
 from tilestep.passes.mlir.graph.constants import Constants
 from tilestep.passes.mlir.graph.dimensions import whole
-from tilestep.passes.mlir.graph.fusion import Arithmetic, Claim, Run, fuse_consumers, with_epilogue
+from tilestep.passes.mlir.graph.fusion import (
+    Arithmetic,
+    Claim,
+    FusedOps,
+    fuse_consumers,
+    with_epilogue,
+)
 from tilestep.passes.mlir.graph.inlining import Inliner
 from tilestep.passes.mlir.graph.recognise import is_product, recognise
 from tilestep.passes.mlir.graph.rows import row_ops, rows_node
@@ -233,7 +239,7 @@ class Reader:
         formula = body.formula
         used = inputs_of(formula)
         inputs = [arithmetic.read(s) if i in used else -1 for i, s in enumerate(body.sources)]
-        run = Run([op], step := arithmetic.steps.inline(formula, inputs), result)
+        run = FusedOps([op], step := arithmetic.steps.inline(formula, inputs), result)
         if fuses:
             run = fuse_consumers(run, arithmetic, self._read)
             # Other branches join the run, as the two halves of a GELU do.

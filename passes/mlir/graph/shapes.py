@@ -31,12 +31,12 @@ Sizes = tuple[int | None, ...]  # None: dynamic
 
 
 @dataclass(frozen=True)
-class Shape:
+class NamedShape:
     name: str | None  # of the input; None for the next dynamic one
     sizes: Sizes
 
 
-def parse_shapes(text: str) -> list[Shape]:
+def parse_shapes(text: str) -> list[NamedShape]:
     """`1x3x224x224`, or `image=1x3x224x224,mask=1x224x224`. A `?` leaves one size open."""
     shapes = []
     for part in text.replace("×", "x").split(","):
@@ -45,7 +45,7 @@ def parse_shapes(text: str) -> list[Shape]:
         sizes = tuple(None if word == "?" else int(word) for word in words)
         if not found or 0 in sizes:
             raise InputError(f"--shape {text}: write it like 1x3x224x224 or input=1x3x224x224")
-        shapes.append(Shape(found[1] and found[1].strip(), sizes))
+        shapes.append(NamedShape(found[1] and found[1].strip(), sizes))
     return shapes
 
 
@@ -124,7 +124,7 @@ def _volume(declared: Sequence[Sizes], named: Sequence[Sizes]) -> int:
 
 
 def typical_sizes(
-    declared: Sequence[Sizes], names: Sequence[str], shapes: list[Shape]
+    declared: Sequence[Sizes], names: Sequence[str], shapes: list[NamedShape]
 ) -> list[Sizes]:
     """The inputs' sizes with the shapes put in. Raises LookupError if one does not fit."""
     sizes, dynamic = list(declared), [i for i, each in enumerate(declared) if None in each]

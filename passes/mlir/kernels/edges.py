@@ -48,7 +48,7 @@ def output_places(
     return guarded
 
 
-class Reader:
+class VectorLoader:
     """Loads each vector of one operand once, for one trip of the innermost loop."""
 
     def __init__(

@@ -51,7 +51,7 @@ class Lookup(NamedTuple):
     tables: tuple[Table, ...] = ()
 
 
-Source = View | Lookup
+ElementSource = View | Lookup
 
 
 def copy(extents: Mapping[str, int], result: View, source: View, threads: int = 1) -> None:
@@ -65,7 +65,7 @@ def elementwise(
     extents: Mapping[str, int],
     result: View,
     formula: Formula,
-    sources: Sequence[Source],
+    sources: Sequence[ElementSource],
     threads: int = 1,
 ) -> None:
     """The result must not overlap a source: edge tiles overlap, and so are written twice."""

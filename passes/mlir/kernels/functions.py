@@ -34,7 +34,7 @@ from tilestep.passes.mlir.kernels.rounding import ROUNDER, round_odd
 from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import ROUND_ODD
 
-Function = Callable[[Value], Value]
+VectorFunction = Callable[[Value], Value]
 DECAY = "tilestep.decay"  # a step that is `math.exp` of what is known not to be positive
 
 # Fitted to eʳ over |r| ≤ ln 2 / 2, to 1.1e-7 of its value.
@@ -113,7 +113,7 @@ def _intrinsic(name: str, *operands: Value) -> Value:
     )
 
 
-def _odd_function(x: Value, series: tuple[float, ...], far: Function) -> Value:
+def _odd_function(x: Value, series: tuple[float, ...], far: VectorFunction) -> Value:
     """A series near zero, where `far` of the magnitude would lose its relative accuracy."""
     magnitude = op("math.absf", x.type, x)
     near = multiply(x, polynomial(multiply(x, x), *series))
@@ -129,7 +129,7 @@ def reciprocal(x: Value) -> Value:
     return divide(like(x, 1), x)
 
 
-def tanh(x: Value, exp: Function = _exp) -> Value:
+def tanh(x: Value, exp: VectorFunction = _exp) -> Value:
     def far(a: Value) -> Value:
         return polynomial(reciprocal(add(exp(add(a, a)), like(a, 1))), 1, -2)
 
@@ -158,7 +158,7 @@ def _erf_by_pieces(x: Value) -> Value:
     return op("math.copysign", x.type, reduce(lambda total, c: fma(total, offset, c), picked), x)
 
 
-def erf(x: Value, decay: Function = decay) -> Value:
+def erf(x: Value, decay: VectorFunction = decay) -> Value:
     if _is_avx512(x):
         return _erf_by_pieces(x)
 
@@ -174,7 +174,7 @@ def erf(x: Value, decay: Function = decay) -> Value:
     return _odd_function(x, series, far)
 
 
-EXPANDED: dict[str, Function] = {
+EXPANDED: dict[str, VectorFunction] = {
     DECAY: decay,
     ROUND_ODD: round_odd,
     "math.exp": _exp,

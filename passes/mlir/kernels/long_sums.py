@@ -10,7 +10,7 @@ from tilestep.schedules.sizes import is_open
 _STRETCH = 512  # terms, or totals of shorter stretches
 
 # Takes so many trips from a first one on, and adds them to the totals.
-Run = Callable[[Ix, Ix, Values], Values]
+AddTrips = Callable[[Ix, Ix, Values], Values]
 
 
 def at_most(count: int) -> int:
@@ -27,7 +27,7 @@ def in_stretches(
     count: Ix,
     lengths: list[int],
     totals: Values,
-    run: Run,
+    run: AddTrips,
     neutrals: Values | None = None,
     join: Callable[[Values, Values], Values] = lambda a, b: list(map(add, a, b)),
 ) -> Values:

@@ -16,7 +16,7 @@ from tilestep.passes.mlir.kernels.builder import (
     most,
 )
 from tilestep.passes.mlir.kernels.loops import start_of
-from tilestep.passes.mlir.kernels.paired_stages import PairedEmitter, PairedStages, Rows
+from tilestep.passes.mlir.kernels.paired_stages import PairedEmitter, PairedStages, TileRange
 from tilestep.passes.mlir.kernels.panels import HEADER, as_panel
 from tilestep.passes.mlir.kernels.pixel_panels import finish_pixels, gather_pixels, start_pixels
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
@@ -36,7 +36,7 @@ class Patches(PairedStages):
     def _extents(self) -> Extents:
         return {axis: self.plan.problem.extents[axis] for axis in "n" + SPATIAL_AXES}
 
-    def pack(self, rows: Rows, buffers: Buffers, factors: View, panels: View) -> None:
+    def pack(self, rows: TileRange, buffers: Buffers, factors: View, panels: View) -> None:
         plan, image, panel = self.plan, buffers.image, as_panel(panels, self.plan.lanes)
         _pack_patches(self._extents, plan.windows, plan.nest.channels, rows, image, factors, panel)
 
@@ -87,7 +87,7 @@ def _pack_patches(
     extents: Extents,
     windows: tuple[Window, ...],
     channels: int,
-    rows: Rows,
+    rows: TileRange,
     image: View,
     factors: View,
     panel: View,

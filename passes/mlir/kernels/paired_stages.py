@@ -27,7 +27,7 @@ class Point(NamedTuple):
     done: Ix  # and the sum of their depths
 
 
-class Rows(NamedTuple):
+class TileRange(NamedTuple):
     """The tiles along `t` of one register tile."""
 
     first: Ix
@@ -43,7 +43,7 @@ class PairedStages(Stages):
     """The weights are a panel for each vector of filters and point, then the inputs' factors."""
 
     @abstractmethod
-    def pack(self, rows: Rows, buffers: Buffers, factors: View, panels: View) -> None:
+    def pack(self, rows: TileRange, buffers: Buffers, factors: View, panels: View) -> None:
         """Fill the panel of each point. `panels` has the axes `i` and `j`."""
 
     @abstractmethod
@@ -103,7 +103,7 @@ class PairedStages(Stages):
         factors = buffers.weights.at(K=plan.covers["k"].count).laid_out({"c": 1})
         last = plan.nest.extents["t"] - 1 if plan.is_open("t") else None
         for index, size in tiles_in(plan, "t", *units):
-            rows = Rows(start_of(plan.covers["t"], index), size, last)
+            rows = TileRange(start_of(plan.covers["t"], index), size, last)
             self.pack(rows, buffers, factors, panels.at(T=index - origin))
 
     def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilestep.passes.mlir.kernels.builder import Ix, least, loop
 from tilestep.passes.mlir.kernels.guarded_tiles import Guarded, GuardedTiles
-from tilestep.passes.mlir.kernels.paired_stages import PairedEmitter, PairedStages, Rows
+from tilestep.passes.mlir.kernels.paired_stages import PairedEmitter, PairedStages, TileRange
 from tilestep.passes.mlir.kernels.panels import HEADER, as_panel
 from tilestep.passes.mlir.kernels.pixel_panels import finish_pixels, gather_pixels, start_pixels
 from tilestep.passes.mlir.kernels.routine import routine
@@ -26,13 +26,13 @@ class PairedTiles(PairedStages):
         """A point is transformed into the place of the next, and packed from there into its own."""
         return 1
 
-    def pack(self, rows: Rows, buffers: Buffers, factors: View, panels: View) -> None:
+    def pack(self, rows: TileRange, buffers: Buffers, factors: View, panels: View) -> None:
         strides = {"t": self.depth_at(0, 0), "c": 1}
         transformed = panels.at(j=1).laid_out({a: panels.stride(a) for a in "ij"} | strides)
         stop = rows.first + rows.size
         for t in loop(rows.first, stop if rows.last is None else least(stop, rows.last + 1)):
             GuardedTiles(self.plan, buffers).transform(t, transformed.at(t=t - rows.first))
-        own = Rows(0, rows.size, None if rows.last is None else rows.last - rows.first)
+        own = TileRange(0, rows.size, None if rows.last is None else rows.last - rows.first)
         for i, j, depth, _, done in self.points():
             source = transformed.at(i=i, j=j).laid_out(strides)
             panel = as_panel(panels.at(i=i, j=j), self.plan.lanes)
@@ -46,7 +46,7 @@ class PairedTiles(PairedStages):
 
 
 @routine
-def _pack_point(depth: int, rows: Rows, source: View, factors: View, panel: View) -> None:
+def _pack_point(depth: int, rows: TileRange, source: View, factors: View, panel: View) -> None:
     sources = [source.at(t=rows.at(row)) for row in range(rows.size)]
     carried = start_pixels(panel.stride("c"))
     finish_pixels(depth, panel, gather_pixels(sources, depth, factors, panel.at(c=HEADER), carried))

@@ -19,7 +19,7 @@ from tilestep.passes.mlir.kernels.builder import (
     loop,
 )
 from tilestep.passes.mlir.kernels.dot_products import dot
-from tilestep.passes.mlir.kernels.edges import Edges, Reader, output_places
+from tilestep.passes.mlir.kernels.edges import Edges, VectorLoader, output_places
 from tilestep.passes.mlir.kernels.formulas import emit_formula
 from tilestep.passes.mlir.kernels.long_sums import in_stretches, stretches_for
 from tilestep.passes.mlir.kernels.product_order import (
@@ -346,10 +346,12 @@ def _accumulate(
             for offset in range(0, channels * stream.stride("c"), line):
                 (stream.at(q=q, r=r, s=s) + offset).prefetch()
 
-    pixels = Reader(image, edges, vector, lanes, shape.pixel_step, shape.neutral, shape.widen)
+    pixels = VectorLoader(image, edges, vector, lanes, shape.pixel_step, shape.neutral, shape.widen)
     if shape.instruction and not shape.widen and image.type != shape.compute:
         pixels.read_words(shape.compute)
-    filters = weights and Reader(weights, edges, vector, lanes, 1, 0, _to(shape.compute, weights))
+    filters = weights and VectorLoader(
+        weights, edges, vector, lanes, 1, 0, _to(shape.compute, weights)
+    )
     sums = list(sums)
     for _, slot, pixel, weight, lane in in_order(products, _orders(shape, jam)):
         valid = shape.valid_lanes(lane)

@@ -10,12 +10,12 @@ import numpy as np
 from tilestep.passes.graph.access import GraphTensor
 from tilestep.passes.launch.plan import (
     Argument,
+    AxisNumbers,
     FusedKernel,
     Launch,
     LaunchPlan,
     LayerKernel,
     MapKernel,
-    Pairs,
 )
 from tilestep.passes.mlir import launches, objects
 from tilestep.passes.mlir.build import build_kernel
@@ -29,18 +29,18 @@ from tilestep.schedules.elements import Array, size_of
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.sizes import typical
 
-Run = Callable[[int, Sequence[int]], None]
+Repeater = Callable[[int, Sequence[int]], None]
 # What a buffer is for, and numbers that tell it from the others. Every arrangement uses the same.
 BufferName = tuple[Hashable, ...]
 _Place = tuple[BufferName, int]  # with an offset in bytes
 
 
 class Loadable(Hashable, Protocol):
-    def load(self) -> Run: ...
+    def load(self) -> Repeater: ...
 
 
 @dataclass(frozen=True)
-class Call:
+class RehearsedCall:
     kernel: Loadable
     operands: list[_Place]
 
@@ -48,7 +48,7 @@ class Call:
 @dataclass
 class Script:
     arena: str  # the name of its packer
-    calls: list[list[Call]] = field(default_factory=list)  # for each node
+    calls: list[list[RehearsedCall]] = field(default_factory=list)  # for each node
     transient: dict[BufferName, int] = field(default_factory=dict)  # bytes, in the arena
     lasting: dict[BufferName, int] = field(default_factory=dict)  # bytes of weights and inputs
     tables: dict[BufferName, Array] = field(default_factory=dict)  # whose values matter
@@ -61,18 +61,18 @@ class _Tuned:
     task: Task
     schedule: Schedule
 
-    def load(self) -> Run:
+    def load(self) -> Repeater:
         return build_kernel(self.task, self.schedule).run
 
 
 @dataclass(frozen=True)
 class _Unscheduled:
     kernel: MapKernel | FusedKernel
-    operands: tuple[tuple[str, Pairs], ...]  # the type and strides of each
+    operands: tuple[tuple[str, AxisNumbers], ...]  # the type and strides of each
     target: Target
     threads: int
 
-    def load(self) -> Run:
+    def load(self) -> Repeater:
         views = [View(None, element, 0, dict(strides)) for element, strides in self.operands]
         entry = describe(_repeat_launch, (Index(None), self.kernel, views, self.threads), [])
         return objects.load_repeated(entry, self.target)
@@ -99,7 +99,7 @@ class _Writer:
     threads: int
     script: Script
 
-    def call(self, launch: Launch) -> Call:
+    def call(self, launch: Launch) -> RehearsedCall:
         kernel, arguments = _at_typical_sizes(launch.kernel), launch.arguments
         special = self._special_places(kernel, arguments)
         places = [special.get(i) or self._place(each) for i, each in enumerate(arguments)]
@@ -111,8 +111,10 @@ class _Writer:
             places.append((name, 0))
             operands.append((scratch.element, ()))
         if isinstance(kernel, LayerKernel):
-            return Call(_Tuned(kernel.task, kernel.schedule), places)
-        return Call(_Unscheduled(kernel, tuple(operands), self.target, self.threads), places)
+            return RehearsedCall(_Tuned(kernel.task, kernel.schedule), places)
+        return RehearsedCall(
+            _Unscheduled(kernel, tuple(operands), self.target, self.threads), places
+        )
 
     def _special_places(
         self, kernel: LayerKernel | MapKernel | FusedKernel, arguments: Sequence[Argument]
@@ -128,7 +130,7 @@ class _Writer:
                     places[position] = self._table(arguments[position], axis, kernel.extents), 0
         return places
 
-    def _table(self, table: Argument, axis: str, extents: Pairs) -> BufferName:
+    def _table(self, table: Argument, axis: str, extents: AxisNumbers) -> BufferName:
         """One that the model computes is rehearsed as if it always named the first element."""
         blank = np.zeros(dict(extents)[axis] * typical(table.strides.get(axis, 1)), np.int64)
         values = blank if isinstance(table.memory, GraphTensor) else table.memory
@@ -152,7 +154,7 @@ class _Writer:
         return name
 
 
-def _typical(pairs: Pairs) -> Pairs:
+def _typical(pairs: AxisNumbers) -> AxisNumbers:
     return tuple((axis, typical(number)) for axis, number in pairs)
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from tilestep.passes.launch.packers import PACKERS, Stay
 from tilestep.passes.measure.bench import weight_pool
 from tilestep.passes.measure.buffers import Fenced
-from tilestep.passes.mlir.rehearsal.calls import BufferName, Loadable, Run, Script
+from tilestep.passes.mlir.rehearsal.calls import BufferName, Loadable, Repeater, Script
 from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.elements import Array
 
-_Pass = list[list[tuple[Run, list[int]]]]
+_Pass = list[list[tuple[Repeater, list[int]]]]
 
 
 def race(scripts: Sequence[Script], rounds: int, seconds: float) -> Array:
@@ -76,7 +76,7 @@ def _bound(script: Script, shared: Mapping[BufferName, int]) -> _Pass:
 
 
 @lru_cache(maxsize=512)
-def _loaded(kernel: Loadable) -> Run:
+def _loaded(kernel: Loadable) -> Repeater:
     return kernel.load()
 
 

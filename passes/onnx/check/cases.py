@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from tilestep.passes.check.calls import Call, Case, Expectations
+from tilestep.passes.check.calls import Case, CheckedCall, Expectations
 from tilestep.passes.check.rule import Bits
 from tilestep.passes.onnx.check.peers import RUNTIME, open_runtime
 from tilestep.passes.onnx.check.referee import Referee
@@ -19,9 +19,9 @@ _GENERAL_CASES = 2
 _MOST_IDLE = 6  # as a detector finds nothing in noise at any size
 
 
-def random_calls(file: OnnxFile, shapes: Shapes) -> Iterator[Call]:
+def random_calls(file: OnnxFile, shapes: Shapes) -> Iterator[CheckedCall]:
     """The most telling first."""
-    return (Call("main", random_inputs(file, shapes, style)) for style in STYLES)
+    return (CheckedCall("main", random_inputs(file, shapes, style)) for style in STYLES)
 
 
 class Peer:
@@ -35,7 +35,7 @@ class Peer:
         except Exception:  # the peers' errors have no common class
             self._referee = Referee(file, Bits())
 
-    def on_samples(self, calls: Sequence[Call]) -> Expectations:
+    def on_samples(self, calls: Sequence[CheckedCall]) -> Expectations:
         found = Expectations()
         for call in calls:
             if case := self._case(call) or (self._give_way() and self._case(call)):
@@ -87,7 +87,7 @@ class Peer:
             found = found or case
         return found
 
-    def _case(self, call: Call) -> Case | None:
+    def _case(self, call: CheckedCall) -> Case | None:
         referee = self._referee
         try:
             results = next(referee.runs(call.inputs)) if referee else self._run(call.inputs)

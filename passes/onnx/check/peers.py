@@ -9,11 +9,11 @@ from onnx import external_data_helper
 
 from tilestep.passes.onnx.file import OnnxFile, tensors_in
 
-Run = Callable[[Mapping[str, Any]], list[Any]]
+PeerRun = Callable[[Mapping[str, Any]], list[Any]]
 RUNTIME, REFERENCE = f"ONNX Runtime {onnxruntime.__version__}", f"onnx.reference {onnx.__version__}"
 
 
-def open_runtime(model: onnx.ModelProto, file: OnnxFile) -> Run:
+def open_runtime(model: onnx.ModelProto, file: OnnxFile) -> PeerRun:
     """`file` has the model's external weights."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
@@ -36,7 +36,7 @@ def open_runtime(model: onnx.ModelProto, file: OnnxFile) -> Run:
     return lambda inputs, held=buffers: list(session.run(None, dict(inputs)))  # type: ignore[misc]
 
 
-def open_reference(model: onnx.ModelProto, file: OnnxFile) -> Run:
+def open_reference(model: onnx.ModelProto, file: OnnxFile) -> PeerRun:
     from onnx.reference import ReferenceEvaluator
 
     evaluator = ReferenceEvaluator(model)

@@ -14,13 +14,19 @@ import onnx.inliner
 from onnx import helper
 
 from tilestep.passes.check.rule import BOUNDS, SHAKES, Bits, Runs, key_of, shaken
-from tilestep.passes.onnx.check.peers import REFERENCE, RUNTIME, Run, open_reference, open_runtime
+from tilestep.passes.onnx.check.peers import (
+    REFERENCE,
+    RUNTIME,
+    PeerRun,
+    open_reference,
+    open_runtime,
+)
 from tilestep.passes.onnx.check.standard import Inputs, by_standard
 from tilestep.passes.onnx.file import OnnxFile, names_read, needed_in_order, subgraphs_of
 from tilestep.passes.onnx.noise import with_our_generator
 from tilestep.schedules.elements import Array
 
-_OPEN: dict[str, Callable[[onnx.ModelProto, OnnxFile], Run]] = {
+_OPEN: dict[str, Callable[[onnx.ModelProto, OnnxFile], PeerRun]] = {
     RUNTIME: open_runtime,
     REFERENCE: open_reference,
 }
@@ -47,7 +53,7 @@ class Referee:
         self._model = onnx.inliner.inline_local_functions(model) if model.functions else model
         self._file, self._bits = file, bits
         self._opset = max(x.version * (x.domain in ("", "ai.onnx")) for x in model.opset_import)
-        self._opened: dict[tuple[str, bytes], Run | None] = {}
+        self._opened: dict[tuple[str, bytes], PeerRun | None] = {}
         self._used: set[str] = set()
 
     @property

@@ -23,7 +23,7 @@ from tilestep.passes.onnx.language.writer import current_writer
 
 Tensors = list[Tensor]
 # From the tensor so far and a position: where to write, and what.
-Step = Callable[..., tuple[Sequence[Size], Operand]]
+Write = Callable[..., tuple[Sequence[Size], Operand]]
 
 
 def _yield(values: Tensors, like: Tensors, op: str = "scf.yield") -> None:
@@ -129,14 +129,14 @@ def repeat_while(start: Tensors, body: Callable[[Tensors], Tensors]) -> Tensors:
     return [*finals, *(pile.stacked(bounded(finals[1].only())) for pile in piles)]
 
 
-def update(x: Tensor, extents: Sequence[Size], step: Step) -> Tensor:
+def update(x: Tensor, extents: Sequence[Size], step: Write) -> Tensor:
     """Writes one element for each position in `extents`, in row-major order."""
     if 0 in extents or 0 in x.shape:
         return x
     return _update_known(x, extents, step) or _update(x, extents, step, [])
 
 
-def _update(x: Tensor, extents: Sequence[Size], step: Step, position: list[Scalar]) -> Tensor:
+def _update(x: Tensor, extents: Sequence[Size], step: Write, position: list[Scalar]) -> Tensor:
     if extents:
         return repeat(
             extents[0], [x], lambda i, now: [_update(now[0], extents[1:], step, [*position, i])]
@@ -147,7 +147,7 @@ def _update(x: Tensor, extents: Sequence[Size], step: Step, position: list[Scala
     return Tensor(x.shape, x.dtype, writer.emit(text))
 
 
-def _update_known(x: Tensor, extents: Sequence[Size], step: Step) -> Tensor | None:
+def _update_known(x: Tensor, extents: Sequence[Size], step: Write) -> Tensor | None:
     """Keeps shape arithmetic known, if it is short and every place is a constant."""
     trips, shape = static_shape(extents), static_shape(x.shape)
     if x.known is None or trips is None or shape is None:

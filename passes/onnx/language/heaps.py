@@ -14,7 +14,7 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.statements import Buffer, Variable, as_long_as, each, when
 
-Entry = tuple[Scalar, Scalar]  # a key, and a label that settles ties
+HeapEntry = tuple[Scalar, Scalar]  # a key, and a label that settles ties
 
 
 def key_type(dtype: DType) -> DType:
@@ -32,7 +32,7 @@ def key_of(value: Scalar) -> Scalar:
     return where(magnitude > infinity, most, where(bits < 0, -magnitude, magnitude))
 
 
-def is_less(a: Entry, b: Entry) -> Scalar:
+def is_less(a: HeapEntry, b: HeapEntry) -> Scalar:
     return (a[0] < b[0]) | (equal(a[0], b[0]) & (a[1] < b[1]))
 
 
@@ -43,10 +43,10 @@ class Heap:
         """For the keys of elements of this type."""
         self._keys, self._labels = Buffer([room], key_type(dtype)), Buffer([room], I64)
 
-    def __getitem__(self, place: Size) -> Entry:
+    def __getitem__(self, place: Size) -> HeapEntry:
         return self._keys[place], self._labels[place]
 
-    def __setitem__(self, place: Size, entry: Entry) -> None:
+    def __setitem__(self, place: Size, entry: HeapEntry) -> None:
         self._keys[place], self._labels[place] = entry
 
     def arrange(self, count: Size) -> None:
@@ -55,13 +55,13 @@ class Heap:
         with each(parents) as i:
             self.sink(self[parents - 1 - i], count, parents - 1 - i)
 
-    def pop(self, count: Size) -> Entry:
+    def pop(self, count: Size) -> HeapEntry:
         """It then has one entry fewer."""
         first = self[0]
         self.sink(self[count - 1], count - 1)
         return first
 
-    def sink(self, entry: Entry, count: Size, place: Size = 0) -> None:
+    def sink(self, entry: HeapEntry, count: Size, place: Size = 0) -> None:
         """Replaces the entry at a place."""
         hole, left = Variable(place), Variable(2 * place + 1)
         with as_long_as(lambda: left.value < count):

@@ -29,7 +29,7 @@ from tilestep.passes.onnx.language.elements import (
 )
 from tilestep.schedules.polynomials import Polynomial, exactly_over, plus, times
 
-Bounds = tuple[float, float]
+ValueRange = tuple[float, float]
 _UNBOUNDED = -inf, inf
 
 
@@ -45,7 +45,7 @@ class Scalar:
         args: Sequence[Scalar] = (),
         literal: Any = None,
         *,
-        bounds: Bounds = _UNBOUNDED,
+        bounds: ValueRange = _UNBOUNDED,
         tensor: Any = None,
     ) -> None:
         self.op, self.dtype, self.args, self.literal = op, dtype, tuple(args), literal
@@ -255,7 +255,7 @@ def _polynomial(terms: Polynomial[Scalar]) -> Scalar:
         return lift(kept[0][1] if kept else 0)
     if len(kept) == 1 and kept[0][1] == 1 and len(kept[0][0]) == 1:
         return kept[0][0][0]
-    ranges: list[Bounds] = [
+    ranges: list[ValueRange] = [
         reduce(_times, (f.bounds for f in product), lift(n).bounds) for product, n in kept
     ]
     low, high = sum(r[0] for r in ranges), sum(r[1] for r in ranges)
@@ -264,7 +264,7 @@ def _polynomial(terms: Polynomial[Scalar]) -> Scalar:
     return Scalar("polynomial", I64, products, tuple(n for _, n in kept), bounds=bounds)
 
 
-def _times(a: Bounds, b: Bounds) -> Bounds:
+def _times(a: ValueRange, b: ValueRange) -> ValueRange:
     corners = [x * y if x and y else 0 for x in a for y in b]
     return min(corners), max(corners)
 

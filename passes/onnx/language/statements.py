@@ -25,7 +25,7 @@ from tilestep.passes.onnx.language.scalars import (
     settled,
 )
 from tilestep.passes.onnx.language.tensors import Tensor, bounded, require_sizes
-from tilestep.passes.onnx.language.writer import Block, current_writer, tensor_type
+from tilestep.passes.onnx.language.writer import TextBlock, current_writer, tensor_type
 
 Position = Size | Sequence[Size]
 
@@ -123,7 +123,7 @@ class Variable:
 class _Changes:
     """The variables from around a body that it sets."""
 
-    def __init__(self, body: Block) -> None:
+    def __init__(self, body: TextBlock) -> None:
         keys = (key for key in body.values if isinstance(key, Variable))
         self._variables = [key for key in keys if current_writer().recall(key)]
         self.before = [variable.name for variable in self._variables]
@@ -139,7 +139,7 @@ class _Changes:
     def starting(self, names: Sequence[str]) -> str:
         return ", ".join(map("{} = {}".format, names, self.before))
 
-    def text(self, body: Block, names: Sequence[str], end: str) -> str:
+    def text(self, body: TextBlock, names: Sequence[str], end: str) -> str:
         """The body as it reads the variables by these names."""
         body.statements.append(((), end))
         renamed = dict(zip(self.before, names, strict=True))

@@ -41,7 +41,7 @@ def tensor_type(shape: Sequence[Size], dtype: DType) -> str:
 
 
 @dataclass
-class Block:
+class TextBlock:
     statements: list[tuple[Sequence[str], str]] = field(default_factory=list)  # results and text
     values: dict[object, str] = field(default_factory=dict)  # what has been computed here
 
@@ -63,7 +63,7 @@ class Writer:
         self.numbers = count()
         self.fixed_sizes: dict[Scalar, int] = {}  # symbolic sizes that turned out to have one value
         self._weights = weights
-        self._blocks = [Block()]
+        self._blocks = [TextBlock()]
 
     @property
     def is_nested(self) -> bool:
@@ -86,8 +86,8 @@ class Writer:
         return names
 
     @contextmanager
-    def block(self, resumed: Block | None = None) -> Iterator[Block]:
-        self._blocks.append(resumed or Block())
+    def block(self, resumed: TextBlock | None = None) -> Iterator[TextBlock]:
+        self._blocks.append(resumed or TextBlock())
         try:
             yield self._blocks[-1]
         finally:

@@ -14,7 +14,7 @@ from tilestep.passes.onnx.language.elements import BOOL, is_float
 from tilestep.passes.onnx.language.loops import full
 from tilestep.passes.onnx.language.scalars import Operand, Scalar, apply, cast, lift, where
 from tilestep.passes.onnx.language.tensors import Tensor
-from tilestep.passes.onnx.node import Node, operator
+from tilestep.passes.onnx.node import OnnxNode, operator
 from tilestep.passes.onnx.operators.arithmetic import log_of_one_plus
 
 
@@ -108,31 +108,31 @@ ACTIVATIONS = {
 }
 
 
-def activated(kind: str, node: Node, x: Tensor) -> Tensor:
+def activated(kind: str, node: OnnxNode, x: Tensor) -> Tensor:
     activation = ACTIVATIONS[kind]
     values = [float(node.get(name, default)) for name, default in activation.parameters.items()]
     return pointwise(lambda value: activation.function(value, *values), x, dtype=x.dtype)
 
 
 @operator(*ACTIVATIONS)
-def activate(node: Node) -> Tensor:
+def activate(node: OnnxNode) -> Tensor:
     return activated(node.kind, node, node[0])
 
 
 @operator("Gelu")
-def gaussian_unit(node: Node) -> Tensor:
+def gaussian_unit(node: OnnxNode) -> Tensor:
     is_exact = node.choice("approximate", "none", "tanh") == "none"
     return pointwise(gelu if is_exact else gelu_by_tanh, node[0], dtype=node[0].dtype)
 
 
 @operator("PRelu")
-def parametric_relu(node: Node) -> Tensor:
+def parametric_relu(node: OnnxNode) -> Tensor:
     x, slope = node[0], node[1]
     return pointwise(lambda v, a: where(v < 0, v * a, v), x, slope, dtype=x.dtype)
 
 
 @operator("Clip")
-def clip_between(node: Node) -> Tensor:
+def clip_between(node: OnnxNode) -> Tensor:
     bounds = [node.parameter(name, position) for position, name in ((1, "min"), (2, "max"))]
     low, high = (None if bound is None else bound.only() for bound in bounds)
 
@@ -143,7 +143,7 @@ def clip_between(node: Node) -> Tensor:
 
 
 @operator("Dropout")
-def dropout(node: Node) -> tuple[Tensor, Tensor]:
+def dropout(node: OnnxNode) -> tuple[Tensor, Tensor]:
     """One that may be in training mode is a random operator, and never comes here."""
     node.ignore("ratio", "seed", "is_test")
     x = node[0]

@@ -9,7 +9,7 @@ from tilestep.passes.onnx.language.loops import require_all
 from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, divide, equal, total, where
 from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.language.views import reshape
-from tilestep.passes.onnx.node import Node, operator
+from tilestep.passes.onnx.node import OnnxNode, operator
 
 _MOST_MULTIPLIES = 8  # that a whole power is spelled out in
 _NAMED_ALIKE = (
@@ -61,7 +61,7 @@ FUNCTIONS: dict[str, Callable[..., Scalar]] = {
 }
 
 
-def _operands(node: Node) -> list[Tensor]:
+def _operands(node: OnnxNode) -> list[Tensor]:
     """Before opset 7, an attribute said where the second operand's axes start."""
     operands = node.tensors()
     if node.get("broadcast", 0) and (axis := node.get("axis", None)) is not None:
@@ -71,7 +71,7 @@ def _operands(node: Node) -> list[Tensor]:
 
 
 @operator(*FUNCTIONS)
-def elementwise(node: Node) -> Tensor:
+def elementwise(node: OnnxNode) -> Tensor:
     return pointwise(FUNCTIONS[node.kind], *_operands(node))
 
 
@@ -82,13 +82,13 @@ def _dividing(divisors: Tensor) -> Tensor:
 
 
 @operator("Div")
-def quotient(node: Node) -> Tensor:
+def quotient(node: OnnxNode) -> Tensor:
     dividends, divisors = _operands(node)
     return pointwise(lambda a, b: a / b, dividends, _dividing(divisors))
 
 
 @operator("Pow")
-def power(node: Node) -> Tensor:
+def power(node: OnnxNode) -> Tensor:
     def raised(base: Scalar, exponent: Scalar) -> Scalar:
         if exponent.op == "constant" and exponent.literal in range(1, _MOST_MULTIPLIES + 1):
             return reduce(lambda a, b: a * b, [base] * int(exponent.literal))
@@ -99,7 +99,7 @@ def power(node: Node) -> Tensor:
 
 
 @operator("Mod")
-def modulo(node: Node) -> Tensor:
+def modulo(node: OnnxNode) -> Tensor:
     truncates = node.get("fmod", 0)
 
     def remainder(a: Scalar, b: Scalar) -> Scalar:
@@ -113,7 +113,7 @@ def modulo(node: Node) -> Tensor:
 
 
 @operator("BitShift")
-def bit_shift(node: Node) -> Tensor:
+def bit_shift(node: OnnxNode) -> Tensor:
     name = f"shift_{node.choice('direction', 'LEFT', 'RIGHT').lower()}"
 
     def shifted(x: Scalar, count: Scalar) -> Scalar:
@@ -127,14 +127,14 @@ def bit_shift(node: Node) -> Tensor:
 
 
 @operator("IsInf")
-def is_infinite(node: Node) -> Tensor:
+def is_infinite(node: OnnxNode) -> Tensor:
     above, below = (bool(node.get(f"detect_{sign}", 1)) for sign in ("positive", "negative"))
     infinity = float("inf")
     return pointwise(lambda x: equal(x, infinity) & above | equal(x, -infinity) & below, node[0])
 
 
 @operator("Cast", "CastLike")
-def convert(node: Node) -> Tensor:
+def convert(node: OnnxNode) -> Tensor:
     dtype = node.dtype("to") if node.kind == "Cast" else node[1].dtype
     for each in (node[0].dtype, dtype):
         scalar_type(each)
@@ -143,7 +143,7 @@ def convert(node: Node) -> Tensor:
 
 
 @operator("BitCast")
-def bit_cast(node: Node) -> Tensor:
+def bit_cast(node: OnnxNode) -> Tensor:
     x, dtype = node[0], node.dtype("to")
     if dtype.itemsize != x.dtype.itemsize or dtype == BOOL != x.dtype:
         raise Refusal(f"it cannot read the bits of {x.dtype.name} as {dtype.name}")

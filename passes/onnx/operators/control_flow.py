@@ -7,7 +7,7 @@ from tilestep.passes.onnx.language.elements import BOOL, I64, Refusal
 from tilestep.passes.onnx.language.scalars import Scalar, Size, lift
 from tilestep.passes.onnx.language.tensors import Tensor, conform, listed
 from tilestep.passes.onnx.language.views import cut, move_axis, take
-from tilestep.passes.onnx.node import Node, Value, axis_of, operator
+from tilestep.passes.onnx.node import OnnxNode, Value, axis_of, operator
 
 
 def _tensors(values: Sequence[Value]) -> list[Tensor]:
@@ -18,7 +18,7 @@ def _tensors(values: Sequence[Value]) -> list[Tensor]:
 
 
 @operator("If")
-def choose(node: Node) -> tuple[Value, ...]:
+def choose(node: OnnxNode) -> tuple[Value, ...]:
     condition, yes, no = node[0].only(), node.get("then_branch"), node.get("else_branch")
     if condition.op == "constant":
         return tuple(yes([]) if condition else no([]))
@@ -26,7 +26,7 @@ def choose(node: Node) -> tuple[Value, ...]:
 
 
 @operator("Loop")
-def loop(node: Node) -> tuple[Tensor, ...]:
+def loop(node: OnnxNode) -> tuple[Tensor, ...]:
     """Without a condition input it starts as true. ONNX Runtime still obeys the body's."""
     body, most, first = node.get("body"), node.optional(0), node.optional(1)
 
@@ -46,7 +46,7 @@ def loop(node: Node) -> tuple[Tensor, ...]:
 
 
 @operator("Scan")
-def scan(node: Node) -> tuple[Tensor, ...]:
+def scan(node: OnnxNode) -> tuple[Tensor, ...]:
     if node.opset < 9:
         raise Refusal("its form of opset 8 is not supported")
     body, count = node.get("body"), node.get("num_scan_inputs")

@@ -10,7 +10,7 @@ from tilestep.passes.onnx.language.loops import compute, full, reduce
 from tilestep.passes.onnx.language.scalars import Scalar, Size, equal, lift, maximum, settled
 from tilestep.passes.onnx.language.tensors import Tensor, conform, require
 from tilestep.passes.onnx.language.views import insert, reshape, window
-from tilestep.passes.onnx.node import Node, operator
+from tilestep.passes.onnx.node import OnnxNode, operator
 from tilestep.passes.onnx.operators.windows import (
     Axis,
     axes_of,
@@ -30,7 +30,7 @@ def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else pointwise(lambda a, b: a + b, y, along_channels(bias, y))
 
 
-def _filter_of(node: Node, weights: Tensor) -> tuple[Tensor, int]:
+def _filter_of(node: OnnxNode, weights: Tensor) -> tuple[Tensor, int]:
     shape = [*weights.shape[:2], *node.get("kernel_shape", weights.shape[2:])]
     if (groups := node.get("group", 1)) < 1:
         raise Refusal(f"its attribute group = {groups} is not positive")
@@ -62,7 +62,7 @@ def _slide(
     return reshape(sums, [batch, filters, *outs])
 
 
-def convolve(node: Node, x: Tensor, weights: Tensor) -> Tensor:
+def convolve(node: OnnxNode, x: Tensor, weights: Tensor) -> Tensor:
     weights, groups = _filter_of(node, weights)
     axes = sliding_axes(node, x, weights.shape[2:])
     image = padded(_with_channels(x, weights.shape[1] * groups), axes, 0)
@@ -70,12 +70,12 @@ def convolve(node: Node, x: Tensor, weights: Tensor) -> Tensor:
 
 
 @operator("Conv")
-def convolution(node: Node) -> Tensor:
+def convolution(node: OnnxNode) -> Tensor:
     return with_bias(convolve(node, node[0], node[1]), node.optional(2))
 
 
 @operator("ConvTranspose")
-def transposed_convolution(node: Node) -> Tensor:
+def transposed_convolution(node: OnnxNode) -> Tensor:
     """A convolution by the mirrored filter, over the input with zeros between its elements."""
     weights, groups = _filter_of(node, node[1])
     x = _with_channels(node[0], weights.shape[0])
@@ -96,7 +96,7 @@ def transposed_convolution(node: Node) -> Tensor:
 
 
 def _transposed_axes(
-    node: Node, x: Tensor, kernel: Sequence[Size]
+    node: OnnxNode, x: Tensor, kernel: Sequence[Size]
 ) -> tuple[list[Axis], list[Size]]:
     mode, axes, outs = padding_mode(node), [], []
     extras = node.get("output_padding", [0] * len(kernel))

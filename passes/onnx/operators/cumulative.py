@@ -9,11 +9,11 @@ from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, lif
 from tilestep.passes.onnx.language.statements import Buffer, Variable, each, each_position
 from tilestep.passes.onnx.language.tensors import MOST_LISTED, Tensor, listed
 from tilestep.passes.onnx.language.views import replaced
-from tilestep.passes.onnx.node import Node, axis_of, known_integer, operator
+from tilestep.passes.onnx.node import OnnxNode, axis_of, known_integer, operator
 
 
 @operator("CumSum", "CumProd")
-def cumulative(node: Node) -> Tensor:
+def cumulative(node: OnnxNode) -> Tensor:
     """Floats are summed in f64, so that the error does not grow with the length."""
     x, operation = node[0], "add" if node.kind == "CumSum" else "multiply"
     axis = axis_of(known_integer(cast(node[1].only(), I64), "axis"), x.rank)

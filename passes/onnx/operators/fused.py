@@ -16,7 +16,7 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.tensors import Tensor, conform, require
 from tilestep.passes.onnx.language.views import reshape, transpose
-from tilestep.passes.onnx.node import MICROSOFT, Node, operator
+from tilestep.passes.onnx.node import MICROSOFT, OnnxNode, operator
 from tilestep.passes.onnx.operators.activations import (
     ACTIVATIONS,
     clip,
@@ -41,25 +41,25 @@ def _sum(*terms: Tensor | None) -> Tensor:
     return pointwise(lambda *values: total(values), *filter(None, terms))
 
 
-def _refuse_inputs(node: Node, **positions: int) -> None:
+def _refuse_inputs(node: OnnxNode, **positions: int) -> None:
     for name, at in positions.items():
         if node.optional(at) is not None:
             raise Refusal(f"its input {name} is not supported")
 
 
 @operator("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
-def biased_gelu(node: Node) -> Tensor:
+def biased_gelu(node: OnnxNode) -> Tensor:
     return pointwise(
         gelu_by_tanh if node.kind == "FastGelu" else gelu, _sum(node[0], node.optional(1))
     )
 
 
 @operator("QuickGelu", domain=MICROSOFT)
-def quick_gelu(node: Node) -> Tensor:
+def quick_gelu(node: OnnxNode) -> Tensor:
     return pointwise(lambda x: x * sigmoid(x * node.get("alpha", 1.702)), node[0])
 
 
-def _activated(node: Node, y: Tensor, values: list[float]) -> Tensor:
+def _activated(node: OnnxNode, y: Tensor, values: list[float]) -> Tensor:
     name = node.choice("activation", "Clip", *ACTIVATIONS)
     if name == "Clip":
         return pointwise(lambda x: clip(x, *values), y)
@@ -69,7 +69,7 @@ def _activated(node: Node, y: Tensor, values: list[float]) -> Tensor:
 
 
 @operator("FusedConv", domain=MICROSOFT)
-def fused_convolution(node: Node) -> Tensor:
+def fused_convolution(node: OnnxNode) -> Tensor:
     y = _sum(with_bias(convolve(node, node[0], node[1]), node.optional(2)), node.optional(3))
     return (
         _activated(node, y, node.get("activation_params", [])) if node.get("activation", "") else y
@@ -77,13 +77,13 @@ def fused_convolution(node: Node) -> Tensor:
 
 
 @operator("FusedGemm", domain=MICROSOFT)
-def fused_general_product(node: Node) -> Tensor:
+def fused_general_product(node: OnnxNode) -> Tensor:
     given = (node.get(f"activation_{name}", None) for name in ("alpha", "beta", "gamma"))
     return _activated(node, general_product(node), [value for value in given if value is not None])
 
 
 @operator("FusedMatMul", domain=MICROSOFT)
-def fused_product(node: Node) -> Tensor:
+def fused_product(node: OnnxNode) -> Tensor:
     a, b = (
         transpose(x, [*range(1, x.rank - 1), 0, x.rank - 1])
         if node.get(f"transBatch{side}", 0)
@@ -94,20 +94,20 @@ def fused_product(node: Node) -> Tensor:
 
 
 @operator("SkipLayerNormalization", domain=MICROSOFT)
-def skip_layer_norm(node: Node) -> tuple[Tensor, ...]:
+def skip_layer_norm(node: OnnxNode) -> tuple[Tensor, ...]:
     x = _sum(node[0], node[1], node.optional(4))
     return *layer_norm(x, x.rank - 1, node.get("epsilon", 1e-12), node[2], node.optional(3)), x
 
 
 @operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
-def skip_rms_norm(node: Node) -> tuple[Tensor, ...]:
+def skip_rms_norm(node: OnnxNode) -> tuple[Tensor, ...]:
     x = _sum(node[0], node[1], node.optional(3))
     y, factor = root_mean_square_norm(x, x.rank - 1, node.get("epsilon", 1e-12), node[2])
     return y, full(factor.shape, 0, F32), factor, x
 
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT)
-def embedded_layer_norm(node: Node) -> tuple[Tensor, ...]:
+def embedded_layer_norm(node: OnnxNode) -> tuple[Tensor, ...]:
     node.ignore("mask_index_type")
     words, mask, (batch, length) = node[0], node.optional(7), node[0].shape
     places = node.optional(8) or compute([1, length], lambda _, i: i)
@@ -124,7 +124,9 @@ def embedded_layer_norm(node: Node) -> tuple[Tensor, ...]:
     return astype(y, node[2].dtype), lengths, astype(x, node[2].dtype)
 
 
-def _attend(node: Node, parts: list[Tensor], mask: Tensor | None, bias: Tensor | None) -> Tensor:
+def _attend(
+    node: OnnxNode, parts: list[Tensor], mask: Tensor | None, bias: Tensor | None
+) -> Tensor:
     """The parts are the queries, keys and values, each by sample, position and feature."""
     heads, is_causal = node.get("num_heads"), bool(node.get("unidirectional", 0))
     q, k, v = (
@@ -155,7 +157,7 @@ def _attend(node: Node, parts: list[Tensor], mask: Tensor | None, bias: Tensor |
 
 
 @operator("Attention", domain=MICROSOFT)
-def projected_attention(node: Node) -> Tensor:
+def projected_attention(node: OnnxNode) -> Tensor:
     _refuse_inputs(node, past=4)
     node.choice("do_rotary", 0)
     node.choice("past_present_share_buffer", 0)
@@ -165,7 +167,7 @@ def projected_attention(node: Node) -> Tensor:
 
 
 @operator("MultiHeadAttention", domain=MICROSOFT)
-def multi_head_attention(node: Node) -> Tensor:
+def multi_head_attention(node: OnnxNode) -> Tensor:
     _refuse_inputs(node, past_key=6)
     parts, bias = [node[0], node[1], node[2]], node.optional(3)
     if any(x.rank != 3 for x in parts):
@@ -176,7 +178,7 @@ def multi_head_attention(node: Node) -> Tensor:
 
 
 @operator("RotaryEmbedding", domain=MICROSOFT)
-def rotary_embedding(node: Node) -> Tensor:
+def rotary_embedding(node: OnnxNode) -> Tensor:
     x, places, cosines = node[0], node[1], node[2]
     sines = conform(node[3], cosines.shape, "its caches differ in shape")
     node.choice("scale", 1)

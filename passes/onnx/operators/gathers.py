@@ -16,7 +16,7 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.tensors import Tensor, conform, require
 from tilestep.passes.onnx.language.views import replaced, reshape, take
-from tilestep.passes.onnx.node import Node, known_integer, operator
+from tilestep.passes.onnx.node import OnnxNode, known_integer, operator
 
 
 def position(index: Scalar, size: Size, what: str = "an index", *, wraps: bool = True) -> Scalar:
@@ -39,7 +39,7 @@ def sequence_lengths(lengths: Tensor, batch: Size, steps: Size) -> Tensor:
 
 
 @operator("Gather")
-def gather(node: Node) -> Tensor:
+def gather(node: OnnxNode) -> Tensor:
     x, indices = node[0], node[1]
     axis = node.axis(x.rank, 0)
     size = x.shape[axis]
@@ -78,7 +78,7 @@ def require_within(indices: Tensor, x: Tensor, axis: int) -> None:
 
 
 @operator("GatherElements")
-def gather_elements(node: Node) -> Tensor:
+def gather_elements(node: OnnxNode) -> Tensor:
     x, indices = node[0], node[1]
     axis = node.axis(x.rank, 0)
     require_within(indices, x, axis)
@@ -90,7 +90,7 @@ def gather_elements(node: Node) -> Tensor:
 
 
 @operator("GatherND")
-def gather_slices(node: Node) -> Tensor:
+def gather_slices(node: OnnxNode) -> Tensor:
     x, indices, batch = node[0], node[1], node.get("batch_dims", 0)
     *outer, depth = indices.shape
     depth = known_integer(depth, "number of coordinates")
@@ -105,7 +105,7 @@ def gather_slices(node: Node) -> Tensor:
 
 
 @operator("OneHot")
-def one_hot(node: Node) -> Tensor:
+def one_hot(node: OnnxNode) -> Tensor:
     indices, depth, (off, on) = node[0], cast(node[1].only(), I64), node[2].elements()
     axis = node.axis(indices.rank + 1, -1)
 

@@ -9,12 +9,12 @@ from tilestep.passes.onnx.language.loops import full, reduce
 from tilestep.passes.onnx.language.scalars import Scalar, cast, equal, lift, minimum
 from tilestep.passes.onnx.language.tensors import Tensor, constant
 from tilestep.passes.onnx.language.views import reshape
-from tilestep.passes.onnx.node import Node, known_integer, operator
+from tilestep.passes.onnx.node import OnnxNode, known_integer, operator
 from tilestep.schedules.elements import Array
 
 
 @operator("TfIdfVectorizer")
-def count_ngrams(node: Node) -> Tensor:
+def count_ngrams(node: OnnxNode) -> Tensor:
     x = node[0] if node[0].rank == 2 else reshape(node[0], [1, node[0].size])
     pool, columns, starts = map(node.get, ("pool_int64s", "ngram_indexes", "ngram_counts"))
     lengths = range(node.get("min_gram_length"), node.get("max_gram_length") + 1)

@@ -6,7 +6,7 @@ from tilestep.passes.onnx.language.loops import compute, reduce
 from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, equal, product, total, where
 from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.language.views import pad, replaced, reshape
-from tilestep.passes.onnx.node import Node, axis_of, operator
+from tilestep.passes.onnx.node import OnnxNode, axis_of, operator
 from tilestep.passes.onnx.operators.convolutions import along_channels
 from tilestep.passes.onnx.operators.reductions import (
     Marks,
@@ -37,7 +37,7 @@ def _scaled(x: Tensor, factor: Tensor, scale: Tensor, bias: Tensor | None) -> Te
 
 
 @operator("BatchNormalization")
-def batch_norm(node: Node) -> tuple[Tensor, ...]:
+def batch_norm(node: OnnxNode) -> tuple[Tensor, ...]:
     node.ignore("is_test")
     x, epsilon, momentum = node[0], node.get("epsilon", 1e-5), node.get("momentum", 0.9)
     whole = x if x.rank > 1 else reshape(x, [x.size, 1])
@@ -62,7 +62,7 @@ def batch_norm(node: Node) -> tuple[Tensor, ...]:
 
 
 @operator("InstanceNormalization")
-def instance_norm(node: Node) -> Tensor:
+def instance_norm(node: OnnxNode) -> Tensor:
     x = node[0]
     _, centred, variance = _moments(x, marks_of(range(2, x.rank), x.rank))
     factor = _inverse_root(variance, node.get("epsilon", 1e-5))
@@ -70,7 +70,7 @@ def instance_norm(node: Node) -> Tensor:
 
 
 @operator("GroupNormalization")
-def group_norm(node: Node) -> Tensor:
+def group_norm(node: OnnxNode) -> Tensor:
     node.ignore("stash_type")
     x, groups = node[0], node.get("num_groups")
     grouped = reshape(x, replaced(x.shape, 1, groups, x.shape[1] // groups))
@@ -100,7 +100,7 @@ def root_mean_square_norm(
 
 
 @operator("LayerNormalization")
-def layer_normalisation(node: Node) -> tuple[Tensor, ...]:
+def layer_normalisation(node: OnnxNode) -> tuple[Tensor, ...]:
     x, stash = node[0], node.dtype("stash_type", F32)
     axis, epsilon = node.axis(x.rank, -1), node.get("epsilon", 1e-5)
     y, centre, factor = layer_norm(x, axis, epsilon, node[1], node.optional(2))
@@ -108,14 +108,14 @@ def layer_normalisation(node: Node) -> tuple[Tensor, ...]:
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_normalisation(node: Node) -> tuple[Tensor, Tensor]:
+def rms_normalisation(node: OnnxNode) -> tuple[Tensor, Tensor]:
     node.ignore("stash_type")
     x = node[0]
     return root_mean_square_norm(x, node.axis(x.rank, -1), node.get("epsilon", 1e-5), node[1])
 
 
 @operator("MeanVarianceNormalization")
-def mean_variance_norm(node: Node) -> Tensor:
+def mean_variance_norm(node: OnnxNode) -> Tensor:
     x = node[0]
     epsilon = node.get("epsilon", 1e-9)
     axes = [axis_of(axis, x.rank) for axis in node.get("axes", [0, 2, 3]) or range(x.rank)]
@@ -124,7 +124,7 @@ def mean_variance_norm(node: Node) -> Tensor:
 
 
 @operator("LpNormalization")
-def unit_norm(node: Node) -> Tensor:
+def unit_norm(node: OnnxNode) -> Tensor:
     x, p = node[0], node.choice("p", 2, 1)
     marks = marks_of([node.axis(x.rank, -1)], x.rank)
     sums = reduced("add", x, marks, lambda value: value * value if p == 2 else apply("abs", value))
@@ -133,7 +133,7 @@ def unit_norm(node: Node) -> Tensor:
 
 
 @operator("LRN")
-def local_response_norm(node: Node) -> Tensor:
+def local_response_norm(node: OnnxNode) -> Tensor:
     x, size = node[0], node.get("size")
     alpha, beta, bias = node.get("alpha", 1e-4), node.get("beta", 0.75), node.get("bias", 1.0)
     if size < 1:
@@ -171,7 +171,7 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return compute(x.shape, lambda *at: equal(first[replaced(at, axis, 0)], at[axis]), x.dtype)
 
 
-def maximum_like(kind: str, node: Node, x: Tensor, opset: int) -> Tensor:
+def maximum_like(kind: str, node: OnnxNode, x: Tensor, opset: int) -> Tensor:
     """Before opset 13, all axes from `axis` on counted as one."""
     axis = node.axis(x.rank, -1 if opset >= 13 else 1 if x.rank > 1 else 0)
     rows = x if opset >= 13 else reshape(x, [*x.shape[:axis], product(x.shape[axis:])])
@@ -181,5 +181,5 @@ def maximum_like(kind: str, node: Node, x: Tensor, opset: int) -> Tensor:
 
 
 @operator("Softmax", "LogSoftmax", "Hardmax")
-def soft_or_hard_maximum(node: Node) -> Tensor:
+def soft_or_hard_maximum(node: OnnxNode) -> Tensor:
     return maximum_like(node.kind, node, node[0], node.opset)

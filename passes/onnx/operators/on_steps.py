@@ -13,7 +13,7 @@ from tilestep.passes.onnx.language.origins import Dequantised, Joined, Signed, m
 from tilestep.passes.onnx.language.scalars import cast
 from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.language.views import reshape
-from tilestep.passes.onnx.node import OPERATORS, Node, Operator, Value
+from tilestep.passes.onnx.node import OPERATORS, OnnxNode, Operator, Value
 from tilestep.passes.onnx.operators import pools, resize, shapes, slices  # noqa: F401
 from tilestep.passes.onnx.operators.bytes import centred, dequantised, product_of_steps, signed
 from tilestep.passes.onnx.operators.convolutions import convolve, with_bias
@@ -26,7 +26,7 @@ _MOVING = (
 _DEEPEST = 1 << 15  # more products of two bytes might not fit 32 bits
 
 _Outputs = Value | tuple[Value, ...]
-_Wrapper = Callable[[Node, Operator], _Outputs]
+_Wrapper = Callable[[OnnxNode, Operator], _Outputs]
 
 
 def _wraps(*names: str) -> Callable[[_Wrapper], _Wrapper]:
@@ -39,7 +39,7 @@ def _wraps(*names: str) -> Callable[[_Wrapper], _Wrapper]:
 
 
 @_wraps(*_MOVING)
-def _move(node: Node, plain: Operator) -> _Outputs:
+def _move(node: OnnxNode, plain: Operator) -> _Outputs:
     x, given = node[0], node.attributes
     makes_values = node.kind in ("Resize", "Upsample") and (
         given.get("mode", "nearest") != "nearest"
@@ -61,14 +61,14 @@ def _move(node: Node, plain: Operator) -> _Outputs:
 
 
 @_wraps("Concat")
-def _join(node: Node, plain: Operator) -> _Outputs:
+def _join(node: OnnxNode, plain: Operator) -> _Outputs:
     whole, parts = plain(node), node.tensors()
     if isinstance(whole, Tensor) and whole not in parts and all(map(whole_steps, parts)):
         return made_of(whole, Joined(parts, node.axis(whole.rank, 1)))
     return whole
 
 
-def _factors(node: Node, filter_axis: int) -> tuple[Dequantised, Dequantised] | None:
+def _factors(node: OnnxNode, filter_axis: int) -> tuple[Dequantised, Dequantised] | None:
     """The image and the weights, if their steps can be multiplied as integers."""
     image, weights = whole_steps(node[0]), node[1].origin
     if not image or not isinstance(weights, Dequantised) or weights.steps.array is None:
@@ -90,7 +90,7 @@ def _scaled(sums: Tensor, factors: tuple[Dequantised, Dequantised], later_axes: 
 
 
 @_wraps("Conv")
-def _convolution(node: Node, plain: Operator) -> _Outputs:
+def _convolution(node: OnnxNode, plain: Operator) -> _Outputs:
     if node[1].rank < 3 or (factors := _factors(node, 0)) is None:
         return plain(node)
     sums = convolve(node, *_integers(factors))
@@ -98,7 +98,7 @@ def _convolution(node: Node, plain: Operator) -> _Outputs:
 
 
 @_wraps("MatMul")
-def _product(node: Node, plain: Operator) -> _Outputs:
+def _product(node: OnnxNode, plain: Operator) -> _Outputs:
     if node[1].rank != 2 or (factors := _factors(node, 1)) is None:
         return plain(node)
     image, weights = factors
@@ -107,7 +107,7 @@ def _product(node: Node, plain: Operator) -> _Outputs:
 
 
 @_wraps("Gemm")
-def _general_product(node: Node, plain: Operator) -> _Outputs:
+def _general_product(node: OnnxNode, plain: Operator) -> _Outputs:
     if node[1].rank != 2 or (factors := _factors(node, 0 if node.get("transB", 0) else 1)) is None:
         return plain(node)
     sums = transposed_product(node, *_integers(factors))

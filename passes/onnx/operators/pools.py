@@ -23,13 +23,13 @@ from tilestep.passes.onnx.language.scalars import (
     where,
 )
 from tilestep.passes.onnx.language.tensors import Tensor
-from tilestep.passes.onnx.node import Node, operator
+from tilestep.passes.onnx.node import OnnxNode, operator
 from tilestep.passes.onnx.operators.windows import Axis, padded, sliding_axes
 
 _NO_INDEX = np.iinfo(np.int64).max
 
 
-def _axes(node: Node, x: Tensor) -> list[Axis]:
+def _axes(node: OnnxNode, x: Tensor) -> list[Axis]:
     if "Global" in node.kind:
         return [Axis(size, size, 1, 1, 0, 0) for size in x.shape[2:]]
     # ONNX Runtime gives one window to an input that is a little smaller than it.
@@ -50,7 +50,7 @@ def _over_windows(
 
 
 @operator("MaxPool", "GlobalMaxPool")
-def max_pool(node: Node) -> tuple[Tensor, ...]:
+def max_pool(node: OnnxNode) -> tuple[Tensor, ...]:
     x, axes = node[0], _axes(node, node[0])
     lowest, is_row_major = extremes(x.dtype)[0], not node.get("storage_order", 0)
     if x.dtype in (I8, U8) and not node.wants(1):
@@ -82,7 +82,7 @@ def max_pool(node: Node) -> tuple[Tensor, ...]:
     return largest, compute(first.shape, stored, I64)
 
 
-def average(node: Node, x: Tensor) -> Tensor:
+def average(node: OnnxNode, x: Tensor) -> Tensor:
     axes, counts_padding = _axes(node, x), node.get("count_include_pad", 0)
     if counts_padding and any(
         axis.dilation > 1 and axis.rounding == "up" and axis.overhang != 0 for axis in axes
@@ -110,12 +110,12 @@ def average(node: Node, x: Tensor) -> Tensor:
 
 
 @operator("AveragePool", "GlobalAveragePool")
-def average_pool(node: Node) -> Tensor:
+def average_pool(node: OnnxNode) -> Tensor:
     return average(node, node[0])
 
 
 @operator("LpPool", "GlobalLpPool")
-def norm_pool(node: Node) -> Tensor:
+def norm_pool(node: OnnxNode) -> Tensor:
     x, axes, p = node[0], _axes(node, node[0]), node.get("p", 2)
     image = padded(pointwise(lambda v: apply("power", apply("abs", v), p), x), axes, 0)
     sums = _over_windows("add", x, axes, lambda _, place: image[place])

@@ -14,7 +14,7 @@ from tilestep.passes.onnx.language.loops import compute, reduce
 from tilestep.passes.onnx.language.scalars import Scalar, Size, cast, product
 from tilestep.passes.onnx.language.tensors import Tensor, conform, static_shape
 from tilestep.passes.onnx.language.views import replaced, reshape, transpose
-from tilestep.passes.onnx.node import Node, operator
+from tilestep.passes.onnx.node import OnnxNode, operator
 from tilestep.passes.onnx.operators.reductions import reduced
 
 
@@ -53,11 +53,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("MatMul")
-def matrix_product(node: Node) -> Tensor:
+def matrix_product(node: OnnxNode) -> Tensor:
     return matmul(node[0], node[1])
 
 
-def transposed_product(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def transposed_product(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
     def turned(x: Tensor, name: str) -> Tensor:
         is_turned = node.get(name, 0) and x.rank > 1
         return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if is_turned else x
@@ -72,13 +72,13 @@ def times(value: Scalar, factor: float) -> Scalar:
 
 
 @operator("Gemm")
-def general_product(node: Node) -> Tensor:
+def general_product(node: OnnxNode) -> Tensor:
     if node[1].rank != 2:
         raise Refusal(f"its second input has the shape {node[1]}, and is no matrix")
     return scaled_and_added(node, transposed_product(node, node[0], node[1]))
 
 
-def scaled_and_added(node: Node, sums: Tensor) -> Tensor:
+def scaled_and_added(node: OnnxNode, sums: Tensor) -> Tensor:
     node.ignore("broadcast")
     alpha, beta, addend = node.get("alpha", 1), node.get("beta", 1), node.optional(2)
     if addend is None or not beta:
@@ -91,7 +91,7 @@ Labelled = tuple[Tensor, list[str]]
 
 
 @operator("Einsum")
-def einsum(node: Node) -> Tensor:
+def einsum(node: OnnxNode) -> Tensor:
     """Two operands at a time, each pair as one batched matrix product."""
     terms, result = _parse(node.get("equation"), node.tensors())
     sizes: dict[str, Size] = {}

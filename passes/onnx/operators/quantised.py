@@ -24,7 +24,7 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import concatenate, move_axis, replaced, reshape
-from tilestep.passes.onnx.node import MICROSOFT, Node, operator
+from tilestep.passes.onnx.node import MICROSOFT, OnnxNode, operator
 from tilestep.passes.onnx.operators.activations import activated
 from tilestep.passes.onnx.operators.bytes import (
     along,
@@ -45,19 +45,19 @@ from tilestep.passes.onnx.operators.products import matmul, transposed_product
 from tilestep.passes.onnx.operators.reductions import reduce_as, reduced
 
 
-def _dequantised(node: Node, first: int) -> Tensor:
+def _dequantised(node: OnnxNode, first: int) -> Tensor:
     """The input at this position, under the one scale and zero point that follow it."""
     x, scale, zero = node[first], node[first + 1], node.optional(first + 2)
     return dequantised(x, reshape(scale, []), reshape(zero_or(zero, x.dtype), []))
 
 
-def _requantised(node: Node, y: Tensor, first: int, dtype: DType) -> Tensor:
+def _requantised(node: OnnxNode, y: Tensor, first: int, dtype: DType) -> Tensor:
     return quantised(
         y, reshape(node[first], []), reshape(zero_or(node.optional(first + 1), dtype), [])
     )
 
 
-def _parameter_reader(node: Node, parameter: Tensor, x: Tensor) -> Callable[..., Scalar]:
+def _parameter_reader(node: OnnxNode, parameter: Tensor, x: Tensor) -> Callable[..., Scalar]:
     block, axis = node.get("block_size", 0), node.get("axis", 1)
     if parameter.size == 1:
         return lambda *_: parameter[[0] * parameter.rank]
@@ -71,7 +71,7 @@ def _parameter_reader(node: Node, parameter: Tensor, x: Tensor) -> Callable[...,
 
 @operator("QuantizeLinear")
 @operator("QuantizeLinear", domain=MICROSOFT)
-def quantise_linearly(node: Node) -> Tensor:
+def quantise_linearly(node: OnnxNode) -> Tensor:
     node.ignore("saturate")  # it concerns 8-bit floats alone
     x, given = node[0], node.optional(2)
     dtype = node.dtype("output_dtype", U8 if given is None else given.dtype)
@@ -92,7 +92,7 @@ def quantise_linearly(node: Node) -> Tensor:
 
 @operator("DequantizeLinear")
 @operator("DequantizeLinear", domain=MICROSOFT)
-def dequantise_linearly(node: Node) -> Tensor:
+def dequantise_linearly(node: OnnxNode) -> Tensor:
     x, scales = widened(node[0]), widened(node[1])
     scale, zero = (
         _parameter_reader(node, each, x) for each in (scales, zero_or(node.optional(2), x.dtype))
@@ -118,7 +118,7 @@ def _dynamically_quantised(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @operator("DynamicQuantizeLinear")
-def quantise_dynamically(node: Node) -> tuple[Tensor, Tensor, Tensor]:
+def quantise_dynamically(node: OnnxNode) -> tuple[Tensor, Tensor, Tensor]:
     return _dynamically_quantised(node[0])
 
 
@@ -131,14 +131,14 @@ def _rescaled(sums: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: 
     return by_unsigned(make, reshape(zero, []), sums)
 
 
-def _channels_first(node: Node, x: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
+def _channels_first(node: OnnxNode, x: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
     if not node.get("channels_last", 0):
         return work(x)
     return move_axis(work(move_axis(x, x.rank - 1, 1)), 1, x.rank - 1)
 
 
 @operator("ConvInteger")
-def integer_convolution(node: Node) -> Tensor:
+def integer_convolution(node: OnnxNode) -> Tensor:
     return convolve(
         node, centred(node[0], node.optional(2), 1), centred(node[1], node.optional(3), 0)
     )
@@ -146,7 +146,7 @@ def integer_convolution(node: Node) -> Tensor:
 
 @operator("QLinearConv")
 @operator("QLinearConv", domain=MICROSOFT)
-def quantised_convolution(node: Node) -> Tensor:
+def quantised_convolution(node: OnnxNode) -> Tensor:
     def convolved(x: Tensor) -> Tensor:
         sums = convolve(node, centred(x, node[2], 1), centred(node[3], node[5], 0))
         scales = along(node[1], 1, x.rank), along(node[4], 1, x.rank)
@@ -156,18 +156,18 @@ def quantised_convolution(node: Node) -> Tensor:
 
 
 @operator("MatMulInteger")
-def integer_product(node: Node) -> Tensor:
+def integer_product(node: OnnxNode) -> Tensor:
     return product_of_steps(node[0], node.optional(2), node[1], node.optional(3))
 
 
 @operator("QLinearMatMul")
-def quantised_product(node: Node) -> Tensor:
+def quantised_product(node: OnnxNode) -> Tensor:
     sums = product_of_steps(node[0], node[2], node[3], node[5])
     return _rescaled(sums, along(node[1], -2, 2), along(node[4], -1, 2), node[6], node[7])
 
 
 @operator("QGemm", domain=MICROSOFT)
-def quantised_general_product(node: Node) -> Tensor:
+def quantised_general_product(node: OnnxNode) -> Tensor:
     columns = 0 if node.get("transB", 0) else 1
     sums = transposed_product(
         node, centred(node[0], node[2], 0), centred(node[3], node[5], columns)
@@ -187,20 +187,20 @@ def _scaled_sums(sums: Tensor, first: Tensor, second: Tensor, bias: Tensor | Non
 
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)
-def integer_product_as_float(node: Node) -> Tensor:
+def integer_product_as_float(node: OnnxNode) -> Tensor:
     sums = product_of_steps(node[0], node.optional(4), node[1], node.optional(5))
     return _scaled_sums(sums, node[2], node[3], node.optional(6))
 
 
 @operator("DynamicQuantizeMatMul", domain=MICROSOFT)
-def dynamically_quantised_product(node: Node) -> Tensor:
+def dynamically_quantised_product(node: OnnxNode) -> Tensor:
     a, scale, zero = _dynamically_quantised(node[0])
     sums = product_of_steps(a, zero, node[1], node.optional(3))
     return _scaled_sums(sums, scale, node[2], node.optional(4))
 
 
 @operator("MatMulNBits", domain=MICROSOFT)
-def product_with_packed_weights(node: Node) -> Tensor:
+def product_with_packed_weights(node: OnnxNode) -> Tensor:
     node.ignore("accuracy_level")  # it only permits less precision
     depth, columns, block = node.get("K"), node.get("N"), node.get("block_size")
     bits, blocks = node.choice("bits", 4, 8, 2), ceil_divide(depth, block)
@@ -228,30 +228,30 @@ def product_with_packed_weights(node: Node) -> Tensor:
 
 
 @operator("QLinearAdd", "QLinearMul", domain=MICROSOFT)
-def quantised_arithmetic(node: Node) -> Tensor:
+def quantised_arithmetic(node: OnnxNode) -> Tensor:
     combine = partial(apply, "add" if node.kind == "QLinearAdd" else "multiply")
     y = pointwise(combine, _dequantised(node, 0), _dequantised(node, 3))
     return _requantised(node, y, 6, node[0].dtype)
 
 
 @operator("QLinearWhere", domain=MICROSOFT)
-def quantised_choice(node: Node) -> Tensor:
+def quantised_choice(node: OnnxNode) -> Tensor:
     y = pointwise(where, node[0], _dequantised(node, 1), _dequantised(node, 4))
     return _requantised(node, y, 7, node[1].dtype)
 
 
 @operator("QLinearConcat", domain=MICROSOFT)
-def quantised_concatenation(node: Node) -> Tensor:
+def quantised_concatenation(node: OnnxNode) -> Tensor:
     firsts = range(2, len(node.inputs), 3)
     parts = [_requantised(node, _dequantised(node, first), 0, node[2].dtype) for first in firsts]
     return concatenate(parts, node.axis(parts[0].rank))
 
 
-def _pooled(node: Node, x: Tensor) -> Tensor:
+def _pooled(node: OnnxNode, x: Tensor) -> Tensor:
     return _channels_first(node, x, partial(average, node))
 
 
-_ON_ONE_INPUT: dict[str, Callable[[Node, Tensor], Tensor]] = {
+_ON_ONE_INPUT: dict[str, Callable[[OnnxNode, Tensor], Tensor]] = {
     "QLinearSigmoid": partial(activated, "Sigmoid"),
     "QLinearLeakyRelu": partial(activated, "LeakyRelu"),
     "QLinearAveragePool": _pooled,
@@ -262,7 +262,7 @@ _ON_ONE_INPUT: dict[str, Callable[[Node, Tensor], Tensor]] = {
 
 
 @operator(*_ON_ONE_INPUT, domain=MICROSOFT)
-def quantised_function(node: Node) -> Tensor:
+def quantised_function(node: OnnxNode) -> Tensor:
     return _requantised(
         node, _ON_ONE_INPUT[node.kind](node, _dequantised(node, 0)), 3, node[0].dtype
     )

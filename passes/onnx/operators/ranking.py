@@ -27,11 +27,11 @@ from tilestep.passes.onnx.language.statements import (
 )
 from tilestep.passes.onnx.language.tensors import Tensor, conform, constant, require
 from tilestep.passes.onnx.language.views import move_axis
-from tilestep.passes.onnx.node import Node, operator
+from tilestep.passes.onnx.node import OnnxNode, operator
 
 
 @operator("TopK")
-def top(node: Node) -> tuple[Tensor, ...]:
+def top(node: OnnxNode) -> tuple[Tensor, ...]:
     node.ignore("sorted")
     axis, (count,) = node.axis(node[0].rank, -1), node.sizes("k", 1) or []
     x, is_descending = move_axis(node[0], axis, node[0].rank - 1), node.get("largest", 1)
@@ -87,7 +87,7 @@ def _is_suppressed(box: Sequence[Scalar], kept: Buffer, count: Scalar, limit: Sc
 
 
 @operator("NonMaxSuppression")
-def suppress_overlaps(node: Node) -> Tensor:
+def suppress_overlaps(node: OnnxNode) -> Tensor:
     """Takes boxes off a heap only until enough are kept, and compares each with those alone."""
     scores, is_centred = node[1], bool(node.get("center_point_box", 0))
     batch, classes, count = scores.shape

@@ -10,12 +10,12 @@ from tilestep.passes.onnx.language.loops import compute, full
 from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, clamp, lift, where
 from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import cut, insert, reshape, stack, take, transpose
-from tilestep.passes.onnx.node import Node, operator
+from tilestep.passes.onnx.node import OnnxNode, operator
 from tilestep.passes.onnx.operators.activations import ACTIVATIONS, Activation
 from tilestep.passes.onnx.operators.gathers import sequence_lengths
 from tilestep.passes.onnx.operators.products import matmul
 
-Function = Callable[[Scalar], Scalar]
+GateFunction = Callable[[Scalar], Scalar]
 _KNOWN = {name.lower(): activation for name, activation in ACTIVATIONS.items()} | {
     "affine": Activation(lambda x, a, b: x * a + b, {"alpha": 1, "beta": 0}),
     "scaledtanh": Activation(lambda x, a, b: apply("tanh", x * b) * a, {"alpha": 1, "beta": 1}),
@@ -24,12 +24,12 @@ _KNOWN = {name.lower(): activation for name, activation in ACTIVATIONS.items()} 
 
 @dataclass(frozen=True)
 class _Direction:
-    node: Node
+    node: OnnxNode
     number: int
     hidden: Size
     weights: Tensor  # of the state: a row for each of its elements
     bias: Tensor  # that belongs to the state's product
-    functions: Sequence[Function]
+    functions: Sequence[GateFunction]
 
     def product(self, state: Tensor, first: int, gates: int) -> Callable[..., Scalar]:
         """Reads the state's product with some gates' weights, by sample, gate and unit."""
@@ -45,7 +45,7 @@ class _Direction:
 
 
 # From the input's share of the gates, and the states, to the next states.
-Cell = Callable[[_Direction, Callable[..., Scalar], list[Tensor]], list[Tensor]]
+CellStep = Callable[[_Direction, Callable[..., Scalar], list[Tensor]], list[Tensor]]
 
 
 def _plain_cell(
@@ -100,14 +100,14 @@ def _memory_cell(
 
 
 # For each: its cell, its number of gates, its number of states, and its usual activations.
-_KINDS: dict[str, tuple[Cell, int, int, list[str]]] = {
+_KINDS: dict[str, tuple[CellStep, int, int, list[str]]] = {
     "RNN": (_plain_cell, 1, 1, ["Tanh"]),
     "GRU": (_gated_cell, 3, 1, ["Sigmoid", "Tanh"]),
     "LSTM": (_memory_cell, 4, 2, ["Sigmoid", "Tanh", "Tanh"]),
 }
 
 
-def _functions(node: Node, usual: list[str]) -> Iterator[Function]:
+def _functions(node: OnnxNode, usual: list[str]) -> Iterator[GateFunction]:
     """Each activation that has a parameter takes the next of that list."""
     given = {name: iter(node.get(f"activation_{name}", [])) for name in ("alpha", "beta")}
     for name in node.get("activations", usual):
@@ -118,7 +118,7 @@ def _functions(node: Node, usual: list[str]) -> Iterator[Function]:
 
 
 @operator(*_KINDS)
-def recurrent(node: Node) -> tuple[Tensor, ...]:
+def recurrent(node: OnnxNode) -> tuple[Tensor, ...]:
     node.ignore("output_sequence")
     cell, gates, state_count, usual = _KINDS[node.kind]
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
@@ -165,7 +165,7 @@ def recurrent(node: Node) -> tuple[Tensor, ...]:
 
 
 def _run(
-    cell: Cell, own: _Direction, inputs: Tensor, start: list[Tensor], is_backward: bool
+    cell: CellStep, own: _Direction, inputs: Tensor, start: list[Tensor], is_backward: bool
 ) -> list[Tensor]:
     """The output of each step, then the last states. Past its length a sequence rests."""
     (steps, batch, _), lengths = inputs.shape, own.node.optional(4)

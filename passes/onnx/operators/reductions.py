@@ -20,7 +20,7 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.tensors import Tensor, require
 from tilestep.passes.onnx.language.views import replaced, reshape
-from tilestep.passes.onnx.node import Node, operator
+from tilestep.passes.onnx.node import OnnxNode, operator
 from tilestep.passes.onnx.operators.arithmetic import FUNCTIONS
 from tilestep.passes.onnx.operators.shapes import marked_axes, without_axes
 
@@ -82,7 +82,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Marks], Tensor]] = {
 }
 
 
-def reduce_as(kind: str, node: Node, x: Tensor, axes: Sequence[Size] | None) -> Tensor:
+def reduce_as(kind: str, node: OnnxNode, x: Tensor, axes: Sequence[Size] | None) -> Tensor:
     is_noop = node.get("noop_with_empty_axes", 0)
     axes = axes or ([] if is_noop else range(x.rank))
     result = astype(_REDUCTIONS[kind](x, marked_axes(axes, x.rank)), x.dtype)
@@ -90,7 +90,7 @@ def reduce_as(kind: str, node: Node, x: Tensor, axes: Sequence[Size] | None) -> 
 
 
 @operator(*_REDUCTIONS)
-def reduction(node: Node) -> Tensor:
+def reduction(node: OnnxNode) -> Tensor:
     return reduce_as(node.kind, node, node[0], node.sizes("axes", 1))
 
 
@@ -115,7 +115,7 @@ def position_of_extreme(x: Tensor, axis: int, operation: str, *, takes_last: boo
 
 
 @operator("ArgMax", "ArgMin")
-def arg_extreme(node: Node) -> Tensor:
+def arg_extreme(node: OnnxNode) -> Tensor:
     x, operation = node[0], "maximum" if node.kind == "ArgMax" else "minimum"
     axis, takes_last = node.axis(x.rank, 0), bool(node.get("select_last_index", 0))
     require(x.shape[axis] > 0, "its axis is empty")

@@ -24,7 +24,7 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.tensors import Tensor, require
 from tilestep.passes.onnx.language.views import replaced
-from tilestep.passes.onnx.node import Node, axis_of, operator, sizes_in
+from tilestep.passes.onnx.node import OnnxNode, axis_of, operator, sizes_in
 from tilestep.passes.onnx.operators.reductions import reduced
 
 _MOST_UNROLLED_TAPS = 16
@@ -109,7 +109,7 @@ def cubic_weight(distance: Scalar, a: float) -> Scalar:
 
 
 @operator("Resize", "Upsample")
-def resize(node: Node) -> Tensor:
+def resize(node: OnnxNode) -> Tensor:
     x, is_old = node[0], node.kind == "Upsample" or node.opset < 11
     mode = node.choice("mode", "nearest", "linear", "bilinear", "cubic")
     name = "asymmetric" if is_old else node.choice("coordinate_transformation_mode", *_TRANSFORMS)
@@ -140,7 +140,9 @@ def resize(node: Node) -> Tensor:
     return compute(y.shape, element, x.dtype) if crops else y
 
 
-def _lines(node: Node, x: Tensor, dtype: DType, *, crops: bool, is_old: bool) -> dict[int, _Line]:
+def _lines(
+    node: OnnxNode, x: Tensor, dtype: DType, *, crops: bool, is_old: bool
+) -> dict[int, _Line]:
     axes = [axis_of(axis, x.rank) for axis in node.get("axes", range(x.rank))]
     given, wanted = node.parameter("scales", 1 if is_old else 2), node.optional(3)
     sizes = [x.shape[axis] for axis in axes]
@@ -213,7 +215,12 @@ def _nearest(
 
 
 def _interpolated(
-    node: Node, x: Tensor, lines: dict[int, _Line], sources: dict[int, Tensor], *, is_cubic: bool
+    node: OnnxNode,
+    x: Tensor,
+    lines: dict[int, _Line],
+    sources: dict[int, Tensor],
+    *,
+    is_cubic: bool,
 ) -> Tensor:
     """One axis after another, the last first: while enlarging, that one gathers the fewest."""
     a, smooths = node.get("cubic_coeff_a", -0.75), bool(node.get("antialias", 0))

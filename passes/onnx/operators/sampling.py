@@ -24,7 +24,7 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.tensors import Tensor, conform, require
 from tilestep.passes.onnx.language.views import reshape
-from tilestep.passes.onnx.node import Node, operator
+from tilestep.passes.onnx.node import OnnxNode, operator
 from tilestep.passes.onnx.operators.convolutions import with_bias
 from tilestep.passes.onnx.operators.products import matmul
 from tilestep.passes.onnx.operators.reductions import reduced
@@ -68,7 +68,7 @@ def _reflect(place: Scalar, low: Scalar, high: Scalar) -> Scalar:
 
 
 @operator("GridSample")
-def grid_sample(node: Node) -> Tensor:
+def grid_sample(node: OnnxNode) -> Tensor:
     x, grid, aligns = node[0], node[1], node.get("align_corners", 0)
     mode = node.choice("mode", "linear", "bilinear", "nearest", "cubic", "bicubic").removeprefix(
         "bi"
@@ -97,7 +97,7 @@ def grid_sample(node: Node) -> Tensor:
 
 
 @operator("RoiAlign")
-def region_align(node: Node) -> Tensor:
+def region_align(node: OnnxNode) -> Tensor:
     x, images = node[0], node[2]
     boxes = conform(
         node[1], [*images.shape, 4], "it needs four corners and an image for each region"
@@ -143,7 +143,7 @@ def region_align(node: Node) -> Tensor:
 
 
 @operator("DeformConv")
-def deformable_convolution(node: Node) -> Tensor:
+def deformable_convolution(node: OnnxNode) -> Tensor:
     """Samples each filter's inputs into columns, which the weights then multiply."""
     node.ignore("kernel_shape")
     x, weights, mask = node[0], node[1], node.optional(4)

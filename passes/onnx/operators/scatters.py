@@ -9,7 +9,7 @@ from tilestep.passes.onnx.language.loops import full
 from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, lift, product, where
 from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import replaced, reshape, window
-from tilestep.passes.onnx.node import Node, known_integer, operator, sizes_in
+from tilestep.passes.onnx.node import OnnxNode, known_integer, operator, sizes_in
 from tilestep.passes.onnx.operators.gathers import position, require_within
 from tilestep.passes.onnx.operators.windows import axes_of
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM
@@ -42,7 +42,7 @@ def _scatter(
 
 
 def _reducing(
-    node: Node, updates: Tensor, place: Callable[..., Sequence[Size]], rivals: Size
+    node: OnnxNode, updates: Tensor, place: Callable[..., Sequence[Size]], rivals: Size
 ) -> Tensor:
     """As many as `rivals` updates may meet in one element."""
     x, reduction = node[0], node.choice("reduction", "none", "mean", *_REDUCTIONS)
@@ -52,7 +52,7 @@ def _reducing(
 
 
 @operator("ScatterElements", "Scatter")
-def scatter_elements(node: Node) -> Tensor:
+def scatter_elements(node: OnnxNode) -> Tensor:
     x, indices = node[0], node[1]
     axis = node.axis(x.rank, 0)
     require_within(indices, x, axis)
@@ -65,7 +65,7 @@ def scatter_elements(node: Node) -> Tensor:
 
 
 @operator("ScatterND")
-def scatter_slices(node: Node) -> Tensor:
+def scatter_slices(node: OnnxNode) -> Tensor:
     x, indices = node[0], node[1]
     *outer, depth = indices.shape
     depth = known_integer(depth, "number of coordinates")
@@ -79,7 +79,7 @@ def scatter_slices(node: Node) -> Tensor:
 
 
 @operator("TensorScatter")
-def scatter_sequence(node: Node) -> Tensor:
+def scatter_sequence(node: OnnxNode) -> Tensor:
     cache, updates, starts = node[0], node[1], node.optional(2)
     axis = node.axis(cache.rank, -2)
     length, wraps = cache.shape[axis], node.choice("mode", "linear", "circular") == "circular"
@@ -95,7 +95,7 @@ def scatter_sequence(node: Node) -> Tensor:
 
 
 @operator("MaxUnpool")
-def max_unpool(node: Node) -> Tensor:
+def max_unpool(node: OnnxNode) -> Tensor:
     x, given = node[0], node.optional(2)
     indices = conform(node[1], x.shape, _MISFIT)
     axes = axes_of(node, x.shape[2:], node.get("kernel_shape"))
@@ -109,7 +109,7 @@ def max_unpool(node: Node) -> Tensor:
 
 
 @operator("Col2Im")
-def columns_to_image(node: Node) -> Tensor:
+def columns_to_image(node: OnnxNode) -> Tensor:
     x, sizes = node[0], sizes_in(node[1])
     axes = axes_of(node, sizes, [known_integer(n, "block_shape") for n in sizes_in(node[2])])
     taps = [axis.kernel for axis in axes]

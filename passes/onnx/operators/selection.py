@@ -6,7 +6,7 @@ from tilestep.passes.onnx.language.scalars import cast, clamp, minimum
 from tilestep.passes.onnx.language.statements import Buffer, Variable, each, each_position
 from tilestep.passes.onnx.language.tensors import Tensor, constant
 from tilestep.passes.onnx.language.views import cut, replaced, reshape
-from tilestep.passes.onnx.node import Node, operator
+from tilestep.passes.onnx.node import OnnxNode, operator
 
 
 def _coordinates(x: Tensor) -> Tensor:
@@ -33,12 +33,12 @@ def _coordinates(x: Tensor) -> Tensor:
 
 
 @operator("NonZero")
-def non_zero(node: Node) -> Tensor:
+def non_zero(node: OnnxNode) -> Tensor:
     return _coordinates(node[0])
 
 
 @operator("Compress")
-def compress(node: Node) -> Tensor:
+def compress(node: OnnxNode) -> Tensor:
     x = node[0] if "axis" in node.attributes else reshape(node[0], [node[0].size])
     axis = node.axis(x.rank, 0)
     kept = _coordinates(cut(node[1], 0, 0, minimum(node[1].size, x.shape[axis])))

@@ -4,13 +4,13 @@ from tilestep.passes.onnx.language.elements import BOOL, I64, Refusal
 from tilestep.passes.onnx.language.scalars import Size, cast
 from tilestep.passes.onnx.language.tensors import Tensor, constant
 from tilestep.passes.onnx.language.views import concatenate, replaced, reshape, stack
-from tilestep.passes.onnx.node import Node, Value, known_integer, operator, sizes_in
+from tilestep.passes.onnx.node import OnnxNode, Value, known_integer, operator, sizes_in
 from tilestep.passes.onnx.operators.slices import split_by
 
 _LONGEST = 10_000
 
 
-def _position(node: Node, at: int, default: int) -> int:
+def _position(node: OnnxNode, at: int, default: int) -> int:
     given, length = node.optional(at), len(node.sequence(0))
     index = default if given is None else known_integer(cast(given.only(), I64), "position")
     if not -length <= index <= max(default, length - 1):
@@ -19,36 +19,36 @@ def _position(node: Node, at: int, default: int) -> int:
 
 
 @operator("SequenceConstruct", "SequenceEmpty")
-def construct(node: Node) -> list[Tensor]:
+def construct(node: OnnxNode) -> list[Tensor]:
     node.ignore("dtype")
     return node.tensors()
 
 
 @operator("SequenceAt")
-def item(node: Node) -> Tensor:
+def item(node: OnnxNode) -> Tensor:
     return node.sequence(0)[_position(node, 1, 0)]
 
 
 @operator("SequenceInsert")
-def with_item(node: Node) -> list[Tensor]:
+def with_item(node: OnnxNode) -> list[Tensor]:
     items = node.sequence(0)
     index = _position(node, 2, len(items))
     return [*items[:index], node[1], *items[index:]]
 
 
 @operator("SequenceErase")
-def without_item(node: Node) -> list[Tensor]:
+def without_item(node: OnnxNode) -> list[Tensor]:
     items, index = node.sequence(0), _position(node, 1, -1)
     return [*items[:index], *items[index + 1 :]]
 
 
 @operator("SequenceLength")
-def length_of(node: Node) -> Tensor:
+def length_of(node: OnnxNode) -> Tensor:
     return constant(len(node.sequence(0)), I64)
 
 
 @operator("SplitToSequence")
-def split_up(node: Node) -> list[Tensor]:
+def split_up(node: OnnxNode) -> list[Tensor]:
     x, given, keeps_axis = node[0], node.optional(1), node.get("keepdims", 1)
     axis = node.axis(x.rank, 0)
     if given is not None and given.rank:
@@ -63,17 +63,17 @@ def split_up(node: Node) -> list[Tensor]:
 
 
 @operator("ConcatFromSequence")
-def join(node: Node) -> Tensor:
+def join(node: OnnxNode) -> Tensor:
     items, adds_axis = node.sequence(0), node.choice("new_axis", 0, 1)
     return (stack if adds_axis else concatenate)(items, node.axis(items[0].rank + adds_axis))
 
 
 @operator("Optional", "OptionalGetElement")
-def optional_value(node: Node) -> Value:
+def optional_value(node: OnnxNode) -> Value:
     node.ignore("type")
     return node.inputs[0] if node.inputs else None
 
 
 @operator("OptionalHasElement")
-def is_present(node: Node) -> Tensor:
+def is_present(node: OnnxNode) -> Tensor:
     return constant(optional_value(node) is not None, BOOL)

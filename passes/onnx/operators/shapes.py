@@ -24,40 +24,40 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.tensors import Tensor, bounded, constant, listed, require
 from tilestep.passes.onnx.language.views import concatenate, reshape, transpose
-from tilestep.passes.onnx.node import Node, Value, axis_of, operator, sizes_in
+from tilestep.passes.onnx.node import OnnxNode, Value, axis_of, operator, sizes_in
 
 _LONGEST_RANGE = 2.0**40
 
 
 @operator("Constant")
-def given_constant(node: Node) -> Tensor:
+def given_constant(node: OnnxNode) -> Tensor:
     (name,) = node.attributes
     return constant(node.get(name), F32 if "float" in name else I64 if "int" in name else None)
 
 
 @operator("ConstantOfShape")
-def filled(node: Node) -> Tensor:
+def filled(node: OnnxNode) -> Tensor:
     value = constant(node.get("value", np.zeros(1, F32)))
     return full(sizes_in(node[0]), value.only(), value.dtype)
 
 
 @operator("Identity")
-def identity(node: Node) -> Value:
+def identity(node: OnnxNode) -> Value:
     return node.inputs[0]
 
 
 @operator("Shape")
-def shape_of(node: Node) -> Tensor:
+def shape_of(node: OnnxNode) -> Tensor:
     return listed(node[0].shape[node.get("start", 0) : node.get("end", None)], I64)
 
 
 @operator("Size")
-def size_of(node: Node) -> Tensor:
+def size_of(node: OnnxNode) -> Tensor:
     return listed([node[0].size], I64, ())
 
 
 @operator("Range")
-def arange(node: Node) -> Tensor:
+def arange(node: OnnxNode) -> Tensor:
     node.ignore("stash_type")
     start, limit, delta = (x.only() for x in node.tensors())
     require(~equal(delta, 0), "its delta is zero")
@@ -71,13 +71,13 @@ def arange(node: Node) -> Tensor:
 
 
 @operator("EyeLike")
-def eye(node: Node) -> Tensor:
+def eye(node: OnnxNode) -> Tensor:
     offset, dtype = node.get("k", 0), node.dtype("dtype", node[0].dtype)
     return compute(node[0].shape, lambda i, j: equal(i + offset, j), dtype)
 
 
 @operator("Reshape")
-def reshaped(node: Node) -> Tensor:
+def reshaped(node: OnnxNode) -> Tensor:
     x, asked, keeps_zeros = node[0], node.sizes("shape", 1) or [], node.get("allowzero", 0)
     if asked.count(-1) > 1:
         raise Refusal("its shape holds more than one -1")
@@ -103,7 +103,7 @@ def _may_be_special(size: Size) -> bool:
 
 
 @operator("Flatten")
-def flatten(node: Node) -> Tensor:
+def flatten(node: OnnxNode) -> Tensor:
     x, axis = node[0], node.get("axis", 1)
     axis = axis if axis == x.rank else axis_of(axis, x.rank)
     return reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
@@ -139,7 +139,7 @@ def without_axes(x: Tensor, axes: Sequence[Size]) -> Tensor:
 
 
 @operator("Squeeze")
-def squeeze(node: Node) -> Tensor:
+def squeeze(node: OnnxNode) -> Tensor:
     x = node[0]
     if axes := node.sizes("axes", 1):
         return without_axes(x, axes)
@@ -149,7 +149,7 @@ def squeeze(node: Node) -> Tensor:
 
 
 @operator("Unsqueeze")
-def unsqueeze(node: Node) -> Tensor:
+def unsqueeze(node: OnnxNode) -> Tensor:
     x, axes = node[0], node.sizes("axes", 1) or []
     kept = [~mark for mark in marked_axes(axes, x.rank + len(axes))]
     require(equal(_count(kept), x.rank), "it names an axis twice")
@@ -161,22 +161,22 @@ def unsqueeze(node: Node) -> Tensor:
 
 
 @operator("Transpose")
-def transposed(node: Node) -> Tensor:
+def transposed(node: OnnxNode) -> Tensor:
     return transpose(node[0], node.get("perm", range(node[0].rank)[::-1]))
 
 
 @operator("Concat")
-def concat(node: Node) -> Tensor:
+def concat(node: OnnxNode) -> Tensor:
     return concatenate(node.tensors(), node.axis(max(x.rank for x in node.tensors()), 1))
 
 
 @operator("Expand")
-def expand(node: Node) -> Tensor:
+def expand(node: OnnxNode) -> Tensor:
     return broadcast_to(node[0], broadcast_shapes(node[0].shape, sizes_in(node[1])))
 
 
 @operator("Tile")
-def tile(node: Node) -> Tensor:
+def tile(node: OnnxNode) -> Tensor:
     x, repeats = node[0], sizes_in(node[1])
     pairs = list(zip(repeats, x.shape, strict=True))
     copies = compute([size for pair in pairs for size in pair], lambda *at: x[at[1::2]], x.dtype)
@@ -184,7 +184,7 @@ def tile(node: Node) -> Tensor:
 
 
 @operator("DepthToSpace")
-def depth_to_space(node: Node) -> Tensor:
+def depth_to_space(node: OnnxNode) -> Tensor:
     (n, channels, h, w), block = node[0].shape, node.get("blocksize")
     depth = channels // block**2
     if node.choice("mode", "DCR", "CRD") == "DCR":
@@ -195,7 +195,7 @@ def depth_to_space(node: Node) -> Tensor:
 
 
 @operator("SpaceToDepth")
-def space_to_depth(node: Node) -> Tensor:
+def space_to_depth(node: OnnxNode) -> Tensor:
     (n, channels, h, w), block = node[0].shape, node.get("blocksize")
     x = reshape(node[0], [n, channels, h // block, block, w // block, block])
     order = [0, 3, 5, 1, 2, 4] if node.choice("mode", "DCR", "CRD") == "DCR" else [0, 1, 3, 5, 2, 4]

@@ -22,7 +22,7 @@ from tilestep.passes.onnx.language.scalars import (
 from tilestep.passes.onnx.language.statements import Buffer
 from tilestep.passes.onnx.language.tensors import Tensor, bounded, conform, constant, require
 from tilestep.passes.onnx.language.views import cut, move_axis, reshape
-from tilestep.passes.onnx.node import Node, axis_of, known_integer, operator, sizes_in
+from tilestep.passes.onnx.node import OnnxNode, axis_of, known_integer, operator, sizes_in
 from tilestep.passes.onnx.operators.products import matmul
 
 # Of a matrix. Passes take about four times as long for a length that is no power of two.
@@ -87,7 +87,7 @@ def _by_passes(x: Tensor, length: Size, results: Sequence[Size], *, is_inverse: 
 
 
 @operator("DFT")
-def fourier(node: Node) -> Tensor:
+def fourier(node: OnnxNode) -> Tensor:
     x, given = node[0], node.optional(1)
     (axis,) = node.integers("axis", 2) or [1 if node.opset < 20 else -2]
     axis = axis_of(axis, x.rank)
@@ -100,7 +100,7 @@ def fourier(node: Node) -> Tensor:
 
 
 @operator("STFT")
-def short_time_fourier(node: Node) -> Tensor:
+def short_time_fourier(node: OnnxNode) -> Tensor:
     x, (step,), window, given = node[0], sizes_in(node[1]), node.optional(2), node.optional(3)
     x = x if x.rank == 3 else reshape(x, [*x.shape, 1])
     length = sizes_in(given)[0] if given else window.size if window else x.shape[1]

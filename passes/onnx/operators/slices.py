@@ -19,14 +19,14 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.tensors import Tensor, require
 from tilestep.passes.onnx.language.views import cut, pad, replaced, window
-from tilestep.passes.onnx.node import Node, axis_of, operator
+from tilestep.passes.onnx.node import OnnxNode, axis_of, operator
 from tilestep.passes.onnx.operators.gathers import sequence_lengths
 
 _LONGEST_STEP = 2**41  # past every size, yet far from overflow
 
 
 @operator("Slice")
-def slice_of(node: Node) -> Tensor:
+def slice_of(node: OnnxNode) -> Tensor:
     x, starts, ends = node[0], node.sizes("starts", 1) or [], node.sizes("ends", 2) or []
     axes = node.integers("axes", 3) or range(len(starts))
     steps = node.sizes("steps", 4) or [1] * len(starts)
@@ -58,7 +58,7 @@ def split_by(x: Tensor, axis: int, sizes: list[Size]) -> list[Tensor]:
 
 
 @operator("Split")
-def split(node: Node) -> tuple[Tensor, ...]:
+def split(node: OnnxNode) -> tuple[Tensor, ...]:
     x, count = node[0], node.get("num_outputs", len(node.outputs))
     axis = node.axis(x.rank, 0)
     if count != len(node.outputs):
@@ -81,7 +81,7 @@ _BORDERS: dict[str, Callable[[Scalar, Size], Scalar]] = {
 
 
 @operator("Pad")
-def padded(node: Node) -> Tensor:
+def padded(node: OnnxNode) -> Tensor:
     x, mode = node[0], node.choice("mode", "constant", *_BORDERS)
     amounts = node.sizes("paddings" if node.opset < 2 else "pads", 1) or []
     axes = [axis_of(axis, x.rank) for axis in node.integers("axes", 3) or range(x.rank)]
@@ -121,7 +121,7 @@ def padded(node: Node) -> Tensor:
 
 
 @operator("Trilu")
-def triangle(node: Node) -> Tensor:
+def triangle(node: OnnxNode) -> Tensor:
     x, given, is_upper = node[0], node.optional(1), node.get("upper", 1)
     offset = 0 if given is None else given.only()
 
@@ -133,7 +133,7 @@ def triangle(node: Node) -> Tensor:
 
 
 @operator("ReverseSequence")
-def reverse_sequence(node: Node) -> Tensor:
+def reverse_sequence(node: OnnxNode) -> Tensor:
     x, time, batch = node[0], node.axis(2, 0, "time_axis"), node.axis(2, 1, "batch_axis")
     lengths = sequence_lengths(node[1], x.shape[batch], x.shape[time])
 

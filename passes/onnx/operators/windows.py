@@ -17,7 +17,7 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.tensors import Tensor, require
 from tilestep.passes.onnx.language.views import pad
-from tilestep.passes.onnx.node import Node
+from tilestep.passes.onnx.node import OnnxNode
 
 
 @dataclass(frozen=True)
@@ -75,11 +75,11 @@ class Axis:
         return replace(self, before=before, after=amount - before)
 
 
-def padding_mode(node: Node) -> str:
+def padding_mode(node: OnnxNode) -> str:
     return str(node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""))
 
 
-def axes_of(node: Node, sizes: Sequence[Size], kernel: Sequence[Size]) -> list[Axis]:
+def axes_of(node: OnnxNode, sizes: Sequence[Size], kernel: Sequence[Size]) -> list[Axis]:
     """With the padding that the attribute `pads` states."""
     rank = len(sizes)
     given = {
@@ -105,7 +105,7 @@ def axes_of(node: Node, sizes: Sequence[Size], kernel: Sequence[Size]) -> list[A
 
 
 def sliding_axes(
-    node: Node, x: Tensor, kernel: Sequence[Size], rounding: str = "down"
+    node: OnnxNode, x: Tensor, kernel: Sequence[Size], rounding: str = "down"
 ) -> list[Axis]:
     mode, axes = padding_mode(node), []
     for axis in axes_of(node, x.shape[2:], kernel):

@@ -19,15 +19,15 @@ _LEAST_SAMPLES = 4
 _OWN_SAMPLES, _OTHER_SAMPLES = 250, 150
 _OWN_WEIGHT = 5.0
 
-Sample = tuple[Array, float]
+TimedRow = tuple[Array, float]
 
 
 class _Ensemble(Surrogate):
     """One task's model. `shared` holds the samples of all tasks of the run, which it learns too."""
 
-    def __init__(self, prior: Prior, seed: int, shared: list[tuple[Surrogate, Sample]]) -> None:
+    def __init__(self, prior: Prior, seed: int, shared: list[tuple[Surrogate, TimedRow]]) -> None:
         self._prior, self._seed, self._shared = prior, seed, shared
-        self._own: deque[Sample] = deque(maxlen=_OWN_SAMPLES)
+        self._own: deque[TimedRow] = deque(maxlen=_OWN_SAMPLES)
         self._seen: Counter[object] = Counter()
         self._count = self._fitted_on = 0
         self._fitted: Any = None
