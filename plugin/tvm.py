@@ -15,6 +15,7 @@ from tilestep.passes.mlir.library.link import c_compiler, link_object
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.tvm import rules
 from tilestep.passes.tvm.layers import call_of_schedule, find_layers, in_channels_last
+from tilestep.passes.tvm.long_sums import legalise_ops
 from tilestep.passes.tvm.nan import keeping_nan
 from tilestep.passes.tvm.regions import (
     Region,
@@ -88,7 +89,7 @@ def pipeline(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> tvm.tr
 
 def _legalise(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
     """`LegalizeOps`, whose ReLU, clip and pools then keep NaN. The user's own functions stay."""
-    own, legal = set(module.get_global_vars()), relax.transform.LegalizeOps()(module)
+    own, legal = set(module.get_global_vars()), legalise_ops()(module)
     for name, function in list(legal.functions_items()):
         if name not in own:
             legal[name] = keeping_nan(function)

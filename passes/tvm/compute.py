@@ -18,7 +18,7 @@ from tilestep.schedules.conv.problem import (
     Operand,
     Problem,
 )
-from tilestep.schedules.elements import Array
+from tilestep.schedules.elements import LONGEST_PLAIN_SUM, Array
 from tilestep.schedules.formula import Formula
 
 Indices = Mapping[str, tirx.Expr]
@@ -80,6 +80,9 @@ def tiled_function(plan: Plan) -> tirx.PrimFunc:
     weights = _weights(plan, arguments[1]) if problem.weights else None
     order = plan.packed_order("output")
     whole = {axis: extents[axis] for axis in order}
+    # TVM cannot resume partial sums, so a long one keeps its digits by a wider type.
+    is_long = problem.combine == "sum" and problem.taps * problem.channels > LONGEST_PLAIN_SUM
+    image = _cast(image, "float64") if is_long else image
     sums = _reader(_reduction(problem, whole, image, weights, REDUCTION_AXES), order)
     if plan.packs_output:
         sums = _reader(_compute("packed_output", whole, sums), order)
@@ -114,6 +117,10 @@ def _names(problem: Problem) -> list[str]:
 
 def _reader(tensor: te.Tensor, order: str) -> ElementAt:
     return lambda at: tensor[tuple(at[axis] for axis in order) or (0,)]
+
+
+def _cast(read: ElementAt, dtype: str) -> ElementAt:
+    return lambda at: read(at).astype(dtype)
 
 
 def _compute(name: str, extents: Extents, value: ElementAt) -> te.Tensor:
@@ -203,7 +210,9 @@ def _output(problem: Problem, sums: ElementAt, arguments: list[te.Tensor]) -> te
     return _compute(
         "output",
         extents,
-        lambda at: _expression(problem.epilogue, [r(at).asobject() for r in (sums, *extras)]),
+        lambda at: _expression(
+            problem.epilogue, [_cast(r, "float32")(at) for r in (sums, *extras)]
+        ),
     )
 
 
