@@ -136,7 +136,7 @@ def check_lowering(text, *, convolutions=1, schedule=None, threads=1, bound=1e-4
         return copies if results is None else results if isinstance(results, tuple) else [results]
 
     portable = network_of(text, native=False, threads=threads)
-    assert (len(portable.sites), portable.graph.skipped) == (convolutions, [])
+    assert (len(portable.sites), portable.skipped) == (convolutions, [])
     lowered = str(portable.lower(choose))
     assert "linalg.conv" not in lowered
     model = network_of(text, threads=threads).compile(choose).load()

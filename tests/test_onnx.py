@@ -79,7 +79,8 @@ def assert_matches_onnx_runtime(model, compiled, dynamic=2):
 def left_over(model):
     """The ops on tensors that no kernel has taken."""
     network = network_of(read_input(model, Options()), Options(), True)
-    names = (op.name for op in operations_in(network.module) if op not in network.graph.obsolete)
+    taken = network.reading.reader.obsolete
+    names = (op.name for op in operations_in(network.module) if op not in taken)
     return network, {
         name for name in names if name.startswith(("linalg.", "tensor.")) and name != "tensor.empty"
     }
