@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
-from typing import Any, Unpack
+from typing import Unpack
 
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.arranging import tune_networks
-from tilestep.plugin.importers import read_input
+from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.options import ApplyKeywords, Options, TuneKeywords
 from tilestep.plugin.progress import announce
 from tilestep.plugin.result import Result
@@ -23,7 +23,7 @@ from tilestep.schedules.errors import InputError
 _SLOW_BYTES = 1 << 22  # a smaller file is read at once
 
 
-def tune(source: Any, **options: Unpack[TuneKeywords]) -> Result:
+def tune(source: SourceLike, **options: Unpack[TuneKeywords]) -> Result:
     """Search for the fastest schedule of each convolution in `source`.
 
     `source` is a path, a benchdnn descriptor, an `mlir.ir.Module` or an `onnx.ModelProto`. The
@@ -32,7 +32,7 @@ def tune(source: Any, **options: Unpack[TuneKeywords]) -> Result:
     return results_for([source], _known(options, TuneKeywords), native=None, measure=True)[0]
 
 
-def apply(source: Any, **options: Unpack[ApplyKeywords]) -> Result:
+def apply(source: SourceLike, **options: Unpack[ApplyKeywords]) -> Result:
     """Like `tune`, but from the records or else the prior's first choice. It measures nothing."""
     return results_for([source], _known(options, ApplyKeywords), native=None, measure=False)[0]
 
@@ -45,7 +45,7 @@ def _known(given: ApplyKeywords, kind: type[ApplyKeywords]) -> Options:
 
 
 def results_for(
-    inputs: Sequence[Any], options: Options, *, native: bool | None, measure: bool
+    inputs: Sequence[SourceLike], options: Options, *, native: bool | None, measure: bool
 ) -> list[Result]:
     """One budget for all the inputs and targets. Without `measure`, from the records and prior."""
     each_target = for_each_target(options)
@@ -70,7 +70,7 @@ def results_for(
     return found[0]
 
 
-def _read(given: Any, options: Options) -> Source:
+def _read(given: SourceLike, options: Options) -> Source:
     if isinstance(given, str) and os.path.isfile(given) and os.path.getsize(given) > _SLOW_BYTES:
         announce(f"reading {given}")
     return with_samples(read_input(given, options), options)

@@ -5,14 +5,14 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 from tilestep.passes.loader.model import Model
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.partial import note
 from tilestep.plugin.devices import backend_for, device_for
 from tilestep.plugin.files import WHOLE_SUFFIXES
-from tilestep.plugin.importers import read_input
+from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.options import Options, TuneKeywords
 from tilestep.plugin.result import Result
 from tilestep.plugin.tuning import network_of, prior_for, recorded_choices
@@ -35,7 +35,9 @@ class Lowering(Savepoint):
     `algorithms`, `db` and `prior` say what `next_decisions` lists, and what it predicts from.
     """
 
-    def __init__(self, source: Any, *, index: int = 0, **options: Unpack[TuneKeywords]) -> None:
+    def __init__(
+        self, source: SourceLike, *, index: int = 0, **options: Unpack[TuneKeywords]
+    ) -> None:
         settings = ignoring(
             Options.of(**options), OF_SEARCH, "a Lowering takes your decisions alone"
         )

@@ -138,7 +138,7 @@ def parse_duration(value: str | float) -> float:
     return seconds
 
 
-def whole_number(name: str, value: Any, least: int, most: int = 1 << 62) -> int:
+def whole_number(name: str, value: object, least: int, most: int = 1 << 62) -> int:
     text = str(value).strip()
     if not re.fullmatch("[0-9]{1,19}", text) or not least <= int(text) <= most:
         limit = f"from {least} to {most}" if most < 1 << 62 else f"of at least {least}"
@@ -146,7 +146,7 @@ def whole_number(name: str, value: Any, least: int, most: int = 1 << 62) -> int:
     return int(text)
 
 
-def _threads(value: Any) -> int:
+def _threads(value: object) -> int:
     if str(value).lower() == "all":
         return usable_count()
     return whole_number("threads, unless 'all',", value, 1, MOST_THREADS)

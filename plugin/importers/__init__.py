@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from mlir import ir
 
@@ -22,12 +22,16 @@ from tilestep.plugin.options import Options
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_FILE_BYTES, MOST_TABLE_BYTES, in_words
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+SourceLike: TypeAlias = "str | os.PathLike[str] | ir.Module | ir.Operation | ir.OpView | ModelProto"
 _DESCRIPTOR = re.compile(r"(g|mb|[io][cdhw])[0-9]+[^./]*(n.*)?", re.IGNORECASE)
 _PIECE = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_input(given: Any, options: Options) -> Source:
+def read_input(given: SourceLike, options: Options) -> Source:
     """A path, `-`, a benchdnn descriptor, an `mlir.ir.Module` or an `onnx.ModelProto`."""
     source = _read(given, options)
     options = applicable(options, source)
@@ -45,13 +49,13 @@ def _read_onnx(fetch: Callable[[], bytes], name: str, folder: Path, options: Opt
     return import_onnx(OnnxFile.read(name, fetch, folder.absolute()), options.shapes)
 
 
-def _read(given: Any, options: Options) -> Source:
+def _read(given: SourceLike, options: Options) -> Source:
     if isinstance(given, ir.Module | ir.Operation | ir.OpView):
         if given.operation.name != "builtin.module":
             raise InputError(f"the input is a {given.operation.name}, not a module")
         return Source("module", given.operation.clone(False).operation)
     if type(given).__name__ == "ModelProto":
-        return _read_onnx(given.SerializeToString, "model", Path.cwd(), options)
+        return _read_onnx(cast("ModelProto", given).SerializeToString, "model", Path.cwd(), options)
     if not isinstance(given, str | os.PathLike):
         raise InputError(
             f"the input must be a path, an MLIR module or an ONNX model, not {type(given).__name__}"

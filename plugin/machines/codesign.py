@@ -12,7 +12,7 @@ import numpy as np
 
 from tilestep.passes.simulated.correction import Correction
 from tilestep.passes.simulated.work import CountedWork, work_of
-from tilestep.plugin.importers import read_input
+from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.machines.file import read_machine_file
 from tilestep.plugin.machines.host import measured_host
 from tilestep.plugin.machines.retuning import Retuner, Simulated
@@ -56,7 +56,11 @@ class Outcome:
 
 
 def codesign(
-    given: Any, sweep: Mapping[str, Sequence[Any]], file: Path | None, most: int, options: Options
+    given: SourceLike,
+    sweep: Mapping[str, Sequence[Any]],
+    file: Path | None,
+    most: int,
+    options: Options,
 ) -> tuple[list[Outcome], int]:
     """With the count of all machines in the sweep, of which at most `most` are simulated."""
     if (count := prod(map(len, sweep.values()))) > _MOST_SWEPT:

@@ -15,7 +15,7 @@ from tilestep.passes.mlir.source import Source
 from tilestep.passes.onnx.cutting import OnnxCutter
 from tilestep.passes.onnx.module import OnnxSource
 from tilestep.plugin import files
-from tilestep.plugin.importers import read_input
+from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.machines.file import MachineFile, read_machine_file
 from tilestep.plugin.machines.steps import division_of, grouped, kernels_of, refusal_of
 from tilestep.plugin.machines.timings import DeviceCosts, costs_on
@@ -77,7 +77,7 @@ class PlacementPlan:
 
 
 def place(
-    given: Any, machine: Path, objective: str, folder: Path | None, options: Options
+    given: SourceLike, machine: Path, objective: str, folder: Path | None, options: Options
 ) -> PlacementPlan:
     file, source = read_machine_file(machine), read_input(given, options)
     if folder and (folder.is_file() or not folder.absolute().parent.is_dir()):

@@ -21,7 +21,7 @@ from tilestep.passes.measure.worker import Worker
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
 from tilestep.plugin.devices import compiler_named
-from tilestep.plugin.importers import read_input
+from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.importers.layers import StatedLayer, layers_as_source
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import duration, print_table
@@ -76,7 +76,7 @@ class _Stock:
         return Entrant(run, lambda: results[0], task.problem.output)
 
 
-def compare(given: Any, options: Options, metaschedule_trials: int) -> list[LayerStandings]:
+def compare(given: SourceLike, options: Options, metaschedule_trials: int) -> list[LayerStandings]:
     """Each distinct convolution without its epilogue, tuned from an empty store."""
     counts: Counter[Task] = Counter()
     for site in network_of(read_input(given, options), options, None).sites:

@@ -14,7 +14,7 @@ from typing import Any
 from tilestep.passes.measure import busy
 from tilestep.passes.measure.cores import usable_count
 from tilestep.plugin.devices import backend_for
-from tilestep.plugin.importers import read_input
+from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.options import Options, whole_number
 from tilestep.plugin.progress import duration, print_table
 from tilestep.plugin.tuning import network_of, recorded_choices, tuned_choices
@@ -67,7 +67,7 @@ class Scaling:
 class _Family:
     """The input's layers at any point. `size` and `channels` are those of its first layer."""
 
-    def __init__(self, given: Any, options: Options) -> None:
+    def __init__(self, given: SourceLike, options: Options) -> None:
         self.sites = network_of(read_input(given, options), options, None).sites
         if not self.sites:
             raise InputError(f"{given}: it has no convolution")
@@ -97,7 +97,7 @@ class _Family:
 
 
 def scale(
-    given: Any,
+    given: SourceLike,
     options: Options,
     varied: Sequence[str],
     wanted: Sequence[str],

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
 
 from tilestep.passes.gpu.backend import GPU, GpuBackend
 from tilestep.passes.mlir.network import Network, Site
 from tilestep.plugin.arranging import Arranged, recorded_arrangement
 from tilestep.plugin.build import Build
 from tilestep.plugin.devices import backend_for
-from tilestep.plugin.importers import read_input
+from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of
 from tilestep.schedules.conv.problem import Task
@@ -58,7 +57,7 @@ def of_the_store(options: Options, store: NetworkStore) -> Contents:
     return Contents(_costliest_first(layers), _all_arrangements(store), left_out)
 
 
-def of_inputs(inputs: Sequence[Any], options: Options, store: NetworkStore) -> Contents:
+def of_inputs(inputs: Sequence[SourceLike], options: Options, store: NetworkStore) -> Contents:
     backend = backend_for(options)
     readings = [each for given in inputs for each in _readings(given, options)]
     tasks = {site.task for _, sites, _ in readings for site in sites}
@@ -85,7 +84,7 @@ def of_inputs(inputs: Sequence[Any], options: Options, store: NetworkStore) -> C
 
 
 def _readings(
-    given: Any, options: Options
+    given: SourceLike, options: Options
 ) -> Iterator[tuple[Network, list[Site], Arranged | None]]:
     """Fusion differs between a library and a module, and either may have been tuned."""
     source, seen = read_input(given, options), set[Task]()
