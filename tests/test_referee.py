@@ -20,7 +20,8 @@ from tilestep.plugin import api
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of
 
-FAULTS = Path(__file__).parent / "inputs" / "faults"
+# Models on which ONNX Runtime is the worse, so that it cannot be their reference.
+FAULTS = Path(__file__).parent / "inputs" / "peer_faults"
 RNG = np.random.default_rng(0)
 
 
