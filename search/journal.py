@@ -1,7 +1,7 @@
 """Notes what a strategy does in its transactions, as trials for the store."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from time import perf_counter
 
 from tilestep.schedules.backend import Rival
 from tilestep.schedules.guide import Ending, Guide
@@ -11,24 +11,22 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
 from tilestep.search.trial import Trial
 
-Clock = Callable[[], float]
-
 
 class Journal(Guide):
-    def __init__(self, space: Space, clock: Clock) -> None:
+    def __init__(self, space: Space) -> None:
         super().__init__(space)
-        self._clock, self._since = clock, clock()
+        self._since = perf_counter()
         self._trials: list[Trial] = []
         self._endings: list[Ending] = []
 
     def start_clock(self) -> None:
         """The next run's cost counts from now."""
-        self._since = self._clock()
+        self._since = perf_counter()
 
     def ran(
         self, schedule: Schedule, depth: Depth | None, rival: Rival | None, outcome: Measurement
     ) -> None:
-        cost = self._clock() - self._since
+        cost = perf_counter() - self._since
         if depth is None:
             candidate = self.space.complete(schedule)
             if isinstance(outcome, Timed) and outcome.misses is None:

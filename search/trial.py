@@ -52,9 +52,9 @@ def _tested(candidate: Candidate, depth: Depth) -> tuple[Option, ...]:
 
 
 class History:
-    def __init__(self, space: Space, peak: float = 0.0) -> None:
+    def __init__(self, space: Space) -> None:
         self.space = space
-        self.peak = peak  # operations a second of all threads
+        self.peak = 0.0  # operations a second of all threads
         self.trials: list[Trial] = []
         self.count = 0
         self.measured: dict[Candidate, Measurement] = {}

@@ -1,6 +1,5 @@
 """Tunes one task: hands a strategy its transactions, keeps its runs, and races the finalists."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
@@ -14,7 +13,7 @@ from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.transaction import Savepoint, Transaction
 from tilestep.search.descent import commit_all, follow
-from tilestep.search.journal import Clock, Journal
+from tilestep.search.journal import Journal
 from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.strategies.base import BudgetLeft, Context, StepStrategy, StrategyMaker
@@ -36,7 +35,6 @@ class Tuner:
         seed: int,
         shared: dict[str, Any],
         prior: Prior | None = None,
-        clock: Clock = time.perf_counter,
     ) -> None:
         self.history, self.task = history, history.space.task
         self._backend, self._store = backend, store
@@ -55,7 +53,7 @@ class Tuner:
         )
         self.committed = Schedule()  # by the last outermost transaction that was committed
         self._suggestions: list[Candidate] = []
-        self._journal = Journal(history.space, clock)
+        self._journal = Journal(history.space)
         self._root = self._new_root()
 
     def step(self, budget_left: float, trials_left: float, seconds_left: float = inf) -> None:

@@ -27,6 +27,8 @@ LARGE, SMALL = (dense_task(64, 64, size, 3, target=TARGET) for size in (900, 14)
 class Clocked(Simulated):
     """A machine whose runs cost what real ones do, on a clock of its own."""
 
+    in_use = None
+
     def __init__(self, band_noise=0.0, seed=0):
         super().__init__()
         self.now, self._band_noise, self._seed = 0.0, band_noise, seed
@@ -48,10 +50,15 @@ class Clocked(Simulated):
         return self.true_time(task, schedule) * math.exp(distortion)
 
 
+@pytest.fixture(autouse=True)
+def _on_the_machines_clock(monkeypatch):
+    monkeypatch.setattr("tilestep.search.journal.perf_counter", lambda: Clocked.in_use.now)
+
+
 def tuner_of(task, backend, strategy=Stepwise, store=None):
-    store = store or Store(None)
+    store, Clocked.in_use = store or Store(None), backend
     history = recorded_history(task, Options().algorithms, backend, store)
-    return Tuner(history, backend, store, strategy, 0, {}, clock=lambda: backend.now)
+    return Tuner(history, backend, store, strategy, 0, {})
 
 
 def tuned(task, backend, trials, **options):

@@ -82,7 +82,7 @@ def test_the_metrics_on_a_case_worked_by_hand():
 
 
 @pytest.mark.parametrize("kind", ["counts", "LSTM", "graph"])
-def test_a_cost_model_learns_what_a_miss_costs(space, kind):
+def test_a_cost_model_learns_what_a_miss_costs(space, kind, monkeypatch):
     def evidence(candidate):
         entry = space.entries[candidate]
         misses = replace(entry.misses, l1=len(candidate.text) % 5 * 1e5, l2=0)
@@ -95,9 +95,8 @@ def test_a_cost_model_learns_what_a_miss_costs(space, kind):
             neural = pytest.importorskip(
                 "tilestep.search.study.surrogates.neural", exc_type=ImportError
             )
-            model = neural.NeuralModel(
-                evidence, sees_misses=sees_misses, as_graph=kind == "graph", steps=60
-            )
+            monkeypatch.setattr(neural, "_STEPS", 60)
+            model = neural.NeuralModel(evidence, sees_misses=sees_misses, as_graph=kind == "graph")
         seconds = np.array([1e-4 + 1e-9 * evidence(c).misses.l1 for c in space.members])
         for candidate, time in zip(space.members[::2], seconds[::2], strict=True):
             model.learn(candidate, time)

@@ -20,7 +20,7 @@ _FOLDS = 3
 _TUNED_ON = 20
 
 
-def judge_cost_models(spaces: Sequence[RecordedSpace], steps: int = 300) -> Findings:
+def judge_cost_models(spaces: Sequence[RecordedSpace]) -> Findings:
     title = "Cost models"
     if len(spaces) < 2:
         return Findings(title, "They need two recorded spaces or more.", [])
@@ -36,8 +36,8 @@ def judge_cost_models(spaces: Sequence[RecordedSpace], steps: int = 300) -> Find
     if find_spec("torch"):
         from tilestep.search.study.surrogates.neural import NeuralModel
 
-        makers["LSTM"] = partial(NeuralModel, as_graph=False, steps=steps)
-        makers["graph network"], note = partial(NeuralModel, as_graph=True, steps=steps), ""
+        makers["LSTM"] = partial(NeuralModel, as_graph=False)
+        makers["graph network"], note = partial(NeuralModel, as_graph=True), ""
     rows: list[list[Finding]] = []
     curves = {}
     for name, make in makers.items():

@@ -16,7 +16,7 @@ from tilestep.schedules.protocols import Candidate
 from tilestep.search.study.surrogates.instructions import CodeModel, Evidence, kind_of
 
 _WIDTH, _MNEMONICS, _KINDS, _LONGEST = 24, 128, 8, 96
-_HOPS = 3
+_HOPS, _STEPS = 3, 300
 _BATCH, _RATE, _TUNING_RATE = 96, 0.01, 0.002
 _REGISTER = re.compile(r"%[xyz](mm\d+)|%[er]?([a-z]{2}|\d+)|\b[vqsd](\d+)\b|\b[xw](\d+)\b")
 
@@ -25,15 +25,10 @@ class NeuralModel(CodeModel):
     """The first prediction trains it. Later samples fine-tune it, as for a new machine."""
 
     def __init__(
-        self,
-        evidence: Callable[[Candidate], Evidence],
-        *,
-        sees_misses: bool,
-        as_graph: bool,
-        steps: int = 300,
+        self, evidence: Callable[[Candidate], Evidence], *, sees_misses: bool, as_graph: bool
     ) -> None:
         super().__init__(evidence, sees_misses=sees_misses)
-        self._as_graph, self._steps = as_graph, steps
+        self._as_graph = as_graph
         self._layers: Any = None
 
     def _fit(self, loops: list[InnerLoop], sides: Array, slowdowns: Array, fresh: int) -> None:
@@ -44,7 +39,7 @@ class NeuralModel(CodeModel):
         optimiser = torch.optim.AdamW(
             self._layers.parameters(), _RATE if is_first else _TUNING_RATE
         )
-        steps = self._steps if is_first else max(1, self._steps // 8)
+        steps = _STEPS if is_first else _STEPS // 8
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
         rng = np.random.default_rng(0)
         for _ in range(steps):
