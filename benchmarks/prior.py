@@ -11,6 +11,7 @@ from random import Random
 from statistics import geometric_mean, median
 
 import msgspec
+from generated_layers import generated_task
 from models import MODELS
 from networks import with_random_weights
 
@@ -24,15 +25,19 @@ from tilestep.plugin.options import Options
 from tilestep.plugin.records import import_lines
 from tilestep.plugin.tuning import network_of
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS
+from tilestep.schedules.families import all_families
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
+from tilestep.search.budget import Budget, spend
 from tilestep.search.prior import training
-from tilestep.search.prior.collect import collect as collect_task
-from tilestep.search.prior.generated import generated_task
 from tilestep.search.prior.guesses import ranked_pool, shortlist
 from tilestep.search.prior.prior import shipped_prior
 from tilestep.search.store import Store
+from tilestep.search.strategies.survey import Survey
+from tilestep.search.tuner import Tuner
+from tilestep.search.warm_start import recorded_history
 
+RACE_SECONDS = 1.3
 RECORDS = Path(__file__).with_name("prior_records.jsonl.xz")
 SHIPPED = Path(__file__).parents[1] / "search" / "prior" / "shipped.json"
 TABLES = sorted((HERE / "tables").glob("*.csv"))
@@ -58,6 +63,17 @@ def benchmarked_sizes():
         network = network_of(read_input(model, Options()), Options(), True)
         sizes |= {sizes_of(site.task.problem) for site in network.sites}
     return sizes
+
+
+def collect_task(task, backend, store, prior):
+    """A trial's time is good to a few percent, too coarse a label. So all are raced at the end."""
+    history = recorded_history(task, all_families(), backend, store)
+    tuner = Tuner(history, backend, store, Survey, 0, {}, prior)
+    spend(Budget(seconds=7, trials=30), {tuner: 1}, [], backend, lambda *_: None)
+    if history.needs_race:
+        candidates = [candidate for candidate, _ in history.ranked()]
+        times = backend.race([task], {task: [c.schedule for c in candidates]}, RACE_SECONDS)
+        tuner.settle(candidates, times[task] if isinstance(times, dict) else times)
 
 
 def collect(arguments, folder):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from dataclasses import replace
 from importlib.resources import files
 from itertools import islice
@@ -9,13 +10,12 @@ from random import Random
 
 import numpy as np
 import pytest
-from support import cli, dense_task
+from support import ROOT, cli, dense_task
 from test_search import TARGET, Simulated, search
 
 import tilestep
 from tilestep.schedules.space import Space
 from tilestep.search.budget import Budget
-from tilestep.search.prior.generated import generated_task
 from tilestep.search.prior.guesses import OPENING, opening, ranked_pool, shortlist
 from tilestep.search.prior.prior import decode, one_shot_scores, shipped_prior
 from tilestep.search.prior.training import Group, train, untrained
@@ -24,6 +24,9 @@ from tilestep.search.strategies import strategy_named
 from tilestep.search.study import metrics
 from tilestep.search.study.recording import read_recording, shipped_recordings
 from tilestep.search.study.replay import RecordedSpace
+
+sys.path.append(str(ROOT / "benchmarks"))
+from generated_layers import generated_task
 
 SHIPPED = (files("tilestep.search.prior") / "shipped.json").read_bytes()
 LAYER = "mb1ic24ih10oc48kh3ph1"
