@@ -10,7 +10,7 @@ from tilestep.passes.mlir.graph.reader import Abilities
 from tilestep.passes.mlir.graph.reading import Reading
 from tilestep.passes.mlir.graph.rewrite import Rewriter
 from tilestep.passes.mlir.kernels.paired_scores import has_spare_adders
-from tilestep.passes.mlir.library.program import Program, compile_program, signatures
+from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
 from tilestep.schedules.conv.problem import Problem, Task, task_in_network
 from tilestep.schedules.cpu.target import Target
 
@@ -48,10 +48,10 @@ class CpuDevice:
             functions, ops = signatures(module, source), mark_ops(reading, plan)
         rewriter = Rewriter(plan, reading, self.target, self.threads, native=True)
         rewriter.rewrite()
-        parts = functions, rewriter.routines.values(), rewriter.data, source, self.target
         pack = PACKERS[arena or self.arenas[0]]
-        program = compile_program(module, *parts, pack=pack, threads=self.threads)
-        return replace(program, ops=ops, target=self.target_under(plan))
+        kernels = Kernels(rewriter.routines.values(), rewriter.data, pack)
+        program = compile_program(module, functions, kernels, source, self.target)
+        return replace(program, ops=ops, threads=self.threads, target=self.target_under(plan))
 
     def lower(self, plan: LaunchPlan, reading: Reading) -> None:
         Rewriter(plan, reading, self.target, self.threads, native=False).rewrite()

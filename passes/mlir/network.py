@@ -22,7 +22,7 @@ from tilestep.passes.mlir.graph.reader import Reader, Skipped
 from tilestep.passes.mlir.graph.reading import Reading
 from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.graph.sizing import size_up
-from tilestep.passes.mlir.library.program import Program, compile_program, signatures
+from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
 from tilestep.passes.mlir.source import Source, check_sizes
 from tilestep.passes.mlir.untile import untile
 from tilestep.passes.rewrites.layout import Layout
@@ -263,4 +263,4 @@ def stock_program(source: Source, target: Target, passes: str = objects.TIDY) ->
     module = source.copy()
     with module.context, ir.Location.unknown():
         functions = signatures(module, source)
-    return compile_program(module, functions, [], {}, source, target, passes)
+    return compile_program(module, functions, Kernels(), source, target, passes)

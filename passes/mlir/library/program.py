@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from mlir import ir
@@ -127,36 +127,40 @@ def signatures(module: ir.Operation, source: Source) -> list[Function]:
     return functions
 
 
+class Kernels(NamedTuple):
+    """What a module declares without defining, and how the buffers between its calls are placed."""
+
+    routines: Iterable[Routine] = ()
+    recipes: Mapping[str, Callable[[], Array]] = {}  # of its data, by name
+    pack: Packer = tight
+
+
 def compile_program(
     module: ir.Operation,
     functions: list[Function],
-    routines: Iterable[Routine],
-    recipes: Mapping[str, Callable[[], Array]],
+    kernels: Kernels,
     source: Source,
     target: Target,
     passes: str = "default<O2>",
-    pack: Packer = tight,
-    threads: int = 1,
 ) -> Program:
-    """The module declares, without defining them, `routines` and the data that `recipes` make."""
-
     def compile_share() -> _Part:
         share = objects.compile_routines(roots, target, claim)
         return {routine.name: code for routine, code in share.items()}, {}
 
-    roots, shares = list(routines), min(usable_count(), _MOST_COMPILERS)
+    roots, shares = list(kernels.routines), min(usable_count(), _MOST_COMPILERS)
     jobs: list[Callable[[], _Part]]
-    jobs = [partial(_compile_bodies, module, functions, source, target, passes, pack)]
+    jobs = [partial(_compile_bodies, module, functions, source, target, passes, kernels.pack)]
     jobs += [compile_share] * min(shares, len(roots))
     code: dict[str, bytes] = {}
     with first_come() as claim, objects.without_threads(module.context), ExitStack() as stack:
         subject = f"{source.name}: the compiler"
         copies = [stack.enter_context(Isolated(job, subject, MOST_COMPILE_SECONDS)) for job in jobs]
-        data = gathered((name, make()) for name, make in recipes.items())  # while they compile
+        # While they compile.
+        data = gathered((name, make()) for name, make in kernels.recipes.items())
         for own_code, own_data in map(Isolated.result, copies):
             code, data = code | own_code, data | gathered(own_data.items())
-    program = Program(functions, [code[name] for name in sorted(code)], data, target, threads)
-    return replace(program, has_random_weights=source.has_random_weights)
+    ordered = [code[name] for name in sorted(code)]
+    return Program(functions, ordered, data, target, has_random_weights=source.has_random_weights)
 
 
 def _compile_bodies(
