@@ -4,9 +4,10 @@ from functools import partial
 from math import log
 
 from mlir import ir
-from mlir.dialects import arith, llvm
+from mlir.dialects import arith
 
 from tilestep.passes.gpu.exits.common import attribute_shared_memory, binary_in, replace_ops
+from tilestep.passes.mlir.kernels.arithmetic import intrinsic
 from tilestep.passes.mlir.kernels.builder import Value, integer
 from tilestep.passes.mlir.objects import run_passes
 from tilestep.schedules.gpu.target import Gpu
@@ -20,10 +21,10 @@ def declare(function: ir.Operation) -> None:
     attribute_shared_memory(function)
     # Otherwise ptxas may spill a few registers, to fit one more workgroup into a unit.
     function.attributes["nvvm.minctasm"] = integer(1, "i32")
-    simple = {f"math.{op}": partial(_call, name) for op, name in _INTRINSICS.items()}
+    simple = {f"math.{op}": partial(intrinsic, name) for op, name in _INTRINSICS.items()}
     exponentials = {
-        "math.exp": lambda x: _call("nvvm.ex2.approx", _times(x, 1 / log(2))),
-        "math.log": lambda x: _times(_call("nvvm.lg2.approx.f", x), log(2)),
+        "math.exp": lambda x: intrinsic("nvvm.ex2.approx", _times(x, 1 / log(2))),
+        "math.log": lambda x: _times(intrinsic("nvvm.lg2.approx.f", x), log(2)),
     }
     replace_ops(function, simple | exponentials)
 
@@ -39,11 +40,6 @@ def translate(module: ir.Module, gpu: Gpu) -> bytes:
     )
     # The schedule says what is unrolled. ptxas would unroll more, until it ran out of registers.
     return binary_in(module).rstrip(b"\0").replace(_BOUND, _BOUND + b'.pragma "nounroll";\n')
-
-
-def _call(name: str, *operands: Value) -> Value:
-    bundles = ir.DenseI32ArrayAttr.get([])
-    return llvm.call_intrinsic(operands[0].type, f"llvm.{name}", list(operands), [], bundles)
 
 
 def _times(x: Value, factor: float) -> Value:

@@ -39,6 +39,11 @@ def producer(value: ir.Value) -> ir.Operation | None:
     return value.owner.operation if is_result else None
 
 
+def is_inside(value: ir.Value, body: ir.Block) -> bool:
+    op = producer(value)
+    return bool((value.owner if op is None else op.block) == body)
+
+
 def operations_in(op: ir.Operation | ir.OpView) -> Iterator[ir.Operation]:
     """All ops inside `op` in program order, without the scalar bodies of linalg and tensor ops."""
     for region in op.regions:

@@ -10,7 +10,13 @@ from typing import TypeAlias
 from mlir import ir
 from mlir.dialects import affine, arith, cf, linalg, memref, scf, tensor, vector
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, is_structured, producer
+from tilestep.passes.mlir.graph.access import (
+    DYNAMIC,
+    has_plain_layout,
+    is_inside,
+    is_structured,
+    producer,
+)
 
 # For each: the place of the array among its operands. The indices follow it.
 _ACCESSES = {
@@ -187,7 +193,7 @@ def _check_ahead(op: ir.Operation, index: ir.Value, dim: int) -> bool:
         not all(step.name.startswith(_REPEATABLE) for step in steps)
         or any(n >= len(owner.operands) - len(owner.results) for n in read)
         or len(lengths) < maps[0].n_dims
-        or _is_inside(array, body)
+        or is_inside(array, body)
         or _is_settled(owner, array, [*(owner.operands[n] for n in read), *used], body)
     ):
         return False
@@ -211,11 +217,6 @@ def _check_ahead(op: ir.Operation, index: ir.Value, dim: int) -> bool:
     return True
 
 
-def _is_inside(value: ir.Value, body: ir.Block) -> bool:
-    op = producer(value)
-    return bool((value.owner if op is None else op.block) == body)
-
-
 def _steps_to(value: ir.Value, body: ir.Block) -> list[ir.Operation]:
     """The ops of the body that it is computed by, in their order."""
     needed, steps = {value}, []
@@ -231,7 +232,7 @@ def _is_settled(
 ) -> bool:
     """Whether the sizes, and all that the index is computed from, are constants."""
     shaped = (x.type for x in (array, *owner.operands) if isinstance(x.type, ir.ShapedType))
-    sources = (producer(value) for value in values if not _is_inside(value, body))
+    sources = (producer(value) for value in values if not is_inside(value, body))
     return all(kind.has_static_shape for kind in shaped) and all(
         op is not None and op.name == "arith.constant" for op in sources
     )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from mlir import ir
 
 from tilestep.passes.graph.access import Linear
-from tilestep.passes.mlir.graph.access import producer
+from tilestep.passes.mlir.graph.access import is_inside, producer
 from tilestep.passes.mlir.graph.dimensions import current_dimensions
 from tilestep.schedules.sizes import is_open
 
@@ -15,7 +15,7 @@ def linear_index(value: ir.Value, body: ir.Block, extents: Mapping[str, int]) ->
     dimensions, op = current_dimensions.get(), producer(value)
     if str(value.type) not in ("index", "i64"):
         return None
-    if not _is_inside(value, body):
+    if not is_inside(value, body):
         return Linear({}, dimensions.size(value))
     if op is None:
         return None
@@ -33,7 +33,7 @@ def linear_index(value: ir.Value, body: ir.Block, extents: Mapping[str, int]) ->
         return None
     if op.name == "arith.select":
         # As for an axis that is broadcast if its size turns out to be 1.
-        is_settled = a == Linear() and not _is_inside(op.operands[0], body)
+        is_settled = a == Linear() and not is_inside(op.operands[0], body)
         return b * dimensions.leaf(op.operands[0]) if is_settled else None
     if op.name == "arith.muli":
         return None if a.terms and b.terms else a * b.offset if a.terms else b * a.offset
@@ -45,11 +45,6 @@ def runs_forward(index: Linear) -> bool:
 
 
 def before_casts(value: ir.Value, body: ir.Block) -> ir.Value:
-    while _is_inside(value, body) and (op := producer(value)) and op.name == "arith.index_cast":
+    while is_inside(value, body) and (op := producer(value)) and op.name == "arith.index_cast":
         value = op.operands[0]
     return value
-
-
-def _is_inside(value: ir.Value, body: ir.Block) -> bool:
-    op = producer(value)
-    return bool((value.owner if op is None else op.block) == body)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from enum import IntEnum
 
 from mlir import ir
+from mlir.dialects import llvm
 
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
@@ -68,6 +69,12 @@ def fma(a: Value, b: Value, total: Value) -> Value:
 
 def like(value: Value, number: float) -> Value:
     return constant(number, element_in(value), lanes_of(value))
+
+
+def intrinsic(name: str, *operands: Value, result: ir.Type | None = None) -> Value:
+    """One of LLVM's. Its result is of its first operand's type, unless another is given."""
+    kind, bundles = result or operands[0].type, ir.DenseI32ArrayAttr.get([])
+    return llvm.call_intrinsic(kind, f"llvm.{name}", list(operands), [], bundles)
 
 
 def masked(value: Value, is_kept: Condition, otherwise: float = 0) -> Value:

@@ -3,7 +3,7 @@
 from mlir import ir
 from mlir.dialects import llvm
 
-from tilestep.passes.mlir.kernels.arithmetic import fma
+from tilestep.passes.mlir.kernels.arithmetic import add, fma, intrinsic
 from tilestep.passes.mlir.kernels.builder import Value, constant, current_frame, op, type_of
 from tilestep.passes.mlir.kernels.view import shuffle
 from tilestep.schedules.cpu.dots import Instruction
@@ -42,8 +42,8 @@ def dot(instruction: Instruction, pixels: Value, weights: Value, total: Value) -
     narrow = type_of(element, lanes * instruction.channels)
     factors = [op("vector.bitcast", narrow, x) for x in (pixels, weights)]
     if instruction.name == "pmaddwd":
-        return op("arith.addi", total.type, total, _call(f"x86.{_PMADDWD[lanes]}", total, *factors))
-    return _call(_SPELLINGS[instruction.name][0].format(32 * lanes), total, total, *factors)
+        return add(total, intrinsic(f"x86.{_PMADDWD[lanes]}", *factors, result=total.type))
+    return intrinsic(_SPELLINGS[instruction.name][0].format(32 * lanes), total, *factors)
 
 
 def _in_f32(pixels: Value, weights: Value, total: Value) -> Value:
@@ -71,11 +71,6 @@ def _in_a_module(instruction: Instruction, pixels: Value, weights: Value, total:
     return llvm.inline_asm(
         total.type, operands, prefix + _SPELLINGS[instruction.name][1], constraints
     )
-
-
-def _call(name: str, like: Value, *operands: Value) -> Value:
-    bundles = ir.DenseI32ArrayAttr.get([])
-    return llvm.call_intrinsic(like.type, f"llvm.{name}", list(operands), [], bundles)
 
 
 def _require(extensions: tuple[str, ...]) -> None:

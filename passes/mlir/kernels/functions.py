@@ -6,7 +6,6 @@ from functools import cache, reduce
 
 import numpy as np
 from mlir import ir
-from mlir.dialects import llvm
 
 from tilestep.passes.mlir.kernels.arithmetic import (
     Test,
@@ -16,6 +15,7 @@ from tilestep.passes.mlir.kernels.arithmetic import (
     compare,
     divide,
     fma,
+    intrinsic,
     lanes_of,
     like,
     multiply,
@@ -73,8 +73,8 @@ def _exp(x: Value) -> Value:
     lanes = x.type.shape[0]
     result, n, shifted = _exp_parts(at_most(at_least(x, -104), 89), bias=0)
     if _is_avx512(x):
-        every_lane, usual_rounding = constant(-1, "i16"), constant(4, "i32")
-        return _intrinsic("mask.scalef.ps.512", result, n, result, every_lane, usual_rounding)
+        every_lane, rounding = constant(-1, "i16"), constant(4, "i32")  # the usual one
+        return intrinsic("x86.avx512.mask.scalef.ps.512", result, n, result, every_lane, rounding)
     bits = type_of("i32", lanes)
     # Two factors, each with half of n plus the exponent's bias, reach the ends of the range.
     biased = op("arith.subi", bits, _bits(shifted), constant(0x4B400000 - 254, "i32", lanes))
@@ -104,13 +104,6 @@ def _is_avx512(x: Value) -> bool:
     """A module for the user's own pipeline gets no intrinsics."""
     frame = current_frame()
     return frame.native and frame.isa.name == "avx512" and lanes_of(x) == _PIECES
-
-
-def _intrinsic(name: str, *operands: Value) -> Value:
-    called = f"llvm.x86.avx512.{name}"
-    return llvm.call_intrinsic(
-        operands[0].type, called, list(operands), [], ir.DenseI32ArrayAttr.get([])
-    )
 
 
 def _odd_function(x: Value, series: tuple[float, ...], far: VectorFunction) -> Value:
@@ -154,7 +147,7 @@ def _erf_by_pieces(x: Value) -> Value:
     offset = subtract(place, subtract(shifted, like(x, ROUNDER)))
     rows = (ir.DenseElementsAttr.get(row, type=x.type) for row in _erf_pieces()[::-1])
     tables = (op("arith.constant", x.type, value=row) for row in rows)
-    picked = (_intrinsic("permvar.sf.512", table, _bits(shifted)) for table in tables)
+    picked = (intrinsic("x86.avx512.permvar.sf.512", table, _bits(shifted)) for table in tables)
     return op("math.copysign", x.type, reduce(lambda total, c: fma(total, offset, c), picked), x)
 
 

@@ -1,7 +1,6 @@
 """Winograd's tiles with paired products at each point."""
 
 from collections.abc import Iterable
-from itertools import product
 
 import numpy as np
 
@@ -15,8 +14,7 @@ from tilestep.passes.mlir.kernels.staged import Buffers, Span, Turn
 from tilestep.passes.mlir.kernels.streams import Stream
 from tilestep.passes.mlir.kernels.transformed import transform_back, transform_streams
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.passes.mlir.kernels.winograd_tiles import filterings_of
-from tilestep.schedules.conv.winograd import phases_at
+from tilestep.passes.mlir.kernels.winograd_tiles import weight_transforms
 from tilestep.schedules.elements import Array
 
 
@@ -58,18 +56,11 @@ class PairedWinogradEmitter(Guarded, PairedEmitter):
         return PairedTiles(self.plan)
 
     def matrices(self, weights: Array) -> Iterable[Array]:
-        rows, columns = filterings_of(self.plan)
-        down, across = (
-            [np.array(each.phase_matrix(phase), float) for phase in range(each.phases)]
-            for each in (rows, columns)
-        )
         filters = weights.shape[1]
         taps = np.ascontiguousarray(weights[0].transpose(2, 3, 4, 1, 0))
         taps = taps.reshape(self.plan.problem.taps, -1)
-        for i, j in product(range(rows.points), range(columns.points)):
-            phases = phases_at(rows, columns, i, j)
-            matrix = [np.outer(down[a][i], across[b][j]).ravel() for a, b in phases]
-            yield (np.array(matrix, np.float32) @ taps).reshape(-1, filters)
+        for matrix in weight_transforms(self.plan):
+            yield (matrix.astype(np.float32) @ taps).reshape(-1, filters)
 
 
 EMITTER = PairedWinogradEmitter

@@ -1,8 +1,6 @@
 """From a clamped float to its nearest byte, in fewer instructions than the steps would take."""
 
-from mlir import ir
-from mlir.dialects import llvm
-
+from tilestep.passes.mlir.kernels.arithmetic import intrinsic
 from tilestep.passes.mlir.kernels.builder import Value, Values, constant, current_frame, op, type_of
 from tilestep.schedules.formula import ROUND_ODD, ROUNDINGS, Formula, Step, bound_at
 
@@ -59,5 +57,4 @@ def _odd_whole(x: Value) -> Value:
 def _converted(x: Value) -> Value:
     zeros = constant(0, "i32", _AVX512_LANES)
     operands = [x, zeros, constant(-1, "i16"), constant(_USUAL_ROUNDING, "i32")]
-    name, bundles = "llvm.x86.avx512.mask.cvtps2dq.512", ir.DenseI32ArrayAttr.get([])
-    return llvm.call_intrinsic(zeros.type, name, operands, [], bundles)
+    return intrinsic("x86.avx512.mask.cvtps2dq.512", *operands, result=zeros.type)

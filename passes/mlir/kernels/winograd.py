@@ -1,7 +1,5 @@
 """Winograd's kernel: its stages, and the transform of its weights."""
 
-from itertools import product
-
 import numpy as np
 
 from tilestep.passes.mlir.kernels.builder import Ix
@@ -17,9 +15,12 @@ from tilestep.passes.mlir.kernels.transforms import (
     transform_filters,
 )
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.passes.mlir.kernels.winograd_tiles import WinogradTiles, filterings_of
+from tilestep.passes.mlir.kernels.winograd_tiles import (
+    WinogradTiles,
+    filterings_of,
+    weight_transforms,
+)
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.winograd import phases_at
 from tilestep.schedules.elements import Array
 
 
@@ -40,15 +41,7 @@ class BareWinogradEmitter(TransformedEmitter):
         return WinogradTiles(self.plan, buffers)
 
     def prepack(self, weights: Array) -> Array:
-        rows, columns = filterings_of(self.plan)
-        down = [np.array(rows.phase_matrix(phase), float) for phase in range(rows.phases)]
-        across = [np.array(columns.phase_matrix(phase), float) for phase in range(columns.phases)]
-        matrix = [
-            np.outer(down[a][i], across[b][j]).ravel()
-            for i, j in product(range(rows.points), range(columns.points))
-            for a, b in phases_at(rows, columns, i, j)
-        ]
-        return self.transformed_weights(weights, np.array(matrix))
+        return self.transformed_weights(weights, np.vstack(list(weight_transforms(self.plan))))
 
 
 class WinogradEmitter(Guarded, BareWinogradEmitter):

@@ -1,7 +1,11 @@
 """Winograd's tiles: where each lies in the image and the output, and which transform it needs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
+
+import numpy as np
 
 from tilestep.passes.mlir.kernels.builder import Ix, least, loop, run_time
 from tilestep.passes.mlir.kernels.staged import Buffers
@@ -14,7 +18,8 @@ from tilestep.passes.mlir.kernels.transforms import (
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div
-from tilestep.schedules.conv.winograd import WinogradNest
+from tilestep.schedules.conv.winograd import WinogradNest, phases_at
+from tilestep.schedules.elements import Array
 from tilestep.schedules.sizes import typical
 
 
@@ -113,6 +118,18 @@ class WinogradTiles:
             "h": first_output(rows, row % rows.tiles),
             "w": first_output(columns, t % columns.tiles),
         }
+
+
+def weight_transforms(plan: Plan) -> Iterator[Array]:
+    """For each point, a matrix from a filter's taps to its weight in each phase there."""
+    rows, columns = filterings_of(plan)
+    down, across = (
+        [np.array(each.phase_matrix(phase), float) for phase in range(each.phases)]
+        for each in (rows, columns)
+    )
+    for i, j in product(range(rows.points), range(columns.points)):
+        phases = phases_at(rows, columns, i, j)
+        yield np.array([np.outer(down[a][i], across[b][j]).ravel() for a, b in phases])
 
 
 def filterings_of(plan: Plan) -> Filterings:
