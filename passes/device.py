@@ -5,8 +5,8 @@ from typing import Protocol
 from tilestep.passes.built import Built
 from tilestep.passes.graph.nodes import Node
 from tilestep.passes.launch.plan import LaunchPlan
-from tilestep.passes.mlir.graph.reader import Abilities
-from tilestep.passes.mlir.graph.reading import Reading
+from tilestep.passes.mlir.reader.reader import Abilities
+from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.cpu.target import Target
 

@@ -14,10 +14,10 @@ import msgspec
 from tilestep.passes.built import Built
 from tilestep.passes.gpu.program import GpuProgram
 from tilestep.passes.loader.model import Model
-from tilestep.passes.mlir.graph.reader import Skipped
 from tilestep.passes.mlir.library.link import link
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import Network, Site
+from tilestep.passes.mlir.reader.reader import Skipped
 from tilestep.plugin import files
 from tilestep.plugin.arranging import recorded_arrangement
 from tilestep.plugin.build import Build

@@ -8,10 +8,10 @@ from mlir.dialects import func
 
 from tilestep.passes.check.calls import CheckedCall
 from tilestep.passes.loader.signature import Function, Parameter
-from tilestep.passes.mlir.graph.dimensions import Dimensions
-from tilestep.passes.mlir.graph.shapes import TYPICAL, declared_shapes, named_shapes, tune_for
-from tilestep.passes.mlir.graph.typical import USUAL_SIDES, Sides, settle, shapes_of, text_of
 from tilestep.passes.mlir.library.program import signatures
+from tilestep.passes.mlir.reader.dimensions import Dimensions
+from tilestep.passes.mlir.reader.shapes import TYPICAL, declared_shapes, named_shapes, tune_for
+from tilestep.passes.mlir.reader.typical import USUAL_SIDES, Sides, settle, shapes_of, text_of
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.options import Options
 from tilestep.plugin.sample_files import Sample

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from support import INPUTS, ROOT, assert_close, cli
 
 import tilestep
-from tilestep.passes.mlir.graph.access import operations_in
+from tilestep.passes.mlir.reader.access import operations_in
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of

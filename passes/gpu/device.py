@@ -8,10 +8,10 @@ from tilestep.passes.gpu.built import BuiltForGpu
 from tilestep.passes.gpu.rewrite import GpuRewriter
 from tilestep.passes.graph.nodes import Convolution, Fused, Node, Pointwise
 from tilestep.passes.launch.plan import LaunchPlan
-from tilestep.passes.mlir.graph.reader import Abilities
-from tilestep.passes.mlir.graph.reading import Reading
 from tilestep.passes.mlir.kernels.rows import Rows
 from tilestep.passes.mlir.library.program import signatures
+from tilestep.passes.mlir.reader.reader import Abilities
+from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.gpu.legality import formula_refusal, problem_refusal
 from tilestep.schedules.gpu.target import Gpu

@@ -13,10 +13,10 @@ from tilestep.passes.gpu.kernels.calls import KernelCall, Storage, function_in
 from tilestep.passes.gpu.launches import GpuLaunches
 from tilestep.passes.gpu.program import GRID_WIDTH, KERNEL_NAME
 from tilestep.passes.launch.plan import LaunchGroup, LaunchPlan
-from tilestep.passes.mlir.graph.reading import Reading
-from tilestep.passes.mlir.graph.rewrite import MANUAL, Rewriter, allocate
 from tilestep.passes.mlir.kernels.builder import Value, type_of, value_of
 from tilestep.passes.mlir.kernels.view import View, buffer_type
+from tilestep.passes.mlir.reader.reading import Reading
+from tilestep.passes.mlir.reader.rewrite import MANUAL, Rewriter, allocate
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.gpu.target import Gpu
 

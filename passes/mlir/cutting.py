@@ -7,10 +7,10 @@ from math import prod
 from mlir import ir
 from mlir.dialects import func
 
-from tilestep.passes.mlir.graph.access import element_of
-from tilestep.passes.mlir.graph.dimensions import shape_of
-from tilestep.passes.mlir.graph.shapes import public_functions
-from tilestep.passes.mlir.graph.structured import location_of
+from tilestep.passes.mlir.reader.access import element_of
+from tilestep.passes.mlir.reader.dimensions import shape_of
+from tilestep.passes.mlir.reader.shapes import public_functions
+from tilestep.passes.mlir.reader.structured import location_of
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.errors import InputError

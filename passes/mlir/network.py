@@ -16,13 +16,13 @@ from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.launch.planner import launch_plan
 from tilestep.passes.mlir import ledger, objects, partial
-from tilestep.passes.mlir.graph.callees import use_callers_sizes
-from tilestep.passes.mlir.graph.closing import closed
-from tilestep.passes.mlir.graph.reader import Reader, Skipped
-from tilestep.passes.mlir.graph.reading import Reading
-from tilestep.passes.mlir.graph.shapes import public_functions
-from tilestep.passes.mlir.graph.sizing import size_up
 from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
+from tilestep.passes.mlir.reader.callees import use_callers_sizes
+from tilestep.passes.mlir.reader.closing import closed
+from tilestep.passes.mlir.reader.reader import Reader, Skipped
+from tilestep.passes.mlir.reader.reading import Reading
+from tilestep.passes.mlir.reader.shapes import public_functions
+from tilestep.passes.mlir.reader.sizing import size_up
 from tilestep.passes.mlir.source import Source, check_sizes
 from tilestep.passes.mlir.untile import untile
 from tilestep.passes.rewrites.layout import Layout

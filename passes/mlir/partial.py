@@ -10,8 +10,8 @@ from mlir.dialects import builtin, transform
 from mlir.dialects.transform import structured
 
 from tilestep.passes.graph.nodes import Convolution
-from tilestep.passes.mlir.graph.access import operations_in
 from tilestep.passes.mlir.objects import run_passes
+from tilestep.passes.mlir.reader.access import operations_in
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.schedule import Schedule

@@ -9,8 +9,8 @@ from itertools import chain
 from mlir import ir
 
 from tilestep.passes.mlir import partial
-from tilestep.passes.mlir.graph.access import is_structured, operations_in, producer
-from tilestep.passes.mlir.graph.structured import is_in_loop
+from tilestep.passes.mlir.reader.access import is_structured, operations_in, producer
+from tilestep.passes.mlir.reader.structured import is_in_loop
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.schedule import Schedule
 

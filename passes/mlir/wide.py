@@ -10,7 +10,7 @@ from mlir.dialects import arith, func
 
 from tilestep.passes.check.rule import SHORT_BITS, Bits
 from tilestep.passes.mlir import objects
-from tilestep.passes.mlir.graph.constants import Constants
+from tilestep.passes.mlir.reader.constants import Constants
 from tilestep.passes.mlir.source import Source
 
 SET_KEY = "tilestep_set_key"  # a function of the copy. With the key 0, nothing is shaken

@@ -8,9 +8,9 @@ from typing import Any
 
 import onnx
 
-from tilestep.passes.mlir.graph.access import operations_in
-from tilestep.passes.mlir.graph.shapes import Sizes, parse_shapes, tune_for, typical_sizes
 from tilestep.passes.mlir.library import generator
+from tilestep.passes.mlir.reader.access import operations_in
+from tilestep.passes.mlir.reader.shapes import Sizes, parse_shapes, tune_for, typical_sizes
 from tilestep.passes.mlir.source import Source, parse_generated, resource_attribute
 from tilestep.passes.onnx import noise
 from tilestep.passes.onnx.file import Declared, OnnxFile, declared

@@ -8,12 +8,12 @@ from mlir import ir
 
 from tilestep.passes.graph.access import Access
 from tilestep.passes.launch.plan import Launch, LayerKernel
-from tilestep.passes.mlir.graph.access import is_ranked, operations_in
-from tilestep.passes.mlir.graph.dimensions import whole
-from tilestep.passes.mlir.graph.marks import runs_as_loops
-from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
-from tilestep.passes.mlir.graph.structured import enclosing_function
 from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.reader.access import is_ranked, operations_in
+from tilestep.passes.mlir.reader.dimensions import whole
+from tilestep.passes.mlir.reader.marks import runs_as_loops
+from tilestep.passes.mlir.reader.shapes import FURTHER_COPY
+from tilestep.passes.mlir.reader.structured import enclosing_function
 from tilestep.passes.simulated.terms import Chore
 from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.elements import size_of

@@ -106,7 +106,7 @@ def _shapes_for(
     declared = [p.shape for p in parameters]
     if not shapes:
         return declared
-    from tilestep.passes.mlir.graph.shapes import parse_shapes, typical_sizes
+    from tilestep.passes.mlir.reader.shapes import parse_shapes, typical_sizes
 
     try:
         named = typical_sizes(declared, [p.name for p in parameters], parse_shapes(shapes[0]))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 
 from mlir import ir
 
-from tilestep.passes.mlir.graph.shapes import specialise
+from tilestep.passes.mlir.reader.shapes import specialise
 from tilestep.passes.mlir.source import Source, decode, parse_mlir
 from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.importers.descriptor import parse_descriptor

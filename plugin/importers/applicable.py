@@ -2,7 +2,7 @@
 
 from mlir import ir
 
-from tilestep.passes.mlir.graph.shapes import public_functions, specialise
+from tilestep.passes.mlir.reader.shapes import public_functions, specialise
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.options import Options
 from tilestep.plugin.unused_options import ignoring

@@ -8,7 +8,7 @@ from unicodedata import normalize
 import numpy as np
 
 from tilestep.passes.measure.buffers import random_values
-from tilestep.passes.mlir.graph.shapes import public_functions
+from tilestep.passes.mlir.reader.shapes import public_functions
 from tilestep.passes.mlir.source import Source, bind_arguments, parse_mlir
 from tilestep.plugin.options import Options
 from tilestep.schedules.conv.problem import MOST_ELEMENTS, Window

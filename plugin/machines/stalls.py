@@ -19,11 +19,11 @@ from tilestep.passes.built import Built
 from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.loader.signature import Parameter
 from tilestep.passes.measure.cores import usable_cores
-from tilestep.passes.mlir.graph.access import is_ranked
-from tilestep.passes.mlir.graph.shapes import FURTHER_COPY, public_functions
-from tilestep.passes.mlir.graph.structured import enclosing_function
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.reader.access import is_ranked
+from tilestep.passes.mlir.reader.shapes import FURTHER_COPY, public_functions
+from tilestep.passes.mlir.reader.structured import enclosing_function
 from tilestep.passes.simulated.work import CountedWork
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of, recorded_choices

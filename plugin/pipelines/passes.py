@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 from mlir import ir
 from mlir.passmanager import ExternalPass
 
-from tilestep.passes.mlir.graph.shapes import specialise
 from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.reader.shapes import specialise
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.arranging import recorded_arrangement, tune_networks
 from tilestep.plugin.build import Build

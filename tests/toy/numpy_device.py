@@ -8,7 +8,7 @@ import numpy as np
 from tilestep.passes.graph.access import GraphTensor
 from tilestep.passes.graph.nodes import Convolution, Fused
 from tilestep.passes.launch.plan import LayerKernel
-from tilestep.passes.mlir.graph.reader import Abilities
+from tilestep.passes.mlir.reader.reader import Abilities
 from tilestep.schedules.conv.problem import OUTPUT_AXES, Task
 from tilestep.schedules.cpu.target import KNOWN_CPUS
 from tilestep.schedules.elements import dtype_of

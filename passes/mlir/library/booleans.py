@@ -6,7 +6,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import arith
 
-from tilestep.passes.mlir.graph.access import operations_in
+from tilestep.passes.mlir.reader.access import operations_in
 
 _BOOLEAN_BUFFER = re.compile(r"(memref<(?:[0-9?*]+x)*)i1\b")
 

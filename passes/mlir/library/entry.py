@@ -15,8 +15,8 @@ from collections.abc import Collection, Sequence
 from mlir import ir
 
 from tilestep.passes.loader.signature import SHAPE_NEEDS_DATA, Function, Parameter
-from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout
 from tilestep.passes.mlir.library.failures import BAD_SIZE, c_string
+from tilestep.passes.mlir.reader.access import DYNAMIC, has_plain_layout
 from tilestep.schedules.elements import ELEMENTS, size_of
 from tilestep.schedules.errors import InputError
 

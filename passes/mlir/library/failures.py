@@ -4,8 +4,8 @@ from mlir import ir
 from mlir.dialects import arith, cf, func, llvm, scf
 
 from tilestep.passes.loader.signature import BAD_SHAPE
-from tilestep.passes.mlir.graph.bounds import constant_of, every_op
-from tilestep.passes.mlir.graph.structured import location_of
+from tilestep.passes.mlir.reader.bounds import constant_of, every_op
+from tilestep.passes.mlir.reader.structured import location_of
 
 BAD_SIZE = "a size is negative or too large"
 _SIGNED = ("arith.divsi", "arith.remsi", "arith.floordivsi", "arith.ceildivsi")

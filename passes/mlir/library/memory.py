@@ -11,10 +11,10 @@ from mlir import ir
 from mlir.dialects import arith, func, linalg, memref
 
 from tilestep.passes.launch.packers import Packer, Stay
-from tilestep.passes.mlir.graph.access import DYNAMIC, has_plain_layout, operations_in, producer
-from tilestep.passes.mlir.graph.rewrite import MANUAL, reinterpret
 from tilestep.passes.mlir.kernels.view import buffer_type
 from tilestep.passes.mlir.library.failures import BAD_SIZE, Failures
+from tilestep.passes.mlir.reader.access import DYNAMIC, has_plain_layout, operations_in, producer
+from tilestep.passes.mlir.reader.rewrite import MANUAL, reinterpret
 from tilestep.schedules.elements import ELEMENTS, size_of
 
 _RESHAPES = (

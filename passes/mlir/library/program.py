@@ -21,11 +21,6 @@ from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.measure.isolation import Isolated, isolated
 from tilestep.passes.measure.sharing import first_come
 from tilestep.passes.mlir import llvm, objects
-from tilestep.passes.mlir.graph.access import operations_in
-from tilestep.passes.mlir.graph.constants import Constants, resource_name
-from tilestep.passes.mlir.graph.outline import outline_all
-from tilestep.passes.mlir.graph.rewrite import MANUAL
-from tilestep.passes.mlir.graph.shapes import public_functions
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.library import memory, runtime
 from tilestep.passes.mlir.library.booleans import widen_booleans
@@ -41,6 +36,11 @@ from tilestep.passes.mlir.library.gathering import gathered
 from tilestep.passes.mlir.library.generator import use_runtime_generator
 from tilestep.passes.mlir.library.shapes import add_shape_functions
 from tilestep.passes.mlir.library.wide_sums import widen_long_sums
+from tilestep.passes.mlir.reader.access import operations_in
+from tilestep.passes.mlir.reader.constants import Constants, resource_name
+from tilestep.passes.mlir.reader.outline import outline_all
+from tilestep.passes.mlir.reader.rewrite import MANUAL
+from tilestep.passes.mlir.reader.shapes import public_functions
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import ELEMENTS, Array

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from mlir import ir
 from mlir.dialects import arith, func, memref
 
-from tilestep.passes.mlir.graph.access import has_plain_layout, operations_in, producer
 from tilestep.passes.mlir.library.memory import is_dynamic_buffer
 from tilestep.passes.mlir.objects import run_passes
+from tilestep.passes.mlir.reader.access import has_plain_layout, operations_in, producer
 
 # These take buffers, but read none of their elements.
 _BLIND = {"arith.select", "func.return", "scf.condition", "scf.for", "scf.while", "scf.yield"} | {

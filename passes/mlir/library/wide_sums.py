@@ -5,7 +5,7 @@ from math import inf, prod
 from mlir import ir
 from mlir.dialects import arith, linalg, memref, tensor
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, is_structured, operations_in, producer
+from tilestep.passes.mlir.reader.access import DYNAMIC, is_structured, operations_in, producer
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 
 

@@ -9,13 +9,13 @@ from tilestep.passes.graph.access import Access, GraphTensor, row_major
 from tilestep.passes.graph.graph import Graph
 from tilestep.passes.graph.nodes import Concat, Node, Origin
 from tilestep.passes.mlir import partial
-from tilestep.passes.mlir.graph.access import element_of
-from tilestep.passes.mlir.graph.dimensions import shape_of
-from tilestep.passes.mlir.graph.fusion import Claim
-from tilestep.passes.mlir.graph.memrefs import strides_of
-from tilestep.passes.mlir.graph.reader import Reader
-from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
-from tilestep.passes.mlir.graph.structured import enclosing_function, is_in_loop
+from tilestep.passes.mlir.reader.access import element_of
+from tilestep.passes.mlir.reader.dimensions import shape_of
+from tilestep.passes.mlir.reader.fusion import Claim
+from tilestep.passes.mlir.reader.memrefs import strides_of
+from tilestep.passes.mlir.reader.reader import Reader
+from tilestep.passes.mlir.reader.shapes import FURTHER_COPY
+from tilestep.passes.mlir.reader.structured import enclosing_function, is_in_loop
 
 
 class Reading:

@@ -5,10 +5,10 @@ from collections.abc import Collection, Container, Mapping
 from mlir import ir
 
 from tilestep.passes.graph.access import Access, Linear
-from tilestep.passes.mlir.graph.access import Unsupported, is_structured, producer
-from tilestep.passes.mlir.graph.fusion import Arithmetic
-from tilestep.passes.mlir.graph.structured import Body, Structured, literal_of
-from tilestep.passes.mlir.graph.views import RESHAPES, Tracer
+from tilestep.passes.mlir.reader.access import Unsupported, is_structured, producer
+from tilestep.passes.mlir.reader.fusion import Arithmetic
+from tilestep.passes.mlir.reader.structured import Body, Structured, literal_of
+from tilestep.passes.mlir.reader.views import RESHAPES, Tracer
 from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import Formula, constant, inputs_of
 

@@ -9,30 +9,30 @@ from mlir import ir
 from tilestep.passes.graph.access import Access
 from tilestep.passes.graph.nodes import Concat, Convolution, Pointwise, drop_unused
 from tilestep.passes.mlir import partial
-from tilestep.passes.mlir.graph.access import Unsupported, is_structured, operations_in, producer
-from tilestep.passes.mlir.graph.attention import attention_node
-from tilestep.passes.mlir.graph.constants import Constants
-from tilestep.passes.mlir.graph.dimensions import whole
-from tilestep.passes.mlir.graph.fusion import (
+from tilestep.passes.mlir.reader.access import Unsupported, is_structured, operations_in, producer
+from tilestep.passes.mlir.reader.attention import attention_node
+from tilestep.passes.mlir.reader.constants import Constants
+from tilestep.passes.mlir.reader.dimensions import whole
+from tilestep.passes.mlir.reader.fusion import (
     Arithmetic,
     Claim,
     FusedOps,
     fuse_consumers,
     with_epilogue,
 )
-from tilestep.passes.mlir.graph.inlining import Inliner
-from tilestep.passes.mlir.graph.recognise import is_product, recognise
-from tilestep.passes.mlir.graph.rows import row_ops, rows_node
-from tilestep.passes.mlir.graph.shapes import FURTHER_COPY
-from tilestep.passes.mlir.graph.sizing import Sizing
-from tilestep.passes.mlir.graph.structured import (
+from tilestep.passes.mlir.reader.inlining import Inliner
+from tilestep.passes.mlir.reader.recognise import is_product, recognise
+from tilestep.passes.mlir.reader.rows import row_ops, rows_node
+from tilestep.passes.mlir.reader.shapes import FURTHER_COPY
+from tilestep.passes.mlir.reader.sizing import Sizing
+from tilestep.passes.mlir.reader.structured import (
     Body,
     Structured,
     enclosing_function,
     is_in_loop,
     location_of,
 )
-from tilestep.passes.mlir.graph.views import Tracer, reshaped
+from tilestep.passes.mlir.reader.views import Tracer, reshaped
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.formula import identity, inputs_of
 

@@ -5,10 +5,10 @@ from mlir.dialects import arith, func
 
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.loader.signature import CALL_MARK, FIRST_OP_MARK, Op
-from tilestep.passes.mlir.graph.access import is_ranked, is_structured, operations_in
-from tilestep.passes.mlir.graph.constants import enclosing_module
-from tilestep.passes.mlir.graph.reader import Reader
-from tilestep.passes.mlir.graph.reading import Reading
+from tilestep.passes.mlir.reader.access import is_ranked, is_structured, operations_in
+from tilestep.passes.mlir.reader.constants import enclosing_module
+from tilestep.passes.mlir.reader.reader import Reader
+from tilestep.passes.mlir.reader.reading import Reading
 
 _MARK = "tilestep_mark"
 _LOOPS = "scf.for", "scf.while"

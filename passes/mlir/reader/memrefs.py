@@ -4,17 +4,17 @@ from mlir import ir
 from mlir.dialects import func, memref
 
 from tilestep.passes.graph.access import row_major
-from tilestep.passes.mlir.graph.access import (
+from tilestep.passes.mlir.kernels.builder import Condition, Index, Ix, both, is_less, op, type_of
+from tilestep.passes.mlir.objects import run_passes
+from tilestep.passes.mlir.reader.access import (
     DYNAMIC,
     Unsupported,
     element_of,
     has_plain_layout,
     producer,
 )
-from tilestep.passes.mlir.graph.dimensions import shape_of
-from tilestep.passes.mlir.graph.outline import outlined
-from tilestep.passes.mlir.kernels.builder import Condition, Index, Ix, both, is_less, op, type_of
-from tilestep.passes.mlir.objects import run_passes
+from tilestep.passes.mlir.reader.dimensions import shape_of
+from tilestep.passes.mlir.reader.outline import outlined
 from tilestep.schedules.elements import size_of
 
 _VIEWS = ("subview", "cast", "reinterpret_cast", "expand_shape", "collapse_shape", "transpose")

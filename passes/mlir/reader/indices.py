@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from mlir import ir
 
 from tilestep.passes.graph.access import Linear
-from tilestep.passes.mlir.graph.access import is_inside, producer
-from tilestep.passes.mlir.graph.dimensions import current_dimensions
+from tilestep.passes.mlir.reader.access import is_inside, producer
+from tilestep.passes.mlir.reader.dimensions import current_dimensions
 from tilestep.schedules.sizes import is_open
 
 

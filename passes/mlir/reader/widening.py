@@ -4,9 +4,9 @@ import numpy as np
 from mlir import ir
 
 from tilestep.passes.graph.access import Access, Linear
-from tilestep.passes.mlir.graph.access import Unsupported, is_structured, producer
-from tilestep.passes.mlir.graph.structured import Body, Structured
-from tilestep.passes.mlir.graph.views import Tracer
+from tilestep.passes.mlir.reader.access import Unsupported, is_structured, producer
+from tilestep.passes.mlir.reader.structured import Body, Structured
+from tilestep.passes.mlir.reader.views import Tracer
 from tilestep.schedules.evaluate import evaluate
 from tilestep.schedules.formula import Formula, inputs_of
 

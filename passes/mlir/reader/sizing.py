@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import cf, func
 
-from tilestep.passes.mlir.graph.access import operations_in, producer
-from tilestep.passes.mlir.graph.bounds import check_accesses
-from tilestep.passes.mlir.graph.dimensions import Dimensions, Leaf, has_dynamic_shape
-from tilestep.passes.mlir.graph.requirements import Requirement, requirements_of
-from tilestep.passes.mlir.graph.shapes import TYPICAL, named_shapes, public_functions
-from tilestep.passes.mlir.graph.typical import settle, shapes_of
 from tilestep.passes.mlir.kernels.builder import Condition, Frame, constant, emitting, value_of
+from tilestep.passes.mlir.reader.access import operations_in, producer
+from tilestep.passes.mlir.reader.bounds import check_accesses
+from tilestep.passes.mlir.reader.dimensions import Dimensions, Leaf, has_dynamic_shape
+from tilestep.passes.mlir.reader.requirements import Requirement, requirements_of
+from tilestep.passes.mlir.reader.shapes import TYPICAL, named_shapes, public_functions
+from tilestep.passes.mlir.reader.typical import settle, shapes_of
 from tilestep.schedules.cpu.target import InstructionSet
 
 _DIMS = "tensor.dim", "memref.dim"

@@ -1,10 +1,10 @@
 """Sees through the reshape by which exporters turn a group norm into an instance norm."""
 
 from tilestep.passes.graph.access import Linear
-from tilestep.passes.mlir.graph.access import producer
-from tilestep.passes.mlir.graph.dimensions import shape_of
-from tilestep.passes.mlir.graph.structured import Structured
-from tilestep.passes.mlir.graph.views import RESHAPES
+from tilestep.passes.mlir.reader.access import producer
+from tilestep.passes.mlir.reader.dimensions import shape_of
+from tilestep.passes.mlir.reader.structured import Structured
+from tilestep.passes.mlir.reader.views import RESHAPES
 from tilestep.schedules.sizes import exact_quotient
 
 

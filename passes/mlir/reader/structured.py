@@ -9,9 +9,9 @@ from mlir import ir
 from mlir.dialects import linalg
 
 from tilestep.passes.graph.access import Access, Linear, constant_access
-from tilestep.passes.mlir.graph.access import Unsupported, element_of, producer
-from tilestep.passes.mlir.graph.dimensions import shape_of
-from tilestep.passes.mlir.graph.indices import before_casts, linear_index, runs_forward
+from tilestep.passes.mlir.reader.access import Unsupported, element_of, producer
+from tilestep.passes.mlir.reader.dimensions import shape_of
+from tilestep.passes.mlir.reader.indices import before_casts, linear_index, runs_forward
 from tilestep.schedules.elements import Array, is_float
 from tilestep.schedules.evaluate import FOLDED_OPS, VECTOR_OPS, evaluate_step
 from tilestep.schedules.formula import Formula, FormulaBuilder, Step

@@ -6,10 +6,10 @@ from mlir import ir
 
 from tilestep.passes.graph.access import GraphTensor, row_major
 from tilestep.passes.graph.graph import Assembled, Box, Copy, Ends, Graph
-from tilestep.passes.mlir.graph.access import Unsupported, element_of, is_structured, producer
-from tilestep.passes.mlir.graph.dimensions import shape_of
-from tilestep.passes.mlir.graph.reading import Reading
-from tilestep.passes.mlir.graph.shapes import public_functions
+from tilestep.passes.mlir.reader.access import Unsupported, element_of, is_structured, producer
+from tilestep.passes.mlir.reader.dimensions import shape_of
+from tilestep.passes.mlir.reader.reading import Reading
+from tilestep.passes.mlir.reader.shapes import public_functions
 from tilestep.schedules.elements import Array
 from tilestep.schedules.evaluate import VECTOR_OPS
 from tilestep.schedules.sizes import is_open

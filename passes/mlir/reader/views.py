@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from tilestep.passes.graph.access import Access, Linear, merge_dims, split_dim
-from tilestep.passes.mlir.graph.access import Unsupported, is_structured, producer
-from tilestep.passes.mlir.graph.constants import Constants
-from tilestep.passes.mlir.graph.dimensions import current_dimensions, shape_of
-from tilestep.passes.mlir.graph.structured import Structured, literal_of
+from tilestep.passes.mlir.reader.access import Unsupported, is_structured, producer
+from tilestep.passes.mlir.reader.constants import Constants
+from tilestep.passes.mlir.reader.dimensions import current_dimensions, shape_of
+from tilestep.passes.mlir.reader.structured import Structured, literal_of
 from tilestep.schedules.conv.problem import InnerWindow, Window
 from tilestep.schedules.elements import Array
 from tilestep.schedules.sizes import is_at_most, is_open

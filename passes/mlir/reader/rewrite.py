@@ -12,12 +12,6 @@ from mlir.dialects import bufferization, func, memref, scf
 from tilestep.passes.graph.access import GraphTensor, row_major
 from tilestep.passes.launch.plan import Launch, LaunchGroup, LaunchPlan, LayerKernel
 from tilestep.passes.mlir import launches
-from tilestep.passes.mlir.graph import memrefs
-from tilestep.passes.mlir.graph.access import DYNAMIC, element_of
-from tilestep.passes.mlir.graph.constants import enclosing_module
-from tilestep.passes.mlir.graph.reader import destination_of
-from tilestep.passes.mlir.graph.reading import Reading
-from tilestep.passes.mlir.graph.sizing import assert_that
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.builder import (
     Frame,
@@ -32,6 +26,12 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.kernels.view import View, buffer_type
+from tilestep.passes.mlir.reader import memrefs
+from tilestep.passes.mlir.reader.access import DYNAMIC, element_of
+from tilestep.passes.mlir.reader.constants import enclosing_module
+from tilestep.passes.mlir.reader.reader import destination_of
+from tilestep.passes.mlir.reader.reading import Reading
+from tilestep.passes.mlir.reader.sizing import assert_that
 from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import Array

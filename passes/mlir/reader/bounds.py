@@ -10,7 +10,7 @@ from typing import TypeAlias
 from mlir import ir
 from mlir.dialects import affine, arith, cf, linalg, memref, scf, tensor, vector
 
-from tilestep.passes.mlir.graph.access import (
+from tilestep.passes.mlir.reader.access import (
     DYNAMIC,
     has_plain_layout,
     is_inside,

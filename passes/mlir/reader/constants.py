@@ -5,15 +5,15 @@ import re
 import numpy as np
 from mlir import ir
 
-from tilestep.passes.mlir.graph.access import (
+from tilestep.passes.mlir.reader.access import (
     Unsupported,
     element_of,
     is_structured,
     operations_in,
     producer,
 )
-from tilestep.passes.mlir.graph.dimensions import current_dimensions, shape_of
-from tilestep.passes.mlir.graph.structured import Body, Structured
+from tilestep.passes.mlir.reader.dimensions import current_dimensions, shape_of
+from tilestep.passes.mlir.reader.structured import Body, Structured
 from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.sizes import is_open
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from mlir.dialects import func
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, is_ranked
-from tilestep.passes.mlir.graph.dimensions import DependsOnData, Dimensions, Evaluation, Leaf
-from tilestep.passes.mlir.graph.requirements import requirements_of
-from tilestep.passes.mlir.graph.shapes import Sizes
+from tilestep.passes.mlir.reader.access import DYNAMIC, is_ranked
+from tilestep.passes.mlir.reader.dimensions import DependsOnData, Dimensions, Evaluation, Leaf
+from tilestep.passes.mlir.reader.requirements import requirements_of
+from tilestep.passes.mlir.reader.shapes import Sizes
 from tilestep.schedules.errors import InputError
 
 # For a tensor of each rank: a sequence, an image, a volume.

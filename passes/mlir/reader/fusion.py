@@ -9,11 +9,11 @@ from mlir import ir
 
 from tilestep.passes.graph.access import Access
 from tilestep.passes.graph.nodes import Convolution, Node
-from tilestep.passes.mlir.graph.access import Unsupported, is_structured
-from tilestep.passes.mlir.graph.merged import merged_sizes
-from tilestep.passes.mlir.graph.structured import Body, Structured, literal_of
-from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, loops_of, reshaped
-from tilestep.passes.mlir.graph.widening import is_widening, widening_at
+from tilestep.passes.mlir.reader.access import Unsupported, is_structured
+from tilestep.passes.mlir.reader.merged import merged_sizes
+from tilestep.passes.mlir.reader.structured import Body, Structured, literal_of
+from tilestep.passes.mlir.reader.views import RESHAPES, Tracer, loops_of, reshaped
+from tilestep.passes.mlir.reader.widening import is_widening, widening_at
 from tilestep.schedules.formula import FormulaBuilder, inputs_of
 
 # A longer epilogue would be emitted once for each register of each tile.

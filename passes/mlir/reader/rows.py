@@ -12,14 +12,14 @@ from mlir import ir
 
 from tilestep.passes.graph.access import Access, Linear
 from tilestep.passes.graph.nodes import Fused, drop_unused
-from tilestep.passes.mlir.graph.access import Unsupported, is_structured
-from tilestep.passes.mlir.graph.fusion import Arithmetic, Claim, first_user, users_outside
-from tilestep.passes.mlir.graph.inlining import Inliner
-from tilestep.passes.mlir.graph.merged import merged_sizes
-from tilestep.passes.mlir.graph.structured import Body, Structured
-from tilestep.passes.mlir.graph.views import RESHAPES, Tracer, reshaped
 from tilestep.passes.mlir.kernels.row_formula import MAX, MIN, NEUTRALS, SUM
 from tilestep.passes.mlir.kernels.rows import Rows
+from tilestep.passes.mlir.reader.access import Unsupported, is_structured
+from tilestep.passes.mlir.reader.fusion import Arithmetic, Claim, first_user, users_outside
+from tilestep.passes.mlir.reader.inlining import Inliner
+from tilestep.passes.mlir.reader.merged import merged_sizes
+from tilestep.passes.mlir.reader.structured import Body, Structured
+from tilestep.passes.mlir.reader.views import RESHAPES, Tracer, reshaped
 from tilestep.schedules.formula import Formula, inputs_of
 from tilestep.schedules.sizes import typical
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from mlir import ir
 from mlir.dialects import func
 
-from tilestep.passes.mlir.graph.access import is_structured, operations_in, producer
 from tilestep.passes.mlir.kernels.routine import keep_out_of_line
+from tilestep.passes.mlir.reader.access import is_structured, operations_in, producer
 
 
 def outlined(

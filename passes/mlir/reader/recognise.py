@@ -9,13 +9,13 @@ from mlir import ir
 
 from tilestep.passes.graph.access import Access, Linear, constant_access
 from tilestep.passes.graph.nodes import Convolution
-from tilestep.passes.mlir.graph.access import Unsupported, producer
-from tilestep.passes.mlir.graph.dimensions import shape_of
-from tilestep.passes.mlir.graph.fusion import Arithmetic
-from tilestep.passes.mlir.graph.integers import bytes_behind, narrowed, without_zero_point
-from tilestep.passes.mlir.graph.memrefs import check_memrefs
-from tilestep.passes.mlir.graph.structured import Body, Structured
-from tilestep.passes.mlir.graph.views import Tracer, inside
+from tilestep.passes.mlir.reader.access import Unsupported, producer
+from tilestep.passes.mlir.reader.dimensions import shape_of
+from tilestep.passes.mlir.reader.fusion import Arithmetic
+from tilestep.passes.mlir.reader.integers import bytes_behind, narrowed, without_zero_point
+from tilestep.passes.mlir.reader.memrefs import check_memrefs
+from tilestep.passes.mlir.reader.structured import Body, Structured
+from tilestep.passes.mlir.reader.views import Tracer, inside
 from tilestep.schedules.conv.problem import (
     IMAGE_AXES,
     MOST_ELEMENTS,

@@ -7,16 +7,16 @@ from mlir import ir
 
 from tilestep.passes.graph.access import Linear
 from tilestep.passes.graph.nodes import Fused, drop_unused
-from tilestep.passes.mlir.graph.access import Unsupported, is_structured, producer
-from tilestep.passes.mlir.graph.fusion import Claim, FusedOps, fuse_consumers
-from tilestep.passes.mlir.graph.inlining import Inliner, loops_at, readers_of
-from tilestep.passes.mlir.graph.rows import RowOps, reduction_of
-from tilestep.passes.mlir.graph.structured import Structured
-from tilestep.passes.mlir.graph.views import Tracer, loops_of
 from tilestep.passes.mlir.kernels.attention import DEPTH, FEATURE, KEY, QUERY, Attention
 from tilestep.passes.mlir.kernels.formulas import without_divisions
 from tilestep.passes.mlir.kernels.paired_scores import is_worth_pairing
 from tilestep.passes.mlir.kernels.row_formula import NEUTRALS, SUM, part_of, softmax_logits
+from tilestep.passes.mlir.reader.access import Unsupported, is_structured, producer
+from tilestep.passes.mlir.reader.fusion import Claim, FusedOps, fuse_consumers
+from tilestep.passes.mlir.reader.inlining import Inliner, loops_at, readers_of
+from tilestep.passes.mlir.reader.rows import RowOps, reduction_of
+from tilestep.passes.mlir.reader.structured import Structured
+from tilestep.passes.mlir.reader.views import Tracer, loops_of
 from tilestep.schedules.formula import Formula, Step, inputs_of
 from tilestep.schedules.sizes import is_open, typical
 

@@ -9,14 +9,6 @@ from typing import Any
 
 from mlir import ir
 
-from tilestep.passes.mlir.graph.access import Unsupported, is_ranked, is_structured
-from tilestep.passes.mlir.graph.dimensions import (
-    Evaluation,
-    current_dimensions,
-    has_dynamic_shape,
-    shape_of,
-)
-from tilestep.passes.mlir.graph.structured import Structured
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
     are_positive,
@@ -25,6 +17,14 @@ from tilestep.passes.mlir.kernels.builder import (
     is_less,
     negated,
 )
+from tilestep.passes.mlir.reader.access import Unsupported, is_ranked, is_structured
+from tilestep.passes.mlir.reader.dimensions import (
+    Evaluation,
+    current_dimensions,
+    has_dynamic_shape,
+    shape_of,
+)
+from tilestep.passes.mlir.reader.structured import Structured
 from tilestep.schedules.sizes import is_at_most
 
 

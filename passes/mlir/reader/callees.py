@@ -5,10 +5,10 @@ import re
 from mlir import ir
 from mlir.dialects import func
 
-from tilestep.passes.mlir.graph.access import is_structured, operations_in, producer
-from tilestep.passes.mlir.graph.constants import enclosing_module
-from tilestep.passes.mlir.graph.shapes import cast_to, refine, static_copy
-from tilestep.passes.mlir.graph.structured import enclosing_function
+from tilestep.passes.mlir.reader.access import is_structured, operations_in, producer
+from tilestep.passes.mlir.reader.constants import enclosing_module
+from tilestep.passes.mlir.reader.shapes import cast_to, refine, static_copy
+from tilestep.passes.mlir.reader.structured import enclosing_function
 
 _MOST_COPIES = 1000  # a function that calls itself on ever other sizes would never end
 

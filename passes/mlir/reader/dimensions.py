@@ -15,7 +15,8 @@ from mlir import ir
 from mlir.dialects import memref, tensor
 
 from tilestep.passes.graph.access import Access, sizes_of, whole_of
-from tilestep.passes.mlir.graph.access import (
+from tilestep.passes.mlir.kernels.builder import Value, op, type_of, value_of
+from tilestep.passes.mlir.reader.access import (
     DYNAMIC,
     Unsupported,
     element_of,
@@ -24,7 +25,6 @@ from tilestep.passes.mlir.graph.access import (
     operations_in,
     producer,
 )
-from tilestep.passes.mlir.kernels.builder import Value, op, type_of, value_of
 from tilestep.schedules.elements import ELEMENTS, Array, dtype_of, is_float
 from tilestep.schedules.evaluate import FOLDED_OPS, evaluate_step
 from tilestep.schedules.formula import Step

@@ -12,7 +12,7 @@ from mlir import ir
 from mlir.dialects import arith, func, memref, scf, tensor
 from mlir.passmanager import PassManager
 
-from tilestep.passes.mlir.graph.access import DYNAMIC, is_ranked
+from tilestep.passes.mlir.reader.access import DYNAMIC, is_ranked
 from tilestep.schedules.errors import InputError
 
 _SHAPE = re.compile(
