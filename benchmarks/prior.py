@@ -25,7 +25,7 @@ from tilestep.plugin.options import Options
 from tilestep.plugin.records import import_lines
 from tilestep.plugin.tuning import network_of
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS
-from tilestep.schedules.families import all_families
+from tilestep.schedules.installed import all_families
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
 from tilestep.search.budget import Budget, spend

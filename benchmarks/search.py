@@ -20,7 +20,7 @@ from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.pipelines.mlir_opt.build import bundled_tool, plugin_path
 from tilestep.plugin.tuning import network_of
-from tilestep.schedules.families import all_families
+from tilestep.schedules.installed import all_families
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget, spend
 from tilestep.search.store import Store

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from tilestep.passes.loader.signature import MOST_THREADS
 from tilestep.passes.measure.cores import usable_count
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.families import all_families, default_families
 from tilestep.schedules.gpu.apis import parse_device
+from tilestep.schedules.installed import all_families, default_families
 
 if TYPE_CHECKING:
     from tilestep.plugin.sample_files import Sample

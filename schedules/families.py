@@ -25,14 +25,6 @@ def _serving(workload: str, target: str) -> dict[str, Family]:
     return {name: own for name, own in families(target).items() if own.workload.kind == workload}
 
 
-def all_families() -> tuple[str, ...]:
-    return tuple(families())
-
-
-def default_families() -> tuple[str, ...]:
-    return tuple(name for name, family in families().items() if family.is_default)
-
-
 class _Kinded(msgspec.Struct):
     kind: str = Problem.kind
 

@@ -28,3 +28,11 @@ def installed(kind: str) -> dict[str, Any]:
         except (ImportError, AttributeError) as error:
             raise TilestepError(f"the algorithm {point.name!r} cannot be loaded: {error}") from None
     return {family.name: family for family in found}
+
+
+def all_families() -> tuple[str, ...]:
+    return tuple(installed("cpu"))
+
+
+def default_families() -> tuple[str, ...]:
+    return tuple(name for name, family in installed("cpu").items() if family.is_default)

@@ -7,7 +7,8 @@ from tilestep.schedules.backend import Rules
 from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.problem import AnyTask
 from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.families import default_families, families_for
+from tilestep.schedules.families import families_for
+from tilestep.schedules.installed import default_families
 from tilestep.schedules.protocols import Candidate, FamilyPlan, Option
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule

@@ -13,7 +13,7 @@ from tilestep.passes.mlir.build import MLIR
 from tilestep.plugin.options import Options
 from tilestep.schedules.cpu.stages import REGISTER_STAGE
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
-from tilestep.schedules.families import default_families
+from tilestep.schedules.installed import default_families
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule

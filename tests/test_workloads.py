@@ -14,7 +14,7 @@ from tilestep import IllegalDecision, Schedule
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.host import host_target
 from tilestep.schedules.conv.problem import Task
-from tilestep.schedules.families import default_families
+from tilestep.schedules.installed import default_families
 from tilestep.search.choice import choose
 from tilestep.search.store import Store
 from tilestep.search.strategies import strategy_named

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.elements import Array
-from tilestep.schedules.families import all_families
+from tilestep.schedules.installed import all_families
 from tilestep.schedules.protocols import Candidate
 from tilestep.search.models.coordinates import coordinate_names, features
 from tilestep.search.models.distances import gaps
