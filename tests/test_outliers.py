@@ -1,5 +1,6 @@
 """Under Winograd, a pixel changes only the outputs whose windows hold it."""
 
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -7,10 +8,15 @@ import pytest
 from gpu_support import only
 from onnx_support import session_of
 from small_networks import with_weights
+from support import dense_task
 from test_accuracy import BOUND
 
 import tilestep
 from tilestep import Schedule
+from tilestep.passes.measure.bench import ConvBench
+from tilestep.passes.mlir.build import build_kernel
+from tilestep.schedules.conv.problem import round_up
+from tilestep.schedules.rules import resolve
 
 MARKS = np.nan, np.inf, -np.inf, 20, 50, 100, 1e3, 1e6, -9999, -3e30
 
@@ -90,3 +96,17 @@ def test_with_weights_and_sizes_that_are_given_at_run_time():
 def test_on_a_gpu(api):
     model = layer(shape := (1, 18, 10, 11), (3, 3))
     assert_marks_stay_local(model, built(model, "winograd(4,4)", device=api), shape)
+
+
+@pytest.mark.parametrize(("channels", "kernel", "stride"), [(3, 7, 2), (16, 3, 1), (64, 3, 2)])
+def test_the_bench_times_the_usual_path(channels, kernel, stride):
+    """The plain sums are several times slower, so that a few would misjudge a schedule."""
+    task = replace(dense_task(channels, 16, 48, kernel, stride), cold=True)
+    schedule = Schedule.parse("winograd(4,4)")
+    bench, tiles = ConvBench(task), resolve(task, schedule).nest.extents["t"]
+    timer = bench.timer(kernel := build_kernel(task, schedule))
+    assert bench.check(kernel) < BOUND
+    for _ in range(8):
+        timer(1)
+        verdicts = bench._scratch.array[-round_up(tiles, 16) :][:tiles]
+        assert (verdicts == 1).all()

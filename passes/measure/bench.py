@@ -44,7 +44,8 @@ class _WeightPool:
             self._memory = Fenced(0, "f32")  # frees the old pool first
             self._memory, self._is_blank = Fenced(round_up(size, 8 << 20) // 4, "f32"), None
         if self._is_blank != blank:
-            pattern = random_values(np.random.default_rng(0), (4096,), "f32") / 16
+            pattern = random_values(np.random.default_rng(0), (4096,), "f32") / 32
+            pattern += np.copysign(1 / 32, pattern)  # alike, as some stand for channels' scales
             # Both halves of each are normal as 16-bit floats too, as subnormal ones would be slow.
             pattern.view("u2")[::2] = pattern.view("u2")[1::2]
             self._memory.array.reshape(-1, pattern.size)[:] = 0 if blank else pattern
@@ -75,8 +76,6 @@ class ConvBench:
         self._references: dict[bool, Expectation] = {}
         self._channel_scales = channel_scales(problem, self._rng)
         self._filter_scales = filter_scales(problem, self._rng)
-        image = logical_view(self._image.array, problem.image, problem.image_extents)
-        _scale(image, 1 / self._channel_scales)
         for number, (extra, operand) in enumerate(zip(self._extras, problem.extras, strict=True)):
             if extra.array.dtype.kind != "i":
                 # Away from zero, in case the epilogue divides.
@@ -123,12 +122,14 @@ class ConvBench:
             packed = Fenced(kernel.packed_size, problem.compute)
             packed.array[:] = kernel.prepack(self._logical_weights())
         scratch = Fenced(kernel.scratch, problem.compute)
-        signed = self._image.array.copy()
+        # Only here: with stand-in weights, a timed kernel would take such an image for outliers.
+        even, image = self._image.array.copy(), self._image.array
+        _scale(logical_view(image, problem.image, problem.image_extents), 1 / self._channel_scales)
         try:
             errors = [0.0]
             for non_negative in (False, True)[: 1 + is_float(problem.image.type)]:
                 if non_negative:
-                    np.abs(signed, out=self._image.array)
+                    np.abs(image, out=image)
                     self._blank_a_corner()
                 outcome = self._check_once(kernel, packed, scratch, non_negative)
                 if isinstance(outcome, Failed):
@@ -136,7 +137,7 @@ class ConvBench:
                 errors.append(outcome)
             return max(errors)
         finally:
-            self._image.array[:] = signed
+            image[:] = even
 
     def _blank_a_corner(self) -> None:
         """So that the check also takes the paths which kernels keep for uneven images."""
