@@ -1,12 +1,13 @@
 """What `tilestep apply MODEL.onnx -o OUT.so` costs with no records, by a commit and by this tree.
 
 It is timed on ResNet-18, and its memory is measured on distilgpt2. Both sides first build once,
-so that they have Python's bytecode, as an installed package does.
+so that they have Python's bytecode and the C run-time, but no compiled kernel is kept.
 """
 
 import argparse
 import os
 import resource
+import shutil
 import subprocess
 import tempfile
 import time
@@ -22,6 +23,7 @@ from against_release import RELEASE, model_file
 from checkouts import ROOT, checkout, run_from
 
 from tilestep.passes.measure.isolation import isolated
+from tilestep.passes.mlir.cache import cache_folder
 from tilestep.passes.mlir.host import host_target
 
 _PATIENCE = 900
@@ -29,6 +31,7 @@ _PATIENCE = 900
 
 def apply(root, model):
     """Its seconds on the clock, and those of all its processes on a CPU."""
+    shutil.rmtree(cache_folder("kernels"))
 
     def clocks():
         return time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
@@ -82,6 +85,7 @@ def main():
         resnet, gpt = model_file("resnet18", kept), kept / "distilgpt2.onnx"
         if not gpt.exists():
             isolated([partial(networks.distilgpt2, kept)], gpt.name, _PATIENCE)
+        os.environ["XDG_CACHE_HOME"] = str(Path(temporary, "cache"))
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ.setdefault("PYTHONPYCACHEPREFIX", str(Path(temporary, "bytecode")))
         roots = checkout(arguments.revision, Path(temporary, "commit")), ROOT

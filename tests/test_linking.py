@@ -106,7 +106,7 @@ def test_a_part_is_built_once_unless_its_copy_is_damaged_or_cannot_be_kept(tmp_p
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert builds_for("a", "a", "b", "a") == 2
-    for kept in (tmp_path / "tilestep" / "zig").iterdir():
+    for kept in (tmp_path / "tilestep" / "runtime").iterdir():
         kept.write_bytes(kept.read_bytes()[:-1])
     assert builds_for("a", "a") == 1
     monkeypatch.setenv("XDG_CACHE_HOME", str(kept))
