@@ -70,9 +70,12 @@ class Backend(Protocol):
 class RunsParts(Protocol):
     """A backend that can run a part of an op at any depth."""
 
-    def run_part(
-        self, task: AnyTask, schedule: Schedule, depth: Depth, rival: Rival | None = None
-    ) -> Measurement:
+    def has_part(self, task: AnyTask, schedule: Schedule, depth: Depth) -> bool:
+        """Whether a run at this depth is much less than a whole one."""
+
+    def run_parts(
+        self, task: AnyTask, schedules: Sequence[Schedule], depth: Depth, rival: Rival | None = None
+    ) -> list[Measurement]:
         """Scaled to the whole op. With a rival, its seconds times the ratio of the two parts."""
 
 
@@ -92,8 +95,8 @@ class CompilesAhead(Protocol):
 
     def idle_builders(self) -> int: ...
 
-    def prepare(self, task: AnyTask, schedule: Schedule) -> None:
-        """Have an idle builder compile what will be measured soon."""
+    def prepare(self, task: AnyTask, schedule: Schedule, depth: Depth | None = None) -> None:
+        """Have an idle builder compile what will run soon, at this depth or else whole."""
 
 
 def rules_of(backend: Backend) -> Rules:

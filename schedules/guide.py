@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
+
 from tilestep.schedules.backend import Rival
 from tilestep.schedules.measurement import Measurement
 from tilestep.schedules.protocols import Depth, Option
@@ -24,13 +26,21 @@ class NextDecision:
         return " ".join(map(str, self.decisions)) or f"no {self.stage}"
 
 
-@dataclass(frozen=True)
-class Ending:
+class Prediction(msgspec.Struct, frozen=True):
+    """What the model expected of one option of a stage, before it ran."""
+
+    stage: str
+    seconds: float | None = None
+    uncertainty: float | None = None
+
+
+class Ending(msgspec.Struct, frozen=True, omit_defaults=True):
     """How a transaction ended."""
 
     action: Literal["commit", "rollback"]
     level: int  # 1 for an outermost transaction
     decisions: str  # all that it held
+    option: Prediction | None = None  # if it held one of a batch
 
 
 class Guide:

@@ -43,8 +43,6 @@ class Part:
     task: AnyTask
     schedule: Schedule
     scale: float  # how many such parts the whole op is, on each thread
-    # For a band: how far it may move through the op's own buffers, in outputs along each axis.
-    places: tuple[tuple[str, range], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,6 +66,12 @@ class Candidate:
         """Seconds, by the one-shot model."""
         return self.cost.seconds
 
+    @cached_property
+    def band_code(self) -> str:
+        """Candidates that agree in this share the kernel of their bands."""
+        staged = zip(self.family.stages, self.parts, strict=True)
+        return str([stage.compiled(self.plan) if stage.compiled else own for stage, own in staged])
+
     def prefix(self, stages: int) -> Schedule:
         return Schedule(tuple(decision for part in self.parts[:stages] for decision in part))
 
@@ -81,6 +85,8 @@ class Stage:
     # How far an option that was never measured may be from its estimate, as a share of the time.
     surprise: float = 0.03
     attention: float = 1.0  # how often a survey varies it, against the other stages
+    # What a band's kernel is compiled for, if not all of the decision. The rest is an argument.
+    compiled: Callable[[FamilyPlan], object] | None = None
 
     def part_of(self, schedule: Schedule) -> Option:
         return tuple(decision for decision in schedule if isinstance(decision, self.kinds))

@@ -1,6 +1,6 @@
 """Transactions: try decisions, run them, then keep them or leave no trace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from types import TracebackType
 from typing import Literal, Self, get_args
@@ -9,7 +9,7 @@ from tilestep.schedules.backend import Backend, Rival, RunsParts, rules_of
 from tilestep.schedules.conv.decisions import Decision
 from tilestep.schedules.conv.problem import AnyTask
 from tilestep.schedules.errors import InputError, TilestepError
-from tilestep.schedules.guide import Ending, Guide, NextDecision
+from tilestep.schedules.guide import Ending, Guide, NextDecision, Prediction
 from tilestep.schedules.measurement import Measurement
 from tilestep.schedules.protocols import Depth, Option
 from tilestep.schedules.rules import decided_depth
@@ -79,15 +79,23 @@ class Savepoint:
         """
         if depth not in (None, *get_args(Depth)):
             raise InputError(f"depth must be one of {', '.join(get_args(Depth))}, not {depth!r}")
-        backend, chosen = self._backend, depth or decided_depth(self._schedule)
-        if depth is None and rival is None:
-            outcome = backend.probe(self.task, self._schedule)
-        elif isinstance(backend, RunsParts):
-            outcome = backend.run_part(self.task, self._schedule, chosen, rival)
-        else:
-            raise InputError(f"the backend {backend.name} cannot run a part at a given depth")
-        self._guide().ran(self._schedule, chosen, rival, outcome)
+        chosen = depth or decided_depth(self._schedule)
+        if depth or rival:
+            return self.probe_each([self._schedule], chosen, rival)[0]
+        outcome = self._backend.probe(self.task, self._schedule)
+        self._guide().ran(self._schedule, chosen, None, outcome)
         return outcome
+
+    def probe_each(
+        self, schedules: Sequence[Schedule], depth: Depth, rival: Rival | None = None
+    ) -> list[Measurement]:
+        """Run a part of each of some whole schedules that go on from here, all in one call."""
+        if not isinstance(backend := self._backend, RunsParts):
+            raise InputError(f"the backend {backend.name} cannot run a part at a given depth")
+        outcomes = backend.run_parts(self.task, schedules, depth, rival)
+        for schedule, outcome in zip(schedules, outcomes, strict=True):
+            self._guide().ran(schedule, depth, rival, outcome)
+        return outcomes
 
     def measure(self, rival: Rival | None = None) -> Measurement:
         """Finish the rest by the default rules, then time and verify the whole op."""
@@ -106,6 +114,7 @@ class Transaction(Savepoint):
         self._outer = outer
         self._start = outer.schedule
         self._is_open = True
+        self._option: Prediction | None = None
 
     @property
     def is_open(self) -> bool:
@@ -164,11 +173,20 @@ class Transaction(Savepoint):
             self._schedule = self._outer._schedule = self._start
             self._passed = self._outer._passed = self._passed_before
 
+    def settle(self, options: Sequence[NextDecision]) -> None:
+        """Give each a transaction. Commit the first, and roll back the others."""
+        for option in reversed(options):
+            attempt = self.transaction()
+            attempt._option = Prediction(option.stage, option.seconds, option.uncertainty)
+            attempt.apply(option)
+            (attempt.commit if option is options[0] else attempt.rollback)()
+
     def _end(self, action: Literal["commit", "rollback"]) -> None:
         self._is_open = False
         self._outer._inner = None
-        if self.own_decisions:
-            self._guide().ended(Ending(action, self._level, str(Schedule(self.own_decisions))))
+        if self.own_decisions or self._option:
+            decisions = str(Schedule(self.own_decisions))
+            self._guide().ended(Ending(action, self._level, decisions, self._option))
 
     def _require_innermost(self) -> None:
         if not self._is_open:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 from math import inf
 from statistics import fmean
 from typing import Protocol, runtime_checkable
@@ -10,11 +11,17 @@ from typing import Protocol, runtime_checkable
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.measurement import Failed
+from tilestep.search.prices import whole_price
+from tilestep.search.strategies.base import BudgetLeft
 from tilestep.search.tuner import Tuner
 
-SECONDS_A_TASK = 10.0
-# Without a stated budget, a task ends after this many measurements in a row gain less than 1%.
-_PATIENCE = 30
+# Without a stated budget, the search goes on for at most so long once every task has a kernel:
+# seconds, more seconds for each task, and calls of all the kernels.
+_SECONDS, _SECONDS_A_TASK, _CALLS = 8.0, 0.5, 50
+# A task ends sooner if its best run, kept up for as long again as the search has lasted, would
+# save less than this share of the total.
+_WORTHWHILE, _LEAST_HORIZON = 0.012, 10.0
+_STEPS_A_VISIT = 4
 _RACE_SHARE = 0.1
 _LONGEST_RACE = 1.0
 
@@ -39,8 +46,13 @@ class Purse:
 
     def __init__(self, budget: Budget, counts: Mapping[Tuner, float]) -> None:
         self.counts, self._started = counts, time.perf_counter()
+        self._counted_from, self._unserved = self._started, list(counts)  # with no kernel yet
+        self._times: dict[Tuner, float] = {}
+        self._total = 0.0
         self._is_open_ended = budget == Budget()
-        self._seconds = SECONDS_A_TASK * len(counts) if self._is_open_ended else budget.seconds
+        self._seconds = (
+            _SECONDS + _SECONDS_A_TASK * len(counts) if self._is_open_ended else budget.seconds
+        )
         self._trials = inf if budget.trials is None else budget.trials
         self.race_seconds = min(
             _LONGEST_RACE * len(counts) ** 0.5, _RACE_SHARE * (self._seconds or 3.0 * len(counts))
@@ -51,7 +63,8 @@ class Purse:
             self._seconds = max(self._seconds / 2, self._seconds - kept)
 
     def spent(self) -> float:
-        by_time = 0 if self._seconds is None else 1 - self.seconds_left() / self._seconds
+        left = self.seconds_left()
+        by_time = 0 if left == inf else 1 - left / self._allowed()
         if self._trials == inf:
             return by_time
         shares = (
@@ -60,22 +73,51 @@ class Purse:
         return max(by_time, fmean(shares))
 
     def seconds_left(self) -> float:
-        return inf if self._seconds is None else self._seconds - time.perf_counter() + self._started
+        if self._is_open_ended and self._unserved:
+            self._unserved = [
+                t for t in self._unserved if self.priority(t)[0] and self.is_active(t)
+            ]
+            self._counted_from = time.perf_counter()
+        return self._allowed() - (time.perf_counter() - self._counted_from)
 
     def trials_left(self, tuner: Tuner) -> float:
         return self._trials - tuner.history.count
 
+    def left_for(self, tuner: Tuner) -> BudgetLeft:
+        """A task may expect the share of the search that it has of the time."""
+        seconds, share = self.seconds_left(), self._share_of(tuner)
+        own = seconds * share if share else inf
+        return BudgetLeft(max(0, 1 - self.spent()), self.trials_left(tuner), seconds, own)
+
     def is_active(self, tuner: Tuner) -> bool:
-        is_stale = self._is_open_ended and tuner.history.since_gain >= _PATIENCE
-        return not (tuner.is_exhausted or is_stale or self.trials_left(tuner) <= 0)
+        if tuner.is_exhausted or self.trials_left(tuner) <= 0:
+            return False
+        if not (self._is_open_ended and tuner.history.best):
+            return True
+        horizon = max(_LEAST_HORIZON, time.perf_counter() - self._started)
+        return self.priority(tuner)[1] * horizon > _WORTHWHILE * self._total
 
     def priority(self, tuner: Tuner) -> tuple[bool, float]:
         """Seconds saved for each second of search. A task with no kernel yet comes first."""
         history, count = tuner.history, self.counts[tuner]
         if history.best is None:
             return history.count < 8, count * tuner.task.problem.flops * (history.count < 8)
-        cost = 0.05 + min(0.5, fmean(trial.cost for trial in history.trials[-8:]))
-        return False, count * history.best[1].seconds * tuner.expected_gain() / cost
+        cost = 0.05 + min(0.5, whole_price(history))
+        return False, self._time_of(tuner) * tuner.expected_gain() / cost
+
+    def _allowed(self) -> float:
+        extra = _CALLS * self._total * self._is_open_ended
+        return inf if self._seconds is None else self._seconds + extra
+
+    def _share_of(self, tuner: Tuner) -> float:
+        return (seconds := self._time_of(tuner)) and seconds / self._total
+
+    def _time_of(self, tuner: Tuner) -> float:
+        """It also brings the total up to date."""
+        seconds = self.counts[tuner] * tuner.history.best[1].seconds if tuner.history.best else 0
+        self._total += seconds - self._times.get(tuner, 0)
+        self._times[tuner] = seconds
+        return seconds
 
 
 @runtime_checkable
@@ -116,11 +158,11 @@ def _run_trials(purse: Purse, observe: Observer) -> None:
     while (active := list(filter(purse.is_active, purse.counts))) and (
         is_first or purse.spent() < 1
     ):
-        tuner, is_first = max(active, key=purse.priority), False
-        # Coming back to a task costs its buffers and its reference, so stay for a few trials.
-        for _ in range(4 if tuner.history.best else 1):
+        (tuner, *others), is_first = nlargest(2, active, key=purse.priority), False
+        for following in others:
+            following.prepare_first()
+        # Coming back to a task costs its buffers and its reference, so stay for a while.
+        for _ in range(_STEPS_A_VISIT if tuner.history.best else 1):
             if purse.is_active(tuner) and (tuner.history.best is None or purse.spent() < 1):
-                tuner.step(
-                    max(0, 1 - purse.spent()), purse.trials_left(tuner), purse.seconds_left()
-                )
+                tuner.step(purse.left_for(tuner))
                 observe(tuner, min(1, purse.spent()))

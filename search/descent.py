@@ -29,6 +29,14 @@ def follow(step: Transaction, candidate: Candidate, stages: int | None = None) -
     return inner
 
 
+def reopen(step: Transaction, candidate: Candidate, stage: int) -> Transaction:
+    """A transaction for this stage with nothing in it, after the candidate's earlier decisions."""
+    before = follow(step, candidate, stage)
+    for decided in before.nested[:1]:
+        decided.rollback()
+    return before.transaction()
+
+
 def commit_all(step: Transaction) -> None:
     for transaction in [*reversed(step.nested), step]:
         transaction.commit()

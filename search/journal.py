@@ -1,4 +1,4 @@
-"""Notes what a strategy does in its transactions, as trials for the store."""
+"""Notes what a strategy does in its transactions: at once in the history, and later as records."""
 
 from dataclasses import replace
 from time import perf_counter
@@ -6,18 +6,22 @@ from time import perf_counter
 from tilestep.schedules.backend import Rival
 from tilestep.schedules.guide import Ending, Guide
 from tilestep.schedules.measurement import Measurement, Timed
-from tilestep.schedules.protocols import Depth
+from tilestep.schedules.protocols import Candidate, Depth
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Space
-from tilestep.search.trial import Trial
+from tilestep.search.trial import History, Trial
 
 
 class Journal(Guide):
-    def __init__(self, space: Space) -> None:
-        super().__init__(space)
-        self._since = perf_counter()
-        self._trials: list[Trial] = []
+    def __init__(self, history: History) -> None:
+        super().__init__(history.space)
+        self._history, self._since = history, perf_counter()
+        # Each with its candidate, unless it is no part of the space.
+        self._trials: list[tuple[Trial, Candidate | None]] = []
         self._endings: list[Ending] = []
+
+    @property
+    def has_trials(self) -> bool:
+        return bool(self._trials)
 
     def start_clock(self) -> None:
         """The next run's cost counts from now."""
@@ -31,16 +35,23 @@ class Journal(Guide):
             candidate = self.space.complete(schedule)
             if isinstance(outcome, Timed) and outcome.misses is None:
                 outcome = replace(outcome, misses=candidate.family.misses(candidate.plan))
-            self._trials.append(Trial("measure", candidate.schedule, outcome, cost))
+            trial = Trial("measure", candidate.schedule, outcome, cost)
         else:
-            self._trials.append(Trial("probe", schedule, outcome, cost, depth, rival))
+            trial = Trial("probe", schedule, outcome, cost, depth, rival)
+        self._trials.append((trial, self._history.add(trial)))
         self.start_clock()
 
     def ended(self, ending: Ending) -> None:
         self._endings.append(ending)
 
-    def take_trials(self) -> list[Trial]:
+    def take_trials(self) -> list[tuple[Trial, Candidate | None]]:
+        """The last of them gets the endings."""
         trials, self._trials = self._trials, []
+        if trials:
+            last, candidate = trials[-1]
+            trials[-1] = replace(last, endings=self.take_endings()), candidate
+            if candidate:
+                self._history.trials[-1] = trials[-1][0]
         return trials
 
     def take_endings(self) -> tuple[Ending, ...]:

@@ -26,7 +26,7 @@ from tilestep.schedules.workload import Workload
 from tilestep.search.patient_sqlite import PatientConnection
 from tilestep.search.trial import Trial, TrialKind
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _APPLICATION_ID = int.from_bytes(b"tstp")
 _SCHEMA = (
     """CREATE TABLE tasks (
@@ -54,8 +54,8 @@ _TO_FORMAT_2 = (
     """CREATE TABLE steps (
         trial INTEGER PRIMARY KEY REFERENCES trials,
         depth TEXT, rival TEXT, rival_seconds REAL, transactions TEXT NOT NULL)""",
-    "PRAGMA user_version = 2",
 )
+# In format 3 the end of a transaction may hold what was predicted of it. No table changes.
 _SIDE_TABLES = {"misses": "l1, l2, source", "steps": "depth, rival, rival_seconds, transactions"}
 _ENDINGS = msgspec.json.Decoder(tuple[Ending, ...])
 _MOST_RELATIVES = 2000
@@ -313,14 +313,12 @@ class Store:
             )
             for row in self._database.execute(query, parameters):
                 key, cpu, threads, cold, *trial, l1, l2, source, depth, rival, seconds, ends = row
-                added = (
-                    source and Misses(l1, l2, source),
-                    depth,
-                    rival and Beside(rival, seconds),
-                    _ENDINGS.decode(ends) if ends else (),
-                )
+                endings = _ENDINGS.decode(ends) if ends else ()
+                beside = rival and Beside(rival, seconds)
+                added = source and Misses(l1, l2, source), depth, beside, endings
+                version = 3 if any(each.option for each in endings) else 2 if ends else 1
                 _workload_of(key)  # which refuses a damaged one
-                head = 2 if ends else 1, msgspec.Raw(key), cpu, threads, bool(cold)
+                head = version, msgspec.Raw(key), cpu, threads, bool(cold)
                 fields: list[Any] = [*head, *trial, *added]
                 yield Record(*fields)
 
@@ -334,9 +332,11 @@ class Store:
 
     def _migrate(self) -> None:
         """Inside a write, so that it happens whole or not at all."""
-        if self._database.execute("PRAGMA main.user_version").fetchall() == [(1,)]:
-            for statement in _TO_FORMAT_2:
-                self._database.execute(statement)
+        ((version,),) = self._database.execute("PRAGMA main.user_version").fetchall()
+        for statement in _TO_FORMAT_2 if version == 1 else ():
+            self._database.execute(statement)
+        if version < FORMAT_VERSION:
+            self._database.execute(f"PRAGMA main.user_version = {FORMAT_VERSION}")
 
     def _version(self) -> int | None:
         """None for an empty file."""

@@ -40,6 +40,8 @@ class PartialRun:
     rival: Candidate
     ratio: float  # of the two parts' times, each scaled to the whole op. Infinite if it failed
     seconds: float
+    cost: float
+    is_new: bool  # whether it was the first to need its kernel
 
     @property
     def prefix(self) -> tuple[Option, ...]:
@@ -56,14 +58,17 @@ class History:
         self.space = space
         self.peak = 0.0  # operations a second of all threads
         self.trials: list[Trial] = []
-        self.count = 0
+        self.count = 0  # of the runs that were whole, or needed a kernel of their own
         self.measured: dict[Candidate, Measurement] = {}
         self.best: tuple[Candidate, Timed] | None = None
+        self.whole_costs: list[float] = []
         self.since_gain = 0  # whole measurements since the best improved by 1%
         self.pending: set[Candidate] = set()  # asked for, and not yet measured
         # Searches of one task on several machines each keep to their own part of the space.
         self.part, self.parts = 0, 1
         self.partial_runs: list[PartialRun] = []
+        self.parts_before_whole = 0  # the partial runs that came before the last whole one
+        self._band_codes: set[str] = set()
         self._tested: set[tuple[Depth, tuple[Option, ...]]] = set()
         self._rates: dict[Schedule, float] = {}
 
@@ -78,10 +83,12 @@ class History:
             return None
         starts_race = trial.kind == "race" and not (self.trials and self.trials[-1].kind == "race")
         self.trials.append(trial)
-        self.count += trial.kind != "race"
+        is_new = trial.depth != "band" or self.is_new(candidate.band_code)
+        self._band_codes |= {candidate.band_code} if trial.depth == "band" else set()
+        self.count += trial.kind != "race" and is_new
         if trial.depth and trial.rival and rival:
-            seconds = trial.outcome.seconds
-            run = PartialRun(candidate, trial.depth, rival, seconds / trial.rival.seconds, seconds)
+            seconds, ratio = trial.outcome.seconds, trial.outcome.seconds / trial.rival.seconds
+            run = PartialRun(candidate, trial.depth, rival, ratio, seconds, trial.cost, is_new)
             self.partial_runs.append(run)
             self._tested.add((run.depth, run.prefix))
             return candidate
@@ -95,9 +102,10 @@ class History:
             for other, timed in self.ranked():
                 seconds = timed.seconds * outcome.seconds / earlier.seconds
                 self.measured[other] = Timed(max(seconds, outcome.seconds), timed.error)
-        self.measured[candidate] = outcome
+        self.measured[candidate], self.parts_before_whole = outcome, len(self.partial_runs)
         before = self.best[1].seconds if self.best else float("inf")
         if trial.kind == "measure":
+            self.whole_costs.append(trial.cost)
             self.since_gain = 0 if outcome.seconds < 0.99 * before else self.since_gain + 1
         # A race is the better evidence: its times replace those from before it.
         if isinstance(outcome, Timed) and outcome.verified:
@@ -123,6 +131,10 @@ class History:
         seconds |= {candidate: outcome.seconds for candidate, outcome in self.measured.items()}
         seconds |= {self.best[0]: 0.0} if self.best else {}
         return sorted((c for c in seconds if seconds[c] < float("inf")), key=seconds.__getitem__)
+
+    def is_new(self, band_code: str) -> bool:
+        """Whether a band on that kernel would count as a trial."""
+        return band_code not in self._band_codes
 
     def has_run(self, candidate: Candidate, depth: Depth) -> bool:
         return (depth, _tested(candidate, depth)) in self._tested

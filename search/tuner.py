@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
 from random import Random
 from typing import Any
 
-from tilestep.schedules.backend import Backend
+from tilestep.schedules.backend import Backend, CompilesAhead
 from tilestep.schedules.families import families_for
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.protocols import Candidate
@@ -53,11 +52,11 @@ class Tuner:
         )
         self.committed = Schedule()  # by the last outermost transaction that was committed
         self._suggestions: list[Candidate] = []
-        self._journal = Journal(history.space)
+        self._journal = Journal(history)
         self._root = self._new_root()
 
-    def step(self, budget_left: float, trials_left: float, seconds_left: float = inf) -> None:
-        """Hand the strategy the open transaction, for one run."""
+    def step(self, left: BudgetLeft) -> None:
+        """Hand the strategy the open transaction, for one run or one batch."""
         self.history.space.forget()
         self._journal.start_clock()
         step = self._open_step()
@@ -66,9 +65,15 @@ class Tuner:
                 follow(step, suggested)
                 self._decider.measure(step)
             else:
-                self._decider.decide(step, BudgetLeft(budget_left, trials_left, seconds_left))
+                self._decider.decide(step, left)
         finally:
             self._close_step()
+
+    def prepare_first(self) -> None:
+        """Have an idle core compile its likeliest first kernel."""
+        if isinstance(self._backend, CompilesAhead) and not self.history.trials:
+            borrowed = borrow(self.history.space, self._backend, self._store)
+            self._backend.prepare(self.task, (borrowed or self.strategy.guesses[0]).schedule)
 
     def suggest(self, schedule: Schedule) -> None:
         """Have it tried next."""
@@ -132,19 +137,15 @@ class Tuner:
 
     def _close_step(self) -> None:
         """Store what ran. What the strategy has committed stands if it is the best verified run."""
-        history, trials = self.history, self._journal.take_trials()
-        self.is_exhausted = not trials
-        added = [(trial, history.add(trial)) for trial in trials]
+        history, self.is_exhausted = self.history, not self._journal.has_trials
         own, *inner = self._root.nested
         if not inner:
             is_best = history.best and history.best[0] == history.space.complete(own.schedule)
             self._end(own, is_kept=bool(is_best and own.schedule))
-        if trials:
-            trials[-1] = replace(trials[-1], endings=self._journal.take_endings())
-            if added[-1][1] is not None:
-                history.trials[-1] = trials[-1]
+        if ran := self._journal.take_trials():
+            trials = [trial for trial, _ in ran]
             self._store.add(self.task, self._backend.name, self._backend.version, trials)
-        for trial, candidate in added:
+        for trial, candidate in ran:
             if candidate is not None and trial.kind == "measure":
                 self.strategy.tell(candidate, trial.outcome)
 

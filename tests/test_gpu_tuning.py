@@ -75,7 +75,7 @@ def test_a_partial_run_is_the_first_workgroups(api):
     part = plan.family.part(plan, "band")
     assert (part.task, part.scale > 4) == (task, True)
     with closing(GpuBackend()) as backend:
-        assert backend.run_part(task, schedule, "band").seconds > 0
+        assert backend.run_parts(task, [schedule], "band")[0].seconds > 0
 
 
 @only("vulkan")

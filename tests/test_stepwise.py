@@ -11,17 +11,20 @@ from test_search import TARGET, Simulated
 
 import tilestep
 from tilestep.plugin.options import Options
+from tilestep.plugin.reports.path import path_of
 from tilestep.schedules.measurement import Failed, Timed
+from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget, spend
 from tilestep.search.models.forecast import Forecaster
 from tilestep.search.prior.prior import shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.strategies import strategy_named
+from tilestep.search.strategies.base import BudgetLeft
 from tilestep.search.strategies.stepwise import Stepwise
 from tilestep.search.tuner import Tuner
 from tilestep.search.warm_start import recorded_history
 
-LARGE, SMALL = (dense_task(64, 64, size, 3, target=TARGET) for size in (900, 14))
+LARGE, MEDIUM, SMALL = (dense_task(64, 64, size, 3, target=TARGET) for size in (900, 56, 4))
 
 
 class Clocked(Simulated):
@@ -32,20 +35,24 @@ class Clocked(Simulated):
     def __init__(self, band_noise=0.0, seed=0):
         super().__init__()
         self.now, self._band_noise, self._seed = 0.0, band_noise, seed
+        self.compiled = set()
 
     def measure(self, task, schedule, rival=None):
         outcome = super().measure(task, schedule)
         self.now += 0.15 + 6 * outcome.seconds
         return outcome
 
-    def run_part(self, task, schedule, depth, rival):
-        self.now += 0.15 if depth == "band" else 0.07
-        own, other = (self._part(task, each, depth) for each in (schedule, rival.schedule))
-        return Timed(rival.seconds * own / other)
+    def has_part(self, task, schedule, depth):
+        return True
 
-    def _part(self, task, schedule, depth):
-        if depth == "tile":
-            return self.probe(task, schedule).seconds
+    def run_parts(self, task, schedules, depth, rival):
+        codes = {self.space(task).complete(s).band_code for s in (*schedules, rival.schedule)}
+        self.now += 0.15 * len(codes - self.compiled) + 0.005 * (1 + len(schedules))
+        self.compiled |= codes
+        other = self._band(task, rival.schedule)
+        return [Timed(rival.seconds * self._band(task, own) / other) for own in schedules]
+
+    def _band(self, task, schedule):
         distortion = Random(f"{self._seed} {schedule}").gauss(0, self._band_noise)
         return self.true_time(task, schedule) * math.exp(distortion)
 
@@ -71,12 +78,49 @@ def depths(trials):
     return [trial.depth or "whole" for trial in trials]
 
 
-def test_a_large_layer_runs_mostly_in_parts_and_a_small_one_whole():
-    large, small = (tuned(task, Clocked(), 40).history for task in (LARGE, SMALL))
-    assert depths(large.trials).count("band") > depths(large.trials).count("whole")
-    assert depths(large.trials)[0] == depths(large.trials)[-1] == "whole"
-    assert set(depths(small.trials)) == {"whole"}
-    assert large.count == small.count == 40
+@pytest.mark.parametrize(("task", "bands_a_whole_run"), [(LARGE, 3), (MEDIUM, 1)])
+def test_most_runs_are_bands_and_only_new_kernels_count_as_trials(task, bands_a_whole_run):
+    machine = Clocked()
+    history = tuned(task, machine, 20).history
+    bands, whole = map(depths(history.trials).count, ("band", "whole"))
+    assert bands > bands_a_whole_run * whole
+    assert depths(history.trials)[0] == depths(history.trials)[-1] == "whole"
+    assert history.count == 20 == whole + len({r.candidate.band_code for r in history.partial_runs})
+
+
+def test_an_op_that_is_little_more_than_its_call_runs_whole():
+    assert depths(tuned(SMALL, Clocked(), 12).history.trials) == ["whole"] * 12
+
+
+def test_a_batch_runs_the_options_of_one_stage_and_commits_the_fastest():
+    history, batch, returns = tuned(MEDIUM, Clocked(), 12).history, [], 0
+    names, last = [stage.name for stage in history.space.stages], 0
+    for trial in history.trials:
+        batch = [*batch, trial] if trial.depth else []
+        if options := [ending for ending in trial.endings if ending.option]:
+            (stage,) = {names.index(ending.option.stage) for ending in options}
+            parts = [history.space.complete(run.schedule).parts for run in batch]
+            assert len({own[:stage] for own in parts}) == 1
+            assert len({own[stage] for own in parts}) == len(batch)
+            assert [e.action for e in options] == ["rollback"] * (len(options) - 1) + ["commit"]
+            assert sum(ending.option.seconds is not None for ending in options) == len(batch)
+            chosen = [
+                run.outcome.seconds
+                for run, own in zip(batch, parts, strict=True)
+                if str(Schedule(own[stage])) == options[-1].decisions
+            ]
+            assert all(own < 1.05 * min(run.outcome.seconds for run in batch) for own in chosen)
+            batch, returns, last = [], returns + (stage < last), stage
+    assert returns > 1
+
+
+def test_a_search_without_a_budget_stops_when_it_expects_no_more():
+    machine = Clocked()
+    tuner = tuner_of(MEDIUM, machine)
+    spend(Budget(), {tuner: 1}, [], machine, lambda *_: None)
+    longer = tuned(MEDIUM, Clocked(), 3 * tuner.history.count).history
+    assert not tuner.is_exhausted
+    assert tuner.history.best[1].seconds < 1.05 * longer.best[1].seconds
 
 
 def test_parts_find_as_good_a_schedule_for_less():
@@ -110,7 +154,7 @@ def test_a_band_changes_the_forecast_of_its_whole_run():
     tuner = tuned(LARGE, machine, 1)
     before = Forecaster(tuner.history, shipped_prior())
     while not (bands := [run for run in tuner.history.partial_runs if run.depth == "band"]):
-        tuner.step(1, 10)
+        tuner.step(BudgetLeft(1, 10))
     run = bands[0]
     old, new = (
         m.predict([run.candidate]) for m in (before, Forecaster(tuner.history, shipped_prior()))
@@ -121,8 +165,8 @@ def test_a_band_changes_the_forecast_of_its_whole_run():
 
 def test_a_part_never_wins_however_fast_it_is():
     class Flattering(Clocked):
-        def run_part(self, task, schedule, depth, rival):
-            return Timed(rival.seconds / 10)
+        def run_parts(self, task, schedules, depth, rival):
+            return [Timed(rival.seconds / 10)] * len(schedules)
 
         def measure(self, task, schedule, rival=None):
             return Failed("wrong", "") if rival else super().measure(task, schedule)
@@ -137,7 +181,7 @@ def test_a_search_resumes_with_its_partial_runs_and_repeats_none():
     first = tuned(LARGE, Clocked(), 12, store=store).history
     assert tuner_of(LARGE, Clocked(), store=store).history.trials == first.trials
     runs = [(t.depth, t.schedule) for t in tuned(LARGE, Clocked(), 24, store=store).history.trials]
-    assert len(set(runs)) == len(runs) == 24
+    assert len(set(runs)) == len(runs) > len(first.trials) + 12
 
 
 def test_a_strategy_of_ones_own_decides_in_the_transaction_but_cannot_commit_a_loser():
@@ -159,20 +203,27 @@ def test_a_strategy_of_ones_own_decides_in_the_transaction_but_cannot_commit_a_l
     assert [(e.action, e.level) for e in second.endings] == [("commit", 2), ("rollback", 1)]
 
 
-def test_a_real_search_exports_and_reports_its_depths_and_transactions(tmp_path):
-    layer = "mb48ic128ih28oc128kh3ph1"
-    done = cli("tune", layer, "--algorithms", "direct", "--trials", 4, "--json")
-    assert json.loads(done.stdout)["inputs"][0]["layers"][0]["trials"] == 4, done.stderr
+def test_on_a_real_clock_a_layer_is_decided_by_bands(tmp_path):
+    done = cli("tune", "mb1ic64ih136oc128kh3ph1", "--trials", 9, "--prior", "none", "--json")
+    assert json.loads(done.stdout)["inputs"][0]["layers"][0]["trials"] == 9, done.stderr
     records = [json.loads(line) for line in cli("db", "export").stdout.splitlines()]
     probes = [record for record in records if record["kind"] == "probe"]
-    assert probes
-    assert all(r["depth"] in ("band", "tile") and r["status"] == "ok" for r in probes)
-    assert all(record["error"] is None for record in probes)
+    assert len(probes) >= 4
+    assert all((r["depth"], r["status"], r["error"]) == ("band", "ok", None) for r in probes)
     endings = [ending for record in records for ending in record.get("transactions", [])]
-    assert {ending["action"] for ending in endings} == {"commit", "rollback"}
+    assert {ending["action"] for ending in endings if "option" in ending} == {"commit", "rollback"}
     assert cli("report", "-o", tmp_path / "report.html").returncode == 0
     page = (tmp_path / "report.html").read_text()
-    assert all(words in page for words in (f"a {probes[0]['depth']}", "rolled back", "committed"))
+    assert all(words in page for words in ("a band", "Its path", ": predicted ", "committed"))
+
+
+def test_the_path_of_a_long_search_stays_short_and_keeps_its_progress():
+    history = tuned(MEDIUM, Clocked(0.02), 60, strategy=Stepwise).history
+    path = path_of(history)
+    assert len(path.turns) <= 40 < len(path.turns) + path.left_out
+    assert path.turns[0].stage == "whole"
+    assert [turn.number for turn in path.turns] == sorted(turn.number for turn in path.turns)
+    assert any(turn.chosen.decisions == history.best[0].text for turn in path.turns)
 
 
 def test_a_lowering_lists_its_next_decisions_with_predictions():

@@ -86,7 +86,7 @@ def test_candidates_are_compiled_ahead_and_each_is_then_measured():
         def idle_builders(self):
             return 2
 
-        def prepare(self, task, schedule):
+        def prepare(self, task, schedule, depth=None):
             self.prepared += (schedule,)
 
     (tuner,) = search(
@@ -105,7 +105,7 @@ def test_the_default_strategy_mostly_runs_what_it_had_compiled_ahead():
         def idle_builders(self):
             return 1
 
-        def prepare(self, task, schedule):
+        def prepare(self, task, schedule, depth=None):
             self.prepared += (schedule,)
 
     (tuner,) = search({TASK: 1}, backend := WithBuilder(), Budget(trials=30))

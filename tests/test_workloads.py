@@ -18,6 +18,7 @@ from tilestep.schedules.installed import default_families
 from tilestep.search.choice import choose
 from tilestep.search.store import Store
 from tilestep.search.strategies import strategy_named
+from tilestep.search.strategies.base import BudgetLeft
 from tilestep.search.tuner import Tuner
 from tilestep.search.warm_start import recorded_history
 
@@ -27,7 +28,7 @@ for rows in 256, 512:
     history = recorded_history(task, default_families(), backend, store)
     tuner = Tuner(history, backend, store, strategy_named("stepwise"), 0, {}, PRIOR)
     for left in range(4, 0, -1):
-        tuner.step(left / 4, left)
+        tuner.step(BudgetLeft(left / 4, left))
     recalled = recorded_history(task, default_families(), backend, store)
     choice = choose(recalled, backend, store)
     assert (choice.origin, choice.schedule) == ("measured", tuner.commit()), choice

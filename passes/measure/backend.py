@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tilestep.passes.measure import busy, network_race, trials
 from tilestep.passes.measure.builders import Builders
-from tilestep.passes.measure.kernel import Builder, Loader
+from tilestep.passes.measure.kernel import Builder, Loader, Steerer
 from tilestep.passes.measure.worker import Worker
 from tilestep.schedules.backend import InnerLoop, Rival, Rules
 from tilestep.schedules.conv.problem import AnyTask
@@ -20,6 +20,8 @@ from tilestep.schedules.schedule import Schedule
 _Result = TypeVar("_Result")
 # A candidate hangs if it takes this long, plus the time of many calls at a crawl.
 _PATIENCE, _CRAWL = 30.0, 1e8
+# A part that is compiled by itself must be at most this share of the op to be worth that.
+_LARGEST_PART = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Compiler:
     measure_bandwidths: Callable[[Target], tuple[float, float, float]] | None = None
     # `build` in two halves, if the first can run in another process than the second.
     halves: tuple[Callable[[AnyTask, Schedule], Any], Loader] | None = None
+    # The same two halves for a kernel that takes its loops at run time, and so can run a band.
+    steering: tuple[Callable[[AnyTask, Schedule], Any], Steerer] | None = None
 
 
 class LocalBackend:
@@ -66,23 +70,33 @@ class LocalBackend:
     def idle_builders(self) -> int:
         return self._builders.idle()
 
-    def prepare(self, task: AnyTask, schedule: Schedule) -> None:
-        if self._compiler.halves:
-            self._builders.submit(self._compiler.halves[0], task, schedule)
+    def prepare(self, task: AnyTask, schedule: Schedule, depth: Depth | None = None) -> None:
+        halves, steering = self._compiler.halves, self._compiler.steering
+        if steering and depth == "band":
+            self._builders.submit(steering[0], task, schedule)
+        elif halves:
+            part = self._part(task, schedule, depth) if depth else Part(task, schedule, 1)
+            self._builders.submit(halves[0], part.task, part.schedule)
 
     def probe(self, task: AnyTask, schedule: Schedule) -> Measurement:
-        return self.run_part(task, schedule, decided_depth(schedule))
+        return self.run_parts(task, [schedule], decided_depth(schedule))[0]
 
-    def run_part(
-        self, task: AnyTask, schedule: Schedule, depth: Depth, rival: Rival | None = None
-    ) -> Measurement:
-        part = self._part(task, schedule, depth)
-        self._adopt(part.task, part.schedule)
-        if rival is None:
-            return self._call(trials.probe, task, part)
-        theirs = self._part(task, rival.schedule, depth)
-        ratio = self._call(trials.compare_parts, task, part, theirs)
-        return ratio if isinstance(ratio, Failed) else Timed(ratio * rival.seconds)
+    def has_part(self, task: AnyTask, schedule: Schedule, depth: Depth) -> bool:
+        is_steered = depth == "band" and self._compiler.steering is not None
+        return is_steered or self._part(task, schedule, depth).scale * _LARGEST_PART >= 1
+
+    def run_parts(
+        self, task: AnyTask, schedules: Sequence[Schedule], depth: Depth, rival: Rival | None = None
+    ) -> list[Measurement]:
+        times = None
+        if depth == "band":
+            times = self._race_bands(task, [*([rival.schedule] if rival else []), *schedules])
+        if times is None:
+            return [self._run_part(task, schedule, depth, rival) for schedule in schedules]
+        if isinstance(times, Failed):
+            return [times] * len(schedules)
+        scale = rival.seconds / times.pop(0) if rival else 1
+        return [Timed(scale * seconds) for seconds in times]
 
     def measure(self, task: AnyTask, schedule: Schedule, rival: Rival | None = None) -> Measurement:
         self._adopt(task, schedule)
@@ -130,12 +144,30 @@ class LocalBackend:
             return Part(task, schedule, 1)
         return part
 
+    def _race_bands(self, task: AnyTask, schedules: list[Schedule]) -> list[float] | Failed | None:
+        if self._compiler.steering is None:
+            return None
+        compile_ahead, steer = self._compiler.steering
+        codes = [self._builders.take(_PATIENCE, compile_ahead, task, own) for own in schedules]
+        limit = 2 * _PATIENCE + task.problem.flops / _CRAWL
+        return self.worker.call(limit, trials.race_bands, steer, task, schedules, codes)
+
+    def _run_part(
+        self, task: AnyTask, schedule: Schedule, depth: Depth, rival: Rival | None
+    ) -> Measurement:
+        part = self._part(task, schedule, depth)
+        self._adopt(part.task, part.schedule)
+        if rival is None:
+            return self._call(trials.probe, task, part)
+        theirs = self._part(task, rival.schedule, depth)
+        ratio = self._call(trials.compare_parts, task, part, theirs)
+        return ratio if isinstance(ratio, Failed) else Timed(ratio * rival.seconds)
+
     def _adopt(self, task: AnyTask, schedule: Schedule) -> None:
         """Hand the worker what a builder has compiled, if one has."""
-        if self._compiler.halves and (code := self._builders.take(_PATIENCE, task, schedule)):
-            self.worker.call(
-                _PATIENCE, trials.adopt, self._compiler.halves[1], task, schedule, code
-            )
+        halves = self._compiler.halves
+        if halves and (code := self._builders.take(_PATIENCE, halves[0], task, schedule)):
+            self.worker.call(_PATIENCE, trials.adopt, halves[1], task, schedule, code)
 
     def _fact(self, function: Callable[..., _Result] | None, *args: object) -> _Result:
         """Asked of the worker once."""

@@ -1,23 +1,20 @@
 """The buffers of one convolution, on which kernels are timed and checked."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
-from itertools import product
-from math import ceil, sqrt
-from operator import add
+from math import sqrt
 
 import numpy as np
 
 from tilestep.passes.measure.buffers import Fenced, in_blocks, logical_view, random_values
-from tilestep.passes.measure.kernel import Kernel
+from tilestep.passes.measure.kernel import Kernel, SteeredKernel
 from tilestep.passes.measure.repeats import Repeats
 from tilestep.passes.measure.uneven_scales import channel_scales, filter_scales, step_scale
 from tilestep.schedules.conv.problem import Extents, Operand, Task, round_up
 from tilestep.schedules.conv.reference import Expectation, Reference
 from tilestep.schedules.elements import Array, is_float, size_of
 from tilestep.schedules.measurement import Failed
-from tilestep.schedules.protocols import Part
 
 
 class _WeightPool:
@@ -60,6 +57,7 @@ class _WeightPool:
 
 weight_pool = _WeightPool()
 _MOST_COLD_BYTES = 256 << 20
+_KEPT_SCRATCHES = 4
 
 
 class ConvBench:
@@ -73,6 +71,9 @@ class ConvBench:
         self._output = self._activations(problem.output, problem.output_extents)
         self._scratch = Fenced(0, problem.compute)
         self._swept = 0.0  # how far through the buffers the bands have come
+        # For each steered code: a scratch, and the seconds of its copies and of an empty call.
+        self._steered: dict[str, tuple[Fenced, float, float]] = {}
+        self._last_code = ""
         self._references: dict[bool, Expectation] = {}
         self._channel_scales = channel_scales(problem, self._rng)
         self._filter_scales = filter_scales(problem, self._rng)
@@ -83,36 +84,58 @@ class ConvBench:
                 extra.array *= extra.array.dtype.type(step_scale(problem, number))
             _scale(logical_view(extra.array, operand, problem.output_extents), self._filter_scales)
 
-    def timer(self, kernel: Kernel, part: Part | None = None) -> Callable[[int], float]:
-        """A function that makes so many calls and returns the seconds of one.
-
-        A band moves on with each call, so that it finds its data where the whole op would.
-        """
+    def timer(self, kernel: Kernel) -> Callable[[int], float]:
+        """A function that makes so many calls and returns the seconds of one."""
         if kernel.device_timer:
-            return kernel.device_timer(1 / part.scale if part else 1)
-        problem, task = self.task.problem, part.task if part else self.task
-        shifts = self._shifts(part) if part and part.places else []
-        size = kernel.packed_size * size_of(problem.compute)
-        is_cold = task.cold and size > 0
-        weight_pool.reserve(max(size, min(3 * task.target.l3, _MOST_COLD_BYTES) * is_cold))
+            return kernel.device_timer(1)
+        weights = self._stand_ins(kernel, 3)
         if self._scratch.array.size < kernel.scratch:
-            self._scratch = Fenced(kernel.scratch, problem.compute)
+            self._scratch = Fenced(kernel.scratch, self.task.problem.compute)
 
         def seconds_a_call(calls: int) -> float:
-            runs = [
-                self._addresses(weight_pool.take(size, is_cold) if size else None, self._scratch)
-                for _ in range(calls if is_cold or shifts else 1)
-            ]
-            for addresses in runs if shifts else ():
-                place = ceil(self._swept * len(shifts) - 1e-9) % len(shifts)
-                self._swept = (place + 1) / len(shifts)
-                addresses[:] = map(add, addresses, shifts[place])
+            count = calls if self.task.cold and kernel.packed_size else 1
+            runs = [self._addresses(weights(), self._scratch) for _ in range(count)]
             start = time.perf_counter()
             for addresses in runs:
-                kernel.run(calls // len(runs), addresses)
+                kernel.run(calls // count, addresses)
             return (time.perf_counter() - start) / calls
 
         return seconds_a_call
+
+    def band_timer(self, steered: SteeredKernel) -> Callable[[bool], float]:
+        """Each band goes on where the last ended, and so finds its data where the op would."""
+        weights = self._stand_ins(steered.whole, 6)  # it may read only a part of them
+        if steered.code not in self._steered:
+            # Its own, since bands rely on what the copies have left there.
+            scratch = Fenced(steered.whole.scratch, self.task.problem.compute)
+            copying, calling = (
+                min(_timed(call(self._addresses(weights(), scratch))) for _ in range(4))
+                for call in (steered.copies, steered.nothing)
+            )
+            self._steered[steered.code] = scratch, copying, calling
+        scratch, copying, calling = self._steered[steered.code] = self._steered.pop(steered.code)
+        for code in list(self._steered)[:-_KEPT_SCRATCHES]:
+            del self._steered[code]
+
+        def seconds(is_long: bool) -> float:
+            band = steered.band_from(self._swept, is_long)
+            addresses = self._addresses(weights(), scratch)
+            first, second = map(_timed, [band.first(addresses), band.second(addresses)])
+            last, self._last_code, self._swept = self._last_code, steered.code, band.end
+            if last != steered.code:
+                return seconds(is_long)
+            return copying + first - calling + band.repeats * max(0, second - calling)
+
+        return seconds
+
+    def _stand_ins(self, kernel: Kernel, caches: int) -> Callable[[], int | None]:
+        """For its packed weights. A cold task gets others each time, out of so many L3s."""
+        size = kernel.packed_size * size_of(self.task.problem.compute)
+        is_cold = self.task.cold and size > 0
+        weight_pool.reserve(
+            max(size, min(caches * self.task.target.l3, _MOST_COLD_BYTES) * is_cold)
+        )
+        return lambda: weight_pool.take(size, is_cold) if size else None
 
     def check(self, kernel: Kernel) -> float | Failed:
         """The error on random data of uneven scales: signed, and non-negative as after a ReLU."""
@@ -149,22 +172,6 @@ class ConvBench:
             corner[...] = 0
         if self._repeats:
             self._repeats.repeat(image, is_image=True)
-
-    def _shifts(self, band: Part) -> list[list[int]]:
-        """For each place of the band, the bytes by which each address moves."""
-        problem, (axes, ranges) = self.task.problem, zip(*band.places, strict=True)
-
-        def shift(operand: Operand, place: Iterable[int]) -> int:
-            offset = sum(operand.stride(axis) * at for axis, at in zip(axes, place, strict=True))
-            return offset * size_of(operand.type)
-
-        shifts = []
-        for place in product(*ranges):
-            windows = zip(place[1:], problem.windows, strict=True)
-            source = [place[0], *(at * w.stride // w.spread for at, w in windows)]
-            written = (shift(operand, place) for operand in (problem.output, *problem.extras))
-            shifts.append([shift(problem.image, source), 0, *written, 0])
-        return shifts
 
     def _check_once(
         self, kernel: Kernel, packed: Fenced | None, scratch: Fenced, non_negative: bool
@@ -240,6 +247,12 @@ class ConvBench:
         buffer = Fenced(operand.span(extents), operand.type)
         buffer.array[:] = random_values(self._rng, buffer.array.shape, operand.type)
         return buffer
+
+
+def _timed(call: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
 def _scale(values: Array, scales: Array) -> None:

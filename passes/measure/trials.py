@@ -9,10 +9,10 @@ from math import inf
 
 import numpy as np
 
-from tilestep.passes.measure import busy
+from tilestep.passes.measure import bands, busy
 from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.counters import count_misses
-from tilestep.passes.measure.kernel import Bench, Builder, Kernel, Loader
+from tilestep.passes.measure.kernel import Bench, Builder, Kernel, Loader, Steerer
 from tilestep.passes.measure.timing import Timer, alternate, calls_a_round, one_round
 from tilestep.schedules.backend import Rival
 from tilestep.schedules.conv.problem import AnyTask, Problem, Task
@@ -80,10 +80,10 @@ def _resident_bench(task: AnyTask) -> Bench:
 def _part_timer(builder: Builder, task: AnyTask, part: Part) -> tuple[Timer, float]:
     """A timer whose every call lasts long enough to be timed, and the seconds of one run."""
     kernel = _kernel(builder, part.task, part.schedule)
-    if part.places or part.task == task:
-        timer = _bench(task).timer(kernel, part)
+    if kernel.device_timer:
+        timer = kernel.device_timer(1 / part.scale)
     else:
-        timer = _resident_bench(part.task).timer(kernel)
+        timer = (_bench if part.task == task else _resident_bench)(part.task).timer(kernel)
     expected = timer(1)
     if expected < 1e-3:
         expected = timer(20)  # a single call is mostly Python's overhead
@@ -105,6 +105,16 @@ def compare_parts(builder: Builder, task: AnyTask, part: Part, rival: Part) -> f
         own, other = np.quantile(rounds, 0.25, axis=0).tolist()
         if len(rounds) == _PART_ROUNDS or own / other > _PART_CUTOFFS.get(len(rounds), inf):
             return float(own / other)
+
+
+def race_bands(
+    steer: Steerer, task: AnyTask, schedules: Sequence[Schedule], codes: Sequence[object]
+) -> list[float] | None:
+    """Each one's whole seconds. None if one cannot be steered. `codes` are what builders made."""
+    kernels = [steer(task, *pair) for pair in zip(schedules, codes, strict=True)]
+    if None in kernels or not isinstance(bench := _bench(task), ConvBench):
+        return None
+    return bands.race([bench.band_timer(kernel) for kernel in kernels if kernel])
 
 
 def measure(

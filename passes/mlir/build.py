@@ -17,6 +17,7 @@ from tilestep.passes.mlir.kernels.convolution import (
 from tilestep.passes.mlir.kernels.routine import Routine, describe
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.microbenchmarks import measure_bandwidths, measure_peak, peak_routine
+from tilestep.passes.mlir.steering import compile_steered, steer
 from tilestep.schedules.backend import InnerLoop
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task
@@ -97,4 +98,5 @@ MLIR = Compiler(
     inner_loop=inner_loop,
     measure_bandwidths=measure_bandwidths,
     halves=(compile_kernel, load_kernel),
+    steering=(compile_steered, steer),
 )

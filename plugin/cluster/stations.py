@@ -15,6 +15,7 @@ from tilestep.schedules.space import Space
 from tilestep.search.prior.prior import Prior, Trained, shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.strategies import strategy_named
+from tilestep.search.strategies.base import BudgetLeft
 from tilestep.search.trial import History, Trial
 from tilestep.search.tuner import Tuner
 
@@ -112,9 +113,9 @@ def work(key: StationKey, shift: Shift) -> StationTrials:
         for trial in shift.news:
             tuner.learn(trial)
         (history.part, history.parts), tuner.is_exhausted = shift.part, False
-        first = len(history.trials)
-        while (left := first + shift.trials - len(history.trials)) > 0 and not tuner.is_exhausted:
-            tuner.step(shift.budget_left, left)
+        first, last = len(history.trials), history.count + shift.trials
+        while (left := last - history.count) > 0 and not tuner.is_exhausted:
+            tuner.step(BudgetLeft(shift.budget_left, left))
             if time.perf_counter() > deadline or station.backend.worker.pid is None:
                 break
         return StationTrials(history.trials[first:], tuner.is_exhausted)

@@ -27,6 +27,7 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
 from tilestep.search.prior.guesses import ranked_pool
 from tilestep.search.store import Store
+from tilestep.search.strategies.base import BudgetLeft
 from tilestep.search.strategies.ranked import ByPrior
 from tilestep.search.trial import History
 from tilestep.search.tuner import Tuner
@@ -117,7 +118,7 @@ class Retuner:
             tuner = Tuner(History(space), self._backend, store, ByPrior, 0, {}, self._prior)
             for candidate in dict.fromkeys(filter(None, (kept, *hopefuls))):
                 tuner.suggest(candidate.schedule)
-                tuner.step(1, 1)
+                tuner.step(BudgetLeft(1, 1))
             best = tuner.commit()
         terms = (self._backend.terms(task, x) for x in (best, kept.schedule if kept else best))
         return Simulated(next(terms), next(terms), best)

@@ -20,6 +20,7 @@ from tilestep.plugin.progress import duration
 from tilestep.plugin.records import existing_store
 from tilestep.plugin.reports.listings import listings
 from tilestep.plugin.reports.pages import plots, write_page
+from tilestep.plugin.reports.path import SearchPath, path_of
 from tilestep.plugin.reports.shipped import Shipped, of_inputs, of_the_store
 from tilestep.plugin.reports.steps import DepthRow, LogRow, depth_rows, log_rows
 from tilestep.plugin.tuning import prior_for
@@ -32,6 +33,7 @@ from tilestep.search.models.gaussian import GaussianProcess
 from tilestep.search.prior.prior import Prior
 from tilestep.search.trial import History
 
+_MOST_DOTS = 400
 _MOST_ROWS = 30  # of a tree: the first trials, and the fastest
 _MOST_PREDICTIONS = 150
 
@@ -53,6 +55,7 @@ class _Layer:
     drawings: list[Markup]
     tree: Markup
     depths: list[DepthRow]
+    path: SearchPath
     log: list[LogRow]
     nest: str
     assembly: str
@@ -120,7 +123,7 @@ def _layer(shipped: Shipped, prior: Prior) -> _Layer:
     pace = timed.seconds / dict(whole.values()).get(winner, timed.seconds)
     candidates, times = [c for c, _ in whole.values()], [pace * s for _, s in whole.values()]
     parts: dict[str, dict[int, float]] = {}
-    for number, trial in enumerate(trials, 1):
+    for number, trial in list(enumerate(trials, 1))[:: 1 + len(trials) // _MOST_DOTS]:
         if trial.depth and isinstance(trial.outcome, Timed):
             parts.setdefault(trial.depth, {})[number] = pace * trial.outcome.seconds
     drawings = [plots.convergence(list(whole), times, parts), *_foresight(candidates, times, prior)]
@@ -144,6 +147,7 @@ def _layer(shipped: Shipped, prior: Prior) -> _Layer:
         drawings=drawings,
         tree=_tree(history),
         depths=depth_rows(history, prior),
+        path=path_of(history),
         log=log_rows(history),
         nest=nest,
         assembly=assembly,
@@ -163,7 +167,8 @@ def _placing(shipped: Shipped) -> str:
 def _verdict(history: History, numbers: list[int]) -> str:
     (winner, timed), *others = history.ranked()
     words = [f"Alone, the winner runs in {duration(timed.seconds)}"]
-    words += [f", and was trial {number} of {history.count}" for number in numbers[:1]]
+    runs = sum(trial.kind != "race" for trial in history.trials)
+    words += [f", and was run {number} of {runs}" for number in numbers[:1]]
     rivals = {"The runner-up": others[:1]}
     rivals["The best of another algorithm"] = [
         p for p in others[1:] if p[0].parts[0] != winner.parts[0]

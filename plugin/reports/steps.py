@@ -8,7 +8,7 @@ from tilestep.search.models.forecast import DEPTHS, Forecaster
 from tilestep.search.prior.prior import Prior
 from tilestep.search.trial import History, Trial
 
-_MOST_STEPS = 200
+_MOST_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _depth_of(trial: Trial) -> str:
 
 
 def _in_words(trial: Trial) -> str:
-    undone = [ending.decisions for ending in trial.endings if ending.action == "rollback"]
+    undone = [e.decisions for e in trial.endings if e.action == "rollback" and not e.option]
     words = [f"rolled back {' '.join(reversed(undone))}"] if undone else []
     is_kept = any((ending.action, ending.level) == ("commit", 1) for ending in trial.endings)
     return "; ".join(words + ["committed"] * is_kept)

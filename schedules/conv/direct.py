@@ -124,6 +124,16 @@ class DirectNest(Nest):
         ]
         return *pieces, *tiles
 
+    def dials(self, plan: Plan) -> dict[str, int]:
+        """The `passes` that one block of weights serves, and how each axis numbers them."""
+        steps, passes = dict.fromkeys((f"pass_along_{axis}" for axis in "ndhw"), 0), 1
+        for axis in reversed(plan.order):
+            if axis in "gk" and plan.inner_trips(axis) > 1:
+                break
+            if axis not in "gk":
+                steps[f"pass_along_{axis}"], passes = passes, passes * plan.inner_trips(axis)
+        return super().dials(plan) | steps | {"passes": passes}
+
     def tile_options(self, plan: Plan) -> Iterator[Option]:
         problem, target = plan.problem, self.task.target
         element, covers = size_of(problem.compute), plan.covers

@@ -80,7 +80,11 @@ class ConvFamily:
         return cost.predicted_misses(plan)
 
     def part(self, plan: Plan, depth: Depth) -> Part:
-        return probe.register_tile(plan) if depth == "tile" else probe.band(plan)
+        return probe.register_tile(plan) if depth == "tile" else self._whole(plan)
+
+    def _whole(self, plan: Plan) -> Part:
+        """A band is no task of its own: a compiler steers the op's kernel through it."""
+        return Part(plan.nest.task, self.spell_out(plan), 1)
 
 
 class WordFamily(ConvFamily):
@@ -88,7 +92,7 @@ class WordFamily(ConvFamily):
 
     def part(self, plan: Plan, depth: Depth) -> Part:
         """A register tile by itself would be one of plain products."""
-        return probe.band(plan)
+        return self._whole(plan)
 
 
 @lru_cache(maxsize=1024)

@@ -33,6 +33,7 @@ _PACKED_ORDER = {"k": "ndhwg{}", "g": "ndhw{}g", "w": "ng{}dhw"}
 # Up to this stride, a vector is cheaply picked out of contiguous loads.
 MAX_SHUFFLED_STRIDE = 4
 _MOST_BLOCKS = 2048
+_FETCHED = ("weights", "image", "output")
 
 
 @dataclass(frozen=True)
@@ -184,6 +185,15 @@ class Nest(ABC):
     def open_tiles(self, plan: Plan, tuned: Plan) -> tuple[Tile, ...]:
         """The cache tiles of `plan`, which runs at other sizes and threads than `tuned` did."""
 
+    def dials(self, plan: Plan) -> dict[str, int]:
+        """All that its kernel takes from the plan's loops and prefetches, but for the loops."""
+        fetches = {f"fetches_{name}": int(name in plan.prefetches) for name in _FETCHED}
+        return fetches | {"copies": 1}
+
+    def roomy_tiles(self, plan: Plan) -> tuple[Tile, ...]:
+        """Cache tiles whose workspace would hold those of the plan, and any that are offered."""
+        return ()
+
     # What is worth trying.
 
     @property
@@ -286,6 +296,18 @@ class Plan:
     def channel_blocks(self) -> int:
         channels = self.problem.channels
         return 1 if is_open(channels) else ceil_div(channels, self.channel_block)
+
+    @cached_property
+    def filters_follow_channels(self) -> bool:
+        """Whether a block of channels meets several of filters before the next one does."""
+        loops = [tile.axis for tile in self.tiles] + list(self.order)
+        inside = loops[loops.index("c") :] if "c" in loops else []
+        return "k" in inside and self.inner_trips("k") > 1
+
+    @cached_property
+    def dials(self) -> dict[str, int]:
+        """Constants here, and unknowns in a steered plan."""
+        return self.nest.dials(self)
 
     @property
     def issued_flops(self) -> float:

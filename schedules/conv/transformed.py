@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cached_property
-from math import prod
+from math import inf, prod
 
 from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.loop_nest import cache_loop, inside, register_tile, tile_loop
@@ -16,6 +16,7 @@ from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.cpu.stages import even_tile
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM, size_of
 from tilestep.schedules.protocols import Option
+from tilestep.schedules.sizes import typical
 
 Matrix = tuple[tuple[Fraction, ...], ...]
 
@@ -86,6 +87,25 @@ class TransformedNest(Nest):
             block = max(block, _ample_block(self, plan.registers))
         others = (tile for tile in tuned.tiles if tile.axis != "t")
         return Tile("t", round_up(block, plan.covers["t"].size)), *others
+
+    def dials(self, plan: Plan) -> dict[str, int]:
+        """A block of tiles takes `turns` with the filters, each of `passes` over its weights."""
+        passes, tiles = plan.inner_trips("t"), typical(self.extents["t"])
+        block = min(passes * plan.covers["t"].size, tiles if plan.is_open("t") else inf)
+        # Then the transformed inputs leave L2 before the next filters need them again.
+        overflows = block * self.depth * size_of(self.problem.compute) > self.task.target.l2 // 2
+        return super().dials(plan) | {
+            "passes": passes,
+            "turns": ceil_div(plan.covers["k"].count, plan.shares.get("k", 1)),
+            "fetches_inputs": int(overflows and "image" in plan.prefetches),
+        }
+
+    def roomy_tiles(self, plan: Plan) -> tuple[Tile, ...]:
+        row, width = (plan.covers[axis].size for axis in "tk")
+        offered = {"t": 4 * max(row, default_tile_block(self, plan.registers)), "k": 4 * width}
+        own = {t.axis: plan.inner_trips(t.axis) * plan.covers[t.axis].size for t in plan.tiles}
+        sizes = {axis: max(size, own.get(axis, 0)) for axis, size in offered.items()}
+        return tuple(Tile(axis, min(size, self.extents[axis])) for axis, size in sizes.items())
 
     def tile_options(self, plan: Plan) -> Iterator[Option]:
         extents, row, width = self.extents, plan.covers["t"].size, plan.covers["k"].size

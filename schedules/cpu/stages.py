@@ -1,6 +1,6 @@
 """The stages of a convolution's schedule on a CPU, and the decisions worth trying at each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import permutations, product
 from math import prod
 
@@ -79,7 +79,7 @@ def _orders(plan: Plan) -> Iterator[Option]:
             yield (d.Reorder(*order),)
 
 
-def _prefetches(plan: Plan) -> Iterator[Option]:
+def worth_fetching(plan: Plan) -> list[str]:
     """Only what does not stay in L2 from one call to the next is worth fetching."""
     problem, target, element = plan.problem, plan.nest.task.target, size_of(plan.problem.compute)
     weights = plan.nest.weight_bytes
@@ -93,8 +93,25 @@ def _prefetches(plan: Plan) -> Iterator[Option]:
         operands += ["image"] * (plan.packs_image or problem.image.stride("c") == 1) + ["output"]
     if plan.vector == "g" and activations > target.l3 // 4:
         operands += ["image"] * (problem.channels == 1) + ["output"]
+    return operands
+
+
+def _prefetches(plan: Plan) -> Iterator[Option]:
+    operands = worth_fetching(plan)
     for chosen in product((False, True), repeat=len(operands)):
         yield tuple(d.Prefetch(name) for name, on in zip(operands, chosen, strict=True) if on)
+
+
+def _nothing(plan: Plan) -> None:
+    return None
+
+
+def _weight_blocks(plan: Plan) -> tuple[int, bool]:
+    return plan.channel_block, plan.filters_follow_channels
+
+
+def _tiles(plan: Plan) -> Iterable[Option]:
+    return plan.nest.tile_options(plan)
 
 
 STAGES = (
@@ -103,9 +120,9 @@ STAGES = (
     Stage("registers", (d.RegisterTile,), _register_tiles, attention=4),
     Stage("unroll", (d.Unroll,), _unrolls, attention=1.5),
     Stage("pack", (d.Pack,), _packs, surprise=0.06),
-    Stage("parallel", (d.Parallel,), _shares, surprise=0.06, attention=2),
-    Stage("order", (d.Reorder,), _orders, attention=2),
-    Stage("tiles", (d.Tile,), lambda plan: plan.nest.tile_options(plan), attention=3),
-    Stage("prefetch", (d.Prefetch,), _prefetches, surprise=0.06, attention=3),
+    Stage("parallel", (d.Parallel,), _shares, surprise=0.06, attention=2, compiled=_nothing),
+    Stage("order", (d.Reorder,), _orders, attention=2, compiled=_nothing),
+    Stage("tiles", (d.Tile,), _tiles, attention=3, compiled=_weight_blocks),
+    Stage("prefetch", (d.Prefetch,), _prefetches, surprise=0.06, attention=3, compiled=_nothing),
 )
 REGISTER_STAGE, UNROLL_STAGE = 2, 3

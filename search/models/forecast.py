@@ -26,6 +26,7 @@ DEPTHS: tuple[RunDepth, ...] = ("whole", "band", "tile")
 
 # Of the whole runs, and of the partial ones: its cost must not grow with the search.
 _FASTEST, _LATEST = 40, 30
+_FASTEST_BANDS, _LATEST_BANDS, _KERNELS = 40, 30, 40
 # A candidate that falls behind is timed briefly, and says little about those near the best.
 _NOISE_BEHIND = 0.15
 # A call this long is timed in a round or two, and so has that many times the usual variance.
@@ -35,7 +36,7 @@ _FAITH = 4
 # The share of the prior's variance that the register tile settles.
 _OF_TILE = 0.2
 # Each depth's distortion until it is learned, and the schedules that this belief counts for.
-_DISTORTION: dict[Depth, float] = {"band": 0.04, "tile": 0.08}
+_DISTORTION: dict[Depth, float] = {"band": 0.035, "tile": 0.08}
 _FAITH_IN_DEPTH = 3
 # A run that failed counts as this much slower than the best.
 _FAILURE = log(2)
@@ -99,7 +100,8 @@ class Forecaster:
         self._scale = (_FAITH + errors @ self._solved) / (_FAITH + len(seen) - 1)
         if history.partial_runs:
             # Parts that scatter wildly must be put to the test, not make everything look doubtful.
-            self._scale = min(self._scale, self._surprise)
+            # Nor may many near copies that ran as expected make other kernels look certain.
+            self._scale = max(1, min(self._scale, self._surprise))
 
     def predict(self, candidates: Sequence[Candidate], depths: Sequence[RunDepth] = ()) -> Forecast:
         correlations = self._correlations(candidates)
@@ -131,6 +133,17 @@ class Forecaster:
         variance = (before(0, 0) - (whole @ self._inverse * whole).sum(1)).clip(0)
         return Forecast(mean, np.sqrt(self._scale * (variance + self._noise("whole"))), news)
 
+    def has_no_band(self, candidate: Candidate) -> bool:
+        return self._history.is_new(candidate.band_code)
+
+    def is_unseen_kernel(self, candidate: Candidate) -> bool:
+        return candidate.band_code not in self._kernels
+
+    @cached_property
+    def _kernels(self) -> set[str]:
+        ran = *self._history.measured, *(run.candidate for run in self._history.partial_runs)
+        return {candidate.band_code for candidate in ran}
+
     @cached_property
     def distortions(self) -> dict[Depth, float]:
         """How far a run at each depth typically lies from the whole run of the same schedule.
@@ -145,7 +158,9 @@ class Forecaster:
             for run in self._history.partial_runs:
                 if run.depth != depth or not np.isfinite(run.ratio):
                     continue
-                twins = [c for c in measured if c.parts[: len(run.prefix)] == run.prefix]
+                twins = [run.candidate] * (run.candidate in measured)
+                if depth == "tile":
+                    twins = [c for c in measured if c.parts[: len(run.prefix)] == run.prefix]
                 twin = min(twins, key=lambda c: measured[c].seconds, default=None)
                 if twin is None or run.rival not in measured:
                     continue
@@ -215,17 +230,20 @@ class Forecaster:
 
     def _partial_runs(self) -> list[_Observation]:
         runs = self._history.partial_runs
-        kept = sorted(runs[:-_LATEST], key=lambda run: run.seconds)[:_FASTEST] + runs[-_LATEST:]
+        fastest = sorted(runs, key=lambda run: run.seconds)
+        of_kernels = {run.candidate.band_code: run for run in reversed(fastest)}.values()
+        leaders = sorted(of_kernels, key=lambda run: run.seconds)[:_KERNELS]
+        kept = {id(r): r for r in (*fastest[:_FASTEST_BANDS], *leaders, *runs[-_LATEST_BANDS:])}
         return [
             _Observation(r.candidate, r.depth, r.rival, self._error_of(r), max(0, _log_ratio(r)))
-            for r in kept
+            for r in kept.values()
         ]
 
     def _error_of(self, run: PartialRun) -> float:
         """By how much more than the prior thinks the whole op would trail its rival."""
         own, rival = run.candidate, run.rival
         if run.depth == "band":
-            return float(_log_ratio(run) - np.diff(self._prior.scores([rival, own]))[0])
+            return _log_ratio(run) - self._prior.score(own) + self._prior.score(rival)
         # A register tile answers only for the share of the time that the products take.
         surprise = _log_ratio(run) - log(own.cost.products / rival.cost.products)
         return surprise * min(1, own.cost.products / own.estimate)

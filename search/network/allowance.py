@@ -15,8 +15,9 @@ _SHARE, _THREADED_SHARE, _LARGEST_SHARE = 0.25, 0.35, 0.6
 # Of the first step: to compile and verify a distinct layer, and to run the passes of its race.
 _SECONDS_A_LAYER, _PASSES, _RATE = 0.25, 44, 6e10
 _STEPS_WITH_TRIALS = 3
-# Without a stated budget: how many first steps it may last, and how many may commit nothing.
-_OPEN_ENDED_LENGTH, _PATIENCE = 10, 5
+# Without a stated budget: how many first steps it may last, or how many seconds if that is more,
+# and how many steps in a row may commit nothing.
+_OPEN_ENDED_LENGTH, _OPEN_ENDED_SECONDS, _PATIENCE = 1.25, 15, 3
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ def divide(budget: Budget, needs: Sequence[float], threads: int) -> tuple[Budget
     """The layers' budget and each network's. The networks get none if it would be too little."""
     steps = inf if budget.trials is None else _STEPS_WITH_TRIALS
     if budget == Budget():
-        return budget, [Allowance(_OPEN_ENDED_LENGTH * n, patience=_PATIENCE) for n in needs]
+        lengths = (max(_OPEN_ENDED_SECONDS, _OPEN_ENDED_LENGTH * need) for need in needs)
+        return budget, [Allowance(seconds, patience=_PATIENCE) for seconds in lengths]
     if budget.seconds is None:
         return budget, [Allowance(steps=steps) for _ in needs]
     if not 0 < sum(needs) <= _LARGEST_SHARE * budget.seconds:

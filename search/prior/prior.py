@@ -67,6 +67,9 @@ class Prior:
                 candidate.notes[self] = score
         return np.array([candidate.notes[self] for candidate in candidates])
 
+    def score(self, candidate: Candidate) -> float:
+        return float(candidate.notes.get(self) or self.scores([candidate])[0])
+
     def correlation(self, rows: Sequence[Candidate], columns: Sequence[Candidate]) -> Array:
         """Of the errors of their scores."""
         return np.asarray(np.exp(-weighted(rows, columns, self.kernel.weights)))

@@ -13,7 +13,7 @@ from tilestep.search.strategies.survey import Survey
 ENTRY_POINTS = "tilestep.strategies"
 _OWN: dict[str, StrategyMaker] = {
     "stepwise": Stepwise,
-    "stepwise-whole": partial(Stepwise, depths=()),
+    "stepwise-whole": partial(Stepwise, runs_bands=False),
     "prior": ByPrior,
     "survey": Survey,
     "random": PureRandom,

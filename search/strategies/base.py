@@ -39,6 +39,7 @@ class BudgetLeft:
     share: float  # it falls from 1 to 0
     trials: float = inf  # of this task
     seconds: float = inf  # of the whole run
+    own_seconds: float = inf  # the part of those that this task may expect
 
 
 class _Searcher:
@@ -84,7 +85,7 @@ class StepStrategy(_Searcher, ABC):
 
     @abstractmethod
     def decide(self, step: Transaction, allowance: BudgetLeft) -> None:
-        """Make one run, partial or whole, or none if there is nothing left to try.
+        """Make one run or one batch of them, or none if there is nothing left to try.
 
         The transactions that it leaves open inside `step` are still open at the next call.
         Committing `step` itself names a winner, which stands only if it is the best verified run.

@@ -1,119 +1,175 @@
-"""The default strategy: each decision, and how deep to run it, by expected gain for each second."""
+"""The default strategy: it runs the options of one decision, commits one, and rolls back the rest.
+
+Which decision comes next, and whether a band or the whole op runs, goes by expected gain a second.
+"""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from math import erfc, pi, sqrt
+from functools import cached_property, partial
+from math import exp
 
-import numpy as np
-
-from tilestep.schedules.backend import CompilesAhead, RunsParts
-from tilestep.schedules.elements import Array
-from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.protocols import Candidate, Depth
+from tilestep.schedules.backend import RunsParts
+from tilestep.schedules.guide import NextDecision
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.transaction import Transaction
-from tilestep.search.descent import decide_stage, follow
+from tilestep.search.descent import follow, reopen
 from tilestep.search.models.forecast import Forecaster, RunDepth
-from tilestep.search.prices import once_compiled, prices
+from tilestep.search.prices import Prices, prices, whole_price
 from tilestep.search.prior.guesses import OPENING, hedges, opening
 from tilestep.search.strategies.base import BudgetLeft, Context, StepStrategy
+from tilestep.search.strategies.kernels import Kernels, kernel_of
+from tilestep.search.strategies.neighbourhood import Pool, departure, firsts, neighbourhood
+from tilestep.search.strategies.weighing import Run, Weigher
 
-_ANCHORS = 3
+_UNSEEN = 0.1  # the gain that is hoped of a trial, until the model has been asked
 _HOPEFULS = 60
-# A part must be at most this share of the op to be worth running by itself.
-_LARGEST_PART = 1 / 3
-# The share of partial runs that lead to a whole run, whose price they thus bear too.
-_FOLLOWED_UP = 0.05
-# So many partial runs in a row, and mostly so far behind, are checked while few have run whole.
-_STREAK, _FAR_BEHIND, _FEW_WHOLE_RUNS = 10, 1.3, 5
-
-
-@dataclass(frozen=True)
-class _Run:
-    candidate: Candidate
-    depth: RunDepth
-    gain: float = 0.0  # as a share of the best time
-    rate: float = 0.0  # that gain for each second
+_BATCH = 16  # options at most
+# The whole runs that a task's budget must still afford, for every kernel to begin with bands.
+_ROOM = 4
+_SHORTEST_OP = 3e-5  # seconds, under which a band is mostly the cost of its calls
+# If bands are typically this far from the whole runs of their schedules, they lose their place.
+_MISLEADING = 0.08
+# Seconds. On shorter ops, a search that may also run new kernels whole was measured to end better.
+_DEAR_OP = 2.5e-3
+# If so many kernels' bands in a row are mostly so far behind, one is checked by a whole run.
+_STREAK, _FAR_BEHIND, _FEW_WHOLE_RUNS = 6, 1.3, 5
 
 
 class Stepwise(StepStrategy):
-    def __init__(self, context: Context, depths: Sequence[Depth] = ("band", "tile")) -> None:
-        """It may run parts at `depths`, if the backend can."""
+    def __init__(self, context: Context, *, runs_bands: bool = True) -> None:
         super().__init__(context)
-        self._backend = context.backend
-        self._depths: Sequence[RunDepth] = depths if isinstance(context.backend, RunsParts) else ()
-        self._without_part: set[tuple[Candidate, RunDepth]] = set()
-        self._prepared: _Run | None = None
-        self._gain = 0.1
+        self._backend, self._runs_bands = context.backend, runs_bands
+        self._kernels = Kernels(context.backend)
+        self._model: tuple[int, Forecaster] | None = None
+        self._gain = _UNSEEN
 
     def decide(self, step: Transaction, allowance: BudgetLeft) -> None:
-        if self.history.best is None:
-            if first := self.first_open(self._openers) or self.any_open():
-                follow(step, first)
-                self.measure(step)
-            return
-        if doubted := self._doubted():
-            follow(step, doubted)
+        history = self.history
+        if history.best is None:
+            first = self.first_open(self._openers) or self.any_open()
+        else:
+            first = self._doubted()
+        if first:
+            follow(step, first)
             self.measure(step)
+        if first or history.best is None:
             return
-        weigher = _Weigher(self, allowance)
-        pool, is_opening = self._pool(weigher.may_run_parts)
-        if (run := weigher.best(pool)) is None:
+        may_build = self._kernels.has_idle_builder() and allowance.trials > 2
+        weigher = self._weigher(self._forecaster(), allowance)
+        pool, is_opening = self._pool(allowance)
+        if not (runs := weigher.ranked(pool)):
             return
-        here = step
-        for stage in range(len(self.space.stages)):
-            if not is_opening:
-                run = weigher.best([run.candidate, *self._rivals(here, stage, run, pool)]) or run
-            here = decide_stage(step, run.candidate, stage)
-            if run.depth != "whole" and stage + 1 >= run.candidate.family.stages_for(run.depth):
-                break
-        self._gain = run.gain
-        self._compile_ahead(run, pool, allowance)
+        self._gain = max(r.gain / r.price for r in runs) * whole_price(history)
+        self._gain = max(self._gain, _UNSEEN / 2) if is_opening else self._gain
+        run = runs[0]
+        if not (is_opening or self._kernels.is_begun(run.candidate, run.depth)):
+            run = self._refined(run, pool[run.candidate], weigher)
+        if may_build:
+            self._build_ahead(run, runs, pool, allowance)
         if run.depth == "whole":
+            self._kernels.use([run.candidate], "whole")
+            follow(step, run.candidate)
             self.measure(step)
         else:
-            here.probe(run.depth, self.history.rival)
+            dear = (r for r in runs[1:] if not self._kernels.is_loaded(r.candidate, r.depth))
+            bar = next((r.rate for r in dear), 0)
+            self._try_options(step, run, pool.get(run.candidate, history.best[0]), weigher, bar)
 
     def expected_gain(self) -> float:
-        return (self._gain + super().expected_gain()) / 2
+        """The model's hope, which fades while the runs do not bear it out."""
+        return self._gain / (1 + self.history.since_gain / 4)
 
-    def prices(self, allowance: BudgetLeft) -> dict[RunDepth, float]:
-        """Only a whole run can win, so the last of a budget goes to one."""
+    def _try_options(
+        self, step: Transaction, run: Run, origin: Candidate, weigher: Weigher, bar: float
+    ) -> None:
+        """Of the stage at which the run departs from the schedule that it varies.
+
+        Beside the run, each must gain at least `bar` for each second, as a new kernel would.
+        """
+        history, rival, candidate = self.history, self.history.rival, run.candidate
+        assert history.best is not None
+        like = history.best[0] if origin == candidate else origin
+        stage = departure(candidate, like)
+        self._kernels.use([candidate, history.best[0]], "band")
+        siblings = [c for c in self.space.alternatives(like, stage) if history.is_open(c)]
+        others = (
+            r
+            for r in weigher.ranked(c for c in siblings if self._kernels.is_loaded(c, "band"))
+            if r.depth == "band" and r.rate > bar
+        )
+        batch = firsts([run, *others], lambda r: r.candidate.parts[stage])[:_BATCH]
+        here = reopen(step, candidate, stage)
+        here.probe_each([r.candidate.schedule for r in batch], "band", rival)
+
+        name, best = self.space.stages[stage].name, history.best[1].seconds
+        options = {
+            r.candidate: NextDecision(
+                name, r.candidate.parts[stage], best * exp(r.mean), r.deviation
+            )
+            for r in batch
+        }
+        if like.parts[stage] not in (option.decisions for option in options.values()):
+            options[like] = NextDecision(name, like.parts[stage])
+        means = dict(zip(options, self._forecaster().predict(list(options)).mean, strict=True))
+        here.settle([options[candidate] for candidate in sorted(options, key=means.__getitem__)])
+
+    def _forecaster(self) -> Forecaster:
+        if self._model is None or self._model[0] != len(self.history.trials):
+            self._model = len(self.history.trials), Forecaster(self.history, self.prior)
+        return self._model[1]
+
+    def _weigher(self, model: Forecaster, allowance: BudgetLeft) -> Weigher:
         known = prices(self.history)
-        whole = known["whole"]
-        if allowance.trials <= 1 or allowance.seconds < whole:
-            return {"whole": whole}
-        partial = {d: known[d] + _FOLLOWED_UP * whole for d in self._depths if d in known}
-        return {"whole": whole, **partial}
+        has_bands = self._has_bands and allowance.seconds > known.whole
+        depths: Sequence[RunDepth] = ("whole", "band") if has_bands else ("whole",)
+        return Weigher(model, depths, partial(self._price, known, allowance), allowance.share)
 
-    def is_prepared(self, candidate: Candidate, depth: RunDepth) -> bool:
-        ready = self._prepared
-        return ready is not None and (ready.candidate, ready.depth) == (candidate, depth)
-
-    def may_run(self, candidate: Candidate, depth: RunDepth) -> bool:
-        """Whether it has such a part, and that has not run yet."""
+    def _price(
+        self, known: Prices, allowance: BudgetLeft, candidate: Candidate, depth: RunDepth
+    ) -> float | None:
+        history, kernels = self.history, self._kernels
+        assert history.best is not None
+        price, best = kernels.price(known, candidate, depth), history.best[0]
         if depth == "whole":
-            return True
-        if self.history.has_run(candidate, depth) or (candidate, depth) in self._without_part:
-            return False
-        part = candidate.family.part(candidate.plan, depth)
-        try:
-            self.space.rules(part.task, part.schedule)
-            if part.scale * _LARGEST_PART >= 1:
-                return True
-        except IllegalDecision:
-            pass  # this backend cannot express the part
-        self._without_part.add((candidate, depth))
-        return False
+            return None if self._awaits_band(candidate, allowance, known) else price
+        # Only a whole run can win, so the last of a budget is kept for one.
+        is_last = allowance.trials <= 1 and history.is_new(candidate.band_code)
+        if is_last or history.has_run(candidate, depth):
+            return None
+        if best.band_code != candidate.band_code and not kernels.is_loaded(best, depth):
+            price += known.new_band
+        if not kernels.is_loaded(candidate, depth):
+            price += known.whole * (_room(allowance, known) < 2 * _ROOM)  # to bank its gain
+        return price
+
+    def _awaits_band(self, candidate: Candidate, allowance: BudgetLeft, known: Prices) -> bool:
+        """On a long op a band comes first, while there is room for both and bands guide well."""
+        assert self.history.best is not None
+        return (
+            self.history.best[1].seconds > _DEAR_OP
+            and _room(allowance, known) > _ROOM
+            and self._has_bands
+            and not self.history.has_run(candidate, "band")
+            and self._forecaster().distortions["band"] < _MISLEADING
+        )
+
+    @cached_property
+    def _has_bands(self) -> bool:
+        backend, best = self._backend, self.history.best
+        assert best is not None
+        is_wanted = self._runs_bands and best[1].seconds > _SHORTEST_OP
+        return (
+            is_wanted
+            and isinstance(backend, RunsParts)
+            and backend.has_part(self.space.task, best[0].schedule, "band")
+        )
 
     def _doubted(self) -> Candidate | None:
-        """If the best's own part flatters it, all others look slow. Only a whole run can tell."""
+        """If the best's own band flatters it, all others look slow. Only a whole run can tell."""
         history = self.history
-        if len(history.measured) > _FEW_WHOLE_RUNS or not all(
-            trial.depth for trial in history.trials[-_STREAK:]
-        ):
+        if len(history.measured) > _FEW_WHOLE_RUNS or not history.trials[-1].depth:
             return None
-        runs = sorted(history.partial_runs[-_STREAK:], key=lambda run: run.ratio)
+        latest = [run for run in history.partial_runs[history.parts_before_whole :] if run.is_new]
+        runs = sorted(latest[-_STREAK:], key=lambda run: run.ratio)
         is_suspect = len(runs) == _STREAK and runs[_STREAK // 2].ratio > _FAR_BEHIND
         return self.first_open(run.candidate for run in runs) if is_suspect else None
 
@@ -125,112 +181,48 @@ class Stepwise(StepStrategy):
     def _hedges(self) -> list[Candidate]:
         return list(hedges(self.space, self.guesses, self.prior))
 
-    def _pool(self, may_run_parts: bool) -> tuple[dict[Candidate, Candidate], bool]:
-        """The candidates to weigh, each with the one that it varies; and if it is the opening."""
-        history, space = self.history, self.space
-        tried = {run.candidate for run in history.partial_runs if run.depth == "band"}
-        if history.count < OPENING and (may_run_parts or not tried):
-            unseen = [c for c in self._openers if history.is_open(c) and c not in tried]
-            if unseen := [c for c in unseen if c in self._hedges] or unseen:
+    def _pool(self, allowance: BudgetLeft) -> tuple[Pool, bool]:
+        """The candidates to weigh, and whether this is still the opening."""
+        history = self.history
+        if history.count < OPENING:
+            unseen = [c for c in self._openers if history.is_open(c)]
+            unseen = [c for c in unseen if not history.has_run(c, "band")]
+            # A short budget is better spent where the model sees a gain for each second.
+            is_short = self._has_bands and _room(allowance, prices(history)) < 2 * OPENING
+            if unseen := [c for c in unseen if c in self._hedges] or unseen * (not is_short):
                 return {candidate: candidate for candidate in unseen}, True
-        ranked = history.ranked_by_any_depth()[:100]
-        # The runners-up are the best of other algorithms, not near copies.
-        leaders = sorted({c.parts[0]: c for c in reversed(ranked)}.values(), key=ranked.index)
-        anchors = sorted({*leaders[:2], *ranked[:2]}, key=ranked.index)[:_ANCHORS]
-        prepared = [self._prepared.candidate] if self._prepared else []
-        known = [*self.guesses[:_HOPEFULS], *ranked[: 4 * _ANCHORS], *prepared]
-        for group in (anchors, ranked[: 4 * _ANCHORS]):
-            pool = {candidate: candidate for candidate in known} | {
-                candidate: anchor
-                for anchor in reversed(group)
-                for stage in range(len(space.stages))
-                for candidate in space.alternatives(anchor, stage)
-            }
-            if pool := {c: origin for c, origin in pool.items() if history.is_open(c)}:
-                return pool, False
-        return {drawn: drawn for drawn in filter(None, [self.any_open()])}, False
+        hopefuls = [*self.guesses[:_HOPEFULS], *self._kernels.built.values()]
+        pool = neighbourhood(history, hopefuls, has_bands=self._has_bands)
+        return pool or {drawn: drawn for drawn in filter(None, [self.any_open()])}, False
 
-    def _rivals(
-        self, here: Transaction, stage: int, run: _Run, pool: dict[Candidate, Candidate]
-    ) -> list[Candidate]:
-        """For each legal next decision, a whole schedule that is still reachable after it."""
-        name, decided = self.space.stages[stage].name, run.candidate.parts[:stage]
-        # Until the favourite departs from the schedule that it varies, their rivals are the same.
-        like = pool.get(run.candidate, run.candidate)
-        like = like if like.parts[:stage] == decided else run.candidate
-        legal = (option.decisions for option in here.next_decisions() if option.stage == name)
-        reachable = filter(None, (self.space.substitute(like, stage, option) for option in legal))
-        return [c for c in reachable if c.parts[:stage] == decided and self.history.is_open(c)]
+    def _refined(self, run: Run, origin: Candidate, weigher: Weigher) -> Run:
+        """Before it is compiled, the model may improve the decisions after the one that is new."""
+        for stage in range(departure(run.candidate, origin) + 1, len(self.space.stages)):
+            rivals = filter(self.history.is_open, self.space.alternatives(run.candidate, stage))
+            run = next(r for r in weigher.ranked([run.candidate, *rivals]) if r.depth == run.depth)
+        return run
 
-    def _compile_ahead(self, run: _Run, pool: Iterable[Candidate], allowance: BudgetLeft) -> None:
-        """While the worker compiles this run, an idle core compiles the likeliest next one."""
-        backend, was_prepared = self._backend, self.is_prepared(run.candidate, run.depth)
-        self._prepared = None
-        if was_prepared or allowance.trials <= 2 or not isinstance(backend, CompilesAhead):
-            return
-        if backend.idle_builders():
-            weigher = _Weigher(self, allowance, [(run.candidate, run.depth)])
-            if following := weigher.best([c for c in pool if c != run.candidate]):
-                candidate = following.candidate
-                if following.depth == "whole":
-                    backend.prepare(self.space.task, candidate.schedule)
-                else:
-                    part = candidate.family.part(candidate.plan, following.depth)
-                    backend.prepare(part.task, part.schedule)
-                self._prepared = following
+    def _build_ahead(self, run: Run, runs: Sequence[Run], pool: Pool, left: BudgetLeft) -> None:
+        """While the worker makes this run, an idle core compiles the likeliest next kernel."""
+        kernels, own = self._kernels, kernel_of(run.candidate, run.depth)
+        assert self.history.best is not None
+        best = self.history.best[0]
+        if run.depth == "band" and best.band_code != own and not kernels.is_begun(best, "band"):
+            return kernels.build_ahead(best, "band")
+
+        def unbuilt(runs: Iterable[Run]) -> list[Run]:
+            others = (r for r in runs if kernel_of(r.candidate, r.depth) != own)
+            return [r for r in others if not kernels.is_begun(r.candidate, r.depth)]
+
+        # This run will change what is worth trying.
+        model = Forecaster(self.history, self.prior, [(run.candidate, run.depth)])
+        weigher = self._weigher(model, left)
+        for following in unbuilt(weigher.ranked(r.candidate for r in unbuilt(runs)))[:1]:
+            refined = self._refined(following, pool[following.candidate], weigher)
+            following = (unbuilt([refined]) or [following])[0]
+            kernels.build_ahead(following.candidate, following.depth)
 
 
-class _Weigher:
-    """Rates runs, by what the history holds before one trial."""
-
-    def __init__(
-        self,
-        strategy: Stepwise,
-        allowance: BudgetLeft,
-        pending: Sequence[tuple[Candidate, RunDepth]] = (),
-    ) -> None:
-        self._strategy, self._share = strategy, allowance.share
-        self._prices = strategy.prices(allowance)
-        self._model = Forecaster(strategy.history, strategy.prior, pending)
-        self._runs: dict[Candidate, list[_Run]] = {}
-        self._lead = 0.0  # of the most promising candidate over the best whole run
-
-    @property
-    def may_run_parts(self) -> bool:
-        return len(self._prices) > 1
-
-    def best(self, candidates: Iterable[Candidate]) -> _Run | None:
-        candidates = list(dict.fromkeys(candidates))
-        if unrated := [candidate for candidate in candidates if candidate not in self._runs]:
-            self._rate(unrated)
-        runs = sorted((r for c in candidates for r in self._runs[c]), key=lambda run: -run.rate)
-        return next((r for r in runs if self._strategy.may_run(r.candidate, r.depth)), None)
-
-    def _rate(self, candidates: list[Candidate]) -> None:
-        forecast, share = self._model.predict(candidates, list(self._prices)), self._share
-        self._lead = min(self._lead, float(forecast.mean.min()))
-        self._runs |= {candidate: [] for candidate in candidates}
-        for depth, price in self._prices.items():
-            news = forecast.news[depth]
-            gains = worth = _expected_gain(-forecast.mean, news)
-            if self.may_run_parts:
-                # Any run may show a better schedule than the favourite. That is worth less when
-                # little budget is left to make use of it.
-                worth = min(1, 4 * share) * _expected_gain(self._lead - forecast.mean, news)
-                if depth == "whole":
-                    # It also banks a gain. Early on, a later find would likely make that needless.
-                    doubt = min(1, 2 * share) * forecast.deviation
-                    worth += (1 - share) * np.maximum(-forecast.mean - doubt, 0)
-            rates = (worth / price).tolist()
-            for candidate, gain, rate in zip(candidates, gains.tolist(), rates, strict=True):
-                if self._strategy.is_prepared(candidate, depth):
-                    rate *= price / once_compiled(price)
-                self._runs[candidate].append(_Run(candidate, depth, gain, rate))
-
-
-def _expected_gain(lead: Array, deviation: Array) -> Array:
-    """The mean of the positive part of a normal variable."""
-    deviation = np.maximum(deviation, 1e-9)
-    z = lead / deviation
-    chance = np.array([erfc(value) / 2 for value in (-z / sqrt(2)).tolist()])
-    return np.asarray(lead * chance + deviation * np.exp(-z * z / 2) / sqrt(2 * pi))
+def _room(allowance: BudgetLeft, known: Prices) -> float:
+    """The whole runs that the task can still expect."""
+    return max(1, min(allowance.trials, allowance.own_seconds / known.whole))

@@ -20,7 +20,7 @@ from tilestep.schedules.space import Space
 from tilestep.search.models.coordinates import coordinates
 from tilestep.search.prior.prior import Prior
 from tilestep.search.store import Store
-from tilestep.search.strategies.base import StrategyMaker
+from tilestep.search.strategies.base import BudgetLeft, StrategyMaker
 from tilestep.search.study.recording import RecordedSchedule, Recording
 from tilestep.search.trial import History
 from tilestep.search.tuner import Tuner
@@ -163,7 +163,7 @@ def replay(
     tuner = Tuner(history, backend, store, strategy, seed, {}, prior)
     while history.count < trials and not tuner.is_exhausted:
         waited = tuner.strategy.rounds_waited
-        tuner.step(1 - history.count / trials, trials - history.count)
+        tuner.step(BudgetLeft(1 - history.count / trials, trials - history.count))
         for trial in history.trials[len(shares) :]:
             entry = space.entries[space.complete(trial.schedule)]
             share = space.best_seconds / entry.seconds * (trial.kind == "measure")

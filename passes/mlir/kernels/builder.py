@@ -48,6 +48,12 @@ def emitting(frame: Frame, before: ir.Operation | ir.OpView) -> Iterator[None]:
         _frame.reset(token)
 
 
+def once_a_call() -> ir.InsertionPoint:
+    """Outside all loops, for what depends only on constants and on the routine's arguments."""
+    ops = current_frame().block.operations
+    return ir.InsertionPoint(next(op for op in ops if op.operation.name != "arith.constant"))
+
+
 def op(name: str, result: ir.Type | None, *operands: Value, **attributes: ir.Attribute) -> Value:
     """Emit one op. `result` is its type, or None if it has no result."""
     results = [] if result is None else [result]

@@ -6,6 +6,7 @@ from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.builder import are_positive, when
 from tilestep.passes.mlir.kernels.elementwise import copy, elementwise
 from tilestep.passes.mlir.kernels.emitter import emitter_of
+from tilestep.passes.mlir.kernels.loops import copying
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
@@ -42,24 +43,24 @@ def buffer_types(plan: Plan) -> list[str]:
     return [problem.image.type, weights, *written, problem.compute]
 
 
-def convolution(plan: Plan, buffers: list[View]) -> None:
-    """Constant weights arrive as `prepack_weights` made them."""
+def convolution(plan: Plan, buffers: list[View], boxes: View | None = None) -> None:
+    """Constant weights arrive as `prepack_weights` made them. A steered plan takes `boxes`."""
     for _ in when(are_positive(*plan.nest.task.problem.output_extents.values())):
-        _convolve(plan, buffers)
+        _convolve(plan, buffers, {"boxes": boxes} if boxes else {})
 
 
-def _convolve(plan: Plan, buffers: list[View]) -> None:
+def _convolve(plan: Plan, buffers: list[View], temporaries: dict[str, View]) -> None:
     problem, emitter = plan.problem, emitter_of(plan)
     source, source_weights, output, *others, scratch = buffers
     output = output.laid_out(problem.output.strides)
     extras = [view.laid_out(x.strides) for view, x in zip(others, problem.extras, strict=True)]
-    temporaries = {}
     for name, size in scratch_parts(plan).items():
         temporaries[name], scratch = scratch, scratch + size
 
     if plan.packs_image:
         image = temporaries["image"].laid_out(plan.packed_image.strides)
-        emitter.pack_image(source, extras, image)
+        for _ in copying(plan):
+            emitter.pack_image(source, extras, image)
     else:
         image = emitter.image(source)
 
@@ -68,16 +69,17 @@ def _convolve(plan: Plan, buffers: list[View]) -> None:
         weights = temporaries.get("weights", source_weights).laid_out(packing.blocked_strides(plan))
         if "weights" in temporaries:
             source = source_weights.laid_out(problem.weights.strides)
-            packing.pack_weights(plan, source, extras, weights)
+            for _ in copying(plan):
+                packing.pack_weights(plan, source, extras, weights)
 
     sums, epilogue = output, Epilogue.of(problem.epilogue, extras)
     if plan.packs_output:
         sums = temporaries["output"].laid_out(plan.packed_output.strides)
         epilogue = Epilogue(identity(problem.compute), {})
-        if problem.accumulate:
+        for _ in copying(plan) if problem.accumulate else ():
             copy(problem.output_extents, sums, output, plan.workers)
 
     emitter.multiply(image, weights, sums, epilogue, temporaries)
 
-    if plan.packs_output:
+    for _ in copying(plan) if plan.packs_output else ():
         elementwise(problem.output_extents, output, problem.epilogue, [sums, *extras], plan.workers)

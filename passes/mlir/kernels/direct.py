@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tilestep.passes.mlir.kernels.boxes import boxes_in, in_phases
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop, most, run_time
+from tilestep.passes.mlir.kernels.direct_route import DirectRoute
 from tilestep.passes.mlir.kernels.edges import Edge
 from tilestep.passes.mlir.kernels.emitter import Emitter
 from tilestep.passes.mlir.kernels.long_sums import at_most
@@ -16,6 +18,7 @@ from tilestep.passes.mlir.kernels.register_tile import (
     TileShape,
     register_tile,
 )
+from tilestep.passes.mlir.kernels.routes import Route
 from tilestep.passes.mlir.kernels.routine import in_pieces
 from tilestep.passes.mlir.kernels.stretches import (
     Stretch,
@@ -47,6 +50,9 @@ class DirectEmitter(Emitter):
     def packed_weight_count(self) -> int:
         return blocked_weight_count(self.plan)
 
+    def route(self) -> Route:
+        return DirectRoute(self.plan)
+
     def multiply(
         self,
         image: View,
@@ -56,6 +62,9 @@ class DirectEmitter(Emitter):
         temporaries: dict[str, View],
     ) -> None:
         plan, team = self.plan, team_of(self.plan)
+        if table := temporaries.get("boxes"):
+            in_phases(plan.workers, table, direct_boxes, plan, image, weights, sums, epilogue)
+            return
         loops = [(tile.axis, plan.tile_step(tile)) for tile in plan.tiles]
         cut = cut_along(plan, team, loops + [(axis, 1) for axis in plan.order])
         arguments = plan, team, cut, image, weights, sums, epilogue
@@ -76,18 +85,44 @@ def direct_piece(
     output: View,
     epilogue: Epilogue,
 ) -> None:
-    stretches = {axis: stretches_of(plan, axis) for axis in plan.order}
-
-    def walk(axes: tuple[str, ...], ranges: Ranges, chosen: dict[str, tuple[Ix, Stretch]]) -> None:
-        if not axes:
-            _run_tile(plan, ranges, chosen, Operands(image, weights), output, epilogue)
-            return
-        for placed in _register_tiles(stretches[axes[0]], *ranges[axes[0]]):
-            walk(axes[1:], ranges, chosen | {axes[0]: placed})
-
     for _, own in piece_of(piece, plan, team, cut):
         for ranges in cache_tiles(plan, plan.tiles, own):
-            walk(plan.order, ranges, {})
+            origins = {axis: start for axis, (start, _) in ranges.items()}
+            for chosen in _walk(plan, plan.order, ranges):
+                _run_tile(plan, origins, chosen, Operands(image, weights), output, epilogue)
+
+
+def direct_boxes(
+    worker: Ix,
+    first_list: Ix,
+    table: View,
+    plan: Plan,
+    image: View,
+    weights: View | None,
+    output: View,
+    epilogue: Epilogue,
+) -> None:
+    for box in boxes_in(table, first_list + worker, DirectRoute(plan).axes):
+        sides = {axis: box.get(axis, (0, 1, 0)) for axis in (*plan.order, "c")}
+        origins = {axis: side[2] for axis, side in sides.items()}
+        for chosen in _walk(plan, plan.order, {axis: side[:2] for axis, side in sides.items()}):
+            _run_tile(plan, origins, chosen, Operands(image, weights), output, epilogue)
+
+
+def _walk(
+    plan: Plan, axes: tuple[str, ...], ranges: Ranges
+) -> Iterator[dict[str, tuple[Ix, Stretch]]]:
+    """The loops over register tiles, with a body for each combination of stretches."""
+    stretches = {axis: stretches_of(plan, axis) for axis in axes}
+
+    def inside(axes: tuple[str, ...]) -> Iterator[dict[str, tuple[Ix, Stretch]]]:
+        if not axes:
+            yield {}
+            return
+        for placed in _register_tiles(stretches[axes[0]], *ranges[axes[0]]):
+            yield from ({axes[0]: placed} | inner for inner in inside(axes[1:]))
+
+    return inside(axes)
 
 
 def _register_tiles(stretches: list[Stretch], start: Ix, stop: Ix) -> Iterator[tuple[Ix, Stretch]]:
@@ -119,25 +154,24 @@ def _edge(plan: Plan, axis: str, position: Ix) -> Edge:
 
 def _run_tile(
     plan: Plan,
-    ranges: Ranges,
+    origins: dict[str, Ix],
     chosen: dict[str, tuple[Ix, Stretch]],
     operands: Operands,
     output: View,
     epilogue: Epilogue,
 ) -> None:
+    """`origins` are the first register tiles of its cache tile, and its block of channels."""
     problem, block = plan.problem, plan.channel_block
     position = {axis: _position(plan, axis, *placed) for axis, placed in chosen.items()}
-    chunk, chunks = ranges["c"][0], plan.channel_blocks
+    chunk, chunks = origins["c"], plan.channel_blocks
     is_ragged = chunks * block != problem.channels
     counts = {"c": least(block, problem.channels - chunk * block) if is_ragged else block}
 
     image = operands.image.at(n=position["n"], g=position["g"], c=chunk * block)
     weights = operands.weights and operands.weights.at(G=chosen["g"][0], K=chosen["k"][0], C=chunk)
-    origins = {
-        a: origin_of(w, position[a]) for a, w in zip(SPATIAL_AXES, plan.windows, strict=True)
-    }
-    turns = {axis: index - ranges[axis][0] for axis, (index, _) in chosen.items()}
-    corner = image.at(origins)
+    inputs = {a: origin_of(w, position[a]) for a, w in zip(SPATIAL_AXES, plan.windows, strict=True)}
+    turns = {axis: index - origins[axis] for axis, (index, _) in chosen.items()}
+    corner = image.at(inputs)
     ahead = direct_streams(plan, operands, corner, weights, turns) if plan.prefetches else ()
     sizes = {axis: chosen[axis][1].size for axis in sorted(chosen)}
     edges = tuple(_edge(plan, a, position[a]) for a in sizes if chosen[a][1].is_guarded)
@@ -148,7 +182,7 @@ def _run_tile(
             first, source, counts[axis] = live_taps(window, position[axis])
             operands = operands.at(axis, source, first)
         else:
-            operands = operands.at(axis, origins[axis], 0)
+            operands = operands.at(axis, inputs[axis], 0)
             counts |= {axis: window.kernel} if is_open(window.kernel) else {}
 
     moving = {axis for axis, size in sizes.items() if size > 1} | {"c", plan.vector}
@@ -165,7 +199,7 @@ def _run_tile(
         plan.unroll,
         problem.combine,
         problem.constant_weights,
-        "output" in plan.prefetches and not edges,
+        0 if edges else plan.dials["fetches_output"],
         plan.windows[2].stride if plan.vector == "w" else 1,
         () if plan.packs_image or len(problem.widen_image) == 1 else problem.widen_image,
         problem.neutral,

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 
 from tilestep.passes.mlir.kernels.image_copy import pack_image
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.routes import Route
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.elements import Array
@@ -42,6 +43,10 @@ class Emitter(ABC):
     def scratch(self) -> dict[str, int]:
         """Elements of each temporary that it always needs."""
         return {}
+
+    def route(self) -> Route | None:
+        """If `multiply` can follow the table of a steered plan, which is its temporary `boxes`."""
+        return None
 
     @abstractmethod
     def multiply(

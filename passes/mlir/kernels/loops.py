@@ -26,6 +26,11 @@ _MOST_LAST_SIZES = 4
 _ROUNDED_SHARE = 16  # one part in so many of a typical axis may be lost to that
 
 
+def copying(plan: Plan) -> Iterator[None]:
+    """For work on a whole operand, which a steered kernel leaves out of a band."""
+    return when(is_less(0, plan.dials["copies"]))
+
+
 def cache_tiles(plan: Plan, tiles: Sequence[Tile], ranges: Ranges) -> Iterator[Ranges]:
     if not tiles:
         yield ranges

@@ -30,10 +30,7 @@ def weight_blocks(plan: Plan) -> tuple[dict[str, int], str]:
         return extents, "GKC" + "".join(taps) + "kg"
     block = plan.nest.reduction(plan)["c"]
     extents |= {"c": block, "C": ceil_div(plan.nest.channels, block)}
-    loops = [tile.axis for tile in plan.tiles] + list(plan.order)
-    after_channels = loops[loops.index("c") :] if "c" in loops else []
-    filters_follow = "k" in after_channels and plan.inner_trips("k") > 1
-    return extents, ("GCK" if filters_follow else "GKC") + "qrsckg"
+    return extents, ("GCK" if plan.filters_follow_channels else "GKC") + "qrsckg"
 
 
 def blocked_strides(plan: Plan) -> dict[str, int]:

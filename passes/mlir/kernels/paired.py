@@ -1,7 +1,7 @@
 """Paired products of a plain convolution: each pixel's channels are all that its filter covers."""
 
 from collections.abc import Iterable
-from math import ceil, prod
+from math import prod
 
 from tilestep.passes.mlir.kernels.arithmetic import add
 from tilestep.passes.mlir.kernels.builder import (
@@ -22,9 +22,9 @@ from tilestep.passes.mlir.kernels.pixel_panels import finish_pixels, gather_pixe
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, Stages, Turn
-from tilestep.passes.mlir.kernels.streams import Stream, image_bounds, output_bounds
+from tilestep.passes.mlir.kernels.streams import Stream, image_bounds, output_bounds, pace
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.conv.problem import SPATIAL_AXES, Window, ceil_div
+from tilestep.schedules.conv.problem import SPATIAL_AXES, Window
 from tilestep.schedules.elements import Array
 from tilestep.schedules.sizes import typical
 
@@ -43,14 +43,14 @@ class Patches(PairedStages):
     def streams(self, turn: Turn, buffers: Buffers) -> list[Stream]:
         """The next block's pixels."""
         plan, cover, image = self.plan, self.plan.covers["t"], buffers.image
-        if "image" not in plan.prefetches:
+        if not (is_on := plan.dials["fetches_image"]):
             return []
         place = _place(self._extents, start_of(cover, turn.tiles[1]))
         place |= {a: place[a] * w.stride for a, w in zip(SPATIAL_AXES, plan.windows, strict=True)}
         pixel = typical(image.stride("w")) * prod(window.stride for window in plan.windows)
-        turns = ceil_div(plan.covers["k"].count, plan.shares.get("k", 1))
-        stream = image.at(place).laid_out({"c": ceil(cover.size * pixel / plan.nest.depth / turns)})
-        done = turn.number * (plan.nest.depth * plan.inner_trips("t"))
+        stride = pace(cover.size * pixel * is_on, plan.nest.depth * plan.dials["turns"])
+        stream = image.at(place).laid_out({"c": stride})
+        done = turn.number * (plan.nest.depth * plan.dials["passes"])
         return [Stream(stream.at(c=done), image_bounds(plan, image))]
 
     def fetched_rows(self, t: Ix, k: Ix, buffers: Buffers) -> list[Stream]:
@@ -60,7 +60,7 @@ class Patches(PairedStages):
                 output_bounds(self.plan, view),
             )
             for view in (buffers.output, *buffers.epilogue.extras.values())
-            if view.stride("w") > 1 and "output" in self.plan.prefetches
+            if view.stride("w") > 1 and self.plan.dials["fetches_output"]
         ]
 
     def finish(self, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers) -> None:

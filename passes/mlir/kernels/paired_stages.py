@@ -13,9 +13,8 @@ from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
 from tilestep.passes.mlir.kernels.paired_tile import PairedShape, register_tile_paired
 from tilestep.passes.mlir.kernels.panels import as_panel, pack_filters, panel_size
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, StagedEmitter, Stages, Turn
-from tilestep.passes.mlir.kernels.streams import Stream, kept_inside
+from tilestep.passes.mlir.kernels.streams import Stream, kept_inside, pace
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.elements import Array
 
 
@@ -108,7 +107,7 @@ class PairedStages(Stages):
 
     def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None:
         plan, lanes, cover = self.plan, self.plan.lanes, self.plan.covers["t"]
-        passes, origin = plan.inner_trips("t"), turn.tiles[0]
+        passes, origin, unroll = plan.dials["passes"], turn.tiles[0], plan.unroll.get("c", 1)
         streams, panels = self.streams(turn, buffers), inputs.laid_out(self._panel_strides)
         for i, j, depth, before, done in self.points():
             filters = buffers.weights.at(K=turn.k) + self._weight_offset(before, done)
@@ -116,12 +115,14 @@ class PairedStages(Stages):
             for index, size in tiles_in(plan, "t", *turn.tiles):
                 step, t = (index - origin) * depth, start_of(cover, index)
                 ahead = [stream.at(c=done * passes + step) for stream in streams]
-                if "weights" in plan.prefetches:
-                    paced = following.laid_out({"c": ceil_div(lanes, passes)})
+                if is_on := plan.dials["fetches_weights"]:
+                    paced = following.laid_out({"c": pace(lanes * is_on, passes)})
                     ahead.append(Stream(paced, self.weight_bounds(buffers.weights)).at(c=step))
                 result = products.at(i=i, j=j, t=t - start_of(cover, origin))
                 register_tile_paired(
-                    PairedShape(size, depth, self.nest.longest_sum, plan.unroll.get("c", 1)),
+                    PairedShape(
+                        size, depth, self.nest.longest_sum, unroll, plan.dials["fetches_output"]
+                    ),
                     as_panel(panels.at(T=index - origin, i=i, j=j), lanes),
                     as_panel(filters, lanes),
                     kept_inside(ahead, {"c": depth}),

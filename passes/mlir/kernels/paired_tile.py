@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 from mlir import ir
 
@@ -29,6 +30,7 @@ from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
+from tilestep.schedules.sizes import typical
 
 _PLAIN_ROWS = 4  # enough to keep the FMA units busy
 
@@ -39,6 +41,7 @@ class PairedShape:
     depth: int
     longest_sum: int  # channels that are summed from zero
     unroll: int
+    fetches_output: int
 
 
 @routine
@@ -52,8 +55,8 @@ def register_tile_paired(
 ) -> None:
     """`ahead` are streams to prefetch, and of each of `fetched` it asks for a line a row."""
     rows = shape.rows
-    for view in fetched:
-        for row in range(rows):
+    for _ in when(is_less(0, shape.fetches_output)):
+        for view, row in product(fetched, range(rows)):
             view.at(t=row).prefetch()
     unsafe = _unsafe_pixels(pixels, filters)
     for _ in when(is_less(unsafe % (1 << rows), (1 << rows) - 1)):
@@ -92,7 +95,7 @@ def _sum_pairs(
         first = origin + step
         for stream in ahead:
             line = CACHE_LINE // size_of(stream.type)
-            for offset in range(0, count * STEP * stream.stride("c"), line):
+            for offset in range(0, count * STEP * typical(stream.stride("c")), line):
                 (stream.at(c=first * STEP) + offset).prefetch()
         sums, start = list(sums), first * STEP + HEADER
         inputs, weights = pixels.at(c=start), filters.at(c=start)

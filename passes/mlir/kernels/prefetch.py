@@ -11,11 +11,11 @@ from math import prod
 from tilestep.passes.mlir.kernels.builder import Ix
 from tilestep.passes.mlir.kernels.packing import blocked_weight_span
 from tilestep.passes.mlir.kernels.register_tile import Lines, Operands
-from tilestep.passes.mlir.kernels.streams import Bounds, Stream, image_bounds, kept_inside
+from tilestep.passes.mlir.kernels.streams import Bounds, Stream, image_bounds, kept_inside, pace
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.blocks import block_of, offset_of
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import ceil_div, dense_strides
+from tilestep.schedules.conv.problem import dense_strides
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.sizes import is_open, typical
@@ -28,10 +28,10 @@ def direct_streams(
 ) -> tuple[View, ...]:
     """`turns` says which register tile of its cache tile this is, along each axis."""
     streams = []
-    if whole.weights and weights and "weights" in plan.prefetches:
+    if whole.weights and weights and plan.dials["fetches_weights"]:
         bounds = Bounds(whole.weights, blocked_weight_span(plan))
         streams.append(Stream(_next_weights(plan, weights, turns), bounds))
-    if "image" in plan.prefetches and plan.vector == "k":
+    if plan.dials["fetches_image"] and plan.vector == "k":
         streams.append(Stream(_next_pixels(plan, image), image_bounds(plan, whole.image)))
     return kept_inside(streams, plan.nest.reduction(plan))
 
@@ -39,7 +39,7 @@ def direct_streams(
 def next_rows(plan: Plan, whole: View, image: View, sizes: Mapping[str, int]) -> Lines | None:
     """For depthwise tiles, too short for a stream: the lines that the tile below will add."""
     _, rows, columns = plan.windows
-    if "image" not in plan.prefetches or plan.vector != "g" or is_open(rows.kernel):
+    if not plan.dials["fetches_image"] or plan.vector != "g" or is_open(rows.kernel):
         return None
     lowest = (sizes["h"] - 1) * rows.stride + (rows.kernel - 1) * rows.dilation
     places = product(
@@ -50,23 +50,16 @@ def next_rows(plan: Plan, whole: View, image: View, sizes: Mapping[str, int]) ->
     first = image.at(h=lowest + 1)
     offsets = tuple(offset_of(image.strides, {"h": h, "w": w, "g": g}) for h, w, g in places)
     start = image_bounds(plan, whole).clamped(first, offsets[-1])
-    return Lines(start.laid_out({}), offsets) if start else None
+    return Lines(start.laid_out({}), offsets, plan.dials["fetches_image"]) if start else None
 
 
 def _next_weights(plan: Plan, weights: View, turns: Mapping[str, Ix]) -> View:
     """Each tile that uses this block of weights fetches an equal part of the next."""
-    reusers: list[str] = []
-    for axis in reversed(plan.order):
-        if axis in "gk" and plan.inner_trips(axis) > 1:
-            break
-        reusers += [axis] * (axis not in "gk")
-    turn: Ix = 0
-    for axis in reversed(reusers):
-        turn = turn * plan.inner_trips(axis) + turns[axis]
+    turn: Ix = sum(turns[axis] * plan.dials[f"pass_along_{axis}"] for axis in "ndhw")
     reduction = {axis: n for axis in "qrsc" if (n := typical(weights.stride(axis)))}
     step = min(reduction.values(), default=1)
     steps = typical(plan.problem.taps * plan.channel_block)
-    part = ceil_div(step, prod(plan.inner_trips(axis) for axis in reusers))
+    part = pace(step * plan.dials["fetches_weights"], plan.dials["passes"])
     strides = {axis: stride // step * part for axis, stride in reduction.items()}
     return (weights + steps * step + turn * (steps * part)).laid_out(strides)
 
@@ -77,9 +70,8 @@ def _next_pixels(plan: Plan, image: View) -> View:
     pixels = plan.covers["w"].size * columns.stride
     block = block_of(image.strides)
     reduction = plan.problem.weight_extents | {"c": block.size if block else plan.channel_block}
-    part = ceil_div(
-        typical(pixels * image.stride("w")), typical(prod(reduction[a] for a in "qrsc"))
-    )
+    elements = typical(pixels * image.stride("w")) * plan.dials["fetches_image"]
+    part = pace(elements, typical(prod(reduction[a] for a in "qrsc")))
     strides = {axis: typical(n) * part for axis, n in dense_strides(reduction, "qrsc").items()}
     start = image.at(h=(rows.kernel - 1) * rows.dilation, w=_TILES_AHEAD * pixels)
     return start.laid_out(strides | ({block.key: block.stride} if block else {}))

@@ -17,6 +17,7 @@ from tilestep.passes.mlir.kernels.builder import (
     is_less,
     least,
     loop,
+    when,
 )
 from tilestep.passes.mlir.kernels.dot_products import dot
 from tilestep.passes.mlir.kernels.edges import Edges, VectorLoader, output_places
@@ -39,6 +40,7 @@ from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.cpu.dots import Instruction
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import Formula, FormulaBuilder, inputs_of
+from tilestep.schedules.sizes import typical
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class TileShape:
     unroll: dict[str, int] = field(default_factory=dict)
     combine: str = "sum"
     padded_weights: bool = True  # so their last vector needs no mask
-    fetches_output: bool = False  # and what the epilogue reads, before the reduction begins
+    fetches_output: int = 0  # if positive, with what the epilogue reads, before the reduction
     pixel_step: int = 1  # between the inputs of neighbouring lanes, for vectors along w
     widen: Formula = ()  # each pixel as it is loaded
     neutral: float = 0.0
@@ -77,6 +79,7 @@ class TileShape:
 class Lines(NamedTuple):
     start: View
     offsets: tuple[int, ...]
+    are_wanted: int
 
 
 class Operands(NamedTuple):
@@ -157,14 +160,16 @@ def register_tile(
     places = output_places(operands.edges, shape.vector, shape.lanes, whole)
     positions, valid = zip(*places, strict=True)
 
-    for view in (output, *epilogue.extras.values()) if shape.fetches_output else ():
-        line = CACHE_LINE // size_of(view.type)
-        offsets = {offset_of(view.strides, at) // line for at, _ in whole}
-        for offset in sorted(offsets) if view.stride("w") else ():
-            (view + offset * line).prefetch()
+    for _ in when(is_less(0, shape.fetches_output)):
+        for view in (output, *epilogue.extras.values()):
+            line = CACHE_LINE // size_of(view.type)
+            offsets = {offset_of(view.strides, at) // line for at, _ in whole}
+            for offset in sorted(offsets) if view.stride("w") else ():
+                (view + offset * line).prefetch()
     if lines := operands.fetched:
-        for offset in lines.offsets:
-            (lines.start + offset).prefetch()
+        for _ in when(is_less(0, lines.are_wanted)):
+            for offset in lines.offsets:
+                (lines.start + offset).prefetch()
 
     def so_far() -> Values:
         return [output.at(at).load(shape.vector, shape.lanes, n) for at, n in places]
@@ -343,7 +348,7 @@ def _accumulate(
     for stream in ahead:
         line = CACHE_LINE // size_of(stream.type)
         for (q, _), (r, _), (s, _) in product(*(jam[axis] for axis in SPATIAL_AXES)):
-            for offset in range(0, channels * stream.stride("c"), line):
+            for offset in range(0, channels * typical(stream.stride("c")), line):
                 (stream.at(q=q, r=r, s=s) + offset).prefetch()
 
     pixels = VectorLoader(image, edges, vector, lanes, shape.pixel_step, shape.neutral, shape.widen)

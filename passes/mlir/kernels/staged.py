@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from tilestep.passes.mlir.kernels.boxes import boxes_in, in_phases
 from tilestep.passes.mlir.kernels.builder import Ix, both, choose, is_equal, is_less, least, when
 from tilestep.passes.mlir.kernels.emitter import Emitter, emitter_of
-from tilestep.passes.mlir.kernels.loops import cache_tiles, start_of, tiles_in
+from tilestep.passes.mlir.kernels.loops import Ranges, cache_tiles, start_of, tiles_in
 from tilestep.passes.mlir.kernels.packing import weight_blocks
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.routes import Route
 from tilestep.passes.mlir.kernels.routine import in_parallel, in_pieces
+from tilestep.passes.mlir.kernels.staged_route import StagedRoute
 from tilestep.passes.mlir.kernels.streams import Bounds
 from tilestep.passes.mlir.kernels.team import (
     Cut,
@@ -82,6 +85,23 @@ class Stages(ABC):
     def finish(self, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers) -> None:
         """The outputs of these tiles along `t`, for `count` filters that start at `k`."""
 
+    def complete(
+        self, ranges: Ranges, first_turn: Ix, buffers: Buffers, inputs: View, products: View
+    ) -> None:
+        """The last two stages, for one block of tiles and one of filters."""
+        plan, (first, stop) = self.plan, ranges["k"]
+        for k, size in tiles_in(plan, "k", first, stop):
+            turn = Turn(ranges["t"], k, size, k - first_turn)
+            self.multiply(turn, buffers, inputs, products + (k - first) * self.filter_width)
+        width = plan.covers["k"].size
+        count = least(stop * width, plan.nest.extents["k"]) - first * width
+        self.finish(self.along_t(ranges["t"]), first * width, count, products, buffers)
+
+    def workspace(self, scratch: View, worker: Ix, has_own_inputs: Ix) -> tuple[View, View]:
+        """A worker's inputs and products. Shared inputs are those of the first."""
+        products = scratch + worker * self.size + self.input_size
+        return scratch + worker * has_own_inputs * self.size, products.laid_out(self.products[0])
+
     @property
     def nest(self) -> TransformedNest:
         assert isinstance(self.plan.nest, TransformedNest)
@@ -135,6 +155,9 @@ class StagedEmitter(Emitter):
     def scratch(self) -> dict[str, int]:
         return {"workspace": self.plan.workers * self.stages.size}
 
+    def route(self) -> Route:
+        return StagedRoute(self.plan, self.stages.units)
+
     def multiply(
         self,
         image: View,
@@ -146,6 +169,9 @@ class StagedEmitter(Emitter):
         assert weights is not None
         plan, workspace = self.plan, temporaries["workspace"]
         buffers = Buffers(image, self._in_panels(weights), sums, epilogue, temporaries.get("notes"))
+        if table := temporaries.get("boxes"):
+            in_phases(plan.workers, table, staged_boxes, plan, buffers, workspace)
+            return
         team = team_of(plan)
         # Threads that divide only the filters first prepare all tiles together, if they fit.
         is_divided = both(is_less(1, team.workers), is_less(1, team.parts.get("k", 1)))
@@ -186,20 +212,24 @@ def staged(
     buffers: Buffers,
     scratch: View,
 ) -> None:
-    stages, filters = stages_of(plan), plan.covers["k"]
-    inputs = scratch + worker * has_own_inputs * stages.size
-    products = (scratch + worker * stages.size + stages.input_size).laid_out(stages.products[0])
+    stages = stages_of(plan)
+    inputs, products = stages.workspace(scratch, worker, has_own_inputs)
     for share, own in piece_of(piece, plan, team, cut):
         for block in cache_tiles(plan, [stages.block("t")], own):
-            units, tiles = stages.units(block["t"]), stages.along_t(block["t"])
+            units = stages.units(block["t"])
             for _ in when(is_less(0, has_own_inputs)):
                 stages.prepare(units, units[0], buffers, inputs)
             for ranges in cache_tiles(plan, [stages.block("k")], block):
-                k_first, k_stop = ranges["k"]
-                for k, size in tiles_in(plan, "k", k_first, k_stop):
-                    turn = Turn(block["t"], k, size, k - share["k"][0])
-                    columns = products + (k - k_first) * stages.filter_width
-                    stages.multiply(turn, buffers, inputs, columns)
-                k = k_first * filters.size
-                count = least(k_stop * filters.size, plan.nest.extents["k"]) - k
-                stages.finish(tiles, k, count, products, buffers)
+                stages.complete(ranges, share["k"][0], buffers, inputs, products)
+
+
+def staged_boxes(
+    worker: Ix, first_list: Ix, table: View, plan: Plan, buffers: Buffers, scratch: View
+) -> None:
+    stages = stages_of(plan)
+    for box in boxes_in(table, first_list + worker, StagedRoute.axes):
+        inputs, products = stages.workspace(scratch, worker, box["t"][2])
+        stages.prepare(box["u"][:2], box["u"][2], buffers, inputs)
+        for _ in when(is_less(*box["k"][:2])):
+            ranges = {axis: box[axis][:2] for axis in "tk"}
+            stages.complete(ranges, box["k"][2], buffers, inputs, products)

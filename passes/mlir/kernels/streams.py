@@ -7,12 +7,14 @@ That can make a kernel several times slower, and a user's buffer may end at such
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
+from zlib import crc32
 
-from tilestep.passes.mlir.kernels.builder import Ix, least, most
+from tilestep.passes.mlir.kernels.builder import Ix, as_size, least, most, once_a_call, run_time
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.blocks import offset_of
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.sizes import typical
+from tilestep.schedules.conv.problem import ceil_div
+from tilestep.schedules.sizes import is_open, typical
 
 
 class Bounds(NamedTuple):
@@ -43,6 +45,16 @@ def kept_inside(streams: Iterable[Stream], steps: Mapping[str, int]) -> tuple[Vi
         for view, bounds in streams
     )
     return tuple(filter(None, views))
+
+
+def pace(elements: int, steps: int) -> int:
+    """The stride of a stream that covers so many elements in so many steps."""
+    if not is_open(elements, steps):
+        return ceil_div(elements, steps)
+    with once_a_call():
+        stride = (run_time(elements) + (steps - 1)) // run_time(steps)
+        name = f"pace{crc32(repr((elements, steps)).encode())}"
+        return as_size(stride, name, ceil_div(typical(elements), typical(steps)))
 
 
 def image_bounds(plan: Plan, image: View) -> Bounds:

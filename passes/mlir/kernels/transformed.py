@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from math import ceil, prod
+from math import prod
 from typing import Protocol
 
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, loop
@@ -25,11 +25,12 @@ from tilestep.passes.mlir.kernels.streams import (
     image_bounds,
     kept_inside,
     output_bounds,
+    pace,
 )
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import ceil_div, round_up
-from tilestep.schedules.elements import Array, dtype_of, size_of
+from tilestep.schedules.conv.problem import round_up
+from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.formula import identity
 from tilestep.schedules.sizes import typical
 
@@ -62,15 +63,6 @@ class TransformedStages(Stages):
     @property
     def weights_a_turn(self) -> int:
         return blocked_weight_count(self.plan) // self.plan.covers["k"].count
-
-    @property
-    def overflows(self) -> bool:
-        """Whether the transformed inputs leave L2 before the next filters need them again."""
-        nest = self.plan.nest
-        tiles = (
-            min(self.tiles, typical(nest.extents["t"])) if self.plan.is_open("t") else self.tiles
-        )
-        return tiles * nest.depth * size_of(nest.problem.compute) > nest.task.target.l2 // 2
 
     def units(self, tiles: Span) -> Span:
         return self.along_t(tiles)
@@ -117,17 +109,17 @@ def transform_streams(
 ) -> list[Stream]:
     """The transforms wait for memory and the products do not, so the products fetch for them."""
     first = start_of(plan.covers["t"], turn.tiles[0])
-    steps = plan.nest.depth * plan.inner_trips("t")
-    tiles = plan.inner_trips("t") * plan.covers["t"].size
-    turns = ceil_div(plan.covers["k"].count, plan.shares.get("k", 1))
+    dials, depth, size = plan.dials, plan.nest.depth, plan.covers["t"].size
     written = (v for v in (buffers.output, *buffers.epilogue.extras.values()) if v.stride("w") > 1)
-    wanted = [(image_bounds(plan, buffers.image), True)] * ("image" in plan.prefetches)
-    wanted += [(output_bounds(plan, v), False) for v in written if "output" in plan.prefetches]
+    wanted = [(image_bounds(plan, buffers.image), True, dials["fetches_image"])]
+    wanted += [(output_bounds(plan, view), False, dials["fetches_output"]) for view in written]
     streams = []
-    for bounds, is_input in wanted:
-        start, tile = transforms.footprint(bounds.start, is_input, first + tiles * is_input)
-        pace = ceil(tiles * typical(tile) / steps / turns)
-        streams.append(Stream(start.laid_out({"c": pace}), bounds).at(c=turn.number * steps))
+    for bounds, is_input, is_on in (each for each in wanted if each[2]):
+        ahead = first + dials["passes"] * size * is_input
+        start, tile = transforms.footprint(bounds.start, is_input, ahead)
+        stride = pace(size * typical(tile) * is_on, depth * dials["turns"])
+        stream = Stream(start.laid_out({"c": stride}), bounds)
+        streams.append(stream.at(c=turn.number * (depth * dials["passes"])))
     return streams
 
 
@@ -141,7 +133,7 @@ def _multiply(
 ) -> None:
     """For each point, tiles × channels by channels × filters. The weights stream by in order."""
     plan, width, nest = space.plan, space.filter_width, space.nest
-    tiles, cover, passes = turn.tiles, plan.covers["t"], plan.inner_trips("t")
+    tiles, cover, passes = turn.tiles, plan.covers["t"], plan.dials["passes"]
     last_i, last_j = (count - 1 for count in nest.points)
     # The channels at the first and last point of the first and last row.
     (usual, at_end), (below, corner) = (
@@ -158,12 +150,12 @@ def _multiply(
             for index, size in tiles_in(plan, "t", *tiles):
                 step = (index - tiles[0]) * depth
                 ahead = [stream.at(c=done * passes + step) for stream in streams]
-                if "image" in plan.prefetches and space.overflows:
+                if is_on := plan.dials["fetches_inputs"]:
                     following = inputs.at(i=i, j=j + 1, t=(index - tiles[0]) * cover.size)
                     bounds = Bounds(inputs, space.input_size)
-                    ahead.append(Stream(following.laid_out({"c": cover.size}), bounds))
-                if "weights" in plan.prefetches:
-                    following = panel.at(c=usual).laid_out({"c": ceil_div(width, passes)})
+                    ahead.append(Stream(following.laid_out({"c": cover.size * is_on}), bounds))
+                if is_on := plan.dials["fetches_weights"]:
+                    following = panel.at(c=usual).laid_out({"c": pace(width * is_on, passes)})
                     ahead.append(Stream(following, space.weight_bounds(weights)).at(c=step))
                 source, target = (
                     view.at(i=i, j=j, t=start_of(cover, index) - first).laid_out(

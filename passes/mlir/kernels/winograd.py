@@ -4,7 +4,7 @@ import numpy as np
 
 from tilestep.passes.mlir.kernels.builder import Ix
 from tilestep.passes.mlir.kernels.guarded_tiles import Guarded, GuardedTiles
-from tilestep.passes.mlir.kernels.loops import tiles_in
+from tilestep.passes.mlir.kernels.loops import copying, tiles_in
 from tilestep.passes.mlir.kernels.packing import weight_blocks
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import in_parallel
@@ -61,7 +61,8 @@ class WinogradEmitter(Guarded, BareWinogradEmitter):
     ) -> None:
         if weights is not None and "weights" in temporaries:
             result, workers = self._in_panels(weights), team_of(self.plan).workers
-            in_parallel(workers, transform_weights, workers, self.plan, weights, result)
+            for _ in copying(self.plan):
+                in_parallel(workers, transform_weights, workers, self.plan, weights, result)
         super().multiply(image, weights, sums, epilogue, temporaries)
 
 

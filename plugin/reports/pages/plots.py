@@ -160,7 +160,7 @@ def convergence(
             numbers, np.minimum.accumulate(times), KEPT, where="post", label="the best so far"
         )
         axes.set(
-            xlabel="trial",
+            xlabel="run",
             ylabel="µs",
             ylim=(0.95 * shown.min(), min(1.1 * shown.max(), 2 * times[0])),
         )

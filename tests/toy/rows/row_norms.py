@@ -148,7 +148,7 @@ class NormsBench:
         self._matrix = np.random.default_rng(0).random((task.problem.rows, task.problem.width), "f")
         self._norms = np.zeros(task.problem.rows, "f")
 
-    def timer(self, kernel, part=None):
+    def timer(self, kernel):
         def seconds_a_call(calls):
             start = time.perf_counter()
             kernel.run(calls, [self._matrix.ctypes.data, self._norms.ctypes.data])
