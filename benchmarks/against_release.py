@@ -6,6 +6,7 @@ each side takes its prior's choices.
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import tempfile
@@ -38,12 +39,12 @@ def model_file(name, folder):
     return kept
 
 
-def build(root, words, records, library, seconds):
+def build(root, words, records, library, seconds, own=()):
     """On a copy of the records, which a later format would migrate. Returns its layers."""
     store = library.with_suffix(".db")
     if records.exists():
         shutil.copy(records, store)
-    command = ["tune", "--time", seconds] if seconds else ["apply"]
+    command = ["tune", "--time", seconds, *own] if seconds else ["apply"]
     with library.with_suffix(".json").open("w+") as printed:
         run_from(root, [*command, *words, "--db", store, "-o", library, "--json"], printed)
         printed.seek(0)
@@ -69,8 +70,8 @@ def compare(path, feeds, roots, threads, arguments, folder):
         run_from(roots[0], tuning, subprocess.DEVNULL)
     libraries = [folder / "commit.so", folder / "tree.so"]
     old, new = (
-        build(root, words, records, library, seconds * arguments.each)
-        for root, library in zip(roots, libraries, strict=True)
+        build(root, words, records, library, seconds * arguments.each, own)
+        for root, library, own in zip(roots, libraries, [(), arguments.own.split()], strict=True)
     )
     turn = arguments.race / arguments.copies
     races = [one_race(libraries, feeds, threads, turn) for _ in range(arguments.copies)]
@@ -95,6 +96,7 @@ def parse_arguments():
     add("--threads", type=int, nargs="+", default=[2])
     add("--time", type=float, default=0, help="seconds in which the commit first tunes a model")
     add("--each", action="store_true", help="each side tunes for --time, to compare the searches")
+    add("--own", default="", metavar="OPTIONS", help="with --each, further ones for this tree")
     add("--db", type=lambda text: Path(text).resolve(), help="records that the commit can read")
     add("--race", type=float, default=12, help="seconds of racing a model")
     add("--copies", type=int, default=3, help="of each library, among which that time is divided")
@@ -113,6 +115,7 @@ def main():
         (kept := (arguments.keep or Path(temporary)).resolve()).mkdir(parents=True, exist_ok=True)
         # All exports come first: a copy of a process whose libraries have threads may hang.
         paths = {name: model_file(name, kept) for name in arguments.models}
+        os.environ["XDG_CACHE_HOME"] = str(Path(temporary, "cache"))
         for name, path in paths.items():
             feeds = feeds_of(path, ALL_MODELS[name][1] if name in ALL_MODELS else None)
             for threads in arguments.threads:

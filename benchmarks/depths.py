@@ -1,14 +1,15 @@
-"""What partial runs buy: the default search against the same search with whole runs only.
+"""What partial runs buy. Every search starts with no records and no compiled code.
 
-The best known is the fastest of all schedules that any search held as its best, raced side by side.
+`rates` counts the runs on each layer of the tables. `ablation` times the search against the same
+with whole runs only, and against the ranking without feedback. Its best known is the fastest of
+all schedules that any search held as its best, raced side by side.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import tempfile
-import time
-from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import product
@@ -16,24 +17,31 @@ from math import inf
 from pathlib import Path
 
 from checkouts import ROOT, run_from
+from prior import HELD_OUT
 
-from search import raced, task_of
+from search import descriptor, raced, task_of
 from tilestep.passes.mlir.host import host_target
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.store import Store
 
-LARGE = {
+LAYERS = {
     "3x3 64 at 600x600": "mb1ic64ih600oc64kh3ph1",
     "3x3 128 at 56x56, batch 32": "mb32ic128ih56oc128kh3ph1",
-    "3x3x3 32 at 32x56x56": "mb1ic32id32ih56iw56oc32kd3kh3kw3pd1ph1pw1",
+    "3x3 64 at 56x56": "mb1ic64ih56oc64kh3ph1",
+    "1x1 64 to 256 at 56x56": "mb1ic64ih56oc256kh1",
+    "depthwise 96 at 112x112": "g96mb1ic96ih112oc96kh3ph1",
 }
-GOAL, WINDOW = 0.97, 10.0
+STRATEGIES = "stepwise", "stepwise-whole", "prior"
+GOAL, SHORTEST = 0.97, 1e-4
 
 
 @dataclass
 class Search:
     records: list
-    started: float  # when the command did
+
+    @property
+    def runs(self):
+        return [record for record in self.records if record.kind != "race"]
 
     @property
     def leaders(self):
@@ -47,19 +55,16 @@ class Search:
         verified = [record for record in self.records if record.error is not None]
         return next((r for r in verified if r.kind == "race"), verified[-1]).schedule
 
-    def early_parts(self):
-        return sum(r.kind == "probe" and r.at - self.started <= WINDOW for r in self.records)
-
     def seconds_to(self, shares):
         return next((at for at, schedule in self.leaders if shares[schedule] >= GOAL), inf)
 
 
 def search(layer, *options):
     with tempfile.TemporaryDirectory() as folder:
-        store, started = Path(folder, "records.db"), time.time()
+        store, os.environ["XDG_CACHE_HOME"] = Path(folder, "records.db"), folder
         run_from(ROOT, ["tune", layer, "--db", store, *options], subprocess.DEVNULL)
         with closing(Store(store)) as opened:
-            return Search(list(opened.records()), started)
+            return Search(list(opened.records()))
 
 
 def shares_of_best(layer, schedules, seconds):
@@ -68,41 +73,52 @@ def shares_of_best(layer, schedules, seconds):
     return {text: min(times) / own for text, own in zip(texts, times, strict=True)}
 
 
-def compare(arguments):
-    print(
-        f"| layer | prior | strategy | partial runs in {WINDOW:.0f} s | whole, band, tile runs "
-        f"| seconds to {GOAL:.0%} | winner's share of the best |\n|---|---|---|--:|--:|--:|--:|"
-    )
-    for name, layer in LARGE.items():
-        found = {}
-        for prior, strategy in product(("shipped", "none"), ("stepwise", "stepwise-whole")):
-            options = ["--time", arguments.seconds, "--strategy", strategy]
-            options += ["--prior", "none"] * (prior == "none")
-            found[prior, strategy] = [search(layer, *options) for _ in range(arguments.repeats)]
+def rates(arguments):
+    print("| layer | µs | runs | partial | runs a second |\n|---|--:|--:|--:|--:|")
+    rows = []
+    for layer in HELD_OUT[:: arguments.every]:
+        found = search(descriptor(layer), "--time", arguments.seconds)
+        first, *others = found.runs
+        if first.seconds >= SHORTEST:
+            partial = sum(run.kind == "probe" for run in found.runs) / len(found.runs)
+            rows.append((partial, len(others) / sum(run.cost for run in others)))
+            cells = f"{1e6 * first.seconds:.0f} | {len(found.runs)} | {partial:.0%}"
+            print(f"| {layer.name} | {cells} | {rows[-1][1]:.0f} |", flush=True)
+    for summary in (statistics.median, min):
+        partial, rate = map(summary, zip(*rows, strict=True))
+        print(f"| {summary.__name__} of {len(rows)} | | | {partial:.0%} | {rate:.0f} |")
+
+
+def ablation(arguments):
+    print(f"Seconds to {GOAL:.0%} of the best known, and the winner's share of it\n")
+    print(f"| layer | {' | '.join(STRATEGIES)} |\n|---|{'--:|' * len(STRATEGIES)}")
+    for name, layer in LAYERS.items():
+        options = ["--time", arguments.seconds, *["--prior", "none"] * (not arguments.with_prior)]
+        found = {strategy: [] for strategy in STRATEGIES}
+        for seed, strategy in product(range(arguments.seeds), STRATEGIES):
+            found[strategy].append(search(layer, *options, "--strategy", strategy, "--seed", seed))
         held = (s for each in found.values() for run in each for _, s in run.leaders)
         winners = (run.winner for each in found.values() for run in each)
-        shares = shares_of_best(layer, [*held, *winners], arguments.seconds)
-        for (prior, strategy), runs in found.items():
-            counts = Counter(r.depth or r.kind for run in runs for r in run.records)
-            by_depth = ", ".join(
-                f"{counts[d] / len(runs):.0f}" for d in ("measure", "band", "tile")
-            )
+        shares, cells = shares_of_best(layer, [*held, *winners], arguments.seconds), []
+        for runs in found.values():
             seconds = statistics.median(run.seconds_to(shares) for run in runs)
-            print(
-                f"| {name} | {prior} | {strategy} "
-                f"| {statistics.median(run.early_parts() for run in runs):.0f} | {by_depth} "
-                f"| {f'{seconds:.1f}' if seconds < inf else 'not reached'} "
-                f"| {statistics.median(shares[run.winner] for run in runs):.3f} |",
-                flush=True,
-            )
+            share = statistics.median(shares[run.winner] for run in runs)
+            cells.append(f"{f'{seconds:.1f}' if seconds < inf else 'not reached'}, {share:.2f}")
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
+    parts = {part.__name__: part for part in (rates, ablation)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=15, help="of each search")
-    parser.add_argument("--repeats", type=int, default=1, help="medians are taken over these")
+    add = parser.add_argument
+    add("part", choices=parts)
+    add("--seconds", type=float, default=8, help="of each search")
+    add("--every", type=int, default=1, help="rates: take each N-th layer")
+    add("--seeds", type=int, default=3, help="ablation: medians are taken over these")
+    add("--with-prior", action="store_true", help="ablation: by default it has `--prior none`")
+    arguments = parser.parse_args()
     print(host_target().key)
-    compare(parser.parse_args())
+    parts[arguments.part](arguments)
 
 
 if __name__ == "__main__":
