@@ -234,7 +234,8 @@ def _largest_errors(actual: Array, expected: Array) -> Array:
 
 def _pad(problem: Problem, image: Array) -> Array:
     sizes = [max(w.reach, w.pad + (w.size - 1) * w.spread + 1) for w in problem.windows]
-    value = problem.pad_value if any(w.is_padded for w in problem.windows) else "0"
+    has_gaps = any(w.is_padded or w.spread > 1 for w in problem.windows)
+    value = problem.pad_value if has_gaps else "0"
     number = float(value) if is_float(problem.image.type) else int(value)
     batch, groups, channels = image.shape[:3]
     in_memory = np.full([groups, batch, *sizes, channels], number, image.dtype)
