@@ -166,3 +166,15 @@ def test_an_arm_host_asks_the_kernel_for_its_features(cpu, found, tmp_path, monk
     monkeypatch.setattr(host, "_auxiliary", words.__getitem__)
     monkeypatch.setattr(host, "host_cpu", lambda: ("aarch64", "generic", {"neon"}))
     assert host.host_target.__wrapped__().extensions == found
+
+
+def test_large_weights_can_be_mapped_by_huge_pages(tmp_path):
+    """Without them, layers that wait for their weights are 7% slower."""
+    weights = np.arange(2 << 20, dtype="f")
+    graph = f"g (float[{weights.size}] x, float[{weights.size}] w) => (y) {{y = Add(x, w)}}"
+    tilestep.apply(with_constants(parse_model(graph), w=weights)).save(tmp_path / "net.so")
+    loads = re.findall(r"LOAD +(\S+) (\S+) \S+ (\S+)", readelf("--segments", tmp_path / "net.so"))
+    offset, address, size = max(([int(n, 16) for n in load] for load in loads), key=lambda x: x[2])
+    assert size >= weights.nbytes
+    assert (address - offset) % (2 << 20) == 0
+    assert np.array_equal(tilestep.load(tmp_path / "net.so")(weights), 2 * weights)

@@ -17,7 +17,7 @@ from tilestep.passes.mlir.library.interface import variant_symbol
 from tilestep.passes.mlir.library.program import Program
 from tilestep.schedules.errors import TilestepError
 
-_LARGEST_PAGE = 0x10000
+_LARGEST_PAGE, _HUGE_PAGE = 0x10000, 2 << 20
 # Of a 64-bit little-endian ELF file: where its two tables lie, and their numbers of entries.
 _TABLES = struct.Struct("<32xQQ8xH2xH")
 _SEGMENT = struct.Struct("<IIQQQQ")  # kind, flags, offset, two addresses, size in the file
@@ -56,13 +56,15 @@ class Weights:
         with library.open("r+b") as file:
             end = file.seek(0, os.SEEK_END)
             file.seek(0)
-            headers, start = bytearray(file.read()), end + -end % _LARGEST_PAGE
-            self._point_at(start, headers)
+            start = self._place_after(end, headers := bytearray(file.read()))
             file.seek(0)
             file.write(headers.ljust(start, b"\0"))
             self._write(file)
 
-    def _point_at(self, start: int, elf: bytearray) -> None:
+    def _place_after(self, end: int, elf: bytearray) -> int:
+        """Points the headers at an offset in the file, and returns it."""
+        # Linux maps a file by huge pages only where offset and address agree within one.
+        page = _HUGE_PAGE if self.size > 2 * _HUGE_PAGE else _LARGEST_PAGE
         segments, sections, segment_count, section_count = _TABLES.unpack_from(elf)
         for section in range(sections, sections + section_count * _SECTION_BYTES, _SECTION_BYTES):
             name, kind, flags, address, _, size = _SECTION.unpack_from(elf, section)
@@ -70,9 +72,10 @@ class Weights:
                 role, access, _, place, _, _ = _SEGMENT.unpack_from(elf, at)
                 wanted = _EMPTY, self.size, _LOADED, _READ_ONLY, address
                 if (kind, size, role, access, place) == wanted:
+                    start = end + (address - end) % page
                     _SECTION.pack_into(elf, section, name, _FILLED, flags, address, start, size)
                     _SEGMENT.pack_into(elf, at, role, access, start, place, place, size)
-                    return
+                    return start
         raise TilestepError("linking failed: the weights did not get a segment of their own")
 
     def _write(self, file: BinaryIO) -> None:
