@@ -72,7 +72,7 @@ class Weights:
                 role, access, _, place, _, _ = _SEGMENT.unpack_from(elf, at)
                 wanted = _EMPTY, self.size, _LOADED, _READ_ONLY, address
                 if (kind, size, role, access, place) == wanted:
-                    start = end + (address - end) % page
+                    start: int = end + (address - end) % page
                     _SECTION.pack_into(elf, section, name, _FILLED, flags, address, start, size)
                     _SEGMENT.pack_into(elf, at, role, access, start, place, place, size)
                     return start
