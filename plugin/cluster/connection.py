@@ -22,7 +22,9 @@ _STOP_WEB_SERVER = "def dask_setup(worker): worker.http_server.stop()"
 
 def connect(address: str, threads: int, opened: ExitStack) -> Any:
     """A client. All that it starts ends with `opened`."""
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # failures become our errors
+    # Failures become our errors. Dask gives the client's logger a level of its own.
+    for name in ("distributed", "distributed.client"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         is_local = address.lower() == "local"
         # Otherwise any user of this machine could run code on our workers.
