@@ -14,9 +14,9 @@ from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.kernel import Kernel
 from tilestep.passes.mlir import objects
-from tilestep.passes.mlir.build import entry
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.convolution import scratch_parts
+from tilestep.passes.mlir.standalone import entry
 from tilestep.schedules.conv.opening import at_typical_sizes, opened
 from tilestep.schedules.conv.problem import WEIGHT_AXES, Operand, Task, Window
 from tilestep.schedules.errors import TilestepError

@@ -169,7 +169,7 @@ def test_an_arm_host_asks_the_kernel_for_its_features(cpu, found, tmp_path, monk
 
 
 def test_large_weights_can_be_mapped_by_huge_pages(tmp_path):
-    """Without them, layers that wait for their weights are 7% slower."""
+    """Layers that wait for their weights then miss the TLB less."""
     weights = np.arange(2 << 20, dtype="f")
     graph = f"g (float[{weights.size}] x, float[{weights.size}] w) => (y) {{y = Add(x, w)}}"
     tilestep.apply(with_constants(parse_model(graph), w=weights)).save(tmp_path / "net.so")

@@ -10,6 +10,7 @@ import numpy as np
 from tilestep.passes.measure.buffers import Fenced, in_blocks, logical_view, random_values
 from tilestep.passes.measure.kernel import Kernel, SteeredKernel
 from tilestep.passes.measure.repeats import Repeats
+from tilestep.passes.measure.timing import timer_of
 from tilestep.passes.measure.uneven_scales import channel_scales, filter_scales, step_scale
 from tilestep.schedules.conv.problem import Extents, Operand, Task, round_up
 from tilestep.schedules.conv.reference import Expectation, Reference
@@ -109,7 +110,7 @@ class ConvBench:
             # Its own, since bands rely on what the copies have left there.
             scratch = Fenced(steered.whole.scratch, self.task.problem.compute)
             copying, calling = (
-                min(_timed(call(self._addresses(weights(), scratch))) for _ in range(4))
+                min(timer_of(call(self._addresses(weights(), scratch)))(1) for _ in range(4))
                 for call in (steered.copies, steered.nothing)
             )
             self._steered[steered.code] = scratch, copying, calling
@@ -120,7 +121,7 @@ class ConvBench:
         def seconds(is_long: bool) -> float:
             band = steered.band_from(self._swept, is_long)
             addresses = self._addresses(weights(), scratch)
-            first, second = map(_timed, [band.first(addresses), band.second(addresses)])
+            first, second = (timer_of(half(addresses))(1) for half in (band.first, band.second))
             last, self._last_code, self._swept = self._last_code, steered.code, band.end
             if last != steered.code:
                 return seconds(is_long)
@@ -247,12 +248,6 @@ class ConvBench:
         buffer = Fenced(operand.span(extents), operand.type)
         buffer.array[:] = random_values(self._rng, buffer.array.shape, operand.type)
         return buffer
-
-
-def _timed(call: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def _scale(values: Array, scales: Array) -> None:

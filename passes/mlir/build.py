@@ -1,25 +1,18 @@
 """Builds one convolution for the worker, from the objects that a library would hold."""
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache
 
 from tilestep.passes.measure.backend import Compiler
 from tilestep.passes.measure.kernel import Kernel
 from tilestep.passes.mlir import machine_code, objects
-from tilestep.passes.mlir.kernels import packing
-from tilestep.passes.mlir.kernels.builder import Index, Ix, loop
 from tilestep.passes.mlir.kernels.convolution import (
     GENERATOR_VERSION,
-    buffer_types,
-    convolution,
-    scratch_parts,
 )
-from tilestep.passes.mlir.kernels.routine import Routine, describe
-from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.microbenchmarks import measure_bandwidths, measure_peak, peak_routine
+from tilestep.passes.mlir.standalone import as_kernel, entry
 from tilestep.passes.mlir.steering import compile_steered, steer
 from tilestep.schedules.backend import InnerLoop
-from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.rules import resolve
@@ -36,12 +29,7 @@ def compile_kernel(task: Task, schedule: Schedule) -> list[bytes]:
 
 def load_kernel(task: Task, schedule: Schedule, code: list[bytes]) -> Kernel:
     plan = resolve(task, schedule)
-    return Kernel(
-        objects.load_repeated(entry(plan), task.target, code),
-        sum(scratch_parts(plan).values()),
-        partial(packing.packed_for_kernel, plan),
-        packing.packed_size(plan) if task.problem.constant_weights else 0,
-    )
+    return as_kernel(plan, objects.load_repeated(entry(plan), task.target, code))
 
 
 def tile_assemblies(task: Task, schedule: Schedule) -> Iterator[str]:
@@ -70,17 +58,6 @@ def analysed_loop(assembly: str, task: Task) -> InnerLoop:
     cycles = machine_code.cycles_a_trip(instructions, task.target)
     share = operations / cycles / peak_operations_a_cycle(task.target)
     return InnerLoop(tuple(instructions), operations, cycles, share)
-
-
-def entry(plan: Plan) -> Routine:
-    """Takes a count of calls, and then the buffers."""
-    buffers = [View(None, element) for element in buffer_types(plan)]
-    return describe(_repeat, (Index(None), plan, buffers), [])
-
-
-def _repeat(calls: Ix, plan: Plan, buffers: list[View]) -> None:
-    for _ in loop(0, calls):
-        convolution(plan, buffers)
 
 
 @cache

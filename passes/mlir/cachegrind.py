@@ -6,12 +6,13 @@ import tempfile
 from pathlib import Path
 
 from tilestep.passes.measure.children import run_child
-from tilestep.passes.mlir.build import compile_kernel, entry
+from tilestep.passes.mlir.build import compile_kernel
 from tilestep.passes.mlir.kernels.convolution import scratch_parts
 from tilestep.passes.mlir.kernels.packing import packed_weight_count
 from tilestep.passes.mlir.library import runtime
 from tilestep.passes.mlir.library.link import c_compiler
 from tilestep.passes.mlir.library.zig import run_tool
+from tilestep.passes.mlir.standalone import entry
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.cost import CACHE_LINE
 from tilestep.schedules.elements import size_of

@@ -4,16 +4,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-from tilestep.passes.measure.kernel import Band, Binder, Kernel, SteeredKernel
+from tilestep.passes.measure.kernel import Band, Binder, SteeredKernel
 from tilestep.passes.mlir import objects
-from tilestep.passes.mlir.kernels import boxes, packing
-from tilestep.passes.mlir.kernels.builder import Index, Ix, loop
-from tilestep.passes.mlir.kernels.convolution import buffer_types, convolution, scratch_parts
+from tilestep.passes.mlir.kernels import boxes
 from tilestep.passes.mlir.kernels.emitter import emitter_of
 from tilestep.passes.mlir.kernels.routes import Route
-from tilestep.passes.mlir.kernels.routine import Routine, describe
-from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.conv.plan import Plan
+from tilestep.passes.mlir.standalone import as_kernel, entry
 from tilestep.schedules.conv.problem import Task, ceil_div
 from tilestep.schedules.conv.steering import steered
 from tilestep.schedules.rules import resolve
@@ -29,8 +25,8 @@ _loaded: OrderedDict[str, Callable[..., None]] = OrderedDict()
 
 
 def compile_steered(task: Task, schedule: Schedule) -> list[bytes]:
-    entry = _entry(steered(resolve(task, schedule)))
-    return list(objects.compile_routines([entry], task.target).values())
+    root = entry(steered(resolve(task, schedule)), is_steered=True)
+    return list(objects.compile_routines([root], task.target).values())
 
 
 def steer(task: Task, schedule: Schedule, code: list[bytes] | None = None) -> SteeredKernel | None:
@@ -39,15 +35,15 @@ def steer(task: Task, schedule: Schedule, code: list[bytes] | None = None) -> St
     if (route := emitter_of(plan).route()) is None:
         return None
     shared = steered(plan)
-    entry = _entry(shared)
-    function = _loaded.pop(entry.name, None) or objects.load_entry(entry, task.target, code)
-    _loaded[entry.name] = function
+    root = entry(shared, is_steered=True)
+    function = _loaded.pop(root.name, None) or objects.load_entry(root, task.target, code)
+    _loaded[root.name] = function
     while len(_loaded) > _MOST_LOADED:
         _loaded.popitem(last=False)
 
     def call_of(phases: Sequence[boxes.Phase], copies: int = 0) -> Binder:
         table, dials = boxes.table_of(phases, route.axes), plan.dials | {"copies": copies}
-        last = [table.ctypes.data, 0, *(dials[name] for name in entry.unknowns)]
+        last = [table.ctypes.data, 0, *(dials[name] for name in root.unknowns)]
 
         def bound(addresses: Sequence[int], keep_alive: object = table) -> Callable[[], None]:
             return partial(function, 1, *(word for at in addresses for word in (at, 0)), *last)
@@ -60,13 +56,8 @@ def steer(task: Task, schedule: Schedule, code: list[bytes] | None = None) -> St
         for _ in range(calls):
             bind(addresses)()
 
-    kernel = Kernel(
-        whole,
-        sum(scratch_parts(shared).values()),
-        partial(packing.packed_for_kernel, plan),
-        packing.packed_size(plan) if task.problem.constant_weights else 0,
-    )
-    return SteeredKernel(entry.name, kernel, call_of([], 1), call_of([]), _bands(route, call_of))
+    kernel = as_kernel(shared, whole)
+    return SteeredKernel(root.name, kernel, call_of([], 1), call_of([]), _bands(route, call_of))
 
 
 def _bands(route: Route, call_of: _Caller) -> Callable[[float, bool], Band]:
@@ -118,14 +109,3 @@ def _halves(
     count = max(1, len(legs) // halves)
     first = round(start * max(0, len(legs) - 2 * count))
     return legs[first : first + count], legs[first + count : first + 2 * count]
-
-
-def _entry(plan: Plan) -> Routine:
-    """Takes a count of calls, the buffers, the table of boxes, and then the dials."""
-    buffers = [View(None, element) for element in buffer_types(plan)]
-    return describe(_steered, (Index(None), plan, buffers, View(None, boxes.ELEMENT)), [])
-
-
-def _steered(calls: Ix, plan: Plan, buffers: list[View], table: View) -> None:
-    for _ in loop(0, calls):
-        convolution(plan, buffers, table)

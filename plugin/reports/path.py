@@ -28,7 +28,6 @@ class Turn:
     chosen: OptionRow
     outcome: str
     rolled_back: Sequence[OptionRow] = ()
-    is_progress: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,9 @@ class SearchPath:
 def path_of(history: History) -> SearchPath:
     """Of a long search it shows first the whole runs that won, and then the other changes."""
     turns = list(_turns(history))
-    shown = sorted(
-        turns, key=lambda t: (not t.is_progress, t.stage != "whole" or not t.is_progress)
-    )[:_MOST_TURNS]
+    committed = [turn for turn in turns if turn.outcome == "committed"]
+    committed.sort(key=lambda turn: turn.stage != "whole")
+    shown = [*committed, *(turn for turn in turns if turn.outcome != "committed")][:_MOST_TURNS]
     return SearchPath(sorted(shown, key=lambda turn: turn.number), len(turns) - len(shown))
 
 
@@ -54,13 +53,12 @@ def _turns(history: History) -> Iterator[Turn]:
         if trial.kind == "measure":
             is_kept = any((end.action, end.level) == ("commit", 1) for end in trial.endings)
             row = OptionRow(str(trial.schedule), "", _measured(trial))
-            yield Turn(number, "whole", row, "committed" if is_kept else "rolled back", (), is_kept)
+            yield Turn(number, "whole", row, "committed" if is_kept else "rolled back")
         elif endings := [ending for ending in trial.endings if ending.option]:
             *others, chosen = (_row(history, ending, batch) for ending in endings)
             stage, first = endings[0].option and endings[0].option.stage, number + 1 - len(batch)
-            is_new = bool(chosen.measured)
-            outcome = "committed" if is_new else "kept"
-            yield Turn(first, stage or "", chosen, outcome, others[::-1], is_new)
+            outcome = "committed" if chosen.measured else "kept"
+            yield Turn(first, stage or "", chosen, outcome, others[::-1])
         if trial.endings or trial.kind == "measure":
             batch = []
 

@@ -88,7 +88,7 @@ def direct_piece(
     for _, own in piece_of(piece, plan, team, cut):
         for ranges in cache_tiles(plan, plan.tiles, own):
             origins = {axis: start for axis, (start, _) in ranges.items()}
-            for chosen in _walk(plan, plan.order, ranges):
+            for chosen in _walk(plan, ranges):
                 _run_tile(plan, origins, chosen, Operands(image, weights), output, epilogue)
 
 
@@ -105,15 +105,13 @@ def direct_boxes(
     for box in boxes_in(table, first_list + worker, DirectRoute(plan).axes):
         sides = {axis: box.get(axis, (0, 1, 0)) for axis in (*plan.order, "c")}
         origins = {axis: side[2] for axis, side in sides.items()}
-        for chosen in _walk(plan, plan.order, {axis: side[:2] for axis, side in sides.items()}):
+        for chosen in _walk(plan, {axis: side[:2] for axis, side in sides.items()}):
             _run_tile(plan, origins, chosen, Operands(image, weights), output, epilogue)
 
 
-def _walk(
-    plan: Plan, axes: tuple[str, ...], ranges: Ranges
-) -> Iterator[dict[str, tuple[Ix, Stretch]]]:
+def _walk(plan: Plan, ranges: Ranges) -> Iterator[dict[str, tuple[Ix, Stretch]]]:
     """The loops over register tiles, with a body for each combination of stretches."""
-    stretches = {axis: stretches_of(plan, axis) for axis in axes}
+    stretches = {axis: stretches_of(plan, axis) for axis in plan.order}
 
     def inside(axes: tuple[str, ...]) -> Iterator[dict[str, tuple[Ix, Stretch]]]:
         if not axes:
@@ -122,7 +120,7 @@ def _walk(
         for placed in _register_tiles(stretches[axes[0]], *ranges[axes[0]]):
             yield from ({axes[0]: placed} | inner for inner in inside(axes[1:]))
 
-    return inside(axes)
+    return inside(plan.order)
 
 
 def _register_tiles(stretches: list[Stretch], start: Ix, stop: Ix) -> Iterator[tuple[Ix, Stretch]]:
