@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from random import Random
 
-from generators import in_random_blocks, random_quantised_task, random_schedule, random_task
+from generators import in_random_blocks, random_schedule, task_of_seed
 
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
@@ -26,8 +26,7 @@ def mismatches(seeds, blocked_share=0.25, quantised_share=0.15, compiler=MLIR):
     with closing(LocalBackend(compiler, 1)) as backend:
         for seed in seeds:
             random = Random(seed)
-            is_quantised = Random(f"kind {seed}").random() < quantised_share
-            task = (random_quantised_task if is_quantised else random_task)(random)
+            task = task_of_seed(seed, random, quantised_share)
             if Random(-seed).random() < blocked_share:
                 task = in_random_blocks(Random(-seed), task)
             schedule = random_schedule(random, task)

@@ -1,13 +1,13 @@
 """Random problems and random legal schedules, from one source of randomness."""
 
 from dataclasses import replace
+from random import Random
 
 from tilestep import Direct, Matmul, Paired, PairedWinograd, Strassen, Winograd
 from tilestep.passes.mlir.host import host_target
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.dot import Dot
 from tilestep.schedules.conv.dot_winograd import DotWinograd
-from tilestep.schedules.conv.family import nest_of
 from tilestep.schedules.conv.problem import (
     IMAGE_AXES,
     NEUTRAL,
@@ -19,10 +19,13 @@ from tilestep.schedules.conv.problem import (
     Window,
     dense_strides,
 )
+from tilestep.schedules.conv.stepped import Stepped
+from tilestep.schedules.conv.steps import SteppedProblem, Steps, may_be_stepped
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS
 from tilestep.schedules.elements import compute_type, is_float
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.formula import FormulaBuilder, identity
+from tilestep.schedules.precisions import STEPPED_PRECISIONS
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -191,6 +194,34 @@ def random_quantised_task(random):
     return replace(task, problem=problem, target=target)
 
 
+def random_stepped_task(random):
+    """With packed weights, or with weights that it rounds."""
+    while not may_be_stepped((task := random_task(random, [("f32", "f32")])).problem):
+        pass
+    is_packed, channels = random.random() < 0.5, random.choice([5, 16, 40, 64, 100])
+    bits = random.choice(
+        [(4, 8), (4, 32), (8, 8), (8, 32)] if is_packed else [*STEPPED_PRECISIONS.values()]
+    )
+    steps = Steps(*bits, random.choice([16, 32, 48]), is_packed and random.random() < 0.5)
+    sized = replace(task.problem, channels=channels)
+    image = random_operand(random, "f32", sized.image_extents, ["ndhwgc", IMAGE_AXES])
+    weights = Operand.dense("i8" if is_packed else "f32", sized.weight_extents, WEIGHT_AXES)
+    return replace(
+        task, problem=SteppedProblem.of(replace(sized, image=image, weights=weights), steps)
+    )
+
+
+def task_of_seed(seed, random, quantised_share):
+    """Of every kind. The kinds are drawn apart, so that each seed keeps its task.
+
+    Negative seeds give stepped ones alone.
+    """
+    kind = Random(f"kind {seed}").random()
+    if kind < quantised_share:
+        return random_quantised_task(random)
+    return random_stepped_task(random) if kind > 0.92 or seed < 0 else random_task(random)
+
+
 def _with_16_bit_weights(random, problem):
     """The image is of their type, or is rounded to it, or stays in f32."""
     half, steps = random.choice(["bf16", "bf16", "f16"]), FormulaBuilder()
@@ -240,7 +271,7 @@ def in_random_blocks(random, task):
 
 
 def random_decision(random, task, schedule):
-    extents = nest_of(task, schedule.algorithm or Direct()).extents
+    extents = resolve(task, Schedule((schedule.algorithm or Direct(),))).nest.extents
     every = {**task.problem.extents, **extents}
     live = [axis for axis in extents if extents[axis] > 1] or ["k"]
 
@@ -287,6 +318,8 @@ def random_schedule(random, task, attempts=8):
     if task.problem.image.type == "i8" and task.problem.constant_weights:
         tiles = [DotWinograd(random.randint(1, 4), random.randint(1, 4)) for _ in range(3)]
         algorithms = [*tiles, *map(Dot, random.sample([1, 2, 4, 4], 2)), *algorithms]
+    if isinstance(task.problem, SteppedProblem):
+        algorithms = [Stepped()]
     if task.problem.is_of_bf16 and random.random() < 0.7:
         algorithms = [Dot(2), *algorithms]
     for attempt in range(len(algorithms) + attempts):

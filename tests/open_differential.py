@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 
-from generators import random_quantised_task, random_schedule, random_task
+from generators import random_schedule, task_of_seed
 
-from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.kernel import Kernel
+from tilestep.passes.measure.stepped_bench import BENCHES
 from tilestep.passes.mlir import objects
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.convolution import scratch_parts
@@ -84,8 +84,7 @@ def open_names(random, problem):
 
 def fault(seed, quantised_share):
     random = Random(seed)
-    is_quantised = Random(f"kind {seed}").random() < quantised_share
-    task = (random_quantised_task if is_quantised else random_task)(random)
+    task = task_of_seed(seed, random, quantised_share)
     names = open_names(random, task.problem)
     problem = resized(task.problem, {name: unknown(name, n) for name, n in names.items()})
     tuned = replace(task, problem=at_typical_sizes(problem))
@@ -115,7 +114,9 @@ def fault(seed, quantised_share):
             partial(packing.packed_for_kernel, plan),
             packing.packed_size(plan) if problem.constant_weights else 0,
         )
-        if isinstance(outcome := ConvBench(Task(actual, task.target)).check(kernel), Failed):
+        if isinstance(
+            outcome := BENCHES[actual.kind](Task(actual, task.target)).check(kernel), Failed
+        ):
             return f"{tuned.problem} on {task.target.isa.name}, {schedule}, at {sizes}: {outcome}"
     return None
 

@@ -62,6 +62,8 @@ _KEPT_SCRATCHES = 4
 
 
 class ConvBench:
+    rounding_bound = 0.0  # of a problem that asks for its operands to be rounded
+
     def __init__(self, task: Task) -> None:
         self.task = task
         problem = task.problem
@@ -205,10 +207,8 @@ class ConvBench:
         error = reference.error_of(output)
         if not (self._output.is_untouched_outside(output) and scratch.is_untouched_outside()):
             return Failed("wrong", "it wrote outside its buffers")
-        if error > reference.bound:
-            return Failed(
-                "wrong", f"error {error:.2g} of an output channel's size, over {reference.bound:g}"
-            )
+        if error > (bound := reference.bound + self.rounding_bound):
+            return Failed("wrong", f"error {error:.2g} of an output channel's size, over {bound:g}")
         return error
 
     @cached_property

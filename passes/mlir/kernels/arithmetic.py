@@ -119,6 +119,18 @@ def in_every_lane(value: Value, combine: Callable[[Value, Value], Value], span: 
     return value
 
 
+def side_by_side(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """The total of each of a power of two of vectors, in an equal stretch of one vector's lanes."""
+    span = lanes = lanes_of(vectors[0])
+    while half := len(vectors) // 2:
+        span //= 2
+        low = [lanes + i - span if i & span else i for i in range(lanes)]
+        high = [lanes + i if i & span else i + span for i in range(lanes)]
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [combine(shuffle(a, b, low), shuffle(a, b, high)) for a, b in pairs]
+    return in_every_lane(vectors[0], combine, span)
+
+
 def are_at_most(value: Value, bound: float) -> Value:
     """Whether all its lanes are. A NaN is not."""
     flags, every = compare(Test.AT_MOST, value, like(value, bound)), "#vector.kind<and>"

@@ -1,18 +1,19 @@
 """The plain sum of products: cache tile loops, register tile loops, and the tile itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tilestep.passes.mlir.kernels.boxes import boxes_in, in_phases
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop, most, run_time
 from tilestep.passes.mlir.kernels.direct_route import DirectRoute
 from tilestep.passes.mlir.kernels.edges import Edge
-from tilestep.passes.mlir.kernels.emitter import Emitter
+from tilestep.passes.mlir.kernels.emitter import Emitter, emitter_of
 from tilestep.passes.mlir.kernels.long_sums import at_most
 from tilestep.passes.mlir.kernels.loops import Ranges, cache_tiles
 from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks
 from tilestep.passes.mlir.kernels.prefetch import direct_streams, next_rows
 from tilestep.passes.mlir.kernels.register_tile import (
+    ChannelSum,
     Epilogue,
     Operands,
     TileShape,
@@ -49,6 +50,17 @@ class DirectEmitter(Emitter):
 
     def packed_weight_count(self) -> int:
         return blocked_weight_count(self.plan)
+
+    @property
+    def channel_sum(self) -> ChannelSum | None:
+        """If its register tile is to sum the channels in another way."""
+        return None
+
+    def streams(
+        self, whole: Operands, image: View, weights: View | None, turns: Mapping[str, Ix]
+    ) -> tuple[View, ...]:
+        """What the register tile at this place fetches for later ones."""
+        return direct_streams(self.plan, whole, image, weights, turns)
 
     def route(self) -> Route:
         return DirectRoute(self.plan)
@@ -170,7 +182,9 @@ def _run_tile(
     inputs = {a: origin_of(w, position[a]) for a, w in zip(SPATIAL_AXES, plan.windows, strict=True)}
     turns = {axis: index - origins[axis] for axis, (index, _) in chosen.items()}
     corner = image.at(inputs)
-    ahead = direct_streams(plan, operands, corner, weights, turns) if plan.prefetches else ()
+    emitter = emitter_of(plan)
+    assert isinstance(emitter, DirectEmitter)
+    ahead = emitter.streams(operands, corner, weights, turns)
     sizes = {axis: chosen[axis][1].size for axis in sorted(chosen)}
     edges = tuple(_edge(plan, a, position[a]) for a in sizes if chosen[a][1].is_guarded)
     lines = next_rows(plan, operands.image, corner, sizes)
@@ -203,6 +217,7 @@ def _run_tile(
         problem.neutral,
         plan.nest.instruction,
         _most_terms(plan),
+        emitter.channel_sum,
     )
     finishes = choose(is_less(chunk, chunks - 1), 0, 1) if len(epilogue.formula) > 1 else 1
     resumes = 1 if problem.accumulate else chunk

@@ -11,9 +11,10 @@ from importlib.util import find_spec
 from tilestep.passes.mlir.kernels.image_copy import pack_image
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routes import Route
+from tilestep.passes.mlir.kernels.subnormals import without_subnormals
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.elements import Array
+from tilestep.schedules.elements import Array, dtype_of
 
 ENTRY_POINTS = "tilestep.kernels"
 
@@ -21,6 +22,12 @@ ENTRY_POINTS = "tilestep.kernels"
 @dataclass(frozen=True)
 class Emitter(ABC):
     plan: Plan
+
+    def pack(self, weights: Array) -> Array:
+        """The source's constant weights as the kernel reads them."""
+        widened = weights.astype(dtype_of(self.plan.problem.compute), copy=False)
+        packed = self.prepack(without_subnormals(widened))
+        return packed.astype(dtype_of(self.plan.nest.weight_type), copy=False)
 
     @abstractmethod
     def prepack(self, weights: Array) -> Array:

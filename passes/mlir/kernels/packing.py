@@ -7,7 +7,6 @@ import numpy as np
 
 from tilestep.passes.mlir.kernels.elementwise import elementwise
 from tilestep.passes.mlir.kernels.emitter import emitter_of
-from tilestep.passes.mlir.kernels.subnormals import without_subnormals
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.cover import Cover
 from tilestep.schedules.conv.plan import Plan
@@ -77,9 +76,7 @@ def pack_weights(plan: Plan, weights: View, extras: list[View], packed: View) ->
 
 def prepack_weights(plan: Plan, weights: Array) -> Array:
     """At compile time. `weights` has the axes g, k, c, q, r, s; the result is flat."""
-    widened = weights.astype(dtype_of(plan.problem.compute), copy=False)
-    packed = emitter_of(plan).prepack(without_subnormals(widened))
-    return packed.astype(dtype_of(plan.nest.weight_type), copy=False)
+    return emitter_of(plan).pack(weights)
 
 
 def packed_weight_count(plan: Plan) -> int:

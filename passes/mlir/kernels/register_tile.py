@@ -1,6 +1,6 @@
 """The register tile: a block of outputs that stays in registers through its whole reduction."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, product
 from math import inf, prod
@@ -54,6 +54,10 @@ class TapRun:
     input_step: int = 1
 
 
+# Adds all channels under one tap to the sums. It gets the products of the first channel.
+ChannelSum = Callable[["TileShape", Sequence[Product], "Operands", Values], Values]
+
+
 @dataclass(frozen=True)
 class TileShape:
     compute: str
@@ -71,6 +75,7 @@ class TileShape:
     instruction: Instruction | None = None
     # Of a sum so long that it goes in stretches: the most terms along d, h, w and c.
     most_terms: dict[str, int] = field(default_factory=dict)
+    channel_sum: ChannelSum | None = None  # a frozen value, in place of the plain loop
 
     def valid_lanes(self, position: int) -> int:
         return min(self.lanes, self.sizes[self.vector] - position)
@@ -233,6 +238,9 @@ def _reduce(
     sums: Values,
 ) -> Values:
     """Loop over the taps of each axis in turn, and innermost over the channels."""
+    if not axes and shape.channel_sum:
+        products = in_order(_products(shape, slots, jam, 1), (STREAMING_PIXELS,))
+        return shape.channel_sum(shape, products, operands, sums)
     if not axes:
 
         def some_channels(first: Ix, count: Ix, sums: Values) -> Values:
@@ -326,12 +334,8 @@ def unrolled(count: Ix, factor: int, sums: Values, body: _Body) -> Values:
     return fold(whole, count, 1, sums, lambda at, sums: body(at, 1, sums)) if factor > 1 else sums
 
 
-def _accumulate(
-    shape: TileShape, slots: _Slots, jam: _Jam, channels: int, operands: Operands, sums: Values
-) -> Values:
-    """One trip of the innermost loop: each input is loaded once, and meets all of its weights."""
-    image, weights, ahead, edges, _ = operands
-    vector, lanes = shape.vector, shape.lanes
+def _products(shape: TileShape, slots: _Slots, jam: _Jam, channels: int) -> list[Product]:
+    vector = shape.vector
     along = {axis: sorted({place[_AXES.index(axis)] for place in slots}) for axis in "gnk"}
     products = []
     steps = product(range(channels), jam["d"], jam["h"], jam["w"])
@@ -344,7 +348,15 @@ def _accumulate(
             pixel = {"n": n, "g": g, "c": c, "d": z, "h": y, "w": x}
             weight = {"g": g, "k": k, "c": c, "q": q, "r": r, "s": s}
             products.append(Product(step, slot, pixel, weight, {"g": g, "k": k, "w": w}[vector]))
+    return products
 
+
+def _accumulate(
+    shape: TileShape, slots: _Slots, jam: _Jam, channels: int, operands: Operands, sums: Values
+) -> Values:
+    """One trip of the innermost loop: each input is loaded once, and meets all of its weights."""
+    image, weights, ahead, edges, _ = operands
+    vector, lanes, products = shape.vector, shape.lanes, _products(shape, slots, jam, channels)
     for stream in ahead:
         line = CACHE_LINE // size_of(stream.type)
         for (q, _), (r, _), (s, _) in product(*(jam[axis] for axis in SPATIAL_AXES)):

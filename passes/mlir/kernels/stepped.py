@@ -1,0 +1,248 @@
+"""The direct kernel on blocks of steps, and the packing of such weights.
+
+They lie in panels of one vector of filters, so one packing serves every register tile.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from tilestep.passes.mlir.kernels.arithmetic import fma, multiply
+from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, constant, fold, op, type_of
+from tilestep.passes.mlir.kernels.direct import DirectEmitter
+from tilestep.passes.mlir.kernels.dot_products import dot
+from tilestep.passes.mlir.kernels.edges import VectorLoader
+from tilestep.passes.mlir.kernels.loops import copying
+from tilestep.passes.mlir.kernels.product_order import Product
+from tilestep.passes.mlir.kernels.register_tile import (
+    ChannelSum,
+    Epilogue,
+    Operands,
+    TileShape,
+    unrolled,
+)
+from tilestep.passes.mlir.kernels.stepped_image import as_bits, round_image, staged_elements
+from tilestep.passes.mlir.kernels.streams import Bounds
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.conv.problem import ceil_div, dense_strides
+from tilestep.schedules.conv.stepped import SteppedNest, Words
+from tilestep.schedules.conv.steps import in_blocks, rounded
+from tilestep.schedules.elements import Array
+
+_MOST_UNROLLED = 64  # products of a block that is not a loop
+_MOST_OCTAVES = 20  # by which a channel is balanced
+
+
+class _SteppedEmitter(DirectEmitter):
+    """Its packed weights are a gain for each channel, if it rounds them, and then the panels."""
+
+    @cached_property
+    def nest(self) -> SteppedNest:
+        assert isinstance(self.plan.nest, SteppedNest)
+        return self.plan.nest
+
+    @property
+    def channel_sum(self) -> ChannelSum:
+        return _Blocks(self.nest.words, self.nest.blocks)
+
+    def pack(self, weights: Array) -> Array:
+        source, words, lanes = self.nest.source, self.nest.words, self.plan.lanes
+        packed = np.zeros(self.packed_weight_count(), np.float32)
+        records = weights
+        if source.rounds_weights:
+            gains = _gains(weights := weights.astype(np.float32, copy=False))
+            packed[: self._gains] = in_blocks(gains, source.steps.block).ravel()
+            records = rounded(weights / gains, source.steps)
+        panels = packed[self._gains :].reshape(*self._extents.values())
+        for first in range(0, source.filters, lanes):
+            some = np.s_[:, first : first + lanes]
+            own = _words_of(records[some], words)
+            panels[:, first // lanes, ..., : own.shape[1]] = own.transpose(0, 3, 4, 5, 2, 6, 1)
+        return packed
+
+    def packed_weight_count(self) -> int:
+        return self._gains + prod(self._extents.values())
+
+    def scratch(self) -> dict[str, int]:
+        words = prod(self.plan.problem.image_extents.values())
+        return {"words": words, "staged": staged_elements(self.nest.source)}
+
+    def image(self, source: View) -> View:
+        return source.laid_out(self.nest.source.image.strides)
+
+    def streams(
+        self, whole: Operands, image: View, weights: View | None, turns: Mapping[str, Ix]
+    ) -> tuple[View, ...]:
+        """The next tile's panels, in the order in which they lie."""
+        assert whole.weights and weights
+        lanes, bounds = self.plan.lanes, Bounds(whole.weights, prod(self._extents.values()))
+        vectors = ceil_div(self.plan.covers["k"].size, lanes)
+        reach = vectors * lanes * weights.stride("k")
+        strides = {axis: weights.stride(axis) * vectors for axis in "qrsbj"} | {"k": 1}
+        ahead = bounds.clamped((weights + reach).laid_out(strides), reach - 1)
+        return (ahead,) if ahead else ()
+
+    def multiply(
+        self,
+        image: View,
+        weights: View | None,
+        sums: View,
+        epilogue: Epilogue,
+        temporaries: dict[str, View],
+    ) -> None:
+        assert weights is not None
+        plan, words = self.plan, temporaries["words"].laid_out(self.plan.problem.image.strides)
+        gains = weights.laid_out({}) if self._gains else None
+        for _ in copying(plan):
+            views = image, temporaries["staged"], gains, words
+            round_image(self.nest.source, self.nest.words, *views, plan.workers)
+        strides = dense_strides(self._extents, "".join(self._extents))
+        group, filters = strides.pop("G"), strides.pop("K") // plan.lanes
+        strides |= {"g": group, "k": filters}
+        strides |= {axis.upper(): strides[axis] * plan.covers[axis].size for axis in "gk"}
+        panels = (weights + self._gains).laid_out(strides)
+        super().multiply(words, panels, sums, epilogue, temporaries)
+
+    @property
+    def _gains(self) -> int:
+        source = self.nest.source
+        return source.groups * self.nest.blocks * source.steps.block * source.rounds_weights
+
+    @cached_property
+    def _extents(self) -> dict[str, int]:
+        """`b` counts blocks, `j` their words and `l` lanes."""
+        source, lanes = self.nest.source, self.plan.lanes
+        outer = {"G": source.groups, "K": ceil_div(source.filters, lanes)}
+        inner = {"b": self.nest.blocks, "j": self.nest.words.of_weights, "l": lanes}
+        return outer | {tap: source.extents[tap] for tap in "qrs"} | inner
+
+
+EMITTER = _SteppedEmitter
+
+
+def _gains(weights: Array) -> Array:
+    """Powers of two that move from each channel's weights to its inputs, to even the weights."""
+    largest = np.abs(weights).max((2, 3, 4, 5), keepdims=True)
+    shares = weights / np.where(largest, largest, np.float32(1))
+    sizes = np.sqrt(np.square(shares).mean((1, 3, 4, 5), keepdims=True))
+    octaves = np.log2(np.maximum(sizes, 2.0**-_MOST_OCTAVES))
+    return np.asarray(np.exp2(np.rint(octaves - octaves.max())), np.float32)
+
+
+def _words_of(records: Array, words: Words) -> Array:
+    """Of each record, along a further axis."""
+    steps, bits = records["steps"], words.steps.weight_bits
+    header = {"scale": records["scale"], "term": records["offset"]}
+    if words.is_ranged:
+        header["term"] = steps.sum(-1) * records["scale"]
+    # In a word, the weights of one part lie a lane apart, so that one mask picks them.
+    parts = (steps + np.int32(words.bias)).reshape(*records.shape, -1, words.parts, words.channels)
+    fields = parts.view(np.uint32) & np.uint32((1 << bits) - 1)
+    shifts = np.arange(words.parts)[:, None] * bits + np.arange(0, 32, 32 // words.channels)
+    joined = (fields << shifts.astype(np.uint32)).sum((-2, -1), np.uint32).view(np.float32)
+    first = [header[name].astype(np.float32)[..., None] for name in words.weight_header]
+    return np.concatenate([*first, joined], -1)
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    words: Words
+    count: int
+
+    def __call__(
+        self, shape: TileShape, products: Sequence[Product], operands: Operands, sums: Values
+    ) -> Values:
+        image, weights, words = operands.image, operands.weights, self.words
+        assert weights is not None
+
+        def block(number: Ix, totals: Values) -> Values:
+            own = operands._replace(
+                image=image.at(c=number * words.of_image),
+                weights=weights.at(b=number),
+                ahead=tuple(stream.at(b=number) for stream in operands.ahead),
+            )
+            return _Block(words, shape, products, own).added_to(totals)
+
+        return fold(0, self.count, 1, sums, block)
+
+
+@dataclass(frozen=True)
+class _Block:
+    words: Words
+    shape: TileShape
+    products: Sequence[Product]  # one for each sum that the tap feeds
+    operands: Operands
+
+    def added_to(self, totals: Values) -> Values:
+        words, lanes, totals = self.words, self.shape.lanes, list(totals)
+        element = "i32" if words.instruction else "f32"
+        sums = [constant(0, element, lanes)] * len(self.products)
+        if words.bias:
+            sums = self._pixels(words.image_header.index("start"), element)
+        count = words.of_weights - len(words.weight_header)
+        is_short = count * words.parts * len(sums) <= _MOST_UNROLLED
+        factor = count if is_short else ceil_div(self.shape.unroll.get("c", 1), words.parts)
+        sums = unrolled(count, factor, sums, self._add_words)
+        weights = {name: self._weights(i) for i, name in enumerate(words.weight_header)}
+        pixels = {name: self._pixels(i, "f32") for i, name in enumerate(words.image_header)}
+        for i, (product, total) in enumerate(zip(self.products, sums, strict=True)):
+            total, slot = _as_float(total), product.slot
+            if "scale" in pixels:
+                total = multiply(total, pixels["scale"][i])
+            totals[slot] = fma(total, weights["scale"][i], totals[slot])
+            if "term" in pixels:
+                totals[slot] = fma(pixels["term"][i], weights["term"][i], totals[slot])
+        return totals
+
+    def _add_words(self, first: Ix, count: int, sums: Values) -> Values:
+        words, instruction = self.words, self.words.instruction
+        for word in (first + i for i in range(count)):
+            packed = self._weights(word + len(words.weight_header))
+            for part in range(words.parts):
+                parts = {each: self._part(each, part) for each in dict.fromkeys(packed)}
+                at = word * words.parts + part + len(words.image_header)
+                pixel_of = self._loader(at, "i32" if instruction else "f32")
+                for i, product in enumerate(self.products):
+                    factors = [pixel_of(product), parts[packed[i]]]
+                    a, b = factors[:: -1 if words.bias else 1]  # the unsigned one first
+                    total = dot(instruction, a, b, sums[i]) if instruction else fma(a, b, sums[i])
+                    sums = [*sums[:i], total, *sums[i + 1 :]]
+        return sums
+
+    def _part(self, word: Value, number: int) -> Value:
+        words, bits, lanes = self.words, self.words.steps.weight_bits, self.shape.lanes
+        word = as_bits(word, "i32")
+        if words.parts == 1:
+            return word
+        if number:
+            word = op("arith.shrui", word.type, word, constant(bits * number, "i32", lanes))
+        mask = sum((1 << bits) - 1 << lane for lane in range(0, 32, 32 // words.channels))
+        word = op("arith.andi", word.type, word, constant(mask, "i32", lanes))
+        return word if words.instruction else _as_float(word)
+
+    def _loader(self, word: Ix, element: str) -> Callable[[Product], Value]:
+        image, lanes = self.operands.image.at(c=word), self.shape.lanes
+        loader = VectorLoader(image, self.operands.edges, "k", lanes, 1, 0)
+        return lambda product: as_bits(loader.read(product.pixel, 0, lanes), element)
+
+    def _pixels(self, word: Ix, element: str) -> Values:
+        return list(map(self._loader(word, element), self.products))
+
+    def _weights(self, word: Ix) -> Values:
+        weights, lanes = self.operands.weights, self.shape.lanes
+        assert weights is not None
+        loaded: dict[object, Value] = {}
+        for product in self.products:
+            if (key := tuple(product.weight.values())) not in loaded:
+                loaded[key] = weights.at(product.weight, j=word).load("l", lanes, lanes)
+                for stream in self.operands.ahead:
+                    stream.at(product.weight, j=word).prefetch()
+        return [loaded[tuple(product.weight.values())] for product in self.products]
+
+
+def _as_float(value: Value) -> Value:
+    kind = type_of("f32", value.type.shape[0])
+    return value if value.type == kind else op("arith.sitofp", kind, value)

@@ -1,0 +1,154 @@
+"""Sums each block of channels in steps, and then scales that sum and adds it in f32.
+
+The loops are those of the direct algorithm. They run over a copy of the image, in which each block
+of a pixel is a few words of its own and then its values.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilestep.schedules.conv.decisions import Algorithm
+from tilestep.schedules.conv.direct import DirectNest
+from tilestep.schedules.conv.family import WordFamily
+from tilestep.schedules.conv.multiply import FMA
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.problem import Operand, Problem, Window, ceil_div
+from tilestep.schedules.conv.steps import SteppedProblem, Steps
+from tilestep.schedules.cpu.dots import Instruction, dot_instruction
+from tilestep.schedules.formula import identity
+from tilestep.schedules.schedule import Syntax
+
+
+@dataclass(frozen=True)
+class Stepped(Algorithm):
+    family = "stepped"
+
+    def __str__(self) -> str:
+        return "stepped"
+
+
+@dataclass(frozen=True)
+class Words:
+    """How the blocks of both operands lie in words of 32 bits.
+
+    A block adds `(start + Σ pixel × weight) × scale × scale + term × term` to an output. The
+    image's block begins with those of `scale`, `start` and `term` that it needs, and so does the
+    weights'. The term makes up for an operand whose step 0 is not zero.
+    """
+
+    steps: Steps
+    instruction: Instruction | None  # without one, the image stays in f32
+
+    @property
+    def channels(self) -> int:
+        """In a word of the image."""
+        return self.instruction.channels if self.instruction else 1
+
+    @property
+    def parts(self) -> int:
+        """The words of the image that one word of weights meets."""
+        return 32 // self.steps.weight_bits // self.channels
+
+    @property
+    def bias(self) -> int:
+        """Added to each weight where it is masked out of a word, or is the unsigned factor."""
+        is_unsigned = self.steps.has_offsets and self.instruction and not self.instruction.is_signed
+        return 1 << self.steps.weight_bits - 1 if self.parts > 1 or is_unsigned else 0
+
+    @property
+    def is_ranged(self) -> bool:
+        """Whether the image's steps run from a block's least value to its largest."""
+        return self.channels == 4 and not self.bias and not self.steps.has_offsets
+
+    @property
+    def image_header(self) -> tuple[str, ...]:
+        return ("scale",) * (self.channels > 1) + ("start",) * bool(self.bias) + self._term
+
+    @property
+    def weight_header(self) -> tuple[str, ...]:
+        return "scale", *self._term
+
+    @property
+    def of_image(self) -> int:
+        return len(self.image_header) + self.steps.block // self.channels
+
+    @property
+    def of_weights(self) -> int:
+        return len(self.weight_header) + self.steps.block * self.steps.weight_bits // 32
+
+    @property
+    def _term(self) -> tuple[str, ...]:
+        return ("term",) * (self.is_ranged or self.steps.has_offsets)
+
+
+class SteppedNest(DirectNest):
+    vector_axes = "k"
+    multiply = replace(FMA, text="sums += scales × dot(image, weights)", most_vectors=4)
+
+    @cached_property
+    def source(self) -> SteppedProblem:
+        """Without the pixels that a strided 1×1 layer skips, and with all in a row if it can be."""
+        problem = self.task.problem
+        if problem.taps == 1 and not any(w.is_padded for w in problem.windows):
+            strides = {a: problem.image.stride(a) * problem.window(a).stride for a in "dhw"}
+            depth, rows, columns = (Window(w.out, w.out) for w in problem.windows)
+            problem = replace(problem, windows=(depth, rows, columns))
+            image = problem.image.type, problem.image_extents, problem.image.strides | strides
+            problem = replace(problem, image=Operand.of(*image))
+        flat = problem.as_matmul or problem
+        assert isinstance(flat, SteppedProblem)
+        return flat
+
+    @cached_property
+    def instruction(self) -> Instruction | None:
+        steps, target = self.source.steps, self.task.target
+        bits = max(steps.image_bits, steps.weight_bits)
+        usable = (dot_instruction(target, n) for n in (4, 2) if bits * n <= 32)
+        return next(filter(None, usable), None)
+
+    @cached_property
+    def words(self) -> Words:
+        return Words(self.source.steps, self.instruction)
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.source.channels, self.source.steps.block)
+
+    @cached_property
+    def problem(self) -> Problem:
+        sized = replace(self.source.plain, channels=self.blocks * self.words.of_image)
+        return replace(
+            sized,
+            image=Operand.dense("f32", sized.image_extents, "ndhwgc"),
+            weights=Operand.dense("f32", sized.weight_extents, "gkcqrs"),
+            widen_image=identity("f32"),
+        )
+
+    @property
+    def weight_bytes(self) -> int:
+        return super().weight_bytes * self.words.of_weights // self.words.of_image
+
+    @property
+    def tileable(self) -> dict[str, int]:
+        return self.extents
+
+    def plan_objection(self, plan: Plan) -> str | None:
+        if plan.prefetches or {"image", "weights"} & {*plan.packs} or {*plan.unroll} - {"c"}:
+            return "stepped: it packs and prefetches by itself, and unrolls only channels"
+        return None
+
+    def needs_packed_image(self, plan: Plan) -> bool:
+        return False
+
+    def may_read_padding_in_place(self) -> bool:
+        return False
+
+
+FAMILY = WordFamily(
+    "stepped",
+    SteppedNest,
+    {"stepped": Syntax(Stepped, "", "stepped")},
+    lambda task, is_forced: [Stepped()],
+    is_default=False,
+    workload=SteppedProblem,
+)
