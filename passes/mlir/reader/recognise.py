@@ -10,6 +10,7 @@ from mlir import ir
 from tilestep.passes.graph.access import Access, Linear, constant_access
 from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.mlir.reader.access import Unsupported, producer
+from tilestep.passes.mlir.reader.blockwise import with_packed_weights
 from tilestep.passes.mlir.reader.dimensions import shape_of
 from tilestep.passes.mlir.reader.fusion import Arithmetic
 from tilestep.passes.mlir.reader.integers import bytes_behind, narrowed, without_zero_point
@@ -136,7 +137,8 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
         raise Unsupported(f"its window has more than {_MOST_TAPS} taps")
     result = init if on_memrefs else replace(init, value=structured.op.result)
     source_loops = {role: int(axis) for axis, role in roles.items()}
-    return Convolution(extents, result, problem, image, weights, arithmetic.sources, source_loops)
+    node = Convolution(extents, result, problem, image, weights, arithmetic.sources, source_loops)
+    return with_packed_weights(node, tracer)
 
 
 def _factors(structured: Structured, tracer: Tracer) -> tuple[int, int | None]:

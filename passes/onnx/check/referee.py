@@ -124,7 +124,7 @@ class Referee:
         run = partial(self._operator, alone, values, manner)
         return [
             _shaken(x, self._bits.result, manner)
-            for x in by_standard(alone, inputs, self._opset, run)
+            for x in by_standard(alone, inputs, self._opset, run, may_round=manner != _Manner())
         ]
 
     def _operator(

@@ -32,11 +32,18 @@ _NEAREST: dict[bytes, Callable[[Fraction], int]] = {
 
 
 def by_standard(
-    node: onnx.NodeProto, inputs: Inputs, opset: int, run: Callable[[Inputs], list[Array]]
+    node: onnx.NodeProto,
+    inputs: Inputs,
+    opset: int,
+    run: Callable[[Inputs], list[Array]],
+    *,
+    may_round: bool = False,
 ) -> list[Array]:
-    """It changes the node, which `run` then runs."""
+    """It changes the node, which `run` then runs. If it `may_round`, as far as the node permits."""
     kind, given = node.op_type, {a.name: helper.get_attribute_value(a) for a in node.attribute}
     changed: dict[str, Any] = {"accuracy_level": None}  # which only permits less precision
+    if may_round and given.get("accuracy_level") == 4:
+        inputs[0] = _as_bytes(inputs[0], given["block_size"])
     if kind == "TopK":  # any order is right, so ours is
         changed["sorted"] = None
     if kind == "Slice" and 2 in inputs:  # it takes the largest end for the far side of a step back
@@ -67,6 +74,13 @@ def by_standard(
     if kind in ("Resize", "Upsample") and given.get("mode", b"nearest") == b"nearest":
         return [_nearest(given, inputs, opset, results[0])]
     return results
+
+
+def _as_bytes(x: Array, block: int) -> Array:
+    """Each block of the last axis, rounded to 127 steps of its largest magnitude."""
+    largest = np.maximum.reduceat(np.abs(x.astype("d")), np.arange(0, x.shape[-1], block), -1)
+    step = np.repeat(np.where(largest, largest, 1) / 127, block, -1)[..., : x.shape[-1]]
+    return np.asarray(np.rint(x / step) * step, x.dtype)
 
 
 def _nearest(given: dict[str, Any], inputs: Inputs, opset: int, theirs: Array) -> Array:

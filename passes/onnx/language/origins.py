@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tilestep.passes.onnx.language.tensors import Tensor
+from tilestep.schedules.elements import Array
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,17 @@ class Dequantised:
     scale: Tensor
     zero: Tensor
     axis: int | None
+
+
+@dataclass(frozen=True)
+class Blockwise:
+    """The constants `(steps - zeros) × scales`, with a zero and a scale for each block of `axis`."""
+
+    steps: Array
+    zeros: Array
+    scales: Array
+    block: int
+    axis: int
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,7 @@ class Joined:
     axis: int
 
 
-def made_of(tensor: Tensor, origin: Dequantised | Signed | Narrowed | Joined) -> Tensor:
+def made_of(tensor: Tensor, origin: Dequantised | Blockwise | Signed | Narrowed | Joined) -> Tensor:
     tensor.origin = origin
     return tensor
 

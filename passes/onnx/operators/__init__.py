@@ -11,6 +11,7 @@ from tilestep.passes.onnx.operators import (  # noqa: F401
     ngrams,
     norms,
     on_steps,
+    packed,
     pools,
     products,
     quantised,

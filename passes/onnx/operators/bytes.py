@@ -10,6 +10,8 @@ from tilestep.passes.onnx.language.origins import Dequantised, Joined, Signed, m
 from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, minimum, product, where
 from tilestep.passes.onnx.language.tensors import Tensor, constant, static_shape
 from tilestep.passes.onnx.language.views import concatenate, reshape
+from tilestep.passes.onnx.node import OnnxNode
+from tilestep.passes.onnx.operators.convolutions import convolve
 from tilestep.passes.onnx.operators.products import matmul
 
 _NARROW_INTEGERS = ("int4", "uint4", "int2", "uint2")
@@ -94,6 +96,13 @@ def dequantised(x: Tensor, scale: Tensor, zero: Tensor, axis: int = 0) -> Tensor
 def centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
     x, zero = _without_sign(x, zero_or(zero, x.dtype))
     return pointwise(_less, x, along(zero, axis, x.rank))
+
+
+def convolved_steps(node: OnnxNode, x: Tensor, zero: Tensor | None, weights: Tensor) -> Tensor:
+    """Under a zero point that the model computes, the bytes are padded before they are widened."""
+    if zero is None or zero.array is not None or zero.size != 1:
+        return convolve(node, centred(x, zero, 1), weights)
+    return convolve(node, x, weights, zero.only(), lambda image: centred(image, zero, 1))
 
 
 def product_of_steps(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:

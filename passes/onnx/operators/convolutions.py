@@ -1,13 +1,21 @@
 """Convolutions, spelled so that the graph reader finds their padding, groups and bias."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import sub
 
 from tilestep.passes.onnx.language.broadcasting import pointwise
 from tilestep.passes.onnx.language.elements import Refusal
 from tilestep.passes.onnx.language.loops import compute, full, reduce
-from tilestep.passes.onnx.language.scalars import Scalar, Size, equal, lift, maximum, settled
+from tilestep.passes.onnx.language.scalars import (
+    Operand,
+    Scalar,
+    Size,
+    equal,
+    lift,
+    maximum,
+    settled,
+)
 from tilestep.passes.onnx.language.tensors import Tensor, conform, require
 from tilestep.passes.onnx.language.views import insert, reshape, window
 from tilestep.passes.onnx.node import OnnxNode, operator
@@ -62,10 +70,16 @@ def _slide(
     return reshape(sums, [batch, filters, *outs])
 
 
-def convolve(node: OnnxNode, x: Tensor, weights: Tensor) -> Tensor:
+def convolve(
+    node: OnnxNode,
+    x: Tensor,
+    weights: Tensor,
+    fill: Operand = 0,
+    widen: Callable[[Tensor], Tensor] = lambda image: image,
+) -> Tensor:
     weights, groups = _filter_of(node, weights)
     axes = sliding_axes(node, x, weights.shape[2:])
-    image = padded(_with_channels(x, weights.shape[1] * groups), axes, 0)
+    image = widen(padded(_with_channels(x, weights.shape[1] * groups), axes, fill))
     return _slide(image, weights, groups, axes, [axis.out for axis in axes])
 
 

@@ -15,8 +15,14 @@ from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.language.views import reshape
 from tilestep.passes.onnx.node import OPERATORS, OnnxNode, Operator, Value
 from tilestep.passes.onnx.operators import pools, resize, shapes, slices  # noqa: F401
-from tilestep.passes.onnx.operators.bytes import centred, dequantised, product_of_steps, signed
-from tilestep.passes.onnx.operators.convolutions import convolve, with_bias
+from tilestep.passes.onnx.operators.bytes import (
+    centred,
+    convolved_steps,
+    dequantised,
+    product_of_steps,
+    signed,
+)
+from tilestep.passes.onnx.operators.convolutions import with_bias
 from tilestep.passes.onnx.operators.products import scaled_and_added, transposed_product
 
 _MOVING = (
@@ -25,11 +31,11 @@ _MOVING = (
 )
 _DEEPEST = 1 << 15  # more products of two bytes might not fit 32 bits
 
-_Outputs = Value | tuple[Value, ...]
-_Wrapper = Callable[[OnnxNode, Operator], _Outputs]
+Outputs = Value | tuple[Value, ...]
+_Wrapper = Callable[[OnnxNode, Operator], Outputs]
 
 
-def _wraps(*names: str) -> Callable[[_Wrapper], _Wrapper]:
+def wraps(*names: str) -> Callable[[_Wrapper], _Wrapper]:
     def register(wrapper: _Wrapper) -> _Wrapper:
         for name in names:
             OPERATORS["", name] = lambda node, plain=OPERATORS["", name]: wrapper(node, plain)  # type: ignore[misc]
@@ -38,8 +44,8 @@ def _wraps(*names: str) -> Callable[[_Wrapper], _Wrapper]:
     return register
 
 
-@_wraps(*_MOVING)
-def _move(node: OnnxNode, plain: Operator) -> _Outputs:
+@wraps(*_MOVING)
+def _move(node: OnnxNode, plain: Operator) -> Outputs:
     x, given = node[0], node.attributes
     makes_values = node.kind in ("Resize", "Upsample") and (
         given.get("mode", "nearest") != "nearest"
@@ -60,8 +66,8 @@ def _move(node: OnnxNode, plain: Operator) -> _Outputs:
     return tuple(map(restored, outputs)) if isinstance(outputs, tuple) else restored(outputs)
 
 
-@_wraps("Concat")
-def _join(node: OnnxNode, plain: Operator) -> _Outputs:
+@wraps("Concat")
+def _join(node: OnnxNode, plain: Operator) -> Outputs:
     whole, parts = plain(node), node.tensors()
     if isinstance(whole, Tensor) and whole not in parts and all(map(whole_steps, parts)):
         return made_of(whole, Joined(parts, node.axis(whole.rank, 1)))
@@ -89,16 +95,16 @@ def _scaled(sums: Tensor, factors: tuple[Dequantised, Dequantised], later_axes: 
     return pointwise(lambda total, factor: cast(total, F32) * factor, sums, scale)
 
 
-@_wraps("Conv")
-def _convolution(node: OnnxNode, plain: Operator) -> _Outputs:
+@wraps("Conv")
+def _convolution(node: OnnxNode, plain: Operator) -> Outputs:
     if node[1].rank < 3 or (factors := _factors(node, 0)) is None:
         return plain(node)
-    sums = convolve(node, *_integers(factors))
+    sums = convolved_steps(node, factors[0].steps, factors[0].zero, _integers(factors)[1])
     return with_bias(_scaled(sums, factors, sums.rank - 2), node.optional(2))
 
 
-@_wraps("MatMul")
-def _product(node: OnnxNode, plain: Operator) -> _Outputs:
+@wraps("MatMul")
+def _product(node: OnnxNode, plain: Operator) -> Outputs:
     if node[1].rank != 2 or (factors := _factors(node, 1)) is None:
         return plain(node)
     image, weights = factors
@@ -106,8 +112,8 @@ def _product(node: OnnxNode, plain: Operator) -> _Outputs:
     return _scaled(sums, factors, 0)
 
 
-@_wraps("Gemm")
-def _general_product(node: OnnxNode, plain: Operator) -> _Outputs:
+@wraps("Gemm")
+def _general_product(node: OnnxNode, plain: Operator) -> Outputs:
     if node[1].rank != 2 or (factors := _factors(node, 0 if node.get("transB", 0) else 1)) is None:
         return plain(node)
     sums = transposed_product(node, *_integers(factors))

@@ -6,12 +6,14 @@ from functools import partial
 from tilestep.passes.onnx.language.broadcasting import astype, broadcast_reader, pointwise
 from tilestep.passes.onnx.language.elements import (
     F32,
+    I8,
     U8,
     DType,
     Refusal,
     scalar_type,
 )
 from tilestep.passes.onnx.language.loops import compute
+from tilestep.passes.onnx.language.origins import Blockwise, made_of
 from tilestep.passes.onnx.language.scalars import (
     Scalar,
     apply,
@@ -30,6 +32,7 @@ from tilestep.passes.onnx.operators.bytes import (
     along,
     by_unsigned,
     centred,
+    convolved_steps,
     dequantised,
     product_of_steps,
     quantised,
@@ -38,10 +41,10 @@ from tilestep.passes.onnx.operators.bytes import (
     widened,
     zero_or,
 )
-from tilestep.passes.onnx.operators.convolutions import convolve, with_bias
+from tilestep.passes.onnx.operators.convolutions import with_bias
 from tilestep.passes.onnx.operators.norms import maximum_like
 from tilestep.passes.onnx.operators.pools import average
-from tilestep.passes.onnx.operators.products import matmul, transposed_product
+from tilestep.passes.onnx.operators.products import transposed_product
 from tilestep.passes.onnx.operators.reductions import reduce_as, reduced
 
 
@@ -101,7 +104,13 @@ def dequantise_linearly(node: OnnxNode) -> Tensor:
     if dtype == scales.dtype == F32 and not node.get("block_size", 0) and scales.rank <= 1:
         is_whole = scales.size == offset.size == 1
         return dequantised(x, scales, offset, 0 if is_whole else node.axis(x.rank, 1))
-    return compute(x.shape, lambda *at: real(x[at], scale(*at), zero(*at)), dtype)
+    result = compute(x.shape, lambda *at: real(x[at], scale(*at), zero(*at)), dtype)
+    block, (steps, zeros, known) = node.get("block_size", 0), (y.array for y in (x, offset, scales))
+    if steps is None or zeros is None or known is None or x.dtype not in (I8, U8):
+        return result
+    if not block or known.size == 1:
+        return result
+    return made_of(result, Blockwise(steps, zeros, known, block, node.axis(x.rank, 1)))
 
 
 def _dynamically_quantised(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -139,16 +148,14 @@ def _channels_first(node: OnnxNode, x: Tensor, work: Callable[[Tensor], Tensor])
 
 @operator("ConvInteger")
 def integer_convolution(node: OnnxNode) -> Tensor:
-    return convolve(
-        node, centred(node[0], node.optional(2), 1), centred(node[1], node.optional(3), 0)
-    )
+    return convolved_steps(node, node[0], node.optional(2), centred(node[1], node.optional(3), 0))
 
 
 @operator("QLinearConv")
 @operator("QLinearConv", domain=MICROSOFT)
 def quantised_convolution(node: OnnxNode) -> Tensor:
     def convolved(x: Tensor) -> Tensor:
-        sums = convolve(node, centred(x, node[2], 1), centred(node[3], node[5], 0))
+        sums = convolved_steps(node, x, node[2], centred(node[3], node[5], 0))
         scales = along(node[1], 1, x.rank), along(node[4], 1, x.rank)
         return _rescaled(with_bias(sums, node.optional(8)), *scales, node[6], node[7])
 
@@ -197,34 +204,6 @@ def dynamically_quantised_product(node: OnnxNode) -> Tensor:
     a, scale, zero = _dynamically_quantised(node[0])
     sums = product_of_steps(a, zero, node[1], node.optional(3))
     return _scaled_sums(sums, scale, node[2], node.optional(4))
-
-
-@operator("MatMulNBits", domain=MICROSOFT)
-def product_with_packed_weights(node: OnnxNode) -> Tensor:
-    node.ignore("accuracy_level")  # it only permits less precision
-    depth, columns, block = node.get("K"), node.get("N"), node.get("block_size")
-    bits, blocks = node.choice("bits", 4, 8, 2), ceil_divide(depth, block)
-    if node.optional(4) is not None:
-        raise Refusal("its input g_idx is not supported")
-
-    def unpacked(x: Tensor) -> Callable[[Scalar, Scalar], Scalar]:
-        rows = reshape(x, [columns, x.size // columns])
-        if x.dtype != U8:
-            return lambda j, i: rows[j, i]
-        return lambda j, i: (
-            apply("shift_right", rows[j, i // (8 // bits)], cast(i % (8 // bits) * bits, U8))
-            & (2**bits - 1)
-        )
-
-    stored, scales, given = unpacked(node[1]), reshape(node[2], [columns, blocks]), node.optional(3)
-    zeros = given and unpacked(given)
-
-    def weight(i: Scalar, j: Scalar) -> Scalar:
-        zero = cast(zeros(j, i // block) if zeros else 2 ** (bits - 1), F32)
-        return (cast(stored(j, i), F32) - zero) * scales[j, i // block]
-
-    y, bias = matmul(node[0], compute([depth, columns], weight)), node.optional(5)
-    return y if bias is None else pointwise(lambda a, b: a + b, y, bias)
 
 
 @operator("QLinearAdd", "QLinearMul", domain=MICROSOFT)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilestep.passes.onnx.language.elements import Refusal
+from tilestep.passes.onnx.language.loops import compute
 from tilestep.passes.onnx.language.scalars import (
     Operand,
     Scalar,
@@ -16,7 +17,7 @@ from tilestep.passes.onnx.language.scalars import (
     where,
 )
 from tilestep.passes.onnx.language.tensors import Tensor, require
-from tilestep.passes.onnx.language.views import pad
+from tilestep.passes.onnx.language.views import concatenate, pad, replaced
 from tilestep.passes.onnx.node import OnnxNode
 
 
@@ -119,4 +120,10 @@ def sliding_axes(
 
 def padded(x: Tensor, axes: Sequence[Axis], fill: Operand) -> Tensor:
     before, after = [a.before for a in axes], [a.after + a.overhang for a in axes]
-    return pad(x, [0, 0, *before], [0, 0, *after], fill)
+    if lift(fill).op == "constant":
+        return pad(x, [0, 0, *before], [0, 0, *after], fill)
+    # No kernel folds in a value that the model computes, but each can write into a concatenation.
+    for axis, ends in enumerate(zip(before, after, strict=True), 2):
+        low, high = (compute(replaced(x.shape, axis, n), lambda *_: fill, x.dtype) for n in ends)
+        x = concatenate([low, x, high], axis)
+    return x
