@@ -5,7 +5,7 @@ lanes are combined at the end of each pass. Otherwise each lane has a row of its
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -104,10 +104,26 @@ class Rows:
         uniform = [i for i, view in enumerate(sources) if not any(view.strides.values())]
         passes = passes_of(cheapened(self.formula), uniform)
         workers = workers_for(prod(extents.values()), threads)
-        walk = _walk_of(extents, self.reduced, target, sources, typical(threads))
+        walk = _walk_of(extents, self.reduced, target, sources, typical(threads), len(passes))
         in_parallel(workers, _rows, workers, walk, passes, target, sources)
         if order:
             copy(extents, result, target, threads)
+
+
+def reduce_rows(
+    formula: Formula,
+    extents: Mapping[str, int],
+    reduced: Sequence[str],
+    result: View,
+    sources: Sequence[View],
+    threads: int,
+) -> None:
+    """For a formula that gives one value for each row. Vectors follow the widest source."""
+    leader = max(sources, key=lambda view: sum(view.stride(axis) != 0 for axis in extents))
+    walk = _walk_of(extents, reduced, leader, [*sources, result], typical(threads), passes=1)
+    workers = workers_for(prod(extents.values()), threads)
+    arguments = replace(walk, stores_once=True), passes_of(formula, ()), result, list(sources)
+    in_parallel(workers, _rows, workers, *arguments)
 
 
 def _other_order(extents: Mapping[str, int], result: View, sources: Sequence[View]) -> list[str]:
@@ -128,6 +144,7 @@ class _Walk:
     lanes: int
     span: int  # how many neighbouring lanes belong to one row
     together: int
+    stores_once: bool = False  # for each row
 
     @property
     def is_along_rows(self) -> bool:
@@ -135,7 +152,12 @@ class _Walk:
 
 
 def _walk_of(
-    extents: Mapping[str, int], axes: Sequence[str], result: View, sources: list[View], threads: int
+    extents: Mapping[str, int],
+    axes: Sequence[str],
+    result: View,
+    sources: list[View],
+    threads: int,
+    passes: int,
 ) -> _Walk:
     lanes, lookups = current_frame().isa.vector_bytes // 4, list(map(Lookup, sources))
     kept, reduced = (
@@ -152,7 +174,7 @@ def _walk_of(
         # As the few channels of a group do, short rows share a vector.
         kept[vector], span = kept.pop(row) * reduced.pop(vector), length
     units = typical(list(kept.values())[-1]) // (lanes if vector in kept else 1)
-    is_long = vector in reduced and typical(prod(reduced.values())) > _LONG_ROW
+    is_long = passes > 1 and vector in reduced and typical(prod(reduced.values())) > _LONG_ROW
     most = 1 if is_long else max(1, min(_TOGETHER, units // threads))
     return _Walk(kept, reduced, vector, lanes, span, 1 << most.bit_length() - 1)
 
@@ -203,7 +225,9 @@ def _run(walk: _Walk, passes: list[Pass], slots: list[_Slot]) -> None:
         known = [
             {i: spread(n, -1 - i) for i in sorted(each.inputs) if i < 0} for n in range(len(slots))
         ]
-        totals = _Sweep(walk, each, slots, known).totals()
+        once = {walk.vector: 1} if walk.is_along_rows else {}
+        swept = replace(walk, reduced=once) if each.stores and walk.stores_once else walk
+        totals = _Sweep(swept, each, slots, known).totals()
         for i, (step, (kind, _)) in enumerate(each.reductions.items()):
             own = totals[i :: len(each.reductions)]
             for values, total in zip(packed, _across_lanes(walk, own, _COMBINE[kind]), strict=True):
@@ -220,14 +244,9 @@ def _read_of_row(values: Mapping[int, Value], slot: _Slot, lanes: int, i: int) -
 
 def _across_lanes(walk: _Walk, vectors: Values, combine: _Combine) -> Values:
     """Every lane gets the total of its row. Whole vectors of partial totals end up in one."""
-    lanes, span = walk.lanes, walk.span
-    while walk.is_along_rows and (half := len(vectors) // 2):
-        span //= 2
-        low = [lanes + i - span if i & span else i for i in range(lanes)]
-        high = [lanes + i if i & span else i + span for i in range(lanes)]
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [combine(shuffle(a, b, low), shuffle(a, b, high)) for a, b in pairs]
-    return [arithmetic.in_every_lane(each, combine, span) for each in vectors]
+    if walk.is_along_rows:
+        return [arithmetic.side_by_side(vectors, combine)]
+    return [arithmetic.in_every_lane(each, combine, walk.span) for each in vectors]
 
 
 class _Sweep:
