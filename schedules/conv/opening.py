@@ -14,6 +14,7 @@ from tilestep.schedules.conv.problem import (
     Window,
     round_up,
 )
+from tilestep.schedules.cpu.stages import worth_fetching
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.sizes import is_open, typical, unknowns_in
@@ -71,8 +72,18 @@ def opened(tuned: Plan, problem: Problem, threads: int) -> Plan:
         # Further rows, as of a larger batch, share each pass over the weights.
         order = order if nest.is_transformed else (*(a for a in order if a != row), row)
         sizes = _with_more_rows(plan, sizes)
+        tuned = _for_more_rows(tuned) if tuned.nest.extents[row] == 1 else tuned
     plan = replace(tuned, nest=nest, registers=sizes, order=order)
     return replace(plan, tiles=nest.open_tiles(plan, tuned), prefetches=_prefetches(plan, tuned))
+
+
+def _for_more_rows(tuned: Plan) -> Plan:
+    """One row reads its weights as one stream, whatever the loops. More need them panel by panel."""
+    problem = tuned.problem
+    if tuned.nest.is_transformed or not (problem.constant_weights and problem.is_matrix_product):
+        return tuned
+    fetches = {*tuned.prefetches, *{"weights"}.intersection(worth_fetching(tuned))}
+    return replace(tuned, tiles=(), prefetches=tuple(sorted(fetches)))
 
 
 def _prefetches(plan: Plan, tuned: Plan) -> tuple[str, ...]:
