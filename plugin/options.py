@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -13,10 +14,12 @@ from tilestep.passes.measure.cores import usable_count
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.gpu.apis import parse_device
 from tilestep.schedules.installed import all_families, default_families
+from tilestep.schedules.precisions import STEPPED_PRECISIONS
 
 if TYPE_CHECKING:
     from tilestep.plugin.sample_files import Sample
 
+PRECISIONS = "f32", "bf16", *STEPPED_PRECISIONS
 _LONGEST_DURATION = 100  # characters
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION_PART = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(ms|sec|s|min|m|h|$)")
@@ -35,6 +38,7 @@ class ApplyKeywords(TypedDict, total=False):
     prior: str | os.PathLike[str] | None
     target: str | Sequence[str] | None
     precision: str
+    tolerance: float | str | None
     device: str
     inputs: Any
 
@@ -67,6 +71,7 @@ class Options:
     # Those on the command line, where a default that is written out is still a choice.
     typed: frozenset[str] = field(default=frozenset(), compare=False)
     precision: str = "f32"
+    tolerance: float | None = None
     device: str = "cpu"
     inputs: tuple["Sample", ...] = ()
 
@@ -78,6 +83,8 @@ class Options:
         read = {name: _READERS[name](value) for name, value in given.items() if value is not None}
         target, *others = read.pop("target", None) or [None]
         options = Options(**read, target=target, other_targets=tuple(others))
+        if options.tolerance and options.precision != "f32":
+            raise InputError("--tolerance chooses each layer's precision, so leave --precision out")
         if options.api:
             _refuse_on_a_gpu(options)
         return options
@@ -116,6 +123,7 @@ def _refuse_on_a_gpu(options: Options) -> None:
     for is_given, subject in (
         (options.precision != "f32", f"--precision {options.precision}"),
         (options.backend != "mlir", f"--backend {options.backend}"),
+        (options.tolerance, "--tolerance"),
         (options.cluster, "--cluster"),
         (options.other_targets, "more than one --target"),
     ):
@@ -144,6 +152,13 @@ def whole_number(name: str, value: object, least: int, most: int = 1 << 62) -> i
         limit = f"from {least} to {most}" if most < 1 << 62 else f"of at least {least}"
         raise InputError(f"{name} must be a whole number {limit}, not {value!r}")
     return int(text)
+
+
+def _tolerance(value: object) -> float:
+    with suppress(ValueError):
+        if 0 < (share := float(str(value))) < 1:
+            return share
+    raise InputError(f"tolerance must be a number between 0 and 1, such as 1e-2, not {value!r}")
 
 
 def _threads(value: object) -> int:
@@ -198,7 +213,8 @@ _READERS: dict[str, Any] = {
     "algorithms": _algorithms,
     "strategy": lambda value: str(value).strip().lower(),
     "backend": lambda value: _one_of("backend", value, ("mlir", "tvm")),
-    "precision": lambda value: _one_of("precision", value, ("f32", "bf16")),
+    "precision": lambda value: _one_of("precision", value, PRECISIONS),
+    "tolerance": _tolerance,
     "device": lambda value: ":".join(str(x) for x in parse_device(value) if x is not None),
     "db": Path,
     "target": _targets,

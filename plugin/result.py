@@ -74,6 +74,7 @@ class Result:
         self.skipped: list[Skipped] = network.skipped
         # The sizes that were tuned for, of each input that `--shape` did not name in full.
         self.chosen_shapes = network.chosen_shapes
+        self.precisions = network.source.precisions  # that `tolerance` chose
         self.proof: Proof | None = None  # set once the whole module has been checked
         self._source, self._options, self._choices = network.source, options, dict(choices)
         self._unused: Network | None = network
@@ -152,6 +153,7 @@ class Result:
             "skipped": [asdict(skipped) for skipped in self.skipped],
             "chosen_shapes": self.chosen_shapes,
             "moves": msgspec.to_builtins(self.moves),
+            "precisions": msgspec.to_builtins(self.precisions),
             "check": self.proof and asdict(self.proof),
             "narrower": [{"cpu": each.target.key} | each.as_json() for each in self.narrower],
         }

@@ -26,7 +26,7 @@ from tilestep.plugin.targets import target_for, target_to_measure
 from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
-from tilestep.schedules.cpu.dots import has_bf16, products_a_lane
+from tilestep.schedules.cpu.dots import dot_instruction, has_bf16, products_a_lane
 from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
 from tilestep.schedules.limits import MOST_COMPILE_SECONDS
 from tilestep.schedules.measurement import Failed
@@ -70,13 +70,18 @@ def network_of(
             native = False
     device, precision = device_for(options), precision_for(options)
     if precision != options.precision:
-        reason = f"{device.target.cpu} has no bf16 instructions; the code stays in f32"
+        reason = (
+            f"{device.target.cpu} has no {options.precision} instructions; the code stays in f32"
+        )
         warn_ignored("precision", reason)
     return Network(source, device, native=native, in_place=in_place, precision=precision).checked()
 
 
 def precision_for(options: Options) -> str:
-    return options.precision if has_bf16(target_for(options)) else "f32"
+    target = target_for(options)
+    pairs = dot_instruction(target, 2)
+    can = {"bf16": has_bf16(target), "int16": pairs, "int8": pairs or dot_instruction(target, 4)}
+    return options.precision if can.get(options.precision, True) else "f32"
 
 
 def recorded_choices(

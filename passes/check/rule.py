@@ -32,7 +32,10 @@ class Bits(NamedTuple):
     factor: int = 8  # of a sum of products, which Winograd rounds about that much
 
 
-IN_BF16 = Bits(16, 16)
+# A block's scale follows its largest value, so most of its values keep fewer bits than the type.
+_IN_16_BITS, _IN_8_BITS = Bits(factor=13), Bits(factor=19)
+BITS_IN = {"f32": Bits(), "bf16": Bits(16, 16), "int16": _IN_16_BITS, "int8": _IN_8_BITS}
+BITS_IN |= {"int16-weights": _IN_16_BITS, "int8-weights": _IN_8_BITS}
 
 
 class _Distance(NamedTuple):

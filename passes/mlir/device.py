@@ -20,6 +20,7 @@ class CpuDevice:
     target: Target
     threads: int = 1
     may_pair: bool = False  # in attention, which has no schedule to choose paired products
+    rewriter: type[Rewriter] = Rewriter
 
     @property
     def abilities(self) -> Abilities:
@@ -46,7 +47,7 @@ class CpuDevice:
         module, source = reading.reader.module, reading.reader.source
         with reading.reader.reading():
             functions, ops = signatures(module, source), mark_ops(reading, plan)
-        rewriter = Rewriter(plan, reading, self.target, self.threads, native=True)
+        rewriter = self.rewriter(plan, reading, self.target, self.threads, native=True)
         rewriter.rewrite()
         pack = PACKERS[arena or self.arenas[0]]
         kernels = Kernels(rewriter.routines.values(), rewriter.data, pack)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Self
@@ -29,6 +30,7 @@ from tilestep.passes.rewrites.layout import Layout
 from tilestep.passes.rewrites.precision import multiply_in_bf16
 from tilestep.passes.rewrites.requantising import shorten_epilogues
 from tilestep.passes.rewrites.scales import fold_scales
+from tilestep.passes.rewrites.stepping import in_steps, weights_key, with_real_weights
 from tilestep.schedules.arrangement import Layouts, Outline
 from tilestep.schedules.conv.opening import at_typical_sizes
 from tilestep.schedules.conv.problem import Task
@@ -36,6 +38,7 @@ from tilestep.schedules.cpu.dots import has_bf16
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LIBRARY_TENSOR_BYTES
+from tilestep.schedules.precisions import STEPPED_PRECISIONS
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -102,6 +105,22 @@ class Network:
         # A model of bf16 needs no asking: the importer holds its tensors in f32 by choice.
         if precision == "bf16" or (source.is_onnx and has_bf16(self.target)):
             graph = multiply_in_bf16(graph, is_asked=precision == "bf16")
+        narrow = source.precisions.narrow if source.precisions else {}
+        if self.target.kind != "cpu":
+            graph = with_real_weights(graph)
+        elif narrow or precision in STEPPED_PRECISIONS:
+            graph = in_steps(
+                graph, lambda x: narrow.get(weights_key(x), "") if narrow else precision
+            )
+        self._adopt(graph)
+
+    def in_steps(self, choose: Callable[[Convolution], str]) -> Self:
+        """With its dense layers in the chosen precisions. Only one of the two can be lowered."""
+        other = copy(self)
+        other._adopt(in_steps(self.graph, choose))
+        return other
+
+    def _adopt(self, graph: Graph) -> None:
         self.graph = graph
         lay_out = functools.partial(Layout, graph, lanes=self.target.lanes("f32"))
         self.layout = functools.lru_cache(maxsize=4)(lay_out)

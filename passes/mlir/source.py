@@ -17,6 +17,7 @@ from tilestep.passes.mlir.objects import new_context
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.limits import MOST_NESTING, MOST_PARSE_SECONDS, MOST_TENSOR_BYTES, in_words
+from tilestep.schedules.precisions import Precisions
 
 _BYTECODE = b"ML\xefR"
 _NOT_CODE = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"|//[^\n]*+|->|[<>]=')
@@ -35,6 +36,7 @@ class Source:
     unsigned: Collection[str] = ()  # the names among those whose integers have no sign
     counts: dict[str, int] = field(default_factory=dict)  # how often a table's function runs
     has_random_weights: bool = False  # a table gives none, so they were drawn
+    precisions: Precisions | None = None  # that a tolerance allows its layers
 
     # Our own importer wrote it: for the named shapes too, and with sizes that need no tidying.
     is_onnx: ClassVar[bool] = False

@@ -8,7 +8,7 @@ import numpy as np
 from tilestep.passes.graph.access import GraphTensor, constant_access
 from tilestep.passes.graph.graph import Graph
 from tilestep.passes.graph.nodes import Convolution, Node, Pointwise
-from tilestep.schedules.conv.problem import WEIGHT_AXES
+from tilestep.schedules.conv.problem import WEIGHT_AXES, Problem
 from tilestep.schedules.elements import dtype_of
 from tilestep.schedules.formula import Formula, FormulaBuilder, Step, identity, inputs_of
 
@@ -35,6 +35,7 @@ def multiply_in_bf16(graph: Graph, *, is_asked: bool) -> Graph:
 def _with_rounded_operands(is_asked: bool, node: Convolution) -> Convolution:
     problem, given = node.problem, node.weights
     is_dense = problem.constant_weights and problem.channels >= _LEAST_CHANNELS
+    is_dense &= problem.kind == Problem.kind
     is_allowed = given and (is_asked or given.type == "bf16")
     if not (given and is_allowed and is_dense and problem.widen_image == identity("f32")):
         return node

@@ -46,7 +46,7 @@ def compare(source: str, metaschedule_trials: int, as_json: bool, **given: Any) 
 @click.command()
 @click.argument("inputs", metavar="[INPUT]...", nargs=-1)
 @click.option("-o", "--output", type=_PATH, metavar="FILE.html", required=True)
-@options("backend", "device", "target", *OF_INPUT, "prior", "db")
+@options("backend", "device", "target", *OF_INPUT, "tolerance", "prior", "db")
 def report(inputs: tuple[str, ...], output: Path, **given: Any) -> None:
     """Show what was tried and why each winner won, for the inputs or else the whole store."""
     settings = Options.of_flags(**given)

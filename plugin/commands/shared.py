@@ -22,7 +22,11 @@ _OPTIONS = {
         "NAME,...",
         "Algorithms to choose from, or all. [default: direct,winograd,paired,dot,dot_winograd]",
     ),
-    "precision": ("f32|bf16", "With bf16, an f32 model multiplies in bf16. [default: f32]"),
+    "precision": (
+        "f32|bf16|int16|int8",
+        "What an f32 model's dense layers multiply in. [default: f32]",
+    ),
+    "tolerance": ("1e-2", "With --inputs, the fastest precisions that keep the outputs within it."),
     "target": (
         "CPU,...",
         "CPU, instruction set or CUDA chip to build for; a .so may have several. [default: native]",

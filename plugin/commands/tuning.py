@@ -25,7 +25,7 @@ _OUTPUT = "A .mlir module, a .so with its C header, a .tsgpu for a GPU, or TVM f
 @click.option("-o", "--output", metavar="OUT", help=_OUTPUT)
 @options(
     *("time", "trials", "strategy", "backend", "cluster", "seed"),
-    *(*OF_INPUT, "inputs", "device", "target", "prior", "db"),
+    *(*OF_INPUT, "inputs", "tolerance", "device", "target", "prior", "db"),
 )
 @json_flag
 def tune(sources: tuple[str, ...], output: str | None, as_json: bool, **given: Any) -> int:
@@ -42,7 +42,7 @@ def tune(sources: tuple[str, ...], output: str | None, as_json: bool, **given: A
 @click.command()
 @click.argument("source", metavar="INPUT")
 @click.option("-o", "--output", metavar="OUT", required=True, help=_OUTPUT)
-@options("backend", *OF_INPUT, "inputs", "device", "target", "prior", "db")
+@options("backend", *OF_INPUT, "inputs", "tolerance", "device", "target", "prior", "db")
 @json_flag
 def apply(source: str, output: str, as_json: bool, **given: Any) -> int:
     """Build from the records, or else the prior's first choice. Measures nothing."""
@@ -144,6 +144,8 @@ def _print_result(result: "Result") -> None:
     for shapes in result.chosen_shapes:
         named = ",".join(f"{name}={'x'.join(map(str, sizes))}" for name, sizes in shapes.items())
         print(f"tuned for the typical sizes {named}; it takes any others too")
+    if result.precisions:
+        print(result.precisions)
     if proof := result.proof:
         timing = f"{duration(proof.seconds)} a call at {proof.timed_at}, " if proof.seconds else ""
         print(f"whole module: {timing}{proof}")

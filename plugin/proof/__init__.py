@@ -7,7 +7,7 @@ from functools import partial
 
 from tilestep.passes.built import Built
 from tilestep.passes.check.calls import Case, CheckedCall, Expectations, make_calls
-from tilestep.passes.check.rule import IN_BF16, Bits, Verdict
+from tilestep.passes.check.rule import BITS_IN, Verdict
 from tilestep.passes.measure.isolation import Isolated, isolated
 from tilestep.passes.mlir.objects import without_threads
 from tilestep.passes.mlir.source import Source
@@ -23,7 +23,7 @@ from tilestep.schedules.errors import InputError, TilestepError
 
 __all__ = ["Proof", "build_and_prove"]
 
-# Of an output's size. A model that loses more to bf16 is not fit for it, and one that loses more
+# Of an output's size. A model that loses more to a precision is not fit for it, and one that loses more
 # to its own rounding could hide a fault.
 _MOST_LOSS = 0.25
 
@@ -51,8 +51,9 @@ def _answer_of(peer: Isolated[Expectations], data: str) -> Expectations:
 class _Check:
     def __init__(self, source: Source, options: Options) -> None:
         self._source, self._samples = source, calls_on(source, options.inputs)
-        self._in_bf16 = precision_for(options) == "bf16"
-        bits = IN_BF16 if self._in_bf16 else Bits()
+        chosen = source.precisions.narrow.values() if source.precisions else ()
+        self._precision = max((precision_for(options), *chosen), key=lambda x: BITS_IN[x].factor)
+        bits = BITS_IN[self._precision]
         self.reference: Arbiter
         if source.is_onnx:
             from tilestep.passes.onnx.module import OnnxSource
@@ -107,7 +108,8 @@ class _Check:
             against,
             tuple(str(case.call) for case, _, _ in found if not case.call.sample),
             by_node=worst.is_refereed,
-            in_bf16=self._in_bf16,
+            in_bf16=self._precision == "bf16",
+            precision=self._precision,
             samples=tuple(filter(None, compared)),
             timed_at=str(typical[0]) if seconds else None,
         )
@@ -133,10 +135,13 @@ class _Check:
         except Exception as error:  # the peers' errors have no common class
             raise self._refusal(f"{subject}, and the run in f64 failed ({error!s:.200})") from None
         worst = max(verdicts, key=lambda each: each.error, default=Verdict(0))
-        if self._in_bf16 and any(each.loss > _MOST_LOSS for each in verdicts):
+        if (budget := self._source.precisions) and budget.narrow:
+            if case.call.sample and worst.error > budget.tolerance:
+                raise self._refusal(f"{where} it is off by {worst.error:.2g}, over the tolerance")
+        elif self._precision != "f32" and any(each.loss > _MOST_LOSS for each in verdicts):
             raise self._refusal(
-                f"{where}, multiplying in bf16 changes a result by {worst.error:.2g} of its "
-                "largest value; leave --precision out"
+                f"{where}, multiplying in {self._precision} changes a result by "
+                f"{worst.error:.2g} of its largest value; leave --precision out"
             )
         for name, verdict in zip(self._output_names(case.call), verdicts, strict=True):
             if verdict.fault:

@@ -39,12 +39,13 @@ class Proof:
     in_bf16: bool = False  # the error is what multiplying in bf16 costs
     samples: tuple[str, ...] = ()  # the user's, that were compared
     timed_at: str | None = None  # the shapes of the inputs that `seconds` is for
+    precision: str = "f32"  # the narrowest that its layers were allowed
 
     def __str__(self) -> str:
         noise = [f"random inputs of {' and '.join(self.shapes[:4])}"] * bool(self.shapes)
         where = " and ".join((*self.samples, *noise))
         rounding = "; the model's own rounding explains that" * self.by_node
-        cost = f"; multiplying in bf16 costs {self.error:.2%} of the largest output"
+        cost = f"; multiplying in {self.precision} costs {self.error:.2%} of the largest output"
         return f"within {self.error:.0e} of {self.against}, on {where}" + (
-            cost if self.in_bf16 else rounding
+            cost if self.precision != "f32" else rounding
         )

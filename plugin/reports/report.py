@@ -21,6 +21,7 @@ from tilestep.plugin.records import existing_store
 from tilestep.plugin.reports.listings import listings
 from tilestep.plugin.reports.pages import plots, write_page
 from tilestep.plugin.reports.path import SearchPath, path_of
+from tilestep.plugin.reports.precisions import tolerance_sections
 from tilestep.plugin.reports.shipped import Shipped, of_inputs, of_the_store
 from tilestep.plugin.reports.steps import DepthRow, LogRow, depth_rows, log_rows
 from tilestep.plugin.tuning import prior_for
@@ -66,7 +67,8 @@ def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
     files.check_output(path, suffixes=(".html", ".htm"), inputs=[*inputs, *options.files])
     with closing(existing_store(options)) as store:
         found = of_inputs(inputs, options, store) if inputs else of_the_store(options, store)
-    if not found.layers:
+        tolerances = tolerance_sections(store, [*map(str, inputs)] or None)
+    if not (found.layers or tolerances):
         subject = "of these inputs, with these options" if inputs else "to report"
         raise InputError(f"{options.store_path}: there are no records {subject}; tune first")
     prior = prior_for(options)
@@ -80,9 +82,10 @@ def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
         cpus=dict.fromkeys(each.history.space.task.target.key for each in found.layers),
         layers=layers,
         networks=found.networks,
+        tolerances=tolerances,
         has_inputs=bool(inputs),
         left_out=found.left_out,
-        overview=overview + _roofline(found.layers),
+        overview=overview * bool(layers) + _roofline(found.layers),
     )
 
 

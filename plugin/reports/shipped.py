@@ -11,6 +11,7 @@ from tilestep.plugin.build import Build
 from tilestep.plugin.devices import backend_for
 from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.options import Options
+from tilestep.plugin.tolerance import recorded_precisions
 from tilestep.plugin.tuning import network_of
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.measurement import Timed
@@ -88,6 +89,7 @@ def _readings(
 ) -> Iterator[tuple[Network, list[Site], Arranged | None]]:
     """Fusion differs between a library and a module, and either may have been tuned."""
     source, seen = read_input(given, options), set[Task]()
+    source.precisions = recorded_precisions(source, options) if options.tolerance else None
     networks = [network_of(source, options, native) for native in (None, False)]
     pairs = [(network, recorded_arrangement(network, options)) for network in networks]
     for network, arranged in sorted(pairs, key=lambda pair: pair[1] is None):

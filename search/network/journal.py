@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from tilestep.schedules.arrangement import Arrangement
+from tilestep.schedules.precisions import Precisions
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.formats import decode_stored
 from tilestep.search.store import Store
@@ -75,6 +76,7 @@ class Entry(msgspec.Struct, frozen=True):
     nodes: tuple[NodeRecord, ...]
     moves: tuple[MoveRecord, ...]
     arena: str | None = None
+    precisions: Precisions | msgspec.UnsetType = msgspec.UNSET  # then its subject is a tolerance
 
     @property
     def arrangement(self) -> Arrangement:

@@ -1,0 +1,1 @@
+"""Chooses each layer's precision, so that a model stays within a tolerance."""

@@ -1,0 +1,129 @@
+"""Weights that stay packed, and layers that multiply in steps of 16 or 8 bits."""
+
+import differential
+import numpy as np
+import onnx
+import open_differential
+import pytest
+from ml_dtypes import int4
+from onnx_support import assert_same, check_model, parse_model, session_of, with_constants
+
+import tilestep
+from tilestep.passes.mlir.host import host_target
+from tilestep.schedules.cpu.dots import dot_instruction
+
+RNG = np.random.default_rng(0)
+needs_pairs = pytest.mark.skipif(
+    not dot_instruction(host_target(), 2), reason="this CPU cannot multiply pairs of 16 bits"
+)
+
+
+def test_random_stepped_layers_are_right_at_any_size():
+    assert [
+        *differential.mismatches(range(-12, 0)),
+        *open_differential.mismatches(range(-17, -12)),
+    ] == []
+
+
+def packed_product(bits, block, depth, level=0, has_zeros=False, columns=37):
+    blocks, zeros = -(-depth // block), ", z" * has_zeros
+    model = parse_model(f"""g (float[n,{depth}] x) => (float[n,{columns}] y) {{
+        y = com.microsoft.MatMulNBits <K={depth}, N={columns}, bits={bits}, block_size={block},
+            accuracy_level={level}> (x, w, s{zeros}) }}""")
+    arrays = {
+        "w": RNG.integers(0, 256, (columns, blocks, block * bits // 8), np.uint8),
+        "s": RNG.normal(size=(columns, blocks)).astype("f"),
+        "z": RNG.integers(0, 256, (columns, -(-blocks * bits // 8)), np.uint8),
+    }
+    return with_constants(model, **{n: x for n, x in arrays.items() if n != "z" or has_zeros})
+
+
+@pytest.mark.parametrize(
+    ("bits", "block", "depth", "has_zeros"),
+    [(4, 32, 100, False), (4, 16, 48, True), (8, 128, 200, True)],
+)
+def test_packed_weights_give_the_f32_result(bits, block, depth, has_zeros):
+    model = packed_product(bits, block, depth, has_zeros=has_zeros)
+    assert tilestep.apply(model).layers[0].problem.endswith(f"f32 by int{bits}")
+    check_model(model, [(1, depth)], [(19, depth)], shapes=f"1x{depth}")
+
+
+@needs_pairs
+def test_only_accuracy_level_4_rounds_the_input_and_weights_stay_4_bits():
+    rounding, x = packed_product(4, 32, 512, level=4, columns=256), RNG.normal(size=(5, 512))
+    result = tilestep.apply(rounding)
+    assert result.layers[0].problem.endswith("int8 by int4")
+    assert sum(each.nbytes for each in result.program.data.values()) < 512 * 256 * 0.7
+    rounding.graph.node[0].attribute.pop()  # to the level that is exact
+    expected = session_of(rounding).run(None, {"x": x.astype("f")})
+    assert_same([result.compile()(x.astype("f"))], expected, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("use", "axis", "is_packed"),
+    [
+        ("MatMul(x, w)", 0, True),
+        ("Gemm <transB=1> (x, w)", 1, True),
+        ("MatMul(x, w)", 1, False),
+        ("Gather(w, i)", 1, None),
+    ],
+)
+def test_a_blocked_dequantisation_stays_packed_along_the_depth(use, axis, is_packed):
+    model = parse_model(f"""g (float[3,64] x, int64[3] i) => (float[3,64] y) {{
+        w = DequantizeLinear <axis={axis}, block_size=32> (q, s, z)  y = {use} }}""")
+    shape = (2, 64) if axis == 0 else (64, 2)
+    steps, zeros = (RNG.integers(-8, 8, own).astype(int4) for own in ((64, 64), shape))
+    model = with_constants(model, q=steps, s=RNG.random(shape, "f"), z=zeros)
+    assert [x.algorithm == "stepped" for x in tilestep.apply(model).layers] == [is_packed] * (
+        is_packed is not None
+    )
+    check_model(model)
+
+
+def test_rows_are_gathered_from_packed_embeddings():
+    model = parse_model("""g (int64[2,n] i) => (float[2,n,64] y) {
+        y = com.microsoft.GatherBlockQuantized <bits=4, block_size=16> (q, i, s, z) }""")
+    steps, zeros = (RNG.integers(0, 256, (9, n), np.uint8) for n in (32, 2))
+    check_model(with_constants(model, q=steps, s=RNG.random((9, 4), "f"), z=zeros), [(2, 5)])
+
+
+def dense(weights):
+    depth, columns = weights.shape
+    text = f"g (float[n,{depth}] x) => (float[n,{columns}] y) {{ y = MatMul(x, w) }}"
+    return with_constants(parse_model(text), w=weights.astype("f"))
+
+
+@needs_pairs
+@pytest.mark.parametrize(("precision", "bound"), [("int16", 4e-4), ("int8", 2e-2)])
+def test_each_pixel_has_its_own_scales_and_no_sum_overflows(precision, bound):
+    weights = np.concatenate([RNG.normal(size=(200, 30)), np.ones((200, 2)) * [1, -1]], 1)
+    x = np.concatenate([RNG.normal(size=(5, 200)), np.ones((2, 200)) * [[1], [-1]]])
+    x = (x * 10.0 ** np.array([-20, -5, 0, 5, 20, 9, 0])[:, None]).astype("f")
+    result = tilestep.apply(dense(weights), precision=precision, shapes="64x200")
+    assert result.layers[0].problem.endswith(f"{precision} by {precision}")
+    model, expected = result.compile(), x.astype("d") @ weights
+    errors = np.abs(model(x) - expected).max(1) / np.abs(expected).max(1)
+    assert 0 < errors.max() < bound
+    x[:4, 7], x[4] = [np.nan, -np.nan, np.inf, -np.inf], 0
+    y = model(x)
+    assert not np.isfinite(y[:4]).any() and not y[4].any() and np.isfinite(y[5:]).all()
+
+
+def test_a_padded_layer_with_a_computed_zero_point_runs_on_bytes():
+    model = parse_model("""g (float[1,16,h,9] x) => (int32[1,8,h,9] y) {
+        q, s, z = DynamicQuantizeLinear(x)  y = ConvInteger <pads=[1,1,1,1]> (q, w, z) }""")
+    model = with_constants(model, w=RNG.integers(-63, 64, (8, 16, 3, 3), np.int8))
+    (layer,) = tilestep.apply(model).layers
+    assert layer.problem.endswith("i8")
+    check_model(model, [(1, 16, 7, 9)], [(1, 16, 1, 9)])
+
+
+@pytest.mark.parametrize("kind", ["ReduceSum", "ReduceMin", "ReduceSumSquare"])
+def test_a_total_of_a_whole_tensor_is_a_kernel(kind):
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 21]>
+        g (float[2,h,3,5,w] x) => (float[1,1,1,1,1] y) {{ y = {kind}(x) }}""")
+    compiled = check_model(model, [(2, 1, 3, 5, 1)], [(2, 9, 3, 5, 150)], threads=2)
+    x = np.ones((2, 2, 3, 5, 7), "f")
+    assert not [op for op in compiled.profile(x, seconds=0) if op.kernel.startswith("loops")]
+    x[1, 0, 2, 3, 6] = np.nan
+    assert np.isnan(compiled(x))

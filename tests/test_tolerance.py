@@ -1,0 +1,124 @@
+"""An error budget chooses each layer's precision."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx_support import parse_model, session_of, with_constants
+from support import cli
+
+import tilestep
+from tilestep.plugin import tolerance
+from tilestep.plugin.reports.precisions import pareto_front
+from tilestep.search.precision.search import PrecisionSearch
+
+RNG = np.random.default_rng(0)
+
+
+class MadeUp:
+    """Layers of 1 s, whose errors at 16 bits are a fiftieth of those at 8."""
+
+    def __init__(self, errors, speeds=(1, 0.7, 0.4)):
+        self.added, self.speeds = np.outer(errors, [0, 0.02, 1]), np.array(speeds)
+
+    def times(self):
+        return np.tile(self.speeds, (3, len(self.added), 1))
+
+    def mean_square(self, precisions):
+        return float((self.added[np.arange(len(precisions)), precisions] ** 2).sum() / 9)
+
+    def errors(self, precisions):
+        return 3 * self.mean_square(precisions) ** 0.5 * np.array([0.9, 1, 1.1])
+
+    def race(self, arrangements):
+        return [float(self.speeds[each].sum()) for each in arrangements]
+
+
+def search(runner, allowed):
+    return PrecisionSearch(runner, ("f32", "int16", "int8"), allowed, 60).run()
+
+
+def test_the_budget_goes_to_the_layers_that_need_least_of_it():
+    found = search(MadeUp([1e-3] * 20 + [0.05, 3]), 1e-2)
+    assert found.precisions.tolist() == [2] * 20 + [1, 0]
+    assert "no room" in found.reasons[-1] and len(found.attempts) < 6
+    assert [each.ending for each in found.attempts[:3]] == ["commit", "rollback", "commit"]
+    assert pareto_front(found.attempts)[0] == (0, 22)
+
+
+def test_where_nothing_is_faster_all_stays_in_f32():
+    found = search(MadeUp([1e-5] * 3, speeds=(1, 1.01, 0.99)), 0.5)
+    assert not found.precisions.any() and "faster" in found.reasons[0]
+
+
+def two_layers(seed):
+    """The second takes a small difference of large sums, which no narrow type can hold."""
+    rng = np.random.default_rng(seed)
+    model = parse_model("""g (float[24,64] x) => (float[24,32] a, float[24,16] b) {
+        a = MatMul(x, u)  y = Add(x, offset)  b = MatMul(y, v) }""")
+    u, v = rng.normal(size=(64, 32)).astype("f"), rng.normal(size=(64, 16))
+    offset = np.float32([3e3, -3e3] * 32)
+    return with_constants(model, u=u, v=v[::2].repeat(2, 0).astype("f"), offset=offset)
+
+
+@pytest.fixture
+def narrow_is_fast(monkeypatch):
+    """So that no result depends on the clock."""
+    speeds = np.array([1, 0.7, 0.4, 1, 1])
+    monkeypatch.setattr(
+        tolerance._Runner,
+        "times",
+        lambda self: [np.where(self._offered, speeds, np.inf)] * np.ones((3, 1, 1)),
+    )
+    monkeypatch.setattr(
+        tolerance._Runner, "race", lambda _, all: [float(speeds[x].sum()) for x in all]
+    )
+
+
+def samples(count):
+    return [{"x": RNG.normal(size=(24, 64)).astype("f")} for _ in range(count)]
+
+
+def test_a_choice_holds_is_recalled_for_its_own_weights_and_is_reported(narrow_is_fast, tmp_path):
+    onnx.save(two_layers(0), path := tmp_path / "two.onnx")
+    result = tilestep.tune(path, tolerance=2e-2, inputs=samples(8), trials=1)
+    assert [layer.precision for layer in result.precisions.layers] == ["int8", "f32"]
+    (unseen,), model = samples(1), result.compile()
+    for ours, right in zip(model(**unseen), session_of(path).run(None, unseen), strict=True):
+        assert np.abs(ours - right).max() < 2e-2 * np.abs(right).max()
+
+    copy = "--db", tmp_path / "copy.db"
+    assert cli("db", "export", "-o", tmp_path / "all.jsonl").returncode == 0
+    assert cli("db", "import", tmp_path / "all.jsonl", *copy).returncode == 0
+    assert tilestep.apply(two_layers(0), tolerance=2e-2, db=copy[1]).precisions == result.precisions
+    assert tilestep.apply(path).precisions is None
+    with pytest.warns(UserWarning, match="stays in f32"):
+        assert all(
+            x.algorithm != "stepped" for x in tilestep.apply(two_layers(1), tolerance=2e-2).layers
+        )
+
+    done = cli("report", path, "--tolerance", "2e-2", "-o", page := tmp_path / "report.html")
+    assert done.returncode == 0, done.stderr
+    assert all(words in page.read_text() for words in ("Pareto front", "no room", "int8 by int8"))
+
+
+def test_a_sample_that_the_search_never_saw_can_refuse_the_model(narrow_is_fast):
+    model, given = two_layers(0), samples(4)
+    weights = onnx.numpy_helper.to_array(model.graph.initializer[0])
+    given[3]["x"] += 1e3 * np.linalg.svd(weights)[0][:, -1]  # which the first layer cancels
+    with pytest.raises(tilestep.TilestepError, match="never saw"):
+        tilestep.apply(model, tolerance=2e-2, inputs=given)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"inputs": samples(3)}, "at least 4 different"),
+        ({"inputs": samples(1) * 5}, "gave 1"),
+        ({}, "needs at least 4"),
+        ({"precision": "int8"}, "leave --precision out"),
+        ({"tolerance": "5%"}, "between 0 and 1"),
+    ],
+)
+def test_what_cannot_be_judged_is_refused(options, words):
+    with pytest.raises(tilestep.InputError, match=words):
+        tilestep.tune(two_layers(0), **{"tolerance": 1e-2} | options)
