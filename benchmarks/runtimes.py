@@ -60,14 +60,14 @@ def resnet18(folder):
     return path
 
 
-def exported(repository, kind, example, varying):
+def exported(repository, kind, example, varying, **settings):
     """A model of `transformers` on one input, with its first output."""
 
     def make(folder):
         import torch
         import transformers
 
-        network = getattr(transformers, kind).from_pretrained(repository).float().eval()
+        network = getattr(transformers, kind).from_pretrained(repository, **settings).float().eval()
         network.forward = (lambda whole: lambda x: whole(x)[0])(network.forward)
         options = {"input_names": ["x"], "dynamic_axes": {"x": varying}, "dynamo": False}
         torch.onnx.export(
@@ -140,7 +140,14 @@ MODELS |= {
         TOKENS,
     ),
     "smollm2": (
-        exported("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModel", TOKENS["128"], {1: "n"}),
+        exported(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "AutoModel",
+            TOKENS["128"],
+            {1: "n"},
+            attn_implementation="eager",
+            use_cache=False,
+        ),
         TOKENS,
     ),
 }

@@ -318,6 +318,8 @@ def random_schedule(random, task, attempts=8):
     if task.problem.image.type == "i8" and task.problem.constant_weights:
         tiles = [DotWinograd(random.randint(1, 4), random.randint(1, 4)) for _ in range(3)]
         algorithms = [*tiles, *map(Dot, random.sample([1, 2, 4, 4], 2)), *algorithms]
+    elif task.problem.image.type == "i8":
+        algorithms = [Dot(2), *algorithms]
     if isinstance(task.problem, SteppedProblem):
         algorithms = [Stepped()]
     if task.problem.is_of_bf16 and random.random() < 0.7:

@@ -127,3 +127,19 @@ def test_a_total_of_a_whole_tensor_is_a_kernel(kind):
     assert not [op for op in compiled.profile(x, seconds=0) if op.kernel.startswith("loops")]
     x[1, 0, 2, 3, 6] = np.nan
     assert np.isnan(compiled(x))
+
+
+@needs_pairs
+@pytest.mark.parametrize(("left", "right"), [("uint8", "uint8"), ("int8", "int8")])
+def test_two_computed_tensors_of_bytes_are_multiplied_in_pairs(left, right):
+    model = parse_model(f"""g ({left}[3,m,d] a, {right}[3,d,n] b, {left} p, {right} q)
+        => (int32[3,m,n] y) {{ y = MatMulInteger(a, b, p, q) }}""")
+    shapes = "a=3x40x33,b=3x33x40"
+    assert tilestep.apply(model, shapes=shapes).layers[0].algorithm == "dot"
+    check_model(
+        model,
+        [(3, 5, 33), (3, 33, 70)],
+        [(3, 41, 8), (3, 8, 1)],
+        [(3, 2, 1), (3, 1, 9)],
+        shapes=shapes,
+    )

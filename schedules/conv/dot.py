@@ -14,7 +14,7 @@ from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Operand, Problem, Task, ceil_div
 from tilestep.schedules.cpu.dots import Instruction, dot_instruction, has_bf16
 from tilestep.schedules.elements import size_of
-from tilestep.schedules.formula import identity, inputs_of
+from tilestep.schedules.formula import Formula, Step, identity, inputs_of
 from tilestep.schedules.schedule import Syntax
 from tilestep.schedules.sizes import exact_quotient
 
@@ -146,6 +146,49 @@ class WordNest(DotNest):
         return word - (word >> 31 << 32)
 
 
+class ComputedNest(WordNest):
+    """A product of two tensors of bytes that the model computes. Each call widens both to pairs."""
+
+    @cached_property
+    def word_strides(self) -> None:
+        return None
+
+    @cached_property
+    def problem(self) -> Problem:
+        words = super().problem
+        weights = Operand.dense("i32", words.weight_extents, "gqrsck")
+        return replace(words, weights=weights, widen_weights=identity("i32"))
+
+    def objection(self) -> str | None:
+        problem = self.task.problem
+        formulas = problem.widen_image, problem.widen_weights
+        is_plain = problem.taps == 1 and not any(
+            w.is_padded or w.spread > 1 for w in problem.windows
+        )
+        if not (problem.weights and all(map(_is_byte_less_byte, formulas)) and self.step == 2):
+            return "weights that are no constants need 2 channels a step, of bytes on both sides"
+        if not is_plain or problem.image.block:
+            return "weights that are no constants need a matrix product"
+        return None if self.instruction else "this CPU has no such instruction for these types"
+
+    def plan_objection(self, plan: Plan) -> str | None:
+        return "pack(weights): they are packed already" if "weights" in plan.packs else None
+
+
+def _is_byte_less_byte(formula: Formula) -> bool:
+    """Or a byte alone. Either fits 16 bits."""
+
+    def is_byte(step: Step) -> bool:
+        is_widened = (
+            step.op in ("arith.extui", "arith.extsi") and formula[step.args[0]].type == "i8"
+        )
+        return is_widened or (step.op == "const" and abs(step.number) <= 255)
+
+    last = formula[-1]
+    parts = [formula[arg] for arg in last.args] if last.op == "arith.subi" else [last]
+    return last.type == "i32" and all(map(is_byte, parts))
+
+
 def _fits_16_bits(problem: Problem) -> bool:
     """A byte that is extended, less a zero point that is small and known."""
     *first, last = steps = problem.widen_image
@@ -158,7 +201,8 @@ def _fits_16_bits(problem: Problem) -> bool:
 
 
 def _nest(task: Task, algorithm: Algorithm) -> DotNest:
-    return (DotNest if algorithm == Dot(1) else WordNest)(task, algorithm)
+    words = WordNest if task.problem.constant_weights else ComputedNest
+    return (DotNest if algorithm == Dot(1) else words)(task, algorithm)
 
 
 def _variants(task: Task, is_forced: bool) -> list[Algorithm]:

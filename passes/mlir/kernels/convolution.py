@@ -66,7 +66,8 @@ def _convolve(plan: Plan, buffers: list[View], temporaries: dict[str, View]) -> 
 
     weights = None
     if problem.weights is not None:
-        weights = temporaries.get("weights", source_weights).laid_out(packing.blocked_strides(plan))
+        weights = temporaries.get("weights") or emitter.weights(source_weights, extras, temporaries)
+        weights = weights.laid_out(packing.blocked_strides(plan))
         if "weights" in temporaries:
             source = source_weights.laid_out(problem.weights.strides)
             for _ in copying(plan):

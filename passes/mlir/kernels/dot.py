@@ -1,6 +1,7 @@
 """The direct kernel on words of narrow numbers, and the packing of such words."""
 
 from functools import cached_property, reduce
+from math import prod
 
 import numpy as np
 from mlir.dialects import memref
@@ -10,6 +11,7 @@ from tilestep.passes.mlir.kernels.direct import DirectEmitter
 from tilestep.passes.mlir.kernels.elementwise import elementwise
 from tilestep.passes.mlir.kernels.emitter import Emitter
 from tilestep.passes.mlir.kernels.image_copy import fill_border
+from tilestep.passes.mlir.kernels.loops import copying
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.view import View, buffer_type
 from tilestep.schedules.conv.dot import WordNest
@@ -17,6 +19,7 @@ from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.formula import Formula, FormulaBuilder, identity
+from tilestep.schedules.sizes import is_open
 
 
 class _DepthwiseEmitter(DirectEmitter):
@@ -59,24 +62,49 @@ class _WordEmitter(DirectEmitter):
         return source.laid_out({axis: n * self.nest.step for axis, n in strides.items()})
 
     def pack_image(self, source: View, extras: list[View], packed: View) -> None:
-        plan, nest, step = self.plan, self.nest, self.nest.step
+        plan, nest = self.plan, self.nest
         extents, inside = fill_border(plan, [source, *extras], packed)
         if nest.word_strides is not None and source.type == "i8":
             formula = _flipped(identity("i32"), nest.flip)
             elementwise(extents, inside, formula, [self.image(source)], plan.workers)
             return
         source = source.laid_out(nest.source.image.strides)
-        whole, rest = divmod(nest.source.channels, step)
-        words = source.laid_out({**source.strides, "c": step * source.stride("c")})
-        for first, count, channels in ((0, whole, step), (whole, int(rest > 0), rest)):
-            parts = [words.at(c=first) + i * source.stride("c") for i in range(channels)]
-            if count:
-                formula = _flipped(
-                    _joined(nest.source.widen_image, channels, 32 // step), nest.flip
-                )
-                elementwise(
-                    extents | {"c": count}, inside.at(c=first), formula, parts, plan.workers
-                )
+        self._join(nest.source.widen_image, extents, source, extras, inside)
+
+    def weights(self, source: View, extras: list[View], temporaries: dict[str, View]) -> View:
+        if self.plan.problem.constant_weights:
+            return source
+        given, words = self.nest.source, self.plan.problem
+        assert given.weights and words.weights
+        views = (
+            source.laid_out(given.weights.strides),
+            extras,
+            temporaries["words"].laid_out(words.weights.strides),
+        )
+        for _ in copying(self.plan):
+            self._join(given.widen_weights, words.weight_extents, *views)
+        return temporaries["words"]
+
+    def scratch(self) -> dict[str, int]:
+        problem = self.plan.problem
+        return {} if problem.constant_weights else {"words": prod(problem.weight_extents.values())}
+
+    def _join(
+        self, widen: Formula, extents: dict[str, int], source: View, extras: list[View], words: View
+    ) -> None:
+        """Puts each step's channels into one word."""
+        nest, step = self.nest, self.nest.step
+        whole, rest = nest.source.channels // step, nest.source.channels % step
+        last = (
+            (rest, 1) if is_open(rest) else (int(rest > 0), rest)
+        )  # only pairs have an open depth
+        strided = source.laid_out({**source.strides, "c": step * source.stride("c")})
+        for first, count, channels in ((0, whole, step), (whole, *last)):
+            parts = [strided.at(c=first) + i * source.stride("c") for i in range(channels)]
+            if count != 0:
+                formula = _flipped(_joined(widen, channels, 32 // step), nest.flip)
+                sizes, sources = extents | {"c": count}, [*parts, *extras]
+                elementwise(sizes, words.at(c=first), formula, sources, self.plan.workers)
 
     def multiply(
         self,
@@ -105,13 +133,16 @@ def _as_words(view: View) -> View:
 
 
 def _joined(widen: Formula, count: int, bits: int) -> Formula:
-    """A word of so many inputs, the first in its lowest bits."""
+    """A word of so many inputs, the first in its lowest bits. The extras follow them."""
     steps, word = FormulaBuilder(), widen[-1].type
-    (narrow,) = (step.type for step in widen if step.op == "input")
+    types = {int(step.literal): step.type for step in widen if step.op == "input"}
+    extras = [
+        steps.input(types[i], count + i - 1) if i in types else -1 for i in range(1, max(types) + 1)
+    ]
 
     def part(number: int) -> int:
         value, keep = (
-            steps.inline(widen, [steps.input(narrow, number)]),
+            steps.inline(widen, [steps.input(types[0], number), *extras]),
             ("arith.andi", (1 << bits) - 1),
         )
         if word == "f32":

@@ -43,6 +43,10 @@ class Emitter(ABC):
     def pack_image(self, source: View, extras: list[View], packed: View) -> None:
         pack_image(self.plan, self.image(source), extras, packed)
 
+    def weights(self, source: View, extras: list[View], temporaries: dict[str, View]) -> View:
+        """Their start, if the plan does not pack them in the call."""
+        return source
+
     def weight_scratch(self) -> dict[str, int]:
         """Elements of each temporary that it needs if the weights are packed in the call."""
         return {}

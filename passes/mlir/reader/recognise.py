@@ -95,6 +95,10 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
         weights = tracer.trace(weights, extents)
         if (widened := _constant_weights(weights, widen_weights[0], extents)) is not None:
             weights, widen_weights = widened, [identity(compute)]
+        elif widen_weights == [identity("i32")] and (
+            found := bytes_behind(weights, {}, "0", arithmetic)
+        ):
+            weights, widen_weights = found[0], [found[1]]
 
     total = arithmetic.steps.input(compute, 0)
     if weights and weights.is_constant and widened and (compute, image.type) == ("i32", "i8"):
