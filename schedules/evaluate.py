@@ -92,6 +92,8 @@ VECTOR_OPS: dict[str, Callable[..., Any]] = {
     "math.exp": np.exp,
     "math.log": np.log,
     "math.tanh": np.tanh,
+    "math.sin": np.sin,
+    "math.cos": np.cos,
     "math.erf": _erf,
 }
 # These are folded on constants and indices, but never emitted.

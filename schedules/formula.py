@@ -144,3 +144,4 @@ def instructions_of(formula: Formula) -> int:
 
 _INSTRUCTIONS = {"const": 0, "arith.divf": 8, "math.sqrt": 8, "math.rsqrt": 16}
 _INSTRUCTIONS |= dict.fromkeys(("math.exp", "math.log", "math.tanh", "math.erf"), 16)
+_INSTRUCTIONS |= dict.fromkeys(("math.sin", "math.cos"), 16)

@@ -11,7 +11,7 @@ from support import ROOT, cli
 import tilestep
 
 MODEL = parse_model("""g (float[N,8,12,12] x, float[4,8,3,3] w) => (y) {
-    [layer] c = Conv(x, w)  [activation] r = Relu(c)  [wave] y = Sin(r)}""")
+    [layer] c = Conv(x, w)  [activation] r = Relu(c)  [wave] y = Tan(r)}""")
 FEEDS = {"x": np.ones((2, 8, 12, 12), "f"), "w": np.ones((4, 8, 3, 3), "f")}
 
 
@@ -31,7 +31,7 @@ def test_a_profile_names_the_kernels_and_the_loops_that_ran(library):
 
 def test_a_branch_that_is_not_taken_is_left_out(tmp_path):
     model = parse_model("""g (bool c, float[99] x) => (y) {y = If(c) <
-        then_branch = a () => (float[99] s) {[sine] s = Sin(x)},
+        then_branch = a () => (float[99] s) {[sine] s = Tan(x)},
         else_branch = b () => (float[99] t) {[cosine] t = Cos(x)}>}""")
     compiled = tilestep.apply(model, db=tmp_path / "none.db").compile()
     for flag, name in ((True, "sine"), (False, "cosine")):

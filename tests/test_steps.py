@@ -143,3 +143,17 @@ def test_two_computed_tensors_of_bytes_are_multiplied_in_pairs(left, right):
         [(3, 2, 1), (3, 1, 9)],
         shapes=shapes,
     )
+
+
+def test_sines_and_cosines_are_kernels_that_are_right_at_every_angle():
+    model = tilestep.apply(
+        parse_model("g (float[n] x) => (y, z) {y = Sin(x)  z = Cos(x)}")
+    ).compile()
+    near_zeros = np.arange(-3800, 3800) * np.pi / 2
+    x = np.concatenate([np.linspace(-7, 7, 999), near_zeros, 10 ** np.arange(-30, 38, 0.1)]).astype(
+        "f"
+    )
+    for ours, right in zip(model(x), (np.sin, np.cos), strict=True):
+        np.testing.assert_allclose(ours, right(x.astype("d")), rtol=1e-5, atol=1e-11)
+    assert np.isnan(model(np.float32([np.inf, np.nan, -np.inf]))).all()
+    assert not [op for op in model.profile(x, seconds=0) if op.kernel.startswith("loops")]

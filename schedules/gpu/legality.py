@@ -27,6 +27,8 @@ def problem_refusal(problem: Problem) -> str | None:
 
 
 def formula_refusal(formula: Formula) -> str | None:
+    if wave := next((s.op for s in formula if s.op in ("math.sin", "math.cos")), None):
+        return f"its body holds {wave}"  # which the APIs compute only roughly
     return next((f"it computes in {s.type}" for s in formula if s.type not in _STEP_TYPES), None)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 from mlir import ir
@@ -10,6 +10,7 @@ from mlir import ir
 from tilestep.passes.mlir.kernels.arithmetic import (
     Test,
     add,
+    are_at_most,
     at_least,
     at_most,
     compare,
@@ -25,6 +26,8 @@ from tilestep.passes.mlir.kernels.arithmetic import (
 )
 from tilestep.passes.mlir.kernels.builder import (
     Value,
+    Values,
+    branch_of,
     constant,
     current_frame,
     op,
@@ -40,6 +43,9 @@ DECAY = "tilestep.decay"  # a step that is `math.exp` of what is known not to be
 # Fitted to eʳ over |r| ≤ ln 2 / 2, to 1.1e-7 of its value.
 _EXP_SERIES = 1, 1, 0.49999231, 0.16667115, 0.04189027, 0.008312508
 _PIECES, _ERF_WIDTH, _ERF_DEGREE = 16, 17 / 64, 5
+# The first three are so short that their products with the turns of such an angle are exact.
+_LARGEST_ANGLE, _PARTS_OF_PI = 6000, [201 / 2**6, 2029 / 2**21, 1297 / 2**33]
+_PARTS_OF_PI.append(math.pi - sum(_PARTS_OF_PI))
 
 
 def _exp_parts(x: Value, bias: int) -> tuple[Value, Value, Value]:
@@ -167,6 +173,23 @@ def erf(x: Value, decay: VectorFunction = decay) -> Value:
     return _odd_function(x, series, far)
 
 
+def _wave(name: str, turn: float, x: Value) -> Value:
+    """`sin(x + turn × π)`, which is ±sin r for an r within π / 2. The C library takes a large x."""
+
+    def reduced() -> Values:
+        shifted = add(fma(x, like(x, 1 / math.pi), like(x, turn)), like(x, ROUNDER))
+        n, r = subtract(subtract(shifted, like(x, ROUNDER)), like(x, turn)), x
+        for part in _PARTS_OF_PI:
+            r = fma(n, like(x, -part), r)
+        series = ((-1) ** i / math.factorial(2 * i + 1) for i in range(7))
+        size, bits = multiply(r, polynomial(multiply(r, r), *series)), _bits(shifted)
+        sign = op("arith.shli", bits.type, bits, like(bits, 31))
+        return [op("arith.bitcast", x.type, op("arith.xori", bits.type, _bits(size), sign))]
+
+    is_small = are_at_most(op("math.absf", x.type, x), _LARGEST_ANGLE)
+    return branch_of(is_small, [x.type], reduced, lambda: [op(name, x.type, x)])[0]
+
+
 EXPANDED: dict[str, VectorFunction] = {
     DECAY: decay,
     ROUND_ODD: round_odd,
@@ -174,4 +197,6 @@ EXPANDED: dict[str, VectorFunction] = {
     "math.log": _log,
     "math.tanh": tanh,
     "math.erf": erf,
+    "math.sin": partial(_wave, "math.sin", 0),
+    "math.cos": partial(_wave, "math.cos", 0.5),
 }
