@@ -17,6 +17,7 @@ from tilestep.plugin.progress import announce
 from tilestep.plugin.result import Result
 from tilestep.plugin.samples import with_samples
 from tilestep.plugin.targets import ONLY_LIBRARIES, for_each_target, target_to_measure
+from tilestep.plugin.tolerance import within_tolerance
 from tilestep.plugin.tuning import Search, network_of, recorded_choices
 from tilestep.schedules.errors import InputError
 
@@ -54,7 +55,8 @@ def results_for(
     sources = cache(lambda: [_read(given, options) for given in inputs])
 
     def read(options: Options) -> list[Network]:
-        return [network_of(source, options, native) for source in sources()]
+        own = (within_tolerance(source, options, recalls=not measure) for source in sources())
+        return [network_of(source, options, native) for source in own]
 
     measured = _measured(each_target) if measure else []
     share = options.time and options.time / max(1, len(measured))

@@ -9,7 +9,7 @@ from tilestep.schedules.errors import TilestepError
 ENTRY_POINTS = "tilestep.families"
 # For each kind of target: its package in `schedules`, and the modules there that define a FAMILY.
 _OWN = {
-    "cpu": ("conv", "direct winograd paired paired_winograd strassen dot dot_winograd"),
+    "cpu": ("conv", "direct winograd paired paired_winograd strassen dot dot_winograd stepped"),
     "gpu": ("gpu", "direct winograd"),
 }
 KINDS = tuple(_OWN)

@@ -13,9 +13,10 @@ from tilestep.passes.measure import bands, busy
 from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.counters import count_misses
 from tilestep.passes.measure.kernel import Bench, Builder, Kernel, Loader, Steerer
+from tilestep.passes.measure.stepped_bench import BENCHES
 from tilestep.passes.measure.timing import Timer, alternate, calls_a_round, one_round
 from tilestep.schedules.backend import Rival
-from tilestep.schedules.conv.problem import AnyTask, Problem, Task
+from tilestep.schedules.conv.problem import AnyTask, Task
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.protocols import Part
 from tilestep.schedules.schedule import Schedule
@@ -38,7 +39,7 @@ _adopted: dict[tuple[AnyTask, Schedule], Kernel] = {}
 def _new_bench(task: AnyTask) -> Bench:
     """A package that brings a workload names its bench in an entry point."""
     kind = task.problem.kind
-    make = ConvBench if kind == Problem.kind else entry_points(group=ENTRY_POINTS)[kind].load()
+    make = BENCHES.get(kind) or entry_points(group=ENTRY_POINTS)[kind].load()
     return make(task)
 
 

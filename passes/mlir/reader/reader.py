@@ -32,6 +32,7 @@ from tilestep.passes.mlir.reader.structured import (
     is_in_loop,
     location_of,
 )
+from tilestep.passes.mlir.reader.totals import totals, whole_total
 from tilestep.passes.mlir.reader.views import Tracer, reshaped
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.formula import identity, inputs_of
@@ -123,8 +124,11 @@ class Reader:
             if op not in later:
                 self._take_convolution(op, everything)
         self._find_each(self._rows, later)
+        has_totals = everything and self._abilities.has_loops
+        self._find_each(lambda op: whole_total(self._tracer, op), later if has_totals else ())
         for op in later:
             self._take_convolution(op, everything)
+        self._find_each(lambda op: totals(self._tracer, op), ops if has_totals else ())
         for finder in (self._arithmetic, self._movement) if everything else ():
             self._find_each(finder, self._ops)
 
