@@ -1,21 +1,16 @@
 """Calls one compiled function on NumPy arrays."""
 
-import ctypes
-import weakref
-from collections.abc import Mapping, Sequence
-from math import prod
+from array import array as word_array
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NoReturn
+from operator import itemgetter
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from tilestep.passes.loader.aligned import address_of, aligned_empty
-from tilestep.passes.loader.entries import (
-    ALLOCATE,
-    RECORD_HEAD,
-    Entries,
-    free,
-)
+from tilestep.passes.loader.entries import ALLOCATE, RECORD_HEAD, Entries, EntryPoint
+from tilestep.passes.loader.foreign import adopted, free, from_dlpack
 from tilestep.passes.loader.profile import OpTime
 from tilestep.passes.loader.signature import (
     BAD_SHAPE,
@@ -24,17 +19,39 @@ from tilestep.passes.loader.signature import (
     Function,
     Parameter,
 )
-from tilestep.schedules.elements import Array, dtype_of
+from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
 
 _PROFILE_SECONDS = 1.0
 _ANY_FAILURE = "a size, an index or a divisor is out of range"  # for a library before format 3
 Shape = tuple[int, ...]
+CLOSED = "the model is closed"
+_NOT_EXPORTED = BufferError, RuntimeError, TypeError, ValueError
+_IN_ROWS_AND_ALIGNED, _WRITABLE = 0x101, 0x400  # among an array's flags
 
 
-def _dtype_of(parameter: Parameter) -> np.dtype[Any]:
-    dtype = dtype_of(parameter.type)
-    return np.dtype(f"u{dtype.itemsize}") if parameter.unsigned else dtype
+class _Code(NamedTuple):
+    """A call holds it, so that closing the model unloads nothing under that call."""
+
+    entries: Entries
+    run: EntryPoint
+    shapes: EntryPoint
+
+
+class _Form:
+    """What tells quickly that an array can stand for a parameter as it is."""
+
+    def __init__(self, parameter: Parameter) -> None:
+        self.parameter, self.dtype, self.shape = parameter, parameter.dtype, parameter.shape
+        self.is_tensor, self.rank = parameter.kind == "tensor", len(self.shape)
+        self.dynamic = [axis for axis, size in enumerate(self.shape) if size is None]
+        static = [axis for axis, size in enumerate(self.shape) if size is not None]
+        self._static_sizes: Callable[[Any], object] = itemgetter(*static) if static else len
+        self._wanted = self._static_sizes(self.shape)
+        self.record = word_array("q", [0, ALLOCATE, *[0] * self.rank])
+
+    def fits(self, shape: Shape) -> bool:
+        return len(shape) == self.rank and self._static_sizes(shape) == self._wanted
 
 
 class CompiledFunction:
@@ -45,14 +62,15 @@ class CompiledFunction:
 
     def __init__(self, signature: Function, number: int, entries: Entries) -> None:
         self.name, self.inputs, self.results = signature.name, signature.inputs, signature.results
-        self._entries = entries
-        self._run, self._shapes = entries.run(number, signature), entries.shapes(number)
-        # What lets an argument through with no further look.
-        self._usual = [
-            (p.shape, _dtype_of(p)) if p.kind == "tensor" and p.is_static else None
-            for p in self.inputs
-        ]
-        self._outputs = [(p.shape, _dtype_of(p)) if p.is_static else None for p in self.results]
+        self._code: _Code | None
+        self._code = _Code(entries, entries.run(number, signature), entries.shapes(number))
+        self._inputs, self._results = (list(map(_Form, x)) for x in (self.inputs, self.results))
+        self._input_names, self._names = ([p.name for p in x] for x in (self.inputs, self.results))
+        self._none_lent = [None] * len(self.results)
+        self._dynamic = [(i, form) for i, form in enumerate(self._results) if form.dynamic]
+
+    def close(self) -> None:
+        self._code = None
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         results = self._call(arrays, named)
@@ -60,115 +78,116 @@ class CompiledFunction:
 
     def run(self, /, *arrays: Any, **named: Any) -> dict[str, Array]:
         """Like a call, but it gives the results by name."""
-        results = self._call(arrays, named)
-        return {p.name: result for p, result in zip(self.results, results, strict=True)}
+        return dict(zip(self._names, self._call(arrays, named), strict=True))
 
     def result_shapes(self, /, *shapes: Sequence[int], **named: Sequence[int]) -> dict[str, Shape]:
         """For inputs of these shapes, by name. Nothing is computed."""
         given, words = [tuple(shape) for shape in self._bind(shapes, named)], []
-        for shape, parameter in zip(given, self.inputs, strict=True):
-            self._check_shape(shape, parameter)
-            words += [n for n, size in zip(shape, parameter.shape, strict=True) if size is None]
+        entries, _, find_shapes = self._open_code()
+        for shape, form in zip(given, self._inputs, strict=True):
+            self._check_shape(shape, form)
+            words += [shape[axis] for axis in form.dynamic]
         if not all(isinstance(n, Integral) and 0 <= int(n) < 1 << 63 for n in words):
             self._refuse(given, "a size is negative, too large or no whole number")
         found = [np.array([size or 0 for size in p.shape], np.int64) for p in self.results]
         pairs = list(zip(self.results, found, strict=True))
         places = [address_of(shape) for p, shape in pairs if not p.is_static]
-        if places and (status := self._shapes(words + places, 1)):
-            self._fail(status, given)
+        if places and (status := find_shapes(words + places, 1)):
+            self._fail(status, entries, given)
         return {p.name: tuple(shape.tolist()) for p, shape in pairs}
 
     def profile(self, /, *arrays: Any, **named: Any) -> list[OpTime]:
         """The time of each op on these inputs. The keyword `seconds` says how long to run."""
-        if self._entries.profiler is None:
+        entries = self._open_code().entries
+        if entries.profiler is None:
             raise InputError("this library cannot be profiled; build it again")
         is_input = any(p.name == "seconds" for p in self.inputs[len(arrays) :])
         seconds = _PROFILE_SECONDS if is_input else named.pop("seconds", _PROFILE_SECONDS)
-        return self._entries.profiler.time(lambda: self._call(arrays, dict(named)), seconds)
+        return entries.profiler.time(lambda: self._call(arrays, dict(named)), seconds)
 
-    def _call(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> list[Array]:
+    def _open_code(self) -> _Code:
+        if (code := self._code) is None:
+            raise InputError(CLOSED)
+        return code
+
+    def _call(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+        """Every step for a usual array counts here, as a small model takes microseconds."""
+        entries, run, _ = self._code or self._open_code()
         out = None
-        if named or len(arrays) != len(self.inputs):
+        if named or len(arrays) != len(self._inputs):
             # An input that is itself named `out` comes first.
-            if all(p.name != "out" for p in self.inputs[len(arrays) :]):
+            if "out" not in self._input_names[len(arrays) :]:
                 out = named.pop("out", None)
-            arrays = self._bind(arrays, named)
-        lent = [None] * len(self.results) if out is None else self._lent(out, arrays)
+            if named or len(arrays) != len(self._inputs):
+                arrays = self._bind(arrays, named)
         words: list[int] = []
-        held, written_back = [], []
-        for given, usual, parameter in zip(arrays, self._usual, self.inputs, strict=True):
+        held, placed_ones, written_back = [], [], []
+        for i, form in enumerate(self._inputs):
+            given = arrays[i]
             if (
                 type(given) is np.ndarray
-                and (given.shape, given.dtype) == usual
-                and given.flags.carray
+                and form.is_tensor
+                and given.dtype == form.dtype
+                and (given.shape == form.shape or form.fits(given.shape))
+                and given.flags.num & _IN_ROWS_AND_ALIGNED == _IN_ROWS_AND_ALIGNED
             ):
-                words.append(
-                    ctypes.addressof(ctypes.c_char.from_buffer(given.data))
-                    if given.size and given.dtype.kind != "V"
-                    else address_of(given)
-                )
-                continue
-            array = self._checked(given, parameter)
-            placed = _laid_out(array, parameter)
-            held.append(placed)
-            if parameter.kind == "memref" and placed is not array and array.flags.writeable:
-                written_back.append((array, placed))
-            words.append(address_of(placed))
-            words += [
-                n for n, size in zip(placed.shape, parameter.shape, strict=True) if size is None
-            ]
-            strides = zip(placed.strides, parameter.strides or (), strict=False)
-            words += [n // placed.itemsize for n, stride in strides if stride is None]
-        before = [placed.copy() for _, placed in written_back]
-
-        results = []
-        for own, output, parameter in zip(lent, self._outputs, self.results, strict=True):
-            if output is None:
-                result = np.empty(RECORD_HEAD + len(parameter.shape), np.int64)
-                result[:RECORD_HEAD] = (
-                    (0, ALLOCATE) if own is None else (address_of(own), own.nbytes)
-                )
-                address = address_of(result)
-            elif own is None:
-                result, address = aligned_empty(*output)  # type: ignore[arg-type]
+                placed = given
             else:
-                result, address = own, address_of(own)
+                given = self._checked(given, form)
+                placed_ones.append(placed := _laid_out(given, form.parameter))
+                is_copy = form.parameter.kind == "memref" and placed is not given
+                if is_copy and given.flags.writeable:
+                    written_back.append((given, placed, placed.copy()))
+            held.append(given)
+            words.append(address_of(placed))
+            for axis in form.dynamic:
+                words.append(placed.shape[axis])
+            if form.parameter.strides:
+                strides = zip(placed.strides, form.parameter.strides, strict=True)
+                words += [n // placed.itemsize for n, stride in strides if stride is None]
+
+        outs = self._none_lent if out is None else self._listed(out)
+        lent = outs if out is None else self._lent(outs, held)
+        results: list[Any] = []
+        for i, form in enumerate(self._results):
+            own = lent[i]
+            if form.dynamic:
+                result: Any = form.record[:]
+                if own is not None:
+                    result[0], result[1] = address_of(own), own.nbytes
+                address = result.buffer_info()[0]
+            elif own is None:
+                result, address = aligned_empty(form.shape, form.dtype)  # type: ignore[arg-type]
+            else:
+                result, address = outs[i], address_of(own)
             results.append(result)
             words.append(address)
-        status = self._run(words, self._entries.threads or 1)
-        if status not in (0, RESULT_TOO_LARGE):
-            self._fail(status, [np.shape(array) for array in arrays])
+        status = run(words, entries.threads or 1)
+        if status and status != RESULT_TOO_LARGE:
+            self._fail(status, entries, [array.shape for array in held])
 
-        for (array, placed), old in zip(written_back, before, strict=True):
+        for array, placed, old in written_back:
             if placed.tobytes() != old.tobytes():
                 array[...] = placed
-        if None in self._outputs:
-            self._resolve_records(results, lent, is_failed=bool(status))
-        return results
-
-    def _resolve_records(
-        self, results: list[Array], lent: Sequence[Array | None], *, is_failed: bool
-    ) -> None:
-        """Put each result of dynamic shape in the place of its record."""
         complaint = ""
-        for i, (own, parameter) in enumerate(zip(lent, self.results, strict=True)):
-            if parameter.is_static:
-                continue
-            address, _, *shape = results[i].tolist()
+        for i, form in self._dynamic:  # each takes the place of its record
+            record, own = results[i], lent[i]
+            shape = tuple(record[RECORD_HEAD:])
             if own is not None:
-                results[i] = own
-                if own.shape != tuple(shape):
-                    complaint = f"{parameter.name} has the shape {tuple(shape)}, not {own.shape}"
-            elif is_failed:
-                free(address)
+                results[i] = outs[i]
+                if own.shape != shape:
+                    complaint = f"{form.parameter.name} has the shape {shape}, not {own.shape}"
+            elif status:
+                free(record[0])
             else:
-                results[i] = _adopt(address, tuple(shape), parameter)
+                results[i] = adopted(record[0], shape, form.dtype)
         if complaint:
             raise InputError(f"{self.name}: out does not fit, as {complaint}")
+        return results
 
-    def _fail(self, status: int, shapes: Sequence[Shape]) -> NoReturn:
+    def _fail(self, status: int, entries: Entries, shapes: Sequence[Shape]) -> NoReturn:
         if status == BAD_SHAPE:
-            self._refuse(shapes, self._entries.failure() or _ANY_FAILURE)
+            self._refuse(shapes, entries.failure() or _ANY_FAILURE)
         if status == SHAPE_NEEDS_DATA:
             raise TilestepError(f"{self.name}: the shapes of its results are known only by a run")
         raise MemoryError(f"{self.name}: its working memory could not be allocated")
@@ -177,61 +196,91 @@ class CompiledFunction:
         listed = ", ".join("x".join(map(str, shape)) or "()" for shape in shapes[:8])
         raise InputError(f"{cause}; {self.name} cannot take these inputs, of the shapes {listed}")
 
-    def _lent(self, out: Any, inputs: tuple[Any, ...]) -> Sequence[Array | None]:
-        """The caller's array for each result, if it gave one."""
-        names = [result.name for result in self.results]
-        if isinstance(out, Mapping) and set(out) <= set(names):
-            out = [out.get(name) for name in names]
-        lent = list(out) if isinstance(out, list | tuple) else [out]
-        if isinstance(out, Mapping) or len(lent) != len(names):
+    def _listed(self, out: Any) -> Sequence[Any]:
+        """The caller's tensor for each result, if it gave one."""
+        names = self._names
+        if type(out) is np.ndarray or not isinstance(out, list | tuple | Mapping):
+            out = [out]
+        elif isinstance(out, Mapping):
+            out = [out.get(name) for name in names] if set(out) <= set(names) else None
+        if out is None or len(out) != len(names):
             raise TypeError(f"{self.name}: out must match its results ({', '.join(names[:8])})")
-        others = [array for array in inputs if isinstance(array, np.ndarray)]
-        for array, parameter in zip(lent, self.results, strict=True):
+        return out  # type: ignore[no-any-return]
+
+    def _lent(self, outs: Sequence[Any], inputs: list[Array]) -> Sequence[Array | None]:
+        lent: list[Array | None] = []
+        others, wanted = inputs[:], _IN_ROWS_AND_ALIGNED | _WRITABLE
+        for i, form in enumerate(self._results):
+            array = outs[i]
+            if array is not None and not isinstance(array, np.ndarray):
+                array = self._viewed(array, f"out for {form.parameter.name}")
+            lent.append(array)
             if array is None:
                 continue
-            subject, dtype = f"{self.name}: out for {parameter.name}", _dtype_of(parameter)
-            if not isinstance(array, np.ndarray) or array.dtype != dtype:
-                raise TypeError(f"{subject} must be a NumPy array of {dtype}")
-            if not _fits(array.shape, parameter):
-                raise InputError(f"{subject} must be {parameter}, not of shape {array.shape}")
-            if not array.flags.carray:
-                raise InputError(f"{subject} must be writable, aligned and C-contiguous")
-            if any(np.may_share_memory(array, other) for other in others):
-                raise InputError(f"{subject} overlaps an input or another result")
+            if array.dtype != form.dtype:
+                raise TypeError(self._about_out(form, f"must be an array of {form.dtype}"))
+            if array.shape != form.shape and not form.fits(array.shape):
+                cause = f"must be {form.parameter}, not of shape {array.shape}"
+                raise InputError(self._about_out(form, cause))
+            if array.flags.num & wanted != wanted:
+                cause = "must be writable, aligned and C-contiguous"
+                raise InputError(self._about_out(form, cause))
+            for other in others:
+                if np.may_share_memory(array, other):
+                    raise InputError(self._about_out(form, "overlaps an input or another result"))
             others.append(array)
         return lent
 
-    def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        rest = [parameter.name for parameter in self.inputs[len(arrays) :]]
-        if len(arrays) > len(self.inputs) or set(named) != set(rest):
-            wanted = ", ".join(f"{p.name}: {p}" for p in self.inputs[:8])
-            raise TypeError(f"{self.name} takes {len(self.inputs)} inputs ({wanted})")
-        return (*arrays, *(named[name] for name in rest))
+    def _about_out(self, form: _Form, cause: str) -> str:
+        return f"{self.name}: out for {form.parameter.name} {cause}"
 
-    def _checked(self, given: Any, parameter: Parameter) -> Array:
-        dtype = _dtype_of(parameter)
+    def _viewed(self, tensor: Any, subject: str) -> Array:
+        """What is written to must be the caller's own memory."""
+        if not hasattr(tensor, "__dlpack__"):
+            raise TypeError(f"{self.name}: {subject} must be a NumPy array or a DLPack tensor")
+        try:
+            return from_dlpack(tensor)
+        except _NOT_EXPORTED as error:
+            raise TypeError(f"{self.name}: {subject} cannot be used: {error}") from None
+
+    def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        rest = self._input_names[len(arrays) :]
+        if len(arrays) + len(named) == len(self.inputs):
+            try:
+                return (*arrays, *map(named.__getitem__, rest))
+            except KeyError:
+                pass
+        wanted = ", ".join(f"{p.name}: {p}" for p in self.inputs[:8])
+        raise TypeError(f"{self.name} takes {len(self.inputs)} inputs ({wanted})")
+
+    def _checked(self, given: Any, form: _Form) -> Array:
+        parameter, dtype = form.parameter, form.dtype
+        if parameter.kind == "memref" and not isinstance(given, np.ndarray):
+            given = self._viewed(given, f"{parameter.name} is a memref, so it")
+        elif not isinstance(given, np.ndarray) and hasattr(given, "__dlpack__"):
+            try:
+                given = from_dlpack(given)
+            except _NOT_EXPORTED as error:
+                if not hasattr(given, "__array__"):  # which may still give a copy
+                    raise TypeError(
+                        f"{self.name}: {parameter.name} cannot be used: {error}"
+                    ) from None
         is_number = parameter.kind == "scalar" and isinstance(given, int | float)
         array = np.asarray(given, dtype if is_number else None)
-        if parameter.kind == "memref" and not isinstance(given, np.ndarray):
-            raise TypeError(f"{self.name}: {parameter.name} is a memref, so it needs a NumPy array")
         is_signless = parameter.signless and dtype.kind == "i"  # the ops decide how to read it
         if is_signless and array.dtype == np.dtype(f"u{dtype.itemsize}"):
             array = array.view(dtype)
         if array.dtype != dtype:
             raise TypeError(f"{self.name}: {parameter.name} must be {dtype}, not {array.dtype}")
-        self._check_shape(array.shape, parameter)
+        self._check_shape(array.shape, form)
         return array
 
-    def _check_shape(self, shape: Shape, parameter: Parameter) -> None:
-        if not _fits(shape, parameter):
+    def _check_shape(self, shape: Shape, form: _Form) -> None:
+        if not form.fits(shape):
+            parameter = form.parameter
             raise InputError(
                 f"{self.name}: {parameter.name} must be {parameter}, not of shape {shape}"
             )
-
-
-def _fits(shape: Shape, parameter: Parameter) -> bool:
-    sizes = zip(shape, parameter.shape, strict=True)
-    return len(shape) == len(parameter.shape) and all(size in (None, n) for n, size in sizes)
 
 
 def _laid_out(array: Array, parameter: Parameter) -> Array:
@@ -256,11 +305,3 @@ def _laid_out(array: Array, parameter: Parameter) -> Array:
     )
     copy[...] = array
     return copy
-
-
-def _adopt(address: int, shape: Shape, parameter: Parameter) -> Array:
-    """A result that the call allocated."""
-    dtype = _dtype_of(parameter)
-    memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address)
-    weakref.finalize(memory, free, address)
-    return np.frombuffer(memoryview(memory).cast("B") if len(memory) else b"", dtype).reshape(shape)

@@ -1,11 +1,15 @@
 """What a library says about itself. This is a stored format."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FORMAT_VERSION = 3
 UNSUPPORTED_CPU, OUT_OF_MEMORY, BAD_SHAPE = 1, 2, 3
-SHAPE_NEEDS_DATA, RESULT_TOO_LARGE, BAD_THREAD_COUNT = 4, 5, 6
+SHAPE_NEEDS_DATA, RESULT_TOO_LARGE, BAD_THREAD_COUNT, BAD_WEIGHTS = 4, 5, 6, 7
+WHY_BYTES = 1024  # of the text that says why weights were refused
 MOST_THREADS = 1024
 # The marks of a profile. Mark 0 is outside any call, and the ops' own follow the call's.
 CALL_MARK, FIRST_OP_MARK = 1, 2
@@ -26,6 +30,15 @@ class Parameter:
     @property
     def is_static(self) -> bool:
         return None not in self.shape
+
+    @property
+    def dtype(self) -> "np.dtype[Any]":
+        import numpy as np  # which a command's help and errors can do without
+
+        from tilestep.schedules.elements import dtype_of
+
+        dtype = dtype_of(self.type)
+        return np.dtype(f"u{dtype.itemsize}") if self.unsigned else dtype
 
     def __str__(self) -> str:
         element = "u" * self.unsigned + self.type
@@ -67,3 +80,5 @@ class Manifest:
     symbols: list[str]
     threads: int | None = None  # tuned for. In format 1 the count is built in, and not told
     ops: list[Op] | None = None  # None if the library cannot be profiled
+    weights: list[str] | None = None  # those that a file can replace, if they are external
+    metadata: dict[str, str] = field(default_factory=dict)

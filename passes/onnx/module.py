@@ -8,17 +8,21 @@ from typing import Any
 
 import onnx
 
+from tilestep.passes.graph.late import ExternalWeights, Late
 from tilestep.passes.mlir.library import generator
 from tilestep.passes.mlir.reader.access import operations_in
+from tilestep.passes.mlir.reader.late import fold_at_load
+from tilestep.passes.mlir.reader.placeholders import placeholder_text
 from tilestep.passes.mlir.reader.shapes import Sizes, parse_shapes, tune_for, typical_sizes
 from tilestep.passes.mlir.source import Source, parse_generated, resource_attribute
 from tilestep.passes.onnx import noise
+from tilestep.passes.onnx.external import external_weights, without
 from tilestep.passes.onnx.file import Declared, OnnxFile, declared
 from tilestep.passes.onnx.graphs import Lowerer
-from tilestep.passes.onnx.language.elements import BOOL, I64, Refusal, scalar_type
+from tilestep.passes.onnx.language.elements import BOOL, F32, I64, Refusal, scalar_type
 from tilestep.passes.onnx.language.scalars import Scalar, Size
 from tilestep.passes.onnx.language.tensors import Tensor, conform, opaque, value_as
-from tilestep.passes.onnx.language.writer import WEIGHTS, Writer, writing
+from tilestep.passes.onnx.language.writer import WEIGHTS, Writer, tensor_type, writing
 from tilestep.passes.onnx.node import Value
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
@@ -40,12 +44,17 @@ class _Function:
     values: dict[str, Value]
 
 
-def import_onnx(file: OnnxFile, shapes: Sequence[str] = ()) -> OnnxSource:
-    importer = _Importer(file)
+def import_onnx(
+    file: OnnxFile, shapes: Sequence[str] = (), *, external: bool = False
+) -> OnnxSource:
+    """With `external`, the module has placeholders for the weights that a file may replace."""
+    importer = _Importer(file, external_weights(file) if external else None)
     general = importer.lower([each.shape for each in file.inputs])
     results = importer.results(general)
     source = importer.source([importer.text("@main", general, results)], general, results)
     with source.module.context:
+        if source.external:
+            fold_at_load(source, source.external.values)
         main = source.module.regions[0].blocks[0].operations[0]
         tune_for(source.module, main, list(named_sizes(file, shapes).values()))
     return source
@@ -115,15 +124,17 @@ def _as_declared(name: str, value: Tensor) -> Declared:
 
 
 class _Importer:
-    def __init__(self, file: OnnxFile) -> None:
-        self._file, self._keyed = file, noise.keyed(file.model)
+    def __init__(self, file: OnnxFile, external: ExternalWeights | None = None) -> None:
+        self._file, self._external = file, external
+        self._lowered = without(file, external.replaceable) if external else file
+        self._keyed = noise.keyed(self._lowered.model)
         self._weights: dict[str, Array] = {}
         self._arrays: dict[int, tuple[onnx.TensorProto, Array]] = {}
 
     def lower(self, sizes: Sequence[Sizes]) -> _Function:
-        file, arguments, inputs = self._file, [], {}
+        file, arguments, inputs = self._lowered, [], {}
         with writing(Writer(self._weights)) as writer:
-            for each, shape in zip(file.inputs, sizes, strict=True):
+            for each, shape in zip(self._file.inputs, sizes, strict=True):
                 try:
                     outside, name = _outside_type(shape, each), writer.new_name()
                 except Refusal as refusal:
@@ -134,12 +145,24 @@ class _Importer:
                     name = writer.emit(f"arith.extui {name} : {outside} to {tensor.type}")
                     tensor = opaque(name, shape, BOOL, each.labels)
                 inputs[each.name] = tensor
-            key = {noise.KEY: _call_key(writer)} if self._keyed else {}
+            given = inputs | self._placeholders(writer)
+            given |= {noise.KEY: _call_key(writer)} if self._keyed else {}
             try:
-                values = Lowerer(file, self._keyed or file.model, self._arrays).lower(inputs | key)
+                values = Lowerer(file, self._keyed or file.model, self._arrays).lower(given)
             except Refusal as refusal:
                 raise InputError(f"{file.name}: {refusal}") from None
         return _Function(writer, arguments, list(inputs.values()), values)
+
+    def _placeholders(self, writer: Writer) -> dict[str, Tensor]:
+        external, tensors = self._external, dict[str, Tensor]()
+        if external is None:
+            return tensors
+        for name in sorted(external.replaceable):
+            shape, writer.location = external.tensors[name].shape, name
+            text = placeholder_text(len(external.values), tensor_type(shape, F32))
+            tensors[name] = opaque(writer.emit(text), shape, F32)
+            external.values.append(Late.whole(name, shape))
+        return tensors
 
     def results(self, function: _Function) -> list[Declared]:
         """The types of the outputs. What the file declares may be stale, so ours come first."""
@@ -204,6 +227,8 @@ class _Importer:
             input_names=[each.name for each in file.inputs],
             result_names=[each.name for each in results],
             unsigned={e.name for e in (*file.inputs, *results) if e.dtype.kind == "u"},
+            external=self._external,
+            metadata={each.key: each.value for each in file.model.metadata_props},
             file=file,
             implied_sizes=[
                 tuple(n if isinstance(n, int) else fixed.get(n) for n in x.shape)

@@ -1,7 +1,7 @@
 """The entries of a library's functions, as LLVM IR around MLIR's own calling convention.
 
-Each is `int entry(int64_t *words, int64_t threads, Generator *generator)`, the last of which is in
-`c/calls.c`. The C interface and Python both call these.
+Each is `int entry(int64_t *words, int64_t threads, ModelState *model)`, the last of which is in
+`c/runtime.h`. The C interface and Python both call these.
 
 - `tilestep_run_N` takes each input's address, dynamic sizes and dynamic strides, and then one
   address for each result. That of a result of dynamic shape leads to a record: its memory, the

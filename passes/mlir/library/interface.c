@@ -1,7 +1,8 @@
 /* The functions of a library's header. A dollar sign marks what interface.py fills in. */
+#define _GNU_SOURCE
 #include "library.h"
 
-typedef int Entry(int64_t *words, int64_t threads, uint64_t *generator);
+typedef int Entry(int64_t *words, int64_t threads, uint64_t *model);
 void tilestep_open(void), tilestep_close(void), tilestep_trim(void);
 const char *tilestep_failure(void);
 _Bool tilestep_cpu_has(const char *feature);
@@ -11,11 +12,13 @@ $tables
 static Entry *const *chosen;
 static const char *chosen_name;
 static int thread_count = $threads;
-static uint64_t generator[3]; /* as c/calls.c describes it */
+static const int64_t *chosen_recipe;
+static uint64_t model[4]; /* the ModelState of c/runtime.h */
 
-static void choose(Entry *const *entries, const char *name) {
+static void choose(Entry *const *entries, const char *name, const int64_t *recipe) {
   chosen = entries;
   chosen_name = name;
+  chosen_recipe = recipe;
 }
 
 /* The priority puts these around the constructors of a program that links the object itself. */
@@ -41,15 +44,18 @@ int $set_threads(int count) {
 
 void $set_seed(uint64_t seed) {
   uint64_t state[] = {seed, 1, 0};
-  for (int i = 0; i < 3; i++) __atomic_store_n(generator + i, state[i], __ATOMIC_SEQ_CST);
+  for (int i = 0; i < 3; i++) __atomic_store_n(model + i, state[i], __ATOMIC_SEQ_CST);
 }
 
 const char *$last_error(void) {
   return chosen ? tilestep_failure() : "this CPU lacks the instructions that the library uses";
 }
 
+$weights
 static int enter(int number, int64_t *words) {
-  return chosen ? chosen[number](words, $get_threads(), generator) : TILESTEP_UNSUPPORTED_CPU;
+  if (!chosen) return TILESTEP_UNSUPPORTED_CPU;
+  int status = number % 2 ? TILESTEP_OK : have_weights(); /* which sizes do not need */
+  return status ? status : chosen[number](words, $get_threads(), model);
 }
 
 static inline int64_t bytes_of(int64_t count, int64_t size) {

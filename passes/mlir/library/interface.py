@@ -11,6 +11,7 @@ import msgspec
 from tilestep.passes.loader import signature
 from tilestep.passes.loader.entries import ALLOCATE, RECORD_HEAD
 from tilestep.passes.loader.signature import Function, Manifest, Parameter
+from tilestep.passes.mlir.kernels.recipe import RECIPE
 from tilestep.passes.mlir.library.c_names import Names, identifier
 from tilestep.passes.mlir.library.entry import entry_names
 from tilestep.passes.mlir.library.program import Program
@@ -21,12 +22,19 @@ _C_TYPES = {"f64": "double", "f32": "float", "f16": "uint16_t", "bf16": "uint16_
 _C_TYPES |= {"i1": "uint8_t", "index": "int64_t"} | {f"i{n}": f"int{n}_t" for n in (8, 16, 32, 64)}
 _STATUSES = (
     *("UNSUPPORTED_CPU", "OUT_OF_MEMORY", "BAD_SHAPE"),
-    *("SHAPE_NEEDS_DATA", "RESULT_TOO_LARGE", "BAD_THREAD_COUNT"),
+    *("SHAPE_NEEDS_DATA", "RESULT_TOO_LARGE", "BAD_THREAD_COUNT", "BAD_WEIGHTS"),
 )
 _RANDOM_WEIGHTS = """
  *
  * THE WEIGHTS ARE RANDOM: the input gave only the layers' sizes. Use this library for timing, or
  * build it with `--weights argument` and pass your own."""
+_READY = "static int have_weights(void) { return TILESTEP_OK; }\n"
+_LOAD_WEIGHTS = """
+/* Loads the weights from a safetensors file. A null pointer names the one beside the library, which
+ * the first call otherwise loads. Calls that are running finish with the old weights. Returns
+ * TILESTEP_OK, or an error and changes nothing. */
+int {}(const char *path);
+"""
 _Declared = list[tuple[str, str]]  # the type and the name of each C parameter
 
 
@@ -75,6 +83,8 @@ class Interface:
                     _run(number, function, names.new(f"{symbol}_into"), lends=True),
                 ]
         self._own |= {word: names.new(f"{prefix}_{word}") for word in ("set_seed", "last_error")}
+        if program.external:
+            self._own["load_weights"] = names.new(f"{prefix}_load_weights")
         least = sets[-1].name, sets[-1].features
         self._manifest = Manifest(
             signature.FORMAT_VERSION,
@@ -84,6 +94,8 @@ class Interface:
             symbols,
             program.threads,
             list(program.ops),
+            program.external and sorted(program.external.replaceable),
+            dict(program.metadata),
         )
 
     @property
@@ -97,6 +109,7 @@ class Interface:
             f"#ifndef TILESTEP_{name}\n#define TILESTEP_{name} {value}\n#endif\n"
             for name, value in {"OK": 0, **{n: getattr(signature, n) for n in _STATUSES}}.items()
         )
+        loading = _LOAD_WEIGHTS.format(self._own["load_weights"]) if self._program.external else ""
         return self._filled(
             "header.h",
             version=signature.FORMAT_VERSION,
@@ -104,24 +117,30 @@ class Interface:
             weights=_RANDOM_WEIGHTS * self._program.has_random_weights,
             guard=f"TILESTEP_{self._prefix}_H",
             statuses=statuses,
-            functions="".join(function.declaration for function in self._functions),
+            functions=loading + "".join(function.declaration for function in self._functions),
             overloads=self._overloads,
         )
 
     @property
     def source(self) -> str:
         entries, tables, choice = entry_names(len(self._manifest.functions)), "", ""
+        external = self._program.external
         for isa in self._sets:
+            recipe = variant_symbol(RECIPE, isa) if external else "0"
+            tables += f"extern const int64_t {recipe}[];\n" * bool(external)
             names = ", ".join(variant_symbol(name, isa) for name in entries)
             tables += f"Entry {names};\nstatic Entry *const for_{isa.name}[] = {{{names}}};\n"
             condition = " && ".join(f'tilestep_cpu_has("{each}")' for each in isa.features) or "1"
-            choice += f'  if ({condition}) return choose(for_{isa.name}, "{isa.name}");\n'
+            choice += f'  if ({condition}) return choose(for_{isa.name}, "{isa.name}", {recipe});\n'
         manifest = msgspec.json.encode(self._manifest)
         return self._filled(
             "interface.c",
             manifest=",".join(f"'\\{byte:o}'" for byte in manifest),
             tables=tables,
             choice=choice,
+            weights=self._filled("external.c", why_bytes=signature.WHY_BYTES)
+            if external
+            else _READY,
             functions="".join(function.definition for function in self._functions),
         )
 

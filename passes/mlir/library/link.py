@@ -18,6 +18,7 @@ from tilestep.schedules.errors import TilestepError
 
 _OBJCOPY = str(files("llvm") / "bin" / "llvm-objcopy")
 _FOR_PYTHON = "tilestep_manifest", "tilestep_entries", "tilestep_tally", "tilestep_failure"
+_FOR_EXTERNAL = "tilestep_chosen_recipe", "tilestep_load_weights", "tilestep_set_weights"
 # Code reaches its own small data by 32-bit offsets, so large weights must not lie between the two.
 _LARGE_WEIGHTS = 1 << 30
 _WEIGHTS_LAST = "SECTIONS { .weights ALIGN(0x10000) : { *(.weights) } } INSERT AFTER .bss;\n"
@@ -51,7 +52,7 @@ def link(
     """
     programs = [program, *narrower]
     inputs, exported = _write_sources(programs, stem, folder, "pool", "pool_lifetime")
-    names = "; ".join([*_FOR_PYTHON, *exported])
+    names = "; ".join([*_FOR_PYTHON, *_FOR_EXTERNAL * bool(program.external), *exported])
     (folder / "exports").write_text(f"{{ global: {names}; local: *; }};\n")
     compiler = c_compiler(program.target.isa.architecture)
     flags = ["-O2", "-fPIC", "-shared", "-s", "-pthread", "-Xlinker", f"-soname={stem}{suffix}"]
@@ -68,7 +69,8 @@ def link(
         (folder / "layout").write_text(_WEIGHTS_LAST)
         # Zig's linker sees for itself that the weights are out of an offset's reach.
         flags += ["-Wl,-T,layout"] + ["-Wl,--no-relax"] * (not is_zig)
-    run_tool([*compiler, *flags, *inputs, "-lm", "-o", "library.so"], folder)
+    libraries = ["-lm", *["-ldl"] * bool(program.external)]
+    run_tool([*compiler, *flags, *inputs, *libraries, "-o", "library.so"], folder)
     if is_hollow:
         weights.fill(folder / "library.so")
     return folder / "library.so", folder / "library.h"
@@ -102,6 +104,8 @@ def _write_sources(
     (folder / "interface.c").write_text(interface.source)
     architecture, names = sets[0].architecture, (*runtime.CALLS, "cpu", "old_glibc", *further_parts)
     parts = {f"{name}.o": runtime.part(name, architecture) for name in names}
+    if first.external:
+        parts |= {f"{name}.o": code for name, code in runtime.loading_parts(sets[-1]).items()}
     if any(_HELPER.search(code) for program in programs for code in program.objects):
         parts["helpers.o"] = _helpers(architecture)
     for name, code in parts.items():

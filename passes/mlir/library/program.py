@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -11,16 +11,18 @@ from mlir import ir
 from mlir.dialects import func
 from mlir.dialects import llvm as llvm_dialect
 
+from tilestep.passes.graph.late import ExternalWeights
 from tilestep.passes.launch.packers import Packer, tight
 from tilestep.passes.loader.aligned import is_aligned
-from tilestep.passes.loader.entries import Entries
-from tilestep.passes.loader.model import Model
+from tilestep.passes.loader.entries import Entries, WeightLoader
+from tilestep.passes.loader.model import Model, picklable
 from tilestep.passes.loader.profile import Profiler
 from tilestep.passes.loader.signature import Function, Op, Parameter
 from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.measure.isolation import Isolated, isolated
 from tilestep.passes.measure.sharing import first_come
 from tilestep.passes.mlir import llvm, objects
+from tilestep.passes.mlir.kernels.recipe import RECIPE
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.library import memory, runtime
 from tilestep.passes.mlir.library.booleans import widen_booleans
@@ -35,6 +37,7 @@ from tilestep.passes.mlir.library.failures import Failures
 from tilestep.passes.mlir.library.gathering import gathered
 from tilestep.passes.mlir.library.generator import use_runtime_generator
 from tilestep.passes.mlir.library.shapes import add_shape_functions
+from tilestep.passes.mlir.library.stretches import find_stretches
 from tilestep.passes.mlir.library.wide_sums import widen_long_sums
 from tilestep.passes.mlir.reader.access import operations_in
 from tilestep.passes.mlir.reader.constants import Constants, resource_name
@@ -81,9 +84,11 @@ class Program:
     threads: int = 1  # that it was tuned for
     ops: Sequence[Op] = ()  # what its marks stand for
     has_random_weights: bool = False
+    external: ExternalWeights | None = None  # then `data` has the recipe that loads them
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
-    def load(self) -> Model:
-        """Link it into this process."""
+    def load(self, weights: str | None = None) -> Model:
+        """Link it into this process. External weights are its source's, unless a file is named."""
         data = self.data
         if not all(map(is_aligned, data.values())):  # it came from another process
             data = gathered(data.items())
@@ -91,8 +96,15 @@ class Program:
         addresses = [loaded.address(name) for name in entry_names(len(self.functions))]
         profiler = Profiler(self.ops, runtime.tally_address())
         owner, failure = (loaded, data), runtime.failure_address()
-        entries = Entries(addresses, self.threads, runtime.trim, owner, profiler, failure)
-        return Model(self.functions, entries)
+        loader = None
+        if self.external:
+            names, recipe = sorted(self.external.replaceable), data[RECIPE].ctypes.data
+            loader = WeightLoader(names, recipe, *runtime.loader_addresses())
+        entries = Entries(addresses, self.threads, runtime.trim, owner, profiler, failure, loader)
+        model = Model(self.functions, entries, self.metadata)
+        if self.external:
+            model.load_weights(weights or self.external.tensors)
+        return picklable(model, replace(self, data=data).load, has_own=not weights)
 
     def apart(self, job: Callable[[], _Result], subject: str, limit: float) -> _Result:
         return isolated([job], subject, limit)[0]
@@ -160,7 +172,8 @@ def compile_program(
         for own_code, own_data in map(Isolated.result, copies):
             code, data = code | own_code, data | gathered(own_data.items())
     ordered = [code[name] for name in sorted(code)]
-    return Program(functions, ordered, data, target, has_random_weights=source.has_random_weights)
+    program = Program(functions, ordered, data, target, metadata=source.metadata)
+    return replace(program, has_random_weights=source.has_random_weights, external=source.external)
 
 
 def _compile_bodies(
@@ -195,6 +208,7 @@ def _compile_bodies(
             for op in operations_in(module)
         ):
             objects.run_passes(module, _DEALLOCATE)
+        find_stretches(module)
         memory.place_dynamic_results(module, _bodies(module, functions))
         for op in [op for op in operations_in(module) if op.name == "memref.copy"]:
             memory.expand_copies(op)

@@ -16,25 +16,29 @@ from tilestep.passes.measure.cores import pinned_cores
 from tilestep.passes.mlir import llvm
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.library.zig import built_once, run_tool, zig_cc
+from tilestep.schedules.cpu.target import InstructionSet
 
 CALLS = "calls", "workspace", "profile"  # the parts that every program needs
 _OF_CALLS = (
     *(f"tilestep_{name}" for name in ("as_call", "fail", "threads", "times", "span", "trim")),
     *(f"tilestep_{name}" for name in ("result", "deliver", "mark", "next_key", "entropy")),
+    *("tilestep_weights", "tilestep_set_weights"),
     *("_mlir_memref_to_llvm_aligned_alloc", "_mlir_memref_to_llvm_free"),
 )
-_CONSTANTS = "CALL_MARK", "MOST_THREADS", "OUT_OF_MEMORY", "BAD_SHAPE", "RESULT_TOO_LARGE"
+_CONSTANTS = (
+    *("CALL_MARK", "MOST_THREADS", "WHY_BYTES"),
+    *("OUT_OF_MEMORY", "BAD_SHAPE", "RESULT_TOO_LARGE", "BAD_WEIGHTS"),
+)
 # Without a linker, nothing would supply the helpers that these otherwise call.
 _FLAGS = "-fPIC", "-fno-stack-protector", "-fno-sanitize=all"
 
 
 @cache
-def part(name: str, architecture: str) -> bytes:
+def part(name: str, architecture: str, *flags: str) -> bytes:
     """The object of one C file."""
-    sources = {
-        each: (files(__package__) / "c" / each).read_text() for each in (f"{name}.c", "runtime.h")
-    }
-    command = [*zig_cc(architecture), *_FLAGS, "-c", f"{name}.c", "-o", "part.o"]
+    needed = f"{name}.c", "runtime.h", "loading.h"
+    sources = {each: (files(__package__) / "c" / each).read_text() for each in needed}
+    command = [*zig_cc(architecture), *_FLAGS, *flags, "-c", f"{name}.c", "-o", "part.o"]
     command += [f"-D{each}={getattr(signature, each)}" for each in _CONSTANTS]
 
     def build(folder: Path) -> Path:
@@ -44,6 +48,13 @@ def part(name: str, architecture: str) -> bytes:
         return folder / "part.o"
 
     return built_once((command[1:], sources), build)
+
+
+def loading_parts(isa: InstructionSet) -> dict[str, bytes]:
+    """What loads external weights on any CPU that has this instruction set, by name."""
+    wide = ["-mcpu=baseline+avx2+fma"] * (isa.architecture == "x86_64" and isa.vector_bytes > 16)
+    flags = {"loading": [], "safetensors": [], "packing": ["-fno-math-errno", *wide]}
+    return {name: part(name, isa.architecture, *own) for name, own in flags.items()}
 
 
 def symbols_for(objects: Iterable[bytes]) -> dict[str, int]:
@@ -65,6 +76,10 @@ def tally_address() -> int:
     return _calls().address("tilestep_tally")
 
 
+def loader_addresses() -> tuple[int, int]:
+    return _loader().address("tilestep_load_weights"), _calls().address("tilestep_set_weights")
+
+
 def trim() -> None:
     _procedure(_calls(), "tilestep_trim")()
 
@@ -74,6 +89,14 @@ def _calls() -> llvm.LoadedObjects:
     calls = _load_for_good(*CALLS)
     _procedure(calls, "tilestep_open")()
     return calls
+
+
+@cache
+def _loader() -> llvm.LoadedObjects:
+    symbols = {"tilestep_set_weights": _calls().address("tilestep_set_weights")}
+    loaded = llvm.LoadedObjects(loading_parts(host_target().isa).values(), symbols)
+    loaded.unload.detach()
+    return loaded
 
 
 @cache

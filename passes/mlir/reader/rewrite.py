@@ -10,6 +10,7 @@ from mlir import ir
 from mlir.dialects import bufferization, func, memref, scf
 
 from tilestep.passes.graph.access import GraphTensor, row_major
+from tilestep.passes.graph.late import ExternalWeights, Late, LateTensor
 from tilestep.passes.launch.plan import Launch, LaunchGroup, LaunchPlan, LayerKernel
 from tilestep.passes.mlir import launches
 from tilestep.passes.mlir.kernels import packing
@@ -24,11 +25,14 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
     value_of,
 )
+from tilestep.passes.mlir.kernels.late_packing import pack_late
+from tilestep.passes.mlir.kernels.recipe import RECIPE, Job, Recipe
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.kernels.view import View, buffer_type
 from tilestep.passes.mlir.reader import memrefs
-from tilestep.passes.mlir.reader.access import DYNAMIC, element_of
+from tilestep.passes.mlir.reader.access import DYNAMIC, element_of, operations_in
 from tilestep.passes.mlir.reader.constants import enclosing_module
+from tilestep.passes.mlir.reader.placeholders import PLACEHOLDER, number_of
 from tilestep.passes.mlir.reader.reader import destination_of
 from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.sizing import assert_that
@@ -82,6 +86,8 @@ class Rewriter:
             ir.Value
         ] = []  # the current node's scratch, and those that hold its scalars
         self._replacements: list[tuple[ir.Value, ir.Value]] = []
+        self._external = self._reader.source.external
+        self._recipe = Recipe(self._external or ExternalWeights({}, frozenset(), ""))
 
     def rewrite(self) -> None:
         with self._reader.reading():
@@ -97,7 +103,27 @@ class Rewriter:
                 value.replace_all_uses_with(replacement)
             for op in self._reader.obsolete:
                 op.erase()
+            if self._external:
+                self._replace_placeholders(self._external.values)
+                self.data[RECIPE] = self._recipe.table
         self._reader.module.verify()
+
+    def _replace_placeholders(self, values: Sequence[Late]) -> None:
+        for op in [op for op in operations_in(self._reader.module) if op.name == PLACEHOLDER]:
+            number, self._module = number_of(op.result), enclosing_module(op)
+            if number is not None and list(op.result.uses):
+                with ir.InsertionPoint(op):
+                    kind = ir.MemRefType.get(values[number].shape, type_of("f32"))
+                    buffer = reinterpret(self._as_it_is(values[number]), kind, kind.shape)
+                    tensor = bufferization.ToTensorOp(op.result.type, buffer, restrict=True)
+                op.result.replace_all_uses_with(tensor.result)
+            op.erase()
+
+    def _as_it_is(self, late: Late) -> ir.Value:
+        return self._stretch(late.size, lambda job: job.deliver(late))
+
+    def _stretch(self, count: int, fill: Callable[[Job], None]) -> ir.Value:
+        return self._global(self._recipe.stretch(count, fill), "f32", count)
 
     def _emit(self, ops: list[ir.Operation], group: LaunchGroup) -> None:
         self._cells.clear()
@@ -158,8 +184,12 @@ class Rewriter:
         kernel, x = launch.kernel, launch.arguments[position]
         if isinstance(kernel, LayerKernel) and kernel.problem.constant_weights and position == 1:
             plan = launches.plan_of(kernel, self._threads)
+            count = packing.packed_weight_count(plan)
+            if isinstance(x.memory, LateTensor):
+                fill = partial(pack_late, plan, x.memory.late, x.memory.scales)
+                return self._flat(self._stretch(count, fill), "f32", count)
             pack = partial(packing.prepack_weights, plan, np.asarray(x.memory))
-            return self._constant(pack, plan.nest.weight_type, packing.packed_weight_count(plan))
+            return self._constant(pack, plan.nest.weight_type, count)
         return (self._start(x.memory, x.element) + x.offset).laid_out(x.strides)
 
     def _read_threads(self) -> ir.Value:
@@ -175,6 +205,8 @@ class Rewriter:
     def _start(self, memory: GraphTensor | Array, element: str) -> View:
         if not isinstance(memory, GraphTensor):
             return self._constant(partial(np.ravel, memory), element, memory.size)
+        if isinstance(memory, LateTensor):
+            return self._flat(self._as_it_is(memory.late), element, memory.late.size)
         if room := self._plan.rooms.get(memory):
             return self._flat(self._buffers[memory], element, room.count)
         value = self._reading.values[memory.number]
@@ -209,6 +241,11 @@ class Rewriter:
             name, count = f"tilestep_{element}_{digest}", flat.size
             shaped = ir.RankedTensorType.get([count], type_of(element))
             initial = ir.DenseElementsAttr.get(flat.view(f"u{flat.itemsize}"), type=shaped)
+        return self._flat(self._global(name, element, count, initial), element, count)
+
+    def _global(
+        self, name: str, element: str, count: int, initial: ir.Attribute | None = None
+    ) -> ir.Value:
         kind = ir.MemRefType.get([count], type_of(element))
         if name not in self._symbol_table():
             self._symbol_table().insert(
@@ -222,7 +259,7 @@ class Rewriter:
                     ip=ir.InsertionPoint(self._module.regions[0].blocks[0]),
                 )
             )
-        return self._flat(memref.GetGlobalOp(kind, name).result, element, count)
+        return memref.GetGlobalOp(kind, name).result
 
     def _link(self, callees: list[Routine]) -> None:
         table = self._symbol_table()

@@ -6,6 +6,7 @@
 #include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 /* Of dynamic shape. Its sizes follow. */
@@ -14,15 +15,11 @@ typedef struct {
   int64_t room; /* in bytes, or negative if the call is to allocate */
 } Result;
 
-/* A model's random state, which is all zeros at first. interface.c and entries.py each keep one. */
-typedef struct {
-  _Atomic uint64_t seed, is_seeded, draws;
-} Generator;
-
 typedef struct {
   Workspace space;
   int64_t threads;
-  Generator *generator;
+  ModelState *model;
+  Weights *weights;
   Result **results;
   const char *failure;
   jmp_buf entry;
@@ -55,6 +52,33 @@ const char *tilestep_failure(void) {
   return failure ? failure : "";
 }
 
+/* For what fails outside a call. The text must last. */
+void tilestep_set_failure(const char *failure) {
+  if (calls >= 0) pthread_setspecific(key, failure);
+}
+
+/* One word holds the page of the current weights and, in its low bits, how many calls use them.
+ * A call thus takes them in one step, and without a lock, which would not survive `fork`. */
+enum { PAGE_BITS = 12, USER_BITS = 24 };
+
+static Weights *weights_in(uint64_t word) { return (Weights *)(word >> USER_BITS << PAGE_BITS); }
+
+static void count_old_users(Weights *old, int64_t change) {
+  if (old && !(old->users += change)) munmap(old, old->bytes);
+}
+
+static void let_go(ModelState *model, Weights *weights) {
+  for (uint64_t word = model->weights; weights_in(word) == weights;)
+    if (atomic_compare_exchange_weak(&model->weights, &word, word - 1)) return;
+  count_old_users(weights, -1);
+}
+
+/* The last call that uses the old ones frees them. */
+void tilestep_set_weights(ModelState *model, Weights *weights) {
+  uint64_t old = atomic_exchange(&model->weights, (uint64_t)weights >> PAGE_BITS << USER_BITS);
+  count_old_users(weights_in(old), old & ((1 << USER_BITS) - 1));
+}
+
 __attribute__((noinline)) static int attempt(Call *call, void (*body)(int64_t *), int64_t *words) {
   int status = _setjmp(call->entry);
   if (!status) body(words);
@@ -62,16 +86,18 @@ __attribute__((noinline)) static int attempt(Call *call, void (*body)(int64_t *)
 }
 
 /* Runs `body(words)` as a call, and returns its status. */
-int tilestep_as_call(void (*body)(int64_t *), int64_t *words, int64_t threads, Generator *generator,
+int tilestep_as_call(void (*body)(int64_t *), int64_t *words, int64_t threads, ModelState *model,
                      Result **results, int64_t count) {
   Call call;
   int status = OUT_OF_MEMORY;
   if (calls++ >= 0 && !pthread_setspecific(key, &call)) {
-    call.threads = threads, call.generator = generator, call.results = results, call.failure = NULL;
+    call.threads = threads, call.model = model, call.results = results;
+    call.weights = NULL, call.failure = NULL;
     tilestep_mark(CALL_MARK);
     tilestep_open_workspace(&call.space);
     status = attempt(&call, body, words);
     tilestep_close_workspace(&call.space, !status);
+    if (call.weights) let_go(model, call.weights);
     tilestep_mark(0);
     for (int64_t i = 0; status && i < count; i++)
       if (results[i]->room < 0) {
@@ -140,22 +166,24 @@ void tilestep_deliver(int64_t number, void *data, int64_t bytes) {
   if (bytes || result->room < 0) memcpy(tilestep_result(number, bytes), data, bytes);
 }
 
-/* One-to-one, and 0 for 0. It is SplitMix's finaliser. */
-static uint64_t scrambled(uint64_t x) {
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27) * 0x94d049bb133111eb;
-  return x ^ x >> 31;
+/* The call keeps those that it first got, whatever is loaded meanwhile. */
+float *tilestep_weights(void) {
+  Call *call = own_call();
+  if (!call->weights && PEEK(&call->model->weights))
+    call->weights = weights_in(call->model->weights++);
+  if (!call->weights) tilestep_fail(BAD_WEIGHTS, "no weights are loaded");
+  return call->weights->floats;
 }
 
 /* Where a call's random numbers start. `onnx/noise.py` says how they follow from it. */
 uint64_t tilestep_next_key(void) {
-  Generator *generator = own_call()->generator;
-  return scrambled(scrambled(generator->seed) + generator->draws++);
+  ModelState *model = own_call()->model;
+  return scrambled(scrambled(model->seed) + model->draws++);
 }
 
 /* What sets an unseeded model apart from every other, also from its copy after a `fork`. */
 uint64_t tilestep_entropy(void) {
-  Generator *generator = own_call()->generator;
-  if (generator->is_seeded) return 0;
-  return scrambled(scrambled(nanoseconds(CLOCK_REALTIME)) + getpid()) + (uintptr_t)generator;
+  ModelState *model = own_call()->model;
+  if (model->is_seeded) return 0;
+  return scrambled(scrambled(nanoseconds(CLOCK_REALTIME)) + getpid()) + (uintptr_t)model;
 }

@@ -24,6 +24,21 @@ typedef struct {
   uint64_t peak; /* the highest end so far */
 } Workspace;
 
+/* A model's external weights, as its kernels read them. It starts a mapping of its own. */
+typedef struct {
+  uint64_t bytes;
+  _Atomic int64_t users; /* counted here only once newer weights have taken its place */
+  _Alignas(LINE_PAIR) float floats[];
+} Weights;
+
+/* What a model keeps between calls, all zeros at first. interface.c and entries.py each keep one.
+ * A model whose weights are built in never touches the last word. */
+typedef struct {
+  _Atomic uint64_t seed, is_seeded, draws;
+  _Atomic uint64_t weights; /* their address and their users, as calls.c packs the two */
+} ModelState;
+
+void tilestep_set_weights(ModelState *model, Weights *weights);
 void tilestep_open_workspace(Workspace *space);
 void tilestep_close_workspace(Workspace *space, bool may_grow);
 void *tilestep_take(Workspace *space, uint64_t alignment, uint64_t bytes);
@@ -35,6 +50,13 @@ static inline uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
 static inline uint64_t round_up(uint64_t size, uint64_t power) {
   return (size + power - 1) & -power;
+}
+
+/* One-to-one, and 0 for 0. It is SplitMix's finaliser. */
+static inline uint64_t scrambled(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
 }
 
 static inline int64_t nanoseconds(clockid_t clock) {

@@ -1,0 +1,21 @@
+"""The op that stands in a module for a tensor that is known only at load."""
+
+from mlir import ir
+
+from tilestep.passes.mlir.reader.access import producer
+
+PLACEHOLDER, LATE = "builtin.unrealized_conversion_cast", "tilestep.late"
+
+
+def placeholder_text(number: int, kind: str) -> str:
+    return f"{PLACEHOLDER} to {kind} {{{LATE} = {number}}}"
+
+
+def number_of(value: ir.Value) -> int | None:
+    """Its position among the source's late values, if it is one."""
+    op = producer(value)
+    return int(op.attributes[LATE].value) if op is not None and LATE in op.attributes else None
+
+
+def is_late(value: ir.Value) -> bool:
+    return number_of(value) is not None

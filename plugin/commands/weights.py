@@ -1,0 +1,26 @@
+"""`weights`."""
+
+from functools import partial
+from pathlib import Path
+
+import click
+
+from tilestep.schedules.errors import InputError
+
+
+@click.command()
+@click.argument("model", metavar="MODEL.onnx", type=click.Path(path_type=Path))
+@click.option(
+    "-o", "--output", metavar="FILE.safetensors", required=True, type=click.Path(path_type=Path)
+)
+def weights(model: Path, output: Path) -> None:
+    """Write a model's weights for a library that was built with `--weights external`."""
+    from tilestep.passes.onnx.external import external_weights
+    from tilestep.passes.onnx.file import OnnxFile
+    from tilestep.plugin.external_weights import write
+    from tilestep.plugin.importers import read_file
+
+    if model.suffix.lower() != ".onnx":
+        raise InputError(f"{model}: only an ONNX model has weights with names")
+    file = OnnxFile.read(str(model), partial(read_file, model), model.parent.absolute())
+    write(output, external_weights(file))
