@@ -11,18 +11,21 @@ from tilestep.schedules.elements import Array
 SUFFIX, STRUCTURE = ".safetensors", "tilestep.structure"
 _OWN_START = f'{{"__metadata__":{{"{STRUCTURE}"'.encode()
 _TYPES = {"bool": "BOOL", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+_TYPES |= {
+    f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+    for kind in ("float", "int", "uint", "complex")
+    for bits in (8, 16, 32, 64, 128)
+}
 
 
 def type_of(array: Array) -> str:
     """A type that the format lacks, such as one of four bits, is kept as a byte an element."""
-    dtype = array.dtype
-    is_plain = dtype.isbuiltin == 1 and dtype.kind in "fiuc"
-    plain = f"{dtype.kind.upper()}{8 * dtype.itemsize}" if is_plain else "U8"
-    return _TYPES.get(dtype.name, plain)
+    return _TYPES.get(array.dtype.name, "U8")
 
 
 def bytes_of(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    own = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    return np.ascontiguousarray(array, own).reshape(-1).view(np.uint8)
 
 
 def encoded(tensors: Mapping[str, Array], structure: str | None = None) -> Iterator[bytes]:
