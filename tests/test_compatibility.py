@@ -81,6 +81,16 @@ def test_a_library_loads_and_runs(name):
     assert model.threads == (None if "_1" in name else 2)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the sample is for SSE2")
+def test_a_library_loads_its_external_weights():
+    """It multiplies by the matrix `w`, which counted from 0."""
+    matrix, x = np.arange(6, dtype="f").reshape(2, 3), np.float32([[1, 10]])
+    with tilestep.load(STORED / "external_3.so") as model:
+        assert np.array_equal(model(x), x @ matrix)
+        model.load_weights({"w": -matrix})
+        assert np.array_equal(model(x), x @ -matrix)
+
+
 @pytest.mark.parametrize(("function", "keyword"), [("apply", "time"), ("tune", "thread")])
 def test_a_keyword_that_a_function_lacks_is_a_type_error(function, keyword):
     with pytest.raises(TypeError, match=f"unexpected keyword argument '{keyword}'"):

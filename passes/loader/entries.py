@@ -82,7 +82,7 @@ class Entries:
 
     @generator.setter
     def generator(self, words: list[int]) -> None:
-        self._state[:3] = words
+        self._state[0], self._state[1], self._state[2] = words
 
     def load_weights(self, path: str, subject: str, *, needs_built_in: bool) -> None:
         assert self.loader is not None

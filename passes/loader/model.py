@@ -102,8 +102,8 @@ class Model:
         if entries.loader is None:
             raise InputError("this model's weights are built in; build it with --weights external")
         if not isinstance(weights, Mapping):
-            seen = SeenFile.of(weights)
-            entries.load_weights(seen.path, os.fspath(weights), needs_built_in=True)
+            seen, path = SeenFile.of(weights), os.fspath(weights)
+            entries.load_weights(path, path, needs_built_in=True)
             self._weights = seen
             return
         with open(os.memfd_create("weights"), "wb") as file:

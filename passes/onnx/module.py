@@ -19,7 +19,9 @@ from tilestep.passes.onnx import noise
 from tilestep.passes.onnx.external import external_weights, without
 from tilestep.passes.onnx.file import Declared, OnnxFile, declared
 from tilestep.passes.onnx.graphs import Lowerer
+from tilestep.passes.onnx.language.broadcasting import astype
 from tilestep.passes.onnx.language.elements import BOOL, F32, I64, Refusal, scalar_type
+from tilestep.passes.onnx.language.origins import Narrowed, made_of
 from tilestep.passes.onnx.language.scalars import Scalar, Size
 from tilestep.passes.onnx.language.tensors import Tensor, conform, opaque, value_as
 from tilestep.passes.onnx.language.writer import WEIGHTS, Writer, tensor_type, writing
@@ -54,7 +56,7 @@ def import_onnx(
     source = importer.source([importer.text("@main", general, results)], general, results)
     with source.module.context:
         if source.external:
-            fold_at_load(source, source.external.values)
+            fold_at_load(source, source.external)
         main = source.module.regions[0].blocks[0].operations[0]
         tune_for(source.module, main, list(named_sizes(file, shapes).values()))
     return source
@@ -158,9 +160,12 @@ class _Importer:
         if external is None:
             return tensors
         for name in sorted(external.replaceable):
-            shape, writer.location = external.tensors[name].shape, name
+            stored, writer.location = external.tensors[name], name
+            shape = stored.shape
             text = placeholder_text(len(external.values), tensor_type(shape, F32))
-            tensors[name] = opaque(writer.emit(text), shape, F32)
+            tensors[name] = wide = opaque(writer.emit(text), shape, F32)
+            if stored.dtype != F32:
+                tensors[name] = made_of(astype(wide, stored.dtype), Narrowed(wide))
             external.values.append(Late.whole(name, shape))
         return tensors
 

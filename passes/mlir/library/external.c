@@ -26,7 +26,11 @@ __attribute__((constructor(102))) static void find_default(void) {
   strcpy(suffix, ".safetensors");
 }
 
-__attribute__((destructor(102))) static void drop_weights(void) { tilestep_set_weights(model, 0); }
+/* A thread that still calls while the process exits must not fall back on the default. */
+__attribute__((destructor(102))) static void drop_weights(void) {
+  *beside = 0;
+  tilestep_set_weights(model, 0);
+}
 
 const int64_t *tilestep_chosen_recipe(void) { return chosen_recipe; }
 

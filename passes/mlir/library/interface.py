@@ -94,7 +94,7 @@ class Interface:
             symbols,
             program.threads,
             list(program.ops),
-            program.external and sorted(program.external.replaceable),
+            sorted(program.external.replaceable) if program.external else None,
             dict(program.metadata),
         )
 

@@ -19,7 +19,7 @@ def find_stretches(module: ir.Operation) -> None:
     if not (uses := named("memref.get_global", "name")):
         return
     with ir.InsertionPoint(module.regions[0].blocks[0]):
-        signature = [], [buffer_type("i8", native=True)]
+        signature = ir.FunctionType.get([], [buffer_type("i8", native=True)])
         weights = func.FuncOp("tilestep_weights", signature, visibility="private")
     weights.attributes["llvm.bareptr"] = ir.UnitAttr.get()
     for op, name in uses:

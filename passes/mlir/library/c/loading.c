@@ -52,11 +52,27 @@ static void lack_memory(Load *load) {
   if (is_first_to_fail(load, OUT_OF_MEMORY)) strcpy(load->why, "its weights do not fit the memory");
 }
 
-static void read_tensor(Load *load, int64_t tensor, float *to) {
-  int64_t bytes = load->recipe->tensors[tensor].bytes;
-  if (!tilestep_read(load->file, to, bytes, load->offsets[tensor]))
-    blame(load, tensor, "cannot be read");
-  else if (!tilestep_are_finite(to, bytes / 4)) blame(load, tensor, "holds a NaN or an infinity");
+static float from_f16(uint32_t half) {
+  uint32_t size = half & 0x7fff, bits = size >= 0x7c00 ? 0x7f800000 : (size << 13) + (112 << 23);
+  float value = size < 0x400 ? size * 0x1p-24f : from_bits(bits);
+  return half >> 15 ? -value : value;
+}
+
+/* A tensor of 16 bits is read into the upper half of its room, and widened from there. */
+static void read_tensor(Load *load, int64_t number, float *to) {
+  const Tensor *tensor = load->recipe->tensors + number;
+  const char *type = text_at(load->recipe, tensor->type);
+  bool is_narrow = strcmp(type, "F32"), is_f16 = !strcmp(type, "F16");
+  int64_t count = tensor->bytes / (is_narrow ? 2 : 4);
+  char *bytes = (char *)(to + count) - tensor->bytes;
+  if (!tilestep_read(load->file, bytes, tensor->bytes, load->offsets[number]))
+    return blame(load, number, "cannot be read");
+  for (int64_t i = 0; is_narrow && i < count; i++) {
+    uint16_t half;
+    memcpy(&half, bytes + 2 * i, 2);
+    to[i] = is_f16 ? from_f16(half) : from_bits((uint32_t)half << 16);
+  }
+  if (!tilestep_are_finite(to, count)) blame(load, number, "holds a NaN or an infinity");
 }
 
 static void do_job(Load *load, const Job *job, float *scratch) {

@@ -24,6 +24,10 @@ static inline const char *text_at(const Recipe *recipe, int64_t offset) {
   return (const char *)recipe + offset;
 }
 
+static inline float from_bits(uint32_t bits) {
+  return (union { uint32_t bits; float value; }){bits}.value;
+}
+
 /* Finds each tensor's offset in the file, or else writes why not. */
 bool tilestep_find_tensors(const Recipe *recipe, int file, uint64_t size, bool needs_built_in,
                            uint64_t *offsets, char *why);

@@ -15,8 +15,6 @@ enum { LANES = 8, INFINITE = 0x7f800000, LEAST_NORMAL = 0x800000, RUN = 256 };
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-static float from_bits(uint32_t bits) { return (union { uint32_t bits; float value; }){bits}.value; }
-
 /* The sizes of floats are in the order of these. */
 static uint32_t size_bits(const float *value) { return *(const Bits *)value & 0x7fffffff; }
 
