@@ -26,8 +26,8 @@ def checked(options: Options, source: Source) -> Options:
     large = {name for name, x in external.tensors.items() if x.nbytes > _NOTABLE_BYTES}
     if built_in := sorted(large - external.replaceable):
         warnings.warn(
-            f"{source.name}: only finite weights in f32 can be replaced, so {len(built_in)} large "
-            f"tensors stay built in, such as {built_in[0]!r}",
+            f"{source.name}: weights that are quantised, in f64 or not finite stay built in and "
+            f"cannot be replaced; it has {len(built_in)}, such as {built_in[0]!r}",
             stacklevel=1,
         )
     return replace(options, weights=Options.weights, typed=options.typed - {"weights"})

@@ -17,6 +17,7 @@ from support import ROOT, cli, run_c
 import tilestep
 from tilestep.passes.loader.safetensors import encoded
 from tilestep.passes.mlir.kernels.late_packing import PACKERS
+from tilestep.schedules.elements import dtype_of
 
 ODD_NAME = 'fc/"é\U0001f600"\n'
 TEXT = """g (float[n,8,10,10] x) => (y, twice) {
@@ -120,6 +121,29 @@ def test_scalings_are_chosen_again_for_new_weights(algorithm):
     model = pickle.loads(pickle.dumps(result.compile()))
     model.load_weights({"w": new})
     assert_same([model(x)], session_of(with_constants(graph, w=new)).run(None, {"x": x}))
+
+
+@pytest.mark.parametrize("element", ["float16", "bfloat16"])
+def test_weights_of_16_bits_and_in_constant_nodes(element):
+    text = """g (float[3,8] x) => (y, all) {
+        w = Constant<value = float[1] {0}>()  wide = Cast<to=1>(first)  a = MatMul(x, wide)
+        b = CastLike(a, w)  c = MatMul(b, w)  y = Cast<to=1>(c)  all = Cast<to=1>(every) }"""
+    dtype, rng = dtype_of({"float16": "f16", "bfloat16": "bf16"}[element]), np.random.default_rng(0)
+    every = np.arange(1 << 16).astype("u2").view(dtype)
+    every = every[np.isfinite(every.astype("f"))]
+    old, new = (
+        {name: rng.integers(-2, 3, (8, 8)).astype(dtype) for name in ("first", "w")} for _ in "12"
+    )
+    source = with_constants(parse_model(text), first=old["first"], every=np.ones_like(every))
+    source.graph.node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(old["w"]))
+    result = tilestep.apply(source, weights="external")
+    assert all(task.problem.constant_weights for task in result.tasks)
+    model = result.compile()
+    model.load_weights(new | {"every": every})
+    x = rng.integers(-1, 2, (3, 8)).astype("f")
+    y, widened = model(x)
+    assert np.array_equal(y, x @ new["first"].astype("f") @ new["w"].astype("f"))
+    assert widened.tobytes() == every.astype("f").tobytes()
 
 
 @pytest.mark.parametrize(
@@ -226,7 +250,7 @@ def test_from_c(folder, tmp_path):
     assert list(map(np.float32, printed.split())) == [x["bias"][0] for x in (OLD, NEW, OLD)]
 
 
-def test_what_cannot_have_external_weights_says_so(folder, tmp_path):
+def test_what_cannot_have_external_weights_says_so(tmp_path):
     with pytest.raises(tilestep.InputError, match="is for ONNX"):
         tilestep.apply(ROOT / "examples" / "conv.mlir", weights="external")
     with pytest.raises(tilestep.InputError, match="cannot go with --precision"):
@@ -234,8 +258,8 @@ def test_what_cannot_have_external_weights_says_so(folder, tmp_path):
     with pytest.raises(tilestep.InputError, match="is for a library"):
         tilestep.apply(model_of(OLD), weights="external").save(tmp_path / "net.mlir")
     with pytest.raises(tilestep.InputError, match="built in"):
-        tilestep.load(
-            ROOT / "tests" / "stored" / "library_3.so", weights=folder / "net.safetensors"
+        tilestep.apply(parse_model("g (float x) => (y) { y = Relu(x) }")).compile().load_weights(
+            NEW
         )
 
 

@@ -1,4 +1,4 @@
-"""Tensors of f32 that are known only once a library has loaded its weights."""
+"""Tensors that are known only once a library has loaded its weights. All are then in f32."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

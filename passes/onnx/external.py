@@ -14,7 +14,7 @@ from tilestep.passes.onnx.file import OnnxFile, names_read, subgraphs_of, tensor
 _SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "Clip": 1, "Pad": 1, "Pow": 1, "OneHot": 1}
 _SETTINGS |= {"NonMaxSuppression": 2, "Dropout": 1}
 _QUANTISED = "Quant", "quant", "QLinear", "QGemm", "QAttention", "Integer", "NBits"
-_FLOATS = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16
+_FLOATS = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 
 
 def external_weights(file: OnnxFile) -> ExternalWeights:
@@ -24,7 +24,7 @@ def external_weights(file: OnnxFile) -> ExternalWeights:
     weights = {
         name: tensor
         for name, tensor in (*stored.items(), *_constant_nodes(graph))
-        if tensor.data_type == tensor.FLOAT and tensor.dims and all(tensor.dims)
+        if tensor.data_type in _FLOATS and tensor.dims and all(tensor.dims)
         if name not in settings
     }
     tensors = {name: file.array(tensor) for name, tensor in (stored | weights).items()}
@@ -54,8 +54,8 @@ def _constant_nodes(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorPr
 
 def _read_as_settings(node: onnx.NodeProto) -> Iterator[str]:
     is_quantised = any(word in node.op_type for word in _QUANTISED)
-    makes_integers = any(each.name == "to" and each.i not in _FLOATS for each in node.attribute)
-    first = 0 if is_quantised or makes_integers else _SETTINGS.get(node.op_type, len(node.input))
+    leaves_floats = any(each.name == "to" and each.i not in _FLOATS for each in node.attribute)
+    first = 0 if is_quantised or leaves_floats else _SETTINGS.get(node.op_type, len(node.input))
     yield from node.input[first:]
     for graph in subgraphs_of(node):
         yield from (name for inner in graph.node for name in _read_as_settings(inner))

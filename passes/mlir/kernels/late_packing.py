@@ -16,10 +16,10 @@ from tilestep.passes.mlir.kernels.packing import (
 from tilestep.passes.mlir.kernels.paired_stages import PairedEmitter
 from tilestep.passes.mlir.kernels.panels import STEP, panel_size
 from tilestep.passes.mlir.kernels.recipe import Job, Kind, Place
-from tilestep.passes.mlir.kernels.strassen import FILTER_MATRIX
 from tilestep.passes.mlir.kernels.winograd_tiles import weight_transforms
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Extents, dense_strides
+from tilestep.schedules.conv.strassen import FILTER_MATRIX
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 

@@ -124,7 +124,8 @@ class Job:
     def move(
         self, shape: Sequence[int], to: Strided, *sources: Strided, operation: str = "copy"
     ) -> None:
-        places, strides = zip(to, sources[0], sources[-1], strict=True)
+        operands = to, sources[0], sources[-1]
+        places, strides = [each[0] for each in operands], [each[1] for each in operands]
         axes = [axis for axis in zip(shape, *strides, strict=True) if axis[0] != 1] or [
             (1, 0, 0, 0)
         ]
@@ -179,4 +180,4 @@ def digest_of(array: Array) -> int:
 def _scrambled(x: Array) -> Array:
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
     x = (x ^ x >> 27) * 0x94D049BB133111EB
-    return x ^ x >> 31
+    return np.asarray(x ^ x >> 31)
