@@ -224,5 +224,5 @@ _READERS: dict[str, Any] = {
     "shapes": _shapes,
     "inputs": _samples,
     "layout": lambda value: _one_of("layout", value, ("nhwc", "nchw")),
-    "weights": lambda value: _one_of("weights", value, ("constant", "argument")),
+    "weights": lambda value: _one_of("weights", value, ("constant", "argument", "external")),
 }

@@ -18,7 +18,7 @@ from tilestep.passes.mlir.library.link import link
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import Network, Site
 from tilestep.passes.mlir.reader.reader import Skipped
-from tilestep.plugin import files
+from tilestep.plugin import external_weights, files
 from tilestep.plugin.arranging import recorded_arrangement
 from tilestep.plugin.build import Build
 from tilestep.plugin.options import Options
@@ -115,6 +115,7 @@ class Result:
     def lower(self) -> Any:
         """A new MLIR module operation, with its convolutions lowered."""
         self._require_one_target()
+        external_weights.refuse_module(self._options)
         network, build = self._network(native=False)
         return network.lower(build.schedule_of, build.layouts)
 
@@ -133,6 +134,7 @@ class Result:
             announce(f"linking {path}")
             with files.staging(path) as folder:
                 library, header = link(program, path.stem, folder, narrower, path.suffix)
+                external_weights.write_beside(path, program.external)
                 header.replace(path.with_suffix(".h").resolve())
                 library.replace(path.resolve())
         elif path.suffix.lower() == ".py":

@@ -20,6 +20,7 @@ from tilestep.passes.mlir import ledger, objects, partial
 from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
 from tilestep.passes.mlir.reader.callees import use_callers_sizes
 from tilestep.passes.mlir.reader.closing import closed
+from tilestep.passes.mlir.reader.late import with_late_weights
 from tilestep.passes.mlir.reader.reader import Reader, Skipped
 from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.shapes import public_functions
@@ -101,7 +102,7 @@ class Network:
             reader = read(everything=False, only=self._layer_number(only, reader))
         self.reading = Reading(reader)
         graph, self.refusals = self._checked(self.reading)
-        graph = shorten_epilogues(fold_scales(graph))
+        graph = shorten_epilogues(with_late_weights(fold_scales(graph), self.reading))
         # A model of bf16 needs no asking: the importer holds its tensors in f32 by choice.
         if precision == "bf16" or (source.is_onnx and has_bf16(self.target)):
             graph = multiply_in_bf16(graph, is_asked=precision == "bf16")

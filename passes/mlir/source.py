@@ -11,6 +11,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import arith, func
 
+from tilestep.passes.graph.late import ExternalWeights
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir.llvm import CompileError
 from tilestep.passes.mlir.objects import new_context
@@ -37,6 +38,8 @@ class Source:
     counts: dict[str, int] = field(default_factory=dict)  # how often a table's function runs
     has_random_weights: bool = False  # a table gives none, so they were drawn
     precisions: Precisions | None = None  # that a tolerance allows its layers
+    external: ExternalWeights | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
 
     # Our own importer wrote it: for the named shapes too, and with sizes that need no tidying.
     is_onnx: ClassVar[bool] = False

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from tilestep.plugin.commands import analysis, devices, machines, profile, records, tuning
+from tilestep.plugin.commands import analysis, devices, machines, profile, records, tuning, weights
 from tilestep.plugin.commands.shared import INTERRUPTED
 from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.errors import InputError, TilestepError
@@ -20,7 +20,7 @@ _OBJECTS_A_COLLECTION = 50_000
     commands=[
         *(tuning.tune, tuning.apply, profile.profile, records.db, records.train),
         *(analysis.compare, analysis.report, analysis.scale, analysis.study, devices.devices),
-        *(machines.codesign, machines.place),
+        *(machines.codesign, machines.place, weights.weights),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -67,6 +67,10 @@ def _is_library(
 ) -> bool | None:
     if output is None:
         return None
+    if settings.weights == "external":
+        from tilestep.plugin.external_weights import check_library
+
+        check_library(Path(output), settings)
     if output == "-":
         if as_json:
             raise InputError("--json and -o - would both write to standard output")

@@ -21,6 +21,7 @@ from tilestep.passes.mlir.reader.fusion import (
     with_epilogue,
 )
 from tilestep.passes.mlir.reader.inlining import Inliner
+from tilestep.passes.mlir.reader.placeholders import is_late
 from tilestep.passes.mlir.reader.recognise import is_product, recognise
 from tilestep.passes.mlir.reader.rows import row_ops, rows_node
 from tilestep.passes.mlir.reader.shapes import FURTHER_COPY
@@ -151,7 +152,8 @@ class Reader:
         if any(len(dim.terms) > 1 for dims in structured.maps for dim in dims):
             return True
         factors = structured.operands[:-1]
-        return is_product(structured) and any(self.constants(x) is not None for x in factors)
+        are_weights = (is_late(x) or self.constants(x) is not None for x in factors)
+        return is_product(structured) and any(are_weights)
 
     def _rows(self, op: ir.Operation) -> Claim | None:
         if is_product(Structured(op)) or not (found := row_ops(op, self._tracer, self._read)):
