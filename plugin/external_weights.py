@@ -20,7 +20,7 @@ def checked(options: Options, source: Source) -> Options:
         return options
     if (external := source.external) is None:
         raise InputError(f"{source.name}: --weights external is for ONNX, whose weights have names")
-    if options.api or options.precision != "f32":
+    if options.api or options.precision == "bf16":
         other = f"--device {options.device}" if options.api else f"--precision {options.precision}"
         raise InputError(f"--weights external cannot go with {other}")
     if options.tolerance:

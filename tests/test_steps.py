@@ -157,3 +157,15 @@ def test_sines_and_cosines_are_kernels_that_are_right_at_every_angle():
         np.testing.assert_allclose(ours, right(x.astype("d")), rtol=1e-5, atol=1e-11)
     assert np.isnan(model(np.float32([np.inf, np.nan, -np.inf]))).all()
     assert not [op for op in model.profile(x, seconds=0) if op.kernel.startswith("loops")]
+
+
+@needs_pairs
+@pytest.mark.parametrize("precision", ["int16", "int8", "int8-weights"])
+def test_external_weights_are_rounded_at_load_as_built_in_ones_are(precision):
+    model = parse_model("""g (float[1,80,2,2] x) => (float[1,42,2,2] y) {
+        y = Conv <group=2, pads=[0,0,1,1]> (x, w) }""")
+    weights = RNG.normal(size=(42, 40, 2, 2)) * 2.0 ** RNG.integers(-4, 4, (40, 1, 1))
+    model, x = with_constants(model, w=weights.astype("f")), RNG.normal(size=(1, 80, 2, 2))
+    results = [tilestep.apply(model, precision=precision, weights=w) for w in (None, "external")]
+    assert [each.layers[0].algorithm for each in results] == ["stepped"] * 2
+    assert_same(*([each.compile()(x.astype("f"))] for each in results), 1e-5)

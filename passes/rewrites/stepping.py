@@ -21,7 +21,7 @@ def precisions_for(node: Convolution) -> list[str]:
     """Those in which it may be faster. Narrow weights alone help only a layer that waits for them."""
     problem, extents = node.problem, node.typical_extents
     is_dense = problem.kind == Problem.kind and extents["c"] >= BLOCK_UNIT
-    if not (is_dense and node.weights and node.weights.is_constant and may_be_stepped(problem)):
+    if not (is_dense and may_be_stepped(problem)):
         return []
     waits = prod(extents[axis] for axis in "ndhw") <= _FEW_PIXELS
     # Winograd saves such a layer more products in f32 than 16 bits would.

@@ -19,6 +19,7 @@ from tilestep.passes.mlir.kernels.recipe import Job, Kind, Place
 from tilestep.passes.mlir.kernels.winograd_tiles import weight_transforms
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Extents, dense_strides
+from tilestep.schedules.conv.stepped import SteppedNest
 from tilestep.schedules.conv.strassen import FILTER_MATRIX
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
@@ -128,6 +129,14 @@ def _strassen(plan: Plan, job: Job, weights: Place) -> None:
     job.step(Kind.TRANSFORM, places, count, *mixes.shape, size // count // 4)
 
 
+def _stepped(plan: Plan, job: Job, weights: Place) -> None:
+    assert isinstance(plan.nest, SteppedNest)
+    source, words, steps = plan.nest.source, plan.nest.words, plan.nest.source.steps
+    sizes = source.groups, source.filters, source.channels, source.taps, plan.lanes
+    form = steps.block, steps.weight_bits, words.channels, words.bias, int(words.is_ranged)
+    job.step(Kind.STEPS, [job.result, weights], *sizes, *form, steps.most_total)
+
+
 # By the family's name. Each gets the weights row by row, with their scales folded in.
 PACKERS: dict[str, Callable[[Plan, Job, Place], None]] = {
     "direct": _in_blocks,
@@ -135,4 +144,5 @@ PACKERS: dict[str, Callable[[Plan, Job, Place], None]] = {
     "paired": _paired,
     "paired_winograd": _paired_winograd,
     "strassen": _strassen,
+    "stepped": _stepped,
 }

@@ -35,7 +35,7 @@ bool tilestep_read(int file, void *to, uint64_t bytes, uint64_t offset);
 
 /* A step is its kind, its number of words, three places, and numbers. A place is four times an
  * offset in floats, plus 0 for the scratch, 1 for the job's stretch or 2 for the recipe. */
-enum { END, READ, CLEAN, MAP, BLOCKS, TRANSFORM, CHANNEL_WEIGHTS, BALANCE, PANELS };
+enum { END, READ, CLEAN, MAP, BLOCKS, TRANSFORM, CHANNEL_WEIGHTS, BALANCE, PANELS, STEPS };
 bool tilestep_are_finite(const float *values, int64_t count);
 /* False if it met a weight that is not finite. */
 bool tilestep_pack(int64_t kind, float *const *places, const int64_t *numbers);

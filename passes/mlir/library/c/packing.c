@@ -236,6 +236,69 @@ static void into_panels(float *panels, const float *weights, float *factors, Pan
   }
 }
 
+typedef struct {
+  int64_t groups, filters, channels, taps, lanes, block, bits, word_channels, bias, has_term,
+      most_total;
+} Steps;
+
+/* As `_gains` in kernels/stepped.py, for each group's `width` channels. */
+static void find_gains(float *gains, const float *weights, Steps shape, int64_t width) {
+  int64_t depth = shape.channels * shape.taps;
+  float top = -INFINITY;
+  EACH(g, shape.groups) {
+    float *own = gains + g * width;
+    EACH(k, shape.filters) {
+      const float *row = weights + (g * shape.filters + k) * depth;
+      float peak = from_bits(peak_bits(row, depth));
+      EACH(i, peak ? depth : 0) own[i / shape.taps] += row[i] / peak * (row[i] / peak);
+    }
+    EACH(c, shape.channels) {
+      own[c] = log2f(fmaxf(sqrtf(own[c] / (shape.filters * shape.taps)), 0x1p-20f));
+      top = fmaxf(top, own[c]);
+    }
+  }
+  EACH(g, shape.groups) EACH(c, shape.channels)
+    gains[g * width + c] = exp2f(rintf(gains[g * width + c] - top));
+}
+
+/* As `rounded` and `_words_of`, for one block of one filter. Its words lie a vector apart. */
+static void round_block(float *to, const float *weights, const float *gains, int64_t count,
+                        Steps shape) {
+  float values[RUN] = {0}, largest = 0;
+  double total = 0;
+  EACH(i, count) {
+    values[i] = weights[i * shape.taps] / gains[i];
+    largest = fmaxf(largest, fabsf(values[i])), total += fabsf(values[i]);
+  }
+  float scale = fmaxf(largest / ((1 << (shape.bits - 1)) - 1), total / shape.most_total);
+  to[0] = scale = scale < 0x1p-126f ? 0 : scale;
+  Bits *words = (Bits *)to + (1 + shape.has_term) * shape.lanes;
+  int64_t a_word = 32 / shape.bits, sum = 0;
+  EACH(i, shape.block) {
+    int32_t step = scale ? rintf(values[i] / scale) : 0, place = i % a_word;
+    int shift = place / shape.word_channels * shape.bits +
+                place % shape.word_channels * (32 / shape.word_channels);
+    uint32_t field = (step + shape.bias) & ((1 << shape.bits) - 1);
+    words[i / a_word * shape.lanes] |= field << shift;
+    sum += step;
+  }
+  if (shape.has_term) to[shape.lanes] = (double)sum * scale;
+}
+
+static void into_steps(float *gains, const float *weights, Steps shape) {
+  int64_t blocks = (shape.channels + shape.block - 1) / shape.block, width = blocks * shape.block;
+  int64_t record = (1 + shape.has_term + shape.block * shape.bits / 32) * shape.lanes;
+  int64_t panels = (shape.filters + shape.lanes - 1) / shape.lanes;
+  find_gains(gains, weights, shape, width);
+  EACH(g, shape.groups) EACH(k, shape.filters) EACH(tap, shape.taps) EACH(b, blocks) {
+    int64_t c = b * shape.block, panel = g * panels + k / shape.lanes;
+    int64_t start = shape.groups * width + ((panel * shape.taps + tap) * blocks + b) * record;
+    round_block(gains + start + k % shape.lanes,
+                weights + ((g * shape.filters + k) * shape.channels + c) * shape.taps + tap,
+                gains + g * width + c, least(shape.block, shape.channels - c), shape);
+  }
+}
+
 bool tilestep_pack(int64_t kind, float *const *places, const int64_t *n) {
   float *a = places[0], *b = places[1], *c = places[2];
   switch (kind) {
@@ -245,6 +308,7 @@ bool tilestep_pack(int64_t kind, float *const *places, const int64_t *n) {
     case BLOCKS: into_blocks(a, b, *(const Blocks *)n); break;
     case TRANSFORM: transform(a, b, c, n[0], n[1], n[2], n[3]); break;
     case CHANNEL_WEIGHTS: weigh_channels(a, b, c, n[0], n[1], n[2], n[3]); break;
+    case STEPS: into_steps(a, b, *(const Steps *)n); break;
     case PANELS: into_panels(a, b, c, *(const Panels *)n); break;
   }
   return true;
