@@ -2,10 +2,13 @@
 
 import hashlib
 import tempfile
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Any, TypeVar, Unpack, cast
 
 import tvm
 from tvm import relax
@@ -13,28 +16,29 @@ from tvm import relax
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.library.link import c_compiler, link_object
 from tilestep.passes.mlir.library.program import Program
-from tilestep.passes.tvm import rules
+from tilestep.passes.tvm import rules, typical
+from tilestep.passes.tvm.calls import call_of_library, symbol_of
+from tilestep.passes.tvm.expressions import relax_functions, replace_bindings
 from tilestep.passes.tvm.layers import call_of_schedule, find_layers, in_channels_last
 from tilestep.passes.tvm.long_sums import legalise_ops
 from tilestep.passes.tvm.nan import keeping_nan
-from tilestep.passes.tvm.regions import (
-    Region,
-    call_of_symbol,
-    find_regions,
-    relax_functions,
-    replace_bindings,
-)
+from tilestep.passes.tvm.plain_ops import with_plain_ops
+from tilestep.passes.tvm.regions import Reasons, Region, find_regions, name_the_rest
 from tilestep.passes.tvm.simple_schedule import schedule_the_rest
 from tilestep.plugin.api import results_for
 from tilestep.plugin.options import Options, TuneKeywords
+from tilestep.plugin.sample_files import Sample
 from tilestep.plugin.tuning import recorded_choices, tuned_choices
 from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.conv.problem import task_in_network
 from tilestep.schedules.errors import InputError
 
+_Functions = Mapping[relax.GlobalVar, relax.Function]
+_Fitted = TypeVar("_Fitted")
+
 
 def tune_pass(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> tvm.transform.Pass:
-    """A module pass that tunes a Relax module's convolutions and links the kernels in.
+    """A module pass that tunes a Relax module's layers and links the kernels in.
 
     Run it before `LegalizeOps`. The options are those of `tilestep.tune`. Without `measure` it
     takes the records or first guesses, as `tilestep.apply` does. With `backend="tvm"` each
@@ -45,33 +49,42 @@ def tune_pass(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> tvm.t
         raise InputError(
             "the TVM flow builds for this machine's CPU, and takes no target or device"
         )
-    settings = ignoring(settings, ["shapes", "layout", "weights"], "the Relax module has its own")
+    settings = ignoring(settings, ["layout", "weights"], "the Relax module has its own")
+    if settings.backend == "tvm":
+        reason = "the TVM backend builds static f32 layers, and checks each alone"
+        settings = ignoring(settings, ["shapes", "precision", "inputs"], reason)
     settings = ignoring(settings, () if measure else OF_SEARCH, "measure=False makes no search")
     settings = replace(settings, target="native")  # so that a cluster does not choose another
-    tidy = relax.transform
-    prepare = tvm.transform.Sequential(
-        [tidy.DecomposeOpsForInference(), tidy.CanonicalizeBindings(), tidy.DeadCodeElimination()]
-    )
+    steps = relax.transform
+    tidy = tvm.transform.Sequential([steps.CanonicalizeBindings(), steps.DeadCodeElimination()])
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         target = tvm.target.Target.current(allow_none=True)
         if target is not None and "cpu" not in target.keys:
             raise InputError(f"tilestep builds for this machine's CPU, not for {target.kind.name}")
+        module, reasons = tidy(steps.DecomposeOpsForInference()(module)), Reasons()
         if settings.backend == "tvm":
-            return _schedule_layers(prepare(module), settings, measure)
-        return _link_kernels(prepare(module), settings, measure)
+            module = _schedule_layers(module, settings, measure, reasons)
+            name_the_rest(module, reasons, "the TVM backend takes only convolutions here")
+        else:
+            module = _link_kernels(tidy(with_plain_ops(module)), settings, measure, reasons)
+            module = steps.DeadCodeElimination()(module)
+            name_the_rest(module, reasons, "it is in no run of ops that holds a layer")
+        return module
 
     return tvm.transform.module_pass(run, opt_level=0, name="tilestep")
 
 
 def pipeline(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> tvm.transform.Pass:
     """A whole `relax_pipeline`: `tune_pass`, a plain schedule for other ops, TVM's build."""
-    settings = Options.of(**options)
-    lanes, threads = host_target().lanes("f32"), settings.threads
-    steps = relax.transform
+    tuning, threads = tune_pass(measure=measure, **options), Options.of(**options).threads
+    return tvm.transform.Sequential([tuning, _plain_build(threads)])
+
+
+def _plain_build(threads: int) -> tvm.transform.Pass:
+    lanes, steps = host_target().lanes("f32"), relax.transform
     return tvm.transform.Sequential(
         [
-            tune_pass(measure=measure, **options),
             relax.backend.DispatchSampling(),
             relax.backend.DispatchSortScan(),
             tvm.transform.module_pass(_legalise, opt_level=0, name="tilestep.legalise"),
@@ -96,39 +109,116 @@ def _legalise(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModul
     return legal
 
 
-def _link_kernels(module: tvm.IRModule, options: Options, measure: bool) -> tvm.IRModule:
+def _link_kernels(
+    module: tvm.IRModule, options: Options, measure: bool, reasons: Reasons
+) -> tvm.IRModule:
     functions = relax_functions(module)
-    regions = {name: find_regions(function) for name, function in functions.items()}
-    found = [region for each in regions.values() for region in each]
-    if not found:
-        return module
-    c_compiler()
-    models = [region.writer.model(region.outputs) for region in found]
-    results = results_for(models, options, native=True, measure=measure)
-    if results[0].interrupted:
-        raise KeyboardInterrupt
+    regions = {name: find_regions(function, reasons) for name, function in functions.items()}
+    programs = _programs(_options_of_regions(module, regions, options), measure)
     pool = (files("tilestep.passes.tvm") / "thread_pool.c").read_text()
-    symbols: dict[Region, str] = {}
     libraries: dict[str, tvm.runtime.Module] = {}
-    for region, model, result in zip(found, models, results, strict=True):
-        stem = f"tilestep_{hashlib.sha256(model.SerializeToString()).hexdigest()[:16]}"
-        symbols[region] = f"{stem}_run"
-        if stem not in libraries:
-            with tempfile.TemporaryDirectory() as folder:
-                path = link_object(cast(Program, result.program), stem, Path(folder), pool)
-                libraries[stem] = tvm.runtime.load_static_library(str(path), [symbols[region]])
     builder = relax.BlockBuilder(module)
     for name, each in regions.items():
-        calls = {region: call_of_symbol(builder, region, symbols[region]) for region in each}
+        calls = {}
+        for region in each:
+            program, digest = programs[region], hashlib.sha256(region.model.SerializeToString())
+            stem, (signature,) = f"tilestep_{digest.hexdigest()[:16]}", program.functions
+            if (symbol := symbol_of(stem, signature)) not in libraries:
+                with tempfile.TemporaryDirectory() as folder:
+                    path = link_object(program, stem, Path(folder), pool)
+                    libraries[symbol] = tvm.runtime.load_static_library(str(path), [symbol])
+            calls[region] = call_of_library(builder, region, symbol, signature)
         _replace(builder, name, functions[name], calls)
+    if not libraries:
+        return module
     linked = list(module.attrs.get("external_mods", [])) if module.attrs else []
     return builder.get().with_attr("external_mods", [*linked, *libraries.values()])
 
 
-def _schedule_layers(module: tvm.IRModule, options: Options, measure: bool) -> tvm.IRModule:
+def _options_of_regions(
+    module: tvm.IRModule, regions: Mapping[relax.GlobalVar, list[Region]], options: Options
+) -> dict[Region, Options]:
+    """With the shapes and the samples that those of the functions' parameters lead to."""
+    functions = relax_functions(module)
+    named = [
+        _fitting(functions, f"--shape {text}", partial(typical.named_by, text=text))
+        for text in options.shapes
+    ]
+    if not any(sizes for each in named for sizes in each.values()):
+        ignoring(options, ["shapes"], "it names no dynamic size")
+    fitted = {
+        sample.name: _fitting(
+            functions, sample.name, partial(typical.arguments_of, arrays=sample.arrays)
+        )
+        for sample in options.inputs
+    }
+    chosen = {}
+    for name, function in functions.items():
+        samples = {label: each[name] for label, each in fitted.items() if name in each}
+        # Without shapes, the first sample gives the sizes.
+        variants = [each[name] for each in named if each.get(name)] or [[]] * (not samples)
+        build = partial(_plainly_built, module)
+        values = typical.samples_for(regions[name], function, [*samples.values()], build)
+        for region, arrays in zip(regions[name], values, strict=True):
+            shapes = filter(None, (typical.shapes_for(region, function, v) for v in variants))
+            inputs = map(Sample, samples, arrays)
+            chosen[region] = replace(options, shapes=tuple(shapes), inputs=tuple(inputs))
+    return chosen
+
+
+def _fitting(
+    functions: _Functions, subject: str, fit: Callable[[relax.Function], _Fitted]
+) -> dict[relax.GlobalVar, _Fitted]:
+    """A shape or a sample goes to every function that it fits, of which there must be one."""
+    fitted, complaint = {}, "the module has no Relax function"
+    for name, function in functions.items():
+        try:
+            fitted[name] = fit(function)
+        except LookupError as misfit:
+            complaint = misfit.args[0]
+    if not fitted:
+        raise InputError(f"{subject}: {complaint}")
+    return fitted
+
+
+def _plainly_built(module: tvm.IRModule, function: relax.Function) -> Callable[..., Any]:
+    """It may call the module's functions."""
+    private = {name: each.without_attr("global_symbol") for name, each in module.functions_items()}
+    builder = relax.BlockBuilder(tvm.IRModule(private, module.attrs))
+    builder.add_func(builder.normalize(function.with_attr("global_symbol", "inner")), "inner")
+    needed = relax.transform.DeadCodeElimination()(builder.get())
+    built = tvm.compile(
+        needed, tvm.target.Target.from_device("cpu"), relax_pipeline=_plain_build(1)
+    )
+    return cast(Callable[..., Any], relax.VirtualMachine(built, tvm.cpu())["inner"])
+
+
+def _programs(options: Mapping[Region, Options], measure: bool) -> dict[Region, Program]:
+    """Regions with equal options are tuned together, in a share of the time by their layers."""
+    groups: dict[Options, list[Region]] = {}
+    for region, own in options.items():
+        groups.setdefault(own, []).append(region)
+    programs = {}
+    for own, regions in groups.items():
+        c_compiler()
+        share = sum(region.kernels for region in regions) / sum(each.kernels for each in options)
+        own = replace(own, time=own.time and own.time * share)
+        results = results_for([each.model for each in regions], own, native=True, measure=measure)
+        if results[0].interrupted:
+            raise KeyboardInterrupt
+        for region, result in zip(regions, results, strict=True):
+            programs[region] = cast(Program, result.program)
+            for skipped in result.skipped:
+                warnings.warn(str(skipped), stacklevel=1)
+    return programs
+
+
+def _schedule_layers(
+    module: tvm.IRModule, options: Options, measure: bool, reasons: Reasons
+) -> tvm.IRModule:
     module = in_channels_last(module)
     functions = relax_functions(module)
-    layers = {name: find_layers(function) for name, function in functions.items()}
+    layers = {name: find_layers(function, reasons) for name, function in functions.items()}
     weights = sum(layer.problem.weight_bytes for each in layers.values() for layer in each)
     tasks = {
         layer: task_in_network(layer.problem, weights, host_target(), options.threads)

@@ -37,7 +37,7 @@ def network():
                 nn.batch_norm(x, *(constant(16) for _ in range(4)), axis=1, training=False)
             )[0]
             early = builder.emit(relax.op.clip(x, 0.0, 6.0))
-            x = builder.emit(nn.softmax(nn.max_pool2d(early, 2, 2), axis=1))
+            x = builder.emit(relax.op.atan(nn.max_pool2d(early, 2, 2)))
             x = builder.emit(relax.op.permute_dims(x, [0, 2, 3, 1]))
             layouts = {"data_layout": "NHWC", "kernel_layout": "HWIO"}
             y = builder.emit(nn.conv2d(x, constant(3, 3, 1, 16), padding=1, groups=16, **layouts))
@@ -73,8 +73,9 @@ def test_the_pipeline_in_process_and_exported(threads, tmp_path):
 
 
 def test_the_module_pass_leaves_other_ops_to_tvm():
-    script = tune_pass(measure=False)(network())["main"].script()
-    assert (script.count("R.call_tir"), "R.nn.softmax" in script, "R.nn.conv2d" in script) == (
+    with pytest.warns(UserWarning, match="not tuned: atan at .*: tilestep has no such op"):
+        script = tune_pass(measure=False)(network())["main"].script()
+    assert (script.count("R.call_tir"), "R.atan" in script, "R.nn.conv2d" in script) == (
         2,
         True,
         False,
@@ -83,7 +84,7 @@ def test_the_module_pass_leaves_other_ops_to_tvm():
 
 def test_ops_that_stay_with_tvm_are_vectorised():
     with TARGET:
-        assert "T.vectorized" in pipeline(measure=False)(network())["softmax"].script()
+        assert "T.vectorized" in pipeline(measure=False)(network())["tir_atan"].script()
 
 
 def test_the_example(tmp_path):

@@ -1,6 +1,5 @@
 """Reads a Relax function's convolutions as problems, and calls scheduled functions for them."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,8 +11,16 @@ from tvm import relax
 
 from tilestep.passes.tvm import compute
 from tilestep.passes.tvm.decisions import scheduled_function
-from tilestep.passes.tvm.regions import relax_functions, replace_bindings
-from tilestep.passes.tvm.to_onnx import CONVOLUTIONS, Untranslatable, op_name, static_shape
+from tilestep.passes.tvm.expressions import (
+    CONVOLUTIONS,
+    Untranslatable,
+    bindings_of,
+    op_name,
+    relax_functions,
+    replace_bindings,
+    static_shape,
+)
+from tilestep.passes.tvm.regions import Reasons
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Operand, Problem, Window
 from tilestep.schedules.formula import FormulaBuilder
@@ -39,7 +46,7 @@ def in_channels_last(module: tvm.IRModule) -> tvm.IRModule:
     builder = relax.BlockBuilder(module)
     for name, function in relax_functions(module).items():
         clips = {}
-        for binding in (each for block in function.body.blocks for each in block.bindings):
+        for binding in bindings_of(function):
             call = binding.value
             if op_name(call) == "clip" and all(hasattr(limit, "value") for limit in call.args[1:]):
                 low, high = (
@@ -52,9 +59,8 @@ def in_channels_last(module: tvm.IRModule) -> tvm.IRModule:
     return relax.transform.FoldConstant()(converted)
 
 
-def find_layers(function: relax.Function) -> list[RelaxLayer]:
-    everything = [binding for block in function.body.blocks for binding in block.bindings]
-    values = [*(binding.value for binding in everything), function.body.body]
+def find_layers(function: relax.Function, reasons: Reasons) -> list[RelaxLayer]:
+    values = [*(binding.value for binding in bindings_of(function)), function.body.body]
     uses = Counter(variable for value in values for variable in relax.analysis.free_vars(value))
     layers: list[RelaxLayer] = []
     taken = set()
@@ -66,8 +72,7 @@ def find_layers(function: relax.Function) -> list[RelaxLayer]:
             try:
                 layer = RelaxLayer(_problem(binding), [binding], [])
             except Untranslatable as reason:
-                name = f"{op_name(binding.value)} at {binding.var.name}"
-                warnings.warn(f"not tuned: {name}: {reason}", stacklevel=1)
+                reasons[binding.var] = str(reason)
                 continue
             for later in bindings[position + 1 :]:
                 last = layer.bindings[-1].var

@@ -5,7 +5,7 @@ from math import inf, prod
 import tvm
 from tvm import relax
 
-from tilestep.passes.tvm.to_onnx import Untranslatable, static_shape
+from tilestep.passes.tvm.expressions import Untranslatable, static_shape
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 
 _REDUCTIONS = "sum", "mean", "variance", "std", *(f"nn.adaptive_avg_pool{n}d" for n in (1, 2, 3))

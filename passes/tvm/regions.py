@@ -1,107 +1,115 @@
-"""Finds the runs of a Relax function that hold convolutions, and puts calls in their place."""
+"""Finds the runs of a Relax function that tilestep takes over, and names what it leaves."""
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 
 import tvm
-from tvm import relax, te, tirx
-from tvm.ir.expr import StringImm
+from onnx import ModelProto
+from tvm import relax
 
-from tilestep.passes.tvm.to_onnx import (
-    CONVOLUTIONS,
-    OnnxWriter,
+from tilestep.passes.tvm import forms
+from tilestep.passes.tvm.expressions import (
     Untranslatable,
+    bindings_of,
     op_name,
-    static_shape,
+    relax_functions,
+    variables_in,
 )
+from tilestep.passes.tvm.to_onnx import FORMS, OnnxWriter
+
+Reasons = dict[relax.Var, str]  # why a binding stays with TVM
+_Run = dict[relax.Var, relax.VarBinding]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Region:
-    """Consecutive bindings that become one call, so that layouts and epilogues span all of them."""
+    """Bindings that become one call, so that layouts and epilogues span all of them."""
 
-    writer: OnnxWriter = field(default_factory=OnnxWriter)
-    bindings: list[relax.VarBinding] = field(default_factory=list)
-    outputs: list[relax.Var] = field(default_factory=list)
-
-
-def relax_functions(module: tvm.IRModule) -> dict[relax.GlobalVar, relax.Function]:
-    return {name: f for name, f in module.functions_items() if isinstance(f, relax.Function)}
+    bindings: list[relax.VarBinding]
+    model: ModelProto
+    inputs: list[relax.Expr]
+    outputs: list[relax.Var]
+    kernels: int
 
 
-def find_regions(function: relax.Function) -> list[Region]:
-    everything = [binding for block in function.body.blocks for binding in block.bindings]
+def find_regions(function: relax.Function, reasons: Reasons) -> list[Region]:
+    bindings, constants = bindings_of(function), _constants(function)
     readers: dict[relax.Var, list[relax.Var | None]] = {}
-    for reader, value in [*((b.var, b.value) for b in everything), (None, function.body.body)]:
-        for variable in relax.analysis.free_vars(value):
+    for reader, value in [*((b.var, b.value) for b in bindings), (None, function.body.body)]:
+        for variable in variables_in(value):
             readers.setdefault(variable, []).append(reader)
     regions = []
-    for region in (run for block in function.body.blocks for run in _runs(block)):
-        inside = dict.fromkeys(binding.var for binding in region.bindings)
-        region.outputs = [v for v in inside if any(r not in inside for r in readers.get(v, ()))]
-        names = {op_name(binding.value) for binding in region.bindings}
-        if region.outputs and region.writer.inputs and names & {*CONVOLUTIONS, "matmul"}:
-            regions.append(region)
-    return regions
+    for block in function.body.blocks:
+        for writer, run in _runs(block, constants, reasons):
+            outputs = [v for v in run if any(reader not in run for reader in readers.get(v, ()))]
+            kernels = sum(FORMS[op_name(binding.value)].has_kernel for binding in run.values())
+            if outputs and kernels:
+                regions.append(Region([*run.values()], *writer.finish(outputs), outputs, kernels))
+    return [region for region in regions if region.inputs]
 
 
-def _runs(block: relax.BindingBlock) -> Iterator[Region]:
-    region = Region()
-    for binding in block.bindings:
+def _constants(function: relax.Function) -> dict[relax.Var, relax.Expr]:
+    """These belong to no region, as weights that another region dequantised would be no weights."""
+    constants: dict[relax.Var, relax.Expr] = {}
+    trial = OnnxWriter(constants)
+    for binding in bindings_of(function):
+        is_constant = all(variable in constants for variable in variables_in(binding.value))
+        if is_constant and isinstance(binding, relax.VarBinding):
+            with suppress(Untranslatable):
+                trial.add(binding.var, binding.value)
+                constants[binding.var] = binding.value
+    return constants
+
+
+def _runs(
+    block: relax.BindingBlock, constants: Mapping[relax.Var, relax.Expr], reasons: Reasons
+) -> Iterator[tuple[OnnxWriter, _Run]]:
+    writer, run = OnnxWriter(constants), _Run()
+    for binding in (each for each in block.bindings if each.var not in constants):
         try:
-            region.writer.add(binding)
-            region.bindings.append(binding)
+            if not isinstance(binding, relax.VarBinding):
+                raise Untranslatable("it is no plain binding")
+            writer.add(binding.var, binding.value)
+            run[binding.var] = binding
         except Untranslatable as reason:
-            if "conv" in (name := op_name(binding.value)):
-                warnings.warn(f"not tuned: {name} at {binding.var.name}: {reason}", stacklevel=1)
-            yield region
-            region = Region()
-    yield region
+            reasons[binding.var] = str(reason)
+            # The call stands at the run's end, so an op that needs nothing of it can come first.
+            is_pure = isinstance(block, relax.DataflowBlock)
+            may_write = not is_pure or "inplace" in op_name(binding.value)
+            if may_write or any(variable in run for variable in variables_in(binding.value)):
+                yield writer, run
+                writer, run = OnnxWriter(constants), _Run()
+    yield writer, run
 
 
-def replace_bindings(
-    builder: relax.BlockBuilder,
-    function: relax.Function,
-    replacements: Mapping[relax.Var, list[relax.VarBinding]],
-) -> relax.Function:
-    """The bindings of these variables give way to the listed ones."""
-    blocks = [
-        type(block)([new for old in block.bindings for new in replacements.get(old.var, [old])])
-        for block in function.body.blocks
-    ]
-    body = relax.SeqExpr(blocks, function.body.body)
-    return builder.normalize(
-        relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
-    )
+def name_the_rest(module: tvm.IRModule, reasons: Reasons, otherwise: str) -> None:
+    """One warning for each reason, of the ops that still compute something in every call."""
+    left: dict[str, dict[str, list[str]]] = {}
 
+    def visit(node: relax.Expr) -> None:
+        for block in node.blocks if isinstance(node, relax.SeqExpr) else ():
+            for binding in block.bindings:
+                if all(variable in folded for variable in variables_in(binding.value)):
+                    folded.add(binding.var)
+                elif name := _work_of(binding.value, module):
+                    ops = left.setdefault(reasons.get(binding.var, otherwise), {})
+                    ops.setdefault(name, []).append(binding.var.name)
 
-def call_of_symbol(
-    builder: relax.BlockBuilder, region: Region, symbol: str
-) -> list[relax.VarBinding]:
-    """Bindings that compute the region's outputs by the C function of that name."""
-    inputs = [
-        te.placeholder(static_shape(variable), "float32") for variable in region.writer.inputs
-    ]
-
-    def body(sources: list[tirx.Var], results: list[tirx.Var]) -> tirx.Stmt:
-        status = tirx.call_extern(
-            "int32", symbol, *(buffer.data for buffer in (*sources, *results))
+    for function in relax_functions(module).values():
+        folded: set[relax.Var] = set()
+        relax.analysis.post_order_visit(function, visit)
+    for reason, ops in left.items():
+        places = (
+            f"{name} at {first}" + f" and {len(others)} more" * bool(others)
+            for name, (first, *others) in ops.items()
         )
-        message = StringImm("tilestep: this CPU lacks the kernels' instructions, or memory ran out")
-        return tirx.AssertStmt(status == 0, StringImm("RuntimeError"), [message])
+        warnings.warn(f"not tuned: {', '.join(places)}: {reason}", stacklevel=1)
 
-    shapes = [static_shape(variable) for variable in region.outputs]
-    made = te.extern(shapes, inputs, body, name=symbol, dtype=["float32"] * len(shapes))
-    outputs = list(made) if len(shapes) > 1 else [made]
-    wrapper = te.create_prim_func([*inputs, *outputs]).without_attr("global_symbol")
-    callee = builder.add_func(wrapper.with_attr("tirx.is_scheduled", True), f"call_{symbol}")
-    kinds = [variable.ty for variable in region.outputs]
-    call = builder.normalize(
-        relax.call_tir(callee, region.writer.inputs, kinds if len(kinds) > 1 else kinds[0])
-    )
-    if len(kinds) == 1:
-        return [relax.VarBinding(region.outputs[0], call)]
-    results = relax.Var(symbol, call.ty)
-    items = (builder.normalize(relax.TupleGetItem(results, i)) for i in range(len(kinds)))
-    return [relax.VarBinding(results, call), *map(relax.VarBinding, region.outputs, items)]
+
+def _work_of(value: relax.Expr, module: tvm.IRModule) -> str:
+    if (name := op_name(value)) == "call_tir":
+        is_scheduled = module[value.args[0]].attrs.get("tirx.is_scheduled")
+        return "" if is_scheduled else f"the function {value.args[0].name_hint}"
+    return "" if name in forms.shapes.RESHAPES else name

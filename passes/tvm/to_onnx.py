@@ -1,190 +1,191 @@
 """Writes a run of Relax bindings as an ONNX model, the form in which whole graphs come in."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import onnx
 import tvm
 from numpy.typing import ArrayLike
-from onnx import ModelProto, TensorProto, helper, numpy_helper
-from tvm import relax
+from onnx import helper, numpy_helper
+from tvm import relax, tirx
 
-CONVOLUTIONS = {f"nn.conv{rank}d" for rank in (1, 2, 3)}
-_PLAIN = {
-    "add": "Add",
-    "subtract": "Sub",
-    "multiply": "Mul",
-    "divide": "Div",
-    "maximum": "Max",
-    "minimum": "Min",
-    "negative": "Neg",
-    "sqrt": "Sqrt",
-    "exp": "Exp",
-    "tanh": "Tanh",
-    "erf": "Erf",
-    "sigmoid": "Sigmoid",
-    "nn.relu": "Relu",
-    "matmul": "MatMul",
-}
-_RESHAPES = ("reshape", "flatten", "expand_dims", "squeeze")
+from tilestep.passes.onnx.file import needed_in_order
+from tilestep.passes.tvm.expressions import (
+    ELEMENTS,
+    Size,
+    Untranslatable,
+    array_of,
+    element_of,
+    is_same,
+    op_name,
+    settled,
+    shape_of,
+)
 
+_OPSET, _IR_VERSION = 23, 11
+_ON_SIZES = {tirx.Add: "Add", tirx.Sub: "Sub", tirx.Mul: "Mul", tirx.Min: "Min", tirx.Max: "Max"}
+_ON_SIZES |= {tirx.FloorDiv: "Div", tirx.FloorMod: "Mod"}
 
-class Untranslatable(Exception):
-    """The binding stays with TVM."""
+_Write = Callable[["OnnxWriter", relax.Call], str]
+_Writes = TypeVar("_Writes", bound=_Write)
 
 
-def op_name(value: relax.Expr) -> str:
-    is_op = isinstance(value, relax.Call) and hasattr(value.op, "name")
-    return str(value.op.name).removeprefix("relax.") if is_op else ""
+@dataclass(frozen=True)
+class Form:
+    write: _Write  # returns the name of the result
+    elements: Sequence[str]  # that the first operand may have
+    has_kernel: bool  # which makes a region worth its call
 
 
-def static_shape(expression: relax.Expr) -> list[int]:
-    kind = expression.ty
-    if not isinstance(kind, relax.TensorType) or str(kind.dtype) != "float32":
-        raise Untranslatable("it is no float32 tensor")
-    sizes = getattr(kind.shape, "values", None)
-    if sizes is None or not all(hasattr(size, "value") for size in sizes):
-        raise Untranslatable("its shape is dynamic")
-    return [int(size.value) for size in sizes]
+FORMS: dict[str, Form] = {}
+
+
+def form(
+    *names: str, elements: Sequence[str] = ELEMENTS, has_kernel: bool = False
+) -> Callable[[_Writes], _Writes]:
+    def register(write: _Writes) -> _Writes:
+        FORMS.update(dict.fromkeys(names, Form(write, elements, has_kernel)))
+        return write
+
+    return register
+
+
+def onnx_type(element: str) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(element)))
 
 
 class OnnxWriter:
-    """Collects bindings. What they read from outside becomes the model's inputs."""
+    """Collects bindings. What they read from outside becomes the model's inputs.
 
-    def __init__(self) -> None:
-        self.inputs: list[relax.Expr] = []
+    The `constants` follow from weights and sizes alone, and each writer works them out for itself.
+    """
+
+    def __init__(self, constants: Mapping[relax.Var, relax.Expr]) -> None:
+        self._constants = constants
+        self._values: dict[relax.Var, relax.Expr] = {}
         self._names: dict[relax.Expr, str] = {}
+        self._inputs: dict[str, relax.Expr] = {}
+        self._initialisers: dict[str, ArrayLike | tvm.ir.GenericConst] = {}
         self._nodes: list[onnx.NodeProto] = []
-        self._constants: list[TensorProto] = []
+        self._dimensions: list[tuple[Size, str, int]] = []  # with the tensor and axis that have it
+        self._location = ""
 
-    def add(self, binding: relax.VarBinding) -> None:
-        """Raises Untranslatable, after which the writer is as it was."""
-        marks = len(self.inputs), len(self._nodes), len(self._constants)
-        try:
-            if not isinstance(binding, relax.VarBinding):
-                raise Untranslatable("it is no plain binding")
-            self._names[binding.var] = self._translate(binding.value, static_shape(binding.var))
-            self._nodes[-1].name = f"{binding.var.name}_{len(self._nodes)}"
-        except Untranslatable:
-            for variable in self.inputs[marks[0] :]:
-                del self._names[variable]
-            del self.inputs[marks[0] :], self._nodes[marks[1] :], self._constants[marks[2] :]
-            raise
+    def add(self, variable: relax.Var, value: relax.Expr) -> None:
+        """Raises Untranslatable."""
+        if (own := FORMS.get(op_name(value))) is None:
+            raise Untranslatable("tilestep has no such op")
+        shape_of(variable)
+        if isinstance(value.args[0].ty, relax.TensorType):
+            element_of(value.args[0], own.elements)
+        outer, self._location = self._location, variable.name
+        self._name(variable, own.write(self, value))
+        self._values[variable], self._location = value, outer
 
-    def model(self, outputs: Sequence[relax.Var]) -> ModelProto:
-        ends = [
+    def finish(self, outputs: Sequence[relax.Var]) -> tuple[onnx.ModelProto, list[relax.Expr]]:
+        """With what its inputs stand for."""
+        results = {self.node("Identity", variable): variable for variable in outputs}
+        nodes = [node for _, node in needed_in_order(self._nodes, results)]
+        read = {name for node in nodes for name in node.input}
+        inputs = {name: value for name, value in self._inputs.items() if name in read}
+        labels: list[Size] = []
+
+        def label(size: Size) -> int | str:
+            if isinstance(size, int):
+                return size
+            labels.append(size)
+            return f"size{[is_same(size, each) for each in labels].index(True)}"
+
+        ends = (
             [
-                helper.make_tensor_value_info(self._names[v], TensorProto.FLOAT, static_shape(v))
-                for v in side
+                helper.make_tensor_value_info(
+                    name, onnx_type(element_of(value)), list(map(label, shape_of(value)))
+                )
+                for name, value in side.items()
             ]
-            for side in (self.inputs, outputs)
-        ]
-        graph = helper.make_graph(self._nodes, "relax", ends[0], ends[1], self._constants)
-        return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
-
-    def _translate(self, call: relax.Call, shape: list[int]) -> str:
-        name = op_name(call)
-        if name in _PLAIN:
-            return self._node(_PLAIN[name], *map(self._read, call.args))
-        if name in _RESHAPES:
-            return self._node(
-                "Reshape", self._read(call.args[0]), self._constant(np.array(shape, np.int64))
-            )
-        if name in CONVOLUTIONS:
-            return self._convolution(call)
-        if name in ("nn.max_pool2d", "nn.avg_pool2d"):
-            return self._pooling(call, "MaxPool" if "max" in name else "AveragePool")
-        if name == "nn.adaptive_avg_pool2d" and _numbers(call.attrs.output_size or ()) == [1, 1]:
-            return self._channels_first(
-                call, call.attrs.layout, lambda x: self._node("GlobalAveragePool", x)
-            )
-        if name == "mean":
-            axes = _numbers(call.attrs.axis or range(len(static_shape(call.args[0]))))
-            operands = self._read(call.args[0]), self._constant(np.array(axes, np.int64))
-            return self._node("ReduceMean", *operands, keepdims=int(bool(call.attrs.keepdims)))
-        if name == "permute_dims":
-            axes = _numbers(call.attrs.axes or reversed(range(len(shape))))
-            return self._node(
-                "Transpose", self._read(call.args[0]), perm=[a % len(shape) for a in axes]
-            )
-        if name == "concat" and isinstance(call.args[0], relax.Tuple):
-            return self._node(
-                "Concat", *map(self._read, call.args[0].fields), axis=int(call.attrs.axis or 0)
-            )
-        if name == "clip" and all(hasattr(bound, "value") for bound in call.args[1:]):
-            bounds = (self._constant(np.float32(bound.value)) for bound in call.args[1:])
-            return self._node("Clip", self._read(call.args[0]), *bounds)
-        if name == "nn.silu":
-            return self._node(
-                "Mul", self._read(call.args[0]), self._node("Sigmoid", self._read(call.args[0]))
-            )
-        raise Untranslatable(f"{name or 'it'} has no ONNX form here")
-
-    def _convolution(self, call: relax.Call) -> str:
-        attrs = call.attrs
-        spatial = "DHW"[2 - len(static_shape(call.args[0])) :]
-        weights = self._arranged(self._read(call.args[1]), str(attrs.kernel_layout), "OI" + spatial)
-        window = _window(attrs) | {"group": int(attrs.groups)}
-        return self._channels_first(
-            call, attrs.data_layout, lambda x: self._node("Conv", x, weights, **window)
+            for side in (inputs, results)
         )
-
-    def _pooling(self, call: relax.Call, kind: str) -> str:
-        attrs = call.attrs
-        window: dict[str, Any] = _window(attrs) | {"kernel_shape": _numbers(attrs.pool_size)}
-        if kind == "AveragePool":
-            window["count_include_pad"] = int(bool(attrs.count_include_pad))
-        if attrs.ceil_mode and (kind == "AveragePool" or any(window["pads"])):
-            raise Untranslatable("TVM and ONNX may round its last window differently")
-        window["ceil_mode"] = int(bool(attrs.ceil_mode))
-        return self._channels_first(call, attrs.layout, lambda x: self._node(kind, x, **window))
-
-    def _channels_first(self, call: relax.Call, layout: str, emit: Callable[[str], str]) -> str:
-        """The transposes cost nothing: kernels read and write through them."""
-        usual = "NC" + "DHW"[2 - len(static_shape(call.args[0])) :]
-        result = emit(self._arranged(self._read(call.args[0]), str(layout), usual))
-        return self._arranged(result, usual, str(call.attrs.out_layout or layout))
-
-    def _arranged(self, value: str, have: str, wanted: str) -> str:
-        if sorted(have) != sorted(wanted):
-            raise Untranslatable(f"its layout {have} is blocked")
-        return (
-            value
-            if have == wanted
-            else self._node("Transpose", value, perm=list(map(have.index, wanted)))
+        model = helper.make_model(
+            helper.make_graph(nodes, "relax", next(ends), next(ends)),
+            ir_version=_IR_VERSION,
+            opset_imports=[helper.make_opsetid("", _OPSET)],
         )
-
-    def _read(self, operand: relax.Expr) -> str:
-        static_shape(operand)
-        if not isinstance(operand, relax.Var):
-            if not hasattr(getattr(operand, "value", None), "numpy"):
-                raise Untranslatable("an operand is neither a variable nor a constant")
-            return self._constant(operand.value.numpy())
-        if operand not in self._names:
-            self._names[operand] = f"input{len(self.inputs)}"
-            self.inputs.append(operand)
-        return self._names[operand]
-
-    def _constant(self, values: ArrayLike) -> str:
-        self._constants.append(
-            numpy_helper.from_array(np.asarray(values), f"constant{len(self._constants)}")
+        model.graph.initializer.extend(
+            numpy_helper.from_array(array_of(x) if isinstance(x, tvm.Object) else x, name)
+            for name, x in self._initialisers.items()
+            if name in read
         )
-        return str(self._constants[-1].name)
+        return model, list(inputs.values())
 
-    def _node(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        output = f"value{len(self._nodes)}"
-        self._nodes.append(helper.make_node(kind, inputs, [output], **attributes))
+    def value_of(self, operand: relax.Expr) -> relax.Expr:
+        """What a variable is bound to, if that is known here. Anything else stands for itself."""
+        return self._values.get(operand, self._constants.get(operand, operand))
+
+    def is_constant(self, operand: relax.Expr) -> bool:
+        return isinstance(operand, tvm.ir.GenericConst) or operand in self._constants
+
+    def node(self, kind: str, *inputs: str | relax.Expr, **attributes: object) -> str:
+        names, number = list(map(self.read, inputs)), len(self._nodes)
+        output, name = f"value{number}", f"{self._location}_{number}"
+        self._nodes.append(helper.make_node(kind, names, [output], name, **attributes))  # type: ignore[arg-type]
         return output
 
+    def read(self, operand: str | relax.Expr) -> str:
+        if isinstance(operand, str):
+            return operand
+        if operand not in self._names:
+            shape_of(operand)
+            if operand in self._constants:
+                self.add(operand, self._constants[operand])
+            elif isinstance(operand, tvm.ir.GenericConst):
+                self._names[operand] = self._initialiser(operand)
+            else:
+                self._inputs[name := f"input{len(self._inputs)}"] = operand
+                self._name(operand, name)
+        return self._names[operand]
 
-def _numbers(values: Iterable[int]) -> list[int]:
-    return [int(value) for value in values]
+    def constant(self, values: ArrayLike, element: str = "int64") -> str:
+        return self._initialiser(np.asarray(values).astype(element))
 
+    def cast(self, value: str | relax.Expr, element: str) -> str:
+        return self.node("Cast", value, to=onnx_type(element))
 
-def _window(attrs: tvm.ir.Attrs) -> dict[str, list[int]]:
-    return {
-        "strides": _numbers(attrs.strides),
-        "pads": _numbers(attrs.padding),
-        "dilations": _numbers(attrs.dilation),
-    }
+    def reshaped(self, value: str | relax.Expr, shape: Sequence[Size]) -> str:
+        return self.node("Reshape", self.read(value), self.sizes(shape), allowzero=1)
+
+    def scalar(self, value: tirx.Expr, element: str) -> str:
+        if isinstance(value, tirx.IntImm | tirx.FloatImm):
+            return self.constant(value.value, element)
+        return self.cast(self.reshaped(self.sizes([value]), []), element)
+
+    def sizes(self, sizes: Sequence[Size]) -> str:
+        """As a vector."""
+        sizes = list(map(settled, sizes))
+        if all(isinstance(size, int) for size in sizes):
+            return self.constant(sizes)
+        return self.node("Concat", *map(self._size, sizes), axis=0)
+
+    def _size(self, size: Size) -> str:
+        if isinstance(size, int | tirx.IntImm):
+            return self.constant([int(size)])
+        for known, tensor, axis in self._dimensions:
+            if is_same(size, known):
+                return self.node("Shape", tensor, start=axis, end=axis + 1)
+        if type(size) in _ON_SIZES:
+            return self.node(_ON_SIZES[type(size)], self._size(size.a), self._size(size.b))
+        if not tvm.ir.is_prim_var(size) or str(size.ty) != "int64":
+            raise Untranslatable(f"it depends on the number {size}")
+        # No tensor here is of that size, so the caller passes one.
+        carrier = relax.BlockBuilder().normalize(relax.op.zeros([size], "uint8"))
+        return self.node("Shape", carrier)
+
+    def _name(self, value: relax.Expr, name: str) -> None:
+        self._names[value] = name
+        for axis, size in enumerate(shape_of(value)):
+            if not isinstance(size, int) and not any(is_same(size, d[0]) for d in self._dimensions):
+                self._dimensions.append((size, name, axis))
+
+    def _initialiser(self, values: ArrayLike | tvm.ir.GenericConst) -> str:
+        self._initialisers[name := f"constant{len(self._initialisers)}"] = values
+        return name
