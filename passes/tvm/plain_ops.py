@@ -11,6 +11,7 @@ from tvm_ffi import structural_equal, structural_walk
 from tilestep.passes.tvm.expressions import (
     Untranslatable,
     bindings_of,
+    is_same,
     numbers,
     op_name,
     relax_functions,
@@ -69,9 +70,11 @@ def _recognised(
     """TVM's ONNX importer writes a clip or a pad as loops, which are known by making them anew."""
     tensors = [x for x in operands if isinstance(x.ty, relax.TensorType)]
     for compute, call in _guesses(function, tensors, result):
-        made, arguments, kind = relax.utils.gen_call_tir_inputs(compute, *tensors)
-        is_called_alike = structural_equal([arguments, kind], [operands, [result.ty]])
-        if is_called_alike and structural_equal(made, function, map_free_vars=True):
+        own = [te.placeholder(p.ty.shape, p.ty.dtype) for p in function.params[: len(tensors)]]
+        symbols = function.params[len(tensors) : -1]
+        made = te.create_prim_func([*own, *symbols, compute(*own)], "int64")
+        is_alike = structural_equal(made.without_attr("global_symbol"), function, map_free_vars=True)
+        if is_alike and all(map(is_same, shape_of(relax.BlockBuilder().normalize(call)), shape_of(result))):
             return call
     return None
 
