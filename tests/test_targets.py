@@ -15,6 +15,8 @@ from support import INPUTS, RPATH, assert_close, cli, random_arguments, run_c, r
 
 import tilestep
 from tilestep.passes.mlir.host import host_target
+from tilestep.plugin.options import Options
+from tilestep.plugin.targets import exact_name, runs_here, target_for
 from tilestep.schedules.cpu.target import KNOWN_CPUS, Target
 
 CONV = INPUTS / "torch_conv2d_bias.mlir"
@@ -34,13 +36,10 @@ int main(void) {{
 """
 
 
-def machine_code(target, tmp_path):
-    paths = []
-    for number, code in enumerate(
-        tilestep.apply("mb1ic32ih14oc64kh3ph1", target=target, weights="argument").program.objects
-    ):
-        paths.append(tmp_path / f"{number}.o")
-        paths[-1].write_bytes(code)
+def machine_code(result, tmp_path):
+    paths = [tmp_path / f"{number}.o" for number in range(len(result.program.objects))]
+    for path, code in zip(paths, result.program.objects, strict=True):
+        path.write_bytes(code)
     return subprocess.check_output(
         [files("llvm") / "bin" / "llvm-objdump", "-d", *paths], text=True
     )
@@ -56,7 +55,8 @@ def machine_code(target, tmp_path):
     ],
 )
 def test_the_instructions_are_the_targets(target, wanted, absent, tmp_path):
-    text = machine_code(target, tmp_path)
+    result = tilestep.apply("mb1ic32ih14oc64kh3ph1", target=target, weights="argument")
+    text = machine_code(result, tmp_path)
     assert (len(re.findall(wanted, text)) > 8, absent in text) == (True, False)
 
 
@@ -170,3 +170,88 @@ def test_targets_that_cannot_share_an_output_are_refused(tmp_path):
             tilestep.apply(CONV, target=target)
     with pytest.raises(tilestep.InputError, match="only a library"):
         tilestep.apply(CONV, target="avx2,sse2").save(tmp_path / "out.mlir")
+
+
+def byte_layer(tmp_path):
+    """With an input, and the right result."""
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(0, 256, (16, 64), "u1"), rng.integers(-128, 128, (64, 32), "i1")
+    model = parse_model("g (uint8[16,64] x) => (int32[16,32] y) {y = MatMulInteger(x, w)}")
+    onnx.save(with_constants(model, w=w), tmp_path / "m.onnx")
+    return tmp_path / "m.onnx", x, x.astype("i4") @ w
+
+
+@pytest.mark.filterwarnings("ignore:.*not checked")
+@pytest.mark.parametrize(
+    ("plain", "extension", "wanted"),
+    [
+        ("avx2", "vnni", r"\{vex\}\s+vpdpbusd.*%ymm"),
+        ("avx512", "BF16+vnni", r"vpdpbusd.*%zmm"),
+        ("neon", "dotprod", r"sdot"),
+    ],
+)
+def test_only_the_version_that_asks_for_an_extension_uses_it(plain, extension, wanted, tmp_path):
+    result = tilestep.apply(byte_layer(tmp_path)[0], target=[plain, f"{plain}+{extension}"])
+    texts = (machine_code(each, tmp_path) for each in (result, *result.narrower))
+    assert [bool(re.search(wanted, text)) for text in texts] == [True, False]
+
+
+@pytest.mark.skipif(not host_target().extensions, reason="this CPU has no extension")
+def test_a_set_is_measured_with_and_without_its_extensions(tmp_path):
+    (path, x, right), name = byte_layer(tmp_path), host_target().isa.name
+    extended = f"{name}+{'dotprod' if name == 'neon' else 'vnni'}"
+    if not runs_here(target_for(Options.of(target=extended))):
+        pytest.skip(f"this CPU lacks {extended}")
+    done = cli(
+        "tune", path, "--trials", 1, "--target", f"{name},{extended}", "-o", tmp_path / "net.so"
+    )
+    assert re.findall(r"^for (\w+)(\+?)", done.stdout, re.M) == [(name, "+"), (name, "")], (
+        done.stderr
+    )
+    np.testing.assert_array_equal(tilestep.load(tmp_path / "net.so")(x), right)
+    (features,) = re.findall(rb'"features":\[(.*?)\]', (tmp_path / "net.so").read_bytes())
+    assert not re.search(rb"vnni|dotprod", features)  # of the least version
+
+
+@pytest.mark.skipif(host_target().isa.name not in ("avx2", "avx512"), reason="needs AVX2")
+def test_a_cpu_without_the_extension_runs_the_plain_version(tmp_path):
+    path, x, right = byte_layer(tmp_path)
+    assert (
+        cli("apply", path, "--target", "avx2+vnni,avx2", "-o", tmp_path / "net.so").returncode == 0
+    )
+    source = f"""#include "net.h"
+        int main(void) {{
+          static uint8_t x[] = {{{", ".join(map(str, x.flat))}}};
+          static int32_t y[16 * 32];
+          CHECK(net_run(x, y) == TILESTEP_OK);
+          printf("%d", y[77]);
+        }}"""
+    emulated = [["qemu-x86_64", "-cpu", "Haswell"]] * bool(shutil.which("qemu-x86_64"))
+    for runner in ([], *emulated):
+        assert run_c(source, tmp_path, "net.so", runner=runner) == str(right.flat[77])
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        ("avx2+bf16", "avx2 has no extension 'bf16'; choose from vnni"),
+        ("sse2+", "sse2 has no extension ''"),
+        ("haswell+vnni", "name an instruction set before the [+], such as avx2"),
+        ("znver4,avx512+vnni", "both use avx512"),
+    ],
+)
+def test_extensions_that_cannot_be_had_are_refused(target, cause):
+    with pytest.raises(tilestep.InputError, match=cause):
+        tilestep.apply(CONV, target=target)
+
+
+def test_an_exact_name_keeps_the_extensions():
+    key = "Xeon Platinum 8480+ sapphirerapids avx512 48K/2048K/32768K"
+    for name, count in (key, 3), (f"{key}+none", 0), (f"{key}+bf16", 1), ("avx512+vnni+bf16", 2):
+        target = target_for(Options.of(target=name))
+        again = target_for(Options.of(target=exact_name(target)))
+        assert (again, again.extensions, len(again.extensions)) == (
+            target,
+            target.extensions,
+            count,
+        )
