@@ -69,7 +69,7 @@ def tune_pass(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> tvm.t
         else:
             module = _link_kernels(tidy(with_plain_ops(module)), settings, measure, reasons)
             module = steps.DeadCodeElimination()(module)
-            name_the_rest(module, reasons, "it is in no run of ops that holds a layer")
+            name_the_rest(module, reasons, "it has no layer beside it, or is inside a branch")
         return module
 
     return tvm.transform.module_pass(run, opt_level=0, name="tilestep")

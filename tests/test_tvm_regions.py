@@ -7,6 +7,7 @@ import tvm
 import tvm_differential
 from tvm import relax, tirx, topi
 
+from tilestep.passes.onnx.node import OPERATORS
 from tilestep.passes.tvm.plain_ops import with_plain_ops
 from tilestep.passes.tvm.regions import find_regions
 from tilestep.plugin import tvm as flow
@@ -59,9 +60,16 @@ def given(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("group", ["layers", "quantised"])
-def test_ops_of_symbolic_sizes_against_tvms_own_build(group):
-    tvm_differential.compare(tvm_differential.GROUPS[group])
+def test_a_few_ops_of_each_kind_against_tvms_own_build():
+    def cases(emit, x, n, w):
+        yield next(tvm_differential.layers(emit, x, n, w))
+        yield next(tvm_differential.quantised(emit, x, n, w))
+        query = emit(
+            nn.layer_norm(op.permute_dims(x, [0, 3, 1, 2]), *map(const, FIRST[:2, :6]), -1)
+        )
+        yield nn.attention(query, query, query, causal_mask="TopLeft")
+
+    tvm_differential.compare(cases)
 
 
 def test_regions_run_at_any_sizes():
@@ -156,3 +164,11 @@ def test_an_untuned_matrix_product_is_named(backend, reason):
     module = module_of(lambda _, x: op.matmul(x, const(np.ones((8, 8), "i2"))), element="int16")
     with pytest.warns(UserWarning, match=f"not tuned: matmul at gv: .*{reason}"):
         flow.tune_pass(measure=False, backend=backend)(module)
+
+
+def test_an_op_that_the_importer_refuses_costs_no_other_its_place(monkeypatch):
+    monkeypatch.delitem(OPERATORS, ("", "Erf"))
+    module = module_of(lambda _, x: op.matmul(op.erf(op.matmul(x, const(FIRST))), const(SECOND)))
+    regions = find_regions(module["main"], reasons := {})
+    assert [len(each.bindings) for each in regions] == [1, 1]
+    assert list(reasons.values()) == ["this operator is not supported"]

@@ -42,6 +42,7 @@ def shapes(emit, x, n, w):
     places = const([[-7, 9], [1, 2]], "int32")
     yield from (op.take(x, places, 2, mode) for mode in ("wrap", "clip"))
     yield from (op.repeat(x, 2, 2), op.tile(x, [2, 1]), op.triu(x, 1))
+    yield op.index_tensor(op.permute_dims(x, [2, 1, 0, 3]), [const([[5], [2]]), const([0, 3, 1])])
     spread = op.permute_dims(op.reshape(x, [n, 2, 2, 6, w]), [0, 3, 1, 4, 2])
     yield nn.pixel_shuffle(x, 2), op.reshape(spread, [n, 1, 12, 2 * w])
     for mode in ("constant", "reflect", "replicate", "circular"):
@@ -58,6 +59,8 @@ def rows(emit, x, n, w):
     yield nn.rms_norm(op.permute_dims(x, [0, 2, 3, 1]), scale, [-1], 0.1)
     yield nn.group_norm(x, scale, shift, 2, 1, [2, 3], 0.1)
     yield nn.instance_norm(x, scale, shift, 1, [2, 3], 0.1)
+    yield nn.instance_norm(x, scale, shift, 1, [0, 2, 3], 0.1)
+    yield op.max(op.astype(x > const(1.0), "int8"), 2)
     query = emit(op.permute_dims(x, [0, 3, 1, 2]))
     key = emit(op.mean(query, 1, keepdims=True) + weights(7, 4, 6))
     yield nn.attention(query, key, key, causal_mask="BottomRight")

@@ -1,6 +1,7 @@
 """What a Relax expression says of its op, its type and its sizes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import tvm
 from tvm import relax, tirx
@@ -8,7 +9,7 @@ from tvm_ffi import structural_equal
 
 from tilestep.schedules.elements import Array
 
-Size = int | tirx.Expr
+Size: TypeAlias = int | tirx.Expr
 CONVOLUTIONS = {f"nn.conv{rank}d" for rank in (1, 2, 3)}
 FLOATS = "float16", "bfloat16", "float32", "float64"
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -38,6 +39,13 @@ def shape_of(expression: relax.Expr) -> list[Size]:
     if (shape := expression.ty.shape) is None or shape.ty.values is None:
         raise Untranslatable("Relax does not know its sizes, even as symbols")
     return list(map(settled, shape.ty.values))
+
+
+def declared_sizes(variable: relax.Var) -> list[Size]:
+    """Those that are known. A variable that is a shape counts as a tensor of that shape."""
+    kind = variable.ty
+    shape = kind.shape if isinstance(kind, relax.TensorType) else kind
+    return list(map(settled, getattr(shape, "values", None) or ()))
 
 
 def static_shape(expression: relax.Expr) -> list[int]:

@@ -20,6 +20,8 @@ from tilestep.passes.tvm.expressions import (
     shape_of,
 )
 
+_OF_A_TUPLE = "concat", "stack", "einsum", "index_tensor"
+
 
 def with_plain_ops(module: tvm.IRModule) -> tvm.IRModule:
     builder = relax.BlockBuilder(module)
@@ -45,13 +47,13 @@ def _plain(
         return relax.ShapeExpr(shape_of(value.args[0]))
     if name == "shape_to_tensor" and value.args[0].ty.values is not None:
         return relax.op.shape_to_tensor(relax.ShapeExpr(value.args[0].ty.values))
-    if name in ("concat", "stack", "einsum") and isinstance(values.get(value.args[0]), relax.Tuple):
-        return relax.Call(value.op, [values[value.args[0]]], value.attrs)
+    if name in _OF_A_TUPLE and isinstance(fields := values.get(value.args[-1]), relax.Tuple):
+        return relax.Call(value.op, [*value.args[:-1], fields], value.attrs)
     if name == "call_tir" and isinstance(value.args[1], relax.Tuple):
         return _recognised(module[value.args[0]], list(value.args[1].fields), variable)
     if not isinstance(value, relax.TupleGetItem):
         return None
-    whole = values.get(value.tuple_value)
+    whole = values.get(value.tuple_value, value.tuple_value)
     if op_name(whole) == "nn.dropout" and value.index == 0:
         return whole.args[0]
     if op_name(whole) == "split":
@@ -73,8 +75,12 @@ def _recognised(
         own = [te.placeholder(p.ty.shape, p.ty.dtype) for p in function.params[: len(tensors)]]
         symbols = function.params[len(tensors) : -1]
         made = te.create_prim_func([*own, *symbols, compute(*own)], "int64")
-        is_alike = structural_equal(made.without_attr("global_symbol"), function, map_free_vars=True)
-        if is_alike and all(map(is_same, shape_of(relax.BlockBuilder().normalize(call)), shape_of(result))):
+        is_alike = structural_equal(
+            made.without_attr("global_symbol"), function, map_free_vars=True
+        )
+        if is_alike and all(
+            map(is_same, shape_of(relax.BlockBuilder().normalize(call)), shape_of(result))
+        ):
             return call
     return None
 

@@ -1,23 +1,28 @@
 """Finds the runs of a Relax function that tilestep takes over, and names what it leaves."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import tvm
 from onnx import ModelProto
 from tvm import relax
 
+from tilestep.passes.onnx.file import OnnxFile
+from tilestep.passes.onnx.module import import_onnx
 from tilestep.passes.tvm import forms
 from tilestep.passes.tvm.expressions import (
     Untranslatable,
     bindings_of,
+    declared_sizes,
     op_name,
     relax_functions,
     variables_in,
 )
 from tilestep.passes.tvm.to_onnx import FORMS, OnnxWriter
+from tilestep.schedules.errors import InputError
 
 Reasons = dict[relax.Var, str]  # why a binding stays with TVM
 _Run = dict[relax.Var, relax.VarBinding]
@@ -35,53 +40,66 @@ class Region:
 
 
 def find_regions(function: relax.Function, reasons: Reasons) -> list[Region]:
-    bindings, constants = bindings_of(function), _constants(function)
+    """An op that the ONNX importer refuses joins the `reasons`, and the search starts again."""
+    bindings = bindings_of(function)
     readers: dict[relax.Var, list[relax.Var | None]] = {}
     for reader, value in [*((b.var, b.value) for b in bindings), (None, function.body.body)]:
         for variable in variables_in(value):
             readers.setdefault(variable, []).append(reader)
-    regions = []
-    for block in function.body.blocks:
-        for writer, run in _runs(block, constants, reasons):
+    while True:
+        regions = []
+        for writer, run in _runs(function, reasons):
             outputs = [v for v in run if any(reader not in run for reader in readers.get(v, ()))]
             kernels = sum(FORMS[op_name(binding.value)].has_kernel for binding in run.values())
-            if outputs and kernels:
-                regions.append(Region([*run.values()], *writer.finish(outputs), outputs, kernels))
-    return [region for region in regions if region.inputs]
+            if not (outputs and kernels):
+                continue
+            try:
+                model, inputs = writer.finish(outputs)
+                import_onnx(OnnxFile.read("the importer", model.SerializeToString, Path.cwd()))
+            except (Untranslatable, InputError) as refusal:
+                named = [own for node, own in writer.origins.items() if repr(node) in str(refusal)]
+                reasons |= dict.fromkeys(named or run, str(refusal).rpartition("': ")[2])
+                break
+            regions += [Region([*run.values()], model, inputs, outputs, kernels)] * bool(inputs)
+        else:
+            return regions
 
 
-def _constants(function: relax.Function) -> dict[relax.Var, relax.Expr]:
-    """These belong to no region, as weights that another region dequantised would be no weights."""
+def _runs(function: relax.Function, reasons: Reasons) -> Iterator[tuple[OnnxWriter, _Run]]:
+    variables = [*function.params, *(binding.var for binding in bindings_of(function))]
+    symbols = {n for each in variables for n in declared_sizes(each) if tvm.ir.is_prim_var(n)}
+    # These belong to no region, as weights that another region dequantised would be no weights.
     constants: dict[relax.Var, relax.Expr] = {}
-    trial = OnnxWriter(constants)
-    for binding in bindings_of(function):
-        is_constant = all(variable in constants for variable in variables_in(binding.value))
-        if is_constant and isinstance(binding, relax.VarBinding):
-            with suppress(Untranslatable):
-                trial.add(binding.var, binding.value)
-                constants[binding.var] = binding.value
-    return constants
-
-
-def _runs(
-    block: relax.BindingBlock, constants: Mapping[relax.Var, relax.Expr], reasons: Reasons
-) -> Iterator[tuple[OnnxWriter, _Run]]:
-    writer, run = OnnxWriter(constants), _Run()
-    for binding in (each for each in block.bindings if each.var not in constants):
-        try:
-            if not isinstance(binding, relax.VarBinding):
-                raise Untranslatable("it is no plain binding")
-            writer.add(binding.var, binding.value)
-            run[binding.var] = binding
-        except Untranslatable as reason:
-            reasons[binding.var] = str(reason)
+    new_writer = partial(OnnxWriter, constants, symbols)
+    trial = new_writer()
+    for block in function.body.blocks:
+        writer, run = new_writer(), _Run()
+        for binding in block.bindings:
+            operands = variables_in(binding.value)
+            if all(variable in constants for variable in operands):
+                if _is_added(trial, binding, reasons):
+                    constants[binding.var] = binding.value
+                    continue
+            elif _is_added(writer, binding, reasons):
+                run[binding.var] = binding
+                continue
             # The call stands at the run's end, so an op that needs nothing of it can come first.
             is_pure = isinstance(block, relax.DataflowBlock)
             may_write = not is_pure or "inplace" in op_name(binding.value)
-            if may_write or any(variable in run for variable in variables_in(binding.value)):
+            if may_write or any(variable in run for variable in operands):
                 yield writer, run
-                writer, run = OnnxWriter(constants), _Run()
-    yield writer, run
+                writer, run = new_writer(), _Run()
+        yield writer, run
+
+
+def _is_added(writer: OnnxWriter, binding: relax.Binding, reasons: Reasons) -> bool:
+    if not isinstance(binding, relax.VarBinding) or binding.var in reasons:
+        return False
+    try:
+        writer.add(binding.var, binding.value)
+    except Untranslatable as reason:
+        reasons[binding.var] = str(reason)
+    return binding.var not in reasons
 
 
 def name_the_rest(module: tvm.IRModule, reasons: Reasons, otherwise: str) -> None:

@@ -1,7 +1,8 @@
 """Writes a run of Relax bindings as an ONNX model, the form in which whole graphs come in."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from math import prod
 from typing import TypeVar
 
 import numpy as np
@@ -16,17 +17,19 @@ from tilestep.passes.tvm.expressions import (
     ELEMENTS,
     Size,
     Untranslatable,
-    array_of,
     element_of,
     is_same,
+    numbers,
     op_name,
     settled,
     shape_of,
 )
+from tilestep.schedules.elements import Array
 
 _OPSET, _IR_VERSION = 23, 11
 _ON_SIZES = {tirx.Add: "Add", tirx.Sub: "Sub", tirx.Mul: "Mul", tirx.Min: "Min", tirx.Max: "Max"}
-_ON_SIZES |= {tirx.FloorDiv: "Div", tirx.FloorMod: "Mod"}
+_ON_SIZES |= {tirx.FloorMod: "Mod"}
+_MOST_WEIGHT_BYTES = 2_000_000_000  # a protobuf message holds 2 GiB
 
 _Write = Callable[["OnnxWriter", relax.Call], str]
 _Writes = TypeVar("_Writes", bound=_Write)
@@ -56,21 +59,29 @@ def onnx_type(element: str) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(element)))
 
 
+def _bytes_of(values: Array | tvm.ir.GenericConst) -> int:
+    if isinstance(values, np.ndarray):
+        return values.nbytes
+    return prod(numbers(shape_of(values))) * np.dtype(element_of(values)).itemsize
+
+
 class OnnxWriter:
     """Collects bindings. What they read from outside becomes the model's inputs.
 
     The `constants` follow from weights and sizes alone, and each writer works them out for itself.
+    The `symbols` are those that some tensor of the function has as a size.
     """
 
-    def __init__(self, constants: Mapping[relax.Var, relax.Expr]) -> None:
-        self._constants = constants
+    def __init__(self, constants: Mapping[relax.Var, relax.Expr], symbols: Set[tirx.Var]) -> None:
+        self._constants, self._symbols = constants, symbols
+        self.origins: dict[str, relax.Var] = {}  # of each node, by its name
         self._values: dict[relax.Var, relax.Expr] = {}
         self._names: dict[relax.Expr, str] = {}
         self._inputs: dict[str, relax.Expr] = {}
-        self._initialisers: dict[str, ArrayLike | tvm.ir.GenericConst] = {}
+        self._initialisers: dict[str, Array | tvm.ir.GenericConst] = {}
         self._nodes: list[onnx.NodeProto] = []
         self._dimensions: list[tuple[Size, str, int]] = []  # with the tensor and axis that have it
-        self._location = ""
+        self._location = relax.Var("result")
 
     def add(self, variable: relax.Var, value: relax.Expr) -> None:
         """Raises Untranslatable."""
@@ -79,16 +90,19 @@ class OnnxWriter:
         shape_of(variable)
         if isinstance(value.args[0].ty, relax.TensorType):
             element_of(value.args[0], own.elements)
-        outer, self._location = self._location, variable.name
+        outer, self._location = self._location, variable
         self._name(variable, own.write(self, value))
         self._values[variable], self._location = value, outer
 
     def finish(self, outputs: Sequence[relax.Var]) -> tuple[onnx.ModelProto, list[relax.Expr]]:
-        """With what its inputs stand for."""
+        """With what its inputs stand for. Raises Untranslatable."""
         results = {self.node("Identity", variable): variable for variable in outputs}
         nodes = [node for _, node in needed_in_order(self._nodes, results)]
         read = {name for node in nodes for name in node.input}
         inputs = {name: value for name, value in self._inputs.items() if name in read}
+        weights = {name: x for name, x in self._initialisers.items() if name in read}
+        if sum(map(_bytes_of, weights.values())) > _MOST_WEIGHT_BYTES:
+            raise Untranslatable("the weights of these ops together pass 2 GB")
         labels: list[Size] = []
 
         def label(size: Size) -> int | str:
@@ -112,9 +126,8 @@ class OnnxWriter:
             opset_imports=[helper.make_opsetid("", _OPSET)],
         )
         model.graph.initializer.extend(
-            numpy_helper.from_array(array_of(x) if isinstance(x, tvm.Object) else x, name)
-            for name, x in self._initialisers.items()
-            if name in read
+            numpy_helper.from_array(x if isinstance(x, np.ndarray) else x.value.numpy(), name)
+            for name, x in weights.items()
         )
         return model, list(inputs.values())
 
@@ -127,7 +140,8 @@ class OnnxWriter:
 
     def node(self, kind: str, *inputs: str | relax.Expr, **attributes: object) -> str:
         names, number = list(map(self.read, inputs)), len(self._nodes)
-        output, name = f"value{number}", f"{self._location}_{number}"
+        output, name = f"value{number}", f"{self._location.name}_{number}"
+        self.origins[name] = self._location
         self._nodes.append(helper.make_node(kind, names, [output], name, **attributes))  # type: ignore[arg-type]
         return output
 
@@ -174,7 +188,10 @@ class OnnxWriter:
                 return self.node("Shape", tensor, start=axis, end=axis + 1)
         if type(size) in _ON_SIZES:
             return self.node(_ON_SIZES[type(size)], self._size(size.a), self._size(size.b))
-        if not tvm.ir.is_prim_var(size) or str(size.ty) != "int64":
+        if isinstance(size, tirx.FloorDiv):  # ONNX rounds towards zero
+            a, b = self._size(size.a), self._size(size.b)
+            return self.node("Div", self.node("Sub", a, self.node("Mod", a, b)), b)
+        if size not in self._symbols:
             raise Untranslatable(f"it depends on the number {size}")
         # No tensor here is of that size, so the caller passes one.
         carrier = relax.BlockBuilder().normalize(relax.op.zeros([size], "uint8"))
@@ -186,6 +203,6 @@ class OnnxWriter:
             if not isinstance(size, int) and not any(is_same(size, d[0]) for d in self._dimensions):
                 self._dimensions.append((size, name, axis))
 
-    def _initialiser(self, values: ArrayLike | tvm.ir.GenericConst) -> str:
+    def _initialiser(self, values: Array | tvm.ir.GenericConst) -> str:
         self._initialisers[name := f"constant{len(self._initialisers)}"] = values
         return name

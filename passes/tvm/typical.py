@@ -8,19 +8,12 @@ from tvm_ffi import structural_map
 
 from tilestep.passes.mlir.reader.shapes import parse_shapes, typical_sizes
 from tilestep.passes.mlir.reader.typical import USUAL_SIDES, text_of
-from tilestep.passes.tvm.expressions import Size, is_same, settled, shape_of
+from tilestep.passes.tvm.expressions import Size, declared_sizes, is_same, settled, shape_of
 from tilestep.passes.tvm.regions import Region
 from tilestep.schedules.elements import Array
 
 Named = list[tuple[Size, int]]  # symbolic sizes, with the values that the user gives them
 _LARGEST_SYMBOL = 4096
-
-
-def declared_sizes(parameter: relax.Var) -> list[Size]:
-    """A parameter that is a shape counts as a tensor of that shape."""
-    kind = parameter.ty
-    shape = kind.shape if isinstance(kind, relax.TensorType) else kind
-    return list(map(settled, getattr(shape, "values", None) or ()))
 
 
 def named_by(function: relax.Function, text: str) -> Named:
@@ -66,7 +59,7 @@ def _solved(sizes: Named) -> dict[tirx.Var, int]:
         if len(unknown) == 1:
             tried = range(1, _LARGEST_SYMBOL)
             fits = (n for n in tried if (_value(size, symbols | {unknown[0]: n}) or 0) >= wanted)
-            symbols[unknown[0]] = wanted if size.same_as(unknown[0]) else next(fits, wanted)
+            symbols[unknown[0]] = wanted if is_same(size, unknown[0]) else next(fits, wanted)
     return symbols
 
 

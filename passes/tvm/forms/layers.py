@@ -82,7 +82,7 @@ def _as_bytes(writer: OnnxWriter, call: relax.Call) -> list[str]:
             while op_name(made := writer.value_of(offset)) == "expand_dims":
                 offset = made.args[0]
             *rows, columns = [1, *shape_of(value.args[1])]
-            is_by_column = op_name(call) == "matmul" and position and len(shape_of(x)) == 2
+            is_by_column = op_name(call) == "matmul" and position == 1 and len(shape_of(x)) == 2
             is_alike = element_of(narrow(offset)) == element_of(narrow(x))
             fits = len(shape_of(x)) == len(shape_of(value)) and all(size == 1 for size in rows)
             if columns != 1:

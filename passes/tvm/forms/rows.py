@@ -25,7 +25,8 @@ _NORMS = {
 
 
 @form("mean", "variance", elements=FLOATS)
-@form("sum", "max", "min", elements=(*FLOATS, "int32", "int64"))
+@form("sum", elements=(*FLOATS, "int32", "int64"))
+@form("max", "min", elements=(*FLOATS, "int8", "uint8", "int32", "int64", "bool"))
 def _reduction(writer: OnnxWriter, call: relax.Call) -> str:
     x, given = call.args[0], call.attrs.axis
     if not (listed := numbers(range(len(shape_of(x))) if given is None else given)):
@@ -66,15 +67,20 @@ def _norm(writer: OnnxWriter, call: relax.Call) -> str:
     settings: dict[str, object] = {"epsilon": float(attrs.epsilon)}
     if hasattr(attrs, "channel_axis"):
         axes = [int(attrs.channel_axis) % rank, *axes]
-        if len({*axes}) != len(axes) or len(axes) != rank - 1:
-            raise Untranslatable("it has no single batch axis")
+        if len({*axes}) != len(axes) or len(axes) < rank - 1:
+            raise Untranslatable("it has several batch axes")
     else:
         settings["axis"] = -len(axes)
     if hasattr(attrs, "num_groups"):
         settings["num_groups"] = int(attrs.num_groups)
     order = [axis for axis in range(rank) if axis not in axes] + axes
     affine = [writer.cast(each, element_of(x)) for each in affine]
-    y = writer.node(_NORMS[op_name(call)], transposed(writer, x, order), *affine, **settings)
+    norm, y = _NORMS[op_name(call)], transposed(writer, x, order)
+    if "axis" in settings or len(axes) < rank:
+        y = writer.node(norm, y, *affine, **settings)
+    else:  # ONNX needs a batch
+        y = writer.node("Unsqueeze", y, first := writer.constant([0]))
+        y = writer.node("Squeeze", writer.node(norm, y, *affine, **settings), first)
     return transposed(writer, y, list(map(order.index, range(rank))))
 
 

@@ -92,6 +92,19 @@ def _taken(writer: OnnxWriter, call: relax.Call) -> str:
     return writer.node("Gather", data, places, axis=axis)
 
 
+@form("index_tensor")
+def _indexed(writer: OnnxWriter, call: relax.Call) -> str:
+    """As NumPy's `x[a, b]`."""
+    (x, given), shape = call.args, shape_of(call)
+    data, indices = writer.read(x), fields_of(given)
+    common = shape[: len(shape) - len(shape_of(x)) + len(indices)]
+    columns = (
+        writer.node("Expand", writer.cast(each, "int64"), writer.sizes(common)) for each in indices
+    )
+    places = (writer.reshaped(column, [*common, 1]) for column in columns)
+    return writer.node("GatherND", data, writer.node("Concat", *places, axis=-1))
+
+
 @form("repeat")
 def _repeated(writer: OnnxWriter, call: relax.Call) -> str:
     if call.attrs.axis is None:
