@@ -1,4 +1,4 @@
-"""Builds a small Relax network with tuned convolutions: python examples/tvm_flow.py net.so"""
+"""Builds a small Relax network with tuned layers: python examples/tvm_flow.py net.so"""
 
 import sys
 
@@ -10,7 +10,8 @@ from tilestep.plugin.tvm import pipeline
 
 rng = np.random.default_rng(0)
 builder = relax.BlockBuilder()
-image = relax.Var("image", relax.TensorType((1, 16, 28, 28), "float32"))
+batch = tvm.tirx.Var("batch", "int64")
+image = relax.Var("image", relax.TensorType((batch, 16, 28, 28), "float32"))
 with builder.function("main", [image]):
     with builder.dataflow():
         x = image
@@ -21,9 +22,10 @@ with builder.function("main", [image]):
     builder.emit_func_output(result)
 
 target = tvm.target.Target.from_device(tvm.cpu())
-tvm.compile(builder.get(), target, relax_pipeline=pipeline(trials=5)).export_library(sys.argv[1])
+flow = pipeline(trials=5, shapes="image=1x16x28x28")
+tvm.compile(builder.get(), target, relax_pipeline=flow).export_library(sys.argv[1])
 
 # From here on, tilestep is not needed.
 machine = relax.VirtualMachine(tvm.runtime.load_module(sys.argv[1]), tvm.cpu())
-output = machine["main"](tvm.runtime.tensor(np.ones((1, 16, 28, 28), np.float32))).numpy()
+output = machine["main"](tvm.runtime.tensor(np.ones((3, 16, 28, 28), np.float32))).numpy()
 print(f"the probabilities of a pixel add up to {output[0, :, 0, 0].sum():.3f}")
