@@ -37,7 +37,10 @@ _OPS: dict[str, Callable[..., tirx.Expr]] = {
     "arith.maxnumf": partial(nan.extreme_number, tirx.GT),
     "arith.minnumf": partial(nan.extreme_number, tirx.LT),
     "math.absf": te.abs,
-} | {f"math.{name}": getattr(te, name) for name in "sqrt rsqrt floor ceil exp tanh erf".split()}  # noqa: SIM905
+} | {
+    f"math.{name}": getattr(te, name)
+    for name in "sqrt rsqrt floor ceil exp log sin cos tanh erf".split()
+}  # noqa: SIM905
 
 
 def shape_of(operand: Operand, extents: Extents) -> list[int]:

@@ -113,7 +113,7 @@ def _finish(results: list["Result"], settings: Options, output: str | None, as_j
         for result in results:
             for each in (result, *result.narrower):
                 if result.narrower:
-                    print(f"for {each.target.isa.name}, ", end="")
+                    print(f"for {each.target.isa.variant}, ", end="")
                 _print_result(each)
 
 

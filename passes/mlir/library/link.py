@@ -135,7 +135,7 @@ def _write_variant(program: Program, folder: Path) -> str:
     parts = [f"{number}.o" for number in range(len(program.objects))]
     for name, code in zip(parts, program.objects, strict=True):
         (folder / name).write_bytes(code)
-    whole = f"{isa.name}.o"
+    whole = f"{isa.variant}.o"
     _join(parts, whole, folder)
     (folder / "kept").write_text("\n".join(entries))
     (folder / "renamed").write_text(
