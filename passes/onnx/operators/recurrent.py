@@ -10,12 +10,14 @@ from tilestep.passes.onnx.language.loops import compute, full
 from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, clamp, lift, where
 from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import cut, insert, reshape, stack, take, transpose
-from tilestep.passes.onnx.node import OnnxNode, operator
+from tilestep.passes.onnx.node import MICROSOFT, OnnxNode, operator
 from tilestep.passes.onnx.operators.activations import ACTIVATIONS, Activation
+from tilestep.passes.onnx.operators.attention import product_as
 from tilestep.passes.onnx.operators.gathers import sequence_lengths
 from tilestep.passes.onnx.operators.products import matmul
 
 GateFunction = Callable[[Scalar], Scalar]
+_MISFIT = "its weights or states do not fit its hidden_size and direction"
 _KNOWN = {name.lower(): activation for name, activation in ACTIVATIONS.items()} | {
     "affine": Activation(lambda x, a, b: x * a + b, {"alpha": 1, "beta": 0}),
     "scaledtanh": Activation(lambda x, a, b: apply("tanh", x * b) * a, {"alpha": 1, "beta": 1}),
@@ -23,18 +25,33 @@ _KNOWN = {name.lower(): activation for name, activation in ACTIVATIONS.items()} 
 
 
 @dataclass(frozen=True)
+class _Weights:
+    """With a scale and a zero point they are steps, and their factor is rounded to steps too."""
+
+    matrix: Tensor  # a row for each element of the factor
+    scale: Tensor | None = None
+    zero: Tensor | None = None
+
+    def times(self, x: Tensor, start: Size, columns: Size) -> Tensor:
+        matrix = cut(self.matrix, 1, start, columns)
+        if self.scale is None:
+            return matmul(x, matrix)
+        return product_as("DynamicQuantizeMatMul", x, matrix, self.scale, self.zero)
+
+
+@dataclass(frozen=True)
 class _Direction:
     node: OnnxNode
     number: int
     hidden: Size
-    weights: Tensor  # of the state: a row for each of its elements
+    weights: _Weights  # of the state
     bias: Tensor  # that belongs to the state's product
     functions: Sequence[GateFunction]
 
     def product(self, state: Tensor, first: int, gates: int) -> Callable[..., Scalar]:
         """Reads the state's product with some gates' weights, by sample, gate and unit."""
         start = first * self.hidden
-        sums = matmul(state, cut(self.weights, 1, start, gates * self.hidden))
+        sums = self.weights.times(state, start, gates * self.hidden)
         return lambda n, gate, j: (
             sums[n, gate * self.hidden + j - start] + self.bias[gate * self.hidden + j]
         )
@@ -117,10 +134,26 @@ def _functions(node: OnnxNode, usual: list[str]) -> Iterator[GateFunction]:
         yield lambda x, f=activation.function, values=values: f(x, *values)  # type: ignore[misc]
 
 
+def _weights(
+    node: OnnxNode, position: int, count: int, rows: Size, columns: Size
+) -> list[_Weights]:
+    """For each direction."""
+    if node.kind in _KINDS:
+        stacked = conform(node[position], [count, columns, rows], _MISFIT)
+        return [_Weights(transpose(take(stacked, 0, i), [1, 0])) for i in range(count)]
+    parts = (
+        conform(node[position], [count, rows, columns], _MISFIT),
+        node[2 * position + 6],
+        node[2 * position + 7],
+    )
+    return [_Weights(*(take(part, 0, i) for part in parts)) for i in range(count)]
+
+
 @operator(*_KINDS)
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT)
 def recurrent(node: OnnxNode) -> tuple[Tensor, ...]:
     node.ignore("output_sequence")
-    cell, gates, state_count, usual = _KINDS[node.kind]
+    cell, gates, state_count, usual = _KINDS[node.kind.removeprefix("DynamicQuantize")]
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     is_batch_first = node.choice("layout", 0, 1)
@@ -128,28 +161,30 @@ def recurrent(node: OnnxNode) -> tuple[Tensor, ...]:
     def by_time(x: Tensor) -> Tensor:
         return transpose(x, [1, 0, 2]) if is_batch_first else x
 
-    x, hidden, count = by_time(node[0]), node.get("hidden_size", node[2].shape[-1]), len(backwards)
+    x, count = by_time(node[0]), len(backwards)
+    hidden = node.get("hidden_size", node[2].shape[-1 if node.kind in _KINDS else 1])
     dtype, state_shape = arithmetic_type(x.dtype), [count, x.shape[1], hidden]
-    misfit = "its weights or states do not fit its hidden_size and direction"
-    weights = conform(node[1], [count, gates * hidden, node[1].shape[-1]], misfit)
-    feedback = conform(node[2], [count, gates * hidden, hidden], misfit)
+    weights = _weights(
+        node, 1, count, node[1].shape[-1 if node.kind in _KINDS else 1], gates * hidden
+    )
+    feedback = _weights(node, 2, count, hidden, gates * hidden)
     biases = node.optional(3) or full([count, 2 * gates * hidden], 0, dtype)
     biases = reshape(biases, [count, 2, gates * hidden])
     starts = [
         full(state_shape, 0, dtype)
         if given is None
-        else conform(by_time(given), state_shape, misfit)
+        else conform(by_time(given), state_shape, _MISFIT)
         for given in map(node.optional, range(5, 5 + state_count))
     ]
     functions, runs = list(_functions(node, usual * count)), []
     for number, is_backward in enumerate(backwards):
         input_bias, state_bias = (take(take(biases, 0, number), 0, half) for half in range(2))
-        sums = matmul(x, transpose(take(weights, 0, number), [1, 0]))
+        sums = weights[number].times(x, 0, gates * hidden)
         own = _Direction(
             node,
             number,
             hidden,
-            transpose(take(feedback, 0, number), [1, 0]),
+            feedback[number],
             state_bias,
             functions[number * len(usual) :],
         )
