@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from functools import partial
 from tilestep.passes.launch.packers import PACKERS
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
-from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.network import Network, Site
 from tilestep.passes.mlir.rehearsal.runner import Rehearsal
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import showing_moves
@@ -21,6 +22,7 @@ from tilestep.schedules.errors import IllegalDecision, InputError
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget
+from tilestep.search.choice import Choice
 from tilestep.search.network.allowance import Allowance, divide, least_seconds, run_within
 from tilestep.search.network.journal import (
     FORMAT_VERSION,
@@ -61,9 +63,24 @@ def recorded_arrangement(network: Network, options: Options) -> Arranged | None:
     return Arranged(entries[-1], [move for entry in entries for move in entry.moves])
 
 
+def tuned_fusions(network: Network, options: Options) -> list[Site]:
+    """Under another backend, or after a search on a cluster, they run by their rules."""
+    return network.fusions if options.backend == MLIR.name and not options.cluster else []
+
+
+def plan_fusions(network: Network, choices: Mapping[Task, Choice]) -> None:
+    network.fusion_plans = {
+        site.node: resolve(site.task, choices[site.task].schedule)
+        for site in network.fusions
+        if site.task in choices
+    }
+
+
 def tune_networks(search: Search, networks: Sequence[Network]) -> None:
     """First the layers alone, then each network as a whole, on one budget. All is recorded."""
     sequences = [sequence for network in networks for sequence in network.sequences]
+    fusions = Counter(site.task for n in networks for site in tuned_fusions(n, search.options))
+    sequences += [[entry] for entry in fusions.items()]  # each races by itself
     decided = {task: own for network in networks for task, own in network.decided.items()}
     wholes = list({n.outline.key: n for n in networks if _is_arranged(n, search.options)}.values())
     if isinstance(search.backend, LocalBackend):
@@ -98,6 +115,7 @@ def _tune_here(
     if search.was_interrupted or (options.trials is not None and not search.new_trials):
         return
     for number, (network, start) in enumerate(zip(networks, starts, strict=False)):
+        plan_fusions(network, search.choices)
         left = budget.less(time.perf_counter() - started).seconds
         allowance = allowances[number].out_of(left, allowances[number:])
         _arrange(Rehearsal(network, backend), start, search.histories, allowance, options)

@@ -7,7 +7,7 @@ from statistics import fmean
 from tilestep.passes.mlir.network import Site
 from tilestep.plugin.arranging import Arranged
 from tilestep.schedules.continuation import continued
-from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.measurement import Timed
 from tilestep.schedules.rules import resolve
@@ -34,6 +34,8 @@ class Build:
     def choice_of(self, sites: Sequence[Site]) -> Choice:
         """Of sites that run the same code. In an arrangement, the time is that in their places."""
         site, choice = sites[0], self._choices[sites[0].task]
+        if not isinstance(site.task.problem, Problem):
+            return choice  # no arrangement holds a fused kernel's schedule
         # Equal layers share one choice, but a partial lowering may have treated them apart.
         own = site.decided and continued(site.task, choice.schedule, site.decided)
         if own and own != choice.schedule:

@@ -1,11 +1,13 @@
-"""What a CPU asks of a kernel that stands for several ops and needs no schedule."""
+"""What a CPU asks of a kernel that stands for several ops."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, Self, runtime_checkable
 
 from tilestep.passes.graph.nodes import Fusion
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.cpu.target import InstructionSet
+from tilestep.schedules.protocols import FamilyPlan
+from tilestep.schedules.workload import Workload
 
 
 class CpuFusion(Fusion, Protocol):
@@ -22,3 +24,12 @@ class CpuFusion(Fusion, Protocol):
         scratch: View,
         threads: int,
     ) -> None: ...
+
+
+@runtime_checkable
+class TunedFusion(CpuFusion, Protocol):
+    """It runs by a rule, unless it is given a plan."""
+
+    def workload(self, extents: Mapping[str, int]) -> Workload: ...
+
+    def planned(self, plan: FamilyPlan) -> Self: ...

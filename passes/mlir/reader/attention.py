@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from mlir import ir
 
-from tilestep.passes.graph.access import Linear
+from tilestep.passes.graph.access import Access, Linear
 from tilestep.passes.graph.nodes import Fused, drop_unused
-from tilestep.passes.mlir.kernels.attention import DEPTH, FEATURE, KEY, QUERY, Attention
+from tilestep.passes.mlir.kernels.attention import Attention
+from tilestep.passes.mlir.kernels.attention_parts import Formulas
 from tilestep.passes.mlir.kernels.formulas import without_divisions
 from tilestep.passes.mlir.kernels.paired_scores import is_worth_pairing
 from tilestep.passes.mlir.kernels.row_formula import NEUTRALS, SUM, part_of, softmax_logits
@@ -17,11 +18,11 @@ from tilestep.passes.mlir.reader.inlining import Inliner, loops_at, readers_of
 from tilestep.passes.mlir.reader.rows import RowOps, reduction_of
 from tilestep.passes.mlir.reader.structured import Structured
 from tilestep.passes.mlir.reader.views import Tracer, loops_of
-from tilestep.schedules.formula import Formula, Step, inputs_of
+from tilestep.schedules.attention.problem import DEPTH, FEATURE, GROUP, KEY, QUERY, Mask
+from tilestep.schedules.formula import Formula, FormulaBuilder, Step, inputs_of
 from tilestep.schedules.sizes import is_open, typical
 
-# With fewer, most lanes would idle, and the scores are no larger than the keys anyway.
-_FEWEST_QUERIES = 8
+_MOST_IN_GROUP = 8
 _NOT_EQUAL, _NAN_TESTS = "1", ("13", "14")
 
 
@@ -55,10 +56,7 @@ def attention_node(
     _require(
         key_axis not in queries.axes and DEPTH not in scoring.access(-1).substitute(loops).axes
     )
-    own = [axis for axis in rows.extents if axis not in keys.axes | values.axes]
-    _require(bool(own))
-    query_axis = max(own, key=lambda axis: typical(extents[axis]))
-    _require(typical(extents[query_axis]) >= _FEWEST_QUERIES)
+    _require(FEATURE not in queries.axes | keys.axes)
 
     inliner.inside.add(scoring.op)
     steps = inliner.steps
@@ -72,17 +70,62 @@ def attention_node(
     gone = _results_between(scoring.op, mixing.op)
     _require(not any(source.value in gone for source in sources if not source.is_constant))
 
-    names = {axis: axis for axis in extents} | {query_axis: QUERY, key_axis: KEY}
+    mask = _mask_in(score, [source.axes for source in sources], key_axis)
+    masks = [sources[i - 1] for i in inputs_of(mask or ())]
+    own = [axis for axis in rows.extents if axis not in keys.axes | values.axes]
+    names = {axis: axis for axis in extents} | _query_axes(own, extents) | {key_axis: KEY}
     renamed = {old: Linear.of(new) for old, new in names.items()}
-    is_paired = may_pair and is_worth_pairing(typical(extents[query_axis]), extents[DEPTH])
+    extents = {GROUP: 1, QUERY: 1} | {names[axis]: extent for axis, extent in extents.items()}
+    is_paired = may_pair and is_worth_pairing(typical(extents[QUERY]), extents[DEPTH])
     slope = _slope_of(score) if is_paired else None
-    node = Fused(
-        {names[axis]: extent for axis, extent in extents.items()},
-        fused.result.substitute(renamed),
-        Attention(query, key, value, score, epilogue, guarded is not None, slope),
-        [source.substitute(renamed) for source in sources],
+    kernel = Attention(
+        Formulas(query, key, value, score, epilogue, guarded is not None, slope, mask),
+        _kind_of([each.substitute(renamed) for each in masks]),
     )
-    return Claim(fused.ops, node)
+    sources = [source.substitute(renamed) for source in sources]
+    return Claim(fused.ops, Fused(extents, fused.result.substitute(renamed), kernel, sources))
+
+
+def _query_axes(own: list[str], extents: dict[str, int]) -> dict[str, str]:
+    """Of the axes that the keys and values lack: that of the queries, and that of a group."""
+    rest = sorted(own, key=lambda axis: (is_open(extents[axis]), typical(extents[axis])))
+    # One short axis is a group even if it counts queries: then they share each read of a key.
+    is_group = len(rest) == 1 and extents[rest[0]] <= _MOST_IN_GROUP
+    names = {rest.pop(): QUERY} if rest and not is_group else {}
+    return names | dict.fromkeys([a for a in rest if not is_open(extents[a])][-1:], GROUP)
+
+
+def _mask_in(score: Formula, axes: list[set[str]], key_axis: str) -> Formula | None:
+    """What is added to the product's share of the score, or takes its place, if that is all."""
+    steps = FormulaBuilder()
+    steps.steps = list(score)
+
+    def read_at(position: int) -> list[int]:
+        return inputs_of(part_of(score, position, {}))
+
+    def rest(position: int) -> int:
+        step, read = score[position], read_at(position)
+        if 0 not in read:
+            return position
+        if read == [0]:
+            return steps.add("const", "f32", literal=0.0)
+        if step.op == "arith.addf":
+            return steps.add(step.op, step.type, *map(rest, step.args))
+        _require(step.op == "arith.select" and 0 not in read_at(step.args[0]))
+        return steps.add(step.op, step.type, step.args[0], *map(rest, step.args[1:]))
+
+    try:
+        mask = steps.finish(rest(len(score) - 1))
+    except Unsupported:
+        return None
+    return mask if any(key_axis in axes[i - 1] for i in inputs_of(mask)) else None
+
+
+def _kind_of(masks: list[Access]) -> Mask:
+    """One that compares a number of the query with one of the key is taken to be causal."""
+    if not any(QUERY in each.axes for each in masks):
+        return "keys" if masks else "none"
+    return "pairs" if any({QUERY, KEY} <= each.axes for each in masks) else "causal"
 
 
 def _require(condition: bool) -> None:

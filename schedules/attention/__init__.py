@@ -1,0 +1,1 @@
+"""Attention as a workload: what it computes, and how it is scheduled."""
