@@ -57,7 +57,7 @@ def measure(sizes, new, past, arguments):
     kept = feeds_for(sizes, new, past, new + past)
     build = partial(tilestep.tune, time=arguments.time) if arguments.time else tilestep.apply
     shape = ",".join(f"{name}={'x'.join(map(str, x.shape))}" for name, x in kept.items())
-    ours = build(model, threads=threads, shape=shape).compile()
+    ours = build(model, threads=threads, shapes=[shape]).compile()
     out = np.empty_like(kept["q"]), kept["past_k"], kept["past_v"]
     ways = {"in place": (partial(ours, *kept.values(), out=out), in_place(session, kept))}
     np.testing.assert_allclose(ways["in place"][0]()[0], ways["in place"][1](), atol=2e-5)

@@ -1,7 +1,7 @@
 """The schedules of an attention. Its axes are queries q, keys k, channels c and the group g.
 
 attention vectorize(q) registers(k=8,q=32) unroll(c,4) tile(k,96)
-attention vectorize(c) registers(g=3) tile(k,64) prefetch(values)
+attention vectorize(c) registers(g=3) tile(k,128) prefetch(keys)
 """
 
 from collections.abc import Iterator
@@ -111,12 +111,12 @@ def _unrollings(plan: AttentionPlan) -> list[Option]:
 
 
 def _blocks(plan: AttentionPlan) -> list[Option]:
-    sizes = (48, 96, 192, 384) if isinstance(plan.own, QueryLanes) else (32, 64, 128, 256)
+    sizes = (48, 96, 192, 384) if isinstance(plan.own, QueryLanes) else (32, 64, 128, 256, 512)
     return [(Tile("k", n),) for n in sizes if n <= plan.own.block or n < 2 * plan.task.problem.keys]
 
 
 def _prefetches(plan: AttentionPlan) -> list[Option]:
-    return [(Prefetch("values"),), (Prefetch(""),)] if isinstance(plan.own, ChannelLanes) else [()]
+    return [(), *[(Prefetch("keys"),)] * isinstance(plan.own, ChannelLanes)]
 
 
 def _features(candidate: Candidate) -> list[float]:
@@ -141,8 +141,8 @@ def _decided(plan: AttentionPlan, decision: Decision) -> QueryLanes | ChannelLan
                 return replace(own, vectors=vectors, rows=rows)
         case ChannelLanes(), RegisterTile(sizes=(("g", n),)) if 0 < n <= most_members(isa):
             return replace(own, members=min(n, plan.task.problem.group))
-        case ChannelLanes(), Prefetch("values" | "" as operand):
-            return replace(own, prefetches=bool(operand))
+        case ChannelLanes(), Prefetch("keys"):
+            return replace(own, prefetches=True)
     raise IllegalDecision(
         f"{decision}: it does not fit this attention, as {FAMILY.spell_out(plan)} does"
     )
@@ -179,7 +179,8 @@ class AttentionFamily:
                 f"{chosen}: the lanes lie along q, or along c for at most {_MOST_ONE_BY_ONE} "
                 f"queries of {MOST_CHANNELS} channels"
             )
-        plan = AttentionPlan(task, usual.many if chosen.axis == "q" else usual.few)
+        few = replace(usual.few, prefetches=False)
+        plan = AttentionPlan(task, usual.many if chosen.axis == "q" else few)
         for decision in schedule:
             plan = AttentionPlan(task, _decided(plan, decision))
         return plan
@@ -189,8 +190,8 @@ class AttentionFamily:
         if isinstance(own, QueryLanes):
             tile = RegisterTile(q=own.vectors * plan.lanes, k=own.rows)
             return Schedule((Streamed(), Vectorize("q"), tile, Unroll("c", own.unroll), block))
-        ahead = Prefetch("values" * own.prefetches)
-        return Schedule((Streamed(), Vectorize("c"), RegisterTile(g=own.members), block, ahead))
+        ahead = [Prefetch("keys")] * own.prefetches
+        return Schedule((Streamed(), Vectorize("c"), RegisterTile(g=own.members), block, *ahead))
 
     def carried_over(self, candidate: Candidate, stage: int) -> list[Decision]:
         later = candidate.parts[stage + 1 :] if stage >= self.register_stage else ()
@@ -222,7 +223,7 @@ class AttentionFamily:
         else:
             reads = ceil_div(problem.group, own.members) / problem.group * (2 - own.prefetches / 4)
             cycles = (channels * (0.7 + reads / 2) + 2 * lanes) * (
-                1 + abs(log2(own.block / 64)) / 50
+                1 + abs(log2(own.block / 128)) / 50
             )
         return Cost(problem.scores / lanes * cycles * _CYCLE / plan.task.threads, 0, 0, 0, 0, 0)
 

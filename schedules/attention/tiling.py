@@ -23,7 +23,7 @@ class ChannelLanes:
     """The lanes lie along a head's channels, so that one query fills them."""
 
     members: int  # of a group, that take each key while it is in a register
-    block: int = 64
+    block: int = 128
     prefetches: bool = True
 
 

@@ -8,13 +8,12 @@ from typing import Self
 from tilestep.passes.mlir.kernels import few_queries, many_queries
 from tilestep.passes.mlir.kernels.attention_parts import Formulas, heads_of
 from tilestep.passes.mlir.kernels.builder import (
-    as_size,
     current_frame,
     is_less,
     negated,
-    run_time,
     when,
 )
+from tilestep.passes.mlir.kernels.fused import under_common_names
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.attention.family import AttentionPlan
 from tilestep.schedules.attention.problem import (
@@ -29,7 +28,7 @@ from tilestep.schedules.attention.problem import (
 from tilestep.schedules.attention.tiling import Tiling, usual_tiling
 from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.formula import instructions_of
-from tilestep.schedules.sizes import is_open, typical
+from tilestep.schedules.sizes import is_open
 
 _SOFTMAX = 20  # instructions for each score
 
@@ -74,11 +73,8 @@ class Attention:
         scratch: View,
         threads: int,
     ) -> None:
-        tiling, sizes = self._tiling(extents, current_frame().isa), _renamed(extents, "extent")
-        views = [
-            view.laid_out(_renamed(view.strides, f"stride_{number}"))
-            for number, view in enumerate((result, *sources))
-        ]
+        tiling = self._tiling(extents, current_frame().isa)
+        sizes, views = under_common_names(extents, [result, *sources])
         are_few = tiling.fewest > 0 and is_less(sizes[QUERY], tiling.fewest)
         for _ in when(are_few):
             few_queries.emit(self.formulas, tiling.few, sizes, views, scratch, threads)
@@ -88,11 +84,3 @@ class Attention:
     def _tiling(self, extents: Mapping[str, int], isa: InstructionSet) -> Tiling:
         channels = max(extents[DEPTH], extents[FEATURE])
         return self.tiling or usual_tiling(isa, extents[GROUP], channels)
-
-
-def _renamed(numbers: Mapping[str, int], prefix: str) -> dict[str, int]:
-    """Each layer's cache has unknowns of its own. Under common names, the layers share code."""
-    return {
-        axis: as_size(run_time(n), f"{prefix}_{place}", typical(n)) if is_open(n) else n
-        for place, (axis, n) in enumerate(numbers.items())
-    }

@@ -51,12 +51,13 @@ from tilestep.passes.mlir.kernels.shares import share_of, unravelled
 from tilestep.passes.mlir.kernels.view import View, shuffle
 from tilestep.schedules.attention.problem import DEPTH, FEATURE, GROUP, KEY, QUERY
 from tilestep.schedules.attention.tiling import ChannelLanes, lanes_of
-from tilestep.schedules.conv.problem import round_up
+from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.formula import Formula, identity
 from tilestep.schedules.sizes import is_open, typical
 
 _LINE = 16  # elements
+_AHEAD = 1024  # elements, by which a prefetch leads its stream
 _PART, _LANE = "part", "lane"
 # Reads a vector of a key's or a value's channels, from the key and the first channel.
 _Channels = Callable[[Ix, int], Value]
@@ -168,14 +169,13 @@ def register_tile_of_channels(
     def block(start: Ix, state: Values) -> Values:
         count = least(own.block, span[1] - start)
         here = [view.at({KEY: start}) for view in views]
-        reader = partial(_reader, here, as_size(count, "keys", own.block), staged)
+        last = span[1] - start - 1 if own.prefetches else None
+        reader = partial(_reader, here, as_size(count, "keys", own.block), staged, last)
         read_key = reader(formulas.key, DEPTH, depth)
 
         def score(key: Ix, tops: Values) -> Values:
             valid = least(lanes, count - key)
             places = [least(key + i, count - 1) for i in range(lanes)]
-            for view in read_by(formulas.value, here).values() if own.prefetches else ():
-                _prefetch_values(view.at({KEY: key}), lanes, features)
             found = []
             for row, product in enumerate(_products(read_key, places, queries, members, depth)):
 
@@ -201,7 +201,8 @@ def register_tile_of_channels(
         scales = list(map(decay, map(subtract, state[:members], tops)))
         totals = fold(0, count, lanes, [zero] * members, weigh)
         read_value = reader(formulas.value, FEATURE, features)
-        step = lanes * min(8, (isa.registers - 2) // members - 1)
+        widest = lanes * min(8, (isa.registers - 2) // members - 1)
+        step = round_up(ceil_div(features, ceil_div(features, widest)), lanes)
         for feature in range(0, features, step):
             channels = range(feature, min(features, feature + step), lanes)
             _add_values(read_value, count, channels, weights, scales, sums)
@@ -220,29 +221,35 @@ def _notes(sums: View, features: int) -> list[View]:
 
 
 def _reader(
-    views: list[View], keys: int, staged: View, formula: Formula, axis: str, extent: int
+    views: list[View],
+    keys: int,
+    staged: View,
+    last: Ix | None,
+    formula: Formula,
+    axis: str,
+    extent: int,
 ) -> _Channels:
-    """A block whose channels do not lie side by side is turned first. Lanes past the last are 0."""
+    """A block whose channels do not lie side by side is turned first. Lanes past the last are 0.
+
+    Reading a first channel also prefetches a later key's, as far as the `last`.
+    """
     lanes = lanes_of(current_frame().isa)
     if any(typical(view.stride(axis)) > 1 for view in read_by(formula, views).values()):
         staged = staged.laid_out({KEY: extent, axis: 1})
         elementwise({KEY: keys, axis: extent}, staged, formula, views)
-        formula, views = identity("f32"), [staged]
+        formula, views, last = identity("f32"), [staged], None
 
     def read(key: Ix, channel: int) -> Value:
         valid, place = min(lanes, extent - channel), {KEY: key, axis: channel}
+        if last is not None and not channel:
+            later = least(key + ceil_div(_AHEAD, extent), last)
+            for view in (x for x in read_by(formula, views).values() if x.stride(KEY)):
+                for line in range(0, extent if view.stride(axis) else 1, _LINE):
+                    view.at({KEY: later, axis: line}).prefetch()
         vector = emit_formula(formula, lambda i: views[i].at(place).load(axis, lanes, valid), lanes)
         return vector if valid == lanes else first(vector, valid, 0)
 
     return read
-
-
-def _prefetch_values(values: View, keys: int, features: int) -> None:
-    """While the keys are read, so that memory serves two streams at once."""
-    if values.stride(FEATURE) == 1:
-        for key in range(keys):
-            for feature in range(0, features, _LINE):
-                values.at({KEY: key, FEATURE: feature}).prefetch()
 
 
 def _products(

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol, Self, runtime_checkable
 
 from tilestep.passes.graph.nodes import Fusion
+from tilestep.passes.mlir.kernels.builder import as_size, run_time
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.protocols import FamilyPlan
+from tilestep.schedules.sizes import is_open, typical
 from tilestep.schedules.workload import Workload
 
 
@@ -33,3 +35,18 @@ class TunedFusion(CpuFusion, Protocol):
     def workload(self, extents: Mapping[str, int]) -> Workload: ...
 
     def planned(self, plan: FamilyPlan) -> Self: ...
+
+
+def under_common_names(
+    extents: Mapping[str, int], views: Sequence[View]
+) -> tuple[dict[str, int], list[View]]:
+    """Each layer's cache has unknowns of its own. With those renamed, the layers share code."""
+
+    def renamed(numbers: Mapping[str, int], prefix: str) -> dict[str, int]:
+        return {
+            axis: as_size(run_time(n), f"{prefix}_{place}", typical(n)) if is_open(n) else n
+            for place, (axis, n) in enumerate(numbers.items())
+        }
+
+    moved = [view.laid_out(renamed(view.strides, f"stride_{i}")) for i, view in enumerate(views)]
+    return renamed(extents, "extent"), moved

@@ -204,6 +204,7 @@ def grouped_attention(node: OnnxNode) -> tuple[Tensor, ...]:
     node.choice("smooth_softmax", 0, -1)
     node.choice("qk_output", 0)
     (batch, length, _), past = node[0].shape, node.optional(3)
+    past = None if past is None or 0 in past.shape else past
     longest = bounded(cast(node[6].only(), I64))
     room = maximum(longest, past.shape[2]) if past else length
     lasts = reshape(node[5], [batch])
