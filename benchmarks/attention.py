@@ -21,10 +21,11 @@ def model_of(heads, shared, depth):
         main (float[1, S, {heads * depth}] q, float[1, S, {shared * depth}] k,
               float[1, S, {shared * depth}] v, {cache} past_k, {cache} past_v,
               int64[1, T] mask) => (y, next_k, next_v) <int64[1] one = {{1}}> {{
-        count = ReduceSum<keepdims = 0>(mask, one)  last = Sub(count, one)  lasts = Cast<to = 6>(last)
-        length = Shape<start = 1>(mask)  total = Cast<to = 6>(length)
+        count = ReduceSum<keepdims = 0>(mask, one)  last = Sub(count, one)
+        lasts = Cast<to = 6>(last)  length = Shape<start = 1>(mask)  total = Cast<to = 6>(length)
         y, next_k, next_v = com.microsoft.GroupQueryAttention
-            <num_heads = {heads}, kv_num_heads = {shared}>(q, k, v, past_k, past_v, lasts, total)}}"""
+            <num_heads = {heads}, kv_num_heads = {shared}>
+            (q, k, v, past_k, past_v, lasts, total)}}"""
     return onnx.parser.parse_model(text)
 
 
@@ -65,7 +66,9 @@ def measure(sizes, new, past, arguments):
         grown = feeds_for(sizes, new, past, past)
         ways["copied"] = partial(ours, *grown.values()), partial(session.run, None, grown)
     for name, runners in ways.items():
-        times = race(dict(zip(("ours", "theirs"), runners, strict=True)), threads, arguments.seconds)
+        times = race(
+            dict(zip(("ours", "theirs"), runners, strict=True)), threads, arguments.seconds
+        )
         yield name, times["ours"], times["theirs"]
 
 

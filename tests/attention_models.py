@@ -91,8 +91,8 @@ def grouped(g):
             "bias": g.normal(batch, bias_heads, length, total) if bias_heads else None,
         }
 
-    dynamic = dict.fromkeys(("q", "k", "v", "places"), {0: "B", 1: "S"})
-    dynamic |= dict.fromkeys(("pk", "pv"), {0: "B", 2: "P"})
+    dynamic = {name: {0: "B", 1: "S"} for name in ("q", "k", "v", "places")}
+    dynamic |= {name: {0: "B", 2: "P"} for name in ("pk", "pv")}
     dynamic |= {"lasts": {0: "B"}, "bias": {0: "B", 2: "S", 3: "T"}}
     return feeds, ["y", "nk", "nv"], dynamic, ("cos", "sin"), attributes
 
@@ -123,8 +123,8 @@ def multi_head(g):
             "pv": g.normal(batch, heads, past, depth) if past else None,
         }
 
-    dynamic = dict.fromkeys("kv", {0: "B", 1 + (form == "by head"): "L"})
-    dynamic |= dict.fromkeys(("pk", "pv"), {0: "B", 2: "P"})
+    dynamic = {name: {0: "B", 1 + (form == "by head"): "L"} for name in "kv"}
+    dynamic |= {name: {0: "B", 2: "P"} for name in ("pk", "pv")}
     dynamic |= {"q": {0: "B", 1: "S"}, "bias": {2: "S", 3: "T"}, "mask": _mask_labels(rank)}
     outputs = ["y", "nk", "nv"] if form == "past" or (features == depth and g.pick(0, 1)) else ["y"]
     return feeds, outputs, dynamic, ("b",), attributes

@@ -8,8 +8,9 @@ F = np.float32
 DRAWS = []
 
 
-def draw(weight=1):
-    return lambda function: DRAWS.extend([function] * weight) or function
+def draw(weight=1, since=0):
+    """Tests name some seeds, so a new draw leaves those before `since` as they were."""
+    return lambda function: DRAWS.extend([(function, since)] * weight) or function
 
 
 class Graph:
@@ -17,6 +18,7 @@ class Graph:
 
     def __init__(self, seed):
         self.rng = rng = np.random.default_rng(seed)
+        self.draws = [function for function, since in DRAWS if seed >= since]
         self.opset = self.pick(11, 13, 17, 18, 19, 21, 22)
         sizes = [self.int(3, 11) for _ in range(self.pick(1, 2, 2, 2, 3))]
         shape = [self.int(1, 3), self.pick(1, 3, 4, 8, 12, 18), *sizes]
@@ -89,7 +91,7 @@ class Graph:
         marks = len(self.nodes), len(self.constants)
         x = self.pick(*list(self.values)[-2:])
         try:
-            name = self.pick(*DRAWS)(self, x, self.values[x][0].shape)
+            name = self.pick(*self.draws)(self, x, self.values[x][0].shape)
             arrays = [self._run(name, number) for number in range(len(self.feeds))]
             # Constant or huge values would only test rounding.
             assert all(a.dtype == F and 1 < a.size < 30_000 and a.std() > 0.01 for a in arrays)
@@ -383,6 +385,25 @@ def recurrence(g, x, shape):
     return g.pick(
         *g(kind, steps, *weights, outputs=2, hidden_size=hidden, direction=direction, **options)
     )
+
+
+@draw(4, since=300)
+def attention(g, x, shape):
+    """Each of the last axis's positions is a token, and the others make its channels."""
+    (shared, group), ms = g.pick((1, 1), (1, 3), (2, 2)), {"domain": "com.microsoft"}
+    tokens = g("Transpose", g("Reshape", x, [0, 0, -1]), perm=[0, 2, 1])
+    q, k, v = (
+        g("MatMul", tokens, g.weights(8 * n, shape[1]).T) for n in (shared * group, shared, shared)
+    )
+    if group == 1:
+        return g("MultiHeadAttention", q, k, v, num_heads=1, unidirectional=g.int(0, 1), **ms)
+    batch, length = (g("Gather", g("Shape", q), [axis]) for axis in range(2))
+    lasts, total = (g("Cast", n, to=6) for n in (g("Expand", g("Sub", length, [1]), batch), length))
+    options = g.pick({}, {"softcap": 2.0}, {"local_window_size": 5})
+    heads = {"num_heads": shared * group, "kv_num_heads": shared}
+    return g(
+        "GroupQueryAttention", q, k, v, "", "", lasts, total, outputs=3, **heads, **options, **ms
+    )[0]
 
 
 @draw()

@@ -80,7 +80,9 @@ def live_keys(
             return [value_of(least(start, Index(ends[0]))), value_of(most(stop, Index(ends[1])))]
 
         def one(index: Ix, ends: Values) -> Values:
-            return widened(axes[1:], {i: x.at({axes[0]: index}) for i, x in sources.items()}, ends)
+            moved = {i: view.at({axes[0]: index}) for i, view in sources.items()}
+            may_grow = is_less(Index(ends[1]) - Index(ends[0]), keys)
+            return either(may_grow, lambda: widened(axes[1:], moved, ends), ends)
 
         return fold(0, rows[axes[0]], 1, ends, one)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tilestep.passes.onnx.language.broadcasting import astype, pointwise
 from tilestep.passes.onnx.language.control import repeat
@@ -13,10 +14,12 @@ from tilestep.passes.onnx.language.views import cut, insert, reshape, stack, tak
 from tilestep.passes.onnx.node import MICROSOFT, OnnxNode, operator
 from tilestep.passes.onnx.operators.activations import ACTIVATIONS, Activation
 from tilestep.passes.onnx.operators.attention import product_as
-from tilestep.passes.onnx.operators.gathers import sequence_lengths
+from tilestep.passes.onnx.operators.gathers import picked, sequence_lengths
 from tilestep.passes.onnx.operators.products import matmul
+from tilestep.passes.onnx.operators.reductions import reduced
 
 GateFunction = Callable[[Scalar], Scalar]
+_QUANTISED = "DynamicQuantizeLSTM"
 _MISFIT = "its weights or states do not fit its hidden_size and direction"
 _KNOWN = {name.lower(): activation for name, activation in ACTIVATIONS.items()} | {
     "affine": Activation(lambda x, a, b: x * a + b, {"alpha": 1, "beta": 0}),
@@ -134,26 +137,30 @@ def _functions(node: OnnxNode, usual: list[str]) -> Iterator[GateFunction]:
         yield lambda x, f=activation.function, values=values: f(x, *values)  # type: ignore[misc]
 
 
-def _weights(
-    node: OnnxNode, position: int, count: int, rows: Size, columns: Size
-) -> list[_Weights]:
+def _weights(node: OnnxNode, position: int, count: int, columns: Size) -> list[_Weights]:
     """For each direction."""
-    if node.kind in _KINDS:
-        stacked = conform(node[position], [count, columns, rows], _MISFIT)
-        return [_Weights(transpose(take(stacked, 0, i), [1, 0])) for i in range(count)]
-    parts = (
-        conform(node[position], [count, rows, columns], _MISFIT),
-        node[2 * position + 6],
-        node[2 * position + 7],
-    )
+    stacked = node[position] if node.kind == _QUANTISED else transpose(node[position], [0, 2, 1])
+    parts = [conform(stacked, [count, stacked.shape[1], columns], _MISFIT)]
+    parts += [node[2 * position + 6], node[2 * position + 7]] if node.kind == _QUANTISED else []
     return [_Weights(*(take(part, 0, i) for part in parts)) for i in range(count)]
 
 
+def _in_step(x: Tensor, lengths: Tensor, *, is_backward: bool, stop: Size) -> Tensor:
+    """Each sequence may be reversed within its length. From `stop` on, its first step repeats."""
+
+    def place(time: Scalar, n: Scalar) -> Scalar:
+        length = cast(lengths[n], I64)
+        own = where((time < length) & is_backward, length - 1 - time, where(time < stop, time, 0))
+        return own * x.shape[1] + n
+
+    return picked(reshape(x, [x.shape[0] * x.shape[1], x.shape[2]]), 0, compute(x.shape[:2], place))
+
+
 @operator(*_KINDS)
-@operator("DynamicQuantizeLSTM", domain=MICROSOFT)
+@operator(_QUANTISED, domain=MICROSOFT)
 def recurrent(node: OnnxNode) -> tuple[Tensor, ...]:
     node.ignore("output_sequence")
-    cell, gates, state_count, usual = _KINDS[node.kind.removeprefix("DynamicQuantize")]
+    cell, gates, state_count, usual = _KINDS["LSTM" if node.kind == _QUANTISED else node.kind]
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     is_batch_first = node.choice("layout", 0, 1)
@@ -162,12 +169,10 @@ def recurrent(node: OnnxNode) -> tuple[Tensor, ...]:
         return transpose(x, [1, 0, 2]) if is_batch_first else x
 
     x, count = by_time(node[0]), len(backwards)
-    hidden = node.get("hidden_size", node[2].shape[-1 if node.kind in _KINDS else 1])
+    hidden = node.get("hidden_size", node[2].shape[1 if node.kind == _QUANTISED else -1])
     dtype, state_shape = arithmetic_type(x.dtype), [count, x.shape[1], hidden]
-    weights = _weights(
-        node, 1, count, node[1].shape[-1 if node.kind in _KINDS else 1], gates * hidden
-    )
-    feedback = _weights(node, 2, count, hidden, gates * hidden)
+    weights, feedback = (_weights(node, position, count, gates * hidden) for position in (1, 2))
+    lengths = node.optional(4) and sequence_lengths(node[4], x.shape[1], x.shape[0])
     biases = node.optional(3) or full([count, 2 * gates * hidden], 0, dtype)
     biases = reshape(biases, [count, 2, gates * hidden])
     starts = [
@@ -179,19 +184,20 @@ def recurrent(node: OnnxNode) -> tuple[Tensor, ...]:
     functions, runs = list(_functions(node, usual * count)), []
     for number, is_backward in enumerate(backwards):
         input_bias, state_bias = (take(take(biases, 0, number), 0, half) for half in range(2))
-        sums = weights[number].times(x, 0, gates * hidden)
         own = _Direction(
-            node,
-            number,
-            hidden,
-            feedback[number],
-            state_bias,
-            functions[number * len(usual) :],
+            node, number, hidden, feedback[number], state_bias, functions[number * len(usual) :]
         )
         states = [astype(take(start, 0, number), dtype) for start in starts]
-        runs.append(
-            _run(cell, own, pointwise(lambda a, b: a + b, sums, input_bias), states, is_backward)
+        inputs, turn = x, None
+        if lengths and node.kind == _QUANTISED:
+            # The rows of a product share one scale, so they must meet as they do in ONNX Runtime.
+            turn = partial(_in_step, lengths=lengths, is_backward=is_backward)
+            inputs = turn(x, stop=cast(reduced("maximum", lengths, [True]).only(), I64))
+        sums = pointwise(
+            lambda a, b: a + b, weights[number].times(inputs, 0, gates * hidden), input_bias
         )
+        y, *lasts = _run(cell, own, sums, states, lengths, is_backward=is_backward and not turn)
+        runs.append([turn(y, stop=x.shape[0]) if turn and is_backward else y, *lasts])
     outputs, *finals = zip(*runs, strict=True)
     y = stack(outputs, 1)
     return transpose(y, [2, 0, 1, 3]) if is_batch_first else y, *(
@@ -200,11 +206,16 @@ def recurrent(node: OnnxNode) -> tuple[Tensor, ...]:
 
 
 def _run(
-    cell: CellStep, own: _Direction, inputs: Tensor, start: list[Tensor], is_backward: bool
+    cell: CellStep,
+    own: _Direction,
+    inputs: Tensor,
+    start: list[Tensor],
+    lengths: Tensor | None,
+    *,
+    is_backward: bool,
 ) -> list[Tensor]:
     """The output of each step, then the last states. Past its length a sequence rests."""
-    (steps, batch, _), lengths = inputs.shape, own.node.optional(4)
-    lengths = lengths and sequence_lengths(lengths, batch, steps)
+    steps, batch, _ = inputs.shape
 
     def lasts(n: Scalar, time: Size) -> Scalar:
         return lift(True) if lengths is None else cast(lengths[n], I64) > time
@@ -212,7 +223,10 @@ def _run(
     def step(trip: Scalar, carried: list[Tensor]) -> list[Tensor]:
         (outputs, *old), time = carried, steps - 1 - trip if is_backward else trip
         now = take(inputs, 0, time)
-        new = cell(own, lambda n, gate, j: now[n, gate * own.hidden + j], old)
+        fed, h = list(old), old[0]
+        if lengths and own.weights.scale:  # a sequence that has ended adds nothing to the range
+            fed[0] = compute(h.shape, lambda n, j: where(lasts(n, time - 1), h[n, j], 0))
+        new = cell(own, lambda n, gate, j: now[n, gate * own.hidden + j], fed)
         output = compute([1, *new[0].shape], lambda _, n, j: where(lasts(n, time), new[0][n, j], 0))
         kept = (
             compute(a.shape, lambda n, j, a=a, b=b: where(lasts(n, time), a[n, j], b[n, j]))
