@@ -171,12 +171,20 @@ def hide_keys(feeds):
 @pytest.mark.parametrize("by_query", [False, True])
 def test_attention_takes_any_sizes_and_masks(by_query, target):
     built = Built(attention("N,1,L,K" if by_query else "N,1,1,K", sizes="N,3,L,K"), target=target)
-    for n, queries, keys in ((1, 1, 1), (2, 17, 5), (1, 64, 96), (2, 45, 301), (1, 130, 97)):
+    for n, queries, keys in (
+        (1, 1, 1),
+        (1, 3, 2000),
+        (2, 17, 5),
+        (1, 64, 96),
+        (2, 45, 301),
+        (1, 130, 97),
+    ):
         shapes = attention_shapes(n, 3, queries, keys, (n, 1, queries if by_query else 1, keys))
         assert built.check(*shapes) == built.check(*shapes, change=hide_keys) == ["attention"]
     built.check(*attention_shapes(2, 3, 40, 50, (2, 1, 1, 1)))
-    empty = [np.ones(shape, "f") for shape in attention_shapes(1, 3, 9, 0, (1, 1, 1, 0))]
-    assert not built.compiled(*empty).any()
+    for queries in (0, 2, 9):
+        empty = [np.ones(shape, "f") for shape in attention_shapes(1, 3, queries, 0, (1, 1, 1, 0))]
+        assert not built.compiled(*empty).any()
 
 
 @pytest.mark.parametrize(("kind", "kernel"), [("float", "attention"), ("float16", "softmax")])
@@ -208,10 +216,11 @@ def test_paired_scores_are_used_only_where_they_are_accurate():
             np.testing.assert_allclose(paired(q, k, v, m), plain(q, k, v, m), atol=1e-6)
 
 
-def test_a_query_that_sees_no_key_is_nan_unless_the_model_guards_it():
+@pytest.mark.parametrize("queries", [5, 20])
+def test_a_query_that_sees_no_key_is_nan_unless_the_model_guards_it(queries):
     guard = "w = Softmax(a)  n = IsNaN(w)  p = Where(n, zero, w)"
     for after, expected in (("", np.nan), (guard, 0)):
-        built = Built(attention("20,30", sizes="1,2,20,30", after=after))
+        built = Built(attention(f"{queries},30", sizes=f"1,2,{queries},30", after=after))
         assert built.check() == ["attention"]
         feeds = random_feeds(built.model)
         feeds["m"][4] = -np.inf

@@ -28,6 +28,7 @@ from tilestep.passes.mlir.kernels.attention_parts import (
     read_by,
 )
 from tilestep.passes.mlir.kernels.builder import (
+    Index,
     Ix,
     Value,
     Values,
@@ -58,7 +59,7 @@ from tilestep.schedules.sizes import is_open, typical
 
 _LINE = 16  # elements
 _AHEAD = 1024  # elements, by which a prefetch leads its stream
-_PART, _LANE = "part", "lane"
+_PART = "part"
 # Reads a vector of a key's or a value's channels, from the key and the first channel.
 _Channels = Callable[[Ix, int], Value]
 
@@ -147,19 +148,15 @@ def register_tile_of_channels(
     formulas: Formulas,
     own: ChannelLanes,
     extents: dict[str, int],
-    span: list[Ix],
+    span: list[Index],
     views: list[View],
     buffers: list[View],
     sums: View,
 ) -> None:
     """Leaves the weighted sums of these keys' values, their largest score and their weight."""
     (queries, weights, staged), isa = buffers, current_frame().isa
-    lanes, members, (depth, features) = (
-        lanes_of(isa),
-        extents[GROUP],
-        map(extents.get, (DEPTH, FEATURE)),
-    )
-    assert depth and features
+    lanes, members = lanes_of(isa), extents[GROUP]
+    depth, features = extents[DEPTH], extents[FEATURE]
     rows, zero = range(members), constant(0, "f32", lanes)
     elementwise({GROUP: members, DEPTH: depth}, queries, formulas.query, views)
     for row in rows:
@@ -212,12 +209,12 @@ def register_tile_of_channels(
     state = fold(span[0], span[1], own.block, blank, block)
     for row in rows:
         top, total = _notes(sums.at({GROUP: row}), features)
-        top.store(state[row], _LANE, lanes)
-        total.store(in_every_lane(state[members + row], add), _LANE, lanes)
+        top.store(state[row], FEATURE, lanes)
+        total.store(in_every_lane(state[members + row], add), FEATURE, lanes)
 
 
 def _notes(sums: View, features: int) -> list[View]:
-    return [(sums + round_up(features, _LINE) + at).laid_out({_LANE: 1}) for at in (0, _LINE)]
+    return [sums + round_up(features, _LINE) + at for at in (0, _LINE)]
 
 
 def _reader(
@@ -317,20 +314,25 @@ def _join(sums: View, parts: Ix, extents: Mapping[str, int], zeroes_nan: bool) -
     lanes = lanes_of(current_frame().isa)
     zero, one = (constant(number, "f32", lanes) for number in (0, 1))
 
-    def note(part: Ix, which: int) -> Value:
-        return _notes(sums.at({_PART: part}), extents[FEATURE])[which].load(_LANE, lanes, lanes)
+    largest, weight = _notes(sums, extents[FEATURE])
 
-    def weighted(term: Callable[[Ix], Value]) -> Value:
+    def of_part(view: View, part: Ix) -> Value:
+        return (view + part * sums.stride(_PART)).load(FEATURE, lanes, lanes)
+
+    def weighted(view: View) -> Value:
         def step(part: Ix, total: Values) -> Values:
-            return [fma(term(part), decay(subtract(note(part, 0), top)), total[0])]
+            return [
+                fma(of_part(view, part), decay(subtract(of_part(largest, part), top)), total[0])
+            ]
 
         return fold(0, parts, 1, [zero], step)[0]
 
-    (top,) = fold(1, parts, 1, [note(0, 0)], lambda part, top: [larger(note(part, 0), top[0])])
-    total = select(is_less(0, extents[KEY]), weighted(lambda part: note(part, 1)), one)
+    (top,) = fold(
+        1, parts, 1, [of_part(largest, 0)], lambda i, x: [larger(of_part(largest, i), x[0])]
+    )
+    total = select(is_less(0, extents[KEY]), weighted(weight), one)
     inverse = reciprocal(total)
     for feature in loop(0, extents[FEATURE], lanes):
         line = sums.at({FEATURE: feature})
-        mean = weighted(lambda part, x=line: x.at({_PART: part}).load(FEATURE, lanes, lanes))
-        mean = multiply(mean, inverse)
+        mean = multiply(weighted(line), inverse)
         line.store(where_positive(total, mean) if zeroes_nan else mean, FEATURE, lanes)
