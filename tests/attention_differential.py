@@ -34,7 +34,7 @@ def main():
     for seed in range(arguments.first, sys.maxsize, arguments.step)[: arguments.count]:
         try:
             kinds = check(seed, target=arguments.target)
-            assert "attention" in kinds, kinds
+            assert "softmax" not in kinds, kinds
         except Exception as error:
             failed += 1
             print(f"seed {seed}: {type(error).__name__}: {' '.join(str(error).split())[:400]}")

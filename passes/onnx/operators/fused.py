@@ -17,6 +17,7 @@ from tilestep.passes.onnx.operators.activations import (
     gelu_by_tanh,
     sigmoid,
 )
+from tilestep.passes.onnx.operators.bytes import real
 from tilestep.passes.onnx.operators.convolutions import convolve, with_bias
 from tilestep.passes.onnx.operators.gathers import picked
 from tilestep.passes.onnx.operators.norms import layer_norm, root_mean_square_norm
@@ -91,19 +92,28 @@ def skip_rms_norm(node: OnnxNode) -> tuple[Tensor, ...]:
     return y, full(factor.shape, 0, F32), factor, x
 
 
-@operator("EmbedLayerNormalization", domain=MICROSOFT)
+@operator("EmbedLayerNormalization", "QEmbedLayerNormalization", domain=MICROSOFT)
 def embedded_layer_norm(node: OnnxNode) -> tuple[Tensor, ...]:
     node.ignore("mask_index_type")
     words, mask, (batch, length) = node[0], node.optional(7), node[0].shape
-    places = node.optional(8) or compute([1, length], lambda _, i: i)
+    is_quantised = node.kind.startswith("Q")
+    places = (None if is_quantised else node.optional(8)) or compute([1, length], lambda _, i: i)
+
+    def widened(at: int, x: Tensor) -> Tensor:
+        """Of the input at this position. The five scales follow the mask, and then the zeros."""
+        return pointwise(real, x, node[at + 6], node[at + 11]) if is_quantised else x
+
+    def rows(at: int, indices: Tensor, what: str) -> Tensor:
+        return widened(at, picked(node[at], 0, indices, what, wraps=False))
 
     mask = mask and conform(mask, words.shape, "its mask does not have the shape of its tokens")
     x = _sum(
-        picked(node[2], 0, words, "a token", wraps=False),
-        picked(node[3], 0, places, "a position in the sequence", wraps=False),
-        node.optional(1) and picked(node[4], 0, node[1], "a segment", wraps=False),
+        rows(2, words, "a token"),
+        rows(3, places, "a position in the sequence"),
+        node.optional(1) and rows(4, node[1], "a segment"),
     )
-    y, *_ = layer_norm(x, 2, node.get("epsilon", 1e-12), node[5], node[6])
+    y, *_ = layer_norm(x, 2, node.get("epsilon", 1e-12), widened(5, node[5]), widened(6, node[6]))
     counts = mask and reduced("add", mask, [False, True], lambda flag: cast(flag > 0, I32))
     lengths = reshape(counts, [batch]) if counts else full([batch], 0, I32)
-    return astype(y, node[2].dtype), lengths, astype(x, node[2].dtype)
+    dtype = F32 if is_quantised else node[2].dtype
+    return astype(y, dtype), lengths, astype(x, dtype)
