@@ -56,7 +56,6 @@ def attention_node(
     _require(
         key_axis not in queries.axes and DEPTH not in scoring.access(-1).substitute(loops).axes
     )
-    _require(FEATURE not in queries.axes | keys.axes)
 
     inliner.inside.add(scoring.op)
     steps = inliner.steps
