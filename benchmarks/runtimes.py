@@ -187,9 +187,7 @@ def main():
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     print(host_target().key)
-    print(
-        "| Model | Input | Threads | Build | tilestep | Peers ÷ tilestep |\n|---|---|--:|--:|--:|---|"
-    )
+    print("| Model | Input | Threads | Build | Time | Peers ÷ ours |\n|---|---|--:|--:|--:|---|")
     ratios = []
     with tempfile.TemporaryDirectory() as temporary:
         for name in given.models:
@@ -207,7 +205,8 @@ def main():
                 ratios.append(min(times.values()) / ours)
                 others = ", ".join(f"{peer} {own / ours:.2f}" for peer, own in times.items())
                 print(
-                    f"| {name} | {case} | {threads} | {seconds:.0f} s | {ours * 1e3:.2f} ms | {others} |",
+                    f"| {name} | {case} | {threads} | {seconds:.0f} s",
+                    f"| {ours * 1e3:.2f} ms | {others} |",
                     flush=True,
                 )
                 if given.profile:

@@ -39,7 +39,8 @@ class Tuner:
         self._backend, self._store = backend, store
         # Resuming with the same seed must not draw the recorded candidates again.
         random = Random(f"{seed} {history.count}")
-        context = Context(history, random, shared, prior or shipped_prior(), backend)
+        prior = (prior or shipped_prior()).suited_to(next(iter(families_for(self.task).values())))
+        context = Context(history, random, shared, prior, backend)
         self.strategy = strategy = make_strategy(context)
         self._decider = (
             strategy if isinstance(strategy, StepStrategy) else WholeSchedules(context, strategy)

@@ -226,10 +226,18 @@ class CompiledFunction:
                 cause = "must be writable, aligned and C-contiguous"
                 raise InputError(self._about_out(form, cause))
             for other in others:
-                if np.may_share_memory(array, other):
+                if np.may_share_memory(array, other) and not self._updates(
+                    form, array, other, inputs
+                ):
                     raise InputError(self._about_out(form, "overlaps an input or another result"))
             others.append(array)
         return lent
+
+    def _updates(self, form: _Form, out: Array, other: Array, inputs: list[Array]) -> bool:
+        """Whether the result is written over the very input that it may replace, and no other."""
+        names = [p.name for p, x in zip(self.inputs, inputs, strict=True) if x is other]
+        is_same = (address_of(out), out.shape) == (address_of(other), other.shape)
+        return is_same and names == [form.parameter.updates]
 
     def _about_out(self, form: _Form, cause: str) -> str:
         return f"{self.name}: out for {form.parameter.name} {cause}"

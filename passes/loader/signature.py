@@ -26,6 +26,7 @@ class Parameter:
     offset: int = 0
     unsigned: bool = False
     signless: bool = True  # as MLIR's integers are, unlike ONNX's. Only format 3 tells
+    updates: str | None = None  # of a result: the input whose memory it may be given
 
     @property
     def is_static(self) -> bool:

@@ -9,7 +9,7 @@ from tilestep.passes.measure.builders import Builders
 from tilestep.passes.measure.kernel import Builder, Loader, Steerer
 from tilestep.passes.measure.worker import Worker
 from tilestep.schedules.backend import InnerLoop, Rival, Rules
-from tilestep.schedules.conv.problem import AnyTask
+from tilestep.schedules.conv.problem import AnyTask, Problem
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
 from tilestep.schedules.measurement import Failed, Measurement, Timed
@@ -71,7 +71,7 @@ class LocalBackend:
         return self._builders.idle()
 
     def prepare(self, task: AnyTask, schedule: Schedule, depth: Depth | None = None) -> None:
-        halves, steering = self._compiler.halves, self._compiler.steering
+        halves, steering = self._compiler.halves, self._steering(task)
         if steering and depth == "band":
             self._builders.submit(steering[0], task, schedule)
         elif halves:
@@ -82,7 +82,7 @@ class LocalBackend:
         return self.run_parts(task, [schedule], decided_depth(schedule))[0]
 
     def has_part(self, task: AnyTask, schedule: Schedule, depth: Depth) -> bool:
-        is_steered = depth == "band" and self._compiler.steering is not None
+        is_steered = depth == "band" and self._steering(task) is not None
         return is_steered or self._part(task, schedule, depth).scale * _LARGEST_PART >= 1
 
     def run_parts(
@@ -134,6 +134,9 @@ class LocalBackend:
         self.worker.close()
         self._builders.close()
 
+    def _steering(self, task: AnyTask) -> tuple[Callable[..., Any], Steerer] | None:
+        return self._compiler.steering if task.problem.kind == Problem.kind else None
+
     def _part(self, task: AnyTask, schedule: Schedule, depth: Depth) -> Part:
         """The whole op, where the compiler cannot express the part."""
         plan = self.resolve(task, schedule)
@@ -145,9 +148,9 @@ class LocalBackend:
         return part
 
     def _race_bands(self, task: AnyTask, schedules: list[Schedule]) -> list[float] | Failed | None:
-        if self._compiler.steering is None:
+        if (steering := self._steering(task)) is None:
             return None
-        compile_ahead, steer = self._compiler.steering
+        compile_ahead, steer = steering
         codes = [self._builders.take(_PATIENCE, compile_ahead, task, own) for own in schedules]
         limit = 2 * _PATIENCE + task.problem.flops / _CRAWL
         return self.worker.call(limit, trials.race_bands, steer, task, schedules, codes)

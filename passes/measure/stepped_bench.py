@@ -7,7 +7,7 @@ import numpy as np
 
 from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.kernel import Kernel
-from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.conv.steps import SteppedProblem, real, rounded
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Failed
@@ -36,6 +36,3 @@ class SteppedBench(ConvBench):
         if self._stepped.rounds_weights:
             return super()._logical_weights()
         return real(self._records, self._stepped.channels)
-
-
-BENCHES = {Problem.kind: ConvBench, SteppedProblem.kind: SteppedBench}

@@ -10,19 +10,28 @@ from math import inf
 import numpy as np
 
 from tilestep.passes.measure import bands, busy
+from tilestep.passes.measure.attention_bench import AttentionBench
 from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.counters import count_misses
 from tilestep.passes.measure.kernel import Bench, Builder, Kernel, Loader, Steerer
-from tilestep.passes.measure.stepped_bench import BENCHES
+from tilestep.passes.measure.stepped_bench import SteppedBench
 from tilestep.passes.measure.timing import Timer, alternate, calls_a_round, one_round
+from tilestep.schedules.attention.problem import AttentionProblem
 from tilestep.schedules.backend import Rival
-from tilestep.schedules.conv.problem import AnyTask, Task
+from tilestep.schedules.conv.problem import AnyTask, Problem, Task
+from tilestep.schedules.conv.steps import SteppedProblem
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.protocols import Part
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.workload import Workload
 
 ENTRY_POINTS = "tilestep.benches"
+BENCHES: dict[str, Callable[[AnyTask], Bench]]
+BENCHES = {
+    Problem.kind: ConvBench,
+    SteppedProblem.kind: SteppedBench,
+    AttentionProblem.kind: AttentionBench,
+}
 _TRIAL_SECONDS = 0.03
 _LEAST_ROUNDS = 3
 # After so many rounds, a candidate this much slower than its rival is cut short.

@@ -17,6 +17,7 @@ from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.launch.planner import launch_plan
 from tilestep.passes.mlir import ledger, objects, partial
+from tilestep.passes.mlir.fusion_tasks import fusion_tasks, with_plans
 from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
 from tilestep.passes.mlir.reader.callees import use_callers_sizes
 from tilestep.passes.mlir.reader.closing import closed
@@ -40,6 +41,7 @@ from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LIBRARY_TENSOR_BYTES
 from tilestep.schedules.precisions import STEPPED_PRECISIONS
+from tilestep.schedules.protocols import FamilyPlan
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -126,6 +128,13 @@ class Network:
         lay_out = functools.partial(Layout, graph, lanes=self.target.lanes("f32"))
         self.layout = functools.lru_cache(maxsize=4)(lay_out)
         self.sites = self._find_sites()
+        # Attentions. Each runs by a rule, unless `fusion_plans` has its node's number.
+        self.fusions = [
+            Site(task, origin.locations[0], origin.function, 1, i, origin.decided)
+            for i, task in fusion_tasks(graph, self.target, self.threads).items()
+            for origin in [graph.nodes[i].origin]
+        ]
+        self.fusion_plans: dict[int, FamilyPlan] = {}
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -180,7 +189,7 @@ class Network:
     def launch_plan(self, choose: Chooser, layouts: Layouts = ()) -> LaunchPlan:
         tasks = self.tasks(layouts)
         layers = {s.node: (task, choose(s)) for s in self.sites if (task := tasks[s.node])}
-        return launch_plan(self.layout(layouts), layers)
+        return with_plans(launch_plan(self.layout(layouts), layers), self.fusion_plans)
 
     def lower(self, choose: Chooser, layouts: Layouts = ()) -> ir.Operation:
         """The module with its convolutions replaced, in upstream dialects."""

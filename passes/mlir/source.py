@@ -40,6 +40,7 @@ class Source:
     precisions: Precisions | None = None  # that a tolerance allows its layers
     external: ExternalWeights | None = None
     metadata: dict[str, str] = field(default_factory=dict)
+    updates: dict[str, str] = field(default_factory=dict)  # by result: an input that it may replace
 
     # Our own importer wrote it: for the named shapes too, and with sizes that need no tidying.
     is_onnx: ClassVar[bool] = False

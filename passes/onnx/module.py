@@ -26,6 +26,7 @@ from tilestep.passes.onnx.language.scalars import Scalar, Size
 from tilestep.passes.onnx.language.tensors import Tensor, conform, opaque, value_as
 from tilestep.passes.onnx.language.writer import WEIGHTS, Writer, tensor_type, writing
 from tilestep.passes.onnx.node import Value
+from tilestep.passes.onnx.updates import updated_inputs
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 
@@ -234,6 +235,7 @@ class _Importer:
             unsigned={e.name for e in (*file.inputs, *results) if e.dtype.kind == "u"},
             external=self._external,
             metadata={each.key: each.value for each in file.model.metadata_props},
+            updates=updated_inputs(file.model.graph),
             file=file,
             implied_sizes=[
                 tuple(n if isinstance(n, int) else fixed.get(n) for n in x.shape)

@@ -39,8 +39,8 @@ _OPS: dict[str, Callable[..., tirx.Expr]] = {
     "math.absf": te.abs,
 } | {
     f"math.{name}": getattr(te, name)
-    for name in "sqrt rsqrt floor ceil exp log sin cos tanh erf".split()
-}  # noqa: SIM905
+    for name in ["sqrt", "rsqrt", "floor", "ceil", "exp", "log", "sin", "cos", "tanh", "erf"]
+}
 
 
 def shape_of(operand: Operand, extents: Extents) -> list[int]:

@@ -23,8 +23,8 @@ from tilestep.schedules.errors import InputError, TilestepError
 
 __all__ = ["Proof", "build_and_prove"]
 
-# Of an output's size. A model that loses more to a precision is not fit for it, and one that loses more
-# to its own rounding could hide a fault.
+# Of an output's size. A model that loses more to a precision is not fit for it, and one that loses
+# more to its own rounding could hide a fault.
 _MOST_LOSS = 0.25
 
 

@@ -1,4 +1,4 @@
-"""The report's part on a tolerance: the arrangements that were tried, and each layer's precision."""
+"""The report's part on a tolerance: what was tried, and each layer's precision."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -78,7 +78,7 @@ def opened(tuned: Plan, problem: Problem, threads: int) -> Plan:
 
 
 def _for_more_rows(tuned: Plan) -> Plan:
-    """One row reads its weights as one stream, whatever the loops. More need them panel by panel."""
+    """One row reads its weights as one stream, whatever the loops. More rows need panels."""
     problem = tuned.problem
     if tuned.nest.is_transformed or not (problem.constant_weights and problem.is_matrix_product):
         return tuned

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
 
 
@@ -49,6 +49,8 @@ def has_bf16(target: Target) -> bool:
 def products_a_lane(task: Task) -> int:
     """By how much the peak of its types exceeds that of f32."""
     problem, target = task.problem, task.target
+    if problem.kind != Problem.kind:
+        return 1
     if problem.compute == "i32" and problem.image.type == "i8":
         return 4 if dot_instruction(target, 4) else 1 + bool(dot_instruction(target, 2))
     return 2 if problem.is_of_bf16 and has_bf16(target) else 1

@@ -220,6 +220,9 @@ def _run(number: int, function: Function, symbol: str, *, lends: bool = False) -
         else "Returns TILESTEP_OK, or an error, after which the results are undefined."
     )
     shapes = "".join(f"\n *   {name}: {_describe(p)}" for p, name in own.inputs + own.results)
+    for p, name in own.results:
+        pasts = (past for given, past in own.inputs if given.name == p.updates)
+        shapes += "".join(f"\n * {name} may be given the memory of {past}." for past in pasts)
     body = f"{before}{_call(2 * number, words)}{after}  return status;\n"
     return _CFunction(symbol, comment + shapes * (not lends), own.declared, body)
 

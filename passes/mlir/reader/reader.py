@@ -10,6 +10,7 @@ from tilestep.passes.graph.access import Access
 from tilestep.passes.graph.nodes import Concat, Convolution, Pointwise, drop_unused
 from tilestep.passes.mlir import partial
 from tilestep.passes.mlir.reader.access import Unsupported, is_structured, operations_in, producer
+from tilestep.passes.mlir.reader.appending import append_node
 from tilestep.passes.mlir.reader.attention import attention_node
 from tilestep.passes.mlir.reader.constants import Constants
 from tilestep.passes.mlir.reader.dimensions import whole
@@ -20,6 +21,7 @@ from tilestep.passes.mlir.reader.fusion import (
     fuse_consumers,
     with_epilogue,
 )
+from tilestep.passes.mlir.reader.gates import is_gate
 from tilestep.passes.mlir.reader.inlining import Inliner
 from tilestep.passes.mlir.reader.placeholders import is_late
 from tilestep.passes.mlir.reader.recognise import is_product, recognise
@@ -124,6 +126,8 @@ class Reader:
         for op in ops:
             if op not in later:
                 self._take_convolution(op, everything)
+        if self._abilities.fuses_attention and self.source.is_onnx:
+            self._find_each(lambda op: append_node(op, self._tracer), later)
         self._find_each(self._rows, later)
         has_totals = everything and self._abilities.has_loops
         self._find_each(lambda op: whole_total(self._tracer, op), later if has_totals else ())
@@ -137,7 +141,8 @@ class Reader:
         self, finder: Callable[[ir.Operation], Claim | None], ops: Iterable[ir.Operation]
     ) -> None:
         for op in ops:
-            if op not in self._owner and len(op.results) == 1 and not is_in_loop(op):
+            is_free = not is_in_loop(op) or (self.source.is_onnx and is_gate(op))
+            if op not in self._owner and len(op.results) == 1 and is_free:
                 with suppress(Unsupported):
                     self._add(finder(op))
 
@@ -198,7 +203,7 @@ class Reader:
     def _arithmetic(self, op: ir.Operation) -> Claim | None:
         if not is_structured(op) or (structured := Structured(op)).copied:
             return None
-        return self._pointwise(structured, fuses=True)
+        return self._pointwise(structured, fuses=not is_in_loop(op))
 
     def _movement(self, op: ir.Operation) -> Claim | None:
         """Copies that the kernels after them could not do in passing. Unread ones are dropped."""

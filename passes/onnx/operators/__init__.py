@@ -3,6 +3,7 @@
 from tilestep.passes.onnx.operators import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     control_flow,
     convolutions,
     cumulative,

@@ -35,8 +35,10 @@ def _in_place(weights: Blockwise, *, may_round: bool = False) -> Tensor:
     orders = "i, j", ", ".join(blocked), ", ".join(blocked), "i, j"
     maps = ", ".join(f"affine_map<(i, j) -> ({order})>" for order in orders)
     values, kinds = (", ".join(getattr(x, n) for x in operands) for n in ("value", "type"))
-    text = f"""linalg.generic {{indexing_maps = [{maps}], iterator_types = ["parallel", "parallel"]}}
-ins({values} : {kinds}) outs({result.value} : {result.type}) {f"attrs = {{{MAY_ROUND}}}" * may_round} {{
+    mark = f"attrs = {{{MAY_ROUND}}}" * may_round
+    text = f"""linalg.generic
+{{indexing_maps = [{maps}], iterator_types = ["parallel", "parallel"]}}
+ins({values} : {kinds}) outs({result.value} : {result.type}) {mark} {{
 ^bb0(%step: i8, %zero: f32, %scale: f32, %unused: f32):
 %wide = arith.sitofp %step : i8 to f32
 %centred = arith.subf %wide, %zero : f32
