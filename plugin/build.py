@@ -7,6 +7,7 @@ from statistics import fmean
 from tilestep.passes.mlir.network import Site
 from tilestep.plugin.arranging import Arranged
 from tilestep.schedules.continuation import continued
+from tilestep.schedules.conv.opening import on_its_packing
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.measurement import Timed
@@ -52,9 +53,11 @@ class Build:
         problem, twin = site.task.problem, site.twin
         if twin is None or choice.origin == "measured" or not problem.constant_weights:
             return choice
-        if problem.flops > _FAR_APART * twin.task.problem.flops:
-            return choice
         schedule = self.schedule_of(twin)
+        if grown := on_its_packing(resolve(twin.task, schedule), site.task):
+            schedule = grown
+        elif problem.flops > _FAR_APART * twin.task.problem.flops:
+            return choice
         try:
             resolve(site.task, schedule)
         except IllegalDecision:

@@ -163,7 +163,7 @@ class _Runner:
         self._expected = [outputs_of(self._model, call) for call in calls]
 
     def times(self) -> Array:
-        call, rounds, stop = self._calls[0], [], time.perf_counter() + _TIMING_SECONDS
+        call, rounds, stop = self._calls[0], list[Array](), time.perf_counter() + _TIMING_SECONDS
         while len(rounds) < 3 or (time.perf_counter() < stop and len(rounds) < 15):
             seconds = np.where(self._offered, 0.0, np.inf)
             for number in np.nonzero(self._offered.any(0))[0]:

@@ -169,3 +169,12 @@ def test_external_weights_are_rounded_at_load_as_built_in_ones_are(precision):
     results = [tilestep.apply(model, precision=precision, weights=w) for w in (None, "external")]
     assert [each.layers[0].algorithm for each in results] == ["stepped"] * 2
     assert_same(*([each.compile()(x.astype("f"))] for each in results), 1e-5)
+
+
+def test_a_token_and_a_prompt_share_one_copy_of_the_weights():
+    model = dense(RNG.normal(size=(512, 640)))
+    result = tilestep.apply(model, shapes=["1x512", "40x512"])
+    copies = {x.ctypes.data: x.nbytes for x in result.program.data.values()}
+    assert sum(copies.values()) < 1.2 * 512 * 640 * 4
+    x = RNG.normal(size=(33, 512)).astype("f")
+    assert_same([result.compile()(x)], session_of(model).run(None, {"x": x}))

@@ -15,7 +15,7 @@ from tilestep.schedules.measurement import Failed
 
 class SteppedBench(ConvBench):
     def __init__(self, task: Task[SteppedProblem]) -> None:
-        super().__init__(replace(task, problem=task.problem.plain))
+        super().__init__(Task(task.problem.plain, task.target, task.threads, task.cold))
         self._stepped, self.rounding_bound = task.problem, task.problem.rounding_bound
         if not self._stepped.rounds_weights:  # then nothing balances its channels
             self._channel_scales = np.ones((1, 1))

@@ -57,7 +57,7 @@ def build_switched(
 
     groups = list(plans[0].groups)
     for at, group in enumerate(groups):
-        if group.node in entries:
+        if group.node is not None and group.node in entries:
             own = [plan.groups[at].launches[-1] for plan in plans]
             branches = [
                 _Branch(each.kernel, each.arguments, entries[group.node], number)

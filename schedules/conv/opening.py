@@ -2,6 +2,7 @@
 
 from dataclasses import fields, replace
 
+from tilestep.schedules.conv.decisions import Prefetch, RegisterTile, Reorder, Vectorize
 from tilestep.schedules.conv.direct import Direct, DirectNest
 from tilestep.schedules.conv.plan import Plan, registers_needed
 from tilestep.schedules.conv.problem import (
@@ -11,6 +12,7 @@ from tilestep.schedules.conv.problem import (
     Extents,
     Operand,
     Problem,
+    Task,
     Window,
     round_up,
 )
@@ -77,10 +79,25 @@ def opened(tuned: Plan, problem: Problem, threads: int) -> Plan:
     return replace(plan, tiles=nest.open_tiles(plan, tuned), prefetches=_prefetches(plan, tuned))
 
 
+def on_its_packing(tuned: Plan, task: Task) -> Schedule | None:
+    """For many rows, on the weights as they are packed for a product that was tuned for one."""
+    if tuned.nest.extents.get("w") != 1 or not _streams_its_weights(tuned) or tuned.vector != "k":
+        return None
+    sizes = _with_more_rows(tuned, {axis: cover.size for axis, cover in tuned.covers.items()})
+    tile = RegisterTile(k=sizes["k"], w=min(sizes["w"], task.problem.windows[2].out))
+    fetches = map(Prefetch, {"weights"}.intersection(worth_fetching(tuned)))
+    decisions = Vectorize("k", tuned.lanes), tile, Reorder("k", "w"), *fetches
+    return Schedule((tuned.nest.algorithm, *decisions))
+
+
+def _streams_its_weights(tuned: Plan) -> bool:
+    problem = tuned.problem
+    return not tuned.nest.is_transformed and problem.constant_weights and problem.is_matrix_product
+
+
 def _for_more_rows(tuned: Plan) -> Plan:
     """One row reads its weights as one stream, whatever the loops. More rows need panels."""
-    problem = tuned.problem
-    if tuned.nest.is_transformed or not (problem.constant_weights and problem.is_matrix_product):
+    if not _streams_its_weights(tuned):
         return tuned
     fetches = {*tuned.prefetches, *{"weights"}.intersection(worth_fetching(tuned))}
     return replace(tuned, tiles=(), prefetches=tuple(sorted(fetches)))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from math import inf
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -114,7 +114,7 @@ def may_be_stepped(problem: Problem) -> bool:
     return is_plain and problem.constant_weights and problem.compute == "f32"
 
 
-def _plain_fields(problem: Problem) -> dict[str, object]:
+def _plain_fields(problem: Problem) -> dict[str, Any]:
     return {field.name: getattr(problem, field.name) for field in fields(Problem)}
 
 
@@ -143,4 +143,5 @@ def real(records: Array, channels: int) -> Array:
     """The weights that records stand for, on their six axes."""
     blocks = records["steps"] * records["scale"][..., None] + records["offset"][..., None]
     groups, filters, _, *taps = records.shape
-    return np.moveaxis(blocks, -1, 3).reshape(groups, filters, -1, *taps)[:, :, :channels]
+    weights: Array = np.moveaxis(blocks, -1, 3).reshape(groups, filters, -1, *taps)
+    return weights[:, :, :channels]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import exp, inf, isfinite, sqrt
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -86,9 +86,9 @@ class PrecisionSearch:
     def _probe(self) -> None:
         """Each precision on all layers, and then each layer alone, those that gain most first."""
         beliefs, gains = self._beliefs, self._beliefs.gains
-        for precision in np.nonzero(gains.any(0))[0]:
+        for precision in np.nonzero(gains.any(0))[0].tolist():
             square = self._runner.mean_square(own := (gains[:, precision] > 0) * precision)
-            beliefs.learn_level(precision, np.count_nonzero(own), square)
+            beliefs.learn_level(precision, int(np.count_nonzero(own)), square)
         stop = (time.perf_counter() + self._deadline) / 2
         for layer in np.argsort(-gains.max(1)):
             if gains[layer].any() and time.perf_counter() < stop:
@@ -110,7 +110,7 @@ class PrecisionSearch:
         counts = Counter(self._names[each] for each in precisions).most_common()
         text = ", ".join(f"{count} in {name}" for name, count in counts)
         seconds, largest = self._seconds * after / before, float(errors.max())
-        ending = "commit" if is_kept else "rollback"
+        ending: Literal["commit", "rollback"] = "commit" if is_kept else "rollback"
         self._attempts.append(
             Attempt(text, seconds, largest if isfinite(largest) else None, ending)
         )

@@ -111,7 +111,7 @@ def _as_records(matrix: _Matrix, image_bits: int) -> tuple[Steps, Array]:
     steps = Steps(bits, image_bits, block, has_offsets=not is_centred)
     moved = matrix.steps - np.int64(middle).astype(np.int8)  # which wraps to the right byte
     blocks = in_blocks(moved[None, :, :, None, None, None], block)
-    records = np.empty(blocks.shape[:-1], steps.record)
+    records: Array = np.empty(blocks.shape[:-1], steps.record)
     records["steps"] = blocks
     for name, values in (
         ("scale", matrix.scales),

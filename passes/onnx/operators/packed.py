@@ -79,14 +79,14 @@ def _unpacked(rows: Array, bits: int, count: int) -> Array:
 @operator("MatMulNBits", domain=MICROSOFT)
 def product_with_packed_weights(node: OnnxNode) -> Tensor:
     depth, columns, block = node.get("K"), node.get("N"), node.get("block_size")
-    bits, blocks = node.choice("bits", 4, 8, 2), ceil_divide(depth, block)
+    bits, blocks = node.choice("bits", 4, 8, 2), -(-depth // block)
     if node.optional(4) is not None:
         raise Refusal("its input g_idx is not supported")
     given = node.optional(3) or constant(np.full((columns, blocks), 2 ** (bits - 1), F32))
     stored, zeros = (reshape(x, [columns, x.size // columns]) for x in (node[1], given))
     scales, level = reshape(node[2], [columns, blocks]), node.get("accuracy_level", 0)
     if stored.array is not None and zeros.array is not None and scales.array is not None:
-        parts = _unpacked(stored.array, bits, depth), _unpacked(zeros.array, bits, int(blocks))
+        parts = _unpacked(stored.array, bits, depth), _unpacked(zeros.array, bits, blocks)
         weights = _in_place(Blockwise(*parts, scales.array, block, 1), may_round=level == _IN_BYTES)
     else:
         step, zero = _fields_of(stored, bits), _fields_of(zeros, bits)
