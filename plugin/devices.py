@@ -1,5 +1,7 @@
 """The device and the backend that the options name."""
 
+from importlib import import_module
+
 from tilestep.passes.device import Device
 from tilestep.passes.gpu.backend import GpuBackend
 from tilestep.passes.measure.backend import Compiler, LocalBackend
@@ -12,14 +14,20 @@ from tilestep.schedules.gpu.target import Gpu
 
 # More would wait for the one core that measures.
 _MOST_BUILDERS = 3
+# Each is imported only when it is asked for.
+_OTHER_COMPILERS = {
+    "tvm": ("tvm.build", "TVM"),
+    "transform": ("transform.build", "TRANSFORM"),
+    "script": ("transform.whole", "SCRIPT"),
+}
 
 
 def compiler_named(name: str) -> Compiler:
     if name == "mlir":
         return MLIR
-    from tilestep.passes.tvm.build import TVM
-
-    return TVM
+    module, member = _OTHER_COMPILERS[name]
+    compiler: Compiler = getattr(import_module(f"tilestep.passes.{module}"), member)
+    return compiler
 
 
 def device_for(options: Options) -> Device:

@@ -13,6 +13,7 @@ _OWN = {
     "gpu": ("gpu", "direct winograd"),
 }
 KINDS = tuple(_OWN)
+_SCRIPT = "script"  # the family of users' transform scripts, which is no algorithm to choose
 
 
 @cache
@@ -21,6 +22,7 @@ def installed(kind: str) -> dict[str, Any]:
 
     package, names = _OWN[kind]
     found = [import_module(f"tilestep.schedules.{package}.{name}").FAMILY for name in names.split()]
+    found += [import_module(f"tilestep.schedules.{_SCRIPT}").FAMILY] * (kind == "cpu")
     offered = entry_points(group=ENTRY_POINTS) if kind == "cpu" else ()
     for point in sorted(offered, key=lambda point: point.name):
         try:
@@ -31,7 +33,7 @@ def installed(kind: str) -> dict[str, Any]:
 
 
 def all_families() -> tuple[str, ...]:
-    return tuple(installed("cpu"))
+    return tuple(name for name in installed("cpu") if name != _SCRIPT)
 
 
 def default_families() -> tuple[str, ...]:

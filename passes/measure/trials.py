@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from importlib.metadata import entry_points
 from math import inf
+from pkgutil import resolve_name
 
 import numpy as np
 
@@ -22,6 +23,10 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.workload import Workload
 
 ENTRY_POINTS = "tilestep.benches"
+_OWN_BENCHES = {
+    Problem.kind: "tilestep.passes.measure.bench:ConvBench",
+    "script": "tilestep.passes.transform.whole:ModuleBench",
+}
 _TRIAL_SECONDS = 0.03
 _LEAST_ROUNDS = 3
 # After so many rounds, a candidate this much slower than its rival is cut short.
@@ -38,8 +43,11 @@ _adopted: dict[tuple[AnyTask, Schedule], Kernel] = {}
 def _new_bench(task: AnyTask) -> Bench:
     """A package that brings a workload names its bench in an entry point."""
     kind = task.problem.kind
-    make = ConvBench if kind == Problem.kind else entry_points(group=ENTRY_POINTS)[kind].load()
-    return make(task)
+    if kind in _OWN_BENCHES:
+        bench: Bench = resolve_name(_OWN_BENCHES[kind])(task)
+    else:
+        bench = entry_points(group=ENTRY_POINTS)[kind].load()(task)
+    return bench
 
 
 def _bench(task: AnyTask) -> Bench:
