@@ -5,6 +5,7 @@ kernel that the search would time is checked too.
 """
 
 import sys
+from dataclasses import replace
 from random import Random
 
 from support import assert_close, random_arguments, run_stock, tensor
@@ -18,6 +19,7 @@ from tilestep.passes.transform.layers import layers_of
 from tilestep.passes.transform.script import apply_script, script_for
 from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.cpu.target import INSTRUCTION_SETS
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.space import Space
 
@@ -71,12 +73,21 @@ def random_schedule(task, random):
     return schedule
 
 
+def random_target(random):
+    """This CPU, or this CPU with narrower vectors."""
+    host = host_target()
+    own = (isa for isa in INSTRUCTION_SETS.values() if isa.architecture == host.isa.architecture)
+    return replace(
+        host, isa=random.choice([x for x in own if {*x.features} <= {*host.isa.features}])
+    )
+
+
 def check(seed):
     """Whether the backend took the op."""
     text = random_op(random := Random(seed))
     source = parse_mlir(text.encode(), "random.mlir")
     for _, pattern, problem in (layers := layers_of(source)[0]):
-        task = Task(problem, host_target())
+        task = Task(problem, random_target(random))
         schedule = random_schedule(task, random)
         try:
             scheduled = str(apply_script(source.module, script_for([(pattern, task, schedule)])))

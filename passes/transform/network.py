@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from mlir import ir
@@ -15,6 +14,7 @@ from tilestep.passes.mlir.reader.reader import Skipped
 from tilestep.passes.mlir.reader.sizing import size_up
 from tilestep.passes.mlir.reader.structured import enclosing_function, location_of
 from tilestep.passes.mlir.source import Source, check_sizes
+from tilestep.passes.transform.boundaries import restore_signatures
 from tilestep.passes.transform.build import OPTIMISER
 from tilestep.passes.transform.layers import layers_of
 from tilestep.passes.transform.script import apply_script, script_for
@@ -71,15 +71,16 @@ class ScriptedNetwork(Network):
     def script(self, choose: Chooser) -> str:
         return self._scripting.write(choose)
 
-    def is_checked_whole(self) -> bool:
-        """Upstream's vectoriser has been wrong in silence, so a warning says where it is not."""
+    def require_proof(self, prove: Callable[[], object]) -> None:
+        """Upstream's vectoriser has been wrong in silence. Only the source can excuse the check."""
         try:
-            require_library(self.source)
-        except InputError as reason:
+            if not self.source.counts:
+                prove()
+        except (InputError, CompileError):
+            if not (reason := _why_it_cannot_run(self.source, self.target)):
+                raise
             message = f"{self.source.name}: not checked as a whole, as it cannot run ({reason})"
             warnings.warn(message, stacklevel=1)
-            return False
-        return not self.source.counts
 
     def tasks(self, layouts: Layouts) -> tuple[Task | None, ...]:
         return tuple(site.task for site in self.sites)
@@ -106,10 +107,17 @@ def scripted_program(source: Source, script: str, target: Target) -> Program:
         size_up(checked := source.copy(), target.isa, adds_checks=not source.is_onnx)
         module = _applied(checked, script, source.name)
         objects.run_passes(module, _FIRST_LOWERED)
-        with suppress(InputError):
-            if signatures(module, source) == signatures(source.module, source):
-                return stock_program(replace(source, module=module), target, OPTIMISER)
-    raise CompileError("the script must leave the public functions their names and types")
+        restore_signatures(module, source.module)
+    return stock_program(replace(source, module=module), target, OPTIMISER)
+
+
+def _why_it_cannot_run(source: Source, target: Target) -> str | None:
+    try:
+        require_library(source)
+        stock_program(source, target)
+    except (InputError, CompileError) as error:
+        return " ".join(str(error).split())[:120]
+    return None
 
 
 def _applied(module: ir.Operation, script: str, name: str) -> ir.Operation:

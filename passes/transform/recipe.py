@@ -70,30 +70,28 @@ class _Writer:
         elif loops:
             (axis, step), *inner = loops
             for part, size in self._even(piece, axis, step):
-                self.nest(self._tile(part, axis, size)[0], inner, must_pack=must_pack)
+                self.nest(self._tile(part, {axis: size})[0], inner, must_pack=must_pack)
         else:
             self._register_tile(piece)
 
     def _register_tile(self, piece: _Piece) -> None:
         vector = _BLOCK if _BLOCK in piece.extents else self._plan.vector
-        sums = [axis for axis in _SUMS if axis in piece.extents]
-        rows = [axis for axis in piece.extents if axis not in (*sums, vector)]
-        steps = dict.fromkeys((*sums, *rows), 1)
+        loops: list[str] = []
+        for axis in (axis for axis in _SUMS if piece.extents.get(axis, 1) > 1):
+            factor = _divisor(piece.extents[axis], self._plan.unroll.get(axis, 1))
+            piece, loops = self._tile(piece, {axis: 1})
+            self.hoists[:0] = [_call("hoist_sums", loops[0])]
+            self.unrolls[:0] = _unroll(loops[0], factor)
         # LLVM would round a vector of three registers up to four.
-        if (size := piece.extents.get(vector, 1)) % self._plan.lanes == 0:
-            steps[vector] = size & -size
-        loops = {}
-        for axis, step in steps.items():
-            if (trips := piece.extents.get(axis, 1) // step) > 1:
-                piece, loop = self._tile(piece, axis, step)
-                loops[axis] = loop, trips
-        self.lines.append(_call("vectorize_row", loop if loops else self._own_loop(piece)))
-        for axis, (loop, trips) in reversed(loops.items()):
-            if axis in sums:
-                self.hoists.append(_call("hoist_sums", loop))
-                self.unrolls += _unroll(loop, _divisor(trips, self._plan.unroll.get(axis, 1)))
-            else:
-                self.lines += _unroll(loop, trips)
+        size = piece.extents.get(vector, 1)
+        steps = dict.fromkeys(piece.extents, 1)
+        steps[vector] = size if size % self._plan.lanes else size & -size
+        trips = {axis: n // steps[axis] for axis, n in piece.extents.items() if n > steps[axis]}
+        if trips:  # in one tiling, since sums in a slice of a slice are not hoisted
+            piece, loops = self._tile(piece, {axis: steps[axis] for axis in trips})
+        self.lines.append(_call("vectorize_row", (loops or self._own_loop(piece))[-1]))
+        for loop, factor in reversed(list(zip(loops, trips.values(), strict=False))):
+            self.lines += _unroll(loop, factor)
 
     def _pack(self, piece: _Piece, size: int) -> _Piece:
         """Each operand along the vector axis gets blocks of that size, which lie innermost."""
@@ -149,12 +147,12 @@ class _Writer:
         inner = {axis for order in live for axis in order[-1:]}
         most = lanes if len(inner) > 1 else 4 * lanes
         (generic,) = self._write(f"structured.generalize {handle}", "transpose", "op")
-        piece, loop = _Piece(generic, {axis: dims[axis] for axis in target}), None
+        piece, loops = _Piece(generic, {axis: dims[axis] for axis in target}), list[str]()
         for axis in source:  # which is read from front to back
             if (step := _divisor(dims[axis], most) if axis in inner else 1) < dims[axis]:
-                piece, loop = self._tile(piece, axis, step)
+                piece, loops = self._tile(piece, {axis: step})
         sequence = "transpose" if len(inner) > 1 else "copy"
-        self.lines.append(_call(sequence, loop or self._own_loop(piece)))
+        self.lines.append(_call(sequence, (loops or self._own_loop(piece))[0]))
 
     def _even(self, piece: _Piece, axis: str, step: int) -> list[tuple[_Piece, int]]:
         """One or two parts, each with a step that divides it: tiles must have static shapes."""
@@ -169,14 +167,14 @@ class _Writer:
         parts = zip(self._write(f"split_handle {both}", "op", "op op"), cover.parts, strict=True)
         return [(_Piece(h, piece.extents | {axis: size * n}), size) for h, (size, n) in parts]
 
-    def _tile(self, piece: _Piece, axis: str, step: int) -> tuple[_Piece, str]:
-        sizes = piece.sizes(**{axis: step})
-        text = f"structured.tile_using_for {piece.handle} tile_sizes {sizes}"
-        tile, loop = self._write(text, "op", "op op")
-        return _Piece(tile, piece.extents | {axis: step}), loop
+    def _tile(self, piece: _Piece, steps: dict[str, int]) -> tuple[_Piece, list[str]]:
+        """The tile, and its loops in the op's own order."""
+        text = f"structured.tile_using_for {piece.handle} tile_sizes {piece.sizes(**steps)}"
+        tile, *loops = self._write(text, "op", "op" + " op" * len(steps))
+        return _Piece(tile, piece.extents | steps), loops
 
-    def _own_loop(self, piece: _Piece) -> str:
-        return self._tile(piece, *next(iter(piece.extents.items())))[1]
+    def _own_loop(self, piece: _Piece) -> list[str]:
+        return self._tile(piece, dict(list(piece.extents.items())[:1]))[1]
 
     def _write(self, text: str, operands: str, results: str) -> list[str]:
         """The types are named by their aliases. It returns the new handles."""

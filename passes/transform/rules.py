@@ -72,7 +72,7 @@ def _is_gapless(operand: Operand, extents: Extents) -> bool:
 
 def _vector_objection(plan: Plan) -> str | None:
     window = plan.problem.window("w")
-    if plan.vector == "w" and window != Window(window.out, window.out):
-        if window.stride > 1 or is_packed(plan):
-            return "upstream's vectoriser needs the pixels of a window side by side"
+    slides = plan.vector == "w" and window != Window(window.out, window.out)
+    if slides and (window.stride > 1 or is_packed(plan)):
+        return "upstream's vectoriser needs the pixels of a window side by side"
     return None
