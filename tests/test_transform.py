@@ -88,7 +88,9 @@ def test_a_stock_mlir_opt_applies_the_winners_and_leaves_other_ops_alone(write, 
     other = CONV.replace("20", "24").replace("@main", "@other")
     other = other.replace("return", "%unused = arith.mulf %zero, %zero : f32\n  return")
     untouched = subprocess.check_output([MLIR_HOME / "bin" / "mlir-opt"], input=other, text=True)
-    assert untouched.removeprefix("module {\n").strip() in mlir_opt(CONV + other, script)
+    scheduled = mlir_opt(CONV + CONV.replace("@main", "@twin") + other, script)
+    assert untouched.removeprefix("module {\n").strip() in scheduled
+    assert scheduled.count("linalg.conv") == 1
 
 
 def test_an_op_of_the_same_shapes_but_another_body_is_left_alone(write, tmp_path):

@@ -4,6 +4,7 @@ Each script is applied to the op as it was spelled, and compared with upstream's
 kernel that the search would time is checked too.
 """
 
+import re
 import sys
 from dataclasses import replace
 from random import Random
@@ -67,7 +68,8 @@ def random_schedule(task, random):
     for axis in random.sample("kchwg", random.randrange(3)):
         tiled = schedule.then(Tile(axis, random.randint(1, task.problem.extents[axis])))
         try:
-            schedule = space.complete(tiled).schedule
+            space.complete(tiled)
+            schedule = tiled
         except IllegalDecision:
             continue
     return schedule
@@ -92,6 +94,7 @@ def check(seed):
         try:
             scheduled = str(apply_script(source.module, script_for([(pattern, task, schedule)])))
             assert '"reduction"' not in scheduled
+            assert not re.search(r"vector<\d+x\d", scheduled), "it would go through the stack"
             arguments = random_arguments(text)
             actual, expected = (
                 run_stock(each, *(x.copy() for x in arguments)) for each in (scheduled, text)

@@ -25,8 +25,11 @@ from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LIBRARY_TENSOR_BYTES
 from tilestep.schedules.schedule import Schedule
 
-# Of what a script may leave, these have no place in the lowering of a library.
-_FIRST_LOWERED = "func.func(lower-vector-multi-reduction,lower-vector-mask)"
+# What a script may leave, and a library's lowering would refuse or take through the stack.
+_FIRST_LOWERED = (
+    "func.func(lower-vector-multi-reduction,lower-vector-mask),"
+    "convert-vector-to-scf{full-unroll lower-tensors}"
+)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from tilestep.schedules.conv.problem import SPATIAL_AXES, Operand
 
 _BLOCK = "v"  # the axis inside a packed block of the vector axis
 _PIXELS, _SUMS = "ndhw", "qrsc"
+# Elements of a vector. Gathered ones may all lie in one set of the cache, which has eight ways.
+_MOST_COPIED, _MOST_GATHERED = 64, 8
 _Loop = tuple[str, int]  # an axis, and the step along it
 
 
@@ -139,20 +141,27 @@ class _Writer:
         return dims
 
     def _transpose(self, handle: str, dims: dict[str, int], source: str, target: str) -> None:
-        """In square blocks of vectors. One that changes nothing folds away by itself."""
+        """By vectors of the target. One that changes nothing folds away by itself.
+
+        No transform lowers a transfer of two dimensions from a tensor. The later passes would take
+        it through an alloca inside the loops, and overflow the stack.
+        """
         if source == target:
             return
-        lanes = self._plan.nest.task.target.lanes(self._plan.problem.compute)
-        live = ([axis for axis in order if dims[axis] > 1] for order in (source, target))
-        inner = {axis for order in live for axis in order[-1:]}
-        most = lanes if len(inner) > 1 else 4 * lanes
-        (generic,) = self._write(f"structured.generalize {handle}", "transpose", "op")
-        piece, loops = _Piece(generic, {axis: dims[axis] for axis in target}), list[str]()
+        along, read = (
+            next((axis for axis in order[::-1] if dims[axis] > 1), _BLOCK)
+            for order in (target, source)
+        )
+        order = target.replace(along, "") + along
+        (op,) = self._write(f"structured.generalize {handle}", "transpose", "op")
+        loop_order = f"iterator_interchange = {list(map(target.index, order))}"
+        (op,) = self._write(f"structured.interchange {op} {loop_order}", "op", "op")
+        piece, loops = _Piece(op, {axis: dims[axis] for axis in order}), list[str]()
+        most = _MOST_COPIED if along == read else _MOST_GATHERED
         for axis in source:  # which is read from front to back
-            if (step := _divisor(dims[axis], most) if axis in inner else 1) < dims[axis]:
+            if (step := _divisor(dims[axis], most) if axis == along else 1) < dims[axis]:
                 piece, loops = self._tile(piece, {axis: step})
-        sequence = "transpose" if len(inner) > 1 else "copy"
-        self.lines.append(_call(sequence, (loops or self._own_loop(piece))[0]))
+        self.lines.append(_call("vectorize_copy", (loops or self._own_loop(piece))[0]))
 
     def _even(self, piece: _Piece, axis: str, step: int) -> list[tuple[_Piece, int]]:
         """One or two parts, each with a step that divides it: tiles must have static shapes."""

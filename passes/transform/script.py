@@ -16,14 +16,15 @@ from tilestep.schedules.schedule import Schedule
 
 ENTRY = "__transform_main"
 _TAG = "transform.target_tag"
+_PADDING = "    transform.include @padding failures(propagate) (%whole) : (!op) -> ()\n"
 _LAYER = """\
 // {problem}: {schedule}
 transform.named_sequence @layer_{number}(%root: !op {{transform.readonly}}) {{
   %alike = transform.structured.match {match} in %root : (!op) -> !op
-  %found = transform.collect_matching @sum_of_products in %alike : (!op) -> !op
+  %found = transform.include @sums_of_products failures(propagate) (%alike) : (!op) -> !op
   transform.foreach %found : !op {{
   ^bb0(%whole: !op):
-    transform.include @padding failures(propagate) (%whole) : (!op) -> ()
+{padding}\
     %inside, %scope{others} = transform.structured.tile_using_for %whole tile_sizes {extents}
       : (!op) -> (!op{loops})
     %generic = transform.structured.generalize %inside : (!op) -> !op
@@ -53,6 +54,8 @@ def script_for(layers: Iterable[tuple[Pattern, Task, Schedule]]) -> str:
             number=number,
             problem=task.problem,
             schedule=plan.family.spell_out(plan),
+            # Without a window, a padding is most likely of nothing, and folds away if left alone.
+            padding=_PADDING * (task.problem.taps > 1),
             match=pattern.match,
             others=f", %inner:{inner}" if (inner := len(pattern.extents) - 1) else "",
             extents=list(pattern.extents),

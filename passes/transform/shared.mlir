@@ -17,6 +17,16 @@ $calls
   }
 
 $layers
+  // One op at a time, since collect_matching takes no more.
+  transform.named_sequence @sums_of_products(%ops: !op {transform.readonly}) -> !op {
+    %all = transform.foreach %ops : !op -> !op {
+    ^bb0(%op: !op):
+      %found = transform.collect_matching @sum_of_products in %op : (!op) -> !op
+      transform.yield %found : !op
+    }
+    transform.yield %all : !op
+  }
+
   transform.named_sequence @sum_of_products(%op: !op {transform.readonly}) -> !op {
     transform.match.structured %op : !op {
     ^bb0(%each: !op):
@@ -73,27 +83,12 @@ $layers
     transform.yield
   }
 
-  transform.named_sequence @copy(%loop: !op {transform.readonly}) {
-    %block = transform.structured.match ops{["linalg.generic"]} in %loop : (!op) -> !op
-    transform.structured.vectorize %block : !op
+  // It is not squeezed, or it would become a call of MLIR's slow run-time.
+  transform.named_sequence @vectorize_copy(%loop: !op {transform.readonly}) {
+    %copy = transform.structured.match ops{["linalg.generic"]} in %loop : (!op) -> !op
+    transform.structured.vectorize %copy : !op
     transform.apply_patterns to %loop {
-      transform.apply_patterns.vector.transfer_permutation_patterns
-      transform.apply_patterns.vector.drop_unit_dims_with_shape_cast
       transform.apply_patterns.vector.cast_away_vector_leading_one_dim
-    } : !op
-    transform.yield
-  }
-
-  transform.named_sequence @transpose(%loop: !op {transform.readonly}) {
-    transform.include @squeeze failures(propagate) (%loop) : (!op) -> ()
-    %block = transform.structured.match ops{["linalg.generic"]} in %loop : (!op) -> !op
-    transform.structured.vectorize %block : !op
-    transform.apply_patterns to %loop {
-      transform.apply_patterns.vector.transfer_permutation_patterns
-    } : !op
-    transform.apply_patterns to %loop {
-      transform.apply_patterns.vector.transfer_to_scf full_unroll = true
-      transform.apply_patterns.vector.lower_transpose lowering_strategy = shuffle_16x16 avx2_lowering_strategy = true
     } : !op
     transform.yield
   }
