@@ -35,7 +35,7 @@ def scripted_network(source: Source, options: Options, *, native: bool) -> Scrip
         (options.threads > 1, "more than one thread"),
         (options.precision != "f32", f"--precision {options.precision}"),
         ("direct" not in options.algorithms, "--algorithms that leave out direct"),
-        (options.script and options.cluster, "--cluster"),
+        (options.cluster, "--cluster"),
     ):
         if is_given:
             raise InputError(f"{subject} cannot go with {other}")

@@ -18,7 +18,7 @@ from tilestep.passes.tvm.metaschedule import Tuned, with_filters_last
 from tilestep.plugin.reports.bare import bare
 
 
-def test_all_five_contestants_are_verified_and_timed():
+def test_all_contestants_are_verified_and_timed():
     done = cli(
         "compare", "mb1ic16ih8oc16kh3ph1", "--trials", 1, "--metaschedule-trials", 4, "--json"
     )
@@ -27,13 +27,15 @@ def test_all_five_contestants_are_verified_and_timed():
     standings = {standing["contestant"]: standing for standing in layer["standings"]}
     assert [*standings] == [
         "tilestep",
+        "tilestep, direct through MLIR",
         "tilestep through TVM",
+        "tilestep through transform",
         "MetaSchedule",
         "ONNX Runtime",
         "untuned",
     ]
     assert all(s["seconds"] and s["error"] < 1e-4 for s in standings.values()), standings
-    assert [bool(s["tuning_seconds"]) for s in standings.values()] == [True] * 3 + [False] * 2
+    assert [bool(s["tuning_seconds"]) for s in standings.values()] == [True] * 5 + [False] * 2
 
 
 @pytest.mark.parametrize("name", ["conv1d", "conv3d", "depthwise", "dilated", "grouped"])

@@ -26,7 +26,8 @@ def resolve(task: Task, schedule: Schedule) -> Plan:
         schedule = Schedule((Direct(), *(x for x in schedule if x != Matmul())))
     plan: Plan = rules.resolve(task, schedule)
     if _vector_objection(plan) and not schedule.first(Vectorize):
-        plan = rules.resolve(task, schedule.then(Vectorize(max("kg", key=problem.extents.get))))
+        longest = "k" if problem.filters >= problem.groups else "g"
+        plan = rules.resolve(task, schedule.then(Vectorize(longest)))
     if reason := _vector_objection(plan):
         raise IllegalDecision(f"{Vectorize(plan.vector)}: {reason}")
     unasked = replace(plan, packs=())

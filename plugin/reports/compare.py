@@ -1,4 +1,4 @@
-"""`tilestep compare`: each convolution in our code, TVM's, ONNX Runtime's and the untuned one."""
+"""`tilestep compare`: each convolution through our backends, in our peers' code, and untuned."""
 
 import tempfile
 import time
@@ -34,12 +34,16 @@ from tilestep.plugin.reports.bare import (
 from tilestep.plugin.reports.compare_gpu import gpu_standings
 from tilestep.plugin.reports.standing import OURS, Standing
 from tilestep.plugin.tuning import network_of, tuned_choices
-from tilestep.schedules.conv.problem import Problem, Task, Window
+from tilestep.schedules.conv.problem import Operand, Problem, Task, Window
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.measurement import Failed
 
-THROUGH_TVM, METASCHEDULE = "tilestep through TVM", "MetaSchedule"
+# These three search the direct algorithm alone, so they differ only in their backend.
+DIRECT, THROUGH_TVM = "tilestep, direct through MLIR", "tilestep through TVM"
+THROUGH_TRANSFORM = "tilestep through transform"
+METASCHEDULE = "MetaSchedule"
+_ONE_THREAD = "the transform backend has one thread"
 ONNX_RUNTIME, UNTUNED = "ONNX Runtime", "untuned"
 _RACE_SECONDS = 1.5
 _PATIENCE = 600.0
@@ -51,6 +55,17 @@ class LayerStandings:
     layer: str
     count: int
     standings: list[Standing]
+
+
+@dataclass(frozen=True)
+class _OnItsOwnTask:
+    """Which may lay the same weights out otherwise than the contest's does."""
+
+    contestant: Contestant
+    task: Task
+
+    def __call__(self, task: Task, image: Array, weights: Array) -> Entrant:
+        return self.contestant(self.task, image, weights)
 
 
 @dataclass(frozen=True)
@@ -161,18 +176,17 @@ def _entrants(
     """A contestant that is entered twice keeps its better time."""
     layout = "nhwc" if is_channels_last(task.problem) else "nchw"
     is_f32 = task.problem.image.type == "f32"
-    for name, backend in ((OURS, "mlir"), (THROUGH_TVM, "tvm"))[: 1 + is_f32]:
-        with tempfile.TemporaryDirectory() as folder:
-            algorithms = options.algorithms if backend == "mlir" else ("direct",)
-            own = replace(options, backend=backend, algorithms=algorithms, db=Path(folder, "db"))
-            started = time.perf_counter()
-            schedule = tuned_choices([[(task, 1)]], own)[task].schedule
-            seconds = time.perf_counter() - started
-        contestant = Scheduled(compiler_named(backend).build, schedule)
-        yield Standing(name, None, seconds, None, str(schedule)), contestant
+    yield _searched(OURS, task, replace(options, backend="mlir"))
     if not is_f32:
         yield Standing(ONNX_RUNTIME, None, None, None, "nhwc"), _narrow_peer(task.problem)
         return
+    direct = replace(options, algorithms=("direct",))
+    yield _searched(DIRECT, task, replace(direct, backend="mlir"))
+    yield _searched(THROUGH_TVM, task, replace(direct, backend="tvm"))
+    if task.threads > 1:
+        yield Standing(THROUGH_TRANSFORM, None, None, None, ""), Failed("compile", _ONE_THREAD)
+    else:
+        yield _searched(THROUGH_TRANSFORM, _unpacked(task), replace(direct, backend="transform"))
     if metaschedule_trials:
         tuned = tune_metaschedule(task, metaschedule_trials, options.seed)
         tuning = None if isinstance(tuned, Failed) else tuned.seconds
@@ -184,6 +198,25 @@ def _entrants(
     source = layers_as_source([layer], "layer", Options(layout=layout, weights="argument"))
     stock = _Stock(stock_program(source, task.target, "default<O3>"), layer, layout)
     yield Standing(UNTUNED, None, None, None, "upstream's loops at -O3"), stock
+
+
+def _searched(name: str, task: Task, options: Options) -> tuple[Standing, Contestant]:
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        choices = tuned_choices([[(task, 1)]], replace(options, db=Path(folder, "db")))
+        seconds, schedule = time.perf_counter() - started, choices[task].schedule
+    contestant = _OnItsOwnTask(Scheduled(compiler_named(options.backend).build, schedule), task)
+    return Standing(name, None, seconds, None, str(schedule)), contestant
+
+
+def _unpacked(task: Task) -> Task:
+    """A script cannot pack constants ahead of time, so they are stored with their filters last."""
+    problem = task.problem
+    if not problem.constant_weights:
+        return task
+    order = "kcqrsg" if problem.filters == 1 else "gqrsck"
+    weights = Operand.dense("f32", problem.weight_extents, order)
+    return replace(task, problem=replace(problem, weights=weights, constant_weights=False))
 
 
 def _narrow_peer(problem: Problem) -> Contestant | Failed:
