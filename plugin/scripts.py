@@ -35,6 +35,7 @@ def scripted_network(source: Source, options: Options, *, native: bool) -> Scrip
         (options.threads > 1, "more than one thread"),
         (options.precision != "f32", f"--precision {options.precision}"),
         ("direct" not in options.algorithms, "--algorithms that leave out direct"),
+        (len(options.shapes) > 1, "more than one --shape"),  # it would copy the functions
         (options.cluster, "--cluster"),
     ):
         if is_given:

@@ -10,11 +10,13 @@ from mlir.dialects import llvm as llvm_dialect
 from tilestep.passes.measure.backend import Compiler
 from tilestep.passes.measure.kernel import Kernel
 from tilestep.passes.mlir import llvm, objects
+from tilestep.passes.mlir.build import analysed_loop
 from tilestep.passes.mlir.machine_code import computes_in_vectors
 from tilestep.passes.mlir.microbenchmarks import measure_bandwidths, measure_peak
 from tilestep.passes.transform import rules
 from tilestep.passes.transform.recipe import Spelling
 from tilestep.passes.transform.script import Pattern, apply_script, script_for
+from tilestep.schedules.backend import InnerLoop
 from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF, Extents, Problem, Task
 from tilestep.schedules.schedule import Schedule
 
@@ -74,8 +76,15 @@ def load_kernel(task: Task, schedule: Schedule, code: bytes) -> Kernel:
 
 
 def is_vectorised(task: Task, schedule: Schedule) -> bool:
-    assembly = llvm.compile_ir(_llvm_ir(task, schedule), task.target, OPTIMISER, assembly=True)
-    return computes_in_vectors(assembly.decode())
+    return computes_in_vectors(_assembly(task, schedule))
+
+
+def inner_loop(task: Task, schedule: Schedule) -> InnerLoop:
+    return analysed_loop(_assembly(task, schedule), task)
+
+
+def _assembly(task: Task, schedule: Schedule) -> str:
+    return llvm.compile_ir(_llvm_ir(task, schedule), task.target, OPTIMISER, assembly=True).decode()
 
 
 def _llvm_ir(task: Task, schedule: Schedule) -> str:
@@ -136,6 +145,7 @@ TRANSFORM = Compiler(
     is_vectorised,
     measure_peak,
     rules.resolve,
-    measure_bandwidths=measure_bandwidths,
+    inner_loop,
+    measure_bandwidths,
     halves=(compile_kernel, load_kernel),
 )

@@ -11,6 +11,7 @@ from tilestep.passes.mlir.library.program import Program, signatures
 from tilestep.passes.mlir.llvm import CompileError
 from tilestep.passes.mlir.network import Chooser, Network, Site, stock_program
 from tilestep.passes.mlir.reader.reader import Skipped
+from tilestep.passes.mlir.reader.shapes import TYPICAL, public_functions
 from tilestep.passes.mlir.reader.sizing import size_up
 from tilestep.passes.mlir.reader.structured import enclosing_function, location_of
 from tilestep.passes.mlir.source import Source, check_sizes
@@ -89,7 +90,11 @@ class ScriptedNetwork(Network):
         return tuple(site.task for site in self.sites)
 
     def lower(self, choose: Chooser, layouts: Layouts = ()) -> ir.Operation:
-        return _applied(self.source.module, self._scripting.write(choose), self.source.name)
+        module = self.source.copy()
+        for function in public_functions(module):
+            if TYPICAL in function.attributes:
+                del function.attributes[TYPICAL]
+        return _applied(module, self._scripting.write(choose), self.source.name)
 
     def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Program:
         return scripted_program(self.source, self._scripting.write(choose), self.target)
