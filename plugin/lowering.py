@@ -19,6 +19,7 @@ from tilestep.plugin.tuning import network_of, prior_for, recorded_choices
 from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.errors import InputError
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.transaction import Savepoint
@@ -42,6 +43,8 @@ class Lowering(Savepoint):
             Options.of(**options), OF_SEARCH, "a Lowering takes your decisions alone"
         )
         settings = ignoring(settings, ["target"], "a Lowering is for this machine")
+        if settings.backend in ("transform", "script"):
+            raise InputError("a Lowering writes no transform script; use tilestep.tune")
         self._source = read_input(source, settings)
         self._index, self._options = index, settings
         (site,) = self._network().sites

@@ -41,6 +41,7 @@ class ApplyKeywords(TypedDict, total=False):
     tolerance: float | str | None
     device: str
     inputs: Any
+    script: str | os.PathLike[str] | None
 
 
 class TuneKeywords(ApplyKeywords, total=False):
@@ -74,6 +75,7 @@ class Options:
     tolerance: float | None = None
     device: str = "cpu"
     inputs: tuple["Sample", ...] = ()
+    script: Path | None = None
 
     @staticmethod
     def of(**given: Any) -> "Options":
@@ -82,6 +84,10 @@ class Options:
             raise InputError(f"there is no option {unknown[0]!r}; use {', '.join(_READERS)}")
         read = {name: _READERS[name](value) for name, value in given.items() if value is not None}
         target, *others = read.pop("target", None) or [None]
+        if "script" in read:
+            if read.get("backend", "transform") != "transform":
+                raise InputError(f"--script cannot go with --backend {read['backend']}")
+            read["backend"] = "script"
         options = Options(**read, target=target, other_targets=tuple(others))
         if options.tolerance and options.precision != "f32":
             raise InputError("--tolerance chooses each layer's precision, so leave --precision out")
@@ -116,12 +122,14 @@ class Options:
         """Those that a run with these options reads, and that its output must thus not replace."""
         journal = Path(f"{os.path.realpath(self.store_path)}-journal")
         samples = [Path(sample.name) for sample in self.inputs]
+        samples += filter(None, [self.script])
         return [self.store_path, journal, Path(self.prior or self.trained_prior_path), *samples]
 
 
 def _refuse_on_a_gpu(options: Options) -> None:
     for is_given, subject in (
         (options.precision != "f32", f"--precision {options.precision}"),
+        (options.script, "--script"),
         (options.backend != "mlir", f"--backend {options.backend}"),
         (options.tolerance, "--tolerance"),
         (options.cluster, "--cluster"),
@@ -212,7 +220,8 @@ _READERS: dict[str, Any] = {
     "threads": _threads,
     "algorithms": _algorithms,
     "strategy": lambda value: str(value).strip().lower(),
-    "backend": lambda value: _one_of("backend", value, ("mlir", "tvm")),
+    "backend": lambda value: _one_of("backend", value, ("mlir", "tvm", "transform")),
+    "script": Path,
     "precision": lambda value: _one_of("precision", value, PRECISIONS),
     "tolerance": _tolerance,
     "device": lambda value: ":".join(str(x) for x in parse_device(value) if x is not None),

@@ -18,6 +18,7 @@ from tilestep.passes.mlir.library.link import link
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import Network, Site
 from tilestep.passes.mlir.reader.reader import Skipped
+from tilestep.passes.transform.network import ScriptedNetwork
 from tilestep.plugin import external_weights, files
 from tilestep.plugin.arranging import plan_fusions, recorded_arrangement, tuned_fusions
 from tilestep.plugin.build import Build
@@ -110,6 +111,8 @@ class Result:
         self._require_one_target()
         if self._options.api:
             raise InputError("TVM's functions are for a CPU")
+        if self._options.script:
+            raise InputError("TVM has no function for a transform script")
         tasks = (task for task in self.tasks if isinstance(task.problem, Problem))
         return kernels_of((task, self._choices[task].schedule) for task in tasks)
 
@@ -118,7 +121,18 @@ class Result:
         self._require_one_target()
         external_weights.refuse_module(self._options)
         network, build = self._network(native=False)
+        if isinstance(network, ScriptedNetwork):
+            network.require_proof(lambda: self.program)
         return network.lower(build.schedule_of, build.layouts)
+
+    @property
+    def script(self) -> str:
+        """The schedules in upstream's transform dialect. The module is checked under it first."""
+        if self._options.backend not in ("transform", "script"):
+            raise InputError('a transform script needs backend="transform"')
+        self.lower()
+        network, build = self._network(native=False)
+        return cast(ScriptedNetwork, network).script(build.schedule_of)
 
     @property
     def ir(self) -> str:
@@ -128,7 +142,9 @@ class Result:
         """Write `.mlir`, `.mlirbc`, `.so` with a C header, `.tsgpu`, or TVMScript as `.py`."""
         path = Path(path)
         files.check_output(path, files.suffixes_for(path, self._options.api))
-        if path.suffix.lower() == ".tsgpu":
+        if files.is_script(path):
+            files.write_atomically(path, self.script.encode())
+        elif path.suffix.lower() == ".tsgpu":
             files.write_atomically(path, cast(GpuProgram, self.program).encode())
         elif path.suffix.lower() == ".so":
             program, *narrower = (cast(Program, each.program) for each in (self, *self.narrower))

@@ -52,6 +52,10 @@ _TASKS_A_PROCESS = 6  # with fewer, a process of their own would not pay
 def prior_for(options: Options) -> Prior:
     if options.api:
         return gpu_prior()
+    if options.script:
+        from tilestep.plugin.scripts import script_prior
+
+        return script_prior(options.script)
     if options.prior is not None and options.prior.lower() == "none":
         return shipped_prior().without_trees()
     if options.prior is None and not os.path.exists(options.trained_prior_path):
@@ -68,6 +72,10 @@ def network_of(
             return network_of(source, options, True)
         except InputError:
             native = False
+    if options.backend in ("transform", "script"):
+        from tilestep.plugin.scripts import scripted_network
+
+        return scripted_network(source, options, native=native)
     device, precision = device_for(options), precision_for(options)
     if precision != options.precision:
         reason = (

@@ -10,7 +10,7 @@ ENTRY_POINTS = "tilestep.families"
 # For each kind of target, the modules in `schedules` that define a FAMILY.
 _ALGORITHMS = "direct", "winograd", "paired", "paired_winograd", "strassen", "dot", "dot_winograd"
 _OWN = {
-    "cpu": (*(f"conv.{name}" for name in _ALGORITHMS), "conv.stepped", "attention.family"),
+    "cpu": (*(f"conv.{x}" for x in _ALGORITHMS), "conv.stepped", "attention.family", "script"),
     "gpu": ("gpu.direct", "gpu.winograd"),
 }
 KINDS = tuple(_OWN)

@@ -29,7 +29,7 @@ class Space:
         self._substitutes: dict[tuple[Candidate, int, Option], Candidate | None] = {}
         self._next: dict[tuple[Schedule, frozenset[str]], tuple[int, list[Option]]] = {}
         self.algorithms = self._expressible(_algorithms(task, self.families))
-        first = families_for(task)[self.algorithms[0].family]
+        first = rules(task, Schedule((self.algorithms[0],))).family
         self.stages, self.register_stage = first.stages, first.register_stage
 
     def complete(self, schedule: Schedule) -> Candidate:

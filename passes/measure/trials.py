@@ -6,31 +6,28 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from importlib.metadata import entry_points
 from math import inf
+from pkgutil import resolve_name
 
 import numpy as np
 
 from tilestep.passes.measure import bands, busy
-from tilestep.passes.measure.attention_bench import AttentionBench
 from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.counters import count_misses
 from tilestep.passes.measure.kernel import Bench, Builder, Kernel, Loader, Steerer
-from tilestep.passes.measure.stepped_bench import SteppedBench
 from tilestep.passes.measure.timing import Timer, alternate, calls_a_round, one_round
-from tilestep.schedules.attention.problem import AttentionProblem
 from tilestep.schedules.backend import Rival
-from tilestep.schedules.conv.problem import AnyTask, Problem, Task
-from tilestep.schedules.conv.steps import SteppedProblem
+from tilestep.schedules.conv.problem import AnyTask, Task
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.protocols import Part
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.workload import Workload
 
 ENTRY_POINTS = "tilestep.benches"
-BENCHES: dict[str, Callable[[AnyTask], Bench]]
-BENCHES = {
-    Problem.kind: ConvBench,
-    SteppedProblem.kind: SteppedBench,
-    AttentionProblem.kind: AttentionBench,
+_OWN_BENCHES = {
+    "convolution": "measure.bench:ConvBench",
+    "stepped": "measure.stepped_bench:SteppedBench",
+    "attention": "measure.attention_bench:AttentionBench",
+    "script": "transform.whole:ModuleBench",
 }
 _TRIAL_SECONDS = 0.03
 _LEAST_ROUNDS = 3
@@ -48,8 +45,11 @@ _adopted: dict[tuple[AnyTask, Schedule], Kernel] = {}
 def _new_bench(task: AnyTask) -> Bench:
     """A package that brings a workload names its bench in an entry point."""
     kind = task.problem.kind
-    make = BENCHES.get(kind) or entry_points(group=ENTRY_POINTS)[kind].load()
-    return make(task)
+    if kind in _OWN_BENCHES:
+        bench: Bench = resolve_name(f"tilestep.passes.{_OWN_BENCHES[kind]}")(task)
+    else:
+        bench = entry_points(group=ENTRY_POINTS)[kind].load()(task)
+    return bench
 
 
 def _bench(task: AnyTask) -> Bench:

@@ -4,12 +4,14 @@ import json
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from tilestep.plugin.commands.shared import INTERRUPTED, OF_INPUT, json_flag, options
+from tilestep.plugin.files import is_script
 from tilestep.plugin.options import Options
 from tilestep.schedules.errors import InputError
 
@@ -17,14 +19,17 @@ if TYPE_CHECKING:
     from tilestep.plugin.result import Result
 
 _MODULES = (".mlir", ".mlirbc")
-_OUTPUT = "A .mlir module, a .so with its C header, a .tsgpu for a GPU, or TVM functions as .py."
+_OUTPUT = (
+    "A .mlir module, a .so with its C header, a .tsgpu for a GPU, TVM functions as .py, "
+    "or a script as .transform.mlir."
+)
 
 
 @click.command()
 @click.argument("sources", metavar="INPUT...", nargs=-1, required=True)
 @click.option("-o", "--output", metavar="OUT", help=_OUTPUT)
 @options(
-    *("time", "trials", "strategy", "backend", "cluster", "seed"),
+    *("time", "trials", "strategy", "backend", "script", "cluster", "seed"),
     *(*OF_INPUT, "inputs", "tolerance", "device", "target", "prior", "db"),
 )
 @json_flag
@@ -42,7 +47,7 @@ def tune(sources: tuple[str, ...], output: str | None, as_json: bool, **given: A
 @click.command()
 @click.argument("source", metavar="INPUT")
 @click.option("-o", "--output", metavar="OUT", required=True, help=_OUTPUT)
-@options("backend", *OF_INPUT, "inputs", "tolerance", "device", "target", "prior", "db")
+@options("backend", "script", *OF_INPUT, "inputs", "tolerance", "device", "target", "prior", "db")
 @json_flag
 def apply(source: str, output: str, as_json: bool, **given: Any) -> int:
     """Build from the records, or else the prior's first choice. Measures nothing."""
@@ -52,6 +57,8 @@ def apply(source: str, output: str, as_json: bool, **given: Any) -> int:
 def _build(
     inputs: Sequence[str], settings: Options, output: str | None, as_json: bool, *, measure: bool
 ) -> int:
+    if output and is_script(Path(output)) and "backend" not in settings.typed:
+        settings = settings if settings.script else replace(settings, backend="transform")
     native = _is_library(output, inputs, settings, as_json)
     from tilestep.plugin.api import results_for
     from tilestep.plugin.progress import showing_stages
@@ -79,6 +86,10 @@ def _is_library(
 
     # A module may be lowered in place, as mlir-opt allows.
     others = [name for name in inputs if not name.lower().endswith(_MODULES)]
+    if is_script(Path(output)):
+        others = list(inputs)
+        if settings.api or settings.backend in ("mlir", "tvm"):
+            raise InputError(f"{output}: a transform script needs --backend transform, on a CPU")
     check_output(Path(output), suffixes_for(Path(output), settings.api), [*others, *settings.files])
     if settings.api:
         return not output.lower().endswith(_MODULES)

@@ -136,7 +136,7 @@ def _layer(shipped: Shipped, prior: Prior) -> _Layer:
         name=shipped.name,
         problem=f"{task.problem}"
         + f", {task.threads} threads" * (task.threads > 1)
-        + " through TVM" * (backend == "tvm"),
+        + {"tvm": " through TVM", "transform": " through transform"}.get(backend, ""),
         count=shipped.count,
         seconds=shipped.timed.seconds,
         gflops=task.problem.flops / shipped.timed.seconds / 1e9,

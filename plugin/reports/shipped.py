@@ -48,7 +48,7 @@ class Contents:
 def of_the_store(options: Options, store: NetworkStore) -> Contents:
     """Without its network, a layer has its own winner."""
     layers, left_out = [], 0
-    for name in filter({"mlir", "tvm", GPU.name}.__contains__, store.backends()):
+    for name in filter({"mlir", "tvm", "transform", GPU.name}.__contains__, store.backends()):
         backend = GpuBackend() if name == GPU.name else backend_for(replace(options, backend=name))
         recorded = store.costliest(backend.name, backend.version)
         left_out += len(recorded[_MOST_LAYERS:])

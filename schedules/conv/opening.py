@@ -86,8 +86,8 @@ def on_its_packing(tuned: Plan, task: Task) -> Schedule | None:
     sizes = _with_more_rows(tuned, {axis: cover.size for axis, cover in tuned.covers.items()})
     tile = RegisterTile(k=sizes["k"], w=min(sizes["w"], task.problem.windows[2].out))
     fetches = map(Prefetch, {"weights"}.intersection(worth_fetching(tuned)))
-    decisions = Vectorize("k", tuned.lanes), tile, Reorder("k", "w"), *fetches
-    return Schedule((tuned.nest.algorithm, *decisions))
+    start = Schedule().then(tuned.nest.algorithm, Vectorize("k", tuned.lanes))
+    return start.then(tile, Reorder("k", "w"), *fetches)
 
 
 def _streams_its_weights(tuned: Plan) -> bool:
