@@ -73,7 +73,7 @@ class Lowering(Savepoint):
 
     def _network(self) -> Network:
         device = device_for(self._options)
-        return Network(self._source, device, native=False, only=self._index).checked()
+        return Network(self._source, device, native=False, only=self._index, fuses=False).checked()
 
     def _lower(self, schedule: Schedule) -> str:
         return str(self._network().lower_partly(lambda _: schedule))

@@ -14,7 +14,6 @@ from tilestep.schedules.errors import InputError
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.sizes import is_open
 
-_LEDGER = "tilestep.decided"  # the plugin for mlir-opt copies it by this name
 _GROUP = "tilestep.filters"  # on the op, whose own sizes shrink when it is tiled
 
 
@@ -29,7 +28,7 @@ def write(module: ir.Operation, layers: Sequence[tuple[ir.Operation, Convolution
             if schedule:
                 op.attributes[_GROUP] = ir.StringAttr.get(group)
     if ledger:
-        module.attributes[_LEDGER] = ir.DictAttr.get(ledger)
+        module.attributes[partial.LEDGER] = ir.DictAttr.get(ledger)
 
 
 def restore(
@@ -56,16 +55,18 @@ def restore(
 
 
 def _taken_from(module: ir.Operation, source_name: str) -> dict[str, list[Schedule]]:
-    if _LEDGER not in module.attributes:
+    if partial.LEDGER not in module.attributes:
         return {}
     try:
         ledger = {
             entry.name: [Schedule.parse(ir.StringAttr(text).value) for text in entry.attr]
-            for entry in ir.DictAttr(module.attributes[_LEDGER])
+            for entry in ir.DictAttr(module.attributes[partial.LEDGER])
         }
     except (TypeError, ValueError) as error:
-        raise InputError(f"{source_name}: the attribute {_LEDGER} is damaged: {error}") from None
-    del module.attributes[_LEDGER]
+        raise InputError(
+            f"{source_name}: the attribute {partial.LEDGER} is damaged: {error}"
+        ) from None
+    del module.attributes[partial.LEDGER]
     return ledger
 
 

@@ -1,15 +1,18 @@
-"""Takes away the loops of a partial lowering, so that a later pass sees the whole convolution.
+"""Takes a partial lowering back, so that a later pass sees the whole convolution.
 
-Nothing is lost: the loops are a function of the decisions, which stay on the op. The convolution
-gets its padding, its epilogue and its records back.
+Nothing is lost: its loops and stages are a function of the decisions, which stay on the op. The
+convolution gets its padding, its epilogue and its records back.
 """
 
 from itertools import chain
 
 from mlir import ir
+from mlir.dialects import func
 
 from tilestep.passes.mlir import partial
+from tilestep.passes.mlir.generics import clone_into, last_emitted
 from tilestep.passes.mlir.reader.access import is_structured, operations_in, producer
+from tilestep.passes.mlir.reader.constants import enclosing_module
 from tilestep.passes.mlir.reader.structured import is_in_loop
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.schedule import Schedule
@@ -24,6 +27,8 @@ _WRITTEN_BY_TILING = (
 
 
 def untile(module: ir.Operation) -> None:
+    for shown in [op for op in operations_in(module) if partial.SOURCE in op.attributes]:
+        _restore_source(shown)
     for op in [op for op in operations_in(module) if _was_lowered(op)]:
         loops, inner = [], op
         while partial.LOOP in inner.parent.attributes and _holds_only(inner.parent, inner):
@@ -35,10 +40,34 @@ def untile(module: ir.Operation) -> None:
             partial.note(op, Schedule(tuple(kept)))
 
 
+def _restore_source(shown: ir.Operation) -> None:
+    """If a pass has made the two functions differ, the calls stay, and the ledger complains."""
+    table = ir.SymbolTable(module := shown.parent)
+    name = getattr(shown.attributes[partial.SOURCE], "value", None)
+    source = table[name] if isinstance(name, str) and name in table else None
+    if not isinstance(source, func.FuncOp) or len(source.body.blocks) != 1:
+        return
+    if source.attributes["function_type"] != shown.attributes["function_type"]:
+        return
+    callee = ir.FlatSymbolRefAttr.get(shown.attributes["sym_name"].value)
+    calls = (op for op in operations_in(module) if op.name == "func.call")
+    for call in [op for op in calls if op.attributes["callee"] == callee]:
+        if enclosing_module(call) == module:
+            with ir.InsertionPoint(call) as point:
+                clone_into(point, source.entry_block, list(call.operands))
+                end = last_emitted()
+            for old, new in zip(call.results, end.operands, strict=True):
+                old.replace_all_uses_with(new)
+            end.erase()
+            call.erase()
+    shown.erase()
+    source.erase()
+
+
 def _was_lowered(op: ir.Operation) -> bool:
     """A pass that rebuilds the op drops its attribute, but leaves it in its loops."""
-    is_in_own_loop = partial.LOOP in op.parent.attributes and is_structured(op)
-    return is_in_own_loop or partial.ATTRIBUTE in op.attributes
+    is_marked = partial.LOOP in op.parent.attributes or partial.ATTRIBUTE in op.attributes
+    return is_marked and is_structured(op)
 
 
 def _is_tile(op: ir.Operation) -> bool:

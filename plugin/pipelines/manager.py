@@ -17,16 +17,24 @@ def parse_pipeline(text: str) -> list[ModulePass | str]:
     anchored = re.fullmatch(r"\s*(?:builtin\.module|any)\s*\((.*)\)\s*", text, re.DOTALL)
     if anchored is None:
         raise InputError("a pipeline has the form builtin.module(pass, pass{option=value}, ...)")
-    steps: list[ModulePass | str] = []
-    for step in _split(anchored[1], ","):
+    return list(_steps(anchored[1]))
+
+
+def _steps(text: str) -> Iterator[ModulePass | str]:
+    """Our passes add functions to the module, so they are taken out of `func.func(...)`."""
+    for step in _split(text, ","):
         ours = re.fullmatch(r"(tilestep-[\w-]+)\s*(?:\{(.*)\})?", step, re.DOTALL)
         if ours and ours[1] in PASSES:
-            steps.append(make_pass(ours[1], parse_options(ours[2] or "")))
-        elif re.search(rf"[(,]\s*({'|'.join(PASSES)})\s*[{{,)]", step):
-            raise InputError(f"{step}: tilestep's passes run on the outermost module, not nested")
+            yield make_pass(ours[1], parse_options(ours[2] or ""))
+        elif not (found := re.search(rf"[(,]\s*({'|'.join(PASSES)})\s*[{{,)]", step)):
+            yield step
+        elif nested := re.fullmatch(r"func\.func\s*\((.*)\)", step, re.DOTALL):
+            yield from (f"func.func({x})" if isinstance(x, str) else x for x in _steps(nested[1]))
         else:
-            steps.append(step)
-    return steps
+            raise InputError(
+                f"{step}: {found[1]} cannot be nested there; write builtin.module({found[1]}), "
+                "which reaches inner modules too"
+            )
 
 
 def parse_options(text: str) -> dict[str, str]:

@@ -15,6 +15,7 @@ from tilestep.passes.mlir.reader.shapes import specialise
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.arranging import recorded_arrangement, tune_networks
 from tilestep.plugin.build import Build
+from tilestep.plugin.devices import device_for
 from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import Search, network_of, recorded_choices
@@ -48,19 +49,25 @@ class ModulePass:
         """Rewrite the module in place."""
         module, options = module.operation, self._options()
         if module.name != "builtin.module":
-            raise InputError(f"it runs on builtin.module, not on {module.name}")
+            raise InputError(
+                f"it adds functions, so it cannot run on {module.name}: add it to a PassManager "
+                "on builtin.module, or write the pipeline for tilestep.pass_manager"
+            )
         source = Source("module", module)
         options = applicable(options, source)
         if options.shapes:
             with module.context:
                 specialise(module, options.shapes, ())
-        network = network_of(source, options, False, in_place=True)
+        network = self._read(source, options)
         for skipped in network.skipped:
             warnings.warn(str(skipped), stacklevel=1)
         self._lower(network, options)
 
     def _options(self) -> Options:
         return Options.of(**{name: v for name, v in asdict(self).items() if name != "schedule"})
+
+    def _read(self, source: Source, options: Options) -> Network:
+        return network_of(source, options, False, in_place=True)
 
     def _lower(self, network: Network, options: Options) -> None:
         raise NotImplementedError
@@ -113,6 +120,10 @@ class LowerPass(ModulePass):
 
     name = "tilestep-lower"
     schedule: str = ""
+
+    def _read(self, source: Source, options: Options) -> Network:
+        device = device_for(options)
+        return Network(source, device, native=False, in_place=True, fuses=False).checked()
 
     def _lower(self, network: Network, options: Options) -> None:
         added = Schedule.parse(self.schedule)

@@ -21,7 +21,8 @@ from tilestep.passes.mlir.reader.fusion import (
     with_epilogue,
 )
 from tilestep.passes.mlir.reader.inlining import Inliner
-from tilestep.passes.mlir.reader.recognise import is_product, recognise
+from tilestep.passes.mlir.reader.memrefs import check_memrefs
+from tilestep.passes.mlir.reader.recognise import SeveralLoops, is_product, recognise
 from tilestep.passes.mlir.reader.rows import row_ops, rows_node
 from tilestep.passes.mlir.reader.shapes import FURTHER_COPY
 from tilestep.passes.mlir.reader.sizing import Sizing
@@ -60,7 +61,10 @@ class Abilities:
 
 
 class Reader:
-    """With `everything`, pooling and elementwise ops become kernels too, not only convolutions."""
+    """Convolutions become kernels, and with `fuses` so do softmax, the norms and attention.
+
+    With `everything`, pooling and elementwise ops do too.
+    """
 
     def __init__(
         self,
@@ -70,6 +74,7 @@ class Reader:
         abilities: Abilities,
         *,
         everything: bool,
+        fuses: bool = False,
         only: ir.Operation | None = None,
     ) -> None:
         """`only` restricts it to the convolution that is this op."""
@@ -77,6 +82,7 @@ class Reader:
         self.source, self._abilities = source, abilities
         self.constants = Constants(module, source.resources)
         self.skipped: list[Skipped] = []
+        self.unmerged: list[ir.Operation] = []  # skipped ones whose fault may be their many loops
         self._owner: dict[ir.Operation, Claim] = {}
         self._read: set[ir.Value] = set()
         self._destinations: set[ir.Value] = set()
@@ -84,7 +90,7 @@ class Reader:
         self._ops = list(operations_in(module))
 
         with self.reading():
-            self._find_nodes(everything, only)
+            self._find_nodes(everything, fuses or everything, only)
         self.obsolete: dict[ir.Operation, None] = {}  # ops to erase, users before their producers
         self.claims = self._live_claims()
 
@@ -115,10 +121,10 @@ class Reader:
         is_used = any(not self._is_gone(use.owner.operation) for use in value.uses)
         return is_used or value in self._destinations or value in self.dimensions.measured
 
-    def _find_nodes(self, everything: bool, only: ir.Operation | None) -> None:
+    def _find_nodes(self, everything: bool, fuses: bool, only: ir.Operation | None) -> None:
         ops = [op for op in self._ops if is_structured(op) and (only is None or op == only)]
         # Layers first, so that they get the first claim on the ops that follow them.
-        later = {op: None for op in ops if everything and not self._is_layer(op)}
+        later = {op: None for op in ops if fuses and not self._is_layer(op, everything)}
         for op in ops:
             if op not in later:
                 self._take_convolution(op, everything)
@@ -127,6 +133,10 @@ class Reader:
             self._take_convolution(op, everything)
         for finder in (self._arithmetic, self._movement) if everything else ():
             self._find_each(finder, self._ops)
+        for op in ops if self._abilities.has_loops else ():
+            if partial.COPY in op.attributes and op not in self._owner:
+                with suppress(Unsupported):
+                    self._add(self._relayout(op))
 
     def _find_each(
         self, finder: Callable[[ir.Operation], Claim | None], ops: Iterable[ir.Operation]
@@ -136,7 +146,7 @@ class Reader:
                 with suppress(Unsupported):
                     self._add(finder(op))
 
-    def _is_layer(self, op: ir.Operation) -> bool:
+    def _is_layer(self, op: ir.Operation, everything: bool) -> bool:
         """Whether it slides a window or multiplies by weights, and so is no part of a softmax."""
         if partial.decided(op):  # an attention kernel would not keep its decisions
             return True
@@ -146,6 +156,8 @@ class Reader:
             return True
         if any(len(dim.terms) > 1 for dims in structured.maps for dim in dims):
             return True
+        if not everything and partial.LEDGER in self.module.attributes:
+            return is_product(structured)  # any of them may have lost its decisions
         factors = structured.operands[:-1]
         return is_product(structured) and any(self.constants(x) is not None for x in factors)
 
@@ -188,6 +200,7 @@ class Reader:
             is_repeated = FURTHER_COPY in enclosing_function(op).attributes
             if is_wanted and not is_repeated:
                 self.skipped.append(skipped)
+            self.unmerged += [op] * isinstance(reason, SeveralLoops)
 
     def _arithmetic(self, op: ir.Operation) -> Claim | None:
         if not is_structured(op) or (structured := Structured(op)).copied:
@@ -222,6 +235,16 @@ class Reader:
                 start += sizes[str(dim)]
             return Claim([op], Concat(extents, result, parts))
         return None
+
+    def _relayout(self, op: ir.Operation) -> Claim | None:
+        if op.results:
+            return self._movement(op)
+        structured = Structured(op)
+        check_memrefs(structured.operands[-1], structured.operands[:-1])
+        copy = structured.copied and self._copy(
+            structured.copied, structured.access(-1), structured.extents
+        )
+        return copy and Claim([op], copy)
 
     def _copy(self, source: Access, result: Access, extents: dict[str, int]) -> Pointwise:
         source = self._tracer.trace(source, extents)
@@ -263,11 +286,12 @@ class Reader:
             if (claim := self._owner.get(op)) is not None:
                 self.obsolete[op] = None
                 node, value = claim.node, claim.node.result.value
-                is_live = isinstance(node, Convolution) or value in needed or self.escapes(value)
+                is_kept = isinstance(node, Convolution) or not op.results
+                is_live = is_kept or value in needed or self.escapes(value)
                 if op == claim.ops[-1] and is_live:
                     claims.append(claim)
                     needed.update(access.value for access in node.reads if not access.is_constant)
-            elif _is_pure(op) and any(list(result.uses) for result in op.results):
+            elif is_pure(op) and any(list(result.uses) for result in op.results):
                 is_live = any(result in needed or self.escapes(result) for result in op.results)
                 if not is_live:
                     self.obsolete[op] = None
@@ -282,7 +306,7 @@ def destination_of(op: ir.Operation) -> ir.Value | None:
     return op.operands[len(op.operands) - 1] if op.results and is_in_loop(op) else None
 
 
-def _is_pure(op: ir.Operation) -> bool:
+def is_pure(op: ir.Operation) -> bool:
     on_values = not any(isinstance(value.type, ir.MemRefType) for value in op.operands)
     return on_values and op.name.startswith(
         ("linalg.", "tensor.", "arith.constant", "memref.get_global")

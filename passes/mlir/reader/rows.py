@@ -6,13 +6,21 @@ row or one for each element, until a single tensor of the second kind is all tha
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
-from math import prod
+from math import inf, nan, prod
 
+import numpy as np
 from mlir import ir
 
 from tilestep.passes.graph.access import Access, Linear
 from tilestep.passes.graph.nodes import Fused, drop_unused
-from tilestep.passes.mlir.kernels.row_formula import MAX, MIN, NEUTRALS, SUM
+from tilestep.passes.mlir.kernels.row_formula import (
+    MAX,
+    MIN,
+    NEUTRALS,
+    SUM,
+    part_of,
+    softmax_logits,
+)
 from tilestep.passes.mlir.kernels.rows import Rows
 from tilestep.passes.mlir.reader.access import Unsupported, is_structured
 from tilestep.passes.mlir.reader.fusion import Arithmetic, Claim, first_user, users_outside
@@ -23,7 +31,14 @@ from tilestep.passes.mlir.reader.views import RESHAPES, Tracer, reshaped
 from tilestep.schedules.formula import Formula, inputs_of
 from tilestep.schedules.sizes import typical
 
-_REDUCTIONS = {"arith.addf": SUM, "arith.maximumf": MAX, "arith.minimumf": MIN}
+_MAX_OF_NUMBERS = "reduce.maxnum"  # as upstream spells out `linalg.softmax`
+_REDUCTIONS = {
+    "arith.addf": SUM,
+    "arith.maximumf": MAX,
+    "arith.minimumf": MIN,
+    "arith.maxnumf": _MAX_OF_NUMBERS,
+}
+_LOWEST = float(np.finfo(np.float32).min)
 _MOST_STEPS = 96
 
 
@@ -68,7 +83,8 @@ def row_ops(op: ir.Operation, tracer: Tracer, read: Container[ir.Value]) -> RowO
         is_closed = not users_outside(earlier, run.ops) and not any(v in read for v in earlier)
         if is_closed and result.axes == set(run.extents) and result.type not in ("i1", "index"):
             formula, sources = run.arithmetic.steps.finish(step), list(run.arithmetic.sources)
-            best = RowOps(list(run.ops), run.extents, run.reduced, formula, sources, result)
+            if (exact := _with_exact_maxima(formula)) is not None:
+                best = RowOps(list(run.ops), run.extents, run.reduced, exact, sources, result)
         user = first_user(run.values, run.ops)
         if user is None or user in tracer.owned or len(user.results) != 1:
             break
@@ -77,6 +93,17 @@ def row_ops(op: ir.Operation, tracer: Tracer, read: Container[ir.Value]) -> RowO
         except Unsupported:
             break
     return best if best and any(step.op in NEUTRALS for step in best.formula) else None
+
+
+def _with_exact_maxima(formula: Formula) -> Formula | None:
+    """A maximum that skips NaNs is as good as one that keeps them, if only a softmax needs it."""
+    if all(step.op != _MAX_OF_NUMBERS for step in formula):
+        return formula
+    exact = tuple(replace(step, op=MAX) if step.op == _MAX_OF_NUMBERS else step for step in formula)
+    softmaxes = {i: 0 for i in range(len(exact)) if softmax_logits(exact, i) is not None}
+    logits = [softmax_logits(exact, i) or 0 for i in softmaxes]
+    others = (part_of(formula, end, softmaxes) for end in (len(formula) - 1, *logits))
+    return None if any(s.op == _MAX_OF_NUMBERS for each in others for s in each) else exact
 
 
 class _Run:
@@ -94,6 +121,7 @@ class _Run:
         self.arithmetic = Arithmetic(tracer, self.extents, first=0)
         self.values: dict[ir.Value, tuple[int, Access]] = {}
         self.ops: list[ir.Operation] = []
+        self._reads: dict[tuple[ir.Value, str], int] = {}
         self._compute(first, loops)
 
     def take(self, op: ir.Operation) -> None:
@@ -157,7 +185,12 @@ class _Run:
         }
         if not (is_plain and is_whole and summed == set(self.reduced)):
             raise Unsupported("it reduces along other axes")
-        step = self.arithmetic.steps.add(kind, "f32", self._inline(term, sources, loops))
+        steps = self.arithmetic.steps
+        step = steps.add(kind, "f32", self._inline(term, sources, loops))
+        if kind == MAX and self.arithmetic.tracer.scalar(structured.operands[-1]) == _LOWEST:
+            step = steps.add(
+                "arith.maximumf", "f32", step, steps.add("const", "f32", literal=_LOWEST)
+            )
         self._note(structured.op, step, result)
 
     def _inline(self, formula: Formula, sources: list[Access], loops: dict[str, Linear]) -> int:
@@ -167,22 +200,37 @@ class _Run:
             if access.tables or (access.is_constant and access.is_open(self.extents)):
                 raise Unsupported("it looks elements up")
             if access.is_constant or access.value not in self.values:
-                inputs[position] = self.arithmetic.read(access)
+                inputs[position] = self._read_once(access)
             elif access.dims == self.values[access.value][1].dims:
                 inputs[position] = self.values[access.value][0]
             else:
                 raise Unsupported("it mixes the rows")
         return self.arithmetic.steps.inline(formula, inputs)
 
+    def _read_once(self, access: Access) -> int:
+        if access.is_constant:
+            return self.arithmetic.read(access)
+        if (key := (access.value, repr(access.dims))) not in self._reads:
+            self._reads[key] = self.arithmetic.read(access)
+        return self._reads[key]
+
 
 def reduction_of(structured: Structured, tracer: Tracer) -> tuple[str, Formula, list[Access]]:
-    """Its kind, its term and what that reads, if it is in f32 and starts from nothing."""
+    """Its kind, its term and what that reads, if it is in f32 and starts from nothing.
+
+    A maximum may also start from the lowest finite number, as TOSA's does.
+    """
     body = Body(structured, tracer.constants, kept=(len(structured.operands) - 1,))
     last = body.steps.steps[body.result_step] if body.constant is None else None
     if last is None or last.op not in _REDUCTIONS or last.type != "f32" or last.args.count(0) != 1:
         raise Unsupported("it is no sum or extreme in f32")
     kind, term = _REDUCTIONS[last.op], body.steps.finish(max(last.args))
     start = tracer.scalar(structured.operands[-1])
-    if 0 in inputs_of(term) or start is None or start.item() != NEUTRALS[kind]:
+    starts = {MAX: (-inf, _LOWEST), _MAX_OF_NUMBERS: (-inf, nan)}.get(kind) or (NEUTRALS[kind],)
+    if (
+        0 in inputs_of(term)
+        or start is None
+        or not np.isclose(start, starts, 0, 0, equal_nan=True).any()
+    ):
         raise Unsupported("it starts from other values")
     return kind, term, body.sources

@@ -61,7 +61,7 @@ void restoreResources(ModuleOp before, ModuleOp after) {
 }
 
 template <typename Derived>
-struct PythonPass : PassWrapper<Derived, OperationPass<ModuleOp>> {
+struct PythonPass : PassWrapper<Derived, OperationPass<>> {
   using Text = Pass::Option<std::string>;
 
   void getDependentDialects(DialectRegistry &registry) const override {
@@ -69,11 +69,15 @@ struct PythonPass : PassWrapper<Derived, OperationPass<ModuleOp>> {
   }
 
   void runPython(std::initializer_list<const Text *> options) {
-    ModuleOp module = this->getOperation();
+    Operation *anchor = this->getOperation();
     auto fail = [&](const llvm::Twine &cause) {
-      emitError(module.getLoc()) << this->getArgument() << ": " << cause;
+      emitError(anchor->getLoc()) << this->getArgument() << ": " << cause;
       this->signalPassFailure();
     };
+    auto module = dyn_cast<ModuleOp>(anchor);
+    if (!module)
+      return fail("it adds functions, so write it outside " + anchor->getName().getStringRef() +
+                  "(...), as in builtin.module(func.func(cse)," + this->getArgument() + ")");
     TemporaryFile question, answer, remarks;
     if (question.failed || answer.failed || remarks.failed) return fail("no temporary file can be made");
     {

@@ -1,0 +1,190 @@
+"""Gives a product one loop each over its groups, rows, filters and channels.
+
+Before: `out[m1,n1,m0,n0] += a[m1,k1,m0,k0] * b[n1,k1,n0,k0]`. After: `out[m,n] += a[m,k] * b[n,k]`,
+with reshapes and transposes around it. Those cancel against packs and against one another, and the
+elementwise ops and paddings in between move to the plain layout too.
+"""
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+from mlir import ir
+
+from tilestep.passes.graph.access import Linear
+from tilestep.passes.mlir import generics
+from tilestep.passes.mlir.forms import grouping, packs
+from tilestep.passes.mlir.forms.grouping import Grouped, Groups, Merges, groups_of
+from tilestep.passes.mlir.generics import Maker
+from tilestep.passes.mlir.kernels.builder import Frame, emitting
+from tilestep.passes.mlir.reader import memrefs
+from tilestep.passes.mlir.reader.access import (
+    DYNAMIC,
+    Unsupported,
+    is_structured,
+    operations_in,
+    producer,
+)
+from tilestep.passes.mlir.reader.bounds import every_op
+from tilestep.passes.mlir.reader.constants import enclosing_module
+from tilestep.passes.mlir.reader.reader import is_pure
+from tilestep.passes.mlir.reader.structured import Structured, is_in_loop
+from tilestep.schedules.cpu.target import InstructionSet
+
+
+def merges_of(structured: Structured) -> Merges:
+    """Plain loops that index the same operands. Upstream cannot part two dynamic sizes again."""
+    dims = [
+        (dim, size)
+        for value, own in reversed(generics.operands_of(structured))
+        for dim, size in zip(own, getattr(value.type, "shape", ()), strict=True)
+    ]
+    slid = {axis for dim, _ in dims if not dim.axis for axis in dim.terms}
+    dynamic = {dim.axis for dim, size in dims if size == DYNAMIC}
+    alike: dict[tuple[bool, ...], list[str]] = {}
+    for axis in dict.fromkeys(dim.axis for dim, _ in dims):
+        if axis and axis not in slid:
+            users = tuple(axis in structured.axes_of(i) for i in range(len(structured.maps)))
+            alike.setdefault(users, []).append(axis)
+    merges = [loops for loops in alike.values() if len(loops) > 1 >= len(dynamic & {*loops})]
+    return merges if _can_merge(structured, merges) else []
+
+
+def merge_loops(
+    module: ir.Operation, products: Collection[ir.Operation], isa: InstructionSet
+) -> None:
+    merger = _Merger()
+    # An op's hash follows its operands, so no set of ops may outlast a change.
+    ops = [(op, op in products, _is_used(op)) for op in operations_in(module)]
+    for op, is_product, _ in ops:
+        with op.location, emitting(Frame(op.block, isa, native=False), before=op):
+            if is_product:
+                merger.merge_product(Structured(op))
+            elif not merger.held.keys().isdisjoint(op.operands) and not is_in_loop(op):
+                with suppress(Unsupported):
+                    merger.follow(op)
+    kept = {op for op, _, was_used in ops if not (was_used and is_pure(op))}
+    replaced = set(merger.replaced)
+    for op in reversed(list(operations_in(module))):
+        if op in replaced or (op not in kept and len(op.results) > 0 and not _is_used(op)):
+            op.erase()
+
+
+def _is_used(op: ir.Operation) -> bool:
+    return any(list(result.uses) for result in op.results)
+
+
+def _can_merge(structured: Structured, merges: Merges) -> bool:
+    is_indexed = any(op.name == "linalg.index" for op in every_op(structured.op))
+    return not is_indexed and all(groups_of(dims, merges) is not None for dims in structured.maps)
+
+
+class _Merger:
+    def __init__(self) -> None:
+        self.held: dict[ir.Value, Grouped] = {}
+        self.replaced: list[ir.Operation] = []
+        self._joined: dict[object, Grouped] = {}
+
+    def merge_product(self, product: Structured) -> None:
+        merges, output = merges_of(product), product.operands[-1]
+        guard: AbstractContextManager[None] = nullcontext()
+        if not product.op.results:  # the copies would hide an overlap
+            symbols = ir.SymbolTable(enclosing_module(product.op))
+            read = [value for value in product.operands if generics.is_memref(value)]
+            guard = memrefs.unless_overlapping(product.op, read, symbols)
+        with guard, generics.temporaries(output) as new:
+            held = self._merged(product, merges, new)
+            if not product.op.results:
+                if memrefs.root_of(held.value) != memrefs.root_of(output):
+                    grouping.stored(held, output)
+                self.replaced.append(product.op)
+            elif is_in_loop(product.op):  # which yields the buffers that it got
+                self._replace(product.op, grouping.stored(held, output))
+            else:
+                self._replace_by_holder(product.op, held)
+
+    def follow(self, op: ir.Operation) -> None:
+        """For an op that reads what a merged one has made."""
+        if op.name == "linalg.unpack" and op.operands[0] in self.held:
+            if (result := packs.unpacked(op, self.held[op.operands[0]])) is not None:
+                self._replace(op, result)
+        elif is_structured(op) and op.results:
+            structured = Structured(op)
+            value, dims = next(x for x in generics.operands_of(structured) if x.value in self.held)
+            if (merges := _merges_along(structured, dims, self.held[value].groups)) is not None:
+                self._replace_by_holder(op, self._merged(structured, merges, generics.empty))
+
+    def _replace_by_holder(self, op: ir.Operation, held: Grouped) -> None:
+        parted = grouping.regrouped(held, grouping.singles(len(held.sizes)), generics.empty).value
+        self.held[parted] = held
+        self._replace(op, parted)
+
+    def _replace(self, op: ir.Operation, value: ir.Value) -> None:
+        op.result.replace_all_uses_with(value)
+        self.replaced.append(op)
+
+    def _merged(self, source: Structured, merges: Merges, new: Maker) -> Grouped:
+        *inputs, (output, dims) = generics.operands_of(source)
+        operands = [
+            self._holder(x.value, groups_of(x.dims, merges) or [], new).indexed(x.dims)
+            if x.dims
+            else x
+            for x in inputs
+        ]
+        groups = groups_of(dims, merges) or []
+        is_read = list(source.block.arguments[len(inputs)].uses)
+        held = self._holder(output, groups, new) if is_read else _fresh(output, groups)
+        axes = [axis for axis in source.axes if not any(axis in loops[:-1] for loops in merges)]
+        operands = packs.without_padded_terms(source, [*operands, held.indexed(dims)])
+        made = generics.rebuilt(source, axes, operands)
+        return held._replace(value=generics.written(made))
+
+    def _holder(self, value: ir.Value, groups: Groups, new: Maker) -> Grouped:
+        if len(groups) == value.type.rank:
+            return Grouped.of(value)
+        key = value, tuple(groups), ir.InsertionPoint.current.block
+        if key not in self._joined or generics.is_memref(value):
+            held, op = self.held.get(value), producer(value)
+            if held is None and op is not None and not generics.is_memref(value):
+                with suppress(Unsupported):
+                    held = self._made_anew(op, groups)
+            self._joined[key] = grouping.joined(held or Grouped.of(value), groups, new)
+        return self._joined[key]
+
+    def _made_anew(self, op: ir.Operation, groups: Groups) -> Grouped | None:
+        """What the op makes, if that is cheaper to make in another layout than to move there."""
+        if op.name == "tensor.empty":
+            return _fresh(op.result, groups)
+        if op.name == "linalg.pack":
+            return packs.before_packing(op)
+        if op.name == "tensor.pad" and (padding := packs.padding_of(op)):
+            *amounts, fill = padding
+            if any(each[dim] for each in amounts for g in groups if len(g) > 1 for dim in g):
+                return None
+            held = self._holder(op.operands[0], groups, generics.empty)
+            low, high = ([each[group[0]] for group in held.groups] for each in amounts)
+            sizes = [n + a + b for n, a, b in zip(held.sizes, *amounts, strict=True)]
+            value = packs.padded(held.value, low, high, fill)
+            return Grouped(value, held.groups, sizes)
+        if is_structured(op):
+            source = Structured(op)
+            spreads = all(len(dims) < len(source.axes) for dims in source.maps[:-1])
+            if spreads and (merges := _merges_along(source, source.maps[-1], groups)) is not None:
+                return self._merged(source, merges, generics.empty)
+        return None
+
+
+def _merges_along(source: Structured, dims: Sequence[Linear], groups: Groups) -> Merges | None:
+    """Those by which an elementwise op follows the groups of an operand that is indexed so."""
+    if not all(
+        sorted(d.axis or "" for d in own) == sorted(source.axes) for own in (dims, source.maps[-1])
+    ):
+        return None
+    merges = [[str(dims[dim].axis) for dim in group] for group in groups if len(group) > 1]
+    return merges if _can_merge(source, merges) else None
+
+
+def _fresh(like: ir.Value, groups: Groups) -> Grouped:
+    sizes = generics.sizes_of(like)
+    return Grouped(
+        generics.empty(grouping.sizes_in(groups, sizes), like.type.element_type), groups, sizes
+    )

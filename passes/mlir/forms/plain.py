@@ -1,0 +1,46 @@
+"""Finds the products that the reader refuses only for their many loops, and merges those."""
+
+from contextlib import suppress
+
+from mlir import ir
+
+from tilestep.passes.mlir.forms.aggregates import decompose
+from tilestep.passes.mlir.forms.merging import merge_loops, merges_of
+from tilestep.passes.mlir.forms.results import drop_unused_results
+from tilestep.passes.mlir.reader.access import Unsupported, is_structured, operations_in
+from tilestep.passes.mlir.reader.reader import Abilities, Reader
+from tilestep.passes.mlir.reader.recognise import is_product
+from tilestep.passes.mlir.reader.sizing import size_up
+from tilestep.passes.mlir.reader.structured import Structured
+from tilestep.passes.mlir.source import Source
+from tilestep.schedules.cpu.target import InstructionSet
+
+
+def make_plain(
+    module: ir.Operation, source: Source, abilities: Abilities, isa: InstructionSet, *, fuses: bool
+) -> None:
+    """With `fuses`, softmax, norms and attention will become kernels too."""
+    if source.is_onnx:
+        return
+    if fuses:
+        drop_unused_results(module)
+    if products := _products_with_merges(module):
+        # A copy is read first: attention takes such products as they are, and the reader some more.
+        copy = module.clone(False).operation
+        pairs = list(zip(_products_with_merges(copy), products, strict=True))
+        if fuses:
+            decompose(copy)
+        sizing = size_up(copy, isa, adds_checks=False)
+        reader = Reader(copy, source, sizing, abilities, everything=False, fuses=fuses)
+        merge_loops(module, {op for own, op in pairs if own in reader.unmerged}, isa)
+    if fuses:
+        decompose(module)
+
+
+def _products_with_merges(module: ir.Operation) -> list[ir.Operation]:
+    found = []
+    for op in filter(is_structured, operations_in(module)):
+        with suppress(Unsupported):
+            if is_product(structured := Structured(op)) and merges_of(structured):
+                found.append(op)
+    return found

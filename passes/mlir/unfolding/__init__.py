@@ -1,0 +1,1 @@
+"""Shows in upstream's ops what a schedule has decided, short of a register tile."""
