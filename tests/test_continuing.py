@@ -47,7 +47,9 @@ def assert_computes_the_same(lowered, source):
 
 @pytest.mark.parametrize("source", [CONV, ON_MEMREFS], ids=["tensors", "memrefs"])
 @pytest.mark.parametrize("between", ["", ",canonicalize,cse", f",{GENERALIZE}"])
-@pytest.mark.parametrize("decided", ["parallel(h=2) tile(k,24) tile(c,5)", "unroll(c,4)"])
+@pytest.mark.parametrize(
+    "decided", ["parallel(h=2) tile(k,24) tile(c,5)", "unroll(c,4)", "winograd(2,2) pack(output)"]
+)
 def test_a_later_pass_sees_the_whole_layer_and_its_decisions(source, between, decided):
     partial = after(f'tilestep-lower{{schedule="{decided}"}}{between}', source)
     (site,), (untouched,) = (network_of(text, native=False).sites for text in (partial, source))
@@ -66,10 +68,19 @@ def decisions_in(text, native=False):
         f"{GENERALIZE},linalg-fold-unit-extent-dims",
         f"{BUFFERIZE},{GENERALIZE}",
         "linalg-morph-ops{named-to-generic}",
+        "one-shot-bufferize{bufferize-function-boundaries},drop-equivalent-buffer-results,symbol-dce",
     ],
 )
-def test_a_decision_survives_passes_that_rebuild_the_op(between):
-    assert decisions_in(after(f'tilestep-lower{{schedule="direct"}},{between}')) == ["direct"]
+@pytest.mark.parametrize("decided", ["direct", "winograd(2,2) reorder(t,k) pack(weights)"])
+def test_a_decision_survives_passes_that_rebuild_the_op(between, decided):
+    assert decisions_in(after(f'tilestep-lower{{schedule="{decided}"}},{between}')) == [decided]
+
+
+def test_stages_on_memrefs_are_right():
+    schedule = "winograd(3,2) vectorize(k,4) pack(weights) pack(output) unroll(c,3) tile(t,5)"
+    assert_computes_the_same(
+        after(f'tilestep-lower{{schedule="{schedule}"}}', ON_MEMREFS), ON_MEMREFS
+    )
 
 
 def test_equal_layers_keep_their_own_decisions():

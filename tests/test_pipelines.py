@@ -81,6 +81,17 @@ def test_passes_that_run_upstream_passes_inside(step, text):
     assert_close(*((ours[-1], theirs[-1]) if expected is None else (actual, expected)))
 
 
+def test_a_pass_nested_under_functions_keeps_its_place_among_the_others():
+    def after(passes):
+        module = parse(CONV.read_text())
+        tilestep.pass_manager(f"builtin.module({passes})", module.context).run(module.operation)
+        return str(module)
+
+    passes = "linalg-generalize-named-ops,tilestep-lower{schedule=reorder(k,h)},canonicalize"
+    assert after(f"func.func({passes})") == after(passes)
+    assert "linalg.conv" not in after(passes)
+
+
 def test_a_failing_pass_is_a_diagnostic():
     module = parse(CONV.read_text())
     manager = tilestep.pass_manager(
@@ -121,7 +132,7 @@ def test_tilestep_opt_steps_through_a_schedule(tmp_path):
     [
         ("--no-such-pass", "no-such-pass"),
         ("--tilestep-apply=trials=3", "no option 'trials'"),
-        ("--pass-pipeline=builtin.module(func.func(tilestep-apply))", "not nested"),
+        ("--pass-pipeline=builtin.module(gpu.module(tilestep-apply))", "write builtin.module("),
         ("--pass-pipeline=builtin.module(cse{)", "lacks a closing }"),
     ],
 )
@@ -177,6 +188,13 @@ def test_a_bad_option_is_a_diagnostic():
     done = mlir_opt("tilestep-tune{time=soon}", KEPT)
     assert (done.returncode, done.stdout) == (1, "")
     assert "error: tilestep-tune: time must be a positive duration" in done.stderr
+
+
+@needs_headers
+def test_a_nested_pass_in_a_stock_tool_says_what_to_write():
+    done = mlir_opt("func.func(tilestep-apply)", KEPT)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "write it outside func.func(...)" in done.stderr
 
 
 @needs_headers

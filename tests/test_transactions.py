@@ -1,7 +1,9 @@
 """Lowering a step at a time: the IR after each kind of decision, commits and rollbacks."""
 
+import re
 from random import Random
 
+import numpy as np
 import pytest
 from generators import random_schedule
 from hypothesis import given, settings
@@ -37,9 +39,31 @@ CHECKS = {
         CHECK: scf.forall ({{.*}}) in (2)
         CHECK:   linalg.conv_2d_nhwc_fhwc {{.*}} -> tensor<1x7x14x32xf32>""",
     "vectorize(k,4)": """
-        CHECK: linalg.conv_2d_nhwc_fhwc
-        CHECK-SAME: tilestep.schedule = "vectorize(k,4)"
-        CHECK-NOT: vector.""",
+        CHECK: call @tilestep_partial{{.*}} {tilestep.schedule = "vectorize(k,4)"}
+        CHECK: scf.for {{.*}} step %c4
+        CHECK:   linalg.conv_2d_nhwc_fhwc {{.*}} -> tensor<1x14x14x4xf32>""",
+    "reorder(w,k,h)": """
+        CHECK: scf.for {{.*}} to %c14
+        CHECK:   tensor.extract_slice {{.*}} to tensor<1x14x1x32xf32>
+        CHECK:   scf.for {{.*}} to %c32
+        CHECK:     scf.for {{.*}} to %c14
+        CHECK:       linalg.conv_2d_nhwc_fhwc {{.*}} -> tensor<1x1x1x1xf32>""",
+    "unroll(c,4)": """
+        CHECK: scf.for {{.*}} to %c16 step %c4
+        CHECK-COUNT-4: linalg.conv_2d_nhwc_fhwc {{.*}} tensor<32x3x3x1xf32>
+        CHECK: tilestep.loop = "unroll(c,4)\"""",
+    "pack(image)": """
+        CHECK: %[[COPY:.*]] = linalg.copy {{.*}} -> tensor<1x16x16x16xf32>
+        CHECK: linalg.conv_2d_nhwc_fhwc {{.*}} ins(%[[COPY]],""",
+    "vectorize(k,4) pack(weights)": """
+        CHECK: linalg.transpose {{.*}} : tensor<3x3x16x32xf32>) permutation
+        CHECK: linalg.generic {{.*}} tensor<3x3x16x4xf32>""",
+    "winograd(4,4) tile(t,8)": """
+        CHECK: tensor<6x6x16x1x1x16xf32>) attrs = {tilestep.stage = "input transform"}
+        CHECK: tensor<6x6x1x1x16x32xf32>) attrs = {tilestep.stage = "filter transform"}
+        CHECK: scf.for {{.*}} step %c8
+        CHECK:   tensor<6x6x8x32xf32>) attrs = {tilestep.stage = "product"}
+        CHECK: tensor<16x4x4x32xf32>) attrs = {tilestep.stage = "output transform"}""",
     TILE: """
         CHECK-NOT: linalg.conv
         CHECK-LABEL: func.func private @tilestep_register_tile
@@ -79,6 +103,63 @@ def test_the_ir_after_each_kind_of_decision(schedule, tmp_path):
     with tilestep.Lowering(CONV).transaction() as step:
         step.apply(schedule)
         filecheck(step.ir, CHECKS[schedule], tmp_path)
+
+
+def test_matmul_shows_all_pixels_as_one_loop(tmp_path):
+    text = single_op(
+        "conv_2d_nhwc_hwcf", tensor(2, 3, 5, 6), tensor(1, 1, 6, 8), tensor(2, 3, 5, 8)
+    )
+    with tilestep.Lowering(parse(text)).transaction() as step:
+        step.apply("matmul tile(w,10)")
+        filecheck(step.ir, "CHECK: scf.for {{.*}} to %c30 step %c10", tmp_path)
+        arguments = random_arguments(text)
+        assert_close(run_stock(step.ir, *map(np.copy, arguments)), run_stock(text, *arguments))
+
+
+def test_winograd_on_bytes_is_exact():
+    text = single_op(
+        "conv_2d_nhwc_hwcf",
+        tensor(1, 9, 8, 32, element="i8"),
+        tensor(3, 3, 32, 16, element="i8"),
+        tensor(1, 7, 6, 16, element="i32"),
+    )
+    x, w, init = random_arguments(text)
+    weights = f'%w = arith.constant dense<"0x{w.tobytes().hex()}"> : tensor<3x3x32x16xi8>'
+    text = text.replace("%w: tensor<3x3x32x16xi8>, ", "").replace("%y =", f"{weights}\n%y =")
+    with tilestep.Lowering(parse(text)).transaction() as step:
+        try:
+            step.apply("dot_winograd(2,2)")
+        except tilestep.IllegalDecision as reason:
+            pytest.skip(str(reason))
+        assert "output transform" in step.ir
+        assert_close(run_stock(step.ir, x, init.copy()), run_stock(text, x, init))
+
+
+def test_an_index_with_a_constant_is_not_shifted_twice():
+    text = """func.func @main(%x: tensor<12xf32>, %w: tensor<3xf32>, %o: tensor<8xf32>) -> tensor<8xf32> {
+      %y = linalg.generic {iterator_types = ["parallel", "reduction"], indexing_maps = [
+          affine_map<(i, j) -> (i + j + 2)>, affine_map<(i, j) -> (j)>, affine_map<(i, j) -> (i)>]}
+          ins(%x, %w : tensor<12xf32>, tensor<3xf32>) outs(%o : tensor<8xf32>) {
+        ^bb0(%a: f32, %b: f32, %c: f32):
+          %term = arith.mulf %a, %b : f32
+          %sum = arith.addf %c, %term : f32
+          linalg.yield %sum : f32
+      } -> tensor<8xf32>
+      return %y : tensor<8xf32>
+    }"""
+    x, w, init = random_arguments(text)
+    for schedule in ("tile(w,2)", "winograd(1,4)"):
+        with tilestep.Lowering(parse(text)).transaction() as step:
+            step.apply(schedule)
+            assert_close(run_stock(step.ir, x, w, init.copy()), init + np.correlate(x[2:], w))
+
+
+def test_the_final_ir_names_a_schedule_that_repeats_it():
+    lowered = tilestep.apply(CONV).ir
+    (schedule,) = re.findall(r'call @.*tilestep.schedule = "(.*?)"', lowered)
+    with tilestep.Lowering(CONV).transaction() as step:
+        step.apply(schedule)
+        assert step.ir == lowered
 
 
 def random_source(random):

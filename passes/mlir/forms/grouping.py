@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from mlir import ir
+from mlir.dialects import memref
 
 from tilestep.passes.graph.access import Linear
 from tilestep.passes.mlir import generics
@@ -13,6 +14,8 @@ from tilestep.passes.mlir.generics import Indexed, Maker
 from tilestep.passes.mlir.kernels.builder import Ix, op
 from tilestep.passes.mlir.partial import COPY
 from tilestep.passes.mlir.reader.access import has_plain_layout
+from tilestep.passes.mlir.reader.constants import enclosing_module
+from tilestep.schedules.elements import Array
 
 Groups = list[tuple[int, ...]]  # for each dimension of the holder: the array's, outermost first
 Merges = Sequence[Sequence[str]]  # loops that become one, which keeps the name of the last
@@ -54,7 +57,11 @@ def sizes_in(groups: Groups, sizes: Sequence[Ix]) -> list[Ix]:
 def joined(held: Grouped, groups: Groups, new: Maker) -> Grouped:
     """Each group comes to lie where its innermost dimension does."""
     order = [dim for group in held.groups for dim in group]
-    return regrouped(held, sorted(groups, key=lambda g: max(map(order.index, g))), new)
+
+    def place(group: tuple[int, ...]) -> int:
+        return max(map(order.index, [dim for dim in group if held.sizes[dim] != 1] or group))
+
+    return regrouped(held, sorted(groups, key=place), new)
 
 
 def regrouped(held: Grouped, groups: Groups, new: Maker) -> Grouped:
@@ -77,6 +84,20 @@ def regrouped(held: Grouped, groups: Groups, new: Maker) -> Grouped:
     counts = [sum(home[part[0]] == number for part in parts) for number in range(len(groups))]
     value = _reshaped("collapse", value, counts, sizes_in(groups, held.sizes))
     return Grouped(value, groups, held.sizes)
+
+
+def in_a_global(read: ir.Operation, array: Array, groups: Groups) -> Grouped:
+    """The constants that a `memref.get_global` reads, in a new global."""
+    module, element = enclosing_module(read), read.result.type.element_type
+    shape = [prod(array.shape[dim] for dim in group) for group in groups]
+    words = array.view(f"u{array.itemsize}").transpose([dim for group in groups for dim in group])
+    values = ir.DenseElementsAttr.get(words.ravel(), type=ir.RankedTensorType.get(shape, element))
+    kind, table = ir.MemRefType.get(shape, element), ir.SymbolTable(module)
+    with ir.InsertionPoint(module.regions[0].blocks[0]):
+        made = memref.GlobalOp(
+            "tilestep_merged", kind, sym_visibility="private", initial_value=values, constant=True
+        )
+    return Grouped(memref.get_global(kind, table.insert(made).value), groups, list(array.shape))
 
 
 def stored(held: Grouped, array: ir.Value) -> ir.Value:

@@ -25,9 +25,11 @@ from tilestep.passes.mlir.reader.access import (
     producer,
 )
 from tilestep.passes.mlir.reader.bounds import every_op
-from tilestep.passes.mlir.reader.constants import enclosing_module
+from tilestep.passes.mlir.reader.constants import Constants, enclosing_module
+from tilestep.passes.mlir.reader.dimensions import Dimensions
 from tilestep.passes.mlir.reader.reader import is_pure
 from tilestep.passes.mlir.reader.structured import Structured, is_in_loop
+from tilestep.passes.mlir.source import Source
 from tilestep.schedules.cpu.target import InstructionSet
 
 
@@ -50,13 +52,13 @@ def merges_of(structured: Structured) -> Merges:
 
 
 def merge_loops(
-    module: ir.Operation, products: Collection[ir.Operation], isa: InstructionSet
+    module: ir.Operation, products: Collection[ir.Operation], source: Source, isa: InstructionSet
 ) -> None:
-    merger = _Merger()
+    merger, dimensions = _Merger(Constants(module, source.resources)), Dimensions(module, {})
     # An op's hash follows its operands, so no set of ops may outlast a change.
     ops = [(op, op in products, _is_used(op)) for op in operations_in(module)]
     for op, is_product, _ in ops:
-        with op.location, emitting(Frame(op.block, isa, native=False), before=op):
+        with op.location, dimensions.active(), emitting(Frame(op.block, isa, False), before=op):
             if is_product:
                 merger.merge_product(Structured(op))
             elif not merger.held.keys().isdisjoint(op.operands) and not is_in_loop(op):
@@ -79,13 +81,16 @@ def _can_merge(structured: Structured, merges: Merges) -> bool:
 
 
 class _Merger:
-    def __init__(self) -> None:
+    def __init__(self, constants: Constants) -> None:
+        self._constants = constants
         self.held: dict[ir.Value, Grouped] = {}
         self.replaced: list[ir.Operation] = []
         self._joined: dict[object, Grouped] = {}
+        self._remakeable: set[ir.Value] = set()  # cheap, or needed in one place only
 
     def merge_product(self, product: Structured) -> None:
-        merges, output = merges_of(product), product.operands[-1]
+        merges = [loops for loops in merges_of(product) if not self._are_panels(product, loops)]
+        output = product.operands[-1]
         guard: AbstractContextManager[None] = nullcontext()
         if not product.op.results:  # the copies would hide an overlap
             symbols = ir.SymbolTable(enclosing_module(product.op))
@@ -105,7 +110,8 @@ class _Merger:
     def follow(self, op: ir.Operation) -> None:
         """For an op that reads what a merged one has made."""
         if op.name == "linalg.unpack" and op.operands[0] in self.held:
-            if (result := packs.unpacked(op, self.held[op.operands[0]])) is not None:
+            result = packs.unpacked(op, self.held[op.operands[0]], self._remakeable)
+            if result is not None:
                 self._replace(op, result)
         elif is_structured(op) and op.results:
             structured = Structured(op)
@@ -113,9 +119,20 @@ class _Merger:
             if (merges := _merges_along(structured, dims, self.held[value].groups)) is not None:
                 self._replace_by_holder(op, self._merged(structured, merges, generics.empty))
 
+    def _are_panels(self, product: Structured, loops: Sequence[str]) -> bool:
+        """Whether they are rows that a kernel reads as they lie, where merging would copy them."""
+        image, dims = generics.operands_of(product)[0]
+        axes = [dim.axis for dim in dims]
+        is_plain = all(dim.axis for each in product.maps for dim in each)
+        are_rows = len(loops) == 2 and set(loops) <= product.axes_of(0) - product.axes_of(1)
+        if not (is_plain and are_rows) or axes.index(loops[0]) + 1 == axes.index(loops[1]):
+            return False
+        is_packed = getattr(producer(image), "name", "") == "linalg.pack"
+        return not (is_packed or image in self.held or self._constants(image) is not None)
+
     def _replace_by_holder(self, op: ir.Operation, held: Grouped) -> None:
         parted = grouping.regrouped(held, grouping.singles(len(held.sizes)), generics.empty).value
-        self.held[parted] = held
+        self.held |= {parted: held} if len(held.groups) < len(held.sizes) else {}
         self._replace(op, parted)
 
     def _replace(self, op: ir.Operation, value: ir.Value) -> None:
@@ -135,8 +152,12 @@ class _Merger:
         held = self._holder(output, groups, new) if is_read else _fresh(output, groups)
         axes = [axis for axis in source.axes if not any(axis in loops[:-1] for loops in merges)]
         operands = packs.without_padded_terms(source, [*operands, held.indexed(dims)])
-        made = generics.rebuilt(source, axes, operands)
-        return held._replace(value=generics.written(made))
+        made = generics.written(generics.rebuilt(source, axes, operands))
+        if sum(len(list(x.uses)) for x in source.op.results) == 1 or (
+            len(inputs) < 2 and _spreads(source)
+        ):
+            self._remakeable.add(made)
+        return held._replace(value=made)
 
     def _holder(self, value: ir.Value, groups: Groups, new: Maker) -> Grouped:
         if len(groups) == value.type.rank:
@@ -144,7 +165,7 @@ class _Merger:
         key = value, tuple(groups), ir.InsertionPoint.current.block
         if key not in self._joined or generics.is_memref(value):
             held, op = self.held.get(value), producer(value)
-            if held is None and op is not None and not generics.is_memref(value):
+            if held is None and op is not None:
                 with suppress(Unsupported):
                     held = self._made_anew(op, groups)
             self._joined[key] = grouping.joined(held or Grouped.of(value), groups, new)
@@ -152,6 +173,8 @@ class _Merger:
 
     def _made_anew(self, op: ir.Operation, groups: Groups) -> Grouped | None:
         """What the op makes, if that is cheaper to make in another layout than to move there."""
+        if op.name == "memref.get_global" and (array := self._constants(op.result)) is not None:
+            return grouping.in_a_global(op, array, groups)
         if op.name == "tensor.empty":
             return _fresh(op.result, groups)
         if op.name == "linalg.pack":
@@ -165,22 +188,25 @@ class _Merger:
             sizes = [n + a + b for n, a, b in zip(held.sizes, *amounts, strict=True)]
             value = packs.padded(held.value, low, high, fill)
             return Grouped(value, held.groups, sizes)
-        if is_structured(op):
-            source = Structured(op)
-            spreads = all(len(dims) < len(source.axes) for dims in source.maps[:-1])
-            if spreads and (merges := _merges_along(source, source.maps[-1], groups)) is not None:
+        if is_structured(op) and op.results:
+            merges = _merges_along(source := Structured(op), source.maps[-1], groups)
+            if merges is not None and _spreads(source):
                 return self._merged(source, merges, generics.empty)
         return None
 
 
 def _merges_along(source: Structured, dims: Sequence[Linear], groups: Groups) -> Merges | None:
     """Those by which an elementwise op follows the groups of an operand that is indexed so."""
-    if not all(
-        sorted(d.axis or "" for d in own) == sorted(source.axes) for own in (dims, source.maps[-1])
-    ):
+    loops = (sorted(dim.axis or "" for dim in own) for own in (dims, source.maps[-1]))
+    if any(own != sorted(source.axes) for own in loops):
         return None
     merges = [[str(dims[dim].axis) for dim in group] for group in groups if len(group) > 1]
     return merges if _can_merge(source, merges) else None
+
+
+def _spreads(source: Structured) -> bool:
+    """Whether its result is larger than each input, as that of a fill or a broadcast is."""
+    return all(len(dims) < len(source.maps[-1]) for dims in source.maps[:-1])
 
 
 def _fresh(like: ir.Value, groups: Groups) -> Grouped:

@@ -1,6 +1,6 @@
 """Looks through `linalg.pack` and `linalg.unpack`, and keeps their padding from being computed."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from mlir import ir
 from mlir.dialects import tensor
@@ -8,7 +8,7 @@ from mlir.dialects import tensor
 from tilestep.passes.mlir import generics
 from tilestep.passes.mlir.forms.grouping import Grouped, Groups, regrouped, sizes_in
 from tilestep.passes.mlir.generics import Indexed
-from tilestep.passes.mlir.reader.access import DYNAMIC, is_structured, producer
+from tilestep.passes.mlir.reader.access import DYNAMIC, producer
 from tilestep.passes.mlir.reader.structured import Structured
 
 _PLAIN = [[f"arith.mul{kind}", f"arith.add{kind}", "linalg.yield"] for kind in "fi"]
@@ -20,18 +20,18 @@ def before_packing(pack: ir.Operation) -> Grouped | None:
         return None
     sizes = generics.sizes_of(pack.operands[1])
     ends = zip(source.type.shape, sizes_in(groups, sizes), strict=True)
-    high = [new - old if isinstance(new, int) and old != DYNAMIC else 0 for old, new in ends]
+    high = [new - old if isinstance(new, int) else 0 for old, new in ends]
     return Grouped(padded(source, [0] * len(high), high, *padding[:1]), groups, sizes)
 
 
-def unpacked(unpack: ir.Operation, held: Grouped) -> ir.Value | None:
+def unpacked(
+    unpack: ir.Operation, held: Grouped, remakeable: Container[ir.Value]
+) -> ir.Value | None:
     """Its result, from what holds its source."""
     if (groups := _groups(unpack, unpack.result, unpack.operands[0])) is None:
         return None
-    value, kind = regrouped(held, groups, generics.empty).value, unpack.result.type
-    if [n == DYNAMIC for n in value.type.shape] != [n == DYNAMIC for n in kind.shape]:
-        return None
-    return _cut(value, kind.shape)
+    value, result = regrouped(held, groups, generics.empty).value, unpack.result
+    return _cut(value, result.type.shape, remakeable) if _are_open_alike(value, result) else None
 
 
 def without_padded_terms(product: Structured, operands: list[Indexed]) -> list[Indexed]:
@@ -39,14 +39,16 @@ def without_padded_terms(product: Structured, operands: list[Indexed]) -> list[I
     names = [op.operation.name for op in product.block.operations]
     if len(operands) != 3 or [n for n in names if not n.startswith("arith.ext")] not in _PLAIN:
         return operands
-    for axis in set(product.axes) - product.axes_of(-1):
-        dims = [[dim.axis for dim in each.dims] for each in operands[:2]]
-        if all(axis in own for own in dims):
-            factors = [(x, own.index(axis)) for x, own in zip(operands, dims, strict=False)]
-            lengths = [_before_zeros(x.value, dim) for x, dim in factors]
-            for position, (x, dim) in enumerate(factors if min(lengths) > 0 else ()):
-                shape = [max(lengths) if i == dim else n for i, n in enumerate(x.value.type.shape)]
-                operands[position] = Indexed(_cut(x.value, shape), x.dims)
+    for axis in sorted(set(product.axes) - product.axes_of(-1)):
+        ends = [
+            _before_zeros(x.value, i)
+            for x in operands
+            for i, d in enumerate(x.dims)
+            if d.axis == axis
+        ]
+        mentions = sum(axis in dim.terms for x in operands for dim in x.dims)
+        if len(ends) == mentions == 2 and min(ends) > 0:
+            operands = [_shortened(x, {axis: max(ends)}) for x in operands]
     return operands
 
 
@@ -80,12 +82,14 @@ def padding_of(pad: ir.Operation) -> tuple[list[int], list[int], ir.Value] | Non
     block = pad.regions[0].blocks[0]
     if len(pad.operands) > 1 or any(list(argument.uses) for argument in block.arguments):
         return None
-    if [n == DYNAMIC for n in pad.operands[0].type.shape] != [
-        n == DYNAMIC for n in pad.result.type.shape
-    ]:
+    if not _are_open_alike(pad.operands[0], pad.result):
         return None
     fill = generics.replayed(block, {}, block.operations[len(block.operations) - 1].operands[0])
     return list(pad.attributes["static_low"]), list(pad.attributes["static_high"]), fill
+
+
+def _are_open_alike(a: ir.Value, b: ir.Value) -> bool:
+    return [n == DYNAMIC for n in a.type.shape] == [n == DYNAMIC for n in b.type.shape]
 
 
 def _groups(op: ir.Operation, plain: ir.Value, packed: ir.Value) -> Groups | None:
@@ -97,51 +101,44 @@ def _groups(op: ir.Operation, plain: ir.Value, packed: ir.Value) -> Groups | Non
         (outer.index(dim), *(rank + i for i, own in enumerate(tiled) if own == dim))
         for dim in range(rank)
     ]
-    sizes = [packed.type.shape[i] for dim in tiled for i in groups[dim]]
-    return None if DYNAMIC in sizes + [plain.type.shape[dim] for dim in tiled] else groups
+    shape = packed.type.shape
+    sides = ([n, *(shape[i] for i in g)] for n, g in zip(plain.type.shape, groups, strict=True))
+    return None if any(DYNAMIC in own and own != [DYNAMIC] * 2 for own in sides) else groups
 
 
-def _cut(value: ir.Value, shape: Sequence[int]) -> ir.Value:
-    """Its first elements. The ops that make it are written again, for those alone."""
-    old, op = value.type.shape, producer(value)
-    if list(shape) == old:
+def _cut(value: ir.Value, shape: Sequence[int], remakeable: Container[ir.Value] = ()) -> ir.Value:
+    """Its first elements. A padding, or what makes a `remakeable` value, is written for those."""
+    op, element = producer(value), value.type.element_type
+    if list(shape) == value.type.shape:
         return value
-    sizes = [
-        own if n == DYNAMIC else n for n, own in zip(shape, generics.sizes_of(value), strict=True)
-    ]
+    pairs = zip(shape, generics.sizes_of(value), strict=True)
+    sizes = [own if n == DYNAMIC else n for n, own in pairs]
     if op is not None and op.name == "tensor.empty":
-        return generics.empty(sizes, value.type.element_type)
+        return generics.empty(sizes, element)
     if op is not None and op.name == "tensor.pad" and (padding := padding_of(op)):
-        low, _, fill = padding
+        low, high, fill = padding
         ends = zip(shape, low, op.operands[0].type.shape, strict=True)
-        kept = [own if DYNAMIC in (n, own) else min(n - before, own) for n, before, own in ends]
+        kept = [own if own == DYNAMIC else min(n - before, own) for n, before, own in ends]
         if all(n > 0 for n in kept if n != DYNAMIC):
-            ends = zip(shape, low, kept, padding[1], strict=True)
-            high = [after if n == DYNAMIC else n - before - own for n, before, own, after in ends]
+            high = [high[i] if n == DYNAMIC else n - low[i] - kept[i] for i, n in enumerate(shape)]
             return padded(_cut(op.operands[0], kept), low, high, fill)
-    if op is not None and is_structured(op) and (cut := _cut_op(op, shape)) is not None:
-        return cut
+    if op is not None and value in remakeable:
+        source = Structured(op)
+        ends = zip(source.maps[-1], shape, value.type.shape, strict=True)
+        short = {dim.axis: n for dim, n, old in ends if n != old}
+        if not any(short.keys() & d.terms for dims in source.maps for d in dims if not d.axis):
+            operands = [_shortened(x, short, remakeable) for x in generics.operands_of(source)]
+            with op.location:
+                return generics.written(generics.rebuilt(source, source.axes, operands))
+    kind, ones = ir.RankedTensorType.get(shape, element), [1] * len(shape)
     _, dynamic = generics.static_and_dynamic(sizes)
-    kind, zeros = ir.RankedTensorType.get(shape, value.type.element_type), [0] * len(shape)
-    return tensor.ExtractSliceOp(
-        kind, value, [], dynamic, [], zeros, shape, [1] * len(shape)
-    ).result
+    return tensor.ExtractSliceOp(kind, value, [], dynamic, [], [0] * len(shape), shape, ones).result
 
 
-def _cut_op(op: ir.Operation, shape: Sequence[int]) -> ir.Value | None:
-    """Not if another op needs the whole, for then it would be computed twice."""
-    source = Structured(op)
-    ends = zip(source.maps[-1], shape, op.result.type.shape, strict=True)
-    short = {dim.axis: n for dim, n, old in ends if n != old}
-    dims = (dim for each in source.maps for dim in each)
-    if None in short or any(not dim.axis and short.keys() & dim.terms for dim in dims):
-        return None
-    operands = []
-    for value, own in generics.operands_of(source):
-        if own:
-            value = _cut(
-                value, [short.get(d.axis, n) for d, n in zip(own, value.type.shape, strict=True)]
-            )
-        operands.append(Indexed(value, own))
-    with op.location:
-        return generics.written(generics.rebuilt(source, source.axes, operands))
+def _shortened(
+    operand: Indexed, lengths: Mapping[str | None, int], remakeable: Container[ir.Value] = ()
+) -> Indexed:
+    """Along these loops."""
+    value, dims = operand
+    shape = [lengths.get(dim.axis, value.type.shape[i]) for i, dim in enumerate(dims)]
+    return Indexed(_cut(value, shape, remakeable), dims) if dims else operand

@@ -1,4 +1,4 @@
-"""Finds the products that the reader refuses only for their many loops, and merges those."""
+"""The steps that ready a module for the reader."""
 
 from contextlib import suppress
 
@@ -7,7 +7,7 @@ from mlir import ir
 from tilestep.passes.mlir.forms.aggregates import decompose
 from tilestep.passes.mlir.forms.merging import merge_loops, merges_of
 from tilestep.passes.mlir.forms.results import drop_unused_results
-from tilestep.passes.mlir.reader.access import Unsupported, is_structured, operations_in
+from tilestep.passes.mlir.reader.access import Unsupported, is_structured, operations_in, producer
 from tilestep.passes.mlir.reader.reader import Abilities, Reader
 from tilestep.passes.mlir.reader.recognise import is_product
 from tilestep.passes.mlir.reader.sizing import size_up
@@ -32,9 +32,14 @@ def make_plain(
             decompose(copy)
         sizing = size_up(copy, isa, adds_checks=False)
         reader = Reader(copy, source, sizing, abilities, everything=False, fuses=fuses)
-        merge_loops(module, {op for own, op in pairs if own in reader.unmerged}, isa)
+        wanted = {op for own, op in pairs if own in reader.unmerged or _reads_a_pack(op)}
+        merge_loops(module, wanted, source, isa)
     if fuses:
         decompose(module)
+
+
+def _reads_a_pack(op: ir.Operation) -> bool:
+    return any(getattr(producer(value), "name", "") == "linalg.pack" for value in op.operands)
 
 
 def _products_with_merges(module: ir.Operation) -> list[ir.Operation]:

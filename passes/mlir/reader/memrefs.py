@@ -180,11 +180,17 @@ def unless_overlapping(
     tests += _overlaps_itself(output) if _has_open_strides(output) else []
     branch = scf.IfOp(reduce(arith.ori, tests), has_else=True)
     with ir.InsertionPoint(branch.then_block):
-        func.CallOp(loops, arguments)
+        func.CallOp(loops, list(map(_own_if_constant, arguments)))
         scf.YieldOp([])
     with ir.InsertionPoint(branch.else_block):
         yield
         scf.YieldOp([])
+
+
+def _own_if_constant(value: ir.Value) -> ir.Value:
+    """A kernel has its constants built in, so the ops that gave them are erased."""
+    is_constant = getattr(producer(value), "name", "") in ("arith.constant", "memref.get_global")
+    return value.owner.clone(ir.InsertionPoint.current).result if is_constant else value
 
 
 def _byte_range(value: ir.Value) -> tuple[Ix, Ix]:

@@ -214,6 +214,8 @@ class Reader:
             moves_data = structured.copied and structured.copied.axes
             return self._pointwise(structured, fuses=False) if moves_data else None
         if op.name == "tensor.collapse_shape" and op.result in self._read:
+            if partial.COPY in getattr(producer(op.operands[0]), "attributes", ()):
+                return None  # that copy is there to give it its order
             source, extents = whole(op.operands[0])
             result = reshaped(op, source, op.result, extents)
             copy = result and self._copy(source, result, extents)
