@@ -14,11 +14,11 @@ class Function:
         self._lines, self._rng = ["%zero = arith.constant 0.0 : f32"], np.random.default_rng(0)
 
     def type(self, value):
-        return f"tensor<{''.join(f'{n}x' for n in self.shapes[value])}f32>"
+        return f"tensor<{''.join(f'{n}'.partition('/')[0] + 'x' for n in self.shapes[value])}f32>"
 
     def shape(self, indices):
         sums = ([self.sizes[axis] for axis in index.split("+")] for index in indices.split())
-        return ["?" if "?" in each else sum(each) - len(each) + 1 for each in sums]
+        return [sum(each) - len(each) + 1 if each[1:] else each[0] for each in sums]
 
     def argument(self, shape):
         self.arguments.append(self._name(shape))
@@ -36,13 +36,15 @@ class Function:
         return name
 
     def empty(self, shape):
-        """Its dynamic size is the first argument's."""
-        if "?" not in shape:
+        """A dynamic size is the first argument's, and one such as "?/8" counts its tiles."""
+        if not (dynamic := [n for n in shape if isinstance(n, str)]):
             return self.op(shape, "tensor.empty() : ")
+        tiles = f"affine_map<(n) -> (n ceildiv {dynamic[0][2:] or 1})>"
         first, name = self.arguments[0], f"%size{len(self._lines)}"
         self._lines += [
             f"{name}_at = arith.constant {self.shapes[first].index('?')} : index",
-            f"{name} = tensor.dim {first}, {name}_at : {self.type(first)}",
+            f"{name}_all = tensor.dim {first}, {name}_at : {self.type(first)}",
+            f"{name} = affine.apply {tiles}({name}_all)",
         ]
         return self.op(shape, f"tensor.empty({name}) : ")
 
@@ -91,10 +93,10 @@ class Function:
     def pack(self, x, tiles, order=None):
         """`tiles` maps dimensions to their inner sizes."""
         order = order or list(range(len(self.shapes[x])))
-        outer = [
-            -(-self.shapes[x][d] // tiles[d]) if d in tiles else self.shapes[x][d] for d in order
-        ]
-        room = self.empty(shape := [*outer, *tiles.values()])
+        outer = list(self.shapes[x])
+        for dim, tile in tiles.items():
+            outer[dim] = f"?/{tile}" if outer[dim] == "?" else -(-outer[dim] // tile)
+        room = self.empty(shape := [*(outer[dim] for dim in order), *tiles.values()])
         layout = f"padding_value(%zero : f32) {_layout(tiles, order)}"
         return self.op(shape, f"linalg.pack {x} {layout} into {room} : {self.type(x)} -> ")
 

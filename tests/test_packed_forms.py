@@ -86,9 +86,20 @@ def test_an_einsum(indices, rows, passes):
     check(text, lambda a, b: np.einsum(indices, a, b), library=rows == "?")
 
 
-def test_packs_that_pad_leave_the_task_of_the_plain_layer():
+@pytest.mark.parametrize("filters", ["h", "h e"])
+def test_weights_in_a_global_stay_constant(filters):
+    f = Function(s=5, d=6, h=4, e=3)
+    x, init = f.argument(f.shape("s d")), f.argument(f.shape(f"s {filters}"))
+    y = f.product(f"s d, {filters} d -> s {filters}", x, f.constant(f.shape(f"{filters} d")), init)
+    text = after(BUFFERIZE, f.returning(y))
+    assert network_of(text, native=False).sites[0].task.problem.constant_weights
+    check(text, lambda x, init: init + np.inner(x, f.constants[0]), library=False)
+
+
+@pytest.mark.parametrize(("rows", "tiles"), [(13, 2), ("?", "?/8")])
+def test_packs_that_pad_leave_the_task_of_the_plain_layer(rows, tiles):
     def layer(is_packed):
-        f = Function(b=2, m=13, k=9, n=21, M=2, N=3, i=8, j=8)
+        f = Function(b=2, m=rows, k=9, n=21, M=tiles, N=3, i=8, j=8)
         x, w = f.argument(f.shape("b m k")), f.constant(f.shape("b k n"))
         if not is_packed:
             return f, f.named("batch_matmul", x, w, f.shape("b m n"))
@@ -121,6 +132,27 @@ def test_layers_in_blocks_stay_plain_between_one_another():
     assert kernels_of(text) == ["copy", "conv", "conv", "copy"]
     assert all(site.task.problem.constant_weights for site in network_of(text).sites)
     assert "tensor.pad" not in check(text, reference)
+
+
+def test_a_product_in_a_loop_writes_into_what_the_loop_carries():
+    kind = "tensor<2x3x4x4xf32>"
+    text = f"""func.func @main(%x: {kind}, %w: tensor<3x3x4x4xf32>) -> {kind} {{
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c2 = arith.constant 2 : index
+      %y = scf.for %i = %c0 to %c2 step %c1 iter_args(%a = %x) -> {kind} {{
+        %b = linalg.mmt4d ins(%a, %w : {kind}, tensor<3x3x4x4xf32>) outs(%a : {kind}) -> {kind}
+        scf.yield %b : {kind}
+      }}
+      return %y : {kind}
+    }}"""
+
+    def reference(x, w):
+        for _ in range(2):
+            x = x + np.einsum("MKmk,NKnk->MNmn", x, w)
+        return x
+
+    assert "linalg.mmt4d" not in check(text, reference, library=False)
 
 
 def test_a_pack_without_a_product_is_a_kernel():

@@ -56,9 +56,12 @@ def loop_sizes(structured: Structured) -> dict[str, Ix]:
     return sizes
 
 
+def as_static(sizes: Sequence[Ix]) -> list[int]:
+    return [size if isinstance(size, int) else DYNAMIC for size in sizes]
+
+
 def static_and_dynamic(sizes: Sequence[Ix]) -> tuple[list[int], list[ir.Value]]:
-    shape = [size if isinstance(size, int) else DYNAMIC for size in sizes]
-    return shape, [value_of(size) for size in sizes if not isinstance(size, int)]
+    return as_static(sizes), [value_of(size) for size in sizes if not isinstance(size, int)]
 
 
 def empty(sizes: Sequence[Ix], element: ir.Type) -> ir.Value:

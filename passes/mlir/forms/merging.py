@@ -58,7 +58,8 @@ def merge_loops(
     # An op's hash follows its operands, so no set of ops may outlast a change.
     ops = [(op, op in products, _is_used(op)) for op in operations_in(module)]
     for op, is_product, _ in ops:
-        with op.location, dimensions.active(), emitting(Frame(op.block, isa, False), before=op):
+        frame = Frame(op.block, isa, native=False, unknown=dimensions.emit)
+        with op.location, dimensions.active(), emitting(frame, before=op):
             if is_product:
                 merger.merge_product(Structured(op))
             elif not merger.held.keys().isdisjoint(op.operands) and not is_in_loop(op):
@@ -67,7 +68,7 @@ def merge_loops(
     kept = {op for op, _, was_used in ops if not (was_used and is_pure(op))}
     replaced = set(merger.replaced)
     for op in reversed(list(operations_in(module))):
-        if op in replaced or (op not in kept and len(op.results) > 0 and not _is_used(op)):
+        if (op in replaced or (op not in kept and len(op.results) > 0)) and not _is_used(op):
             op.erase()
 
 
@@ -179,14 +180,14 @@ class _Merger:
             return _fresh(op.result, groups)
         if op.name == "linalg.pack":
             return packs.before_packing(op)
-        if op.name == "tensor.pad" and (padding := packs.padding_of(op)):
-            *amounts, fill = padding
-            if any(each[dim] for each in amounts for g in groups if len(g) > 1 for dim in g):
+        if padding := packs.Padding.of(op):
+            amounts = padding.low, padding.high
+            if any(each[dim] != 0 for each in amounts for g in groups if len(g) > 1 for dim in g):
                 return None
             held = self._holder(op.operands[0], groups, generics.empty)
             low, high = ([each[group[0]] for group in held.groups] for each in amounts)
             sizes = [n + a + b for n, a, b in zip(held.sizes, *amounts, strict=True)]
-            value = packs.padded(held.value, low, high, fill)
+            value = packs.Padding(low, high, padding.fill).around(held.value)
             return Grouped(value, held.groups, sizes)
         if is_structured(op) and op.results:
             merges = _merges_along(source := Structured(op), source.maps[-1], groups)

@@ -243,10 +243,8 @@ class Reader:
             return self._movement(op)
         structured = Structured(op)
         check_memrefs(structured.operands[-1], structured.operands[:-1])
-        copy = structured.copied and self._copy(
-            structured.copied, structured.access(-1), structured.extents
-        )
-        return copy and Claim([op], copy)
+        source, result = structured.copied, structured.access(-1)
+        return Claim([op], self._copy(source, result, structured.extents)) if source else None
 
     def _copy(self, source: Access, result: Access, extents: dict[str, int]) -> Pointwise:
         source = self._tracer.trace(source, extents)

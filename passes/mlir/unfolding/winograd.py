@@ -54,7 +54,7 @@ class Stages:
         self._sizes = {axis: sizes.get(str(nest.loops.get(axis)), 1) for axis in "nhwkc"}
         self._tiles: dict[str, Ix] = {}
         for (axis, f), (point, phase, output) in zip(
-            filterings.items(), ("xpa", "yqb"), strict=True
+            filterings.items(), (("x", "p", "a"), ("y", "q", "b")), strict=True
         ):
             span = f.outputs * f.gap
             self._tiles[axis] = (self._sizes[axis] + (span - 1)) // span * f.gap
@@ -79,7 +79,7 @@ class Stages:
             at["n"], tile["h"] = rows // self._tiles["h"], rows % self._tiles["h"]
             is_read: bool | ir.Value = True
             for (axis, f), (phase, step) in zip(
-                self._filterings.items(), ("pi", "qj"), strict=True
+                self._filterings.items(), (("p", "i"), ("q", "j")), strict=True
             ):
                 first = tile[axis] // f.gap * (f.outputs * f.gap) + tile[axis] % f.gap
                 place = (first + at[step] * f.gap) * f.window.stride + at[phase]
