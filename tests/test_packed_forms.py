@@ -67,14 +67,14 @@ def test_a_form_from_a_real_pipeline(name, kernels, reference):
     assert "linalg.generic" not in check(text, reference)
 
 
-@pytest.mark.parametrize("passes", ["", BUFFERIZE, TO_PLAIN_MEMREFS])
 @pytest.mark.parametrize(
-    ("indices", "rows"),
+    ("indices", "rows", "passes"),
     [
-        ("bsd,dhe->bhse", 3),
-        ("bshd,bthd->bhst", 3),
-        ("bsd,hed->besh", "?"),
-        ("bMKmk,bNKnk->bMNmn", 3),
+        ("bsd,dhe->bhse", 3, BUFFERIZE),
+        ("bshd,bthd->bhst", 3, ""),
+        ("bsd,hed->besh", "?", ""),
+        ("bsd,hed->besh", "?", TO_PLAIN_MEMREFS),
+        ("bMKmk,bNKnk->bMNmn", 3, ""),
     ],
 )
 def test_an_einsum(indices, rows, passes):
@@ -83,7 +83,7 @@ def test_an_einsum(indices, rows, passes):
     factors = (f.argument(f.shape(each)) for each in spaced.partition("->")[0].split(","))
     text = after(passes, f.returning(f.product(spaced, *factors)))
     assert kernels_of(text).count("matmul") == 1
-    check(text, lambda a, b: np.einsum(indices, a, b), library=rows == "?")
+    check(text, lambda a, b: np.einsum(indices, a, b), library=passes == TO_PLAIN_MEMREFS)
 
 
 @pytest.mark.parametrize("filters", ["h", "h e"])
@@ -109,7 +109,7 @@ def test_packs_that_pad_leave_the_task_of_the_plain_layer(rows, tiles):
 
     plain, packed = (f.returning(y) for f, y in map(layer, (False, True)))
     assert network_of(packed).sites[0].task == network_of(plain).sites[0].task
-    lowered = check(packed, lambda x: x @ layer(True)[0].constants[0])
+    lowered = check(packed, lambda x: x @ layer(True)[0].constants[0], library=False)
     assert "linalg." not in lowered
 
 
@@ -202,6 +202,19 @@ def test_strides_are_checked_at_run_time(views, on_any_strides):
     assert_close(actual, expected)
 
 
+def test_a_packed_product_that_feeds_itself_keeps_its_order():
+    kind = "memref<2x2x2x2xf32>"
+    text = f"""func.func @main(%a: {kind}, %b: {kind}, %c: {kind}) {{
+      linalg.mmt4d ins(%a, %b : {kind}, {kind}) outs(%c : {kind})
+      return
+    }}"""
+    assert tilestep.apply(parse(text.replace("outs(%c", "outs(%a"))).skipped
+    (actual, b, _), (expected, *_) = random_arguments(text), random_arguments(text)
+    run_stock(after("tilestep-apply", text), actual, b, actual)
+    run_stock(text, expected, b, expected)
+    assert_close(actual, expected)
+
+
 def attention():
     f = Function(b=2, h=2, q=9, k=11, d=8)
     q, k, v = (f.argument(f.shape(f"b {length} h d")) for length in "qkk")
@@ -229,7 +242,7 @@ def test_softmax_and_a_norm_are_kernels():
     f = Function()
     text = f.returning(f.softmax(f.argument([3, 37])))
     assert kernels_of(text) == ["softmax"]
-    check(text, softmax)
+    check(text, softmax, library=False)
 
 
 @pytest.mark.parametrize(

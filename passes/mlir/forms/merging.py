@@ -20,6 +20,8 @@ from tilestep.passes.mlir.reader import memrefs
 from tilestep.passes.mlir.reader.access import (
     DYNAMIC,
     Unsupported,
+    element_of,
+    is_ranked,
     is_structured,
     operations_in,
     producer,
@@ -60,7 +62,7 @@ def merge_loops(
     for op, is_product, _ in ops:
         frame = Frame(op.block, isa, native=False, unknown=dimensions.emit)
         with op.location, dimensions.active(), emitting(frame, before=op):
-            if is_product:
+            if is_product and _may_be_copied(Structured(op)):
                 merger.merge_product(Structured(op))
             elif not merger.held.keys().isdisjoint(op.operands) and not is_in_loop(op):
                 with suppress(Unsupported):
@@ -70,6 +72,18 @@ def merge_loops(
     for op in reversed(list(operations_in(module))):
         if (op in replaced or (op not in kept and len(op.results) > 0)) and not _is_used(op):
             op.erase()
+
+
+def _may_be_copied(product: Structured) -> bool:
+    """Not if the reader would refuse its memrefs, for the copies would hide why."""
+    *inputs, output = arrays = list(filter(is_ranked, product.operands))
+    if not any(map(generics.is_memref, arrays)):
+        return all(value.type.encoding is None for value in arrays)
+    with suppress(Unsupported):
+        if all(map(generics.is_memref, arrays)) and all(map(element_of, arrays)):
+            memrefs.check_memrefs(output, inputs)
+            return True
+    return False
 
 
 def _is_used(op: ir.Operation) -> bool:
