@@ -12,7 +12,7 @@ from generators import random_schedule, task_of_seed
 
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.kernel import Kernel
-from tilestep.passes.measure.trials import BENCHES
+from tilestep.passes.measure.trials import new_bench
 from tilestep.passes.mlir import objects
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.convolution import scratch_parts
@@ -114,9 +114,7 @@ def fault(seed, quantised_share):
             partial(packing.packed_for_kernel, plan),
             packing.packed_size(plan) if problem.constant_weights else 0,
         )
-        if isinstance(
-            outcome := BENCHES[actual.kind](Task(actual, task.target)).check(kernel), Failed
-        ):
+        if isinstance(outcome := new_bench(Task(actual, task.target)).check(kernel), Failed):
             return f"{tuned.problem} on {task.target.isa.name}, {schedule}, at {sizes}: {outcome}"
     return None
 

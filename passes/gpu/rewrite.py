@@ -15,6 +15,7 @@ from tilestep.passes.gpu.program import GRID_WIDTH, KERNEL_NAME
 from tilestep.passes.launch.plan import LaunchGroup, LaunchPlan
 from tilestep.passes.mlir.kernels.builder import Value, type_of, value_of
 from tilestep.passes.mlir.kernels.view import View, buffer_type
+from tilestep.passes.mlir.partial import name_schedule
 from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.rewrite import MANUAL, Rewriter, allocate
 from tilestep.schedules.conv.problem import ceil_div
@@ -29,7 +30,7 @@ class GpuRewriter(Rewriter):
 
     def _emit(self, ops: list[ir.Operation], group: LaunchGroup) -> None:
         calls, block = self._kernels.calls_of(group), ops[-1].block
-        result = self._kernels.storage_of(group.result)
+        result, self._launches = self._kernels.storage_of(group.result), group.launches
         self._module.attributes["gpu.container_module"] = ir.UnitAttr.get()
         if not ops[-1].results:
             self._guarded(ops[0], group.launches[0], lambda: self._run_on_memrefs(calls, result))
@@ -121,6 +122,7 @@ class GpuRewriter(Rewriter):
         grid = min(call.workgroups, GRID_WIDTH), ceil_div(call.workgroups, GRID_WIDTH), 1
         sizes = (tuple(map(value_of, each)) for each in (grid, (call.threads, 1, 1)))
         gpu.launch_func([name, KERNEL_NAME], *sizes, kernel_operands=operands)
+        name_schedule(self._launches[-1])
 
 
 def _flat(buffer: Value, storage: Storage) -> Value:

@@ -25,7 +25,7 @@ from tilestep.schedules.workload import Workload
 ENTRY_POINTS = "tilestep.benches"
 _OWN_BENCHES = {
     "convolution": "measure.bench:ConvBench",
-    "stepped": "measure.stepped_bench:SteppedBench",
+    "stepped convolution": "measure.stepped_bench:SteppedBench",
     "attention": "measure.attention_bench:AttentionBench",
     "script": "transform.whole:ModuleBench",
 }
@@ -42,7 +42,7 @@ _benches: OrderedDict[AnyTask, Bench] = OrderedDict()
 _adopted: dict[tuple[AnyTask, Schedule], Kernel] = {}
 
 
-def _new_bench(task: AnyTask) -> Bench:
+def new_bench(task: AnyTask) -> Bench:
     """A package that brings a workload names its bench in an entry point."""
     kind = task.problem.kind
     if kind in _OWN_BENCHES:
@@ -61,7 +61,7 @@ def _bench(task: AnyTask) -> Bench:
         _benches and elements(task) + sum(map(elements, _benches)) > _KEPT_ELEMENTS
     ):
         _benches.popitem(last=False)
-    _benches[task] = bench or _new_bench(task)
+    _benches[task] = bench or new_bench(task)
     return _benches[task]
 
 
@@ -84,7 +84,7 @@ def _checked(builder: Builder, task: AnyTask, schedule: Schedule) -> float | Fai
 @lru_cache(maxsize=8)
 def _resident_bench(task: AnyTask) -> Bench:
     """Kept apart, so that a register tile never costs a large op its buffers and references."""
-    return _new_bench(task)
+    return new_bench(task)
 
 
 def _part_timer(builder: Builder, task: AnyTask, part: Part) -> tuple[Timer, float]:

@@ -17,6 +17,8 @@ from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.launch.planner import launch_plan
 from tilestep.passes.mlir import ledger, objects, partial
+from tilestep.passes.mlir.forms.aggregates import decompose
+from tilestep.passes.mlir.forms.plain import make_plain
 from tilestep.passes.mlir.fusion_tasks import fusion_tasks, with_plans
 from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
 from tilestep.passes.mlir.reader.callees import use_callers_sizes
@@ -27,6 +29,7 @@ from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.shapes import public_functions
 from tilestep.passes.mlir.reader.sizing import size_up
 from tilestep.passes.mlir.source import Source, check_sizes
+from tilestep.passes.mlir.unfolding.layer import unfold
 from tilestep.passes.mlir.untile import untile
 from tilestep.passes.rewrites.layout import Layout
 from tilestep.passes.rewrites.precision import multiply_in_bf16
@@ -73,8 +76,10 @@ class Network:
         in_place: bool = False,
         only: int | None = None,
         precision: str = "f32",
+        fuses: bool = True,
     ):
         """`only` picks one convolution by its position, and leaves the others as they are.
+        Without `fuses`, a softmax, a norm or an attention stays too, and its products are layers.
 
         It cannot be built if it has `refusals`.
         """
@@ -84,6 +89,7 @@ class Network:
         with self.module.context, ir.Location.unknown():
             untile(self.module)
             use_callers_sizes(self.module)
+            make_plain(self.module, source, device.abilities, self.target.isa, fuses=fuses)
             if native:
                 check_sizes(self.module, source.name, MOST_LIBRARY_TENSOR_BYTES)
                 signatures(self.module, source)  # which refuses what no library can take
@@ -96,7 +102,9 @@ class Network:
             for each in sizing.chosen
         ]
         read = functools.partial(Reader, self.module, source, sizing, device.abilities)
-        reader = self._first_reader(read)
+        reader = self._first_reader(
+            functools.partial(read, fuses=fuses and device.abilities.has_loops)
+        )
         self._layers = reader.layers
         with reader.reading():
             ledger.restore(self.module, self._layers, source.name)
@@ -209,8 +217,8 @@ class Network:
                 resolve(site.task, choose(site))
                 partial.note(op, choose(site))
             ledger.write(self.module, self._layers)
-            for op, site in touched:
-                partial.tile_in_place(self.module, op, dict(self._layers)[op], choose(site))
+            for op, node, site in [(op, dict(self._layers)[op], site) for op, site in touched]:
+                unfold(op, node, site.task, choose(site))
         return self.module
 
     def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Built:
@@ -291,5 +299,6 @@ def stock_program(source: Source, target: Target, passes: str = objects.TIDY) ->
     """The source as upstream's passes lower it: slow, and independent of our kernels."""
     module = source.copy()
     with module.context, ir.Location.unknown():
+        decompose(module)
         functions = signatures(module, source)
     return compile_program(module, functions, Kernels(), source, target, passes)

@@ -8,7 +8,6 @@ class Algorithm:
     """The decision that chooses a family. Each family defines its own, as a frozen dataclass."""
 
     family: ClassVar[str]
-    keeps_axes: ClassVar[bool] = False  # whether its pixels lie along the source op's own axes
 
 
 class DeviceDecision:

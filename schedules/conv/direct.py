@@ -29,7 +29,6 @@ class Direct(Algorithm):
     """The plain sum of products."""
 
     family = "direct"
-    keeps_axes = True
 
     def __str__(self) -> str:
         return "direct"

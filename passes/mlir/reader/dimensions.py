@@ -136,7 +136,7 @@ class Dimensions:
                 return filled(operands)
             case "tensor.cast" if is_ranked(operands[0]):
                 return self.shape(operands[0])
-            case "tensor.insert_slice" | "tensor.insert":
+            case "tensor.insert_slice" | "tensor.insert" | "linalg.pack" | "linalg.unpack":
                 return self.shape(operands[1])
             case "tensor.extract_slice" | "tensor.subview":
                 skipped = 1 + list(op.attributes["static_offsets"]).count(DYNAMIC)

@@ -23,8 +23,9 @@ from tilestep.passes.mlir.reader.fusion import (
 )
 from tilestep.passes.mlir.reader.gates import is_gate
 from tilestep.passes.mlir.reader.inlining import Inliner
+from tilestep.passes.mlir.reader.memrefs import check_memrefs
 from tilestep.passes.mlir.reader.placeholders import is_late
-from tilestep.passes.mlir.reader.recognise import is_product, recognise
+from tilestep.passes.mlir.reader.recognise import SeveralLoops, is_product, recognise
 from tilestep.passes.mlir.reader.rows import row_ops, rows_node
 from tilestep.passes.mlir.reader.shapes import FURTHER_COPY
 from tilestep.passes.mlir.reader.sizing import Sizing
@@ -64,7 +65,10 @@ class Abilities:
 
 
 class Reader:
-    """With `everything`, pooling and elementwise ops become kernels too, not only convolutions."""
+    """Convolutions become kernels, and with `fuses` so do softmax, the norms and attention.
+
+    With `everything`, pooling and elementwise ops do too.
+    """
 
     def __init__(
         self,
@@ -74,6 +78,7 @@ class Reader:
         abilities: Abilities,
         *,
         everything: bool,
+        fuses: bool = False,
         only: ir.Operation | None = None,
     ) -> None:
         """`only` restricts it to the convolution that is this op."""
@@ -81,6 +86,7 @@ class Reader:
         self.source, self._abilities = source, abilities
         self.constants = Constants(module, source.resources)
         self.skipped: list[Skipped] = []
+        self.unmerged: list[ir.Operation] = []  # skipped ones whose fault may be their many loops
         self._owner: dict[ir.Operation, Claim] = {}
         self._read: set[ir.Value] = set()
         self._destinations: set[ir.Value] = set()
@@ -88,7 +94,7 @@ class Reader:
         self._ops = list(operations_in(module))
 
         with self.reading():
-            self._find_nodes(everything, only)
+            self._find_nodes(everything, fuses or everything, only)
         self.obsolete: dict[ir.Operation, None] = {}  # ops to erase, users before their producers
         self.claims = self._live_claims()
 
@@ -119,10 +125,10 @@ class Reader:
         is_used = any(not self._is_gone(use.owner.operation) for use in value.uses)
         return is_used or value in self._destinations or value in self.dimensions.measured
 
-    def _find_nodes(self, everything: bool, only: ir.Operation | None) -> None:
+    def _find_nodes(self, everything: bool, fuses: bool, only: ir.Operation | None) -> None:
         ops = [op for op in self._ops if is_structured(op) and (only is None or op == only)]
         # Layers first, so that they get the first claim on the ops that follow them.
-        later = {op: None for op in ops if everything and not self._is_layer(op)}
+        later = {op: None for op in ops if fuses and not self._is_layer(op, everything)}
         for op in ops:
             if op not in later:
                 self._take_convolution(op, everything)
@@ -136,6 +142,10 @@ class Reader:
         self._find_each(lambda op: totals(self._tracer, op), ops if has_totals else ())
         for finder in (self._arithmetic, self._movement) if everything else ():
             self._find_each(finder, self._ops)
+        for op in ops if self._abilities.has_loops else ():
+            if partial.COPY in op.attributes and op not in self._owner:
+                with suppress(Unsupported):
+                    self._add(self._relayout(op))
 
     def _find_each(
         self, finder: Callable[[ir.Operation], Claim | None], ops: Iterable[ir.Operation]
@@ -146,7 +156,7 @@ class Reader:
                 with suppress(Unsupported):
                     self._add(finder(op))
 
-    def _is_layer(self, op: ir.Operation) -> bool:
+    def _is_layer(self, op: ir.Operation, everything: bool) -> bool:
         """Whether it slides a window or multiplies by weights, and so is no part of a softmax."""
         if partial.decided(op):  # an attention kernel would not keep its decisions
             return True
@@ -156,6 +166,8 @@ class Reader:
             return True
         if any(len(dim.terms) > 1 for dims in structured.maps for dim in dims):
             return True
+        if not everything and partial.LEDGER in self.module.attributes:
+            return is_product(structured)  # any of them may have lost its decisions
         factors = structured.operands[:-1]
         are_weights = (is_late(x) or self.constants(x) is not None for x in factors)
         return is_product(structured) and any(are_weights)
@@ -199,6 +211,7 @@ class Reader:
             is_repeated = FURTHER_COPY in enclosing_function(op).attributes
             if is_wanted and not is_repeated:
                 self.skipped.append(skipped)
+            self.unmerged += [op] * isinstance(reason, SeveralLoops)
 
     def _arithmetic(self, op: ir.Operation) -> Claim | None:
         if not is_structured(op) or (structured := Structured(op)).copied:
@@ -212,6 +225,8 @@ class Reader:
             moves_data = structured.copied and structured.copied.axes
             return self._pointwise(structured, fuses=False) if moves_data else None
         if op.name == "tensor.collapse_shape" and op.result in self._read:
+            if partial.COPY in getattr(producer(op.operands[0]), "attributes", ()):
+                return None  # that copy is there to give it its order
             source, extents = whole(op.operands[0])
             result = reshaped(op, source, op.result, extents)
             copy = result and self._copy(source, result, extents)
@@ -233,6 +248,14 @@ class Reader:
                 start += sizes[str(dim)]
             return Claim([op], Concat(extents, result, parts))
         return None
+
+    def _relayout(self, op: ir.Operation) -> Claim | None:
+        if op.results:
+            return self._movement(op)
+        structured = Structured(op)
+        check_memrefs(structured.operands[-1], structured.operands[:-1])
+        source, result = structured.copied, structured.access(-1)
+        return Claim([op], self._copy(source, result, structured.extents)) if source else None
 
     def _copy(self, source: Access, result: Access, extents: dict[str, int]) -> Pointwise:
         source = self._tracer.trace(source, extents)
@@ -274,11 +297,12 @@ class Reader:
             if (claim := self._owner.get(op)) is not None:
                 self.obsolete[op] = None
                 node, value = claim.node, claim.node.result.value
-                is_live = isinstance(node, Convolution) or value in needed or self.escapes(value)
+                is_kept = isinstance(node, Convolution) or not op.results
+                is_live = is_kept or value in needed or self.escapes(value)
                 if op == claim.ops[-1] and is_live:
                     claims.append(claim)
                     needed.update(access.value for access in node.reads if not access.is_constant)
-            elif _is_pure(op) and any(list(result.uses) for result in op.results):
+            elif is_pure(op) and any(list(result.uses) for result in op.results):
                 is_live = any(result in needed or self.escapes(result) for result in op.results)
                 if not is_live:
                     self.obsolete[op] = None
@@ -293,7 +317,7 @@ def destination_of(op: ir.Operation) -> ir.Value | None:
     return op.operands[len(op.operands) - 1] if op.results and is_in_loop(op) else None
 
 
-def _is_pure(op: ir.Operation) -> bool:
+def is_pure(op: ir.Operation) -> bool:
     on_values = not any(isinstance(value.type, ir.MemRefType) for value in op.operands)
     return on_values and op.name.startswith(
         ("linalg.", "tensor.", "arith.constant", "memref.get_global")

@@ -36,7 +36,7 @@ class Reading:
 
     def _new_tensor(self, value: ir.Value) -> GraphTensor:
         shape, is_memref = shape_of(value), isinstance(value.type, ir.MemRefType)
-        strides = tuple(strides_of(value)[0]) if is_memref else row_major(shape)
+        strides = tuple(strides_of(value)) if is_memref else row_major(shape)
         facts = shape, element_of(value), strides, self.reader.escapes(value)
         self.values.append(value)
         return GraphTensor(len(self.values) - 1, *facts)

@@ -48,6 +48,10 @@ _CASTS = (
 _MOST_TAPS = 1 << 16
 
 
+class SeveralLoops(Unsupported):
+    """Merging them would help."""
+
+
 def is_product(structured: Structured) -> bool:
     """Whether it reduces over two indexed operands, as every convolution does."""
     arguments = list(structured.block.arguments)[: len(structured.operands) - 1]
@@ -227,14 +231,14 @@ def _assign_axes(
     for role, axes in (("g", groups), ("k", filters)):
         live = [axis for axis in axes if extents[axis] != 1] or axes[-1:]
         if len(live) > 1:
-            raise Unsupported(
+            raise SeveralLoops(
                 f"{len(live)} of its loops run over {'groups' if role == 'g' else 'filters'}"
             )
         roles |= dict.fromkeys(live, role)
     if len(spatial) > len(SPATIAL_AXES):
         spatial = [e for e in spatial if any(extents[axis] != 1 for axis in e[0].terms)]
     if len(spatial) > len(SPATIAL_AXES):
-        raise Unsupported("it has more than three spatial dimensions")
+        raise SeveralLoops("it has more than three spatial dimensions")
 
     windows = dict.fromkeys(SPATIAL_AXES, Window())
     for role, (dim, size, position, tap) in zip(SPATIAL_AXES[::-1], spatial[::-1], strict=False):

@@ -7,12 +7,12 @@ from math import prod
 
 import numpy as np
 from mlir import ir
-from mlir.dialects import bufferization, func, memref, scf
+from mlir.dialects import bufferization, func, memref
 
 from tilestep.passes.graph.access import GraphTensor, row_major
 from tilestep.passes.graph.late import ExternalWeights, Late, LateTensor
 from tilestep.passes.launch.plan import Launch, LaunchGroup, LaunchPlan, LayerKernel
-from tilestep.passes.mlir import launches
+from tilestep.passes.mlir import generics, launches
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.builder import (
     Frame,
@@ -29,6 +29,7 @@ from tilestep.passes.mlir.kernels.late_packing import pack_late
 from tilestep.passes.mlir.kernels.recipe import RECIPE, Job, Recipe
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.kernels.view import View, buffer_type
+from tilestep.passes.mlir.partial import name_schedule
 from tilestep.passes.mlir.reader import memrefs
 from tilestep.passes.mlir.reader.access import DYNAMIC, element_of, operations_in
 from tilestep.passes.mlir.reader.constants import enclosing_module
@@ -41,7 +42,7 @@ from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import Array
 from tilestep.schedules.sizes import is_open, unknown
 
-MANUAL = "bufferization.manual_deallocation"
+MANUAL = generics.MANUAL
 _THREAD_COUNT = "tilestep_threads"  # a library's function, and the unknown that holds its answer
 
 
@@ -81,6 +82,7 @@ class Rewriter:
         self._target, self._native = target, native
         self._threads = unknown(_THREAD_COUNT, threads) if native else threads
         self._buffers: dict[GraphTensor, ir.Value] = {}
+        self._places: dict[ir.Value, memrefs.Place] = {}
         self._symbols: dict[ir.Operation, ir.SymbolTable] = {}
         self._cells: list[
             ir.Value
@@ -151,19 +153,16 @@ class Rewriter:
         """Memrefs that overlap at run time get the source's own loops, in the source's order."""
         memories = () if op.results else (each.memory for each in launch.arguments[:3])
         values = [self._reading.values[x.number] for x in memories if isinstance(x, GraphTensor)]
-        *operands, output = values or [None]
-        if not (risky := [x for x in dict.fromkeys(operands) if memrefs.may_overlap(output, x)]):
+        if op.results:
             emit()
             return
-        loops, arguments = memrefs.as_loops(op, self._module)
-        self._symbol_table().insert(loops)  # which makes its name unique
-        branch = scf.IfOp(memrefs.overlaps(output, risky), has_else=True)
-        with ir.InsertionPoint(branch.then_block):
-            func.CallOp(loops, arguments)
-            scf.YieldOp([])
-        with ir.InsertionPoint(branch.else_block):
+        with (
+            memrefs.unless_overlapping(op, values, self._symbol_table()),
+            memrefs.with_expected_strides(
+                values, op.operands[len(op.operands) - 1]
+            ) as self._places,
+        ):
             emit()
-            scf.YieldOp([])
 
     def _launch(self, launch: Launch) -> None:
         kernel = launch.kernel
@@ -175,6 +174,8 @@ class Rewriter:
             views.append(self._flat(scratch, room.element, size))
             self._cells.insert(0, scratch)
         launches.emit(kernel, views, self._threads)
+        if not self._native:
+            name_schedule(launch)
         # Freed here, so that code on memrefs does not depend on a deallocation pipeline.
         for buffer in () if self._native else self._cells:
             for op in (buffer.owner, memref.DeallocOp(buffer)):
@@ -211,7 +212,7 @@ class Rewriter:
             return self._flat(self._buffers[memory], element, room.count)
         value = self._reading.values[memory.number]
         if isinstance(value.type, ir.MemRefType):
-            base, offset, end = memrefs.base_and_offset(value)
+            base, offset, end = self._places.get(value) or memrefs.place_of(value)
             return self._flat(base, element, end) + offset
         if isinstance(value.type, ir.RankedTensorType):
             return self._flat(self._to_buffer(value), element, prod(memory.shape))
