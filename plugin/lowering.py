@@ -43,6 +43,7 @@ class Lowering(Savepoint):
             Options.of(**options), OF_SEARCH, "a Lowering takes your decisions alone"
         )
         settings = ignoring(settings, ["target"], "a Lowering is for this machine")
+        settings = ignoring(settings, ["tolerance"], "a Lowering never runs the whole model")
         if settings.backend in ("transform", "script"):
             raise InputError("a Lowering writes no transform script; use tilestep.tune")
         self._source = read_input(source, settings)

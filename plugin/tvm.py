@@ -3,9 +3,9 @@
 import hashlib
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, Unpack, cast
@@ -31,7 +31,9 @@ from tilestep.plugin.sample_files import Sample
 from tilestep.plugin.tuning import recorded_choices, tuned_choices
 from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.conv.problem import task_in_network
-from tilestep.schedules.errors import InputError
+from tilestep.schedules.conv.reference import relative_error
+from tilestep.schedules.elements import Array
+from tilestep.schedules.errors import InputError, TilestepError
 
 _Functions = Mapping[relax.GlobalVar, relax.Function]
 _Fitted = TypeVar("_Fitted")
@@ -52,7 +54,7 @@ def tune_pass(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> tvm.t
     settings = ignoring(settings, ["layout", "weights"], "the Relax module has its own")
     if settings.backend == "tvm":
         reason = "the TVM backend builds static f32 layers, and checks each alone"
-        settings = ignoring(settings, ["shapes", "precision", "inputs"], reason)
+        settings = ignoring(settings, ["shapes", "precision", "tolerance", "inputs"], reason)
     settings = ignoring(settings, () if measure else OF_SEARCH, "measure=False makes no search")
     settings = replace(settings, target="native")  # so that a cluster does not choose another
     steps = relax.transform
@@ -67,8 +69,9 @@ def tune_pass(*, measure: bool = True, **options: Unpack[TuneKeywords]) -> tvm.t
             module = _schedule_layers(module, settings, measure, reasons)
             name_the_rest(module, reasons, "the TVM backend takes only convolutions here")
         else:
-            module = _link_kernels(tidy(with_plain_ops(module)), settings, measure, reasons)
-            module = steps.DeadCodeElimination()(module)
+            plain = tidy(with_plain_ops(module))
+            module = steps.DeadCodeElimination()(_link_kernels(plain, settings, measure, reasons))
+            _require_tolerance(plain, module, settings)
             name_the_rest(module, reasons, "it has no layer beside it, or is inside a branch")
         return module
 
@@ -114,7 +117,9 @@ def _link_kernels(
 ) -> tvm.IRModule:
     functions = relax_functions(module)
     regions = {name: find_regions(function, reasons) for name, function in functions.items()}
-    programs = _programs(_options_of_regions(module, regions, options), measure)
+    share = options.tolerance and options.tolerance / max(1, sum(map(len, regions.values())))
+    own = _options_of_regions(module, regions, replace(options, tolerance=share))
+    programs = _programs(own, measure)
     pool = (files("tilestep.passes.tvm") / "thread_pool.c").read_text()
     libraries: dict[str, tvm.runtime.Module] = {}
     builder = relax.BlockBuilder(module)
@@ -133,6 +138,30 @@ def _link_kernels(
         return module
     linked = list(module.attrs.get("external_mods", [])) if module.attrs else []
     return builder.get().with_attr("external_mods", [*linked, *libraries.values()])
+
+
+def _require_tolerance(plain: tvm.IRModule, linked: tvm.IRModule, options: Options) -> None:
+    """Each region keeps its share, but the ops after it may magnify its error."""
+    if not options.tolerance:
+        return
+    functions = relax_functions(plain)
+    run = cache(lambda module, name: _plainly_built(module, module[name]))
+    for sample in options.inputs:
+        fit = partial(typical.arguments_of, arrays=sample.arrays)
+        for name, arguments in _fitting(functions, sample.name, fit).items():
+            tensors = list(map(tvm.runtime.tensor, arguments.values()))
+            ours, right = (_arrays(run(x, name.name_hint)(*tensors)) for x in (linked, plain))
+            if (error := max(map(relative_error, ours, right), default=0)) > options.tolerance:
+                raise TilestepError(
+                    f"on {sample.name}, the ops that stay with TVM magnify the error to "
+                    f"{error:.2g}, over the tolerance; ask for a smaller one"
+                )
+
+
+def _arrays(result: Any) -> list[Array]:
+    if isinstance(result, tvm.runtime.Tensor):
+        return [result.numpy()]
+    return [x for each in result for x in _arrays(each)] if isinstance(result, Sequence) else []
 
 
 def _options_of_regions(

@@ -3,11 +3,14 @@
 import numpy as np
 import onnx
 import pytest
+import test_tvm_regions as tvm_regions
+from mlir import ir
 from onnx_support import parse_model, session_of, with_constants
 from support import cli
 
 import tilestep
 from tilestep.plugin import tolerance
+from tilestep.plugin.pipelines.passes import make_pass
 from tilestep.plugin.reports.precisions import pareto_front
 from tilestep.search.precision.search import PrecisionSearch
 
@@ -122,3 +125,40 @@ def test_a_sample_that_the_search_never_saw_can_refuse_the_model(narrow_is_fast)
 def test_what_cannot_be_judged_is_refused(options, words):
     with pytest.raises(tilestep.InputError, match=words):
         tilestep.tune(two_layers(0), **{"tolerance": 1e-2} | options)
+
+
+def test_the_passes_take_a_tolerance(narrow_is_fast, tmp_path):
+    weights, paths = RNG.normal(size=(64, 32)).astype("f"), []
+    text = f"""func.func @main(%x: tensor<24x64xf32>) -> tensor<24x32xf32> {{
+      %w = arith.constant dense<"0x{weights.tobytes().hex()}"> : tensor<64x32xf32>
+      %zero = arith.constant dense<0.0> : tensor<24x32xf32>
+      %y = linalg.matmul ins(%x, %w : tensor<24x64xf32>, tensor<64x32xf32>)
+                         outs(%zero : tensor<24x32xf32>) -> tensor<24x32xf32>
+      return %y : tensor<24x32xf32> }}"""
+    for number, sample in enumerate(samples(4)):
+        np.savez(path := tmp_path / f"{number}.npz", arg0=sample["x"])
+        paths.append(str(path))
+    for options in ({"inputs": ";".join(paths)}, {}):  # the second recalls what the first found
+        with ir.Context():
+            module = ir.Module.parse(text)
+            make_pass("tilestep-apply", {"tolerance": "3e-2", **options}).run(module.operation)
+        assert "stepped" in str(module)
+    x = samples(1)[0]["x"]
+    error = np.abs(tilestep.apply(module).compile()(x) - x @ weights).max()
+    assert 1e-4 < error / np.abs(x @ weights).max() < 3e-2
+
+
+def test_in_tvm_the_whole_function_must_keep_the_tolerance(narrow_is_fast):
+    weights, op = RNG.normal(size=(64, 32)).astype("f"), tvm_regions.op
+
+    def built(last):
+        module = tvm_regions.module_of(
+            lambda _, x: last(op.matmul(x, tvm_regions.const(weights))), (24, 64)
+        )
+        return tvm_regions.built(module, tolerance=3e-2, inputs=samples(4))
+
+    x = samples(1)[0]["x"]
+    error = np.abs(built(lambda y: y)(x) - x @ weights).max()
+    assert 1e-4 < error / np.abs(x @ weights).max() < 3e-2
+    with pytest.raises(RuntimeError, match="magnify"):
+        built(op.tan)

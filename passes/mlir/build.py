@@ -20,7 +20,7 @@ from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
 # For each kind of workload, the module that makes a kernel of it alone.
-_ALONE = {"convolution": standalone, "attention": lone_attention}
+_ALONE = {"convolution": standalone, "stepped convolution": standalone, "attention": lone_attention}
 
 
 def entry(plan: FamilyPlan) -> Routine:

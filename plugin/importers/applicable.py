@@ -15,7 +15,7 @@ def applicable(options: Options, source: Source) -> Options:
     if options.backend == "tvm" and options.algorithms != ("direct",):
         options = ignoring(options, ["algorithms"], "the TVM backend has the direct one alone")
     if options.backend == "tvm":
-        options = ignoring(options, ["precision"], "the TVM backend has f32 alone")
+        options = ignoring(options, ["precision", "tolerance"], "the TVM backend has f32 alone")
     if options.api:
         options = ignoring(options, ["threads", "prior"], "it is for a CPU")
     if source.counts:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from os import PathLike
 from typing import Any, ClassVar
 
@@ -18,6 +18,8 @@ from tilestep.plugin.build import Build
 from tilestep.plugin.devices import device_for
 from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.options import Options
+from tilestep.plugin.samples import with_samples
+from tilestep.plugin.tolerance import within_tolerance
 from tilestep.plugin.tuning import Search, network_of, recorded_choices
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.schedule import Schedule
@@ -28,6 +30,7 @@ class ModulePass:
     """For `PassManager.add` on `builtin.module`. The fields are the pass's options."""
 
     name: ClassVar[str]
+    searches: ClassVar[bool] = False
     threads: int | str = 1
     device: str | None = None
 
@@ -58,15 +61,16 @@ class ModulePass:
         if options.shapes:
             with module.context:
                 specialise(module, options.shapes, ())
-        network = self._read(source, options)
+        network = self._read(with_samples(source, options), options)
         for skipped in network.skipped:
             warnings.warn(str(skipped), stacklevel=1)
         self._lower(network, options)
 
     def _options(self) -> Options:
-        return Options.of(**{name: v for name, v in asdict(self).items() if name != "schedule"})
+        return Options.of(**{name: v for name, v in vars(self).items() if name != "schedule"})
 
     def _read(self, source: Source, options: Options) -> Network:
+        source = within_tolerance(source, options, recalls=not self.searches)
         return network_of(source, options, False, in_place=True)
 
     def _lower(self, network: Network, options: Options) -> None:
@@ -84,6 +88,8 @@ class ApplyPass(ModulePass):
     prior: str | PathLike[str] | None = None
     target: str | None = None
     precision: str | None = None
+    tolerance: float | str | None = None
+    inputs: Any = None
 
     def _lower(self, network: Network, options: Options) -> None:
         choices = recorded_choices([s.task for s in network.sites], options, network.decided)
@@ -96,6 +102,7 @@ class TunePass(ApplyPass):
     """Tunes each convolution, then lowers it."""
 
     name = "tilestep-tune"
+    searches = True
     time: float | str | None = None
     trials: int | str | None = None
     strategy: str | None = None
@@ -142,6 +149,6 @@ def make_pass(name: str, options: dict[str, str]) -> ModulePass:
     }
     if unknown := [key for key in given if key not in known]:
         raise InputError(f"{name} has no option {unknown[0]!r}; it takes {', '.join(known)}")
-    if "shapes" in given:
-        given["shapes"] = given["shapes"].split(";")
+    for key in given.keys() & {"shapes", "inputs"}:
+        given[key] = given[key].split(";")
     return PASSES[name](**given)

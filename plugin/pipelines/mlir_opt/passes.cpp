@@ -124,7 +124,9 @@ struct PythonPass : PassWrapper<Derived, OperationPass<>> {
 #define CODE_OPTIONS                                              \
   OPTION(threads, "Threads of the generated code, or all");       \
   OPTION(algorithms, "Algorithms to choose from, with commas"); \
-  OPTION(precision, "f32, or bf16 to multiply in that");          \
+  OPTION(precision, "f32, or a narrower type to multiply in");    \
+  OPTION(tolerance, "The error that narrower types may add");     \
+  OPTION(inputs, "Samples as .npz files; ; separates several");   \
   OPTION(device, "cpu, cuda, opencl or vulkan");                  \
   OPTION(db, "The record store");                                 \
   OPTION(shape, "Typical sizes of dynamic inputs; ; separates several")
@@ -143,8 +145,8 @@ struct Tune : PythonPass<Tune> {
   OPTION(strategy, "How to search");
   OPTION(seed, "Seed of the search");
   void runOnOperation() final {
-    runPython({&threads, &algorithms, &precision, &device, &db, &shape, &time, &trials, &strategy,
-               &seed});
+    runPython({&threads, &algorithms, &precision, &tolerance, &inputs, &device, &db, &shape, &time,
+               &trials, &strategy, &seed});
   }
 };
 
@@ -153,7 +155,7 @@ struct Apply : PythonPass<Apply> {
   CODE_OPTIONS;
   OPTION(target, "The CPU or CUDA chip to build for");
   void runOnOperation() final {
-    runPython({&threads, &algorithms, &precision, &device, &db, &shape, &target});
+    runPython({&threads, &algorithms, &precision, &tolerance, &inputs, &device, &db, &shape, &target});
   }
 };
 
