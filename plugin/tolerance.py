@@ -9,16 +9,18 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from onnx.external_data_helper import uses_external_data
 
 from tilestep.passes.check.calls import CheckedCall, outputs_of
 from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.measure.timing import alternate, timer_of
-from tilestep.passes.mlir import objects
 from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.device import CpuDevice
 from tilestep.passes.mlir.reader.shapes import TYPICAL
 from tilestep.passes.mlir.source import Source
 from tilestep.passes.mlir.switched import SWITCH, Switched, build_switched
+from tilestep.passes.onnx.file import tensors_in
+from tilestep.passes.onnx.module import OnnxSource
 from tilestep.passes.rewrites.stepping import precisions_for, weights_key
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import announce
@@ -73,18 +75,22 @@ def recorded_precisions(source: Source, options: Options) -> Precisions | None:
 
 
 def _subject(source: Source, options: Options) -> journal.Subject:
-    """By all of the module and its weights, but not by where its file lies."""
-    module, digest = source.copy(), hashlib.sha256()
+    network = f"{_digest(source)[:32]} within {options.tolerance!r}"
+    return journal.Subject(network, target_for(options).key, options.threads, MLIR.name, 1, ())
+
+
+def _digest(source: Source) -> str:
+    """Of the user's own model and weights, and not of what this release makes of them."""
+    if isinstance(source, OnnxSource):
+        file, digest = source.file, hashlib.sha256(source.file.data)
+        for tensor in filter(uses_external_data, tensors_in(file.model.graph)):
+            digest.update(file.bytes_of(tensor))
+        return digest.hexdigest()
+    module = source.copy()
     for op in module.regions[0].blocks[0].operations:
         if TYPICAL in op.attributes:
             del op.attributes[TYPICAL]
-    with objects.without_threads(module.context):
-        objects.run_passes(module, "strip-debuginfo")
-    digest.update(module.get_asm(large_resource_limit=0 if source.is_onnx else None).encode())
-    for name in sorted(source.resources) if source.is_onnx else ():
-        digest.update(source.resources[name].reshape(-1).view(np.uint8).data)
-    network = f"{digest.hexdigest()[:32]} within {options.tolerance!r}"
-    return journal.Subject(network, target_for(options).key, options.threads, MLIR.name, 1, ())
+    return hashlib.sha256(module.get_asm().encode()).hexdigest()
 
 
 def _searched(source: Source, options: Options, tolerance: float) -> Precisions:

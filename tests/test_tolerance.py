@@ -6,7 +6,7 @@ import pytest
 import test_tvm_regions as tvm_regions
 from mlir import ir
 from onnx_support import parse_model, session_of, with_constants
-from support import cli
+from support import INPUTS, cli
 
 import tilestep
 from tilestep.plugin import tolerance
@@ -162,3 +162,11 @@ def test_in_tvm_the_whole_function_must_keep_the_tolerance(narrow_is_fast):
     assert 1e-4 < error / np.abs(x @ weights).max() < 3e-2
     with pytest.raises(RuntimeError, match="magnify"):
         built(op.tan)
+
+
+def test_a_stored_choice_opens_whole_and_stays_in_use():
+    stored = INPUTS.with_name("stored")
+    assert cli("db", "import", stored / "precisions_1.jsonl").returncode == 0
+    assert cli("db", "export").stdout == (stored / "precisions_1.jsonl").read_text()
+    result = tilestep.apply(stored / "precisions.onnx", tolerance=2e-2, target="avx2")
+    assert [layer.algorithm == "stepped" for layer in result.layers] == [True, False]

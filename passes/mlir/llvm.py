@@ -48,7 +48,7 @@ def _library() -> ctypes.CDLL:
         for name in names.split():
             getattr(library, f"LLVM{name}").restype = result
     for backend in _BACKENDS.values():
-        for part in ("TargetInfo", "Target", "TargetMC", "AsmPrinter"):
+        for part in ("TargetInfo", "Target", "TargetMC", "AsmPrinter", "AsmParser"):
             getattr(library, f"LLVMInitialize{backend}{part}")()
     return library
 

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tilestep.schedules.conv.dot_winograd import DotWinograd
     from tilestep.schedules.conv.paired import Paired
     from tilestep.schedules.conv.paired_winograd import PairedWinograd
+    from tilestep.schedules.conv.stepped import Stepped
     from tilestep.schedules.conv.strassen import Strassen
     from tilestep.schedules.conv.winograd import Winograd
     from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
@@ -58,6 +59,7 @@ __all__ = [
     "Result",
     "Schedule",
     "StepStrategy",
+    "Stepped",
     "Strassen",
     "Strategy",
     "Tile",
@@ -86,6 +88,7 @@ _HOMES = {
     "schedules.conv.paired_winograd": "PairedWinograd",
     "schedules.conv.dot": "Dot",
     "schedules.conv.dot_winograd": "DotWinograd",
+    "schedules.conv.stepped": "Stepped",
     "schedules.conv.strassen": "Strassen",
     "schedules.conv.winograd": "Winograd",
     "schedules.errors": "IllegalDecision InputError TilestepError",
