@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
-from typing import Unpack
+from itertools import islice
+from typing import TYPE_CHECKING, Unpack
 
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.source import Source
@@ -20,7 +21,11 @@ from tilestep.plugin.targets import ONLY_LIBRARIES, for_each_target, target_to_m
 from tilestep.plugin.tuning import Search, network_of, recorded_choices
 from tilestep.schedules.errors import InputError
 
+if TYPE_CHECKING:
+    from tilestep.plugin.regions import Regions
+
 _SLOW_BYTES = 1 << 22  # a smaller file is read at once
+_Part = tuple[Network, Options]
 
 
 def tune(source: SourceLike, **options: Unpack[TuneKeywords]) -> Result:
@@ -29,12 +34,14 @@ def tune(source: SourceLike, **options: Unpack[TuneKeywords]) -> Result:
     `source` is a path, a benchdnn descriptor, an `mlir.ir.Module` or an `onnx.ModelProto`. The
     options are those of `tilestep tune`. Ctrl-C ends the search and returns the best so far.
     """
-    return results_for([source], _known(options, TuneKeywords), native=None, measure=True)[0]
+    known = _known(options, TuneKeywords)
+    return results_for([source], known, native=None, measure=True, divides=None)[0]
 
 
 def apply(source: SourceLike, **options: Unpack[ApplyKeywords]) -> Result:
     """Like `tune`, but from the records or else the prior's first choice. It measures nothing."""
-    return results_for([source], _known(options, ApplyKeywords), native=None, measure=False)[0]
+    known = _known(options, ApplyKeywords)
+    return results_for([source], known, native=None, measure=False, divides=None)[0]
 
 
 def _known(given: ApplyKeywords, kind: type[ApplyKeywords]) -> Options:
@@ -45,35 +52,69 @@ def _known(given: ApplyKeywords, kind: type[ApplyKeywords]) -> Options:
 
 
 def results_for(
-    inputs: Sequence[SourceLike], options: Options, *, native: bool | None, measure: bool
+    inputs: Sequence[SourceLike],
+    options: Options,
+    *,
+    native: bool | None,
+    measure: bool,
+    divides: bool | None = False,
 ) -> list[Result]:
-    """One budget for all the inputs and targets. Without `measure`, from the records and prior."""
+    """One budget for all the inputs and targets. Without `measure`, from the records and prior.
+
+    If it `divides`, the nodes of an ONNX model that we cannot take are left to ONNX Runtime. With
+    that undecided, they are if there is a layer among the others.
+    """
     each_target = for_each_target(options)
     if native is False and len(each_target) > 1:
         raise InputError(ONLY_LIBRARIES)
-    sources = cache(lambda: [_read(given, options) for given in inputs])
+    wholes = cache(lambda: [_read(given, options, divides) for given in inputs])
 
-    def read(options: Options) -> list[Network]:
-        return [network_of(source, options, native) for source in sources()]
+    def read(options: Options) -> list[_Part]:
+        parts = (part for whole in wholes() for part in _parts_of(whole, options))
+        return [(network_of(source, own, native), own) for source, own in parts]
 
     measured = _measured(each_target) if measure else []
     share = options.time and options.time / max(1, len(measured))
     found: list[list[Result]] = []
     for own in each_target:
-        if own in measured and not any(results[0].interrupted for results in found):
+        if own in measured and not any(each.interrupted for row in found for each in row):
             found.append(_tuned(read, replace(own, time=share)))
         else:
-            found.append([_recorded(network, own) for network in read(own)])
+            found.append([_recorded(*part) for part in read(own)])
     for widest, *narrower in zip(*found, strict=True):
         widest.narrower = narrower
         widest.interrupted |= any(result.interrupted for result in narrower)
-    return found[0]
+    results = iter(found[0])
+    return [
+        next(results)
+        if isinstance(whole, Source)
+        else whole.result(list(islice(results, len(whole.sources))), each_target[0])
+        for whole in wholes()
+    ]
 
 
-def _read(given: SourceLike, options: Options) -> Source:
+def _read(given: SourceLike, options: Options, divides: bool | None) -> "Source | Regions":
     if isinstance(given, str) and os.path.isfile(given) and os.path.getsize(given) > _SLOW_BYTES:
         announce(f"reading {given}")
-    return with_samples(read_input(given, options), options)
+    try:
+        source = read_input(given, options)
+        if divides:
+            from tilestep.plugin.ort import require_fixed_ranks
+
+            require_fixed_ranks(source)
+    except InputError as refusal:
+        if type(given).__name__ != "ModelProto" and not str(given).lower().endswith(".onnx"):
+            raise
+        from tilestep.plugin.regions import read_regions
+
+        return read_regions(given, options, refusal, divides)
+    return with_samples(source, options)
+
+
+def _parts_of(whole: "Source | Regions", options: Options) -> list[tuple[Source, Options]]:
+    if isinstance(whole, Source):
+        return [(whole, options)]
+    return [(source, replace(options, shapes=(), inputs=own)) for source, own in whole.sources]
 
 
 def _measured(each_target: list[Options]) -> list[Options]:
@@ -94,18 +135,11 @@ def _recorded(network: Network, options: Options) -> Result:
     return Result(network, options, recorded_choices(tasks, options, network.decided), {})
 
 
-def _tuned(read: Callable[[Options], list[Network]], options: Options) -> list[Result]:
+def _tuned(read: Callable[[Options], list[_Part]], options: Options) -> list[Result]:
     with closing(Search(options)) as search:
-        networks = read(search.options)
+        parts = read(search.options)
+        networks = [network for network, _ in parts]
         announce(f"tuning {', '.join(each.source.name for each in networks)}")
         tune_networks(search, networks)
-    return [
-        Result(
-            each,
-            search.options,
-            search.choices,
-            search.peaks,
-            was_interrupted=search.was_interrupted,
-        )
-        for each in networks
-    ]
+    stopped = search.was_interrupted
+    return [Result(*part, search.choices, search.peaks, was_interrupted=stopped) for part in parts]

@@ -21,7 +21,11 @@ from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_GRAPH_NESTING, MOST_ONNX_NODES
 
 # What an operator's code raises on inputs of the wrong number, rank or kind.
-_MALFORMED = (LookupError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError)
+MALFORMED = (LookupError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError)
+
+
+class UnsupportedNode(InputError):
+    """The importer cannot take a node, which another runtime may still run."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Lowerer:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._count = 0
 
-    def lower(self, inputs: Mapping[str, Tensor]) -> dict[str, Value]:
+    def lower(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         """Every value of the main graph that its outputs need, by name."""
         scope = Scope(dict(inputs), _opsets(self._model.opset_import), {})
         self._graph(self._model.graph, self._file.model.graph, scope)
@@ -83,11 +87,11 @@ class Lowerer:
                 scope.values.update(zip(proto.output, self._node(proto, scope), strict=False))
             except InputError:
                 raise
-            except (Refusal, *_MALFORMED) as error:
+            except (Refusal, *MALFORMED) as error:
                 cause = str(error) if isinstance(error, Refusal) else f"it is malformed ({error!r})"
                 if scope.caller:
                     raise Refusal(cause) from error
-                raise InputError(
+                raise UnsupportedNode(
                     f"{self._file.name}: cannot import the operator {proto.op_type} of node "
                     f"{name!r}: {cause}"
                 ) from error

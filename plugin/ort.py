@@ -1,0 +1,208 @@
+"""Writes a model that ONNX Runtime runs, with a library of our regions beside it."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import onnx
+from onnx import external_data_helper
+
+from tilestep.passes.check.calls import CheckedCall
+from tilestep.passes.check.rule import IN_BF16, Bits, Verdict, judge
+from tilestep.passes.measure import contest
+from tilestep.passes.measure.isolation import isolated
+from tilestep.passes.mlir.library.program import Program
+from tilestep.passes.mlir.source import Source
+from tilestep.passes.onnx import noise
+from tilestep.passes.onnx.check.peers import RUNTIME
+from tilestep.passes.onnx.check.referee import Referee
+from tilestep.passes.onnx.file import OnnxFile, tensors_in
+from tilestep.passes.onnx.module import OnnxSource
+from tilestep.passes.ort import runs
+from tilestep.passes.ort.library import link_operators
+from tilestep.passes.ort.regions import Split
+from tilestep.plugin import files
+from tilestep.plugin.options import Options
+from tilestep.plugin.progress import announce
+from tilestep.plugin.proof.finding import PATIENCE, Proof
+from tilestep.plugin.targets import runs_here, target_for
+from tilestep.plugin.tuning import precision_for
+from tilestep.schedules.errors import InputError, TilestepError
+
+_RACE_SECONDS = 0.5
+_MOST_INSIDE = 1 << 30  # bytes of weights. A file of protobuf ends at 2 GiB
+_Answer = TypeVar("_Answer")
+Builds = Sequence[Sequence[Program]]  # for each region, those of each target
+
+
+def in_runtime(job: Callable[[], _Answer]) -> _Answer:
+    return isolated([job], RUNTIME, PATIENCE)[0]
+
+
+def samples_of(options: Options) -> list[CheckedCall]:
+    return [CheckedCall("main", dict(each.arrays), each.name) for each in options.inputs]
+
+
+def as_one_region(source: Source) -> Split:
+    if not isinstance(source, OnnxSource):
+        raise InputError(f"{source.name}: only an ONNX model can be written as .onnx")
+    return Split.whole(source.file)
+
+
+def require_fixed_ranks(source: Source) -> None:
+    """A library keeps an axis that such a node removes, which only ONNX Runtime can do for it."""
+    file = as_one_region(source).file
+    if any(None in each.shape for each in file.inputs):
+        for node in file.model.graph.node:
+            if node.op_type == "Squeeze" and not (node.attribute or any(node.input[1:])):
+                raise InputError(f"{file.name}: a Squeeze without axes may change a rank")
+
+
+def save_for_runtime(
+    path: Path, split: Split, build: Callable[[], Builds], options: Options, *, timed: bool
+) -> Proof | None:
+    """If `timed`, a region stays only if the whole model is faster with it."""
+    for each in (path, *files.companions_of(path)):
+        files.check_output(each, (), _files_of(split.file))
+    if options.weights == "external":
+        raise InputError(f"{path}: a model for ONNX Runtime cannot have --weights external")
+    builds, proof = build(), None
+    with files.staging(path) as folder:
+        draft = _Draft(split, builds, options, path, folder)
+        draft.link(range(len(builds)))
+        if all(any(runs_here(program.target) for program in each) for each in builds):
+            announce(f"checking {path}")
+            samples = samples_of(options)
+            baseline = in_runtime(partial(runs.baseline_of, split.file, options.shapes, samples))
+            if timed and baseline.typical and builds:
+                draft.keep_the_faster(baseline.typical)
+            proof = draft.prove(baseline)
+        if not draft.operators:
+            warnings.warn(f"{path}: all of its nodes are left to ONNX Runtime", stacklevel=1)
+        draft.hand_over()
+    return proof
+
+
+def _files_of(file: OnnxFile) -> list[Path]:
+    external = filter(external_data_helper.uses_external_data, tensors_in(file.model.graph))
+    places = {external_data_helper.ExternalDataInfo(tensor).location for tensor in external}
+    return [file.folder / name for name in (Path(file.name).name, *places)]
+
+
+class _Draft:
+    """The outputs, while they lie in a folder of their own."""
+
+    def __init__(
+        self, split: Split, builds: Builds, options: Options, path: Path, folder: Path
+    ) -> None:
+        self._split, self._builds, self._options = split, builds, options
+        self._path, self._folder = path, folder
+
+    def link(self, kept: Sequence[int]) -> None:
+        announce(f"linking {self._path.with_suffix('.so')}")
+        architecture = target_for(self._options).isa.architecture
+        builds = [self._builds[i] for i in kept]
+        self._library, self._domain = link_operators(
+            builds, architecture, self._path.stem, self._folder
+        )
+        self.operators = {number: self._split.regions[i] for number, i in enumerate(kept)}
+        self._model = self._write([*self.operators])
+
+    def _write(self, numbers: Sequence[int], place: str = "model") -> Path:
+        """The model with these of the library's operators."""
+        model = self._split.joined({i: self.operators[i] for i in numbers}, self._domain)
+        size = 0
+        for tensor in filter(external_data_helper.uses_external_data, tensors_in(model.graph)):
+            data = self._split.file.bytes_of(tensor)
+            tensor.raw_data, tensor.data_location, size = data, tensor.DEFAULT, size + len(data)
+            del tensor.external_data[:]
+        (folder := self._folder / place).mkdir(exist_ok=True)
+        weights = folder / files.companions_of(self._path)[1].name
+        weights.unlink(missing_ok=True)
+        apart = {"save_as_external_data": size > _MOST_INSIDE, "location": weights.name}
+        onnx.save_model(model, folder / self._path.name, "protobuf", **apart)
+        return folder / self._path.name
+
+    def keep_the_faster(self, calls: Sequence[CheckedCall]) -> None:
+        """Each region is rolled back in turn, and then all that remain."""
+        kept = [*self.operators]
+        for dropped in [*([number] for number in kept), *[kept] * (len(kept) > 1)]:
+            if (rest := [number for number in kept if number not in dropped]) == kept:
+                continue
+            names = " and ".join(self.operators[i].file.name for i in kept if i in dropped)
+            announce(f"timing the whole model with and without {names}")
+            models = {"with": self._write(kept), "without": self._write(rest, "rival")}
+            times = in_runtime(partial(self._race, models, calls))
+            if times["with"] >= times.get("without", float("inf")):
+                ratio, kept = times["with"] / times["without"], rest
+                message = (
+                    f"{names}: left to ONNX Runtime, as the model is {ratio:.2f} times as fast so"
+                )
+                warnings.warn(message, stacklevel=1)
+        if len(kept) < len(self.operators):
+            self.link(kept)
+        else:
+            self._write(kept)
+
+    def _race(self, models: Mapping[str, Path], calls: Sequence[CheckedCall]) -> dict[str, float]:
+        def runner(model: Path) -> Callable[[], object]:
+            threads = self._options.threads
+            session = runs.open_written(model, self._library, threads, is_optimised=True)
+            return lambda: [session.run(None, call.inputs) for call in calls]
+
+        runners = {"with": runner(models["with"])}
+        with suppress(Exception):  # it may lack an operator that we have
+            (rival := runner(models["without"]))()
+            runners["without"] = rival
+        return contest.race(runners, _RACE_SECONDS)
+
+    def prove(self, baseline: runs.Baseline) -> Proof | None:
+        name = self._split.file.name
+        try:
+            verdicts = in_runtime(lambda: list(self._verdicts(baseline)))
+        except Exception as error:  # ONNX Runtime's errors have no common class
+            raise TilestepError(
+                f"{name}: in {RUNTIME} the new model fails ({runs.cause_of(error)}); "
+                "nothing was written"
+            ) from None
+        for gap in baseline.gaps if self._split.foreign else ():  # else the region's check told
+            warnings.warn(f"{name}: {gap}", stacklevel=1)
+        if not verdicts:
+            return None
+        calls, worst = [case.call for case in baseline.cases], max(verdicts, key=lambda x: x.error)
+        return Proof(
+            worst.error,
+            None,
+            baseline.cases[0].peer,
+            tuple(str(call) for call in calls if not call.sample),
+            by_node=worst.is_refereed,
+            in_bf16=precision_for(self._options) == "bf16",
+            samples=tuple(call.sample for call in calls if call.sample),
+        )
+
+    def _verdicts(self, baseline: runs.Baseline) -> Iterator[Verdict]:
+        file, options = self._split.file, self._options
+        session = runs.open_written(self._model, self._library, options.threads, is_optimised=False)
+        referee = Referee(file, IN_BF16 if precision_for(options) == "bf16" else Bits())
+        for case in (each for each in baseline.cases if not each.may_be_refused):
+            ours = runs.results_of(session, baseline.outputs, case.call.inputs)
+            if noise.keyed(file.model):
+                continue  # it draws other numbers than the baseline did
+            exact = referee.runs(case.call.inputs, baseline.outputs)
+            verdicts = judge(ours, case.outputs, exact)
+            for name, verdict in zip(baseline.outputs, verdicts, strict=True):
+                if verdict.fault:
+                    where = case.call.sample or case.call
+                    raise TilestepError(f"on {where}, {name!r} {verdict.fault}")
+            yield from verdicts
+
+    def hand_over(self) -> None:
+        """The model comes last. Until then the old one refuses the new library."""
+        library, weights = files.companions_of(self._path)
+        self._library.replace(library.resolve())
+        if (own := self._model.with_name(weights.name)).exists():
+            own.replace(weights.resolve())
+        self._model.replace(self._path.resolve())
