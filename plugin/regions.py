@@ -19,6 +19,7 @@ from tilestep.passes.onnx.graphs import UnsupportedNode
 from tilestep.passes.onnx.module import import_onnx
 from tilestep.passes.ort import runs
 from tilestep.passes.ort.regions import Region, Split, has_layer, split
+from tilestep.plugin.files import OTHER_ROUTE
 from tilestep.plugin.importers import SourceLike, read_file
 from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.options import Options
@@ -47,7 +48,7 @@ def read_regions(
     """With `divides` undecided, the importer's refusal stands if there is no region to tune."""
     cause = str(refusal)
     if isinstance(refusal, UnsupportedNode) and not options.api:
-        refusal = InputError(f"{cause}; an output that ends in .onnx leaves it to ONNX Runtime")
+        refusal = InputError(cause + OTHER_ROUTE)
     if divides is False or options.api:
         raise refusal from None
     file = _file_of(given)

@@ -17,7 +17,7 @@ from tilestep.passes.mlir.library.failures import c_string
 from tilestep.passes.mlir.library.link import Host, c_compiler, link
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.library.zig import ZIG, run_tool
-from tilestep.schedules.elements import Array, dtype_of
+from tilestep.schedules.elements import Array
 
 _OBJCOPY = str(files("llvm") / "bin" / "llvm-objcopy")
 _ENTRY = "RegisterCustomOps"
@@ -95,8 +95,7 @@ def _source(program: Program, domain: str) -> str:
 
 
 def _value(parameter: Parameter) -> str:
-    dtype = dtype_of(parameter.type)
-    dtype = np.dtype(f"u{dtype.itemsize}") if parameter.unsigned else dtype
+    dtype = parameter.dtype
     name = "".join(f"\\{byte:03o}" for byte in c_string(parameter.name))
     shape = ", ".join("DYNAMIC" if size is None else str(size) for size in parameter.shape)
     numbers = helper.np_dtype_to_tensor_dtype(dtype), dtype.itemsize, int(parameter.is_static)

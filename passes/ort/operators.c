@@ -18,7 +18,7 @@ enum { DYNAMIC = -1, ALLOCATE = -1, RECORD_HEAD = 2 };
 enum { OUT_OF_MEMORY = $OUT_OF_MEMORY, SHAPE_NEEDS_DATA = $SHAPE_NEEDS_DATA };
 enum { MOST_THREADS = $MOST_THREADS, MOST_RANK = $most_rank };
 
-typedef int Entry(int64_t *words, int64_t threads, uint64_t *generator); /* see entry.py */
+typedef int Entry(int64_t *words, int64_t threads, uint64_t *state); /* see entry.py */
 Entry *const *tilestep_entries(void);
 const char *tilestep_failure(void);
 
@@ -41,7 +41,7 @@ typedef struct {
   const Region *region;
   atomic_int threads;
   _Atomic uint64_t calls;
-  uint64_t generator[3];
+  uint64_t state[4]; /* the ModelState of c/runtime.h */
 } Kernel;
 
 static const Slot *api;
@@ -183,7 +183,7 @@ static Status compute(void *own, void *context) {
   int64_t *first_shape = size;
   for (size_t i = 0; i < region->outputs; i++)
     if (!results[i].is_static) *size++ = (int64_t)(records[i] + RECORD_HEAD);
-  int status = size == first_shape ? 0 : entries[1](shape_words, 1, kernel->generator);
+  int status = size == first_shape ? 0 : entries[1](shape_words, 1, kernel->state);
   int needs_data = status == SHAPE_NEEDS_DATA;
   if (status && !needs_data) return failure_of(status);
 
@@ -196,7 +196,7 @@ static Status compute(void *own, void *context) {
   }
   int threads = threads_of(kernel, context);
   own_context = context;
-  status = entries[0](run_words, threads, kernel->generator);
+  status = entries[0](run_words, threads, kernel->state);
   own_context = NULL;
   return status ? failure_of(status) : needs_data ? copy_results(context, region, records) : NULL;
 }

@@ -1,0 +1,1 @@
+"""Reads the graphs that `torch.compile` captures."""

@@ -1,0 +1,98 @@
+"""A captured graph as an ONNX model, through PyTorch's tracing exporter."""
+
+import io
+import re
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import numpy_helper
+from torch import fx
+
+from tilestep.passes.torch.capture import Capture, shares_memory
+from tilestep.schedules.elements import Array
+from tilestep.schedules.errors import InputError
+
+_OPSET = 20
+_ONE_AT_A_TIME = threading.Lock()  # the exporter has global state
+# A branch on a size is no such case: Dynamo's guards cover it.
+_BUILT_IN_SIZE = re.compile(r"Converting a tensor to a (?!Python boolean)|torch\.(as_)?tensor res")
+
+
+def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
+    """The weights are among its inputs, so nothing in it depends on their values."""
+    function, passed = capture.function(arguments), capture.tensors.values()
+    dynamic = {
+        each.name: {i: str(n) for i, n in enumerate(each.shape) if not isinstance(n, int)}
+        for each in passed
+    }
+    with _ONE_AT_A_TIME, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
+        arrays = [each.as_array(arguments[i]) for i, each in capture.tensors.items()]
+        copies = [torch.from_numpy(array.copy()) for array in arrays]
+        state = torch.get_rng_state()
+        _Trial(function).run(*copies)
+        if not torch.equal(state, torch.get_rng_state()):
+            raise InputError("it draws random numbers; call eval() on its module")
+        for array, copy in zip(arrays, copies, strict=True):
+            # A batch norm writes its statistics without counting a version.
+            if copy._version or array.tobytes() != copy.numpy().tobytes():
+                raise InputError("it writes to an input, a parameter or a buffer")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.onnx.export(
+                function,
+                tuple(copies),
+                stream := io.BytesIO(),
+                input_names=[each.name for each in passed],
+                output_names=[each.name for each in capture.results],
+                dynamic_axes=dynamic,
+                opset_version=_OPSET,
+                dynamo=False,
+            )
+    if any(dynamic.values()) and any(_BUILT_IN_SIZE.match(str(x.message)) for x in caught):
+        raise InputError("the exporter would fix a dynamic size; compile with dynamic=False")
+    return onnx.ModelProto.FromString(stream.getvalue())
+
+
+class _Trial(fx.Interpreter):  # type: ignore[misc]
+    """The exporter loses a write through one view of a tensor that another view reads later."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        given = [x for each in node.all_input_nodes if torch.is_tensor(x := self.env[each])]
+        versions = [x._version for x in given]
+        result = super().run_node(node)
+        ending = self.user_to_last_uses.get(node, ())
+        for tensor, version in zip(given, versions, strict=True):
+            live = (value for each, value in self.env.items() if each not in ending)
+            if tensor._version != version and any(
+                other is not tensor and shares_memory(other, tensor) for other in live
+            ):
+                raise InputError(f"{node.name} writes through a view")
+        return result
+
+
+def constants_in(model: onnx.ModelProto) -> dict[str, Array]:
+    """Those in f32, which a library with external weights expects beside the module's."""
+    tensors = {each.name: each for each in model.graph.initializer}
+    tensors |= {x.output[0]: x.attribute[0].t for x in model.graph.node if x.op_type == "Constant"}
+    floats = {name: x for name, x in tensors.items() if x.data_type == x.FLOAT}
+    return {name: numpy_helper.to_array(x) for name, x in floats.items()}
+
+
+def write_with(model: onnx.ModelProto, weights: Mapping[str, Array], path: Path) -> None:
+    """Those inputs become initialisers, each in a file of its name."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    copy.graph.ClearField("input")
+    copy.graph.input.extend(each for each in model.graph.input if each.name not in weights)
+    for name, array in weights.items():
+        tensor = copy.graph.initializer.add(name=name, dims=array.shape)
+        tensor.data_type, tensor.data_location = tensor.FLOAT, tensor.EXTERNAL
+        tensor.external_data.add(key="location", value=name)
+        np.ascontiguousarray(array).tofile(path.with_name(name))
+    path.write_bytes(copy.SerializeToString())

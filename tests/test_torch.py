@@ -1,0 +1,182 @@
+"""`torch.compile(backend="tilestep")`. The reference is always PyTorch's own run."""
+
+import copy
+import gc
+import tomllib
+import warnings
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+
+from tilestep.plugin import api
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+ONLY_DIRECT = {"algorithms": "direct", "threads": 1}
+
+
+@pytest.fixture(scope="module")
+def backend():
+    """As the package declares it, whatever the installed metadata says."""
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    declared = project["entry-points"]["torch_dynamo_backends"]["tilestep"]
+    return EntryPoint("tilestep", declared, "torch_dynamo_backends").load()
+
+
+@pytest.fixture(autouse=True)
+def builds(monkeypatch, tmp_path):
+    """The libraries that are built. The test has a cache of its own for them."""
+    from tilestep.plugin import torch as plugin
+
+    def counted(*arguments, **keywords):
+        found.append(arguments)
+        return results_for(*arguments, **keywords)
+
+    found, results_for, cached_code = [], api.results_for, plugin.cached_code
+    monkeypatch.setattr(api, "results_for", counted)
+    shelf = str(tmp_path / "libraries")
+    monkeypatch.setattr(plugin, "cached_code", lambda _, *rest: cached_code(shelf, *rest))
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.filterwarnings("error", "tilestep")
+        yield found
+
+
+@pytest.fixture
+def compiled(backend):
+    return lambda module, **rest: torch.compile(
+        module, backend=backend, options=ONLY_DIRECT, **rest
+    )
+
+
+def network():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1)
+    module = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 4)).eval()
+    module[1].running_var.uniform_(0.5, 2)
+    return module
+
+
+def assert_agrees(fast, module, *inputs, in_torch=False):
+    """Twice, since PyTorch also runs a graph at its first sizes."""
+    for _ in range(2):
+        with torch.profiler.profile() as profile:
+            found = fast(*inputs)
+        torch.testing.assert_close(found, module(*inputs), atol=1e-4, rtol=1e-4)
+    ops = {event.name for event in profile.events()}
+    assert bool(ops & {"aten::linear", "aten::conv2d", "aten::matmul"}) == in_torch
+    assert in_torch or "aten::copy_" not in ops
+    return found
+
+
+def test_instances_and_changed_weights_share_one_library(compiled, builds):
+    first, second, x = network(), network(), torch.randn(2, 3, 8, 8)
+    fast, other = compiled(first), compiled(second)
+    changes = (
+        lambda: None,
+        lambda: first[0].weight[3, 1, 1, 1].add_(5),
+        lambda: first[5].weight.data.mul_(2),
+        lambda: setattr(first[0].weight, "data", torch.randn(8, 3, 3, 3)),
+        lambda: setattr(first[5], "bias", nn.Parameter(torch.ones(4))),
+        lambda: (first.train()(x), first.eval()),
+    )
+    for change in changes:
+        change()
+        assert_agrees(fast, first, x)
+        assert_agrees(other, second, x)
+    first[5].weight[0, 0] = torch.inf
+    with pytest.warns(UserWarning, match="NaN or an infinity"):
+        assert_agrees(fast, first, x, in_torch=True)
+    first.load_state_dict(second.state_dict())
+    assert_agrees(fast, second, x)
+    torch.compiler.reset()  # as in the next process
+    gc.collect()
+    assert_agrees(compiled(third := network()), third, x)
+    assert len(builds) == 1
+
+
+def test_dynamic_sizes_and_channels_last(compiled, builds):
+    module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.LeakyReLU(0.3)).eval()
+    fast = compiled(module, dynamic=True)
+    for batch, height, width in ((2, 9, 12), (4, 7, 7), (5, 6, 20), (2, 31, 8)):
+        x = torch.randn(batch, height, width, 3).permute(0, 3, 1, 2)
+        assert assert_agrees(fast, module, x).stride() == module(x).stride()
+    assert len(builds) == 1
+
+
+def test_graph_breaks_keep_sizes_and_shared_memory(compiled, builds):
+    first, second = nn.Linear(6, 8), nn.Linear(8, 4)
+
+    def function(x):
+        y, rows = first(x), x.shape[0] * 2
+        left, flipped = y[1:, :4], x.t()
+        torch._dynamo.graph_break()
+        left.zero_()
+        torch._dynamo.graph_break()
+        return second(y).reshape(rows, -1), flipped
+
+    fast = compiled(function, dynamic=True)
+    for count in (3, 3, 5):
+        found = fast(x := torch.randn(count, 6))
+        torch.testing.assert_close(found, function(x))
+        assert found[1].data_ptr() == x.data_ptr()
+    assert len(builds) == 2
+
+
+def through_a_view(x, w):
+    y = x @ w
+    y.view(-1).clamp_(max=100)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x, w: torch.linalg.eigvalsh(x @ w), "eig"),
+        (lambda x, w: torch.linalg.det(x @ w), "operator Det"),
+        (lambda x, w: nn.functional.dropout(x @ w), "random numbers"),
+        (lambda x, w: x.abs_() @ w, "writes to an input"),
+        (through_a_view, "writes through a view"),
+        (lambda x, w: x.bfloat16() @ w.bfloat16(), "bfloat16"),
+    ],
+)
+def test_what_we_cannot_take_runs_in_torch_with_one_warning(compiled, function, cause):
+    fast, inputs = compiled(function), [(torch.rand(4, 4) * n, torch.rand(4, 4)) for n in (1, -900)]
+    with pytest.warns(UserWarning, match=cause) as caught:
+        for pair in inputs:
+            runs = [(torch.manual_seed(1), f(*copy.deepcopy(pair)))[1] for f in (fast, function)]
+            torch.testing.assert_close(*runs)
+    assert len(caught) == 1
+
+
+def test_gradients_flow_through_torch(compiled, builds):
+    module, x = nn.Linear(4, 2), torch.ones(3, 4)
+    with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients") as caught:
+        fast = compiled(module)
+        for _ in range(2):
+            fast(x).sum().backward()
+    assert len(caught) == 1 and not builds and module.weight.grad.eq(6).all()
+
+
+def test_a_wrong_export_is_noticed(compiled, monkeypatch):
+    from tilestep.plugin import torch as plugin
+
+    def faulty(*arguments):
+        model = export(*arguments)
+        model.graph.node[-1].op_type = "Abs"
+        return model
+
+    export, module = plugin.export, nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    monkeypatch.setattr(plugin, "export", faulty)
+    with pytest.warns(UserWarning, match="beside PyTorch's, a result is off"):
+        assert_agrees(compiled(module), module, torch.randn(3, 4), in_torch=True)
+
+
+def test_bad_options_and_bad_inputs_raise(backend, compiled):
+    with pytest.raises(Exception, match="there is no option 'tme'"):
+        torch.compile(nn.Linear(4, 4), backend=backend, options={"tme": 1})(torch.ones(4))
+    module = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4))
+    assert_agrees(fast := compiled(module), module, torch.tensor([1, 4]))
+    with pytest.raises(IndexError):
+        fast(torch.tensor([1, 5]))
