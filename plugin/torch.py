@@ -1,6 +1,7 @@
 """tilestep in PyTorch: `torch.compile(module, backend="tilestep", options={"time": 60})`."""
 
 import hashlib
+import json
 import os
 import tempfile
 import threading
@@ -113,7 +114,7 @@ class _Graph:
         key = self._settings_in(arguments)
         if key not in self._libraries:
             if len(self._libraries) >= _MOST_SETTINGS:
-                raise InputError("a number among its arguments keeps changing; pass a tensor")
+                raise InputError("a float among its arguments keeps changing; pass a tensor")
             try:
                 self._libraries[key] = _Library.of(self._capture, arguments, self._options)
             except Exception as error:  # the exporter's errors have no common class
@@ -122,8 +123,7 @@ class _Graph:
         return self._libraries[key]
 
     def _settings_in(self, arguments: Sequence[Any]) -> tuple[object, ...]:
-        values = (arguments[i] for i in self._capture.settings)
-        return tuple(x.item() if torch.is_tensor(x) else x for x in values)
+        return tuple([arguments[i].item() for i in self._capture.settings])
 
     def _checked(self, library: "_Library", arguments: Sequence[Any], outputs: list[Any]) -> Any:
         """The library was checked against the export. This checks that, at the first sizes."""
@@ -185,6 +185,7 @@ class _Library:
         ]
         self._is_external = bool(self._weights) and options.precision == "f32" and not options.api
         self._file: _MemoryFile | None = None
+        self._replaced: list[str] = []
         self._instances: dict[tuple[int, ...], _Instance] = {}  # by their tensors' identities
         self.inputs: list[int] = []
         self.checked: set[tuple[int, ...]] = set()
@@ -217,23 +218,28 @@ class _Library:
                 [*weights, *(hashlib.sha256(each.data).hexdigest() for each in digests)],
                 _conditions(self._options),
             )
-            code = cached_code("torch", recipe, lambda: self._build(arrays, weights))
-            self._file = _MemoryFile(code)
-        external = self._constants | weights if self._is_external else None
+            built = cached_code("torch", recipe, lambda: self._build(arrays, weights))
+            names, _, code = built.partition(b"\n")
+            self._file, self._replaced = _MemoryFile(code), json.loads(names)
+        known = self._constants | weights
+        external = {name: known[name] for name in self._replaced} if self._is_external else None
         model = load(self._file.path, device=self._options.device, weights=external)
         self.inputs = [self._places[each.name] for each in model.inputs]
         return model
 
     def _build(self, arrays: Mapping[str, Array], weights: Mapping[str, Array]) -> bytes:
+        """A line with the names of the weights that it loads, and then the library."""
         from tilestep.plugin.api import results_for
 
         with tempfile.TemporaryDirectory() as folder:
             write_with(self._exported, weights, path := Path(folder, "graph.onnx"))
-            if self._is_external:  # what could not be replaced must not be built in either
+            names: frozenset[str] = frozenset()
+            while self._is_external:  # what could not be replaced must not be built in either
                 file = OnnxFile(path.name, path.read_bytes(), path.parent)
-                if fixed := weights.keys() - external_weights(file).replaceable:
-                    weights = {name: x for name, x in weights.items() if name not in fixed}
-                    write_with(self._exported, weights, path)
+                if weights.keys() <= (names := external_weights(file).replaceable):
+                    break
+                weights = {name: x for name, x in weights.items() if name in names}
+                write_with(self._exported, weights, path)
             sample = Sample("its first call", {n: x for n, x in arrays.items() if n not in weights})
             kind = "external" if self._is_external else "constant"
             options = replace(self._options, inputs=(sample,), weights=kind)
@@ -244,7 +250,7 @@ class _Library:
                 result.save(output := path.with_suffix(".tsgpu" if options.api else ".so"))
             except TilestepError as error:
                 raise TilestepError(str(error).removeprefix(f"{path}: ")) from error
-            return output.read_bytes()
+            return json.dumps(sorted(names)).encode() + b"\n" + output.read_bytes()
 
 
 def _forget(library: "weakref.ref[_Library]", key: tuple[int, ...]) -> None:

@@ -124,6 +124,18 @@ def test_graph_breaks_keep_sizes_and_shared_memory(compiled, builds):
     assert len(builds) == 2
 
 
+def test_a_parameter_that_is_a_bound_and_a_float_may_change(compiled):
+    linear, most = nn.Linear(4, 4), nn.Parameter(torch.full((1,), 0.1))
+
+    def function(x, gain):
+        return (linear(x) * torch.tensor([1.0, 2, 3, 4])).clamp(max=most[0]) * gain
+
+    fast, x = compiled(function), torch.randn(3, 4)
+    for gain in (2.0, 3.0, 3.0):
+        most.sub_(0.2)
+        assert_agrees(fast, function, x, gain)
+
+
 def through_a_view(x, w):
     y = x @ w
     y.view(-1).clamp_(max=100)

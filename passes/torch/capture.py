@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -39,6 +40,15 @@ class Passed:
         return sorted(range(len(order := self.order or ())), key=order.__getitem__)
 
 
+class _Count(Passed):
+    """A dynamic integer that is no tensor's size. It passes as that of an empty one."""
+
+    def as_array(self, tensor: int) -> Array:
+        if tensor < 0:
+            raise InputError("a dynamic integer is negative")
+        return np.empty((tensor, 0), np.float32)
+
+
 class _View(NamedTuple):
     """An output that shares the memory of an argument or of a result."""
 
@@ -56,8 +66,11 @@ class Capture:
         _require_inference(module)
         examples = list(map(_example, arguments))
         self._symbols = {_symbolic(x): i for i, x in enumerate(examples) if _is_size(x)}
-        numbers = [i for i, node in enumerate(arguments) if _holds_number(node)]
-        tensors = [i for i, x in enumerate(examples) if torch.is_tensor(x) and i not in numbers]
+        # The arguments whose values are compiled in.
+        self.settings = [i for i, node in enumerate(arguments) if _holds_number(node)]
+        tensors = [
+            i for i, x in enumerate(examples) if torch.is_tensor(x) and i not in self.settings
+        ]
         self.tensors = {i: _passed(f"input{i}", examples[i]) for i in tensors}
         self.weights = [i for i in tensors if _is_weight(arguments[i], self.tensors[i])]
         places = {
@@ -65,10 +78,14 @@ class Capture:
             for i in reversed(tensors)
             for axis, size in enumerate(map(_symbolic, examples[i].shape))
         }
-        self._sizes = {i: places[size] for size, i in self._symbols.items() if size in places}
-        # The arguments whose values are compiled in.
-        known = self.tensors.keys() | self._sizes.keys()
-        self.settings = [i for i, node in enumerate(arguments) if i not in known and node.users]
+        self._sizes: dict[int, tuple[int, int]] = {}  # the tensor and the axis that give each
+        for i, node in enumerate(arguments):
+            if node.users and not torch.is_tensor(examples[i]):
+                if not _is_size(examples[i]):
+                    raise InputError(f"it takes a {type(examples[i]).__name__}")
+                self._sizes[i] = places.get(size := _symbolic(examples[i]), (i, 0))
+                if size not in places:
+                    self.tensors[i] = _Count(f"input{i}", None, (size, 0))
         self._computed: list[fx.Node] = []
         outputs = nodes[-1].args[0]
         self._outputs = [self._output(each, outputs) for each in outputs]
@@ -136,9 +153,7 @@ class Capture:
         given |= {i: graph.call_method("size", (given[t], n)) for i, (t, n) in self._sizes.items()}
         values |= {self._arguments[i]: value for i, value in given.items()}
         for i in self.settings:
-            values[node := self._arguments[i]] = arguments[i]
-            if torch.is_tensor(arguments[i]):
-                values |= dict.fromkeys(node.users, arguments[i].item())
+            values |= dict.fromkeys(self._arguments[i].users, arguments[i].item())
         for node in self._module.graph.nodes:
             is_call = node.op.startswith("call") and _name_of(node) not in _MODES
             if is_call and node not in values:
