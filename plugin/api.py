@@ -18,6 +18,7 @@ from tilestep.plugin.progress import announce
 from tilestep.plugin.result import Result
 from tilestep.plugin.samples import with_samples
 from tilestep.plugin.targets import ONLY_LIBRARIES, for_each_target, target_to_measure
+from tilestep.plugin.tolerance import within_tolerance
 from tilestep.plugin.tuning import Search, network_of, recorded_choices
 from tilestep.schedules.errors import InputError
 
@@ -71,7 +72,8 @@ def results_for(
 
     def read(options: Options) -> list[_Part]:
         parts = (part for whole in wholes() for part in _parts_of(whole, options))
-        return [(network_of(source, own, native), own) for source, own in parts]
+        narrowed = ((within_tolerance(x, own, recalls=not measure), own) for x, own in parts)
+        return [(network_of(source, own, native), own) for source, own in narrowed]
 
     measured = _measured(each_target) if measure else []
     share = options.time and options.time / max(1, len(measured))

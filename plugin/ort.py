@@ -11,7 +11,7 @@ import onnx
 from onnx import external_data_helper
 
 from tilestep.passes.check.calls import CheckedCall
-from tilestep.passes.check.rule import IN_BF16, Bits, Verdict, judge
+from tilestep.passes.check.rule import BITS_IN, Verdict, judge
 from tilestep.passes.measure import contest
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir.library.program import Program
@@ -33,6 +33,7 @@ from tilestep.plugin.tuning import precision_for
 from tilestep.schedules.errors import InputError, TilestepError
 
 _RACE_SECONDS = 0.5
+_MOST_LOSS = 0.25  # of an output's size, to a narrower precision
 _MOST_INSIDE = 1 << 30  # bytes of weights. A file of protobuf ends at 2 GiB
 _Answer = TypeVar("_Answer")
 Builds = Sequence[Sequence[Program]]  # for each region, those of each target
@@ -100,6 +101,8 @@ class _Draft:
     ) -> None:
         self._split, self._builds, self._options = split, builds, options
         self._path, self._folder = path, folder
+        # A tolerance is for a whole model, whose own check has held it to that.
+        self._precision = "int8" if options.tolerance else precision_for(options)
 
     def link(self, kept: Sequence[int]) -> None:
         announce(f"linking {self._path.with_suffix('.so')}")
@@ -114,16 +117,19 @@ class _Draft:
     def _write(self, numbers: Sequence[int], place: str = "model") -> Path:
         """The model with these of the library's operators."""
         model = self._split.joined({i: self.operators[i] for i in numbers}, self._domain)
+        large = [*filter(external_data_helper.uses_external_data, tensors_in(model.graph))]
         size = 0
-        for tensor in filter(external_data_helper.uses_external_data, tensors_in(model.graph)):
+        for tensor in large:
             data = self._split.file.bytes_of(tensor)
             tensor.raw_data, tensor.data_location, size = data, tensor.DEFAULT, size + len(data)
             del tensor.external_data[:]
         (folder := self._folder / place).mkdir(exist_ok=True)
         weights = folder / files.companions_of(self._path)[1].name
         weights.unlink(missing_ok=True)
-        apart = {"save_as_external_data": size > _MOST_INSIDE, "location": weights.name}
-        onnx.save_model(model, folder / self._path.name, "protobuf", **apart)
+        for tensor in large * (size > _MOST_INSIDE):
+            if len(tensor.dims) > 1:  # shape inference reads the values of vectors
+                external_data_helper.set_external_data(tensor, weights.name)
+        onnx.save_model(model, folder / self._path.name, "protobuf")
         return folder / self._path.name
 
     def keep_the_faster(self, calls: Sequence[CheckedCall]) -> None:
@@ -179,14 +185,15 @@ class _Draft:
             baseline.cases[0].peer,
             tuple(str(call) for call in calls if not call.sample),
             by_node=worst.is_refereed,
-            in_bf16=precision_for(self._options) == "bf16",
+            in_bf16=self._precision == "bf16",
+            precision=self._precision,
             samples=tuple(call.sample for call in calls if call.sample),
         )
 
     def _verdicts(self, baseline: runs.Baseline) -> Iterator[Verdict]:
         file, options = self._split.file, self._options
         session = runs.open_written(self._model, self._library, options.threads, is_optimised=False)
-        referee = Referee(file, IN_BF16 if precision_for(options) == "bf16" else Bits())
+        referee = Referee(file, BITS_IN[self._precision])
         for case in (each for each in baseline.cases if not each.may_be_refused):
             ours = runs.results_of(session, baseline.outputs, case.call.inputs)
             if noise.keyed(file.model):
@@ -194,9 +201,9 @@ class _Draft:
             exact = referee.runs(case.call.inputs, baseline.outputs)
             verdicts = judge(ours, case.outputs, exact)
             for name, verdict in zip(baseline.outputs, verdicts, strict=True):
-                if verdict.fault:
-                    where = case.call.sample or case.call
-                    raise TilestepError(f"on {where}, {name!r} {verdict.fault}")
+                is_unfit = options.precision != "f32" and verdict.loss > _MOST_LOSS
+                if fault := verdict.fault or f"loses too much to {options.precision}" * is_unfit:
+                    raise TilestepError(f"on {case.call.sample or case.call}, {name!r} {fault}")
             yield from verdicts
 
     def hand_over(self) -> None:

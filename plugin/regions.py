@@ -54,6 +54,9 @@ def read_regions(
     file = _file_of(given)
     if not (divides or has_layer(file.model.graph.node)):
         raise refusal from None
+    if options.tolerance or options.weights == "external":
+        option = "--tolerance" if options.tolerance else "--weights external"
+        raise InputError(f"{cause}; {option} is for a model that tilestep takes whole") from None
     announce(f"dividing {file.name} between tilestep and ONNX Runtime")
     try:
         found = _divided(file, options, refusal)
@@ -120,6 +123,7 @@ class _RegionsResult(Result):
         file, foreign = regions.split.file, sorted(regions.split.foreign.items())
         self.name, self.narrower, self.proof, self.chosen_shapes = file.name, [], None, []
         self.target = parts[0].target if parts else target_for(options)
+        self.precisions = None
         self.interrupted = any(part.interrupted for part in parts)
         self.layers = [layer for part in parts for layer in part.layers]
         self.tasks = [task for part in parts for task in part.tasks]

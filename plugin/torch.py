@@ -56,6 +56,7 @@ def backend(
         given["threads"] = min(torch.get_num_threads(), usable_count())
     settings = Options.of(**given)
     settings = ignoring(settings, ["shapes", "inputs", "layout", "weights"], "PyTorch has its own")
+    settings = ignoring(settings, ["tolerance"], "it needs samples, which a graph has not")
     if not _tunes(settings):
         settings = ignoring(settings, OF_SEARCH, "there is no search without time or trials")
     try:
@@ -95,7 +96,7 @@ class _Graph:
         try:
             with self._lock:
                 library = self._library(arguments)
-                model = library and library.model_for(arguments)
+                model = library.model_for(arguments) if library else None
             if library is None or model is None:
                 return self._module(*arguments)
             if self._follows_torch:

@@ -190,6 +190,19 @@ def test_a_model_with_nothing_for_us_is_accepted(tmp_path):
         tilestep.apply(given)
 
 
+def test_large_weights_that_stay_go_to_a_file_of_their_own(tmp_path, monkeypatch):
+    text = "m (float[3,3] x, float[200,200] a) => (float[200,200] y) { d = Det (x) y = Mul (d, a) }"
+    monkeypatch.setattr(ort, "_MOST_INSIDE", 1000)
+    monkeypatch.chdir(tmp_path)
+    source = model_of(text, "a")
+    (result,) = results_for([source], Options(), native=True, measure=False, divides=True)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="all of its nodes"):
+            result.save("out.onnx")
+    assert os.path.getsize("out.onnx") < 1000 < os.path.getsize("out.onnx.data") == 4 * 200 * 200
+    assert_agrees(opened(tmp_path / "out.onnx"), source)
+
+
 def test_a_wrong_model_is_not_written(whole, tmp_path, monkeypatch):
     results_of = ort.runs.results_of
     monkeypatch.setattr(ort.runs, "results_of", lambda *x: [y[::-1] for y in results_of(*x)])

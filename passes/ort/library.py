@@ -42,8 +42,9 @@ def link_operators(
     digest = hashlib.sha256()
     for program in programs:
         digest.update(repr((program.functions, list(program.data))).encode())
-        for part in (*program.objects, *(x.view(np.uint8).data for x in program.data.values())):
-            digest.update(part)
+        digest.update(b"".join(program.objects))
+        for values in program.data.values():
+            digest.update(values.view(np.uint8).data)
     domain = f"tilestep.build_{digest.hexdigest()[:20]}"
     host = Host(_source(programs[-1], domain), (_ENTRY,))
     return link(programs[0], stem, folder, programs[1:], host=host)[0], domain

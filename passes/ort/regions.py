@@ -48,7 +48,7 @@ class Split:
 
     def joined(self, operators: Mapping[int, Region], domain: str) -> onnx.ModelProto:
         """The source, with these regions replaced by the operators of those numbers."""
-        model, source = onnx.ModelProto.FromString(self.file.data), self.file.model.graph
+        model, source = onnx.load_model_from_string(self.file.data), self.file.model.graph
         owned = {number for region in operators.values() for number in region.owned}
         nodes = [self.folded.get(i, x) for i, x in enumerate(source.node) if i not in owned]
         given = {*(x.name for x in source.input), *_constants(source)}
@@ -248,7 +248,7 @@ class _Plan:
         return helper.make_tensor_value_info(name, element, sizes)
 
     def region(self, level: int, number: int) -> Region:
-        model = onnx.ModelProto.FromString(self._file.data)
+        model = onnx.load_model_from_string(self._file.data)
         nodes = []
         for i in filter(self._members[level].__contains__, self._nodes):
             nodes.append(node := onnx.NodeProto())

@@ -29,6 +29,7 @@ from tilestep.schedules.errors import InputError
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NUMBERS = {f"tensor({x})": np.dtype(x) for x in ("bool", "float16", "double", *_INTEGERS)}
 _NUMBERS["tensor(float)"] = np.dtype(np.float32)
+_ELEMENTS = {int(helper.np_dtype_to_tensor_dtype(each)) for each in _NUMBERS.values()}
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Baseline:
 
 
 def baseline_of(file: OnnxFile, shapes: Sequence[str], samples: Sequence[CheckedCall]) -> Baseline:
-    model = onnx.ModelProto.FromString(file.data)
+    model = onnx.load_model_from_string(file.data)
     outputs = [each for each in model.graph.output if _is_numbers(each.type)]
     model.graph.ClearField("output")
     model.graph.output.extend(outputs)
@@ -69,7 +70,7 @@ def baseline_of(file: OnnxFile, shapes: Sequence[str], samples: Sequence[Checked
 
 
 def _is_numbers(kind: onnx.TypeProto) -> bool:
-    return kind.tensor_type.elem_type in map(helper.np_dtype_to_tensor_dtype, _NUMBERS.values())
+    return kind.tensor_type.elem_type in _ELEMENTS
 
 
 def _usual(inputs: Sequence[Declared], sizes: Sequence[Sizes]) -> Shapes:
@@ -152,7 +153,7 @@ def inner_values(
 
 def _giving(file: OnnxFile, names: Collection[str]) -> onnx.ModelProto:
     """With other outputs, and without its notes on shapes, which may be stale."""
-    model = onnx.ModelProto.FromString(file.data)
+    model = onnx.load_model_from_string(file.data)
     model.graph.ClearField("value_info")
     model.graph.ClearField("output")
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)

@@ -73,7 +73,7 @@ def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
             )
     if any(dynamic.values()) and any(_BUILT_IN_SIZE.match(str(x.message)) for x in caught):
         raise InputError("the exporter would fix a dynamic size; compile with dynamic=False")
-    return onnx.ModelProto.FromString(stream.getvalue())
+    return onnx.load_model_from_string(stream.getvalue())
 
 
 class _Trial(fx.Interpreter):  # type: ignore[misc]
