@@ -91,7 +91,7 @@ def _divided(file: OnnxFile, options: Options, refusal: InputError) -> Regions:
     found = split(file, in_runtime(partial(runs.kinds_of, file, tried)))
     calls = baseline.typical + samples[bool(samples and baseline.typical[0].sample) :]
     names = {each.name for region in found.regions for each in region.file.inputs}
-    values = in_runtime(partial(runs.inner_values, file, names, calls))
+    values = in_runtime(partial(runs.inner_values, found.file, names, calls))
     sources, regions = [], []
     for region in found.regions:
         own = [{x.name: each[x.name] for x in region.file.inputs} for each in values]

@@ -24,9 +24,10 @@ DIVIDED = """m (float[n,4,h,w] x, float[8,4,3,3] a, float[8,8,1,1] b) => (float[
   c = Conv <pads = [1, 1, 1, 1]> (x, a)
   r = Relu (c)
   s = Shape <end = 2> (r)
+  skip = Tanh (c)
   [odd] t = com.microsoft.Trilu (r)
   d = Conv (t, b)
-  e = Add (d, r)
+  e = Add (d, skip)
   rest = Constant <value_ints = [-1]> ()
   shape = Concat <axis = 0> (s, rest)
   y = Reshape (e, shape)
@@ -154,21 +155,25 @@ def test_values_that_cannot_pass_stay_and_failures_name_their_node(tmp_path):
 
 
 def test_tune_keeps_only_the_regions_that_pay(tmp_path, monkeypatch):
-    def race(self, models, calls):
-        """The model runs faster with its first region, and slower with its second."""
+    def race(draft, models, calls):
+        """The model runs faster with one region, and slower with the other."""
+        assert real(draft, models, calls).keys() == models.keys()
         kinds = {name: kinds_in(path) for name, path in models.items()}
-        return {name: 2 - ("Region0" in own) + ("Region1" in own) for name, own in kinds.items()}
+        return {name: 2 - (good in own) + (bad in own) for name, own in kinds.items()}
 
     real = ort._Draft._race
     monkeypatch.setattr(ort, "_RACE_SECONDS", 0)
-    monkeypatch.setattr(ort._Draft, "_race", lambda *x: real(*x) | race(*x))
+    monkeypatch.setattr(ort._Draft, "_race", race)
     source = model_of(DIVIDED.replace("n,4,h,w", "1,4,6,6").replace("n,8", "1,8"), "a", "b")
     result = tilestep.tune(source, trials=1, algorithms="direct")
-    with pytest.warns(UserWarning, match="region 2: left to ONNX Runtime"):
-        result.save(path := tmp_path / "fast.onnx")
-    kinds = kinds_in(path)
-    assert [kinds.count(kind) for kind in ("Region0", "Region1", "Conv")] == [1, 0, 1]
-    assert_agrees(opened(path), source)
+    for number in range(2):
+        good, bad = f"Region{1 - number}", f"Region{number}"
+        with pytest.warns(UserWarning, match=f"region {number + 1}: left to ONNX Runtime"):
+            result.save(path := tmp_path / f"fast{number}.onnx")
+        kinds = kinds_in(path)
+        assert [kinds.count(kind) for kind in ("Region0", "Region1", "Conv")] == [1, 0, 1]
+        assert ("Tanh" in kinds) == (bad == "Region0")
+        assert_agrees(opened(path), source)
 
 
 def test_a_rank_that_depends_on_the_sizes_is_the_sources(tmp_path):

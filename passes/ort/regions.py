@@ -24,6 +24,7 @@ from tilestep.passes.ort.library import operator_name
 _LAYERS = "Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN"  # parts of names
 _MOST_FOLDED = 1024  # elements
 _CANNOT_PASS = "it shares a value with ONNX Runtime that is no tensor of numbers of a fixed rank"
+_TURNED = "/tilestep_channels_last"  # ends the name of an image as it passes between regions
 _FREE_INITIALISERS = 4  # the IR version from which they need not be inputs too
 
 
@@ -53,13 +54,14 @@ class Split:
         nodes = [self.folded.get(i, x) for i, x in enumerate(source.node) if i not in owned]
         given = {*(x.name for x in source.input), *_constants(source)}
         nodes += [_call(region, number, domain, given) for number, region in operators.items()]
+        ours = [x for each in operators.values() for x in each.file.model.graph.output]
+        nodes += [_turned_back(x.name) for x in ours if x.name.endswith(_TURNED)]
         graph, outputs = model.graph, [each.name for each in source.output]
         _keep(graph, [node for _, node in needed_in_order(nodes, outputs)], outputs)
         # A caller may override an initialiser that is an input, but not one that was compiled in.
         built_in = {x for each in operators.values() for x in _constants(each.file.model.graph)}
         gone = {*_constants(source)} - {*_constants(graph)} | built_in
         made = {name for node in graph.node for name in node.output} - {*outputs}
-        ours = [x for each in operators.values() for x in each.file.model.graph.output]
         noted = {x.name: x for x in (*source.value_info, *ours) if x.name in made}
         graph.ClearField("input")
         graph.input.extend(each for each in source.input if each.name not in gone)
@@ -89,6 +91,14 @@ def _call(region: Region, number: int, domain: str, given: set[str]) -> onnx.Nod
     return helper.make_node(name, inputs, outputs, f"{domain}/{name}", domain=domain)
 
 
+def _turned(name: str) -> onnx.NodeProto:
+    return helper.make_node("Transpose", [name], [name + _TURNED], perm=[0, 2, 3, 1])
+
+
+def _turned_back(name: str) -> onnx.NodeProto:
+    return helper.make_node("Transpose", [name], [name.removesuffix(_TURNED)], perm=[0, 3, 1, 2])
+
+
 def _keep(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> None:
     """Leaves it these nodes, the initialisers that they read, and no notes on shapes."""
     read = {*outputs, *(name for node in nodes for name in names_read(node))}
@@ -106,8 +116,12 @@ def split(file: OnnxFile, kinds: Mapping[str, Declared]) -> Split:
         plan = _Plan(file, reader.read(), kinds, reader.foreign)
     while blocked := plan.blocked():
         plan = _Plan(file, plan.values, kinds, dict.fromkeys(blocked, _CANNOT_PASS) | plan.foreign)
-    regions = [plan.region(level, i) for i, level in enumerate(sorted(plan.outputs))]
-    return Split(file, regions, plan.foreign, plan.folded)
+    model, turned = onnx.load_model_from_string(file.data), {}
+    for name in plan.images_between_regions():  # for a reader whose maker goes back to the runtime
+        turned[name] = len(model.graph.node)
+        model.graph.node.append(_turned(name))
+    regions = [plan.region(level, i, turned) for i, level in enumerate(sorted(plan.outputs))]
+    return Split(replace(file, data=model.SerializeToString()), regions, plan.foreign, plan.folded)
 
 
 class _LenientLowerer(Lowerer):
@@ -238,27 +252,42 @@ class _Plan:
         touched = ((i, (*node.output, *names_read(node))) for i, node in self._nodes.items())
         return {i for i, names in touched if stuck.intersection(names)} - self.foreign.keys()
 
-    def _kind(self, name: str) -> onnx.ValueInfoProto | None:
+    def images_between_regions(self) -> list[str]:
+        """Those that ONNX Runtime never sees keep their channels last, as our layers like them."""
+        images = set[str]()
+        for node in self._nodes.values():
+            keeps_axes = node.op_type not in ("Transpose", "Reshape", "MatMul")
+            if "Conv" in node.op_type or (keeps_axes and images.intersection(node.input)):
+                images.update(x for x in node.output if getattr(self.values.get(x), "rank", 0) == 4)
+        images -= {x for number in self._members[None] for x in names_read(self._nodes[number])}
+        images -= {each.name for each in self._file.model.graph.output}
+        return [name for own in self.outputs.values() for name in own if name in images]
+
+    def _kind(self, name: str, *, is_turned: bool = False) -> onnx.ValueInfoProto | None:
         value, kind = self.values.get(name), self._kinds.get(name)
         if not isinstance(value, Tensor) or kind is None or len(kind.shape) != value.rank:
             return None
         # Sizes that are provably equal share a label.
         sizes = [n if isinstance(n, int) else f"size_{n.key.hex()[:12]}" for n in value.shape]
         element = helper.np_dtype_to_tensor_dtype(kind.dtype)
+        if is_turned:
+            name, sizes = name + _TURNED, [sizes[0], *sizes[2:], sizes[1]]
         return helper.make_tensor_value_info(name, element, sizes)
 
-    def region(self, level: int, number: int) -> Region:
+    def region(self, level: int, number: int, turned: Mapping[str, int]) -> Region:
+        """`turned` has the number of the node that puts an image's channels last."""
         model = onnx.load_model_from_string(self._file.data)
-        nodes = []
+        nodes = [_turned_back(name + _TURNED) for name in self._inputs[level] if name in turned]
+        made = [name for name in self.outputs[level] if name in turned]
         for i in filter(self._members[level].__contains__, self._nodes):
             nodes.append(node := onnx.NodeProto())
             node.CopyFrom(self._nodes[i])
             node.name = node_name(i, node)  # as messages call it in the source
-        _keep(model.graph, nodes, [*self.outputs[level]])
+        _keep(model.graph, [*nodes, *map(_turned, made)], [*self.outputs[level]])
         for side, names in (("input", self._inputs[level]), ("output", self.outputs[level])):
             model.graph.ClearField(side)
-            getattr(model.graph, side).extend(map(self._kind, names))
+            getattr(model.graph, side).extend(self._kind(x, is_turned=x in turned) for x in names)
         model.ir_version = max(_FREE_INITIALISERS, model.ir_version)
         name = f"{self._file.name}, region {number + 1}"
         own = replace(self._file, name=name, data=model.SerializeToString())
-        return Region(own, frozenset(self._owned[level]))
+        return Region(own, frozenset([*self._owned[level], *map(turned.__getitem__, made)]))
