@@ -61,7 +61,8 @@ def read_regions(
     try:
         found = _divided(file, options, refusal)
     except TilestepError as error:
-        raise InputError(cause if cause in str(error) else f"{cause}; {error}") from None
+        is_alone = str(error) == cause or str(error).startswith("--shape")
+        raise InputError(str(error) if is_alone else f"{cause}; {error}") from None
     for source, _ in found.sources[:1]:
         applicable(replace(options, shapes=()), source)
     if not divides:

@@ -1,6 +1,7 @@
 """Links the programs of a model's regions into one library of custom operators."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
@@ -39,7 +40,7 @@ def link_operators(
         run_tool([*c_compiler(architecture), "-shared", "empty.c", "-o", "library.so"], folder)
         return folder / "library.so", ""
     programs = [_merged(each, folder) for each in zip(*regions, strict=True)]
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(os.fsencode(stem))  # equal builds may then be registered together
     for program in programs:
         digest.update(repr((program.functions, list(program.data))).encode())
         digest.update(b"".join(program.objects))
