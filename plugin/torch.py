@@ -36,7 +36,6 @@ from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
 
 _MOST_SETTINGS = 4  # sets of Python's numbers that a graph is built for
-_CHECKED_SIZES = 3
 _ROUNDED = dict.fromkeys(BOUNDS, 0.1)  # for another precision, whose own check has passed
 
 
@@ -107,9 +106,7 @@ class _Graph:
             outputs = self._module(*arguments)  # which raises its own error, if the input is bad
             self._warn_once(error)
             return outputs
-        if len(library.checked) < _CHECKED_SIZES:
-            return self._checked(library, arguments, outputs)
-        return outputs
+        return outputs if library.unproven == {} else self._checked(library, arguments, outputs)
 
     def _library(self, arguments: Sequence[Any]) -> "_Library | None":
         key = self._settings_in(arguments)
@@ -127,8 +124,10 @@ class _Graph:
         return tuple([arguments[i].item() for i in self._capture.settings])
 
     def _checked(self, library: "_Library", arguments: Sequence[Any], outputs: list[Any]) -> Any:
-        """The library was checked against the export. This checks that, at the first sizes."""
-        if (sizes := self._capture.sizes_in(arguments)) in library.checked:
+        """The library was checked against the export. This checks that, which may fix a size."""
+        sizes = dict(enumerate(self._capture.sizes_in(arguments)))
+        same = {i: n for i, n in (library.unproven or sizes).items() if n == sizes[i]}
+        if same == library.unproven:
             return outputs
         expected = self._module(*arguments)
         ours, theirs = (
@@ -141,7 +140,7 @@ class _Graph:
                 self._libraries[self._settings_in(arguments)] = None
                 self._warn_once(TilestepError(f"beside PyTorch's, a result {verdict.fault}"))
                 return expected
-        library.checked.add(sizes)
+        library.unproven = same
         return outputs
 
     def _warn_once(self, cause: Exception) -> None:
@@ -189,7 +188,8 @@ class _Library:
         self._replaced: list[str] = []
         self._instances: dict[tuple[int, ...], _Instance] = {}  # by their tensors' identities
         self.inputs: list[int] = []
-        self.checked: set[tuple[int, ...]] = set()
+        # The dynamic sizes that had one value in all checks so far. It is None before the first.
+        self.unproven: dict[int, int] | None = None
 
     def model_for(self, arguments: Sequence[Any]) -> Model | None:
         weights = [arguments[i] for i in self._weights]

@@ -7,7 +7,9 @@ import warnings
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
+import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from tilestep.plugin import api
 
@@ -136,6 +138,29 @@ def test_a_parameter_that_is_a_bound_and_a_float_may_change(compiled):
         assert_agrees(fast, function, x, gain)
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_stand_ins_compute_what_torch_does(monkeypatch, norm_first):
+    from tilestep.passes.torch.stand_ins import STAND_INS
+
+    activation, x = "gelu" if norm_first else "relu", torch.randn(2, 5, 8)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0, activation, 1e-2, True, norm_first).eval()
+    for each in layer.parameters():
+        each.normal_()
+    padding, causal = torch.arange(5) > torch.tensor([[4], [2]]), torch.ones(5, 5).triu(1).bool()
+
+    def results():
+        masks = (None, None), (None, padding), (causal, None), (causal, padding)
+        found = [(layer(x, a, b), layer.self_attn(x, x, x, b, attn_mask=a)) for a, b in masks]
+        return found, torch.diff(x, 2, 1, prepend=x[:, :1]), torch.diff(padding)
+
+    expected, calls = results(), set()
+    for own, stand_in in STAND_INS.items():
+        counted = lambda *a, f=stand_in, **k: calls.add(f) or f(*a, **k)  # noqa: E731
+        monkeypatch.setattr(torch, own.__name__, counted)
+    torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-4)
+    assert len(calls) == len(STAND_INS)
+
+
 def through_a_view(x, w):
     y = x @ w
     y.view(-1).clamp_(max=100)
@@ -171,18 +196,26 @@ def test_gradients_flow_through_torch(compiled, builds):
     assert len(caught) == 1 and not builds and module.weight.grad.eq(6).all()
 
 
-def test_a_wrong_export_is_noticed(compiled, monkeypatch):
+def test_an_export_that_fixes_a_size_is_noticed(compiled, monkeypatch):
     from tilestep.plugin import torch as plugin
 
     def faulty(*arguments):
+        """It divides by the length of the first call."""
         model = export(*arguments)
-        model.graph.node[-1].op_type = "Abs"
+        model.graph.node[-1].input[1] = "length"
+        model.graph.initializer.append(numpy_helper.from_array(np.float32(5), "length"))
         return model
 
-    export, module = plugin.export, nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    def function(x):
+        return linear(x) / x.shape[1]
+
+    export, linear = plugin.export, nn.Linear(4, 4)
     monkeypatch.setattr(plugin, "export", faulty)
+    fast = compiled(function, dynamic=True)
+    for batch in (2, 3, 6, 7):
+        assert_agrees(fast, function, torch.randn(batch, 5, 4))
     with pytest.warns(UserWarning, match="beside PyTorch's, a result is off"):
-        assert_agrees(compiled(module), module, torch.randn(3, 4), in_torch=True)
+        assert_agrees(fast, function, torch.randn(2, 9, 4), in_torch=True)
 
 
 def test_bad_options_and_bad_inputs_raise(backend, compiled):

@@ -16,6 +16,7 @@ from onnx import numpy_helper
 from torch import fx
 
 from tilestep.passes.torch.capture import Capture, shares_memory
+from tilestep.passes.torch.stand_ins import STAND_INS, unflatten
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 
@@ -25,23 +26,11 @@ _ONE_AT_A_TIME = threading.Lock()  # the exporter has global state
 _BUILT_IN_SIZE = re.compile(r"Converting a tensor to a (?!Python boolean)|torch\.(as_)?tensor res")
 
 
-def _diff(input: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    x = torch.cat([each for each in (prepend, input, append) if each is not None], dim)
-    before = [slice(None)] * (dim % x.dim())
-    for _ in range(n):
-        later, earlier = x[(*before, slice(1, None))], x[(*before, slice(-1))]
-        x = later ^ earlier if x.dtype == torch.bool else later - earlier
-    return x
-
-
-_STAND_INS = {torch.diff: _diff}  # the exporter lacks it, and Hugging Face's decoders all call it
-
-
 def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
     """The weights are among its inputs, so nothing in it depends on their values."""
     function, passed = capture.function(arguments), capture.tensors.values()
     for node in function.graph.nodes:
-        node.target = _STAND_INS.get(node.target, node.target)
+        node.target = STAND_INS.get(node.target, node.target)
     function.recompile()
     dynamic = {
         each.name: {i: str(n) for i, n in enumerate(each.shape) if not isinstance(n, int)}
@@ -59,7 +48,8 @@ def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
             if copy._version or array.tobytes() != copy.numpy().tobytes():
                 raise InputError("it writes to an input, a parameter or a buffer")
         quiet = patch.object(torch._C, "_jit_onnx_log", create=True)  # it prints a failed graph
-        with quiet, warnings.catch_warnings(record=True) as caught:
+        mended = patch.object(torch.Tensor, "unflatten", unflatten)
+        with quiet, mended, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.onnx.export(
                 function,
