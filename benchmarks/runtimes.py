@@ -60,14 +60,14 @@ def resnet18(folder):
     return path
 
 
-def exported(repository, kind, example, varying):
+def exported(repository, kind, example, varying, **settings):
     """A model of `transformers` on one input, with its first output."""
 
     def make(folder):
         import torch
         import transformers
 
-        network = getattr(transformers, kind).from_pretrained(repository).float().eval()
+        network = getattr(transformers, kind).from_pretrained(repository, **settings).float().eval()
         network.forward = (lambda whole: lambda x: whole(x)[0])(network.forward)
         options = {"input_names": ["x"], "dynamic_axes": {"x": varying}, "dynamo": False}
         torch.onnx.export(
@@ -140,7 +140,14 @@ MODELS |= {
         TOKENS,
     ),
     "smollm2": (
-        exported("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModel", TOKENS["128"], {1: "n"}),
+        exported(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "AutoModel",
+            TOKENS["128"],
+            {1: "n"},
+            attn_implementation="eager",
+            use_cache=False,
+        ),
         TOKENS,
     ),
 }
@@ -180,9 +187,7 @@ def main():
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     print(host_target().key)
-    print(
-        "| Model | Input | Threads | Build | tilestep | Peers ÷ tilestep |\n|---|---|--:|--:|--:|---|"
-    )
+    print("| Model | Input | Threads | Build | Time | Peers ÷ ours |\n|---|---|--:|--:|--:|---|")
     ratios = []
     with tempfile.TemporaryDirectory() as temporary:
         for name in given.models:
@@ -200,7 +205,8 @@ def main():
                 ratios.append(min(times.values()) / ours)
                 others = ", ".join(f"{peer} {own / ours:.2f}" for peer, own in times.items())
                 print(
-                    f"| {name} | {case} | {threads} | {seconds:.0f} s | {ours * 1e3:.2f} ms | {others} |",
+                    f"| {name} | {case} | {threads} | {seconds:.0f} s",
+                    f"| {ours * 1e3:.2f} ms | {others} |",
                     flush=True,
                 )
                 if given.profile:

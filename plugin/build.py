@@ -7,7 +7,8 @@ from statistics import fmean
 from tilestep.passes.mlir.network import Site
 from tilestep.plugin.arranging import Arranged
 from tilestep.schedules.continuation import continued
-from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.opening import on_its_packing
+from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.measurement import Timed
 from tilestep.schedules.rules import resolve
@@ -34,6 +35,8 @@ class Build:
     def choice_of(self, sites: Sequence[Site]) -> Choice:
         """Of sites that run the same code. In an arrangement, the time is that in their places."""
         site, choice = sites[0], self._choices[sites[0].task]
+        if not isinstance(site.task.problem, Problem):
+            return choice  # no arrangement holds a fused kernel's schedule
         # Equal layers share one choice, but a partial lowering may have treated them apart.
         own = site.decided and continued(site.task, choice.schedule, site.decided)
         if own and own != choice.schedule:
@@ -50,9 +53,11 @@ class Build:
         problem, twin = site.task.problem, site.twin
         if twin is None or choice.origin == "measured" or not problem.constant_weights:
             return choice
-        if problem.flops > _FAR_APART * twin.task.problem.flops:
-            return choice
         schedule = self.schedule_of(twin)
+        if grown := on_its_packing(resolve(twin.task, schedule), site.task):
+            schedule = grown
+        elif problem.flops > _FAR_APART * twin.task.problem.flops:
+            return choice
         try:
             resolve(site.task, schedule)
         except IllegalDecision:

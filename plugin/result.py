@@ -18,15 +18,15 @@ from tilestep.passes.mlir.library.link import link
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import Network, Site
 from tilestep.passes.mlir.reader.reader import Skipped
-from tilestep.plugin import files
-from tilestep.plugin.arranging import recorded_arrangement
+from tilestep.plugin import external_weights, files
+from tilestep.plugin.arranging import plan_fusions, recorded_arrangement, tuned_fusions
 from tilestep.plugin.build import Build
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import announce
 from tilestep.plugin.proof import Proof, build_and_prove
 from tilestep.plugin.targets import ONLY_LIBRARIES, runs_here
 from tilestep.plugin.tuning import network_of, recorded_choices
-from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.search.choice import Choice
 from tilestep.search.network.journal import MoveRecord
@@ -83,7 +83,7 @@ class Result:
         # Every transaction on the network as a whole, in this run and in earlier ones.
         self.moves: list[MoveRecord] = self._build.moves
         alike: dict[object, list[Site]] = {}
-        for site in network.sites:
+        for site in (*network.sites, *tuned_fusions(network, options)):
             code = site.task, self._build.schedule_of(site), self._build.layout_of(site)
             alike.setdefault(code, []).append(site)
         layers = [(s[0].task, self._layer(s, peaks.get(s[0].task))) for s in alike.values()]
@@ -110,11 +110,13 @@ class Result:
         self._require_one_target()
         if self._options.api:
             raise InputError("TVM's functions are for a CPU")
-        return kernels_of((task, self._choices[task].schedule) for task in self.tasks)
+        tasks = (task for task in self.tasks if isinstance(task.problem, Problem))
+        return kernels_of((task, self._choices[task].schedule) for task in tasks)
 
     def lower(self) -> Any:
         """A new MLIR module operation, with its convolutions lowered."""
         self._require_one_target()
+        external_weights.refuse_module(self._options)
         network, build = self._network(native=False)
         return network.lower(build.schedule_of, build.layouts)
 
@@ -133,6 +135,7 @@ class Result:
             announce(f"linking {path}")
             with files.staging(path) as folder:
                 library, header = link(program, path.stem, folder, narrower, path.suffix)
+                external_weights.write_beside(path, program.external)
                 header.replace(path.with_suffix(".h").resolve())
                 library.replace(path.resolve())
         elif path.suffix.lower() == ".py":
@@ -195,10 +198,13 @@ class Result:
         if network is None or network.native != native:
             network = network_of(self._source, self._options, native)
         # Another run may have changed the store since, and `layers` must stay true.
-        return network, self._build if native == self._is_native else self._build_of(network)
+        build = self._build if native == self._is_native else self._build_of(network)
+        plan_fusions(network, self._choices)
+        return network, build
 
     def _build_of(self, network: Network) -> Build:
-        unseen = [site.task for site in network.sites if site.task not in self._choices]
+        sites = *network.sites, *tuned_fusions(network, self._options)
+        unseen = [site.task for site in sites if site.task not in self._choices]
         self._choices |= recorded_choices(unseen, self._options, network.decided)
         return Build(self._choices, recorded_arrangement(network, self._options))
 

@@ -116,8 +116,8 @@ def _searched(source: Source, options: Options, tolerance: float) -> Precisions:
     found, error = switched.program.apart(search, f"{source.name}: the search for precisions", 3600)
     if error > tolerance:
         raise TilestepError(
-            f"{source.name}: on a sample that the search never saw, its choice of precisions is off "
-            f"by {error:.2g}, over the tolerance; give more samples. Nothing was written"
+            f"{source.name}: on a sample that the search never saw, its choice of precisions is "
+            f"off by {error:.2g}, over the tolerance; give more samples. Nothing was written"
         )
     rows = (
         LayerPrecision(key, node.origin.locations[0], str(node), _NAMES[number], reason)
@@ -155,7 +155,7 @@ def _with_every_precision(
 
 
 class _Runner:
-    """Errors are from the model's own outputs in f32, which the final check compares with a peer's."""
+    """Errors are from the model's own outputs in f32. The final check compares with a peer's."""
 
     def __init__(self, switched: Switched, offered: Array, calls: Sequence[CheckedCall]) -> None:
         (self._model, self._table), self._offered, self._calls = switched.load(), offered, calls
@@ -163,7 +163,7 @@ class _Runner:
         self._expected = [outputs_of(self._model, call) for call in calls]
 
     def times(self) -> Array:
-        call, rounds, stop = self._calls[0], [], time.perf_counter() + _TIMING_SECONDS
+        call, rounds, stop = self._calls[0], list[Array](), time.perf_counter() + _TIMING_SECONDS
         while len(rounds) < 3 or (time.perf_counter() < stop and len(rounds) < 15):
             seconds = np.where(self._offered, 0.0, np.inf)
             for number in np.nonzero(self._offered.any(0))[0]:

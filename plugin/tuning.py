@@ -22,7 +22,7 @@ from tilestep.plugin.devices import backend_for, compiler_named, device_for
 from tilestep.plugin.gpus import gpu_prior
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import showing_progress
-from tilestep.plugin.targets import target_for, target_to_measure
+from tilestep.plugin.targets import exact_name, target_for, target_to_measure
 from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.conv.problem import Task
@@ -198,7 +198,7 @@ class Search:
                 "runs, so it cannot be measured"
             )
         if options.target:
-            self.options = replace(options, target=target.key)
+            self.options = replace(options, target=exact_name(target))
         backend = backend_for(options)
         backend.worker.start()  # it imports its compiler while the input is read
         return backend

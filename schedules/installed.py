@@ -7,20 +7,22 @@ from typing import Any
 from tilestep.schedules.errors import TilestepError
 
 ENTRY_POINTS = "tilestep.families"
-# For each kind of target: its package in `schedules`, and the modules there that define a FAMILY.
+# For each kind of target, the modules in `schedules` that define a FAMILY.
+_ALGORITHMS = "direct", "winograd", "paired", "paired_winograd", "strassen", "dot", "dot_winograd"
 _OWN = {
-    "cpu": ("conv", "direct winograd paired paired_winograd strassen dot dot_winograd"),
-    "gpu": ("gpu", "direct winograd"),
+    "cpu": (*(f"conv.{name}" for name in _ALGORITHMS), "conv.stepped", "attention.family"),
+    "gpu": ("gpu.direct", "gpu.winograd"),
 }
 KINDS = tuple(_OWN)
+# Each is its workload's only family, and so no choice of `--algorithms`.
+_SOLE = {"cpu": ("attention.family",)}
 
 
 @cache
 def installed(kind: str) -> dict[str, Any]:
     from importlib.metadata import entry_points
 
-    package, names = _OWN[kind]
-    found = [import_module(f"tilestep.schedules.{package}.{name}").FAMILY for name in names.split()]
+    found = [import_module(f"tilestep.schedules.{name}").FAMILY for name in _OWN[kind]]
     offered = entry_points(group=ENTRY_POINTS) if kind == "cpu" else ()
     for point in sorted(offered, key=lambda point: point.name):
         try:
@@ -31,8 +33,9 @@ def installed(kind: str) -> dict[str, Any]:
 
 
 def all_families() -> tuple[str, ...]:
-    return tuple(installed("cpu"))
+    """That `--algorithms` chooses among. Any other workload has its first family."""
+    return tuple(name for name, x in installed("cpu").items() if x.workload.kind == "convolution")
 
 
 def default_families() -> tuple[str, ...]:
-    return tuple(name for name, family in installed("cpu").items() if family.is_default)
+    return tuple(name for name in all_families() if installed("cpu")[name].is_default)

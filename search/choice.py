@@ -6,6 +6,7 @@ from typing import Literal
 
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.errors import TilestepError
+from tilestep.schedules.families import families_for
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.prior.guesses import ranked_pool
@@ -33,7 +34,9 @@ def choose(
     borrowed = borrow(space, backend, store)
     if borrowed and borrowed not in history.measured:
         return Choice(borrowed.schedule, "borrowed", None, history.count)
-    has_learned = bool(prior().trained.trees)
+    has_learned = bool(
+        prior().suited_to(next(iter(families_for(space.task).values()))).trained.trees
+    )
     for guess in ranked_pool(space, prior().scores) if has_learned else space.first_guesses():
         if not isinstance(history.measured.get(guess), Failed):
             return Choice(guess.schedule, "guessed", None, history.count)

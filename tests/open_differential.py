@@ -12,7 +12,7 @@ from generators import random_schedule, task_of_seed
 
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.kernel import Kernel
-from tilestep.passes.measure.stepped_bench import BENCHES
+from tilestep.passes.measure.trials import BENCHES
 from tilestep.passes.mlir import objects
 from tilestep.passes.mlir.kernels import packing
 from tilestep.passes.mlir.kernels.convolution import scratch_parts

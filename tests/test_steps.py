@@ -127,3 +127,54 @@ def test_a_total_of_a_whole_tensor_is_a_kernel(kind):
     assert not [op for op in compiled.profile(x, seconds=0) if op.kernel.startswith("loops")]
     x[1, 0, 2, 3, 6] = np.nan
     assert np.isnan(compiled(x))
+
+
+@needs_pairs
+@pytest.mark.parametrize(("left", "right"), [("uint8", "uint8"), ("int8", "int8")])
+def test_two_computed_tensors_of_bytes_are_multiplied_in_pairs(left, right):
+    model = parse_model(f"""g ({left}[3,m,d] a, {right}[3,d,n] b, {left} p, {right} q)
+        => (int32[3,m,n] y) {{ y = MatMulInteger(a, b, p, q) }}""")
+    shapes = "a=3x40x33,b=3x33x40"
+    assert tilestep.apply(model, shapes=shapes).layers[0].algorithm == "dot"
+    check_model(
+        model,
+        [(3, 5, 33), (3, 33, 70)],
+        [(3, 41, 8), (3, 8, 1)],
+        [(3, 2, 1), (3, 1, 9)],
+        shapes=shapes,
+    )
+
+
+def test_sines_and_cosines_are_kernels_that_are_right_at_every_angle():
+    model = tilestep.apply(
+        parse_model("g (float[n] x) => (y, z) {y = Sin(x)  z = Cos(x)}")
+    ).compile()
+    near_zeros = np.arange(-3800, 3800) * np.pi / 2
+    x = np.concatenate([np.linspace(-7, 7, 999), near_zeros, 10 ** np.arange(-30, 38, 0.1)]).astype(
+        "f"
+    )
+    for ours, right in zip(model(x), (np.sin, np.cos), strict=True):
+        np.testing.assert_allclose(ours, right(x.astype("d")), rtol=1e-5, atol=1e-11)
+    assert np.isnan(model(np.float32([np.inf, np.nan, -np.inf]))).all()
+    assert not [op for op in model.profile(x, seconds=0) if op.kernel.startswith("loops")]
+
+
+@needs_pairs
+@pytest.mark.parametrize("precision", ["int16", "int8", "int8-weights"])
+def test_external_weights_are_rounded_at_load_as_built_in_ones_are(precision):
+    model = parse_model("""g (float[1,80,2,2] x) => (float[1,42,2,2] y) {
+        y = Conv <group=2, pads=[0,0,1,1]> (x, w) }""")
+    weights = RNG.normal(size=(42, 40, 2, 2)) * 2.0 ** RNG.integers(-4, 4, (40, 1, 1))
+    model, x = with_constants(model, w=weights.astype("f")), RNG.normal(size=(1, 80, 2, 2))
+    results = [tilestep.apply(model, precision=precision, weights=w) for w in (None, "external")]
+    assert [each.layers[0].algorithm for each in results] == ["stepped"] * 2
+    assert_same(*([each.compile()(x.astype("f"))] for each in results), 1e-5)
+
+
+def test_a_token_and_a_prompt_share_one_copy_of_the_weights():
+    model = dense(RNG.normal(size=(512, 640)))
+    result = tilestep.apply(model, shapes=["1x512", "40x512"])
+    copies = {x.ctypes.data: x.nbytes for x in result.program.data.values()}
+    assert sum(copies.values()) < 1.2 * 512 * 640 * 4
+    x = RNG.normal(size=(33, 512)).astype("f")
+    assert_same([result.compile()(x)], session_of(model).run(None, {"x": x}))

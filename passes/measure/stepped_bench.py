@@ -7,7 +7,7 @@ import numpy as np
 
 from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.kernel import Kernel
-from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.conv.steps import SteppedProblem, real, rounded
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Failed
@@ -15,7 +15,7 @@ from tilestep.schedules.measurement import Failed
 
 class SteppedBench(ConvBench):
     def __init__(self, task: Task[SteppedProblem]) -> None:
-        super().__init__(replace(task, problem=task.problem.plain))
+        super().__init__(Task(task.problem.plain, task.target, task.threads, task.cold))
         self._stepped, self.rounding_bound = task.problem, task.problem.rounding_bound
         if not self._stepped.rounds_weights:  # then nothing balances its channels
             self._channel_scales = np.ones((1, 1))
@@ -36,6 +36,3 @@ class SteppedBench(ConvBench):
         if self._stepped.rounds_weights:
             return super()._logical_weights()
         return real(self._records, self._stepped.channels)
-
-
-BENCHES = {Problem.kind: ConvBench, SteppedProblem.kind: SteppedBench}

@@ -5,18 +5,27 @@ from functools import cache
 
 from tilestep.passes.measure.backend import Compiler
 from tilestep.passes.measure.kernel import Kernel
-from tilestep.passes.mlir import machine_code, objects
+from tilestep.passes.mlir import lone_attention, machine_code, objects, standalone
 from tilestep.passes.mlir.kernels.convolution import (
     GENERATOR_VERSION,
 )
+from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.microbenchmarks import measure_bandwidths, measure_peak, peak_routine
-from tilestep.passes.mlir.standalone import as_kernel, entry
 from tilestep.passes.mlir.steering import compile_steered, steer
 from tilestep.schedules.backend import InnerLoop
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.target import Target
+from tilestep.schedules.protocols import FamilyPlan
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
+
+# For each kind of workload, the module that makes a kernel of it alone.
+_ALONE = {"convolution": standalone, "attention": lone_attention}
+
+
+def entry(plan: FamilyPlan) -> Routine:
+    routine: Routine = _ALONE[plan.nest.task.problem.kind].entry(plan)
+    return routine
 
 
 def build_kernel(task: Task, schedule: Schedule) -> Kernel:
@@ -29,7 +38,9 @@ def compile_kernel(task: Task, schedule: Schedule) -> list[bytes]:
 
 def load_kernel(task: Task, schedule: Schedule, code: list[bytes]) -> Kernel:
     plan = resolve(task, schedule)
-    return as_kernel(plan, objects.load_repeated(entry(plan), task.target, code))
+    run = objects.load_repeated(entry(plan), task.target, code)
+    kernel: Kernel = _ALONE[task.problem.kind].as_kernel(plan, run)
+    return kernel
 
 
 def tile_assemblies(task: Task, schedule: Schedule) -> Iterator[str]:

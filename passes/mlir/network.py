@@ -17,9 +17,11 @@ from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.launch.planner import launch_plan
 from tilestep.passes.mlir import ledger, objects, partial
+from tilestep.passes.mlir.fusion_tasks import fusion_tasks, with_plans
 from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
 from tilestep.passes.mlir.reader.callees import use_callers_sizes
 from tilestep.passes.mlir.reader.closing import closed
+from tilestep.passes.mlir.reader.late import with_late_weights
 from tilestep.passes.mlir.reader.reader import Reader, Skipped
 from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.shapes import public_functions
@@ -39,6 +41,7 @@ from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LIBRARY_TENSOR_BYTES
 from tilestep.schedules.precisions import STEPPED_PRECISIONS
+from tilestep.schedules.protocols import FamilyPlan
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -101,7 +104,7 @@ class Network:
             reader = read(everything=False, only=self._layer_number(only, reader))
         self.reading = Reading(reader)
         graph, self.refusals = self._checked(self.reading)
-        graph = shorten_epilogues(fold_scales(graph))
+        graph = shorten_epilogues(with_late_weights(fold_scales(graph), self.reading))
         # A model of bf16 needs no asking: the importer holds its tensors in f32 by choice.
         if precision == "bf16" or (source.is_onnx and has_bf16(self.target)):
             graph = multiply_in_bf16(graph, is_asked=precision == "bf16")
@@ -125,6 +128,13 @@ class Network:
         lay_out = functools.partial(Layout, graph, lanes=self.target.lanes("f32"))
         self.layout = functools.lru_cache(maxsize=4)(lay_out)
         self.sites = self._find_sites()
+        # Attentions. Each runs by a rule, unless `fusion_plans` has its node's number.
+        self.fusions = [
+            Site(task, origin.locations[0], origin.function, 1, i, origin.decided)
+            for i, task in fusion_tasks(graph, self.target, self.threads).items()
+            for origin in [graph.nodes[i].origin]
+        ]
+        self.fusion_plans: dict[int, FamilyPlan] = {}
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -179,7 +189,7 @@ class Network:
     def launch_plan(self, choose: Chooser, layouts: Layouts = ()) -> LaunchPlan:
         tasks = self.tasks(layouts)
         layers = {s.node: (task, choose(s)) for s in self.sites if (task := tasks[s.node])}
-        return launch_plan(self.layout(layouts), layers)
+        return with_plans(launch_plan(self.layout(layouts), layers), self.fusion_plans)
 
     def lower(self, choose: Chooser, layouts: Layouts = ()) -> ir.Operation:
         """The module with its convolutions replaced, in upstream dialects."""

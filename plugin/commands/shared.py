@@ -38,7 +38,10 @@ _OPTIONS = {
     "shape": ("[NAME=]1x3x224x224", "Typical sizes of dynamic inputs; may be repeated."),
     "inputs": ("FILE.npz", "A real sample to check on, by input name; may be repeated."),
     "layout": ("nhwc|nchw", "Of a table or descriptor. [default: nhwc]"),
-    "weights": ("constant|argument", "Of a table or descriptor. [default: constant]"),
+    "weights": (
+        "constant|argument|external",
+        "A table's may be arguments, and an ONNX model's a file. [default: constant]",
+    ),
     "db": ("FILE", "Record store. [default: $TILESTEP_DB, else the user's cache]"),
 }
 OF_INPUT = "threads", "algorithms", "precision", "shape", "layout", "weights"

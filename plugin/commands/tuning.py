@@ -67,6 +67,10 @@ def _is_library(
 ) -> bool | None:
     if output is None:
         return None
+    if settings.weights == "external":
+        from tilestep.plugin.external_weights import check_library
+
+        check_library(Path(output), settings)
     if output == "-":
         if as_json:
             raise InputError("--json and -o - would both write to standard output")
@@ -109,7 +113,7 @@ def _finish(results: list["Result"], settings: Options, output: str | None, as_j
         for result in results:
             for each in (result, *result.narrower):
                 if result.narrower:
-                    print(f"for {each.target.isa.name}, ", end="")
+                    print(f"for {each.target.isa.variant}, ", end="")
                 _print_result(each)
 
 

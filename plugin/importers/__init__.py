@@ -46,7 +46,8 @@ def _read_onnx(fetch: Callable[[], bytes], name: str, folder: Path, options: Opt
     from tilestep.passes.onnx.file import OnnxFile
     from tilestep.passes.onnx.module import import_onnx
 
-    return import_onnx(OnnxFile.read(name, fetch, folder.absolute()), options.shapes)
+    file = OnnxFile.read(name, fetch, folder.absolute())
+    return import_onnx(file, options.shapes, external=options.weights == "external")
 
 
 def _read(given: SourceLike, options: Options) -> Source:

@@ -4,13 +4,14 @@ from mlir import ir
 
 from tilestep.passes.mlir.reader.shapes import public_functions, specialise
 from tilestep.passes.mlir.source import Source
+from tilestep.plugin import external_weights
 from tilestep.plugin.options import Options
 from tilestep.plugin.unused_options import ignoring
 
 
 def applicable(options: Options, source: Source) -> Options:
     """Without those that this input cannot use. Each of them gets a warning."""
-    name = source.name
+    name, options = source.name, external_weights.checked(options, source)
     if options.backend == "tvm" and options.algorithms != ("direct",):
         options = ignoring(options, ["algorithms"], "the TVM backend has the direct one alone")
     if options.backend == "tvm":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from math import inf
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -15,8 +15,7 @@ from tilestep.schedules.formula import inputs_of
 
 BLOCK_UNIT, LONGEST_BLOCK = 16, 256  # channels
 _USUAL_BLOCK = 64
-# The largest step of a 16-bit image. A block's weights may add up to 2³¹ over this, in magnitude.
-MOST_IMAGE_STEPS = 11585
+MOST_IMAGE_STEPS = 11585  # of 16 bits. It leaves the weights about as many before a sum overflows
 _ROUNDING_BOUNDS = {4: 0.5, 8: 6e-2, 16: 1e-3, 32: 0}
 
 
@@ -38,6 +37,11 @@ class Steps:
         """One block of one filter's weights, which are `steps × scale + offset`."""
         steps = "steps", f"i{ceil_div(self.weight_bits, 8)}", (self.block,)
         return np.dtype([steps, ("scale", "f4"), ("offset", "f4")])
+
+    @property
+    def most_total(self) -> int:
+        """Of the magnitudes of a block's steps, before they are rounded."""
+        return (1 << 31) // MOST_IMAGE_STEPS - self.block
 
     def __str__(self) -> str:
         image = "f32" if self.image_bits == 32 else f"int{self.image_bits}"
@@ -110,7 +114,7 @@ def may_be_stepped(problem: Problem) -> bool:
     return is_plain and problem.constant_weights and problem.compute == "f32"
 
 
-def _plain_fields(problem: Problem) -> dict[str, object]:
+def _plain_fields(problem: Problem) -> dict[str, Any]:
     return {field.name: getattr(problem, field.name) for field in fields(Problem)}
 
 
@@ -126,9 +130,10 @@ def rounded(weights: Array, steps: Steps) -> Array:
     """The nearest records, with which no sum of a block can pass 32 bits."""
     blocks = in_blocks(weights.astype(np.float32, copy=False), steps.block)
     records, sizes = np.zeros(blocks.shape[:-1], steps.record), np.abs(blocks)
-    most_total = (1 << 31) // MOST_IMAGE_STEPS - steps.block
     by_largest = sizes.max(-1) / np.float32((1 << steps.weight_bits - 1) - 1)
-    scale = np.maximum(by_largest, (sizes.sum(-1, np.float64) / most_total).astype(np.float32))
+    scale = np.maximum(
+        by_largest, (sizes.sum(-1, np.float64) / steps.most_total).astype(np.float32)
+    )
     records["scale"] = scale = np.where(scale < np.finfo(np.float32).tiny, np.float32(0), scale)
     records["steps"] = np.rint(blocks / np.where(scale, scale, np.float32(inf))[..., None])
     return records
@@ -138,4 +143,5 @@ def real(records: Array, channels: int) -> Array:
     """The weights that records stand for, on their six axes."""
     blocks = records["steps"] * records["scale"][..., None] + records["offset"][..., None]
     groups, filters, _, *taps = records.shape
-    return np.moveaxis(blocks, -1, 3).reshape(groups, filters, -1, *taps)[:, :, :channels]
+    weights: Array = np.moveaxis(blocks, -1, 3).reshape(groups, filters, -1, *taps)
+    return weights[:, :, :channels]

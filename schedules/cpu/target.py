@@ -17,6 +17,11 @@ class InstructionSet:
     registers: int
     has_masks: bool = False
 
+    @property
+    def variant(self) -> str:
+        """Its name, with the extensions among its features."""
+        return "+".join([self.name, *(name for name in EXTENSIONS if name in self.features)])
+
 
 _AVX2_FEATURES = ("avx2", "fma", "bmi2")
 _AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd")

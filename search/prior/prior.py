@@ -85,6 +85,13 @@ class Prior:
         kernel = msgspec.structs.replace(self.kernel, spread=2 * self.kernel.spread)
         return Prior(msgspec.structs.replace(self.trained, trees=[], kernel=kernel), base)
 
+    def suited_to(self, family: Family) -> "Prior":
+        """For a family with other features, one that knows only the one-shot model."""
+        if {*self.trained.features, *self.kernel.weights} <= {*coordinate_names(family)}:
+            return self
+        kernel = Covariance(0.1, self.kernel.noise, dict.fromkeys(family.features.decided, 0.5))
+        return Prior(Trained(FORMAT_VERSION, {}, [], kernel, []))
+
     def _columns_of(self, family: Family) -> Array:
         """The coordinate that each node of each tree reads."""
         if family not in self._columns:

@@ -19,7 +19,8 @@ class Totals:
 
     def describe(self, extents: Mapping[str, int]) -> str:
         length = prod(extents[axis] for axis in self.reduced)
-        return f"{self.kind.removeprefix('reduce.')} {prod(extents.values()) // length} rows of {length}"
+        rows = prod(extents.values()) // length
+        return f"{self.kind.removeprefix('reduce.')} {rows} rows of {length}"
 
     def operations(self, extents: Mapping[str, int]) -> float:
         return prod(extents.values()) * (1 + instructions_of(self.term))

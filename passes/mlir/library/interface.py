@@ -56,7 +56,7 @@ class _CFunction:
 
 
 def variant_symbol(name: str, isa: InstructionSet) -> str:
-    return f"{name}_{isa.name}"
+    return f"{name}_{identifier(isa.variant)}"
 
 
 class Interface:
@@ -113,7 +113,7 @@ class Interface:
         return self._filled(
             "header.h",
             version=signature.FORMAT_VERSION,
-            sets=" and ".join(isa.name for isa in self._sets),
+            sets=" and ".join(isa.variant for isa in self._sets),
             weights=_RANDOM_WEIGHTS * self._program.has_random_weights,
             guard=f"TILESTEP_{self._prefix}_H",
             statuses=statuses,
@@ -129,9 +129,10 @@ class Interface:
             recipe = variant_symbol(RECIPE, isa) if external else "0"
             tables += f"extern const int64_t {recipe}[];\n" * bool(external)
             names = ", ".join(variant_symbol(name, isa) for name in entries)
-            tables += f"Entry {names};\nstatic Entry *const for_{isa.name}[] = {{{names}}};\n"
+            table = variant_symbol("for", isa)
+            tables += f"Entry {names};\nstatic Entry *const {table}[] = {{{names}}};\n"
             condition = " && ".join(f'tilestep_cpu_has("{each}")' for each in isa.features) or "1"
-            choice += f'  if ({condition}) return choose(for_{isa.name}, "{isa.name}", {recipe});\n'
+            choice += f'  if ({condition}) return choose({table}, "{isa.name}", {recipe});\n'
         manifest = msgspec.json.encode(self._manifest)
         return self._filled(
             "interface.c",
@@ -219,6 +220,9 @@ def _run(number: int, function: Function, symbol: str, *, lends: bool = False) -
         else "Returns TILESTEP_OK, or an error, after which the results are undefined."
     )
     shapes = "".join(f"\n *   {name}: {_describe(p)}" for p, name in own.inputs + own.results)
+    for p, name in own.results:
+        pasts = (past for given, past in own.inputs if given.name == p.updates)
+        shapes += "".join(f"\n * {name} may be given the memory of {past}." for past in pasts)
     body = f"{before}{_call(2 * number, words)}{after}  return status;\n"
     return _CFunction(symbol, comment + shapes * (not lends), own.declared, body)
 

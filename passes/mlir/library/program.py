@@ -38,6 +38,7 @@ from tilestep.passes.mlir.library.gathering import gathered
 from tilestep.passes.mlir.library.generator import use_runtime_generator
 from tilestep.passes.mlir.library.shapes import add_shape_functions
 from tilestep.passes.mlir.library.stretches import find_stretches
+from tilestep.passes.mlir.library.tail_calls import with_tail_callees
 from tilestep.passes.mlir.library.wide_sums import widen_long_sums
 from tilestep.passes.mlir.reader.access import operations_in
 from tilestep.passes.mlir.reader.constants import Constants, resource_name
@@ -116,6 +117,7 @@ def signatures(module: ir.Operation, source: Source) -> list[Function]:
 
     def parameter(kind: ir.Type, name: str, function: str) -> Parameter:
         plain = parameter_of(kind, name, function)
+        plain = replace(plain, updates=source.updates.get(name))
         return replace(plain, unsigned=name in source.unsigned, signless=not source.is_onnx)
 
     for function in public_functions(module):
@@ -209,7 +211,7 @@ def _compile_bodies(
         ):
             objects.run_passes(module, _DEALLOCATE)
         find_stretches(module)
-        memory.place_dynamic_results(module, _bodies(module, functions))
+        memory.place_dynamic_results(module, with_tail_callees(module, _bodies(module, functions)))
         for op in [op for op in operations_in(module) if op.name == "memref.copy"]:
             memory.expand_copies(op)
         objects.run_passes(module, "lower-affine")  # which may divide

@@ -10,6 +10,7 @@ from tilestep.passes.graph.access import Access
 from tilestep.passes.graph.nodes import Concat, Convolution, Pointwise, drop_unused
 from tilestep.passes.mlir import partial
 from tilestep.passes.mlir.reader.access import Unsupported, is_structured, operations_in, producer
+from tilestep.passes.mlir.reader.appending import append_node
 from tilestep.passes.mlir.reader.attention import attention_node
 from tilestep.passes.mlir.reader.constants import Constants
 from tilestep.passes.mlir.reader.dimensions import whole
@@ -20,7 +21,9 @@ from tilestep.passes.mlir.reader.fusion import (
     fuse_consumers,
     with_epilogue,
 )
+from tilestep.passes.mlir.reader.gates import is_gate
 from tilestep.passes.mlir.reader.inlining import Inliner
+from tilestep.passes.mlir.reader.placeholders import is_late
 from tilestep.passes.mlir.reader.recognise import is_product, recognise
 from tilestep.passes.mlir.reader.rows import row_ops, rows_node
 from tilestep.passes.mlir.reader.shapes import FURTHER_COPY
@@ -32,6 +35,7 @@ from tilestep.passes.mlir.reader.structured import (
     is_in_loop,
     location_of,
 )
+from tilestep.passes.mlir.reader.totals import totals, whole_total
 from tilestep.passes.mlir.reader.views import Tracer, reshaped
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.formula import identity, inputs_of
@@ -122,9 +126,14 @@ class Reader:
         for op in ops:
             if op not in later:
                 self._take_convolution(op, everything)
+        if self._abilities.fuses_attention and self.source.is_onnx:
+            self._find_each(lambda op: append_node(op, self._tracer), later)
         self._find_each(self._rows, later)
+        has_totals = everything and self._abilities.has_loops
+        self._find_each(lambda op: whole_total(self._tracer, op), later if has_totals else ())
         for op in later:
             self._take_convolution(op, everything)
+        self._find_each(lambda op: totals(self._tracer, op), ops if has_totals else ())
         for finder in (self._arithmetic, self._movement) if everything else ():
             self._find_each(finder, self._ops)
 
@@ -132,7 +141,8 @@ class Reader:
         self, finder: Callable[[ir.Operation], Claim | None], ops: Iterable[ir.Operation]
     ) -> None:
         for op in ops:
-            if op not in self._owner and len(op.results) == 1 and not is_in_loop(op):
+            is_free = not is_in_loop(op) or (self.source.is_onnx and is_gate(op))
+            if op not in self._owner and len(op.results) == 1 and is_free:
                 with suppress(Unsupported):
                     self._add(finder(op))
 
@@ -147,7 +157,8 @@ class Reader:
         if any(len(dim.terms) > 1 for dims in structured.maps for dim in dims):
             return True
         factors = structured.operands[:-1]
-        return is_product(structured) and any(self.constants(x) is not None for x in factors)
+        are_weights = (is_late(x) or self.constants(x) is not None for x in factors)
+        return is_product(structured) and any(are_weights)
 
     def _rows(self, op: ir.Operation) -> Claim | None:
         if is_product(Structured(op)) or not (found := row_ops(op, self._tracer, self._read)):
@@ -192,7 +203,7 @@ class Reader:
     def _arithmetic(self, op: ir.Operation) -> Claim | None:
         if not is_structured(op) or (structured := Structured(op)).copied:
             return None
-        return self._pointwise(structured, fuses=True)
+        return self._pointwise(structured, fuses=not is_in_loop(op))
 
     def _movement(self, op: ir.Operation) -> Claim | None:
         """Copies that the kernels after them could not do in passing. Unread ones are dropped."""

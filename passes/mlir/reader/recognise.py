@@ -15,6 +15,7 @@ from tilestep.passes.mlir.reader.dimensions import shape_of
 from tilestep.passes.mlir.reader.fusion import Arithmetic
 from tilestep.passes.mlir.reader.integers import bytes_behind, narrowed, without_zero_point
 from tilestep.passes.mlir.reader.memrefs import check_memrefs
+from tilestep.passes.mlir.reader.placeholders import is_late
 from tilestep.passes.mlir.reader.structured import Body, Structured
 from tilestep.passes.mlir.reader.views import Tracer, inside
 from tilestep.schedules.conv.problem import (
@@ -95,6 +96,10 @@ def recognise(structured: Structured, tracer: Tracer) -> Convolution:
         weights = tracer.trace(weights, extents)
         if (widened := _constant_weights(weights, widen_weights[0], extents)) is not None:
             weights, widen_weights = widened, [identity(compute)]
+        elif widen_weights == [identity("i32")] and (
+            found := bytes_behind(weights, {}, "0", arithmetic)
+        ):
+            weights, widen_weights = found[0], [found[1]]
 
     total = arithmetic.steps.input(compute, 0)
     if weights and weights.is_constant and widened and (compute, image.type) == ("i32", "i8"):
@@ -150,7 +155,8 @@ def _factors(structured: Structured, tracer: Tracer) -> tuple[int, int | None]:
 
     def rank_as_image(operand: int) -> tuple[bool, bool]:
         is_windowed = any(dim.terms and not dim.axis for dim in structured.maps[operand])
-        return is_windowed, tracer.constants(structured.operands[operand]) is None
+        value = structured.operands[operand]
+        return is_windowed, tracer.constants(value) is None and not is_late(value)
 
     image, *weights = sorted(read, key=rank_as_image, reverse=True)
     return image, weights[0] if weights else None

@@ -21,7 +21,7 @@ class Dequantised:
 
 @dataclass(frozen=True)
 class Blockwise:
-    """The constants `(steps - zeros) × scales`, with a zero and a scale for each block of `axis`."""
+    """The constants `(steps - zeros) × scales`, with a zero and scale for each block of `axis`."""
 
     steps: Array
     zeros: Array
