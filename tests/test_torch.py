@@ -187,6 +187,10 @@ def test_what_we_cannot_take_runs_in_torch_with_one_warning(compiled, function, 
     assert len(caught) == 1
 
 
+def test_a_graph_without_weights(compiled):
+    assert_agrees(compiled(lambda a, b: a @ b), torch.matmul, torch.randn(4, 8), torch.randn(8, 4))
+
+
 def test_gradients_flow_through_torch(compiled, builds):
     module, x = nn.Linear(4, 2), torch.ones(3, 4)
     with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients") as caught:

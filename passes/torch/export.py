@@ -84,11 +84,10 @@ class _Trial(fx.Interpreter):  # type: ignore[misc]
 
 
 def constants_in(model: onnx.ModelProto) -> dict[str, Array]:
-    """Those in f32, which a library with external weights expects beside the module's."""
+    """A library with external weights expects some of them beside the module's own."""
     tensors = {each.name: each for each in model.graph.initializer}
     tensors |= {x.output[0]: x.attribute[0].t for x in model.graph.node if x.op_type == "Constant"}
-    floats = {name: x for name, x in tensors.items() if x.data_type == x.FLOAT}
-    return {name: numpy_helper.to_array(x) for name, x in floats.items()}
+    return {name: numpy_helper.to_array(x) for name, x in tensors.items() if x.data_type}
 
 
 def write_with(model: onnx.ModelProto, weights: Mapping[str, Array], path: Path) -> None:

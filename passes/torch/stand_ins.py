@@ -51,10 +51,14 @@ def _encoder_layer(x: Tensor, width: int, *given: Any) -> Tensor:
     of_attention, (has_gelu, is_norm_first, epsilon) = given[:5], given[5:8]
     norms, (first, second), (mask, kind) = given[8:12], (given[12:14], given[14:16]), given[16:]
     activation = functional.gelu if has_gelu else functional.relu
-    for block, norm in (
-        (lambda y: _attention(y, y, y, width, *of_attention, mask, 0, 0, kind)[0], norms[:2]),
-        (lambda y: functional.linear(activation(functional.linear(y, *first)), *second), norms[2:]),
-    ):
+
+    def attend(y: Tensor) -> Tensor:
+        return _attention(y, y, y, width, *of_attention, mask, False, False, kind)[0]
+
+    def feed_forward(y: Tensor) -> Tensor:
+        return functional.linear(activation(functional.linear(y, *first)), *second)
+
+    for block, norm in ((attend, norms[:2]), (feed_forward, norms[2:])):
         if is_norm_first:
             x = x + block(functional.layer_norm(x, [width], *norm, epsilon))
         else:

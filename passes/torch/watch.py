@@ -22,15 +22,15 @@ class Watch:
             sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True)) for x in weights
         ]
         # One array over all of them lets one call gather the samples.
-        start = min(self._addresses, default=0)
+        start = min(self._addresses, default=_WORD)
         firsts = (np.array(self._addresses, np.int64) - start) // _WORD
         self._places = (firsts + np.linspace(0, spans, _SAMPLES).astype(np.int64)).T.ravel()
         words = ctypes.c_uint32 * int(self._places.max(initial=-1) + 1)
-        self._memory = np.frombuffer(words.from_address(start) if weights else b"", np.uint32)
+        self._memory = np.frombuffer(memoryview(words.from_address(start)), np.uint32)
         self._values = self._samples()
 
     def _samples(self) -> bytes:
-        return self._memory[self._places].tobytes()
+        return bytes(self._memory[self._places].data)
 
     def has_changed(self, weights: Sequence[torch.Tensor]) -> bool:
         return (
