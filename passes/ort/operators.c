@@ -2,6 +2,7 @@
  * none of ours spins beside them. library.py fills in what a dollar sign marks. */
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -46,28 +47,91 @@ typedef struct {
 
 static const Slot *api;
 static const Region regions[$count];
-static _Thread_local void *own_context;
 
 static Status parallel_for(void *context, void (*task)(void *, size_t), size_t count, void *data) {
   return ORT(KernelContext_ParallelFor, (void *, void (*)(void *, size_t), size_t, size_t,
                                          void *))(context, task, count, 0, data);
 }
 
+enum { NAP_NANOSECONDS = 50000, LOOKS_A_SPIN = 2048, SPINS = 16 };
+
+static void nap(void) { nanosleep(&(struct timespec){0, NAP_NANOSECONDS}, NULL); }
+
+/* Between two looks at something that another thread is to change. */
+static void idle(unsigned looks) {
+  if (looks >= SPINS * LOOKS_A_SPIN) nap();
+  else if (looks % LOOKS_A_SPIN == 0) sched_yield();
+#ifdef __aarch64__
+  __asm__ volatile("isb");
+#else
+  __builtin_ia32_pause();
+#endif
+}
+
 typedef struct {
   void (*routine)(int64_t, void *);
   void *frame;
+  int64_t count, team;
 } Job;
 
-static void work(void *data, size_t index) {
-  Job *job = data;
-  job->routine(index, job->frame);
+enum { DONE, OFFERED, TAKEN, DISMISSED };
+
+typedef struct {
+  _Alignas(128) atomic_int state;
+  Job job;
+} Seat;
+
+/* The threads that a call borrows. To ask the session at each layer would take microseconds. */
+typedef struct {
+  Entry *entry;
+  int64_t *words;
+  uint64_t *state;
+  int size, status;
+  const char *failure;
+  atomic_int arrivals;
+  Seat *seats;
+} Team;
+
+static _Thread_local Team *own_team;
+
+static void work(Job job, int64_t first) {
+  for (int64_t index = first; index < job.count; index += job.team) job.routine(index, job.frame);
 }
 
+static void take_offer(Seat *seats, int number) {
+  if (atomic_compare_exchange_strong(&seats[number].state, &(int){OFFERED}, TAKEN)) {
+    work(seats[number].job, number);
+    seats[number].state = DONE;
+  }
+}
+
+/* The leader does the share of a thread that has not come, as it may be serving another call. */
 void tilestep_fork(void (*routine)(int64_t, void *), void *frame, int64_t count) {
-  if (own_context && count > 1)
-    parallel_for(own_context, work, count, &(Job){routine, frame}); /* fails only by exceptions */
-  else
-    for (int64_t index = 0; index < count; index++) routine(index, frame);
+  Team *team = own_team;
+  Job job = {routine, frame, count, !team ? 1 : count < team->size ? count : team->size};
+  for (int i = 1; i < job.team; i++) team->seats[i].job = job, team->seats[i].state = OFFERED;
+  work(job, 0);
+  for (int i = 1; i < job.team; i++) take_offer(team->seats, i);
+  for (int i = 1; i < job.team; i++)
+    for (unsigned looks = 1; team->seats[i].state != DONE; looks++) idle(looks);
+}
+
+/* The first to arrive leads. */
+static void join(void *data, size_t index) {
+  Team *team = data;
+  int number = team->arrivals++;
+  if (!number) {
+    own_team = team;
+    team->status = team->entry(team->words, team->size, team->state);
+    team->failure = tilestep_failure();
+    own_team = NULL;
+    for (int i = 1; i < team->size; i++) team->seats[i].state = DISMISSED;
+    return;
+  }
+  Seat *seats = team->seats;
+  for (unsigned looks = 1, state; (state = seats[number].state) != DISMISSED; looks++)
+    if (state == OFFERED) take_offer(seats, number), looks = 0;
+    else idle(looks);
 }
 
 /* A session does not tell how many threads it has. So each that takes a task is held there, until
@@ -77,14 +141,14 @@ typedef struct {
   int cores;
 } RollCall;
 
-enum { NAP_NANOSECONDS = 50000, QUIET_NAPS = 10 };
+enum { QUIET_NAPS = 10 };
 
 static void answer(void *data, size_t index) {
   RollCall *roll = data;
   if (roll->is_over) return;
   int seen = ++roll->present;
   for (int naps = 0; naps < QUIET_NAPS && seen < roll->cores && !roll->is_over; naps++) {
-    nanosleep(&(struct timespec){0, NAP_NANOSECONDS}, NULL);
+    nap();
     if (roll->present != seen) seen = roll->present, naps = 0;
   }
   roll->is_over = 1;
@@ -108,8 +172,8 @@ static Status refusal(int code, const char *subject, const char *cause) {
   return ORT(CreateStatus, (int, const char *))(code, text);
 }
 
-static Status failure_of(int status) {
-  return refusal(status == OUT_OF_MEMORY ? FAILED : INVALID_ARGUMENT, "", tilestep_failure());
+static Status failure_of(int status, const char *cause) {
+  return refusal(status == OUT_OF_MEMORY ? FAILED : INVALID_ARGUMENT, "", cause);
 }
 
 static Status data_of(void *tensor, int64_t *address) {
@@ -185,7 +249,7 @@ static Status compute(void *own, void *context) {
     if (!results[i].is_static) *size++ = (int64_t)(records[i] + RECORD_HEAD);
   int status = size == first_shape ? 0 : entries[1](shape_words, 1, kernel->state);
   int needs_data = status == SHAPE_NEEDS_DATA;
-  if (status && !needs_data) return failure_of(status);
+  if (status && !needs_data) return failure_of(status, tilestep_failure());
 
   for (size_t i = 0; i < region->outputs; i++) {
     const int64_t *shape = results[i].is_static ? results[i].shape : records[i] + RECORD_HEAD;
@@ -195,10 +259,12 @@ static Status compute(void *own, void *context) {
     *word++ = results[i].is_static ? records[i][0] : (int64_t)records[i];
   }
   int threads = threads_of(kernel, context);
-  own_context = context;
-  status = entries[0](run_words, threads, kernel->state);
-  own_context = NULL;
-  return status ? failure_of(status) : needs_data ? copy_results(context, region, records) : NULL;
+  Seat seats[threads];
+  memset(seats, 0, sizeof seats);
+  Team team = {entries[0], run_words, kernel->state, threads, .seats = seats};
+  TRY(parallel_for(context, join, threads, &team));
+  if (team.status) return failure_of(team.status, team.failure);
+  return needs_data ? copy_results(context, region, records) : NULL;
 }
 
 static Status create(const Operator *op, const Slot *given, const void *info, void **kernel) {
