@@ -139,7 +139,7 @@ class Result:
         return str(self.lower())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `.mlir`, `.mlirbc`, `.so` with a C header, `.tsgpu`, or TVMScript as `.py`."""
+        """Write `.mlir`, `.mlirbc`, `.so` with a header, `.onnx`, `.tsgpu`, or TVM's `.py`."""
         path = Path(path)
         files.check_output(path, files.suffixes_for(path, self._options.api))
         if files.is_script(path):
@@ -154,6 +154,13 @@ class Result:
                 external_weights.write_beside(path, program.external)
                 header.replace(path.with_suffix(".h").resolve())
                 library.replace(path.resolve())
+        elif path.suffix.lower() == ".onnx":
+            from tilestep.plugin.ort import as_one_region, save_for_runtime
+
+            split = as_one_region(self._source)
+            save_for_runtime(
+                path, split, lambda: [self._programs()], self._options, timed=self._is_timed
+            )
         elif path.suffix.lower() == ".py":
             from tilestep.passes.tvm.decisions import script_of
 
@@ -198,6 +205,9 @@ class Result:
                 stacklevel=1,
             )
         return build()
+
+    def _programs(self) -> list[Program]:
+        return [cast(Program, each.program) for each in (self, *self.narrower)]
 
     def _require_one_target(self) -> None:
         if self.narrower:

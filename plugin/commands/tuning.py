@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 _MODULES = (".mlir", ".mlirbc")
 _OUTPUT = (
-    "A .mlir module, a .so with its C header, a .tsgpu for a GPU, TVM functions as .py, "
-    "or a script as .transform.mlir."
+    "A .mlir module, a .so with its C header, a .onnx for ONNX Runtime, a .tsgpu for a GPU, "
+    "TVM functions as .py, or a script as .transform.mlir."
 )
 
 
@@ -64,7 +64,8 @@ def _build(
     from tilestep.plugin.progress import showing_stages
 
     with showing_stages():
-        results = results_for(inputs, settings, native=native, measure=measure)
+        divides = output.lower().endswith(".onnx") if output else None
+        results = results_for(inputs, settings, native=native, measure=measure, divides=divides)
         _finish(results, settings, output, as_json)
     return INTERRUPTED if results[0].interrupted else 0
 
@@ -93,7 +94,7 @@ def _is_library(
     check_output(Path(output), suffixes_for(Path(output), settings.api), [*others, *settings.files])
     if settings.api:
         return not output.lower().endswith(_MODULES)
-    is_library = output.lower().endswith(".so")
+    is_library = output.lower().endswith((".so", ".onnx"))
     from tilestep.plugin.targets import ONLY_LIBRARIES, for_each_target, target_for
 
     widest, *narrower = for_each_target(settings)

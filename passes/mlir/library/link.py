@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 from tilestep.passes.mlir.library import runtime
 from tilestep.passes.mlir.library.entry import entry_names
@@ -23,6 +24,13 @@ _FOR_EXTERNAL = "tilestep_chosen_recipe", "tilestep_load_weights", "tilestep_set
 _LARGE_WEIGHTS = 1 << 30
 _WEIGHTS_LAST = "SECTIONS { .weights ALIGN(0x10000) : { *(.weights) } } INSERT AFTER .bss;\n"
 _HELPER = re.compile(rb"__[a-z]+[0-9]\0")  # such as `__truncsfhf2`, for what a CPU cannot do
+
+
+class Host(NamedTuple):
+    """C that ties a library to another runtime. Its `tilestep_fork` replaces our pool."""
+
+    source: str
+    exported: Sequence[str]
 
 
 def compiler_command(variable: str, default: str, needed_by: str, otherwise: str) -> list[str]:
@@ -44,14 +52,23 @@ def c_compiler(architecture: str | None = None) -> list[str]:
 
 
 def link(
-    program: Program, stem: str, folder: Path, narrower: Sequence[Program] = (), suffix: str = ".so"
+    program: Program,
+    stem: str,
+    folder: Path,
+    narrower: Sequence[Program] = (),
+    suffix: str = ".so",
+    host: Host | None = None,
 ) -> tuple[Path, Path]:
     """Build the library and its header in `folder`. Their C names start with `stem`.
 
     `narrower` are builds of the same module for CPUs that cannot run `program`, the widest first.
     """
     programs = [program, *narrower]
-    inputs, exported = _write_sources(programs, stem, folder, "pool", "pool_lifetime")
+    pool = () if host else ("pool", "pool_lifetime")
+    inputs, exported = _write_sources(programs, stem, folder, *pool)
+    if host:
+        (folder / "host.c").write_text(host.source)
+        inputs, exported = [*inputs, "host.c"], [*exported, *host.exported]
     names = "; ".join([*_FOR_PYTHON, *_FOR_EXTERNAL * bool(program.external), *exported])
     (folder / "exports").write_text(f"{{ global: {names}; local: *; }};\n")
     compiler = c_compiler(program.target.isa.architecture)

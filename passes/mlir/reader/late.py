@@ -48,7 +48,7 @@ def fold_at_load(source: Source, external: ExternalWeights) -> None:
     folder, values = _Folder(Constants(source.module, source.resources), external), external.values
     folded = []  # erased last, since values are remembered by their addresses
     for op in filter(folder.may_fold, list(operations_in(source.module))):
-        with suppress(Unsupported):
+        with suppress(Unsupported, LookupError):  # an index may ask for sizes, which come later
             late = folder.fold(op)
             if element_of(op.result) != "f32":
                 folder.narrow[op.result] = late

@@ -15,6 +15,12 @@ RUNTIME, REFERENCE = f"ONNX Runtime {onnxruntime.__version__}", f"onnx.reference
 
 def open_runtime(model: onnx.ModelProto, file: OnnxFile) -> PeerRun:
     """`file` has the model's external weights."""
+    session, buffers = runtime_session(model, file)
+    return lambda inputs, held=buffers: list(session.run(None, dict(inputs)))  # type: ignore[misc]
+
+
+def runtime_session(model: onnx.ModelProto, file: OnnxFile) -> tuple[Any, object]:
+    """And the weights that it reads in place, which must outlive it."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -33,7 +39,7 @@ def open_runtime(model: onnx.ModelProto, file: OnnxFile) -> PeerRun:
         )
     data = file.data if model is file.model else model.SerializeToString()
     session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
-    return lambda inputs, held=buffers: list(session.run(None, dict(inputs)))  # type: ignore[misc]
+    return session, buffers
 
 
 def open_reference(model: onnx.ModelProto, file: OnnxFile) -> PeerRun:
