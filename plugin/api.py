@@ -114,9 +114,7 @@ def _read(given: SourceLike, options: Options, divides: bool | None) -> "Source 
 
 
 def _parts_of(whole: "Source | Regions", options: Options) -> list[tuple[Source, Options]]:
-    if isinstance(whole, Source):
-        return [(whole, options)]
-    return [(source, replace(options, shapes=(), inputs=own)) for source, own in whole.sources]
+    return [(whole, options)] if isinstance(whole, Source) else whole.parts(options)
 
 
 def _measured(each_target: list[Options]) -> list[Options]:

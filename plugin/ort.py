@@ -101,7 +101,6 @@ class _Draft:
     ) -> None:
         self._split, self._builds, self._options = split, builds, options
         self._path, self._folder = path, folder
-        # A tolerance is for a whole model, whose own check has held it to that.
         self._precision = "int8" if options.tolerance else precision_for(options)
 
     def link(self, kept: Sequence[int]) -> None:
@@ -202,7 +201,10 @@ class _Draft:
             verdicts = judge(ours, case.outputs, exact)
             for name, verdict in zip(baseline.outputs, verdicts, strict=True):
                 is_unfit = options.precision != "f32" and verdict.loss > _MOST_LOSS
-                if fault := verdict.fault or f"loses too much to {options.precision}" * is_unfit:
+                fault = verdict.fault or f"loses too much to {options.precision}" * is_unfit
+                if options.tolerance and case.call.sample and verdict.error > options.tolerance:
+                    fault = f"is off by {verdict.error:.2g}, over the tolerance"
+                if fault:
                     raise TilestepError(f"on {case.call.sample or case.call}, {name!r} {fault}")
             yield from verdicts
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import NoReturn
 
@@ -38,6 +39,12 @@ class Regions:
     sources: Sequence[tuple[Source, tuple[Sample, ...]]]  # of each, with the values that reach it
     refusal: InputError  # of the model as a whole
 
+    def parts(self, options: Options) -> list[tuple[Source, Options]]:
+        """Each gets a share of the tolerance. The check of the whole model holds it to all."""
+        share = options.tolerance and options.tolerance / max(1, len(self.sources))
+        shared = replace(options, shapes=(), tolerance=share)
+        return [(source, replace(shared, inputs=own)) for source, own in self.sources]
+
     def result(self, parts: Sequence[Result], options: Options) -> Result:
         return _RegionsResult(self, parts, options)
 
@@ -54,9 +61,8 @@ def read_regions(
     file = _file_of(given)
     if not (divides or has_layer(file.model.graph.node)):
         raise refusal from None
-    if options.tolerance or options.weights == "external":
-        option = "--tolerance" if options.tolerance else "--weights external"
-        raise InputError(f"{cause}; {option} is for a model that tilestep takes whole") from None
+    if options.weights == "external":
+        raise InputError(f"{cause}; --weights external needs a model without such a node") from None
     announce(f"dividing {file.name} between tilestep and ONNX Runtime")
     try:
         found = _divided(file, options, refusal)
@@ -102,7 +108,8 @@ def _divided(file: OnnxFile, options: Options, refusal: InputError) -> Regions:
             warnings.warn(f"{error}; the region is left to ONNX Runtime", stacklevel=1)
             continue
         labels = (call.sample or f"random inputs of {call}" for call in calls)
-        sources.append((source, tuple(map(Sample, labels, own))))
+        is_wanted = (call.sample or not options.tolerance for call in calls)  # noise judges none
+        sources.append((source, tuple(compress(map(Sample, labels, own), is_wanted))))
         regions.append(region)
     return Regions(replace(found, regions=regions), sources, refusal)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import test_onnx_runtime as in_runtime
 import test_tvm_regions as tvm_regions
 from mlir import ir
 from onnx_support import parse_model, session_of, with_constants
@@ -170,3 +171,19 @@ def test_a_stored_choice_opens_whole_and_stays_in_use():
     assert cli("db", "export").stdout == (stored / "precisions_1.jsonl").read_text()
     result = tilestep.apply(stored / "precisions.onnx", tolerance=2e-2, target="avx2")
     assert [layer.algorithm == "stepped" for layer in result.layers] == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore:.*not supported")
+def test_a_divided_model_must_keep_the_tolerance_as_a_whole(narrow_is_fast, tmp_path):
+    def written(last):
+        text = f"""m (float[24,64] x, float[64,32] w) => (float[24,32] y) {{
+            a = MatMul (x, w)  b = com.microsoft.Trilu (a)  y = {last} (b) }}"""
+        source = in_runtime.model_of(text, "w")
+        tilestep.apply(source, tolerance=3e-2, inputs=samples(4)).save(tmp_path / "fast.onnx")
+        return session_of(source), in_runtime.opened(tmp_path / "fast.onnx")
+
+    (unseen,) = samples(1)
+    right, ours = (session.run(None, unseen)[0] for session in written("Neg"))
+    assert 1e-4 < np.abs(ours - right).max() / np.abs(right).max() < 3e-2
+    with pytest.raises(tilestep.TilestepError, match="over the tolerance"):
+        written("Tan")
