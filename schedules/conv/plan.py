@@ -227,11 +227,6 @@ class Nest(ABC):
 
     # How it is cut, and shown.
 
-    @property
-    def pixels_a_tile(self) -> dict[str, int]:
-        """The outputs along each axis that are computed together, and that a band keeps so."""
-        return {}
-
     @abstractmethod
     def loops(self, plan: Plan, finish: str) -> str:
         """In pseudo-code."""

@@ -177,10 +177,6 @@ class WinogradNest(TransformedNest):
         return longest_sum(*self.filterings)
 
     @property
-    def pixels_a_tile(self) -> dict[str, int]:
-        return {axis: f.outputs * f.gap for axis, f in zip("hw", self.filterings, strict=True)}
-
-    @property
     def is_accurate(self) -> bool:
         """With room to spare: a first guess is not measured, and other data may round worse."""
         return all(self.phases(0, 0) * self.channels <= f.safe_depth for f in self.filterings)
