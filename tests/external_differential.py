@@ -9,7 +9,7 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
-from generators import random_schedule, random_task
+from generators import random_schedule, random_stepped_task, random_task
 from onnx import numpy_helper
 from onnx_graphs import Graph
 from onnx_support import assert_same, results_of
@@ -58,6 +58,21 @@ def check_packing(seed):
     return plan.family.name
 
 
+def check_rounding(seed):
+    """As `check_packing`, for weights that become steps. A word holds steps, or a scale."""
+    random, rng = Random(seed), np.random.default_rng(seed)
+    while (task := random_stepped_task(random)).problem.weights.type != "f32":
+        pass
+    plan = resolve(task, random_schedule(random, task))
+    shape = [task.problem.weight_extents[axis] for axis in "gkcqrs"]
+    weights = rng.standard_normal(shape, np.float32) * 2.0 ** rng.integers(-6, 6, shape).astype("f")
+    expected = packing.prepack_weights(plan, weights).view(np.float32)
+    actual = packed_at_load(plan, weights, np.ones(shape[:2], "f"))
+    differs = actual.view(np.int32) != expected.view(np.int32)
+    np.testing.assert_allclose(actual[differs], expected[differs], rtol=1e-5, equal_nan=False)
+    return plan.family.name
+
+
 def check_retrained(seed):
     """A random graph gets other weights than it was built with, and so does ONNX Runtime."""
     graph, rng = Graph(seed), np.random.default_rng(seed)
@@ -79,7 +94,8 @@ def main(count, first=0):
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TILESTEP_DB"] = str(Path(folder, "records.db"))
         checks = [(check_packing, seed) for seed in range(10 * first, 10 * (first + count))]
-        checks += [(check_retrained, seed) for seed in range(first, first + count)]
+        for check in (check_rounding, check_retrained):
+            checks += [(check, seed) for seed in range(first, first + count)]
         for check, seed in checks:
             try:
                 check(seed)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from external_differential import check_packing
+from external_differential import check_packing, check_rounding
 from onnx_support import assert_same, parse_model, session_of, with_constants
 from support import ROOT, cli, run_c
 
@@ -74,7 +74,8 @@ def folder(tmp_path_factory):
 
 
 def test_the_loader_packs_as_the_compiler_does():
-    assert {check_packing(seed) for seed in range(120)} >= set(PACKERS) - {"strassen"}
+    found = {check_packing(seed) for seed in range(120)} | {*map(check_rounding, range(40))}
+    assert found >= set(PACKERS) - {"strassen"}
 
 
 def test_each_model_of_one_library_has_its_own_weights(folder):

@@ -38,22 +38,35 @@ def faults_of(model, feeds, ours):
 
 
 @pytest.mark.parametrize(
-    "name", ["variance_cancels", "matmulnbits_accuracy_level", "topk_unsorted"]
+    ("name", "most"),
+    [("variance_cancels", 0.05), ("matmulnbits_accuracy_level", 2**-7), ("topk_unsorted", 1e-3)],
 )
-def test_a_model_on_which_the_peer_rounds_or_chooses_needs_one_build(name, monkeypatch):
+def test_a_model_on_which_the_peer_rounds_or_chooses_needs_one_build(name, most, monkeypatch):
     builds, real = [], Network.compile
     monkeypatch.setattr(Network, "compile", lambda *given: builds.append(1) or real(*given))
     result = tilestep.apply(fault(name))
     result.compile()
-    assert result.proof.error < (0.05 if name == "variance_cancels" else 1e-3)
+    assert result.proof.error < most
     assert len(builds) == 1
 
 
 @pytest.mark.parametrize(
-    ("name", "factor"), [("variance_cancels", 1.1), ("matmulnbits_accuracy_level", 1.003)]
+    ("name", "factor"), [("variance_cancels", 1.1), ("matmulnbits_accuracy_level", 1.02)]
 )
 def test_a_peer_that_rounds_excuses_no_fault(name, factor):
-    model = fault(name)
+    assert_refused(fault(name), factor)
+
+
+def test_only_accuracy_level_4_excuses_rounding_to_bytes():
+    model = fault("matmulnbits_accuracy_level")
+    next(x for x in model.graph.node[0].attribute if x.name == "accuracy_level").i = 3
+    result = tilestep.apply(model)
+    result.compile()
+    assert result.proof.error < 1e-5
+    assert_refused(model, 1.003)
+
+
+def assert_refused(model, factor):
     feeds = random_feeds(model)
     (right,) = next(runs_of(model, feeds))
     assert "is off by" in faults_of(model, feeds, [right * np.float32(factor)])[0]

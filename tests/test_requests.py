@@ -10,7 +10,7 @@ from support import parse, run_c
 import tilestep
 
 CHAIN = """g (float[N,M] image) => (scores, total) {
-    a = Softmax(image)  b = Softmax(a)  c = Softmax(b)  d = Softmax(c)  e = Softmax(d)
+    a = Softmax(image)  b = Softmax<axis=0>(a)  c = Softmax(b)  d = Softmax<axis=0>(c)  e = Softmax(d)
     scores = Concat<axis=1>(e, image)  total = ReduceSum<keepdims=0>(image)}"""
 # Counts what the library allocates, and can refuse it.
 PRELUDE = """

@@ -65,6 +65,7 @@ class ScriptedNetwork(Network):
     def __init__(self, source: Source, target: Target, scripting: Scripting, *, native: bool):
         self.source, self.target, self.threads, self.native = source, target, 1, native
         self.sites, self.chosen_shapes, self._scripting = scripting.sites, [], scripting
+        self.fusions = []
         if native:
             require_library(source)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from mlir import ir
 
 from tilestep.passes.graph.nodes import Fused, drop_unused
+from tilestep.passes.mlir.kernels.row_formula import NEUTRALS
 from tilestep.passes.mlir.kernels.totals import Totals
 from tilestep.passes.mlir.reader.access import is_structured
 from tilestep.passes.mlir.reader.fusion import Arithmetic, Claim
@@ -33,6 +34,8 @@ def totals(tracer: Tracer, op: ir.Operation) -> Claim | None:
         return None
     kind, term, read = reduction_of(structured, tracer)
     used = inputs_of(term)
+    if kind not in NEUTRALS:  # a maximum that skips NaNs
+        return None
     if any(read[i].tables or (read[i].is_constant and read[i].is_open(extents)) for i in used):
         return None
     arithmetic = Arithmetic(tracer, extents, first=0)
