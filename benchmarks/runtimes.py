@@ -60,7 +60,7 @@ def resnet18(folder):
     return path
 
 
-def exported(repository, kind, example, varying, **settings):
+def exported(repository, kind, example, varying, is_masked=False, **settings):
     """A model of `transformers` on one input, with its first output."""
 
     def make(folder):
@@ -68,7 +68,8 @@ def exported(repository, kind, example, varying, **settings):
         import transformers
 
         network = getattr(transformers, kind).from_pretrained(repository, **settings).float().eval()
-        network.forward = (lambda whole: lambda x: whole(x)[0])(network.forward)
+        whole, masks = network.forward, [torch.ones_like] * is_masked
+        network.forward = lambda x: whole(x, *(mask(x) for mask in masks))[0]
         options = {"input_names": ["x"], "dynamic_axes": {"x": varying}, "dynamo": False}
         torch.onnx.export(
             network, (torch.from_numpy(example[0]),), path := folder / "exported.onnx", **options
@@ -145,6 +146,7 @@ MODELS |= {
             "AutoModel",
             TOKENS["128"],
             {1: "n"},
+            is_masked=True,  # without a mask it needs an operator that the exporter lacks
             attn_implementation="eager",
             use_cache=False,
         ),
