@@ -43,7 +43,12 @@ def narrow_peers(path, samples, folder):
         folder / "dynamic.onnx",
         quantization.QuantType.QUInt8,
     )
-    quantization.quantize_static(path, static, Reader(), per_channel=True, activation_type=unsigned)
+    model = onnx.load(path)
+    if model.opset_import[0].version < 13:  # the first with a scale for each channel
+        model = onnx.version_converter.convert_version(model, 13)
+    quantization.quantize_static(
+        model, static, Reader(), per_channel=True, activation_type=unsigned
+    )
     has_convolutions = any(node.op_type == "Conv" for node in onnx.load(path).graph.node)
     quantization.quantize_dynamic(
         path, dynamic, **{"weight_type": unsigned} if has_convolutions else {}
