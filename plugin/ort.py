@@ -11,7 +11,7 @@ import onnx
 from onnx import external_data_helper
 
 from tilestep.passes.check.calls import CheckedCall
-from tilestep.passes.check.rule import BITS_IN, Verdict, judge
+from tilestep.passes.check.rule import BITS_IN, Verdict, judge, within
 from tilestep.passes.measure import contest
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir.library.program import Program
@@ -198,11 +198,13 @@ class _Draft:
             if noise.keyed(file.model):
                 continue  # it draws other numbers than the baseline did
             exact = referee.runs(case.call.inputs, baseline.outputs)
-            verdicts = judge(ours, case.outputs, exact)
+            tolerance = options.tolerance if case.call.sample else None
+            near = tolerance and within(ours, case.outputs, tolerance)
+            verdicts = near or judge(ours, case.outputs, exact)
             for name, verdict in zip(baseline.outputs, verdicts, strict=True):
                 is_unfit = options.precision != "f32" and verdict.loss > _MOST_LOSS
                 fault = verdict.fault or f"loses too much to {options.precision}" * is_unfit
-                if options.tolerance and case.call.sample and verdict.error > options.tolerance:
+                if tolerance and verdict.error > tolerance:
                     fault = f"is off by {verdict.error:.2g}, over the tolerance"
                 if fault:
                     raise TilestepError(f"on {case.call.sample or case.call}, {name!r} {fault}")

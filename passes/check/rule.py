@@ -77,6 +77,13 @@ def judge(
     return verdicts
 
 
+def within(ours: Sequence[Array], peer: Sequence[Array], tolerance: float) -> list[Verdict] | None:
+    """If every output is as near to the peer's as the user asked. That needs no referee."""
+    bounds = dict.fromkeys(BOUNDS, tolerance)
+    verdicts = [_verdict(*pair, bounds) for pair in zip(ours, peer, strict=True)]
+    return None if any(each.fault for each in verdicts) else verdicts
+
+
 def _verdict(
     ours: Array, right: Array, bounds: Mapping[str, float], spread: _Distance | None = None
 ) -> Verdict:

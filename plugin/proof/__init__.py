@@ -7,7 +7,7 @@ from functools import partial
 
 from tilestep.passes.built import Built
 from tilestep.passes.check.calls import Case, CheckedCall, Expectations, make_calls
-from tilestep.passes.check.rule import BITS_IN, Verdict
+from tilestep.passes.check.rule import BITS_IN, Verdict, within
 from tilestep.passes.measure.isolation import Isolated, isolated
 from tilestep.passes.mlir.objects import without_threads
 from tilestep.passes.mlir.source import Source
@@ -128,6 +128,10 @@ class _Check:
         where = f"on {case.call.sample}" if case.call.sample else f"at {case.call}"
         if isinstance(ours, str):
             raise self._refusal(f"{where} {case.peer} runs, but the compiled module says: {ours}")
+        budget = self._source.precisions
+        tolerance = budget.tolerance if budget and budget.narrow and case.call.sample else 0
+        if tolerance and (near := within(ours, case.outputs, tolerance)):
+            return max(near, key=lambda each: each.error), case.peer
         subject = f"{where} the result differs from {case.peer}'s"
         try:
             job = partial(self.reference.judge, case, ours)
@@ -135,8 +139,8 @@ class _Check:
         except Exception as error:  # the peers' errors have no common class
             raise self._refusal(f"{subject}, and the run in f64 failed ({error!s:.200})") from None
         worst = max(verdicts, key=lambda each: each.error, default=Verdict(0))
-        if (budget := self._source.precisions) and budget.narrow:
-            if case.call.sample and worst.error > budget.tolerance:
+        if budget and budget.narrow:
+            if 0 < tolerance < worst.error:
                 raise self._refusal(f"{where} it is off by {worst.error:.2g}, over the tolerance")
         elif self._precision != "f32" and any(each.loss > _MOST_LOSS for each in verdicts):
             raise self._refusal(
