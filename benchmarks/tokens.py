@@ -1,0 +1,52 @@
+"""One token's product with 4-bit weights that come from memory, against the memory's bandwidth."""
+
+import argparse
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from racing import race
+
+import tilestep
+from tilestep.passes.mlir.host import host_target
+from tilestep.passes.mlir.microbenchmarks import measure_memory
+
+DEPTH, BLOCK = 4096, 32
+
+
+def model_of(filters, level):
+    """And the bytes of its weights and scales."""
+    rng, blocks = np.random.default_rng(0), DEPTH // BLOCK
+    steps = rng.integers(256, size=(filters, blocks, BLOCK // 2), dtype=np.uint8)
+    scales = rng.random((filters, blocks), np.float32)
+    sizes = {"K": DEPTH, "N": filters, "bits": 4, "block_size": BLOCK, "accuracy_level": level}
+    node = helper.make_node("MatMulNBits", ["x", "w", "s"], ["y"], domain="com.microsoft", **sizes)
+    x, y = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, size])
+        for name, size in (("x", DEPTH), ("y", filters))
+    )
+    weights = [numpy_helper.from_array(steps, "w"), numpy_helper.from_array(scales, "s")]
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph([node], "token", [x], [y], weights)
+    return helper.make_model(
+        graph, opset_imports=opsets, ir_version=10
+    ), steps.nbytes + scales.nbytes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--filters", type=int, default=65536, help="enough to pass the caches")
+    filters, target = parser.parse_args().filters, host_target()
+    x = np.random.default_rng(1).standard_normal((1, DEPTH), np.float32)
+    print(target.key)
+    for level in (4, 0):
+        model, size = model_of(filters, level)
+        run = tilestep.apply(model).compile()
+        bandwidth = measure_memory(target, 1)
+        speed = size / race({"token": lambda run=run: run(x)}, 1, 2)["token"]
+        share = speed / max(bandwidth, measure_memory(target, 1))
+        print(f"accuracy_level {level}: {speed / 1e9:.1f} GB/s, {share:.0%} of the bandwidth")
+
+
+if __name__ == "__main__":
+    main()
