@@ -34,6 +34,7 @@ def scripted_network(source: Source, options: Options, *, native: bool) -> Scrip
     for is_given, other in (
         (options.threads > 1, "more than one thread"),
         (options.precision != "f32", f"--precision {options.precision}"),
+        (options.tolerance, "--tolerance"),
         ("direct" not in options.algorithms, "--algorithms that leave out direct"),
         (len(options.shapes) > 1, "more than one --shape"),  # it would copy the functions
         (options.cluster, "--cluster"),
