@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from onnx.external_data_helper import uses_external_data
 
 from tilestep.passes.check.calls import CheckedCall, outputs_of
 from tilestep.passes.graph.nodes import Convolution
@@ -19,8 +19,6 @@ from tilestep.passes.mlir.device import CpuDevice
 from tilestep.passes.mlir.reader.shapes import TYPICAL
 from tilestep.passes.mlir.source import Source
 from tilestep.passes.mlir.switched import SWITCH, Switched, build_switched
-from tilestep.passes.onnx.file import tensors_in
-from tilestep.passes.onnx.module import OnnxSource
 from tilestep.passes.rewrites.stepping import precisions_for, weights_key
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import announce
@@ -40,6 +38,9 @@ from tilestep.schedules.precisions import (
 )
 from tilestep.search.network import journal
 from tilestep.search.precision.search import Found, PrecisionSearch
+
+if TYPE_CHECKING:
+    from tilestep.passes.onnx.module import OnnxSource
 
 FEWEST_SAMPLES = 4
 _HELD_OUT = 4  # one sample in so many
@@ -81,11 +82,8 @@ def _subject(source: Source, options: Options) -> journal.Subject:
 
 def _digest(source: Source) -> str:
     """Of the user's own model and weights, and not of what this release makes of them."""
-    if isinstance(source, OnnxSource):
-        file, digest = source.file, hashlib.sha256(source.file.data)
-        for tensor in filter(uses_external_data, tensors_in(file.model.graph)):
-            digest.update(file.bytes_of(tensor))
-        return digest.hexdigest()
+    if source.is_onnx:
+        return cast("OnnxSource", source).file.digest()
     module = source.copy()
     for op in module.regions[0].blocks[0].operations:
         if TYPICAL in op.attributes:

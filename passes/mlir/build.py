@@ -6,9 +6,7 @@ from functools import cache
 from tilestep.passes.measure.backend import Compiler
 from tilestep.passes.measure.kernel import Kernel
 from tilestep.passes.mlir import lone_attention, machine_code, objects, standalone
-from tilestep.passes.mlir.kernels.convolution import (
-    GENERATOR_VERSION,
-)
+from tilestep.passes.mlir.kernels.convolution import GENERATOR_VERSION
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.microbenchmarks import measure_bandwidths, measure_peak, peak_routine
 from tilestep.passes.mlir.steering import compile_steered, steer

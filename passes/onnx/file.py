@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from hashlib import sha256
 from math import prod
 from pathlib import Path, PurePath
 
@@ -117,6 +118,13 @@ class OnnxFile:
             file.seek(place.offset or 0)
             data = file.read(min(place.length or _declared_bytes(tensor), path.stat().st_size))
         return data
+
+    def digest(self) -> str:
+        """Of the model and all of its weights, wherever those lie."""
+        digest = sha256(self.data)
+        for tensor in filter(external_data_helper.uses_external_data, tensors_in(self.model.graph)):
+            digest.update(self.bytes_of(tensor))
+        return digest.hexdigest()
 
     def bytes_at(self, location: str) -> Array:
         """All of a file of external weights, without a copy."""
