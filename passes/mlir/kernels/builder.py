@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 from mlir import ir
-from mlir.dialects import scf
+from mlir.dialects import llvm, scf
 
 from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.elements import is_float
@@ -182,6 +182,18 @@ def as_size(index: Ix, name: str, typical: int) -> int:
         return index
     current_frame().named[name] = value_of(index)
     return unknown(name, typical)
+
+
+def opaque(index: Ix) -> Ix:
+    """The same number, which LLVM cannot follow through a loop.
+
+    It would search long for pointers to keep for dozens of addresses, and find worse ones.
+    """
+    if isinstance(index, int) or not current_frame().native:
+        return index
+    number = op("arith.index_cast", type_of("i64"), value_of(index))
+    hidden = llvm.inline_asm(number.type, [number], "", "=r,0")
+    return Index(op("arith.index_cast", type_of("index"), hidden))
 
 
 def least(a: Ix, b: Ix) -> Ix:

@@ -24,6 +24,7 @@ from tilestep.passes.mlir.kernels.builder import (
     loop,
     most,
     op,
+    opaque,
     type_of,
     when,
 )
@@ -66,7 +67,7 @@ def transform_input(
         [column * image.stride("w") for column in columns.inputs],
     ]
     last_i, last_j = (filtering.points - 1 for filtering in filterings)
-    for c in loop(0, vectors * lanes, lanes):
+    for c in map(opaque, loop(0, vectors * lanes, lanes)):
         lines = [image.at(c=count * c) + offset for offset in offsets[0]]
         halfway = []
         for j, offset in enumerate(offsets[1]):
