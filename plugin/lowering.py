@@ -25,6 +25,8 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.transaction import Savepoint
 from tilestep.search.adviser import Adviser
 from tilestep.search.choice import Choice
+from tilestep.search.pieces import recorded_paces
+from tilestep.search.prior.paces import PacedPrior
 from tilestep.search.store import Store
 from tilestep.search.warm_start import recorded_history
 
@@ -98,6 +100,6 @@ class Lowering(Savepoint):
 
 def _adviser(task: Task, backend: Backend, options: Options) -> Adviser:
     with closing(Store(options.store_path, create=False)) as store:
-        return Adviser(
-            recorded_history(task, options.algorithms, backend, store), prior_for(options)
-        )
+        history = recorded_history(task, options.algorithms, backend, store)
+        paces = recorded_paces(store, backend.name, backend.version, task.target)
+    return Adviser(history, PacedPrior(prior_for(options), paces))

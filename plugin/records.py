@@ -22,6 +22,7 @@ from tilestep.schedules.limits import MOST_LINE_BYTES, in_words
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.formats import decode_stored
 from tilestep.search.network.journal import Entry, NetworkStore, entry_in
+from tilestep.search.pieces import OF_PIECES
 from tilestep.search.store import FORMAT_VERSION, Record, import_records
 
 
@@ -38,13 +39,15 @@ def existing_store(options: Options) -> NetworkStore:
 
 def print_summary(options: Options, as_json: bool) -> None:
     """The usual store need not exist yet. One that `--db` names must."""
-    path, summaries = options.store_path, []
+    path, summaries, pieces = options.store_path, [], 0
     with closing(
         existing_store(options) if options.db else NetworkStore(path, create=False)
     ) as store:
         latest = {entry.subject.key: entry for entry in store.entries()}
         for _, group in groupby(store.records(), key=lambda record: record.task_key):
-            records = list(group)
+            if (records := list(group))[0].backend.endswith(OF_PIECES):
+                pieces += len(records)
+                continue
             first, best = records[0], _best(records)
             summaries.append(
                 {
@@ -71,6 +74,8 @@ def print_summary(options: Options, as_json: bool) -> None:
         print_table(headings, rows, left=("problem", "cpu", "backend", "schedule"))
         if names := ", ".join(dict.fromkeys(x.name for x in latest.values() if x.nodes)):
             print(f"Each won for a layer alone. Built from an arrangement instead: {names}")
+    if pieces and not as_json:
+        print(f"{pieces} register tiles and transforms were timed alone, for all layers")
 
 
 def _best(records: list[Record]) -> Record | None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Protocol, runtime_checkable
 
 from tilestep.schedules.conv.problem import AnyTask
 from tilestep.schedules.measurement import Failed, Measurement
-from tilestep.schedules.protocols import Depth, FamilyPlan
+from tilestep.schedules.protocols import Depth, FamilyPlan, Piece
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -80,6 +81,14 @@ class RunsParts(Protocol):
 
 
 @runtime_checkable
+class TimesPieces(Protocol):
+    """A backend that can run register tiles and transforms alone."""
+
+    def time_pieces(self, pieces: Sequence[Piece]) -> list[float] | Failed:
+        """In alternating rounds. Empty if its compiler cannot."""
+
+
+@runtime_checkable
 class Inspects(Protocol):
     """A backend that can show its machine code, and its machine's roofline."""
 
@@ -97,6 +106,11 @@ class CompilesAhead(Protocol):
 
     def prepare(self, task: AnyTask, schedule: Schedule, depth: Depth | None = None) -> None:
         """Have an idle builder compile what will run soon, at this depth or else whole."""
+
+
+def clock_of(backend: Backend) -> Callable[[], float]:
+    """A backend whose runs take no real time counts their seconds in a method `clock`."""
+    return getattr(backend, "clock", perf_counter)
 
 
 def rules_of(backend: Backend) -> Rules:

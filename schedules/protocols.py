@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Protocol
+from zlib import crc32
 
 from tilestep.schedules.conv.decisions import Algorithm, Decision
 from tilestep.schedules.conv.problem import AnyTask
@@ -43,6 +44,26 @@ class Part:
     task: AnyTask
     schedule: Schedule
     scale: float  # how many such parts the whole op is, on each thread
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Code that many layers have in common, as a small task. It is timed once for a CPU."""
+
+    task: AnyTask
+    schedule: Schedule
+    term: Literal["products", "transforms"]  # of a `Cost`. All else of the task is left out
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Kept, as every candidate's score looks its pieces up. It is alike in all processes."""
+        return crc32(str(self).encode())
+
+    def __str__(self) -> str:
+        return f"{self.task.problem}: {self.schedule}"
 
 
 @dataclass(frozen=True)
@@ -87,6 +108,8 @@ class Stage:
     attention: float = 1.0  # how often a survey varies it, against the other stages
     # What a band's kernel is compiled for, if not all of the decision. The rest is an argument.
     compiled: Callable[[FamilyPlan], object] | None = None
+    # Further options, which are worth trying only where that compiles nothing.
+    finer: Callable[[FamilyPlan], Iterable[Option]] = lambda _: ()
 
     def part_of(self, schedule: Schedule) -> Option:
         return tuple(decision for decision in schedule if isinstance(decision, self.kinds))

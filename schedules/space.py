@@ -82,6 +82,13 @@ class Space:
             self._alternatives[candidate, stage] = list(dict.fromkeys(filter(None, found)))
         return self._alternatives[candidate, stage]
 
+    def finer(self, candidate: Candidate, stage: int) -> list[Candidate]:
+        """Those and further ones, as far as their bands run on the candidate's kernel."""
+        options = candidate.family.stages[stage].finer(candidate.plan)
+        further = filter(None, (self.substitute(candidate, stage, o) for o in options))
+        found = dict.fromkeys([*self.alternatives(candidate, stage), *further])
+        return [other for other in found if other.band_code == candidate.band_code]
+
     def first_guess(self) -> Candidate:
         """What knowledge of the hardware alone would choose."""
         return self.first_guesses()[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from tilestep.schedules.backend import Backend
@@ -9,11 +10,15 @@ from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.families import families_for
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.schedule import Schedule
+from tilestep.search.pieces import recorded_paces
 from tilestep.search.prior.guesses import ranked_pool
+from tilestep.search.prior.paces import PacedPrior
 from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.trial import History
 from tilestep.search.warm_start import borrow
+
+_paces = lru_cache(maxsize=1)(recorded_paces)  # a build chooses for many tasks from one store
 
 
 @dataclass(frozen=True)
@@ -27,17 +32,18 @@ class Choice:
 def choose(
     history: History, backend: Backend, store: Store, prior: Callable[[], Prior] = shipped_prior
 ) -> Choice:
-    """The prior is read only if there is no record to go by."""
+    """The prior and the times of pieces are read only if the task has no record to go by."""
     if history.best is not None:
         return Choice(history.best[0].schedule, "measured", history.best[1], history.count)
     space = history.space
     borrowed = borrow(space, backend, store)
     if borrowed and borrowed not in history.measured:
         return Choice(borrowed.schedule, "borrowed", None, history.count)
-    has_learned = bool(
-        prior().suited_to(next(iter(families_for(space.task).values()))).trained.trees
-    )
-    for guess in ranked_pool(space, prior().scores) if has_learned else space.first_guesses():
+    suited = prior().suited_to(next(iter(families_for(space.task).values())))
+    paces = _paces(store, backend.name, backend.version, space.task.target)
+    is_informed = suited.trained.trees or (paces.seconds and suited is prior())
+    scores = PacedPrior(suited, paces).scores
+    for guess in ranked_pool(space, scores) if is_informed else space.first_guesses():
         if not isinstance(history.measured.get(guess), Failed):
             return Choice(guess.schedule, "guessed", None, history.count)
     raise TilestepError(f"{space.task.problem}: its first guesses are recorded as failed; tune it")

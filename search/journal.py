@@ -1,7 +1,7 @@
 """Notes what a strategy does in its transactions: at once in the history, and later as records."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from time import perf_counter
 
 from tilestep.schedules.backend import Rival
 from tilestep.schedules.guide import Ending, Guide
@@ -12,9 +12,9 @@ from tilestep.search.trial import History, Trial
 
 
 class Journal(Guide):
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, clock: Callable[[], float]) -> None:
         super().__init__(history.space)
-        self._history, self._since = history, perf_counter()
+        self._history, self._clock, self._since = history, clock, clock()
         # Each with its candidate, unless it is no part of the space.
         self._trials: list[tuple[Trial, Candidate | None]] = []
         self._endings: list[Ending] = []
@@ -25,12 +25,12 @@ class Journal(Guide):
 
     def start_clock(self) -> None:
         """The next run's cost counts from now."""
-        self._since = perf_counter()
+        self._since = self._clock()
 
     def ran(
         self, schedule: Schedule, depth: Depth | None, rival: Rival | None, outcome: Measurement
     ) -> None:
-        cost = perf_counter() - self._since
+        cost = self._clock() - self._since
         if depth is None:
             candidate = self.space.complete(schedule)
             if isinstance(outcome, Timed) and outcome.misses is None:

@@ -224,6 +224,10 @@ class Store:
     def records(self) -> Iterator[Record]:
         return self._select("", ())
 
+    def records_of(self, target: Target, backend: str, generator: int) -> Iterator[Record]:
+        condition = "WHERE (cpu, backend, generator) = (?, ?, ?)"
+        return self._select(condition, (target.key, backend, generator))
+
     def merge(self, records: Iterable[Record]) -> int:
         """Add those that are not here yet, all or none, and return how many they were."""
         added, key, task = 0, None, None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-from tilestep.schedules.backend import Backend, CompilesAhead
+from tilestep.schedules.backend import Backend, CompilesAhead, clock_of
 from tilestep.schedules.families import families_for
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.protocols import Candidate
@@ -13,6 +13,8 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.transaction import Savepoint, Transaction
 from tilestep.search.descent import commit_all, follow
 from tilestep.search.journal import Journal
+from tilestep.search.pieces import Pieces
+from tilestep.search.prior.paces import PacedPrior
 from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.strategies.base import BudgetLeft, Context, StepStrategy, StrategyMaker
@@ -40,7 +42,11 @@ class Tuner:
         # Resuming with the same seed must not draw the recorded candidates again.
         random = Random(f"{seed} {history.count}")
         prior = (prior or shipped_prior()).suited_to(next(iter(families_for(self.task).values())))
-        context = Context(history, random, shared, prior, backend)
+        if (name := f"pieces of {self.task.target.key}") not in shared:
+            shared[name] = Pieces(store, backend, self.task.target)
+        self._pieces: Pieces = shared[name]
+        prior = PacedPrior(prior, self._pieces.paces)
+        context = Context(history, random, shared, prior, backend, self._pieces)
         self.strategy = strategy = make_strategy(context)
         self._decider = (
             strategy if isinstance(strategy, StepStrategy) else WholeSchedules(context, strategy)
@@ -53,14 +59,14 @@ class Tuner:
         )
         self.committed = Schedule()  # by the last outermost transaction that was committed
         self._suggestions: list[Candidate] = []
-        self._journal = Journal(history)
+        self._journal = Journal(history, clock_of(backend))
         self._root = self._new_root()
 
     def step(self, left: BudgetLeft) -> None:
         """Hand the strategy the open transaction, for one run or one batch."""
         self.history.space.forget()
         self._journal.start_clock()
-        step = self._open_step()
+        step, count = self._open_step(), self.history.count
         try:
             if suggested := self._suggested():
                 follow(step, suggested)
@@ -69,6 +75,7 @@ class Tuner:
                 self._decider.decide(step, left)
         finally:
             self._close_step()
+        self._pieces.earn(self.history.count - count)
 
     def prepare_first(self) -> None:
         """Have an idle core compile its likeliest first kernel."""

@@ -30,12 +30,13 @@ LARGE, MEDIUM, SMALL = (dense_task(64, 64, size, 3, target=TARGET) for size in (
 class Clocked(Simulated):
     """A machine whose runs cost what real ones do, on a clock of its own."""
 
-    in_use = None
-
     def __init__(self, band_noise=0.0, seed=0):
         super().__init__()
         self.now, self._band_noise, self._seed = 0.0, band_noise, seed
         self.compiled = set()
+
+    def clock(self):
+        return self.now
 
     def measure(self, task, schedule, rival=None):
         outcome = super().measure(task, schedule)
@@ -57,13 +58,8 @@ class Clocked(Simulated):
         return self.true_time(task, schedule) * math.exp(distortion)
 
 
-@pytest.fixture(autouse=True)
-def _on_the_machines_clock(monkeypatch):
-    monkeypatch.setattr("tilestep.search.journal.perf_counter", lambda: Clocked.in_use.now)
-
-
 def tuner_of(task, backend, strategy=Stepwise, store=None):
-    store, Clocked.in_use = store or Store(None), backend
+    store = store or Store(None)
     history = recorded_history(task, Options().algorithms, backend, store)
     return Tuner(history, backend, store, strategy, 0, {})
 
@@ -208,8 +204,8 @@ def test_on_a_real_clock_a_layer_is_decided_by_bands(tmp_path):
     assert json.loads(done.stdout)["inputs"][0]["layers"][0]["trials"] == 9, done.stderr
     records = [json.loads(line) for line in cli("db", "export").stdout.splitlines()]
     probes = [record for record in records if record["kind"] == "probe"]
-    assert len(probes) >= 4
-    assert all((r["depth"], r["status"], r["error"]) == ("band", "ok", None) for r in probes)
+    assert sum(record["depth"] == "band" for record in probes) > 9
+    assert all((record["status"], record["error"]) == ("ok", None) for record in probes)
     endings = [ending for record in records for ending in record.get("transactions", [])]
     assert {ending["action"] for ending in endings if "option" in ending} == {"commit", "rollback"}
     assert cli("report", "-o", tmp_path / "report.html").returncode == 0

@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 from tilestep.passes.measure import busy, network_race, trials
 from tilestep.passes.measure.builders import Builders
-from tilestep.passes.measure.kernel import Builder, Loader, Steerer
+from tilestep.passes.measure.kernel import Builder, Kernel, Loader, Steerer
 from tilestep.passes.measure.worker import Worker
 from tilestep.schedules.backend import InnerLoop, Rival, Rules
 from tilestep.schedules.conv.problem import AnyTask, Problem
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
 from tilestep.schedules.measurement import Failed, Measurement, Timed
-from tilestep.schedules.protocols import Depth, Part
+from tilestep.schedules.protocols import Depth, Part, Piece
 from tilestep.schedules.rules import decided_depth, resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -40,6 +40,7 @@ class Compiler:
     halves: tuple[Callable[[AnyTask, Schedule], Any], Loader] | None = None
     # The same two halves for a kernel that takes its loops at run time, and so can run a band.
     steering: tuple[Callable[[AnyTask, Schedule], Any], Steerer] | None = None
+    build_piece: Callable[[Piece], Kernel] | None = None
 
 
 class LocalBackend:
@@ -97,6 +98,10 @@ class LocalBackend:
             return [times] * len(schedules)
         scale = rival.seconds / times.pop(0) if rival else 1
         return [Timed(scale * seconds) for seconds in times]
+
+    def time_pieces(self, pieces: Sequence[Piece]) -> list[float] | Failed:
+        build = self._compiler.build_piece
+        return self.worker.call(_PATIENCE, trials.time_pieces, build, pieces) if build else []
 
     def measure(self, task: AnyTask, schedule: Schedule, rival: Rival | None = None) -> Measurement:
         self._adopt(task, schedule)

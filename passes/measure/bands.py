@@ -16,6 +16,7 @@ BandTimer = Callable[[bool], float]
 _CUTOFFS = {False: {2: 1.3, 3: 1.18}, True: {2: 1.1, 3: 1.05, 4: 1.03, 5: inf}}
 # A lead over the first may be luck, and costs a whole run if it is believed. So it gets more.
 _LEAD, _ROUNDS_FOR_A_LEAD = 0.985, 11
+_LEAST_FIELD = 3  # down to so many, only the faster half goes on after each of those rounds
 _LEAST_TURN = 2e-4  # seconds, for which short bands are repeated
 
 
@@ -24,6 +25,7 @@ def race(timers: Sequence[BandTimer]) -> list[float]:
     """Each one's seconds. The first is the measure of the others, and so is never dropped."""
     ratios = dict.fromkeys(range(len(timers)), 1.0)
     running = list(ratios)
+    dropped: list[list[int]] = []  # after each round
     for is_long, cutoffs in _CUTOFFS.items():
         times: list[list[float]] = [[] for _ in timers]
         for done in range(1, (_ROUNDS_FOR_A_LEAD if is_long else max(cutoffs)) + 1):
@@ -32,9 +34,17 @@ def race(timers: Sequence[BandTimer]) -> list[float]:
             ratios |= {number: _ratio(times[number], times[0]) for number in running}
             limit = cutoffs.get(done, inf) * min(ratios[number] for number in running)
             limit = _LEAD if is_long and done >= max(cutoffs) else limit
-            running = [number for number in running if ratios[number] < limit or not number]
+            ahead = sorted((n for n in running[1:] if ratios[n] < limit), key=ratios.__getitem__)
+            ahead = ahead[: max(_LEAST_FIELD, len(running) // 2)] if done in cutoffs else ahead
+            dropped.append([number for number in running[1:] if number not in ahead])
+            running = [0, *sorted(ahead)]
             if len(running) == 1 and done >= (1 if len(timers) > 1 else max(cutoffs)):
                 break
+    # An early ratio is as unsure as the first's few times, and must not beat those that lasted.
+    floor = 0.0
+    for numbers in filter(None, [running[1:], *reversed(dropped)]):
+        ratios |= {number: max(floor, ratios[number]) for number in numbers}
+        floor = min(1.0, max(ratios[number] for number in numbers))
     return [ratio * _low(times[0]) for ratio in ratios.values()]
 
 

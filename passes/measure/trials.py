@@ -18,7 +18,7 @@ from tilestep.passes.measure.timing import Timer, alternate, calls_a_round, one_
 from tilestep.schedules.backend import Rival
 from tilestep.schedules.conv.problem import AnyTask, Task
 from tilestep.schedules.measurement import Failed, Measurement, Timed
-from tilestep.schedules.protocols import Part
+from tilestep.schedules.protocols import Part, Piece
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.workload import Workload
 
@@ -35,6 +35,7 @@ _LEAST_ROUNDS = 3
 _CUTOFFS = {1: 3.0, 2: 1.5, 3: 1.25, 5: 1.1}
 # A part is short, so it gets its rounds however slow the machine is.
 _PART_ROUNDS, _PART_CUTOFFS = 5, {2: 1.6, 3: 1.25}
+_PIECE_SECONDS, _PIECE_ROUNDS = 2e-4, 16
 _KEPT_ELEMENTS = 12 << 20
 _KEPT_BENCHES = 64  # however small: their fences are memory maps, of which a process has few
 
@@ -115,6 +116,17 @@ def compare_parts(builder: Builder, task: AnyTask, part: Part, rival: Part) -> f
         own, other = np.quantile(rounds, 0.25, axis=0).tolist()
         if len(rounds) == _PART_ROUNDS or own / other > _PART_CUTOFFS.get(len(rounds), inf):
             return float(own / other)
+
+
+@busy.watched()
+def time_pieces(build: Callable[[Piece], Kernel], pieces: Sequence[Piece]) -> list[float]:
+    """The best of some short rounds: this stands for what the code can do."""
+    timers = [new_bench(piece.task).timer(build(piece)) for piece in pieces]
+    counts = [max(1, round(_PIECE_SECONDS / min(timer(20), timer(20)))) for timer in timers]
+    rounds = [
+        [timer(n) for timer, n in zip(timers, counts, strict=True)] for _ in range(_PIECE_ROUNDS)
+    ]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def race_bands(

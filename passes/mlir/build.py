@@ -11,9 +11,10 @@ from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.microbenchmarks import measure_bandwidths, measure_peak, peak_routine
 from tilestep.passes.mlir.steering import compile_steered, steer
 from tilestep.schedules.backend import InnerLoop
+from tilestep.schedules.conv.pieces import plan_of_piece
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.target import Target
-from tilestep.schedules.protocols import FamilyPlan
+from tilestep.schedules.protocols import FamilyPlan, Piece
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
@@ -39,6 +40,11 @@ def load_kernel(task: Task, schedule: Schedule, code: list[bytes]) -> Kernel:
     run = objects.load_repeated(entry(plan), task.target, code)
     kernel: Kernel = _ALONE[task.problem.kind].as_kernel(plan, run)
     return kernel
+
+
+def build_piece(piece: Piece) -> Kernel:
+    plan = plan_of_piece(piece)
+    return standalone.as_kernel(plan, objects.load_repeated(entry(plan), piece.task.target))
 
 
 def tile_assemblies(task: Task, schedule: Schedule) -> Iterator[str]:
@@ -85,4 +91,5 @@ MLIR = Compiler(
     measure_bandwidths=measure_bandwidths,
     halves=(compile_kernel, load_kernel),
     steering=(compile_steered, steer),
+    build_piece=build_piece,
 )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from math import prod
 
 from tilestep.schedules.conv.blocks import Block
@@ -12,7 +13,7 @@ from tilestep.schedules.conv.loop_nest import cache_loop, inside, register_tile,
 from tilestep.schedules.conv.plan import Nest, Plan, Work
 from tilestep.schedules.conv.problem import OUTPUT_AXES, SPATIAL_AXES, Problem, Task, ceil_div
 from tilestep.schedules.cpu.cost import traffic
-from tilestep.schedules.cpu.stages import even_tile
+from tilestep.schedules.cpu.stages import even_tile, ladder
 from tilestep.schedules.elements import is_float, size_of
 from tilestep.schedules.formula import inputs_of
 from tilestep.schedules.protocols import Option
@@ -159,6 +160,15 @@ class DirectNest(Nest):
             outer = "k" if covers["k"].count > 1 else None
             yield from ((tile, block_of_channels) for tile in rows[-1:])
             yield from [(Tile(outer, covers[outer].size), block_of_channels)] if outer else []
+
+    def finer_tiles(self, plan: Plan) -> Iterator[Option]:
+        """Each axis alone, and blocks of pixels by filters."""
+        kept = [tile for tile in plan.tiles if tile.axis == "c"]
+        steps = {axis: ladder(plan, axis, extent) for axis, extent in self.extents.items()}
+        yield from ((tile, *kept) for tiles in steps.values() for tile in tiles[-5:])
+        pixels, filters = steps["h"] or steps["w"], steps["k"] or steps["g"]
+        for pair in product(pixels[-4::2], filters[-3:]):
+            yield from ((*pair, *kept), (*pair[::-1], *kept))
 
     def may_read_padding_in_place(self) -> bool:
         return True

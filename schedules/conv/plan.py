@@ -29,7 +29,7 @@ from tilestep.schedules.protocols import Family, Option
 from tilestep.schedules.sizes import is_open, typical
 
 # Where a packed image or output keeps its axes, for each vector axis.
-_PACKED_ORDER = {"k": "ndhwg{}", "g": "ndhw{}g", "w": "ng{}dhw"}
+PACKED_ORDER = {"k": "ndhwg{}", "g": "ndhw{}g", "w": "ng{}dhw"}
 # Up to this stride, a vector is cheaply picked out of contiguous loads.
 MAX_SHUFFLED_STRIDE = 4
 _MOST_BLOCKS = 2048
@@ -204,6 +204,10 @@ class Nest(ABC):
     @abstractmethod
     def tile_options(self, plan: Plan) -> Iterable[Option]: ...
 
+    def finer_tiles(self, plan: Plan) -> Iterable[Option]:
+        """Further cache tiles, which the kernel of the plan's bands can follow."""
+        return ()
+
     def may_read_padding_in_place(self) -> bool:
         """Whether a padded copy of the image is a choice."""
         return False
@@ -246,6 +250,7 @@ class Plan:
     order: tuple[str, ...]
     packs: tuple[str, ...]  # those asked for; see the `packs_` properties for those made
     prefetches: tuple[str, ...]
+    multiplies: ClassVar[bool] = True
 
     @property
     def problem(self) -> Problem:
@@ -371,7 +376,7 @@ class Plan:
         )
 
     def packed_order(self, operand: str) -> str:
-        return _PACKED_ORDER[self.vector].format("c" if operand == "image" else "k")
+        return PACKED_ORDER[self.vector].format("c" if operand == "image" else "k")
 
     @property
     def packed_image_extents(self) -> dict[str, int]:

@@ -13,7 +13,7 @@ from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.loop_nest import cache_loop, inside, register_tile, tile_loop
 from tilestep.schedules.conv.plan import Nest, Plan, Work
 from tilestep.schedules.conv.problem import ceil_div, round_up
-from tilestep.schedules.cpu.stages import even_tile
+from tilestep.schedules.cpu.stages import even_tile, ladder
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM, size_of
 from tilestep.schedules.protocols import Option
 from tilestep.schedules.sizes import typical
@@ -117,6 +117,12 @@ class TransformedNest(Nest):
             for wider in {min(extents["k"], n * width) for n in (2, 4)} - {width}:
                 if wider * block.size <= 4096:
                     yield block, Tile("k", wider)
+
+    def finer_tiles(self, plan: Plan) -> Iterator[Option]:
+        (rows, filters), extents = self.roomy_tiles(plan), self.extents
+        for block in ladder(plan, "t", rows.size) or [Tile("t", extents["t"])]:
+            yield (block,)
+            yield from ((block, wide) for wide in ladder(plan, "k", filters.size)[1:])
 
     def work(self, plan: Plan) -> Work:
         return Work(1, self._transform_slots(plan), *self._traffic(plan))

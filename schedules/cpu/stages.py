@@ -21,6 +21,13 @@ def even_tile(plan: Plan, axis: str, limit: float) -> list[d.Tile]:
     return [d.Tile(axis, ceil_div(count, blocks) * cover.size)] if blocks > 1 else []
 
 
+def ladder(plan: Plan, axis: str, most: int) -> list[d.Tile]:
+    """Cache tiles of one register tile, of two, of four and so on."""
+    size = plan.covers[axis].size
+    limits = (size << doublings for doublings in range((most // size).bit_length()))
+    return list(dict.fromkeys(tile for limit in limits for tile in even_tile(plan, axis, limit)))
+
+
 def _vectors(plan: Plan) -> list[Option]:
     return [(vector,) for vector in registers.vector_options(plan.nest)]
 
@@ -114,6 +121,10 @@ def _tiles(plan: Plan) -> Iterable[Option]:
     return plan.nest.tile_options(plan)
 
 
+def _finer_tiles(plan: Plan) -> Iterable[Option]:
+    return plan.nest.finer_tiles(plan)
+
+
 STAGES = (
     Stage("algorithm", (d.Algorithm,), surprise=0.1, attention=2),
     Stage("vector", (d.Vectorize,), _vectors, surprise=0.1, attention=0.7),
@@ -122,7 +133,7 @@ STAGES = (
     Stage("pack", (d.Pack,), _packs, surprise=0.06),
     Stage("parallel", (d.Parallel,), _shares, surprise=0.06, attention=2, compiled=_nothing),
     Stage("order", (d.Reorder,), _orders, attention=2, compiled=_nothing),
-    Stage("tiles", (d.Tile,), _tiles, attention=3, compiled=_weight_blocks),
+    Stage("tiles", (d.Tile,), _tiles, attention=3, compiled=_weight_blocks, finer=_finer_tiles),
     Stage("prefetch", (d.Prefetch,), _prefetches, surprise=0.06, attention=3, compiled=_nothing),
 )
 REGISTER_STAGE, UNROLL_STAGE = 2, 3

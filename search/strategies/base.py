@@ -16,6 +16,7 @@ from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.transaction import Transaction
 from tilestep.search.descent import commit_all
 from tilestep.search.models.base import Surrogate
+from tilestep.search.pieces import Pieces
 from tilestep.search.prior.guesses import ranked_pool
 from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.trial import History
@@ -30,6 +31,7 @@ class Context:
     shared: dict[str, Any]  # one dictionary for all tasks of a run
     prior: Prior = field(default_factory=shipped_prior)
     backend: Backend | None = None
+    pieces: Pieces | None = None
 
 
 @dataclass(frozen=True)

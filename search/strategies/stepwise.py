@@ -3,7 +3,7 @@
 Which decision comes next, and whether a band or the whole op runs, goes by expected gain a second.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from math import exp
 
@@ -22,25 +22,33 @@ from tilestep.search.strategies.weighing import Run, Weigher
 
 _UNSEEN = 0.1  # the gain that is hoped of a trial, until the model has been asked
 _HOPEFULS = 60
-_BATCH = 16  # options at most
+_BATCH = 24  # options at most
+_PIECES_AHEAD = 8  # kernels, of the most promising, whose pieces are timed before one is chosen
+# An option or a kernel is given up if it trails by this much more than two deviations explain.
+_HOPELESS = 0.06
 # The whole runs that a task's budget must still afford, for every kernel to begin with bands.
 _ROOM = 4
 _SHORTEST_OP = 3e-5  # seconds, under which a band is mostly the cost of its calls
 # If bands are typically this far from the whole runs of their schedules, they lose their place.
 _MISLEADING = 0.08
-# Seconds. On shorter ops, a search that may also run new kernels whole was measured to end better.
-_DEAR_OP = 2.5e-3
+_DEAR_OP = 6e-5  # seconds, from which a schedule runs whole only after its band
 # If so many kernels' bands in a row are mostly so far behind, one is checked by a whole run.
 _STREAK, _FAR_BEHIND, _FEW_WHOLE_RUNS = 6, 1.3, 5
 
 
 class Stepwise(StepStrategy):
-    def __init__(self, context: Context, *, runs_bands: bool = True) -> None:
+    def __init__(
+        self, context: Context, *, runs_bands: bool = True, is_curious: bool = True
+    ) -> None:
+        """Without `is_curious`, it goes by its predictions as if they were sure."""
         super().__init__(context)
-        self._backend, self._runs_bands = context.backend, runs_bands
+        self._backend, self._runs_bands, self._is_curious = context.backend, runs_bands, is_curious
+        self._pieces = context.pieces if runs_bands else None
         self._kernels = Kernels(context.backend)
         self._model: tuple[int, Forecaster] | None = None
         self._gain = _UNSEEN
+        # What the last batch committed, and the stage after the one that it decided.
+        self._descent: tuple[Candidate, int] | None = None
 
     def decide(self, step: Transaction, allowance: BudgetLeft) -> None:
         history = self.history
@@ -51,52 +59,86 @@ class Stepwise(StepStrategy):
         if first:
             follow(step, first)
             self.measure(step)
-        if first or history.best is None:
-            return
-        may_build = self._kernels.has_idle_builder() and allowance.trials > 2
+        if not (first or history.best is None or self._descend(step, allowance)):
+            self._choose_anew(step, allowance)
+
+    def _descend(self, step: Transaction, allowance: BudgetLeft) -> bool:
+        """Decide the next stage that compiles nothing. False if none is left, or worth it."""
+        if not (descent := self._descent) or allowance.seconds < 2 * whole_price(self.history):
+            return False
+        (candidate, first), self._descent = descent, None
+        weigher = self._weigher(self._forecaster(), allowance)
+        if self._forecaster().distortions["band"] > _MISLEADING:
+            return False
+        for stage in range(first, len(self.space.stages)):
+            if self.space.stages[stage].compiled and (
+                batch := self._batch(self.space.finer(candidate, stage), stage, weigher)
+            ):
+                self._try_options(step, batch, candidate, stage)
+                return True
+        return False
+
+    def _choose_anew(self, step: Transaction, allowance: BudgetLeft) -> None:
+        """Among the decisions of all stages, of the fastest schedules so far."""
+        history, kernels = self.history, self._kernels
+        assert history.best is not None
+        may_build = kernels.has_idle_builder() and allowance.trials > 2
         weigher = self._weigher(self._forecaster(), allowance)
         pool, is_opening = self._pool(allowance)
         if not (runs := weigher.ranked(pool)):
             return
+        if self._time_pieces(runs, allowance):
+            weigher = self._weigher(self._forecaster(), allowance)
+            runs = weigher.ranked(pool)
         self._gain = max(r.gain / r.price for r in runs) * whole_price(history)
         self._gain = max(self._gain, _UNSEEN / 2) if is_opening else self._gain
         run = runs[0]
-        if not (is_opening or self._kernels.is_begun(run.candidate, run.depth)):
+        if not (is_opening or kernels.is_begun(run.candidate, run.depth)):
             run = self._refined(run, pool[run.candidate], weigher)
         if may_build:
             self._build_ahead(run, runs, pool, allowance)
         if run.depth == "whole":
-            self._kernels.use([run.candidate], "whole")
+            kernels.use([run.candidate], "whole")
             follow(step, run.candidate)
             self.measure(step)
-        else:
-            dear = (r for r in runs[1:] if not self._kernels.is_loaded(r.candidate, r.depth))
-            bar = next((r.rate for r in dear), 0)
-            self._try_options(step, run, pool.get(run.candidate, history.best[0]), weigher, bar)
+            return
+        origin = pool.get(run.candidate, history.best[0])
+        like = history.best[0] if origin == run.candidate else origin
+        stage = departure(run.candidate, like)
+        kernels.use([run.candidate, history.best[0]], "band")
+        others = [*self.space.alternatives(like, stage), *self.space.finer(run.candidate, stage)]
+        batch = firsts([run, *self._batch(others, stage, weigher)], _option_at(stage))
+        self._try_options(step, batch[:_BATCH], like, stage)
+
+    def _time_pieces(self, runs: Sequence[Run], allowance: BudgetLeft) -> bool:
+        """A register tile or a transform alone costs a part of its kernel, and only once."""
+        if self._pieces is None or allowance.trials < _ROOM or allowance.seconds < 1:
+            return False
+        assert self.history.best is not None
+        unseen = (r.candidate for r in runs if self._forecaster().is_unseen_kernel(r.candidate))
+        hopefuls = firsts(unseen, lambda candidate: candidate.band_code)[:_PIECES_AHEAD]
+        if has_run := self._pieces.time([self.history.best[0], *hopefuls]):
+            self._model = None
+        return has_run
 
     def expected_gain(self) -> float:
         """The model's hope, which fades while the runs do not bear it out."""
         return self._gain / (1 + self.history.since_gain / 4)
 
-    def _try_options(
-        self, step: Transaction, run: Run, origin: Candidate, weigher: Weigher, bar: float
-    ) -> None:
-        """Of the stage at which the run departs from the schedule that it varies.
+    def _batch(self, options: Iterable[Candidate], stage: int, weigher: Weigher) -> list[Run]:
+        """The bands that need no new kernel and may win, one for each option of the stage."""
+        loaded = (c for c in options if self._kernels.is_loaded(c, "band"))
+        runs = weigher.ranked(filter(self.history.is_open, loaded))
+        bands = (r for r in runs if r.depth == "band" and r.mean - 2 * r.deviation < _HOPELESS)
+        return firsts(bands, _option_at(stage))[:_BATCH]
 
-        Beside the run, each must gain at least `bar` for each second, as a new kernel would.
-        """
-        history, rival, candidate = self.history, self.history.rival, run.candidate
+    def _try_options(
+        self, step: Transaction, batch: Sequence[Run], like: Candidate, stage: int
+    ) -> None:
+        """Run them all, and commit the best of them and of the schedule that they vary."""
+        history, rival, candidate = self.history, self.history.rival, batch[0].candidate
         assert history.best is not None
-        like = history.best[0] if origin == candidate else origin
-        stage = departure(candidate, like)
-        self._kernels.use([candidate, history.best[0]], "band")
-        siblings = [c for c in self.space.alternatives(like, stage) if history.is_open(c)]
-        others = (
-            r
-            for r in weigher.ranked(c for c in siblings if self._kernels.is_loaded(c, "band"))
-            if r.depth == "band" and r.rate > bar
-        )
-        batch = firsts([run, *others], lambda r: r.candidate.parts[stage])[:_BATCH]
+        self._kernels.use([history.best[0]], "band")
         here = reopen(step, candidate, stage)
         here.probe_each([r.candidate.schedule for r in batch], "band", rival)
 
@@ -110,7 +152,11 @@ class Stepwise(StepStrategy):
         if like.parts[stage] not in (option.decisions for option in options.values()):
             options[like] = NextDecision(name, like.parts[stage])
         means = dict(zip(options, self._forecaster().predict(list(options)).mean, strict=True))
-        here.settle([options[candidate] for candidate in sorted(options, key=means.__getitem__)])
+        ranked = sorted(options, key=means.__getitem__)
+        here.settle([options[candidate] for candidate in ranked])
+        # A new kernel gets its loops decided even if it trails, as it has only borrowed them.
+        is_compiled = self.space.stages[stage].compiled is None
+        self._descent = candidate if is_compiled else ranked[0], stage + 1
 
     def _forecaster(self) -> Forecaster:
         if self._model is None or self._model[0] != len(self.history.trials):
@@ -121,7 +167,9 @@ class Stepwise(StepStrategy):
         known = prices(self.history)
         has_bands = self._has_bands and allowance.seconds > known.whole
         depths: Sequence[RunDepth] = ("whole", "band") if has_bands else ("whole",)
-        return Weigher(model, depths, partial(self._price, known, allowance), allowance.share)
+        return Weigher(
+            model, depths, partial(self._price, known, allowance), allowance.share, self._is_curious
+        )
 
     def _price(
         self, known: Prices, allowance: BudgetLeft, candidate: Candidate, depth: RunDepth
@@ -142,7 +190,7 @@ class Stepwise(StepStrategy):
         return price
 
     def _awaits_band(self, candidate: Candidate, allowance: BudgetLeft, known: Prices) -> bool:
-        """On a long op a band comes first, while there is room for both and bands guide well."""
+        """A band comes first, while there is room for both and bands guide well."""
         assert self.history.best is not None
         return (
             self.history.best[1].seconds > _DEAR_OP
@@ -221,6 +269,10 @@ class Stepwise(StepStrategy):
             refined = self._refined(following, pool[following.candidate], weigher)
             following = (unbuilt([refined]) or [following])[0]
             kernels.build_ahead(following.candidate, following.depth)
+
+
+def _option_at(stage: int) -> Callable[[Run], object]:
+    return lambda run: run.candidate.parts[stage]
 
 
 def _room(allowance: BudgetLeft, known: Prices) -> float:

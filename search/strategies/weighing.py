@@ -14,6 +14,7 @@ from tilestep.search.models.forecast import Forecaster, RunDepth
 Pricing = Callable[[Candidate, RunDepth], float | None]
 # A kernel that has never run is now and then this much further from its forecast than is expected.
 _RARELY, _FAR = 0.03, 0.08
+_BLIND = 0.01  # what any run is taken to reveal, by a search that ignores uncertainty
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,15 @@ class Run:
 
 class Weigher:
     def __init__(
-        self, model: Forecaster, depths: Iterable[RunDepth], pricing: Pricing, share: float
+        self,
+        model: Forecaster,
+        depths: Iterable[RunDepth],
+        pricing: Pricing,
+        share: float,
+        is_curious: bool = True,
     ) -> None:
         """`share` is what is left of the budget."""
+        self._is_curious = is_curious
         self._model, self._depths, self._pricing, self._share = model, [*depths], pricing, share
         self._runs: dict[Candidate, list[Run]] = {}
         self._lead = 0.0  # of the most promising candidate over the best whole run
@@ -62,7 +69,7 @@ class Weigher:
         self._runs |= {candidate: [] for candidate in candidates}
         is_new = np.array([self._model.is_unseen_kernel(candidate) for candidate in candidates])
         for depth in self._depths:
-            news = forecast.news[depth]
+            news = forecast.news[depth] if self._is_curious else np.full(len(candidates), _BLIND)
             gains = worth = _expected_gain(-forecast.mean, news)
             if len(self._depths) > 1:
                 # Any run may show a better schedule than the favourite. That is worth less when

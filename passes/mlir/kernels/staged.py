@@ -90,7 +90,7 @@ class Stages(ABC):
     ) -> None:
         """The last two stages, for one block of tiles and one of filters."""
         plan, (first, stop) = self.plan, ranges["k"]
-        for k, size in tiles_in(plan, "k", first, stop):
+        for k, size in tiles_in(plan, "k", first, stop) if plan.multiplies else ():
             turn = Turn(ranges["t"], k, size, k - first_turn)
             self.multiply(turn, buffers, inputs, products + (k - first) * self.filter_width)
         width = plan.covers["k"].size
