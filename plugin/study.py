@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from joblib import parallel_config
@@ -47,8 +48,7 @@ PARTS = (
     "classical",
     "costs",
 )
-# One only gathers data, and the other is `stepwise` where no part can run.
-_NOT_JUDGED = "survey", "stepwise-whole"
+_NOT_JUDGED = "survey", "stepwise-whole"  # one only gathers data, and the other is an ablation
 _REPLAYS = "strategies", "serving", "ablations"
 PARTS_USING = {
     "strategies": ("strategies", "serving"),
@@ -65,7 +65,8 @@ def record_spaces(given: str, options: Options, samples: int, folder: Path) -> I
     tasks = _tasks_of(given, options)
     folder.mkdir(parents=True, exist_ok=True)
     used: set[str] = set()
-    with closing(backend_for(options)) as backend:
+    with closing(backend_for(options)) as backend, TemporaryDirectory() as cache:
+        backend.worker.environment["XDG_CACHE_HOME"] = cache  # so that compiling costs what it does
         for task in tasks:
             name = re.sub(
                 r"\W+",

@@ -6,6 +6,7 @@ import mmap
 import shutil
 from dataclasses import replace
 from random import Random
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ from tilestep.schedules.rules import resolve
 from tilestep.search.prior.prior import shipped_prior
 from tilestep.search.strategies import all_strategies, strategy_named
 from tilestep.search.study import metrics
-from tilestep.search.study.recording import read_recording, shipped_recordings
+from tilestep.search.study.recording import Provenance, read_recording, shipped_recordings
 from tilestep.search.study.replay import RecordedSpace, replay
 from tilestep.search.study.surrogates.instructions import Evidence, InstructionCounts
 
@@ -37,8 +38,10 @@ def test_a_space_is_recorded_and_then_studied(tmp_path):
     done = cli("study", "record", "mb1ic16ih8oc32kh3ph1", "--samples", 20, "-o", tmp_path / "s")
     assert done.returncode == 0, done.stderr
     recording = read_recording(next((tmp_path / "s").iterdir()))
-    assert {entry.origin for entry in recording.entries} == {"uniform", "searched", "unconstrained"}
+    assert {entry.origin for entry in recording.entries} == set(get_args(Provenance))
     assert recording.probes
+    assert len(recording.pieces) > 2
+    assert all(len(e.bands) == 2 for e in recording.entries if e.origin != "unconstrained")
     assert max(len(entry.timings) for entry in recording.entries) == 3
     arguments = "--seeds", 2, "--trials", 7, "--json", "-o", tmp_path / "study.html"
     done = cli("study", tmp_path / "s", *arguments)
@@ -146,7 +149,7 @@ def test_predicted_misses_follow_cachegrind():
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"text", "no recorded space"), (gzip.compress(b'{"format": 2}'), "newer tilestep")],
+    [(b"text", "no recorded space"), (gzip.compress(b'{"format": 3}'), "newer tilestep")],
     ids=["text", "newer"],
 )
 def test_a_bad_recording_is_named(data, cause, tmp_path):

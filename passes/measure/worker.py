@@ -42,6 +42,7 @@ class Worker:
         With no threads it measures nothing, and keeps off the cores of those that do.
         """
         self._arguments = str(threads), preload
+        self.environment = {"OPENBLAS_NUM_THREADS": "1"}  # beyond what it inherits
         self._process: Child | None = None
         self._stall: Failed | None = None
 
@@ -54,10 +55,8 @@ class Worker:
             self._connection, theirs = Pipe()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
             inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OPENMP_SETTINGS)}
-            environment = inherited | {
-                "OPENBLAS_NUM_THREADS": "1",
-                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            }
+            environment = inherited | self.environment
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
             arguments = str(theirs.fileno()), *self._arguments, *map(str, allowed_cpus())
             self._process = Child(
                 [sys.executable, "-P", "-m", __name__, *arguments],

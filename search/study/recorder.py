@@ -1,9 +1,10 @@
-"""Records a space: uniform draws, what searches meet, probes, repeats, and the machine code."""
+"""Records a space: whole runs, bands and pieces with their costs, repeats, and machine code."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice, zip_longest
+from math import ceil
 from random import Random
 from statistics import median
 
@@ -15,13 +16,18 @@ from tilestep.schedules.measurement import Failed, Misses, Timed
 from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
+from tilestep.search.prior.guesses import ranked_pool
+from tilestep.search.prior.prior import one_shot_scores
 from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.base import Context, Strategy
+from tilestep.search.strategies.neighbourhood import firsts
+from tilestep.search.study.parts import RecordedBand, recorded_bands, recorded_pieces, whole_costs
 from tilestep.search.study.recording import FORMAT_VERSION, Provenance, RecordedSchedule, Recording
 from tilestep.search.trial import History, Trial
 
 # Of the samples. The searches that find the top of the space share the rest.
-_UNIFORM, _UNCONSTRAINED = 0.5, 0.06
+_UNIFORM, _VARIED, _UNCONSTRAINED = 0.27, 0.36, 0.04
+_VARIED_KERNELS = 5  # of the fastest, beside those of the first guesses
 _SEARCHES = ("sequential-gp", "survey", "mcts")
 _REPEATED, _REPEATS = 0.08, 2
 _RACE_SECONDS_EACH = 0.15
@@ -58,7 +64,7 @@ def record(
             found[candidate] = origin, *found[candidate][1:]
         advance()
 
-    searched = round(samples * (1 - _UNIFORM - _UNCONSTRAINED))
+    searched = round(samples * (1 - _UNIFORM - _VARIED - _UNCONSTRAINED))
     for number in range(searched):
         if candidate := searches[number % len(searches)].ask(1 - number / searched):
             sample(candidate, "searched")
@@ -70,11 +76,19 @@ def record(
                 search.tell(candidate, outcome)
     for _ in range(round(samples * _UNIFORM)):
         sample(space.draw(random), "uniform")
-    for candidate in islice(_unconstrained(space, random), round(samples * _UNCONSTRAINED)):
+    guesses = [searches[0].guesses[0], ranked_pool(space, one_shot_scores)[0]]
+    leaders = firsts(sorted(found, key=lambda c: found[c][1].seconds), lambda c: c.band_code)
+    varied = _varied(space, [*guesses, *leaders[:_VARIED_KERNELS]], random)
+    for candidate in islice((c for c in varied if c not in found), round(samples * _VARIED)):
+        sample(candidate, "varied")
+    for candidate in islice(_unconstrained(space, random), ceil(samples * _UNCONSTRAINED)):
         sample(candidate, "unconstrained")
 
     timings = {candidate: [timed.seconds] for candidate, (_, timed, _) in found.items()}
     seconds = _settled(task, backend, rival, timings, max(2, round(_REPEATED * samples)))
+    costs = whole_costs({candidate: cost for candidate, (_, _, cost) in found.items()})
+    members = [c for c in found if found[c][0] != "unconstrained"]
+    bands = recorded_bands(task, backend, rival, members)
     loops: dict[InnerLoop, int] = {}
     entries = [
         RecordedSchedule(
@@ -82,13 +96,17 @@ def record(
             origin,
             list(map(_rounded, timings[candidate])),
             _rounded(seconds[candidate]),
-            round(cost, 3),
+            round(costs[candidate][0], 3),
             timed.misses or candidate.family.misses(candidate.plan) or Misses(0, 0, "model"),
             loops.setdefault(backend.inner_loop(task, candidate.schedule), len(loops)),
+            list(map(_rounded, band.timings)),
+            round(band.cost, 4),
+            (round(costs[candidate][1], 3), round(band.first_cost, 3)),
         )
-        for candidate, (origin, timed, cost) in found.items()
+        for candidate, (origin, timed, _) in found.items()
+        for band in [bands.get(candidate, RecordedBand([], 0, 0))]
     ]
-    prefixes = (c.prefix(space.register_stage + 1) for c in found if found[c][0] != "unconstrained")
+    prefixes = (candidate.prefix(space.register_stage + 1) for candidate in members)
     return Recording(
         FORMAT_VERSION,
         name,
@@ -102,7 +120,18 @@ def record(
         entries,
         _probes(task, backend, list(dict.fromkeys(prefixes))),
         list(loops),
+        recorded_pieces(task, backend, members),
     )
+
+
+def _varied(space: Space, starts: Sequence[Candidate], random: Random) -> Iterator[Candidate]:
+    """In turn for each start, the options of the stages that compile nothing."""
+    stages = [number for number, stage in enumerate(space.stages) if stage.compiled]
+    pools = [
+        [start, *(c for stage in stages for c in space.finer(start, stage))] for start in starts
+    ]
+    shuffled = (pool[:1] + random.sample(pool[1:], len(pool) - 1) for pool in pools)
+    return filter(None, chain.from_iterable(zip_longest(*shuffled)))
 
 
 def _settled(

@@ -15,13 +15,14 @@ from tilestep.schedules.errors import InputError
 from tilestep.schedules.measurement import Misses
 from tilestep.search.formats import decode_stored
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds bands, pieces and the costs of kernels
 SUFFIX = ".space.gz"
 _MOST_BYTES = 256 << 20
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
-# Drawn as pure random draws, met by a search, or drawn from outside the expert constraints.
-Provenance = Literal["uniform", "searched", "unconstrained"]
+# Drawn as pure random draws, met by a search, other loops around the kernel of such a one, or
+# drawn from outside the expert constraints.
+Provenance = Literal["uniform", "searched", "varied", "unconstrained"]
 
 
 class RecordedSchedule(msgspec.Struct, frozen=True, array_like=True):
@@ -29,9 +30,13 @@ class RecordedSchedule(msgspec.Struct, frozen=True, array_like=True):
     origin: Provenance
     timings: Annotated[list[_Positive], msgspec.Meta(min_length=1)]  # each as a trial would see it
     seconds: _Positive  # the best estimate: for the fastest, from a long race
-    cost: float  # wall seconds of the trial
+    cost: float  # wall seconds of the trial, once its kernel has run under other loops
     misses: Misses
     loop: int  # among the recording's
+    bands: list[_Positive] = []  # what each of a few batches made of its whole time
+    band_cost: float = 0.0
+    # What the first whole run and the first band of its kernel cost beyond that.
+    first_costs: tuple[float, float] = 0.0, 0.0
 
 
 class Recording(msgspec.Struct, frozen=True):
@@ -47,6 +52,7 @@ class Recording(msgspec.Struct, frozen=True):
     entries: Annotated[list[RecordedSchedule], msgspec.Meta(min_length=2)]
     probes: dict[str, tuple[_Positive, float]]  # by prefix: the scaled seconds, and the cost
     loops: list[InnerLoop]
+    pieces: dict[str, tuple[_Positive, float]] = {}  # by name: the seconds, and the cost
 
     @property
     def task(self) -> Task:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.measurement import Failed, Measurement, Timed
-from tilestep.schedules.protocols import Candidate, Option
+from tilestep.schedules.protocols import Candidate, Depth, Option, Piece
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
 from tilestep.search.models.coordinates import coordinates
@@ -65,6 +65,11 @@ class RecordedSpace(Space):
             self._alternatives[candidate, stage] = [self.members[i] for i in kin[np.sort(firsts)]]
         return self._alternatives[candidate, stage]
 
+    def finer(self, candidate: Candidate, stage: int) -> list[Candidate]:
+        return [
+            c for c in self.alternatives(candidate, stage) if c.band_code == candidate.band_code
+        ]
+
     def substitute(self, candidate: Candidate, stage: int, option: Option) -> Candidate | None:
         others = self.alternatives(candidate, stage)
         return next((other for other in others if other.parts[stage] == option), None)
@@ -83,7 +88,8 @@ class ReplayBackend:
 
     name, version = "replay", 1
 
-    def __init__(self, space: RecordedSpace, random: Random) -> None:
+    def __init__(self, space: RecordedSpace, random: Random, runs_parts: bool = True) -> None:
+        self._runs_parts = runs_parts
         self._space, self._recording, self._random = space, space.recording, random
         self._seen: set[object] = set()
         self._probe_cost = median([c for _, c in self._recording.probes.values() if c] or [0])
@@ -110,8 +116,34 @@ class ReplayBackend:
 
     def measure(self, task: Task, schedule: Schedule, rival: Rival | None = None) -> Measurement:
         entry = self._entry(schedule)
-        self.spent += entry.cost
+        self.spent += entry.cost + self._first_cost(schedule, "whole", entry.first_costs[0])
         return Timed(self._random.choice(entry.timings), 0.0, entry.misses)
+
+    def has_part(self, task: Task, schedule: Schedule, depth: Depth) -> bool:
+        return self._runs_parts and depth == "band" and bool(self._entry(schedule).bands)
+
+    def run_parts(
+        self, task: Task, schedules: Sequence[Schedule], depth: Depth, rival: Rival | None = None
+    ) -> list[Measurement]:
+        if depth != "band" or rival is None:
+            return [self.probe(task, schedule) for schedule in schedules]
+        timings = []
+        for schedule in (rival.schedule, *schedules):
+            entry = self._entry(schedule)
+            self.spent += entry.band_cost + self._first_cost(schedule, depth, entry.first_costs[1])
+            timings.append(entry.bands or entry.timings)
+        scale = rival.seconds / fmean(timings[0])
+        return [Timed(scale * self._random.choice(each)) for each in timings[1:]]
+
+    def time_pieces(self, pieces: Sequence[Piece]) -> list[float] | Failed:
+        recorded = [self._recording.pieces.get(str(piece)) for piece in pieces]
+        if not self._runs_parts or len(known := list(filter(None, recorded))) < len(pieces):
+            return []
+        self.spent += sum(cost for _, cost in known[1:])
+        return [seconds for seconds, _ in known]
+
+    def clock(self) -> float:
+        return self.spent
 
     def verify(self, task: Task, schedule: Schedule) -> float | Failed:
         return 0.0
@@ -126,6 +158,12 @@ class ReplayBackend:
 
     def close(self) -> None:
         """There is no process to end."""
+
+    def _first_cost(self, schedule: Schedule, depth: str, seconds: float) -> float:
+        kernel = depth, self._space.complete(schedule).band_code
+        is_new = kernel not in self._seen
+        self._seen.add(kernel)
+        return seconds * is_new
 
     def _entry(self, schedule: Schedule) -> RecordedSchedule:
         return self._space.entries[self._space.complete(schedule)]
@@ -151,11 +189,16 @@ class Served:
 
 
 def replay(
-    space: RecordedSpace, strategy: StrategyMaker, prior: Prior, trials: int, seed: int
+    space: RecordedSpace,
+    strategy: StrategyMaker,
+    prior: Prior,
+    trials: int,
+    seed: int,
+    runs_parts: bool = True,
 ) -> Run:
     random = Random(seed)
     space.start_drawing(random)
-    backend, store, history = ReplayBackend(space, random), Store(None), History(space)
+    backend, store, history = ReplayBackend(space, random, runs_parts), Store(None), History(space)
     shares: list[float] = []
     seconds: list[float] = []
     served: list[Served] = []
@@ -164,7 +207,7 @@ def replay(
     while history.count < trials and not tuner.is_exhausted:
         waited = tuner.strategy.rounds_waited
         tuner.step(BudgetLeft(1 - history.count / trials, trials - history.count))
-        for trial in history.trials[len(shares) :]:
+        for trial in history.trials[-1:] * (history.count - len(shares)):
             entry = space.entries[space.complete(trial.schedule)]
             share = space.best_seconds / entry.seconds * (trial.kind == "measure")
             shares.append(max([share, *shares[-1:]]))

@@ -31,7 +31,7 @@ def judge_serving(
     trials: int,
     seeds: int,
 ) -> Findings:
-    by_space = replayed(recordings, variants, prior, trials, seeds)
+    by_space = replayed(recordings, variants, prior, trials, seeds, runs_parts=False)
     runs = {name: [run for each in own for run in each] for name, own in by_space.items()}
 
     def lost(name: str, rounds: int, stop: int) -> float:

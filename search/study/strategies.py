@@ -1,4 +1,4 @@
-"""Replays strategies over many seeds: what each finds, for how many trials and seconds."""
+"""Replays strategies over many seeds: what each finds, and in how many seconds."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,11 +14,11 @@ from tilestep.schedules.protocols import Candidate
 from tilestep.search.prior.prior import Prior
 from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.base import StrategyMaker
+from tilestep.search.strategies.ranked import ByPrior
+from tilestep.search.strategies.stepwise import Stepwise
 from tilestep.search.study.findings import Chart, Finding, Findings, FindingsTable, Series
 from tilestep.search.study.recording import Recording
 from tilestep.search.study.replay import RecordedSpace, ReplayBackend, Run, replay
-from tilestep.search.study.rivals import forest, gaussian_process
-from tilestep.search.study.rivals.sequential import Sequential
 from tilestep.search.study.surrogates.roofline import Roofline
 
 # A strategy, and what it knows in place of the prior.
@@ -26,7 +26,8 @@ Variant = tuple[StrategyMaker, Callable[[Prior, RecordedSpace], Prior]]
 
 BASELINE = "random"
 _BASELINE_TRIALS = 10  # times those of the others
-_GOALS = 0.95, 0.98
+_GOALS = 0.95, 0.97
+_MOMENTS = 1, 3  # seconds
 _RESAMPLES = 200
 _PATIENCE, _PATIENCE_A_TRIAL = 600, 5
 
@@ -54,21 +55,17 @@ def _nothing(prior: Prior, _: RecordedSpace) -> Prior:
     return prior.without_trees(flat)
 
 
-_DEFAULT = strategy_named("sequential-gp")
-_WITH_PROBES = partial(Sequential, model=gaussian_process, probes=True)
-_INCURIOUS = partial(Sequential, model=gaussian_process, probes=False, is_curious=False)
+_WAYS: dict[str, StrategyMaker] = {
+    "stepwise": Stepwise,
+    "whole runs only": partial(Stepwise, runs_bands=False),
+    "no uncertainty": partial(Stepwise, is_curious=False),
+    "no feedback": ByPrior,
+}
 ABLATIONS: dict[str, Variant] = {
-    "sequential-gp": (_DEFAULT, _learned),
-    "with probes": (_WITH_PROBES, _learned),
-    "no uncertainty": (_INCURIOUS, _learned),
-    "one-shot model as prior": (_DEFAULT, _one_shot),
-    "one-shot, with probes": (_WITH_PROBES, _one_shot),
-    "one-shot, no uncertainty": (_INCURIOUS, _one_shot),
-    "roofline as prior": (_DEFAULT, _roofline),
-    "no prior": (_DEFAULT, _nothing),
-    "no prior, with probes": (_WITH_PROBES, _nothing),
-    "no prior, no uncertainty": (_INCURIOUS, _nothing),
-    "forest, no probes": (partial(Sequential, model=forest, probes=False), _learned),
+    **{name: (way, _learned) for name, way in _WAYS.items()},
+    **{f"one-shot model, {name}": (way, _one_shot) for name, way in _WAYS.items()},
+    "roofline, stepwise": (Stepwise, _roofline),
+    "no model, stepwise": (Stepwise, _nothing),
 }
 
 
@@ -88,31 +85,34 @@ def judge_strategies(
     by_trials = {name: _curves(each, steps, by_seconds=False) for name, each in runs.items()}
     by_seconds = {name: _curves(each, moments, by_seconds=True) for name, each in runs.items()}
     front = _pareto_front(by_seconds)
-    headings = ["strategy", *(f"trials to {goal:.0%}" for goal in _GOALS), "worst layer, to 95%"]
-    headings += ["to 98%, ÷ random", "seconds to 95%", "after 5", f"after {trials}", "own time"]
-    rows = [
-        [*_row(name, runs[name], runs[BASELINE], trials), "yes" * (name in front)] for name in runs
-    ]
+    headings = ["strategy", *(f"seconds to {goal:.0%}" for goal in _GOALS), "worst layer, to 95%"]
+    headings += ["to 97%, ÷ random", *(f"after {n} s" for n in _MOMENTS), "trials to 95%"]
+    headings += ["own time"]
+    names = sorted(runs, key=lambda name: _cost_to(runs[name], _GOALS[1]))
+    rows = [[*_row(name, runs[name], runs[BASELINE]), "yes" * (name in front)] for name in names]
     by_layer: list[list[Finding]] = [
-        [name, *(" / ".join(_median_trials([one], goal) for goal in _GOALS) for one in each)]
-        for name, each in runs.items()
+        [name, *(" / ".join(_shown([one], goal) for goal in _GOALS) for one in runs[name])]
+        for name in names
     ]
     method = (
         f"Each strategy is replayed with {seeds} seeds and {trials} trials on {len(recordings)} "
         f"recorded spaces; pure random gets {_BASELINE_TRIALS} times as many. A share is the speed "
-        "of the best schedule measured so far against the best known. Trials are the mean of the "
-        "spaces' medians, and "
-        "bands are 90% bootstrap intervals of the mean. A strategy is on the Pareto front if at "
+        "of the best schedule measured so far against the best known. Seconds are what the "
+        "runs had cost on one core, and the strategy's own time. They are the mean of the spaces' "
+        "medians, and a lower bound if marked >. Shaded areas "
+        "are 90% bootstrap intervals of the mean. A strategy is on the Pareto front if at "
         "some moment no other is ahead of it."
     )
     tables = [
         FindingsTable(title, [*headings, "Pareto front"], rows),
-        FindingsTable("Trials to 95% / 98%", ["strategy", *(r.name for r in recordings)], by_layer),
+        FindingsTable(
+            "Seconds to 95% / 97%", ["strategy", *(r.name for r in recordings)], by_layer
+        ),
     ]
     charts = [
-        _chart("Best found against trials", "trials", steps, by_trials, relative=False),
-        _chart("Against trials, ÷ pure random", "trials", steps, by_trials, relative=True),
+        _chart("Best found against seconds", "seconds", moments, by_seconds, relative=False),
         _chart("Against seconds, ÷ pure random", "seconds", moments, by_seconds, relative=True),
+        _chart("Against trials, ÷ pure random", "trials", steps, by_trials, relative=True),
     ]
     return Findings(title, method, tables, charts)
 
@@ -123,9 +123,11 @@ def replayed(
     prior: Prior,
     trials: int,
     seeds: int,
+    runs_parts: bool = True,
 ) -> dict[str, list[list[Run]]]:
     """The spaces are replayed in as many processes as the caller's `parallel_config` says."""
-    jobs = (delayed(_replays)(each, variants, prior, trials, seeds) for each in recordings)
+    play = partial(replay, runs_parts=runs_parts)
+    jobs = (delayed(_replays)(play, each, variants, prior, trials, seeds) for each in recordings)
     limit = _PATIENCE + _PATIENCE_A_TRIAL * len(variants) * trials * seeds
     parallel = Parallel(timeout=limit if effective_n_jobs(None) > 1 else None)  # else no child
     try:
@@ -136,58 +138,51 @@ def replayed(
 
 
 def _replays(
-    recording: Recording, variants: Mapping[str, Variant], prior: Prior, trials: int, seeds: int
+    play: Callable[[RecordedSpace, StrategyMaker, Prior, int, int], Run],
+    recording: Recording,
+    variants: Mapping[str, Variant],
+    prior: Prior,
+    trials: int,
+    seeds: int,
 ) -> dict[str, list[Run]]:
     space, runs = RecordedSpace(recording), {}
     for name, (strategy, knowledge) in variants.items():
         own, count = knowledge(prior, space), trials * (_BASELINE_TRIALS if name == BASELINE else 1)
-        runs[name] = [replay(space, strategy, own, count, seed) for seed in range(seeds)]
+        runs[name] = [play(space, strategy, own, count, seed) for seed in range(seeds)]
     return runs
 
 
-def _reaching(run: Run, goal: float) -> int | None:
-    return next((i for i, share in enumerate(run.shares) if share >= goal), None)
-
-
-def _trials_to(runs: list[list[Run]], goal: float) -> tuple[float, bool]:
+def _cost_to(runs: list[list[Run]], goal: float, *, in_trials: bool = False) -> tuple[float, bool]:
     """The mean of the spaces' medians, and whether it is only a lower bound.
 
     It is if on some space most runs never got there.
     """
-    medians = []
-    for each in runs:
-        reached = [(_reaching(run, goal), len(run.shares)) for run in each]
-        counts = sorted(
-            (step is None, length if step is None else step + 1) for step, length in reached
-        )
-        medians.append(counts[len(counts) // 2])
-    return float(np.mean([count for _, count in medians])), any(is_bound for is_bound, _ in medians)
+
+    def cost(run: Run) -> tuple[bool, float]:
+        last = next((i for i, share in enumerate(run.shares) if share >= goal), len(run.shares) - 1)
+        return run.shares[last] < goal, last + 1 if in_trials else run.seconds[last]
+
+    medians = [sorted(map(cost, each))[len(each) // 2] for each in runs]
+    return float(np.mean([spent for _, spent in medians])), any(is_bound for is_bound, _ in medians)
 
 
-def _median_trials(runs: list[list[Run]], goal: float) -> str:
-    count, is_bound = _trials_to(runs, goal)
-    return f"{'>' * is_bound}{round(count, 1):g}"
+def _shown(runs: list[list[Run]], goal: float, *, in_trials: bool = False) -> str:
+    spent, is_bound = _cost_to(runs, goal, in_trials=in_trials)
+    return f"{'>' * is_bound}{spent:.1f}"
 
 
-def _row(name: str, runs: list[list[Run]], baseline: list[list[Run]], trials: int) -> list[Finding]:
+def _row(name: str, runs: list[list[Run]], baseline: list[list[Run]]) -> list[Finding]:
     every = [run for each in runs for run in each]
-    worst = max(runs, key=lambda each: _trials_to([each], _GOALS[0])[::-1])
-    (own, is_bound), (random, random_is_bound) = (
-        _trials_to(r, _GOALS[1]) for r in (runs, baseline)
-    )
-    reached = [_reaching(run, _GOALS[0]) for run in every]
-    seconds = [
-        np.inf if i is None else run.seconds[i] for run, i in zip(every, reached, strict=True)
-    ]
+    worst = max(runs, key=lambda each: _cost_to([each], _GOALS[0])[::-1])
+    (own, is_bound), (random, random_is_bound) = (_cost_to(r, _GOALS[1]) for r in (runs, baseline))
+    against_random = f"{'>' * is_bound}{'<' * random_is_bound}{own / random:.2f}"
     return [
         name,
-        *(_median_trials(runs, goal) for goal in _GOALS),
-        _median_trials([worst], _GOALS[0]),
-        None
-        if is_bound and random_is_bound
-        else f"{'>' * is_bound}{'<' * random_is_bound}{own / random:.2f}",
-        float(np.median(seconds)) if np.isfinite(np.median(seconds)) else None,
-        *(float(np.mean([run.shares[:count][-1] for run in every])) for count in (5, trials)),
+        *(_shown(runs, goal) for goal in _GOALS),
+        _shown([worst], _GOALS[0]),
+        None if is_bound and random_is_bound else against_random,
+        *_curves(runs, np.array(_MOMENTS), by_seconds=True).mean(0).tolist(),
+        _shown(runs, _GOALS[0], in_trials=True),
         f"{sum(run.thinking for run in every) / sum(run.seconds[-1] for run in every):.0%}",
     ]
 
