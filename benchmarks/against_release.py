@@ -62,17 +62,21 @@ def one_race(libraries, feeds, threads, seconds):
 
 
 def compare(path, feeds, roots, threads, arguments, folder):
-    """The ratio of the times, and the cells of its row."""
+    """For each set of our own options: the ratio of the times, and the cells of its row."""
     words = [path, "--threads", threads, *shape_options(path, feeds)]
     records, seconds = arguments.db or folder / "records.db", arguments.time
     if seconds and not arguments.each:
         tuning = ["tune", *words, "--time", seconds, "--db", records]
         run_from(roots[0], tuning, subprocess.DEVNULL)
-    libraries = [folder / "commit.so", folder / "tree.so"]
-    old, new = (
-        build(root, words, records, library, seconds * arguments.each, own)
-        for root, library, own in zip(roots, libraries, [(), arguments.own.split()], strict=True)
-    )
+    theirs = folder / "commit.so"
+    old = build(roots[0], words, records, theirs, seconds * arguments.each)
+    for number, own in enumerate(arguments.own):
+        ours, os.environ["XDG_CACHE_HOME"] = folder / f"{number}.so", str(folder / str(number))
+        new = build(roots[1], words, records, ours, seconds * arguments.each, own.split())
+        yield own, *raced([theirs, ours], old, new, feeds, threads, arguments)
+
+
+def raced(libraries, old, new, feeds, threads, arguments):
     turn = arguments.race / arguments.copies
     races = [one_race(libraries, feeds, threads, turn) for _ in range(arguments.copies)]
     ratios = [before / after for before, after, _ in races]
@@ -96,7 +100,7 @@ def parse_arguments():
     add("--threads", type=int, nargs="+", default=[2])
     add("--time", type=float, default=0, help="seconds in which the commit first tunes a model")
     add("--each", action="store_true", help="each side tunes for --time, to compare the searches")
-    add("--own", default="", metavar="OPTIONS", help="with --each, further ones for this tree")
+    add("--own", nargs="+", default=[""], help="with --each, sets of further options for this tree")
     add("--db", type=lambda text: Path(text).resolve(), help="records that the commit can read")
     add("--race", type=float, default=12, help="seconds of racing a model")
     add("--copies", type=int, default=3, help="of each library, among which that time is divided")
@@ -120,9 +124,10 @@ def main():
             feeds = feeds_of(path, ALL_MODELS[name][1] if name in ALL_MODELS else None)
             for threads in arguments.threads:
                 with tempfile.TemporaryDirectory() as folder:
-                    ratio, cells = compare(path, feeds, roots, threads, arguments, Path(folder))
-                ratios.append(ratio)
-                print(f"| {path.stem} | {threads} | {' | '.join(cells)} |", flush=True)
+                    rows = list(compare(path, feeds, roots, threads, arguments, Path(folder)))
+                for own, ratio, cells in rows:
+                    ratios.append(ratio)
+                    print(f"| {path.stem} {own} | {threads} | {' | '.join(cells)} |", flush=True)
     print(f"\ngeomean {geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}")
 
 

@@ -1,7 +1,9 @@
 """What partial runs buy. Every search starts with no records and no compiled code.
 
-`rates` counts the runs on each layer of the tables. `ablation` times the search against the same
-with whole runs only, and against the ranking without feedback. Its best known is the fastest of
+`tables` first tunes a network with no budget. It then searches each layer of the tables, counts
+the runs, and races the winner against what `apply` guesses with and without the network's records.
+`ablation` times the search against the same with whole runs only,
+ and against the ranking without feedback. Its best known is the fastest of
 all schedules that any search held as its best, raced side by side.
 """
 
@@ -10,17 +12,21 @@ import os
 import statistics
 import subprocess
 import tempfile
+import time
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import product
 from math import inf
 from pathlib import Path
 
+from against_release import model_file
 from checkouts import ROOT, run_from
 from prior import HELD_OUT
 
 from search import descriptor, raced, task_of
 from tilestep.passes.mlir.host import host_target
+from tilestep.plugin.options import Options
+from tilestep.plugin.tuning import recorded_choices
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.store import Store
 
@@ -44,9 +50,13 @@ class Search:
         return [record for record in self.records if record.kind != "race"]
 
     @property
+    def first(self):
+        return next(record for record in self.records if record.kind == "measure")
+
+    @property
     def leaders(self):
         """Each verified best so far, and when it took over, from the start of the first trial."""
-        start = self.records[0].at - self.records[0].cost
+        start = self.first.at - self.first.cost
         verified = (r for r in self.records if r.kind == "measure" and r.error is not None)
         return [(record.at - start, record.schedule) for record in verified]
 
@@ -73,26 +83,48 @@ def shares_of_best(layer, schedules, seconds):
     return {text: min(times) / own for text, own in zip(texts, times, strict=True)}
 
 
-def rates(arguments):
-    print("| layer | µs | runs | partial | runs a second |\n|---|--:|--:|--:|--:|")
-    rows = []
-    for layer in HELD_OUT[:: arguments.every]:
-        found = search(descriptor(layer), "--time", arguments.seconds)
-        first, *others = found.runs
-        if first.seconds >= SHORTEST:
-            partial = sum(run.kind == "probe" for run in found.runs) / len(found.runs)
-            rows.append((partial, len(others) / sum(run.cost for run in others)))
-            cells = f"{1e6 * first.seconds:.0f} | {len(found.runs)} | {partial:.0%}"
-            print(f"| {layer.name} | {cells} | {rows[-1][1]:.0f} |", flush=True)
-    for summary in (statistics.median, min):
-        partial, rate = map(summary, zip(*rows, strict=True))
-        print(f"| {summary.__name__} of {len(rows)} | | | {partial:.0%} | {rate:.0f} |")
+def tuned_network(arguments, folder):
+    path, store = model_file(arguments.network, arguments.keep or folder), folder / "network.db"
+    started, os.environ["XDG_CACHE_HOME"] = time.perf_counter(), str(folder)
+    run_from(ROOT, ["tune", path, "--db", store], subprocess.DEVNULL)
+    seconds, size = time.perf_counter() - started, store.stat().st_size
+    print(f"A plain tune of {path.stem}: {seconds:.0f} s, and a store of {size / 1e6:.1f} MB\n")
+    return store
+
+
+def tables(arguments):
+    headings = "µs | runs | partial | runs a second | apply, no records | apply, after the network"
+    with tempfile.TemporaryDirectory() as folder:
+        stores, rows = [Path(folder, "none.db"), tuned_network(arguments, Path(folder))], []
+        print(f"| layer | {headings} |\n|---|{'--:|' * 6}")
+        for layer in HELD_OUT[:: arguments.every]:
+            found, task = (
+                search(text := descriptor(layer), "--time", arguments.seconds),
+                task_of(text),
+            )
+            guesses = [str(recorded_choices([task], Options(db=x))[task].schedule) for x in stores]
+            shares = shares_of_best(text, [found.winner, *guesses], 0.6)
+            others = [run for run in found.runs if run is not found.first]
+            partial = sum(run.kind == "probe" for run in others) / len(found.runs)
+            rate = len(others) / (max(run.at for run in others) - found.first.at)
+            rows.append((found.first.seconds, partial, rate, *map(shares.get, guesses)))
+            cells = (
+                f"{1e6 * found.first.seconds:.0f} | {len(found.runs)} | {partial:.0%} | {rate:.0f}"
+            )
+            print(f"| {layer.name} | {cells} | {rows[-1][3]:.2f} | {rows[-1][4]:.2f} |", flush=True)
+    counted = [row[1:3] for row in rows if row[0] >= SHORTEST]
+    for summary in (statistics.geometric_mean, min):
+        partial, rate = map(summary, zip(*counted, strict=True))
+        before, after = map(summary, zip(*(row[3:] for row in rows), strict=True))
+        print(
+            f"| {summary.__name__} | | | {partial:.0%} | {rate:.0f} | {before:.3f} | {after:.3f} |"
+        )
 
 
 def ablation(arguments):
     print(f"Seconds to {GOAL:.0%} of the best known, and the winner's share of it\n")
     print(f"| layer | {' | '.join(STRATEGIES)} |\n|---|{'--:|' * len(STRATEGIES)}")
-    for name, layer in LAYERS.items():
+    for layer in arguments.layers:
         options = ["--time", arguments.seconds, *["--prior", "none"] * (not arguments.with_prior)]
         found = {strategy: [] for strategy in STRATEGIES}
         for seed, strategy in product(range(arguments.seeds), STRATEGIES):
@@ -104,16 +136,19 @@ def ablation(arguments):
             seconds = statistics.median(run.seconds_to(shares) for run in runs)
             share = statistics.median(shares[run.winner] for run in runs)
             cells.append(f"{f'{seconds:.1f}' if seconds < inf else 'not reached'}, {share:.2f}")
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        print(f"| {layer} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
-    parts = {part.__name__: part for part in (rates, ablation)}
+    parts = {part.__name__: part for part in (tables, ablation)}
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("part", choices=parts)
     add("--seconds", type=float, default=8, help="of each search")
-    add("--every", type=int, default=1, help="rates: take each N-th layer")
+    add("--every", type=int, default=1, help="tables: take each N-th layer")
+    add("--network", default="resnet50", help="tables: a name of `models`, or an ONNX file")
+    add("--keep", type=Path, metavar="FOLDER", help="keeps the exported model for the next run")
+    add("--layers", nargs="+", default=LAYERS, help="ablation: descriptors")
     add("--seeds", type=int, default=3, help="ablation: medians are taken over these")
     add("--with-prior", action="store_true", help="ablation: by default it has `--prior none`")
     arguments = parser.parse_args()
