@@ -17,6 +17,7 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
 )
 from tilestep.passes.mlir.kernels.functions import EXPANDED
+from tilestep.passes.mlir.kernels.gates import with_cheap_gates
 from tilestep.passes.mlir.kernels.rounding import nearest_byte
 from tilestep.schedules.formula import Formula, FormulaBuilder, Step
 
@@ -24,6 +25,7 @@ from tilestep.schedules.formula import Formula, FormulaBuilder, Step
 def emit_formula(formula: Formula, read: Callable[[int], Value], lanes: int) -> Value:
     if any(step.op == "math.erf" for step in formula):
         formula = without_divisions(formula, lambda users: users == {"math.erf"})
+    formula = with_cheap_gates(formula)
     values: Values = []
     for step in formula:
         if step.op == "input":

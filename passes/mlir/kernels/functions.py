@@ -39,9 +39,13 @@ from tilestep.schedules.formula import ROUND_ODD
 
 VectorFunction = Callable[[Value], Value]
 DECAY = "tilestep.decay"  # a step that is `math.exp` of what is known not to be positive
+EXP_OF_SIGMOID = "tilestep.exp_of_sigmoid"  # the e⁻ˣ of 1 / (1 + e⁻ˣ)
 
 # Fitted to eʳ over |r| ≤ ln 2 / 2, to 1.1e-7 of its value.
 _EXP_SERIES = 1, 1, 0.49999231, 0.16667115, 0.04189027, 0.008312508
+# And to 2ᶠ over 0 ≤ f ≤ 1, to 8.3e-8.
+_POWER_SERIES = 1, 0.6931513, 0.24016444, 0.05579991, 0.009017029, 0.0018671305
+_DOWNWARDS = 9  # how `vreduceps` is to round, with no exception
 _PIECES, _ERF_WIDTH, _ERF_DEGREE = 16, 17 / 64, 5
 # The first three are so short that their products with the turns of such an angle are exact.
 _LARGEST_ANGLE, _PARTS_OF_PI = 6000, [201 / 2**6, 2029 / 2**21, 1297 / 2**33]
@@ -79,8 +83,7 @@ def _exp(x: Value) -> Value:
     lanes = x.type.shape[0]
     result, n, shifted = _exp_parts(at_most(at_least(x, -104), 89), bias=0)
     if _is_avx512(x):
-        every_lane, rounding = constant(-1, "i16"), constant(4, "i32")  # the usual one
-        return intrinsic("x86.avx512.mask.scalef.ps.512", result, n, result, every_lane, rounding)
+        return _in_every_lane("scalef", result, n)
     bits = type_of("i32", lanes)
     # Two factors, each with half of n plus the exponent's bias, reach the ends of the range.
     biased = op("arith.subi", bits, _bits(shifted), constant(0x4B400000 - 254, "i32", lanes))
@@ -88,6 +91,20 @@ def _exp(x: Value) -> Value:
     for exponent in (half, op("arith.subi", bits, biased, half)):
         result = multiply(result, _as_exponent(exponent))
     return result
+
+
+def _exp_of_sigmoid(x: Value) -> Value:
+    """In half the instructions. It is e⁻ʸ for a y that may differ from x in its last bit."""
+    if not _is_avx512(x):
+        return _exp(op("arith.negf", x.type, x))
+    power = multiply(x, like(x, -1 / math.log(2)))
+    fraction = _in_every_lane("reduce", power, constant(_DOWNWARDS, "i32"))  # 0 of an infinity
+    return _in_every_lane("scalef", polynomial(fraction, *_POWER_SERIES), power)
+
+
+def _in_every_lane(instruction: str, x: Value, other: Value) -> Value:
+    every_lane, rounding = constant(-1, "i16"), constant(4, "i32")  # the usual one
+    return intrinsic(f"x86.avx512.mask.{instruction}.ps.512", x, other, x, every_lane, rounding)
 
 
 def _log(x: Value) -> Value:
@@ -192,6 +209,7 @@ def _wave(name: str, turn: float, x: Value) -> Value:
 
 EXPANDED: dict[str, VectorFunction] = {
     DECAY: decay,
+    EXP_OF_SIGMOID: _exp_of_sigmoid,
     ROUND_ODD: round_odd,
     "math.exp": _exp,
     "math.log": _log,
