@@ -1,4 +1,4 @@
-"""What Winograd's guard costs on ordinary data, and prefetches where memory ends."""
+"""What guards cost: Winograd's, that of paired products on sparse data, and prefetches' bounds."""
 
 import argparse
 from dataclasses import replace
@@ -6,9 +6,12 @@ from pathlib import Path
 from statistics import geometric_mean
 from unittest.mock import patch
 
+import numpy as np
+
 from tilestep import Schedule
 from tilestep.passes.measure.bench import ConvBench
-from tilestep.passes.measure.timing import alternate
+from tilestep.passes.measure.buffers import Fenced
+from tilestep.passes.measure.timing import alternate, timer_of
 from tilestep.passes.mlir import objects
 from tilestep.passes.mlir.build import build_kernel
 from tilestep.passes.mlir.kernels import emitter
@@ -19,6 +22,7 @@ from tilestep.plugin.tuning import network_of, recorded_choices
 
 TABLES = Path(__file__).parent / "tables"
 PREFETCHED = "winograd(4,4) vectorize(k,8) registers(k=32,t=3) unroll(c,4) tile(t,12)"
+PLAIN_AND_PAIRED = "matmul reorder(k,w) prefetch(weights)", "paired prefetch(weights)"
 
 
 def tasks_of(given, options):
@@ -39,6 +43,26 @@ def without_guard(task, schedule):
     return kernel
 
 
+def on_real_values(task, kernel, image, weights):
+    """The bench's own image is dense."""
+    sizes = kernel.packed_size, len(image) * len(weights), kernel.scratch
+    buffers = [Fenced(size, "f32") for size in sizes]
+    buffers[0].array[:] = kernel.prepack(weights.reshape(*task.problem.weight_extents.values()))
+    return timer_of(lambda: kernel.run(1, [image.ctypes.data, *(x.address for x in buffers)]))
+
+
+def race_sparse_pixels(options, seconds):
+    (task,), rng = tasks_of("mb1ic2048ih11oc512kh1", options), np.random.default_rng(0)
+    assert task.problem.image.stride("c") == 1
+    kernels = [build_kernel(task, Schedule.parse(text)) for text in PLAIN_AND_PAIRED]
+    weights = rng.standard_normal((512, 2048), "f")
+    for density in (0.01, 0.04, 0.08, 0.1, 0.15, 0.5):
+        image = rng.random((121, 2048), "f") * (rng.random((121, 2048)) < density)
+        timers = [on_real_values(task, kernel, image, weights) for kernel in kernels]
+        plain, paired = alternate(timers, seconds)
+        print(f"With {density:.0%} of the inputs not zero, plain ÷ paired is {plain / paired:.2f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=["resnet18", "yolo9000"])
@@ -54,6 +78,8 @@ def main():
                 f"{task.problem!s:<44}{schedule.algorithm!s:<16}{ratios[-1] - 1:+.1%}", flush=True
             )
     print(f"The guard costs {geometric_mean(ratios) - 1:.1%}, and {max(ratios) - 1:.1%} at most")
+
+    race_sparse_pixels(options, arguments.time)
 
     (task,) = tasks_of("mb1ic128ih28oc128kh3ph1", options)
     added = "", "prefetch(image)", "prefetch(weights)", "prefetch(output)"

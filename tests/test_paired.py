@@ -24,7 +24,7 @@ from tilestep import IllegalDecision, Paired
 from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.buffers import Fenced
 from tilestep.passes.mlir.build import build_kernel, tile_assemblies
-from tilestep.passes.mlir.kernels import panels
+from tilestep.passes.mlir.kernels import paired_stages, panels
 from tilestep.passes.mlir.kernels.balance import Balanced
 from tilestep.passes.mlir.machine_code import inner_loop
 from tilestep.passes.tvm import rules as tvm_rules
@@ -209,3 +209,37 @@ def test_what_it_cannot_do_is_refused():
     ):
         with pytest.raises(IllegalDecision, match=reason):
             rules(refused, Schedule.parse(text))
+
+
+def sparse_operands():
+    """From no input to one in five, so that a register tile holds pixels of every kind."""
+    image, weights = pointwise_operands()
+    live = np.arange(SIDE * SIDE).reshape(1, SIDE, SIDE, 1) * 5 % (CHANNELS // 5)
+    places = np.random.default_rng(0).random(image.shape).argsort(3)
+    return np.where(places < live, image, 0), weights
+
+
+@each_target
+def test_sparse_pixels_are_accurate_and_depend_on_no_other(target):
+    image, weights = sparse_operands()
+    image[0, 1, :, 3], image[0, 2, :2] = 1e6, image[0, 2, :2] * 1e-30
+    result, expected = pointwise(image, weights, target), convolved(image, weights)
+    assert (np.abs(result - expected) <= BOUND * np.abs(expected).max(3, keepdims=True)).all()
+    image[0, ::2], image[0, 1, 1, 5], image[0, 1, 2, 0] = 1, np.nan, np.inf
+    changed = pointwise(image, weights, target)
+    np.testing.assert_array_equal(changed[0, 3::2], result[0, 3::2])
+    assert np.isnan(changed[0, 1, 1]).all()
+    np.testing.assert_array_equal(changed[0, 1, 2], weights[0, 0, 0] * np.inf)
+
+
+def test_a_sparse_pixel_reads_no_weight_of_its_zeros(monkeypatch):
+    def spoiling(weights, own):
+        factors = panels.pack_filters(weights, own)
+        own[:, panels.HEADER + 7] = np.nan
+        return factors
+
+    image, weights = sparse_operands()
+    image[..., 7] = 0
+    monkeypatch.setattr(paired_stages, "pack_filters", spoiling)
+    is_spared = np.isfinite(pointwise(image, weights)).all(3)
+    np.testing.assert_array_equal(is_spared, np.count_nonzero(image, 3) <= CHANNELS // 10)

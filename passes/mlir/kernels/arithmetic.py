@@ -25,7 +25,7 @@ class Test(IntEnum):
     """The predicates of `arith.cmpf`. An unordered one holds for a NaN too."""
 
     EQUAL, GREATER, AT_LEAST, LESS, AT_MOST = range(1, 6)
-    UNORDERED_GREATER, UNORDERED_LESS, UNORDERED = 9, 11, 14
+    UNORDERED_GREATER, UNORDERED_LESS, UNORDERED_UNEQUAL, UNORDERED = 9, 11, 13, 14
 
 
 def lanes_of(value: Value) -> int:

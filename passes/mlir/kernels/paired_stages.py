@@ -12,6 +12,7 @@ from tilestep.passes.mlir.kernels.builder import Ix, least, loop
 from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
 from tilestep.passes.mlir.kernels.paired_tile import PairedShape, register_tile_paired
 from tilestep.passes.mlir.kernels.panels import as_panel, pack_filters, panel_size
+from tilestep.passes.mlir.kernels.sparse_pixels import lines_for_lists
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, StagedEmitter, Stages, Turn
 from tilestep.passes.mlir.kernels.streams import Stream, kept_inside, pace
 from tilestep.passes.mlir.kernels.view import View
@@ -78,7 +79,7 @@ class PairedStages(Stages):
     @cached_property
     def _panel_strides(self) -> dict[str, int]:
         rows, columns = self.nest.points
-        panel = panel_size(self.depth_at(0, 0), self.plan.lanes)
+        panel = panel_size((depth := self.depth_at(0, 0)) + lines_for_lists(depth), self.plan.lanes)
         each = (rows * columns + self.spare_panels) * panel
         return {"T": each, "i": columns * panel, "j": panel}
 

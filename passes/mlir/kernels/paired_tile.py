@@ -26,6 +26,7 @@ from tilestep.passes.mlir.kernels.builder import (
 from tilestep.passes.mlir.kernels.panels import CORRECTION, HEADER, SCALE, STEP, STRONG
 from tilestep.passes.mlir.kernels.register_tile import unrolled
 from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.sparse_pixels import listed_sum, most_listed
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.cpu.cost import CACHE_LINE
@@ -58,18 +59,17 @@ def register_tile_paired(
     for _ in when(is_less(0, shape.fetches_output)):
         for view, row in product(fetched, range(rows)):
             view.at(t=row).prefetch()
-    unsafe = _unsafe_pixels(pixels, filters)
-    for _ in when(is_less(unsafe % (1 << rows), (1 << rows) - 1)):
+    unsafe = _with_fewer_strong(pixels, _vector(filters, STRONG)) % (1 << rows)
+    for _ in when(is_less(unsafe, (1 << rows) - 1)):
         _sum_pairs(shape, pixels, filters, ahead, result)
     for _ in when(is_less(0, unsafe)):
-        _sum_plainly(unsafe % (1 << rows), shape.depth, shape.longest_sum, pixels, filters, result)
+        _sum_unpaired(unsafe, shape.depth, shape.longest_sum, pixels, filters, result)
 
 
-def _unsafe_pixels(pixels: View, filters: View) -> Index:
-    """A bit for each pixel that has fewer strong inputs than one of the filters needs."""
+def _with_fewer_strong(pixels: View, need: Value) -> Index:
+    """A bit for each pixel that has fewer strong inputs than that."""
     lanes = pixels.stride("c")
-    have, need = _vector(pixels, STRONG), _vector(filters, STRONG)
-    flags = compare(Test.LESS, have, need)
+    flags = compare(Test.LESS, _vector(pixels, STRONG), need)
     word = op("vector.bitcast", type_of(f"i{lanes}", 1), flags)
     first = ir.DenseI64ArrayAttr.get([0])
     bits = op("vector.extract", type_of(f"i{lanes}"), word, static_position=first)
@@ -121,15 +121,33 @@ def _sum_pairs(
 
 
 @routine
-def _sum_plainly(
+def _sum_unpaired(
     chosen: Ix, depth: int, part: int, pixels: View, filters: View, result: View
 ) -> None:
     """Only the pixels whose bits are set change, so none depends on what its neighbours hold."""
+    lanes = pixels.stride("c")
+    if most_listed(depth):
+        listed = _with_fewer_strong(pixels, constant(0, "f32", lanes))
+        listed = Index(op("arith.andi", type_of("index"), value_of(listed), value_of(chosen)))
+        for row in loop(0, lanes):
+            for _ in when(is_less(0, _shifted(listed, row) % 2)):
+                total = listed_sum(depth, pixels, row, filters)
+                result.at(t=row).store(_unscaled(total, pixels, filters, row), "k", lanes)
+        chosen -= listed
+    _sum_plainly(chosen, depth, part, pixels, filters, result)
+
+
+def _shifted(bits: Ix, places: Ix) -> Index:
+    return Index(op("arith.shrui", type_of("index"), value_of(bits), value_of(places)))
+
+
+def _sum_plainly(
+    chosen: Ix, depth: int, part: int, pixels: View, filters: View, result: View
+) -> None:
     lanes, stop = pixels.stride("c"), HEADER + depth
     zeros = [constant(0, "f32", lanes)] * _PLAIN_ROWS
     for first in loop(0, lanes, _PLAIN_ROWS):
-        bits = Index(op("arith.shrui", type_of("index"), value_of(chosen), value_of(first)))
-        own = pixels.at(lane=first)
+        bits, own = _shifted(chosen, first), pixels.at(lane=first)
 
         def one_channel(c: Ix, sums: Values, own: View = own) -> Values:
             weight = _vector(filters, c)
@@ -145,7 +163,7 @@ def _sum_plainly(
                     result.at(t=first + row).store(_unscaled(total, own, filters, row), "k", lanes)
 
 
-def _unscaled(total: Value, pixels: View, filters: View, row: int) -> Value:
+def _unscaled(total: Value, pixels: View, filters: View, row: Ix) -> Value:
     return multiply(multiply(total, _splat(pixels, SCALE, row)), _vector(filters, SCALE))
 
 
@@ -153,5 +171,5 @@ def _vector(panel: View, line: Ix) -> Value:
     return panel.at(c=line).load("lane", panel.stride("c"), panel.stride("c"))
 
 
-def _splat(panel: View, line: Ix, lane: int) -> Value:
+def _splat(panel: View, line: Ix, lane: Ix) -> Value:
     return panel.at(c=line, lane=lane).load("", panel.stride("c"), 1)
