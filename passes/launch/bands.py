@@ -131,11 +131,9 @@ class Bands:
             count = max(each.output.span(each.output_extents) for each in cut)
             rooms[groups[node].result] = replace(rooms[groups[node].result], count=count)
             groups[node] = replace(groups[node], launches=())
-        middle = next(groups[node] for node in nodes if _is_depthwise(self._layers[node]))
-        op = replace(
-            middle.op, kernel=f"{middle.op.kernel} +{len(nodes) - 1} in {len(bands)} bands"
-        )
-        groups[nodes[-1]] = replace(groups[nodes[-1]], launches=tuple(launches), op=op)
+        last = groups[nodes[-1]]
+        op = replace(last.op, kernel=f"{last.op.kernel} +{len(nodes) - 1} in {len(bands)} bands")
+        groups[nodes[-1]] = replace(last, launches=tuple(launches), op=op)
         return replace(plan, groups=tuple(groups), rooms=rooms)
 
 
