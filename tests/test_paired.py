@@ -243,3 +243,10 @@ def test_a_sparse_pixel_reads_no_weight_of_its_zeros(monkeypatch):
     monkeypatch.setattr(paired_stages, "pack_filters", spoiling)
     is_spared = np.isfinite(pointwise(image, weights)).all(3)
     np.testing.assert_array_equal(is_spared, np.count_nonzero(image, 3) <= CHANNELS // 10)
+
+
+@pytest.mark.parametrize("schedule", ["paired", "paired_winograd(2,2)"])
+def test_sparse_images_under_wider_filters_are_accurate(schedule):
+    image, weights = operands((1, 7, 7, 128), (3, 3, 128, 20))
+    image *= np.random.default_rng(0).random(image.shape) < 0.02
+    assert_accurate(image, weights, schedule, 1)

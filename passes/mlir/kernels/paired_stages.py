@@ -110,6 +110,7 @@ class PairedStages(Stages):
         plan, lanes, cover = self.plan, self.plan.lanes, self.plan.covers["t"]
         passes, origin, unroll = plan.dials["passes"], turn.tiles[0], plan.unroll.get("c", 1)
         streams, panels = self.streams(turn, buffers), inputs.laid_out(self._panel_strides)
+        bounds = self.weight_bounds(buffers.weights)
         for i, j, depth, before, done in self.points():
             filters = buffers.weights.at(K=turn.k) + self._weight_offset(before, done)
             following = filters + panel_size(depth, lanes)
@@ -118,7 +119,7 @@ class PairedStages(Stages):
                 ahead = [stream.at(c=done * passes + step) for stream in streams]
                 if is_on := plan.dials["fetches_weights"]:
                     paced = following.laid_out({"c": pace(lanes * is_on, passes)})
-                    ahead.append(Stream(paced, self.weight_bounds(buffers.weights)).at(c=step))
+                    ahead.append(Stream(paced, bounds).at(c=step))
                 result = products.at(i=i, j=j, t=t - start_of(cover, origin))
                 register_tile_paired(
                     PairedShape(
@@ -126,6 +127,7 @@ class PairedStages(Stages):
                     ),
                     as_panel(panels.at(T=index - origin, i=i, j=j), lanes),
                     as_panel(filters, lanes),
+                    as_panel(bounds.clamped(following, panel_size(depth, lanes)) or filters, lanes),
                     kept_inside(ahead, {"c": depth}),
                     kept_inside(self.fetched_rows(t, turn.k * lanes, buffers), {"t": size}),
                     result.laid_out({"t": products.stride("t"), "k": 1}),

@@ -50,11 +50,15 @@ def register_tile_paired(
     shape: PairedShape,
     pixels: View,
     filters: View,
+    following: View,
     ahead: tuple[View, ...],
     fetched: tuple[View, ...],
     result: View,
 ) -> None:
-    """`ahead` are streams to prefetch, and of each of `fetched` it asks for a line a row."""
+    """`ahead` are streams to prefetch, and of each of `fetched` it asks for a line a row.
+
+    `following` is the next panel of filters.
+    """
     rows = shape.rows
     for _ in when(is_less(0, shape.fetches_output)):
         for view, row in product(fetched, range(rows)):
@@ -63,7 +67,7 @@ def register_tile_paired(
     for _ in when(is_less(unsafe, (1 << rows) - 1)):
         _sum_pairs(shape, pixels, filters, ahead, result)
     for _ in when(is_less(0, unsafe)):
-        _sum_unpaired(unsafe, shape.depth, shape.longest_sum, pixels, filters, result)
+        _sum_unpaired(unsafe, shape.depth, shape.longest_sum, pixels, filters, following, result)
 
 
 def _with_fewer_strong(pixels: View, need: Value) -> Index:
@@ -122,7 +126,7 @@ def _sum_pairs(
 
 @routine
 def _sum_unpaired(
-    chosen: Ix, depth: int, part: int, pixels: View, filters: View, result: View
+    chosen: Ix, depth: int, part: int, pixels: View, filters: View, following: View, result: View
 ) -> None:
     """Only the pixels whose bits are set change, so none depends on what its neighbours hold."""
     lanes = pixels.stride("c")
@@ -131,7 +135,7 @@ def _sum_unpaired(
         listed = Index(op("arith.andi", type_of("index"), value_of(listed), value_of(chosen)))
         for row in loop(0, lanes):
             for _ in when(is_less(0, _shifted(listed, row) % 2)):
-                total = listed_sum(depth, pixels, row, filters)
+                total = listed_sum(depth, pixels, row, filters, following)
                 result.at(t=row).store(_unscaled(total, pixels, filters, row), "k", lanes)
         chosen -= listed
     _sum_plainly(chosen, depth, part, pixels, filters, result)

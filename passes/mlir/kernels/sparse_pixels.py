@@ -85,13 +85,16 @@ def is_listed(pixel: View) -> Value:
     return compare(Test.LESS, pixel.at(c=STRONG).scalar(), constant(0, "f32"))
 
 
-def listed_sum(depth: int, pixels: View, lane: Ix, filters: View) -> Value:
+def listed_sum(depth: int, pixels: View, lane: Ix, filters: View, following: View) -> Value:
+    """It fetches the same lines of the `following` filters, which no hardware could foresee."""
     lanes, entries = filters.stride("c"), _list_of(pixels, depth, lane)
     mark = op("arith.fptosi", type_of("i32"), pixels.at(c=STRONG, lane=lane).scalar())
 
     def with_entry(entry: View, total: Value) -> Value:
-        line = filters + _as_index(op("arith.bitcast", mark.type, entry.scalar()))
-        return fma((entry + 1).load("", lanes, 1), line.load("lane", lanes, lanes), total)
+        offset = _as_index(op("arith.bitcast", mark.type, entry.scalar()))
+        (following + offset).prefetch()
+        weights = (filters + offset).load("lane", lanes, lanes)
+        return fma((entry + 1).load("", lanes, 1), weights, total)
 
     def some(first: Ix, sums: Values) -> Values:
         return [with_entry(entries.at(entry=first + i), total) for i, total in enumerate(sums)]
