@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
+from tilestep.passes.launch.bands import BAND_NAMES
 from tilestep.passes.launch.packers import PACKERS
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
@@ -181,7 +182,8 @@ def _misfit(entry: Entry, network: Network) -> str | None:
         return "it names an algorithm that is not installed"
     arrangement = entry.arrangement
     if any(
-        name and name not in own for name, own in zip(arrangement.layouts, offered, strict=True)
+        name and name not in (*own, *BAND_NAMES)
+        for name, own in zip(arrangement.layouts, offered, strict=True)
     ):
         return "it names a layout that does not suit its layer"
     for task, schedule in zip(

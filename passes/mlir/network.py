@@ -14,6 +14,7 @@ from tilestep.passes.device import Device
 from tilestep.passes.graph.graph import Graph
 from tilestep.passes.graph.keys import network_key
 from tilestep.passes.graph.nodes import Convolution
+from tilestep.passes.launch.bands import Bands
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.launch.planner import launch_plan
 from tilestep.passes.mlir import ledger, objects, partial
@@ -169,12 +170,14 @@ class Network:
     @functools.cached_property
     def outline(self) -> Outline:
         nodes, readers, tasks = self.graph.nodes, self.graph.readers, self.tasks(())
+        bands = self._bands(self.launch_plan(lambda _: Schedule()))
+        layouts = self.layout(()).alternatives, *([bands.alternatives] if bands else [])
         return Outline(
             network_key(nodes, tasks, readers),
             tuple(node.origin.locations[0] for node in nodes),
             tasks,
             readers,
-            tuple(map(self.layout(()).alternatives, range(len(nodes)))),
+            tuple(tuple(x for own in layouts for x in own(i)) for i in range(len(nodes))),
             self.arenas,
         )
 
@@ -199,6 +202,15 @@ class Network:
         layers = {s.node: (task, choose(s)) for s in self.sites if (task := tasks[s.node])}
         return with_plans(launch_plan(self.layout(layouts), layers), self.fusion_plans)
 
+    def banded_plan(self, choose: Chooser, layouts: Layouts = ()) -> LaunchPlan:
+        """As a whole model runs it."""
+        bands = self._bands(plan := self.launch_plan(choose, layouts))
+        return bands.applied(layouts) if bands else plan
+
+    def _bands(self, plan: LaunchPlan) -> Bands | None:
+        has_bands = self.native and self.target.kind == "cpu"
+        return Bands(plan, self.graph, self.target, self.threads) if has_bands else None
+
     def lower(self, choose: Chooser, layouts: Layouts = ()) -> ir.Operation:
         """The module with its convolutions replaced, in upstream dialects."""
         lowered = {ops[0] for ops in self.reading.ops}
@@ -222,7 +234,7 @@ class Network:
         return self.module
 
     def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Built:
-        return self.device.build(self.launch_plan(choose, layouts), self.reading, arena)
+        return self.device.build(self.banded_plan(choose, layouts), self.reading, arena)
 
     def target_under(self, choose: Chooser, layouts: Layouts) -> Target:
         return self.device.target_under(self.launch_plan(choose, layouts))

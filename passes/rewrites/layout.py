@@ -162,7 +162,7 @@ class Layout:
         value, shape = node.result.value, node.result.shape
         if value.is_seen:
             return Placement(value, shape, row_major(shape))
-        form = FORMS[name] if name else None
+        form = FORMS.get(name or "")  # in bands, a result lies as the rule has it
         order = self._preferred_order(node, form)
         for concat in self.graph.readers_of(number):
             part = _part_for(concat, node)

@@ -12,6 +12,7 @@ from tilestep.passes.mlir.kernels.builder import Ix, least, loop
 from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
 from tilestep.passes.mlir.kernels.paired_tile import PairedShape, register_tile_paired
 from tilestep.passes.mlir.kernels.panels import as_panel, pack_filters, panel_size
+from tilestep.passes.mlir.kernels.sparse_pixels import lines_for_lists
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, StagedEmitter, Stages, Turn
 from tilestep.passes.mlir.kernels.streams import Stream, kept_inside, pace
 from tilestep.passes.mlir.kernels.view import View
@@ -78,7 +79,7 @@ class PairedStages(Stages):
     @cached_property
     def _panel_strides(self) -> dict[str, int]:
         rows, columns = self.nest.points
-        panel = panel_size(self.depth_at(0, 0), self.plan.lanes)
+        panel = panel_size((depth := self.depth_at(0, 0)) + lines_for_lists(depth), self.plan.lanes)
         each = (rows * columns + self.spare_panels) * panel
         return {"T": each, "i": columns * panel, "j": panel}
 
@@ -109,6 +110,7 @@ class PairedStages(Stages):
         plan, lanes, cover = self.plan, self.plan.lanes, self.plan.covers["t"]
         passes, origin, unroll = plan.dials["passes"], turn.tiles[0], plan.unroll.get("c", 1)
         streams, panels = self.streams(turn, buffers), inputs.laid_out(self._panel_strides)
+        bounds = self.weight_bounds(buffers.weights)
         for i, j, depth, before, done in self.points():
             filters = buffers.weights.at(K=turn.k) + self._weight_offset(before, done)
             following = filters + panel_size(depth, lanes)
@@ -117,7 +119,7 @@ class PairedStages(Stages):
                 ahead = [stream.at(c=done * passes + step) for stream in streams]
                 if is_on := plan.dials["fetches_weights"]:
                     paced = following.laid_out({"c": pace(lanes * is_on, passes)})
-                    ahead.append(Stream(paced, self.weight_bounds(buffers.weights)).at(c=step))
+                    ahead.append(Stream(paced, bounds).at(c=step))
                 result = products.at(i=i, j=j, t=t - start_of(cover, origin))
                 register_tile_paired(
                     PairedShape(
@@ -125,6 +127,7 @@ class PairedStages(Stages):
                     ),
                     as_panel(panels.at(T=index - origin, i=i, j=j), lanes),
                     as_panel(filters, lanes),
+                    as_panel(bounds.clamped(following, panel_size(depth, lanes)) or filters, lanes),
                     kept_inside(ahead, {"c": depth}),
                     kept_inside(self.fetched_rows(t, turn.k * lanes, buffers), {"t": size}),
                     result.laid_out({"t": products.stride("t"), "k": 1}),

@@ -11,6 +11,7 @@ from mlir.dialects import bufferization, func, memref
 
 from tilestep.passes.graph.access import GraphTensor, row_major
 from tilestep.passes.graph.late import ExternalWeights, Late, LateTensor
+from tilestep.passes.launch.bands import BandLaunch
 from tilestep.passes.launch.plan import Launch, LaunchGroup, LaunchPlan, LayerKernel
 from tilestep.passes.mlir import generics, launches
 from tilestep.passes.mlir.kernels import packing
@@ -87,6 +88,7 @@ class Rewriter:
         self._cells: list[
             ir.Value
         ] = []  # the current node's scratch, and those that hold its scalars
+        self._band_starts: dict[tuple[object, ...], View] = {}
         self._replacements: list[tuple[ir.Value, ir.Value]] = []
         self._external = self._reader.source.external
         self._recipe = Recipe(self._external or ExternalWeights({}, frozenset(), ""))
@@ -182,6 +184,15 @@ class Rewriter:
                 op.attributes[MANUAL] = ir.UnitAttr.get()
 
     def _view(self, launch: Launch, position: int) -> View:
+        """Like bands of a layer share their constants."""
+        if not isinstance(launch, BandLaunch):
+            return self._new_view(launch, position)
+        key, offset = (launch.node, launch.kernel, position), launch.arguments[position].offset
+        if key not in self._band_starts:
+            self._band_starts[key] = self._new_view(launch, position) + -offset
+        return self._band_starts[key] + offset
+
+    def _new_view(self, launch: Launch, position: int) -> View:
         kernel, x = launch.kernel, launch.arguments[position]
         if isinstance(kernel, LayerKernel) and kernel.problem.constant_weights and position == 1:
             plan = launches.plan_of(kernel, self._threads)

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from tilestep.passes.graph.access import GraphTensor
+from tilestep.passes.launch.bands import BandLaunch
 from tilestep.passes.launch.plan import (
     Argument,
     AxisNumbers,
@@ -43,6 +44,7 @@ class Loadable(Hashable, Protocol):
 class RehearsedCall:
     kernel: Loadable
     operands: list[_Place]
+    node: int | None = None  # whose time it takes, if not that of the node where it stands
 
 
 @dataclass
@@ -98,6 +100,7 @@ class _Writer:
     target: Target
     threads: int
     script: Script
+    bands: dict[tuple[int, object], list[_Place]] = field(default_factory=dict)
 
     def call(self, launch: Launch) -> RehearsedCall:
         kernel, arguments = _at_typical_sizes(launch.kernel), launch.arguments
@@ -106,10 +109,16 @@ class _Writer:
         operands = [(each.element, _typical(tuple(each.strides.items()))) for each in arguments]
         views = [View(None, element, 0, dict(strides)) for element, strides in operands]
         if scratch := launches.scratch_of(kernel, views, self.target.isa, self.threads):
-            name = "scratch", len(self.script.calls)
-            self.script.transient[name] = scratch.count * size_of(scratch.element)
+            name, size = ("scratch", len(self.script.calls)), size_of(scratch.element)
+            self.script.transient[name] = max(
+                scratch.count * size, self.script.transient.get(name, 0)
+            )
             places.append((name, 0))
             operands.append((scratch.element, ()))
+        if isinstance(kernel, LayerKernel) and isinstance(launch, BandLaunch):
+            first = self.bands.setdefault((launch.node, kernel), places)  # and its constants
+            places = [(name, at) for (name, _), (_, at) in zip(first, places, strict=True)]
+            return RehearsedCall(_Tuned(kernel.task, kernel.schedule), places, launch.node)
         if isinstance(kernel, LayerKernel):
             return RehearsedCall(_Tuned(kernel.task, kernel.schedule), places)
         return RehearsedCall(

@@ -38,7 +38,7 @@ class Rehearsal:
 
     def script(self, arrangement: Arrangement) -> Script:
         network, schedules = self.network, arrangement.schedules
-        plan = network.launch_plan(
+        plan = network.banded_plan(
             lambda site: schedules[site.node] or Schedule(), arrangement.layouts
         )
         return script_of(

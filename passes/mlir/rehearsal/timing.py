@@ -14,7 +14,7 @@ from tilestep.passes.mlir.rehearsal.calls import BufferName, Loadable, Repeater,
 from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.elements import Array
 
-_Pass = list[list[tuple[Repeater, list[int]]]]
+_Pass = list[list[tuple[Repeater, list[int], int | None]]]
 
 
 def race(scripts: Sequence[Script], rounds: int, seconds: float) -> Array:
@@ -36,7 +36,7 @@ def race(scripts: Sequence[Script], rounds: int, seconds: float) -> Array:
     while len(times) < rounds or time.perf_counter() < deadline:
         step = -1 if len(times) % 2 else 1  # neither always runs first
         times.append([_time(each) for each in passes[::step]][::step])
-    return np.diff(times, axis=2)
+    return np.array(times)
 
 
 class _Arena:
@@ -59,18 +59,22 @@ class _Arena:
 
 
 def _time(nodes: _Pass) -> list[float]:
-    stamps = [time.perf_counter()]
-    for calls in nodes:
-        for run, operands in calls:
+    spent, last = [0.0] * len(nodes), time.perf_counter()
+    for node, calls in enumerate(nodes):
+        for run, operands, owner in calls:
             run(1, operands)
-        stamps.append(time.perf_counter())
-    return stamps
+            spent[node if owner is None else owner] += (now := time.perf_counter()) - last
+            last = now
+    return spent
 
 
 def _bound(script: Script, shared: Mapping[BufferName, int]) -> _Pass:
     addresses = {**shared, **{name: table.ctypes.data for name, table in script.tables.items()}}
     return [
-        [(_loaded(c.kernel), [addresses[name] + at for name, at in c.operands]) for c in calls]
+        [
+            (_loaded(c.kernel), [addresses[name] + at for name, at in c.operands], c.node)
+            for c in calls
+        ]
         for calls in script.calls
     ]
 
