@@ -17,7 +17,7 @@ from tilestep.passes.mlir.rehearsal.runner import Rehearsal
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import showing_moves
 from tilestep.plugin.tuning import Search, recorded_choices
-from tilestep.schedules.arrangement import Arrangement
+from tilestep.schedules.arrangement import WALKS, Arrangement
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision, InputError
 from tilestep.schedules.rules import resolve
@@ -182,7 +182,7 @@ def _misfit(entry: Entry, network: Network) -> str | None:
         return "it names an algorithm that is not installed"
     arrangement = entry.arrangement
     if any(
-        name and name not in (*own, *BAND_NAMES)
+        name and name not in (*own, *BAND_NAMES, *WALKS)
         for name, own in zip(arrangement.layouts, offered, strict=True)
     ):
         return "it names a layout that does not suit its layer"

@@ -2,16 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Failed
 from tilestep.schedules.schedule import Schedule
 
-# The layout of each node's result. None leaves it to the rule.
+# For each node, how its result lies or in which order it is written. None leaves it to the rule.
 Layouts = tuple[str | None, ...]
 BLOCKED = "channels in blocks"
+
+
+class Walk(NamedTuple):
+    """How a kernel that is no layer, such as a norm or an elementwise op, goes over its tensor."""
+
+    is_backwards: bool = False  # it then starts on what the kernel before it left in the cache
+    is_alone: bool = False  # on one thread
+    together: int = 0  # rows of a norm at a time. 0 leaves that to the rule
+
+
+# Stored arrangements hold these names, as layouts.
+BACKWARDS, ALONE = "backwards", "on one thread"
+ROWS_TOGETHER = {f"rows in groups of {count}": Walk(together=count) for count in (1, 2, 8)}
+WALKS = {BACKWARDS: Walk(is_backwards=True), ALONE: Walk(is_alone=True), **ROWS_TOGETHER}
+BY_RULE = Walk()
 
 
 @dataclass(frozen=True)

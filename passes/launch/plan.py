@@ -9,6 +9,7 @@ from tilestep.passes.graph.access import GraphTensor
 from tilestep.passes.graph.graph import Ends
 from tilestep.passes.graph.nodes import Fusion
 from tilestep.passes.loader.signature import Op
+from tilestep.schedules.arrangement import BY_RULE, Walk
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import Formula, instructions_of
@@ -56,6 +57,7 @@ class MapKernel:
     tables: tuple[
         AxisNumbers, ...
     ]  # for each source: the axis of each table, and its entries' scale
+    walk: Walk = BY_RULE
 
     def operations(self, extents: Mapping[str, int]) -> float:
         """About how many instructions it takes, were each for one element."""

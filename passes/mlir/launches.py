@@ -49,4 +49,5 @@ def emit(
             Lookup(source, tuple(Table(*each) for each in tables))
             for source, tables in kernel.sources(views)
         ]
-        elementwise(dict(kernel.extents), views[0], kernel.formula, lookups, threads)
+        walk = 1 if kernel.walk.is_alone else threads, kernel.walk.is_backwards
+        elementwise(dict(kernel.extents), views[0], kernel.formula, lookups, *walk)

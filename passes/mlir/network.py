@@ -17,6 +17,7 @@ from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.launch.bands import Bands
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.launch.planner import launch_plan
+from tilestep.passes.launch.walks import other_walks, with_walks
 from tilestep.passes.mlir import ledger, objects, partial
 from tilestep.passes.mlir.forms.aggregates import decompose
 from tilestep.passes.mlir.forms.plain import make_plain
@@ -170,8 +171,10 @@ class Network:
     @functools.cached_property
     def outline(self) -> Outline:
         nodes, readers, tasks = self.graph.nodes, self.graph.readers, self.tasks(())
-        bands = self._bands(self.launch_plan(lambda _: Schedule()))
-        layouts = self.layout(()).alternatives, *([bands.alternatives] if bands else [])
+        bands = self._bands(plan := self.launch_plan(lambda _: Schedule()))
+        walks = {x.node: other_walks(x, self.target, self.threads) for x in plan.groups}
+        layouts = self.layout(()).alternatives, walks.__getitem__
+        layouts += (bands.alternatives,) if bands else ()
         return Outline(
             network_key(nodes, tasks, readers),
             tuple(node.origin.locations[0] for node in nodes),
@@ -200,7 +203,8 @@ class Network:
     def launch_plan(self, choose: Chooser, layouts: Layouts = ()) -> LaunchPlan:
         tasks = self.tasks(layouts)
         layers = {s.node: (task, choose(s)) for s in self.sites if (task := tasks[s.node])}
-        return with_plans(launch_plan(self.layout(layouts), layers), self.fusion_plans)
+        plan = with_walks(launch_plan(self.layout(layouts), layers), layouts)
+        return with_plans(plan, self.fusion_plans)
 
     def banded_plan(self, choose: Chooser, layouts: Layouts = ()) -> LaunchPlan:
         """As a whole model runs it."""

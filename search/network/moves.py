@@ -105,6 +105,18 @@ def layouts(position: Position) -> Iterator[Move]:
                 yield Move("layout", name or "by rule", 0.04, layouts=dict.fromkeys(nodes, name))
 
 
+def walks(position: Position) -> Iterator[Move]:
+    """Kernels that are offered the same walks move together, as one alone is too short to time."""
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for node, offered in enumerate(position.network.outline.layouts):
+        if offered and node not in position.tasks:
+            alike.setdefault(offered, []).append(node)
+    for offered, nodes in alike.items():
+        for name in (*offered, None):
+            if changed := [node for node in nodes if position.arrangement.layouts[node] != name]:
+                yield Move("walk", name or "by rule", 0.1, layouts=dict.fromkeys(changed, name))
+
+
 def blocked_stretches(position: Position) -> Iterator[Move]:
     """Blocks pay where neighbours share them, most of all if each thread keeps to its own."""
     offered, current = position.network.outline.layouts, position.arrangement.layouts
@@ -147,6 +159,7 @@ KINDS: tuple[Callable[[Position], Iterable[Move]], ...] = (
     divisions,
     fusions,
     layouts,
+    walks,
     blocked_stretches,
     cache_decisions,
     arenas,

@@ -67,6 +67,7 @@ def elementwise(
     formula: Formula,
     sources: Sequence[ElementSource],
     threads: int = 1,
+    is_backwards: bool = False,
 ) -> None:
     """The result must not overlap a source: edge tiles overlap, and so are written twice."""
     if 0 in extents.values():
@@ -92,6 +93,7 @@ def elementwise(
         result,
         formula,
         lookups,
+        is_backwards,
     )
 
 
@@ -130,6 +132,7 @@ def _elementwise(
     result: View,
     formula: Formula,
     sources: dict[int, Lookup],
+    is_backwards: bool,
 ) -> None:
     isa, widest = current_frame().isa, max(size_of(step.type) for step in formula)
     lanes = isa.vector_bytes // max(widest, 4)
@@ -152,7 +155,9 @@ def _elementwise(
             step, count = steps.get(axis, 1), counts[axis]
             ends = (worker * count // workers, (worker + 1) * count // workers)
             last = most(0, extents[axis] - step) if extents[axis] % step else None
-            for index in loop(*(ends if axis == shared else (0, count))):
+            first, stop = ends if axis == shared else (0, count)
+            for trip in loop(first, stop):
+                index = first + stop - 1 - trip if is_backwards and axis == order[0] else trip
                 yield index * step if last is None else least(index * step, last)
 
         def walk(axes: list[str], result: View, sources: dict[int, Lookup]) -> None:

@@ -43,6 +43,7 @@ from tilestep.passes.mlir.kernels.row_formula import (
 )
 from tilestep.passes.mlir.kernels.shares import share_of, unravelled
 from tilestep.passes.mlir.kernels.view import View, shuffle
+from tilestep.schedules.arrangement import BY_RULE, Walk
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.formula import Formula, instructions_of
@@ -65,6 +66,10 @@ _COMBINE: dict[str, _Combine] = {
 class Rows:
     formula: Formula
     reduced: tuple[str, ...]  # the axes of one row
+    walk: Walk = BY_RULE
+
+    def walked(self, walk: Walk) -> "Rows":
+        return replace(self, walk=walk)
 
     def describe(self, extents: Mapping[str, int]) -> str:
         steps = range(len(self.formula))
@@ -96,7 +101,7 @@ class Rows:
         scratch: View,
         threads: int,
     ) -> None:
-        sources, target = list(sources), result
+        sources, target, threads = list(sources), result, 1 if self.walk.is_alone else threads
         if order := _other_order(extents, result, sources):
             # One transposing copy at the end is cheaper than a gather in every pass.
             strides = {a: prod(extents[b] for b in order[:i]) for i, a in enumerate(order)}
@@ -104,8 +109,10 @@ class Rows:
         uniform = [i for i, view in enumerate(sources) if not any(view.strides.values())]
         passes = passes_of(cheapened(self.formula), uniform)
         workers = workers_for(prod(extents.values()), threads)
-        walk = _walk_of(extents, self.reduced, target, sources, typical(threads), len(passes))
-        in_parallel(workers, _rows, workers, walk, passes, target, sources)
+        loops = _loops_of(extents, self.reduced, target, sources, typical(threads), len(passes))
+        together = min(self.walk.together, loops.lanes) or loops.together
+        loops = replace(loops, together=together, is_backwards=self.walk.is_backwards)
+        in_parallel(workers, _rows, workers, loops, passes, target, sources)
         if order:
             copy(extents, result, target, threads)
 
@@ -120,9 +127,9 @@ def reduce_rows(
 ) -> None:
     """For a formula that gives one value for each row. Vectors follow the widest source."""
     leader = max(sources, key=lambda view: sum(view.stride(axis) != 0 for axis in extents))
-    walk = _walk_of(extents, reduced, leader, [*sources, result], typical(threads), passes=1)
+    loops = _loops_of(extents, reduced, leader, [*sources, result], typical(threads), passes=1)
     workers = workers_for(prod(extents.values()), threads)
-    arguments = replace(walk, stores_once=True), passes_of(formula, ()), result, list(sources)
+    arguments = replace(loops, stores_once=True), passes_of(formula, ()), result, list(sources)
     in_parallel(workers, _rows, workers, *arguments)
 
 
@@ -137,7 +144,7 @@ def _other_order(extents: Mapping[str, int], result: View, sources: Sequence[Vie
 
 
 @dataclass(frozen=True)
-class _Walk:
+class _Loops:
     kept: dict[str, int]  # from outermost to innermost
     reduced: dict[str, int]
     vector: str
@@ -145,20 +152,21 @@ class _Walk:
     span: int  # how many neighbouring lanes belong to one row
     together: int
     stores_once: bool = False  # for each row
+    is_backwards: bool = False
 
     @property
     def is_along_rows(self) -> bool:
         return self.vector in self.reduced
 
 
-def _walk_of(
+def _loops_of(
     extents: Mapping[str, int],
     axes: Sequence[str],
     result: View,
     sources: list[View],
     threads: int,
     passes: int,
-) -> _Walk:
+) -> _Loops:
     lanes, lookups = current_frame().isa.vector_bytes // 4, list(map(Lookup, sources))
     kept, reduced = (
         merge_axes({a: n for a, n in extents.items() if (a in axes) == side}, result, lookups)
@@ -176,7 +184,7 @@ def _walk_of(
     units = typical(list(kept.values())[-1]) // (lanes if vector in kept else 1)
     is_long = passes > 1 and vector in reduced and typical(prod(reduced.values())) > _LONG_ROW
     most = 1 if is_long else max(1, min(_TOGETHER, units // threads))
-    return _Walk(kept, reduced, vector, lanes, span, 1 << most.bit_length() - 1)
+    return _Loops(kept, reduced, vector, lanes, span, 1 << most.bit_length() - 1)
 
 
 class _Slot(NamedTuple):
@@ -187,15 +195,16 @@ class _Slot(NamedTuple):
 
 
 def _rows(
-    worker: Ix, workers: Ix, walk: _Walk, passes: list[Pass], result: View, sources: list[View]
+    worker: Ix, workers: Ix, loops: _Loops, passes: list[Pass], result: View, sources: list[View]
 ) -> None:
     views = dict(enumerate(sources)) | {STORED: result}
-    *_, (axis, extent) = walk.kept.items()
-    unit = 1 if walk.is_along_rows else walk.lanes
-    step = unit * walk.together
-    counts = walk.kept | {axis: ceil_div(extent, step)}
-    for number in loop(*share_of(worker, workers, prod(counts.values()))):
-        position = unravelled(number, counts)
+    *_, (axis, extent) = loops.kept.items()
+    unit = 1 if loops.is_along_rows else loops.lanes
+    step = unit * loops.together
+    counts = loops.kept | {axis: ceil_div(extent, step)}
+    begin, end = share_of(worker, workers, prod(counts.values()))
+    for trip in loop(begin, end):
+        position = unravelled(begin + end - 1 - trip if loops.is_backwards else trip, counts)
         first = position[axis] * step
 
         def slot(start: Ix, valid: Ix, position: Mapping[str, Ix] = position) -> _Slot:
@@ -203,71 +212,75 @@ def _rows(
 
         is_whole = True if extent % step == 0 else is_less(first + step - 1, extent)
         for _ in when(is_whole):
-            _run(walk, passes, [slot(first + i * unit, walk.lanes) for i in range(walk.together)])
+            _run(
+                loops, passes, [slot(first + i * unit, loops.lanes) for i in range(loops.together)]
+            )
         for _ in when(negated(is_whole)):
             for start in loop(first, extent, unit):
-                valid = walk.lanes if walk.is_along_rows else least(walk.lanes, extent - start)
-                _run(walk, passes, [slot(start, valid)])
+                valid = loops.lanes if loops.is_along_rows else least(loops.lanes, extent - start)
+                _run(loops, passes, [slot(start, valid)])
 
 
-def _run(walk: _Walk, passes: list[Pass], slots: list[_Slot]) -> None:
+def _run(loops: _Loops, passes: list[Pass], slots: list[_Slot]) -> None:
     # The values of each row's own steps. Rows that run along vectors share one, a few lanes each.
-    packed: list[dict[int, Value]] = [{} for _ in range(1 if walk.is_along_rows else len(slots))]
-    width = walk.lanes // len(slots)
+    packed: list[dict[int, Value]] = [{} for _ in range(1 if loops.is_along_rows else len(slots))]
+    width = loops.lanes // len(slots)
 
     def spread(slot: int, step: int) -> Value:
-        if not walk.is_along_rows:
+        if not loops.is_along_rows:
             return packed[slot][step]
         value = packed[0][step]
-        return value if len(slots) == 1 else shuffle(value, value, [slot * width] * walk.lanes)
+        return value if len(slots) == 1 else shuffle(value, value, [slot * width] * loops.lanes)
 
     for each in passes:
         known = [
             {i: spread(n, -1 - i) for i in sorted(each.inputs) if i < 0} for n in range(len(slots))
         ]
-        once = {walk.vector: 1} if walk.is_along_rows else {}
-        swept = replace(walk, reduced=once) if each.stores and walk.stores_once else walk
+        once = {loops.vector: 1} if loops.is_along_rows else {}
+        swept = replace(loops, reduced=once) if each.stores and loops.stores_once else loops
         totals = _Sweep(swept, each, slots, known).totals()
         for i, (step, (kind, _)) in enumerate(each.reductions.items()):
             own = totals[i :: len(each.reductions)]
-            for values, total in zip(packed, _across_lanes(walk, own, _COMBINE[kind]), strict=True):
+            for values, total in zip(
+                packed, _across_lanes(loops, own, _COMBINE[kind]), strict=True
+            ):
                 values[step] = total
         for values in packed:
             for step, formula in each.derived.items():
-                read = partial(_read_of_row, values, slots[0], walk.lanes)
-                values[step] = emit_formula(formula, read, walk.lanes)
+                read = partial(_read_of_row, values, slots[0], loops.lanes)
+                values[step] = emit_formula(formula, read, loops.lanes)
 
 
 def _read_of_row(values: Mapping[int, Value], slot: _Slot, lanes: int, i: int) -> Value:
     return values[-1 - i] if i < 0 else slot.views[i].load("", lanes, lanes)
 
 
-def _across_lanes(walk: _Walk, vectors: Values, combine: _Combine) -> Values:
+def _across_lanes(loops: _Loops, vectors: Values, combine: _Combine) -> Values:
     """Every lane gets the total of its row. Whole vectors of partial totals end up in one."""
-    if walk.is_along_rows:
+    if loops.is_along_rows:
         return [arithmetic.side_by_side(vectors, combine)]
-    return [arithmetic.in_every_lane(each, combine, walk.span) for each in vectors]
+    return [arithmetic.in_every_lane(each, combine, loops.span) for each in vectors]
 
 
 class _Sweep:
     """One pass over the rows of some slots. Its totals are by slot, and then by reduction."""
 
     def __init__(
-        self, walk: _Walk, own: Pass, slots: list[_Slot], known: list[dict[int, Value]]
+        self, loops: _Loops, own: Pass, slots: list[_Slot], known: list[dict[int, Value]]
     ) -> None:
-        self._walk, self._pass, self._slots, self._known = walk, own, slots, known
+        self._loops, self._pass, self._slots, self._known = loops, own, slots, known
         self._kinds = [kind for _ in slots for kind, _ in own.reductions.values()]
-        self._neutrals = [constant(NEUTRALS[kind], "f32", walk.lanes) for kind in self._kinds]
+        self._neutrals = [constant(NEUTRALS[kind], "f32", loops.lanes) for kind in self._kinds]
 
     def totals(self) -> Values:
-        return self._along(list(self._walk.reduced), {}, self._neutrals)
+        return self._along(list(self._loops.reduced), {}, self._neutrals)
 
     def _along(self, axes: list[str], position: dict[str, Ix], totals: Values) -> Values:
         if not axes:
             return self._visit(position, totals)
-        walk, (axis, *rest) = self._walk, axes
-        step = walk.lanes if axis == walk.vector else 1
-        trips, left = walk.reduced[axis] // step, walk.reduced[axis] % step
+        loops, (axis, *rest) = self._loops, axes
+        step = loops.lanes if axis == loops.vector else 1
+        trips, left = loops.reduced[axis] // step, loops.reduced[axis] % step
 
         def trip(index: Ix, totals: Values) -> Values:
             return self._along(rest, position | {axis: index * step}, totals)
@@ -279,8 +292,8 @@ class _Sweep:
             for index in range(trips):
                 totals = trip(index, totals)
         else:
-            inner = at_most(prod(walk.reduced[a] for a in rest))
-            terms = ceil_div(inner, walk.lanes if walk.vector in rest else 1)
+            inner = at_most(prod(loops.reduced[a] for a in rest))
+            terms = ceil_div(inner, loops.lanes if loops.vector in rest else 1)
             lengths = stretches_for(at_most(trips), terms) if SUM in self._kinds else []
             totals = in_stretches(trips, lengths, totals, run, self._neutrals, self._combined)
         tail = partial(self._visit, position | {axis: trips * step}, totals, left)
@@ -288,7 +301,7 @@ class _Sweep:
 
     def _visit(self, position: Mapping[str, Ix], totals: Values, left: int | None = None) -> Values:
         """`left` is the length of a row's last vector, if that is short."""
-        vector, lanes = self._walk.vector, self._walk.lanes
+        vector, lanes = self._loops.vector, self._loops.lanes
         terms, stores = [], []
         for slot, known in zip(self._slots, self._known, strict=True):
             valid = slot.valid if left is None else left
