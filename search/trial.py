@@ -121,16 +121,20 @@ class History:
         best = self.best[0].text if self.best else None
         return sorted(timed, key=lambda pair: (pair[0].text != best, pair[1].seconds))
 
-    def ranked_by_any_depth(self) -> list[Candidate]:
-        """The best, then the others by their whole run or else by their band."""
+    def seconds_by_any_depth(self) -> dict[Candidate, float]:
+        """Of each one's whole run, or else by its band. Those that failed are left out."""
         seconds = {
             run.candidate: run.ratio * self.measured[run.rival].seconds
             for run in self.partial_runs
             if run.depth == "band" and run.rival in self.measured
         }
         seconds |= {candidate: outcome.seconds for candidate, outcome in self.measured.items()}
-        seconds |= {self.best[0]: 0.0} if self.best else {}
-        return sorted((c for c in seconds if seconds[c] < float("inf")), key=seconds.__getitem__)
+        return {candidate: own for candidate, own in seconds.items() if own < float("inf")}
+
+    def ranked_by_any_depth(self) -> list[Candidate]:
+        """The best, then the others by their times."""
+        seconds = self.seconds_by_any_depth() | ({self.best[0]: 0.0} if self.best else {})
+        return sorted(seconds, key=seconds.__getitem__)
 
     def is_new(self, band_code: str) -> bool:
         """Whether a band on that kernel would count as a trial."""

@@ -21,6 +21,7 @@ from tilestep.search.warm_start import recorded_history
 
 _FOLDS = 4
 _MOST_TASKS, _LEAST_TRIALS, _MOST_TRIALS = 1500, 3, 200
+_MOST_BANDS = 60  # of a task. They are many, and less exact than whole runs
 _ROUNDS_A_TASK, _MOST_ROUNDS = 4, 300
 _SETTINGS = {"max_depth": DEPTH, "eta": 0.05, "subsample": 0.8, "colsample_bynode": 0.5}
 _SETTINGS |= {"min_child_weight": 6, "lambda": 10, "nthread": 1, "base_score": 0}
@@ -45,7 +46,11 @@ class Group:
         ranked = history.ranked()
         ranked = ranked[:: 1 + len(ranked) // _MOST_TRIALS]
         is_raced = sum(trial.kind == "race" for trial in history.trials) >= len(ranked) > 8
-        return Group([c for c, _ in ranked], np.log([t.seconds for _, t in ranked]), is_raced)
+        times = history.seconds_by_any_depth()
+        banded = [c for c in sorted(times, key=times.__getitem__) if c not in history.measured]
+        banded = banded[:: 1 + len(banded) // _MOST_BANDS]
+        candidates = [*(c for c, _ in ranked), *banded]
+        return Group(candidates, np.log([times[c] for c in candidates]), is_raced and not banded)
 
     def share_of_best(self, scores: Array) -> float:
         """The speed of the first choice by these scores, against the fastest."""
