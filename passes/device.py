@@ -1,14 +1,22 @@
 """What a network asks of the device that it is built for."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 from tilestep.passes.built import Built
 from tilestep.passes.graph.nodes import Node
 from tilestep.passes.launch.plan import LaunchPlan
-from tilestep.passes.mlir.reader.reader import Abilities
 from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.cpu.target import Target
+
+
+@dataclass(frozen=True)
+class Abilities:
+    has_loops: bool = True  # for the ops that become no node, and for dynamic sizes
+    fuses_attention: bool = True
+    pairs_attention: bool = False
+    scope: str = ""  # what it takes, as the end of a refusal
 
 
 class Device(Protocol):

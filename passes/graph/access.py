@@ -1,6 +1,6 @@
 """How a loop nest indexes a value: each dimension as a linear function of the loop axes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import singledispatch
 from math import prod
@@ -8,8 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tilestep.schedules.elements import Array
+from tilestep.schedules.elements import ELEMENTS, Array, is_float
 from tilestep.schedules.sizes import exact_quotient, is_at_most, is_open
+
+
+class Unsupported(Exception):
+    """An op stays as it is, for this reason."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class GraphTensor:
 
     number: int
     shape: tuple[int, ...] = field(compare=False)
-    element: str = field(compare=False)
+    element: str = field(compare=False)  # or its whole type, if no kernel can take that
     strides: tuple[int, ...] = field(compare=False)  # in the source
     is_seen: bool = field(compare=False)  # by the caller, or by an op that is no node
 
@@ -33,6 +37,13 @@ class GraphTensor:
 def sizes_of(value: GraphTensor | Array) -> tuple[int, ...]:
     """A reader registers its own kind of value."""
     return tuple(value.shape)
+
+
+@singledispatch
+def element_in(value: GraphTensor) -> str:
+    if value.element not in ELEMENTS:
+        raise Unsupported(f"it works on {value.element}")
+    return value.element
 
 
 @dataclass(frozen=True)
@@ -100,6 +111,15 @@ class Access:
     def substitute(self, axes: Mapping[str, Linear]) -> "Access":
         return replace(self, dims=tuple(dim.substitute(axes) for dim in self.dims))
 
+    def with_values(self, change: Callable[[Any], GraphTensor]) -> "Access":
+        """Its tables' too. Constants stay."""
+        tables = {
+            dim: (axis, table.with_values(change) if isinstance(table, Access) else table)
+            for dim, (axis, table) in self.tables.items()
+        }
+        value = self.value if self.is_constant else change(self.value)
+        return Access(value, self.type, self.dims, tables)
+
     def flattened(self, strides: Sequence[int]) -> Linear:
         return sum((dim * stride for dim, stride in zip(self.dims, strides, strict=True)), Linear())
 
@@ -120,6 +140,18 @@ def constant_access(array: Array, element: str, axes: Sequence[str]) -> Access:
     """Of an array with one dimension an axis, as `along` gives it."""
     dims = (Linear.of(a) if n > 1 else Linear() for a, n in zip(axes, array.shape, strict=True))
     return Access(array, element, tuple(dims))
+
+
+def access_to(value: Any, dims: Sequence[Linear]) -> Access:
+    return Access(value, element_in(value), tuple(dims))
+
+
+def literal_of(array: Array, element: str) -> str:
+    return str((float if is_float(element) else int)(array.flat[0]))
+
+
+def whole(value: Any) -> tuple[Access, dict[str, int]]:
+    return whole_of(value, element_in(value))
 
 
 def whole_of(value: GraphTensor | Array, element: str) -> tuple[Access, dict[str, int]]:

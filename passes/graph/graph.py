@@ -1,11 +1,12 @@
 """A network: its nodes in the order in which they run, and what lies around them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tilestep.passes.graph.access import GraphTensor
+from tilestep.passes.graph.access import GraphTensor, Unsupported
 from tilestep.passes.graph.nodes import Convolution, Node
+from tilestep.passes.graph.ops import Dataflow
 from tilestep.schedules.elements import Array
 
 
@@ -52,6 +53,9 @@ class Graph:
     functions: tuple[Ends, ...] = ()
     # What each other tensor is: another one reshaped, a constant, or the result of copies.
     derived: Mapping[GraphTensor, GraphTensor | Array | Assembled] = field(default_factory=dict)
+    flow: Dataflow = field(default_factory=Dataflow)  # the plain ops, some of which nodes stand for
+    gone: frozenset[int] = frozenset()  # the numbers of the ops that no longer run
+    refused: Mapping[int, Unsupported] = field(default_factory=dict)  # products that are no layer
 
     @cached_property
     def readers(self) -> tuple[tuple[int, ...], ...]:
@@ -72,3 +76,13 @@ class Graph:
     def with_layers(self, change: Callable[[Convolution], Convolution]) -> "Graph":
         nodes = (change(node) if isinstance(node, Convolution) else node for node in self.nodes)
         return replace(self, nodes=tuple(nodes))
+
+
+Rewrite = Callable[[Graph], Graph]
+
+
+def rewritten(graph: Graph, steps: Iterable[tuple[bool, Rewrite]]) -> Graph:
+    """Each step comes with whether it applies."""
+    for applies, rewrite in steps:
+        graph = rewrite(graph) if applies else graph
+    return graph

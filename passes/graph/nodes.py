@@ -17,6 +17,7 @@ class Origin:
     """Where a node stands in its source."""
 
     locations: tuple[str, ...] = ()  # of its ops
+    ops: tuple[int, ...] = ()  # their numbers, in program order
     function: str = ""
     block: int = 0  # equal for nodes that run one after another
     is_repeated: bool = False  # in a further copy of its function, for another named shape

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+from tilestep.passes.device import Abilities
 from tilestep.passes.graph.nodes import Node
 from tilestep.passes.launch.packers import PACKERS
 from tilestep.passes.launch.plan import LaunchPlan, LayerKernel
 from tilestep.passes.mlir.kernels.paired_scores import has_spare_adders
 from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
 from tilestep.passes.mlir.reader.marks import mark_ops
-from tilestep.passes.mlir.reader.reader import Abilities
 from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.rewrite import Rewriter
 from tilestep.schedules.conv.problem import Problem, Task, task_in_network

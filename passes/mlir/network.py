@@ -11,7 +11,7 @@ from mlir import ir
 
 from tilestep.passes.built import Built
 from tilestep.passes.device import Device
-from tilestep.passes.graph.graph import Graph
+from tilestep.passes.graph.graph import Graph, Rewrite, rewritten
 from tilestep.passes.graph.keys import network_key
 from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.launch.plan import LaunchPlan
@@ -20,10 +20,10 @@ from tilestep.passes.mlir import ledger, objects, partial
 from tilestep.passes.mlir.forms.aggregates import decompose
 from tilestep.passes.mlir.forms.plain import make_plain
 from tilestep.passes.mlir.fusion_tasks import fusion_tasks, with_plans
+from tilestep.passes.mlir.fusions import scope_for
 from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
 from tilestep.passes.mlir.reader.callees import use_callers_sizes
 from tilestep.passes.mlir.reader.closing import closed
-from tilestep.passes.mlir.reader.late import with_late_weights
 from tilestep.passes.mlir.reader.reader import Reader, Skipped
 from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.shapes import public_functions
@@ -31,6 +31,8 @@ from tilestep.passes.mlir.reader.sizing import size_up
 from tilestep.passes.mlir.source import Source, check_sizes
 from tilestep.passes.mlir.unfolding.layer import unfold
 from tilestep.passes.mlir.untile import untile
+from tilestep.passes.rewrites.fusion.pipeline import fused, one_layer
+from tilestep.passes.rewrites.late_weights import pack_at_load
 from tilestep.passes.rewrites.layout import Layout
 from tilestep.passes.rewrites.precision import multiply_in_bf16
 from tilestep.passes.rewrites.requantising import shorten_epilogues
@@ -101,29 +103,43 @@ class Network:
             {source.input_names[i] if source.input_names else f"arg{i}": n for i, n in each.items()}
             for each in sizing.chosen
         ]
-        read = functools.partial(Reader, self.module, source, sizing, device.abilities)
-        reader = self._first_reader(
-            functools.partial(read, fuses=fuses and device.abilities.has_loops)
-        )
-        self._layers = reader.layers
+        reader = Reader(self.module, source, sizing)
+        graph = self._fused(reader, fuses=fuses and device.abilities.has_loops)
+        self.reading = Reading(reader, graph)
+        self._layers = self.reading.layers
         with reader.reading():
             ledger.restore(self.module, self._layers, source.name)
         if only is not None:
-            reader = read(everything=False, only=self._layer_number(only, reader))
-        self.reading = Reading(reader)
-        graph, self.refusals = self._checked(self.reading)
-        graph = shorten_epilogues(with_late_weights(fold_scales(graph), self.reading))
-        # A model of bf16 needs no asking: the importer holds its tensors in f32 by choice.
-        if precision == "bf16" or (source.is_onnx and has_bf16(self.target)):
-            graph = multiply_in_bf16(graph, is_asked=precision == "bf16")
+            graph = replace(one_layer(reader.graph, self._op_of_layer(only)), refused={})
+            self.reading = Reading(reader, graph)
+        graph, self.refusals = self._checked(graph, self.reading)
         narrow = source.precisions.narrow if source.precisions else {}
-        if self.target.kind != "cpu":
-            graph = with_real_weights(graph)
-        elif narrow or precision in STEPPED_PRECISIONS:
-            graph = in_steps(
-                graph, lambda x: narrow.get(weights_key(x), "") if narrow else precision
-            )
-        self._adopt(graph)
+        is_cpu, asks_bf16 = self.target.kind == "cpu", precision == "bf16"
+
+        def as_restored(node: Convolution) -> Convolution:
+            decided = partial.decided(reader.ops[node.origin.ops[0]])
+            return replace(node, origin=replace(node.origin, decided=decided))
+
+        def precision_of(node: Convolution) -> str:
+            return narrow.get(weights_key(node), "") if narrow else precision
+
+        steps: list[tuple[bool, Rewrite]] = [
+            (True, lambda graph: graph.with_layers(as_restored)),
+            (True, fold_scales),
+            (source.external is not None, pack_at_load),
+            (True, shorten_epilogues),
+            # A model of bf16 needs no asking: the importer holds its tensors in f32 by choice.
+            (
+                asks_bf16 or (source.is_onnx and has_bf16(self.target)),
+                functools.partial(multiply_in_bf16, is_asked=asks_bf16),
+            ),
+            (not is_cpu, with_real_weights),
+            (
+                is_cpu and bool(narrow or precision in STEPPED_PRECISIONS),
+                functools.partial(in_steps, choose=precision_of),
+            ),
+        ]
+        self._adopt(rewritten(graph, steps))
 
     def in_steps(self, choose: Callable[[Convolution], str]) -> Self:
         """With its dense layers in the chosen precisions. Only one of the two can be lowered."""
@@ -146,7 +162,7 @@ class Network:
 
     @property
     def skipped(self) -> list[Skipped]:
-        return self.reading.reader.skipped
+        return self.reading.skipped
 
     @property
     def decided(self) -> dict[Task, Schedule]:
@@ -233,14 +249,15 @@ class Network:
             raise self._error(f"{place} cannot run on a {self.target.kind.upper()}, as {why}")
         return self
 
-    def _first_reader(self, read: Callable[..., Reader]) -> Reader:
+    def _fused(self, reader: Reader, *, fuses: bool) -> Graph:
         """Without loops, a device takes all that it can of a module too: copies would cost more."""
+        scope = functools.partial(scope_for, self.device.abilities, self.module, fuses=fuses)
         if self.device.abilities.has_loops:
-            return read(everything=self.native)
+            return fused(reader.graph, scope(everything=self.native))
         self._refuse_dynamic_inputs()
-        reader = read(everything=True)
-        is_whole = self.native or not self._checked(Reading(reader))[1]
-        return reader if is_whole else read(everything=False)
+        graph = fused(reader.graph, scope(everything=True))
+        is_whole = self.native or not self._checked(graph, Reading(reader, graph))[1]
+        return graph if is_whole else fused(reader.graph, scope(everything=False))
 
     def _refuse_dynamic_inputs(self) -> None:
         names = self.source.input_names
@@ -255,9 +272,9 @@ class Network:
     def _error(self, cause: str) -> InputError:
         return InputError(f"{self.source.name}: {cause}; {self.device.abilities.scope}")
 
-    def _checked(self, reading: Reading) -> tuple[Graph, dict[str, str]]:
+    def _checked(self, graph: Graph, reading: Reading) -> tuple[Graph, dict[str, str]]:
         """Its graph, and by their locations why ops cannot run on the device."""
-        graph, reader, has_loops = reading.graph(), reading.reader, self.device.abilities.has_loops
+        reader, has_loops = reading.reader, self.device.abilities.has_loops
         found = []
         for ops, node in zip(reading.ops, graph.nodes, strict=True):
             is_lost = not has_loops and len(ops[-1].block.region.blocks) > 1
@@ -288,11 +305,11 @@ class Network:
             sites.append(latest[layer])
         return sites
 
-    def _layer_number(self, number: int, reader: Reader) -> ir.Operation:
+    def _op_of_layer(self, number: int) -> int:
         if not 0 <= number < (count := len(self._layers)):
-            causes = [f"no convolution number {number}, as it has {count}", *reader.skipped]
+            causes = [f"no convolution number {number}, as it has {count}", *self.skipped]
             raise InputError(f"{self.source.name}: {'; '.join(map(str, causes))}")
-        return self._layers[number][0]
+        return self._layers[number][1].origin.ops[0]
 
 
 def stock_program(source: Source, target: Target, passes: str = objects.TIDY) -> Program:

@@ -19,8 +19,8 @@ LateLookup = Callable[[GraphTensor], Late | None]
 _SUMS = Step("input", "f32", literal="0")
 
 
-def pack_at_load(graph: Graph, late_of: LateLookup) -> Graph:
-    return graph.with_layers(partial(_packed, late_of))
+def pack_at_load(graph: Graph) -> Graph:
+    return graph.with_layers(partial(_packed, graph.flow.late.get))
 
 
 def _along(late_of: LateLookup, access: Access, extents: dict[str, int]) -> Late | None:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 
 from mlir import ir
 
-from tilestep.passes.graph.access import Linear
+from tilestep.passes.graph.access import Linear, Unsupported
 from tilestep.passes.mlir import generics
 from tilestep.passes.mlir.forms import grouping, packs
 from tilestep.passes.mlir.forms.grouping import Grouped, Groups, Merges, groups_of
@@ -19,8 +19,8 @@ from tilestep.passes.mlir.kernels.builder import Frame, emitting
 from tilestep.passes.mlir.reader import memrefs
 from tilestep.passes.mlir.reader.access import (
     DYNAMIC,
-    Unsupported,
     element_of,
+    is_pure,
     is_ranked,
     is_structured,
     operations_in,
@@ -29,7 +29,6 @@ from tilestep.passes.mlir.reader.access import (
 from tilestep.passes.mlir.reader.bounds import every_op
 from tilestep.passes.mlir.reader.constants import Constants, enclosing_module
 from tilestep.passes.mlir.reader.dimensions import Dimensions
-from tilestep.passes.mlir.reader.reader import is_pure
 from tilestep.passes.mlir.reader.structured import Structured, is_in_loop
 from tilestep.passes.mlir.source import Source
 from tilestep.schedules.cpu.target import InstructionSet

@@ -4,15 +4,19 @@ from contextlib import suppress
 
 from mlir import ir
 
+from tilestep.passes.device import Abilities
+from tilestep.passes.graph.access import Unsupported
 from tilestep.passes.mlir.forms.aggregates import decompose
 from tilestep.passes.mlir.forms.merging import merge_loops, merges_of
 from tilestep.passes.mlir.forms.results import drop_unused_results
-from tilestep.passes.mlir.reader.access import Unsupported, is_structured, operations_in, producer
-from tilestep.passes.mlir.reader.reader import Abilities, Reader
-from tilestep.passes.mlir.reader.recognise import is_product
+from tilestep.passes.mlir.fusions import scope_for
+from tilestep.passes.mlir.reader.access import is_structured, operations_in, producer
+from tilestep.passes.mlir.reader.reader import Reader
 from tilestep.passes.mlir.reader.sizing import size_up
 from tilestep.passes.mlir.reader.structured import Structured
 from tilestep.passes.mlir.source import Source
+from tilestep.passes.rewrites.fusion.layers import SeveralLoops
+from tilestep.passes.rewrites.fusion.pipeline import fused
 from tilestep.schedules.cpu.target import InstructionSet
 
 
@@ -30,9 +34,11 @@ def make_plain(
         pairs = list(zip(_products_with_merges(copy), products, strict=True))
         if fuses:
             decompose(copy)
-        sizing = size_up(copy, isa, adds_checks=False)
-        reader = Reader(copy, source, sizing, abilities, everything=False, fuses=fuses)
-        wanted = {op for own, op in pairs if own in reader.unmerged or _reads_a_pack(op)}
+        reader = Reader(copy, source, size_up(copy, isa, adds_checks=False))
+        scope = scope_for(abilities, copy, everything=False, fuses=fuses)
+        refused = fused(reader.graph, scope).refused.items()
+        unmerged = [reader.ops[i] for i, why in refused if isinstance(why, SeveralLoops)]
+        wanted = {op for own, op in pairs if own in unmerged or _reads_a_pack(op)}
         merge_loops(module, wanted, source, isa)
     if fuses:
         decompose(module)
@@ -46,6 +52,6 @@ def _products_with_merges(module: ir.Operation) -> list[ir.Operation]:
     found = []
     for op in filter(is_structured, operations_in(module)):
         with suppress(Unsupported):
-            if is_product(structured := Structured(op)) and merges_of(structured):
+            if (structured := Structured(op)).is_product and merges_of(structured):
                 found.append(op)
     return found

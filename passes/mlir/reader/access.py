@@ -5,19 +5,18 @@ from collections.abc import Iterator
 from mlir import ir
 from mlir.dialects import linalg
 
+from tilestep.passes.graph.access import Unsupported, element_in
 from tilestep.schedules.elements import ELEMENTS
 
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
-
-
-class Unsupported(Exception):
-    """An op stays as it is, for this reason."""
+RESHAPES = "tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape"
 
 
 def is_ranked(value: ir.Value) -> bool:
     return isinstance(value.type, ir.RankedTensorType | ir.MemRefType)
 
 
+@element_in.register(ir.Value)
 def element_of(value: ir.Value) -> str:
     kind = value.type
     element = str(kind.element_type if isinstance(kind, ir.ShapedType) else kind)
@@ -52,6 +51,13 @@ def operations_in(op: ir.Operation | ir.OpView) -> Iterator[ir.Operation]:
                 yield inner.operation
                 if not inner.operation.name.startswith(("linalg.", "tensor.")):
                     yield from operations_in(inner)
+
+
+def is_pure(op: ir.Operation) -> bool:
+    kinds = "linalg.", "tensor.", "arith.constant", "memref.get_global"
+    return op.name.startswith(kinds) and not any(
+        isinstance(x.type, ir.MemRefType) for x in op.operands
+    )
 
 
 def is_structured(op: ir.Operation) -> bool:

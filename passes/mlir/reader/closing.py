@@ -4,65 +4,64 @@ from dataclasses import replace
 
 from mlir import ir
 
-from tilestep.passes.graph.access import GraphTensor, row_major
+from tilestep.passes.graph.access import GraphTensor, Unsupported, row_major
 from tilestep.passes.graph.graph import Assembled, Box, Copy, Ends, Graph
-from tilestep.passes.mlir.reader.access import Unsupported, element_of, is_structured, producer
+from tilestep.passes.graph.ops import Cast, Dataflow, Reshape
+from tilestep.passes.mlir.reader.access import element_of, is_structured
 from tilestep.passes.mlir.reader.dimensions import shape_of
+from tilestep.passes.mlir.reader.reader import Reader
 from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.shapes import public_functions
 from tilestep.schedules.elements import Array
 from tilestep.schedules.evaluate import VECTOR_OPS
 from tilestep.schedules.sizes import is_open
 
-# Their result is their first operand's memory.
-_RESHAPES = "tensor.collapse_shape", "tensor.expand_shape", "tensor.cast", "tensor.reshape"
 _COPYING = "tensor.extract_slice", "tensor.insert_slice", "tensor.pad", "tensor.empty"
 _WITHOUT_EFFECTS = "arith.", "math.", "affine.apply", "tensor.", "linalg.", "func.return"
 
 
 def closed(graph: Graph, reading: Reading) -> tuple[Graph, list[tuple[ir.Operation, str]]]:
     """With each op that keeps a public function from running whole, and the reason."""
-    closer, functions = _Closer(reading), []
+    closer, functions = _Closer(reading.reader, graph.flow), []
     for function in public_functions(reading.reader.module):
-        block, ops = function.entry_block, [op.operation for op in function.entry_block.operations]
+        ops = [op.operation for op in function.entry_block.operations]
         for op in ops:
             on_memory = any(isinstance(value.type, ir.MemRefType) for value in op.operands)
             has_effects = on_memory or not op.name.startswith(_WITHOUT_EFFECTS)
-            if has_effects and op not in reading.reader.obsolete:
+            if has_effects and op not in reading.obsolete:
                 closer.refusals.append((op, _describe(op)))
-        own = [node for ops, node in reading.reader.claims if ops[-1].block == block]
-        needed = [*ops[-1].operands, *(x.value for n in own for x in n.reads if not x.is_constant)]
+        end = graph.flow.ops[reading.reader.ops.index(ops[-1])]
+        own = [node for node in graph.nodes if node.origin.block == end.origin.block]
+        needed = [*end.operands, *(x.value for n in own for x in n.reads if not x.is_constant)]
         closer.derive(needed, {node.result.value for node in own})
         if not closer.refusals:
-            ends = (
-                tuple(map(reading.tensor_of, x)) for x in (function.arguments, ops[-1].operands)
-            )
-            functions.append(Ends(reading.number_of(block), *ends))
+            inputs = tuple(map(reading.reader.tensor_of, function.arguments))
+            functions.append(Ends(end.origin.block, inputs, end.operands))
     return replace(graph, functions=tuple(functions), derived=closer.derived), closer.refusals
 
 
 class _Closer:
-    def __init__(self, reading: Reading) -> None:
-        self._reading, self._reader = reading, reading.reader
+    def __init__(self, reader: Reader, flow: Dataflow) -> None:
+        self._reader, self._flow = reader, flow
         self.derived: dict[GraphTensor, GraphTensor | Array | Assembled] = {}
         self.refusals: list[tuple[ir.Operation, str]] = []
 
-    def derive(self, needed: list[ir.Value], seen: set[ir.Value]) -> None:
-        values, tensor_of = self._reading.values, self._reading.tensor_of
+    def derive(self, needed: list[GraphTensor], seen: set[GraphTensor]) -> None:
         while needed:
-            if (value := needed.pop()) in seen or (op := producer(value)) is None:
+            if (value := needed.pop()) in seen or (plain := self._flow.producer(value)) is None:
                 continue
             seen.add(value)
+            op = self._reader.ops[plain.number]
             try:
-                if (constant := self._reader.constants(value)) is not None:
-                    self.derived[tensor_of(value)] = constant
-                elif op.name in _RESHAPES:
-                    self.derived[tensor_of(value)] = tensor_of(op.operands[0])
-                    needed.append(op.operands[0])
+                if value in self._flow.constants:
+                    self.derived[value] = self._flow.constants[value]
+                elif isinstance(plain, Reshape | Cast):
+                    self.derived[value] = plain.operands[0]
+                    needed.append(plain.operands[0])
                 else:
-                    made = Assembled(self._reader.location_of(op), op.name, self._copies(op))
-                    self.derived[tensor_of(value)] = made
-                    needed += [values[copy.source.tensor.number] for copy in made.copies]
+                    made = Assembled(plain.origin.locations[0], op.name, self._copies(op))
+                    self.derived[value] = made
+                    needed += [copy.source.tensor for copy in made.copies]
             except Unsupported as reason:
                 self.refusals.append((op, str(reason)))
 
@@ -87,25 +86,26 @@ class _Closer:
 
     def _padding(self, op: ir.Operation) -> tuple[Copy, ...]:
         body, source = op.regions[0].blocks[0].operations, op.operands[0]
-        filler, before = body[len(body) - 1].operands[0], list(op.attributes["static_low"])
-        if len(op.operands) > 1 or min(before) < 0 or self._reader.constants(filler) is None:
+        filler = self._reader.tensor_of(body[len(body) - 1].operands[0])
+        before = list(op.attributes["static_low"])
+        if len(op.operands) > 1 or min(before) < 0 or filler not in self._flow.constants:
             raise Unsupported("its padding is not constant")
         shape, inner = shape_of(op.result), shape_of(source)
         cuts = [(start, size, 1) for start, size in zip(before, inner, strict=True)]
-        everywhere = Box(self._reading.tensor_of(filler), (0,) * len(shape))
+        everywhere = Box(filler, (0,) * len(shape))
         return (
             Copy(shape, everywhere, self._dense(op.result, shape)),
             Copy(inner, self._dense(source, inner), self._cut(op.result, cuts)),
         )
 
     def _dense(self, value: ir.Value, sizes: tuple[int, ...]) -> Box:
-        return Box(self._reading.tensor_of(value), row_major(sizes))
+        return Box(self._reader.tensor_of(value), row_major(sizes))
 
     def _cut(self, value: ir.Value, cuts: list[tuple[int, int, int]]) -> Box:
         pairs = list(zip(cuts, row_major(shape_of(value)), strict=True))
         strides = tuple(step * stride for (_, _, step), stride in pairs)
         offset = sum(start * stride for (start, _, _), stride in pairs)
-        return Box(self._reading.tensor_of(value), strides, offset)
+        return Box(self._reader.tensor_of(value), strides, offset)
 
 
 def _describe(op: ir.Operation) -> str:

@@ -5,13 +5,8 @@ import re
 import numpy as np
 from mlir import ir
 
-from tilestep.passes.mlir.reader.access import (
-    Unsupported,
-    element_of,
-    is_structured,
-    operations_in,
-    producer,
-)
+from tilestep.passes.graph.access import Unsupported
+from tilestep.passes.mlir.reader.access import element_of, is_structured, operations_in, producer
 from tilestep.passes.mlir.reader.dimensions import current_dimensions, shape_of
 from tilestep.passes.mlir.reader.structured import Body, Structured
 from tilestep.schedules.elements import Array, dtype_of

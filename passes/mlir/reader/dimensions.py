@@ -14,12 +14,10 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import memref, tensor
 
-from tilestep.passes.graph.access import Access, sizes_of, whole_of
+from tilestep.passes.graph.access import Unsupported, sizes_of
 from tilestep.passes.mlir.kernels.builder import Value, op, type_of, value_of
 from tilestep.passes.mlir.reader.access import (
     DYNAMIC,
-    Unsupported,
-    element_of,
     is_ranked,
     is_structured,
     operations_in,
@@ -262,10 +260,6 @@ class Evaluation:
         if self._guess is None:
             raise DependsOnData
         return self._guess(leaf)
-
-
-def whole(value: ir.Value) -> tuple[Access, dict[str, int]]:
-    return whole_of(value, element_of(value))
 
 
 @sizes_of.register(ir.Value)

@@ -10,11 +10,10 @@ from dataclasses import replace
 import numpy as np
 from mlir import ir
 
-from tilestep.passes.graph.access import Access, GraphTensor
-from tilestep.passes.graph.graph import Graph
+from tilestep.passes.graph.access import Access, Unsupported
 from tilestep.passes.graph.late import OPERATIONS, ExternalWeights, Joined, Late, mapped
 from tilestep.passes.mlir.reader.access import (
-    Unsupported,
+    RESHAPES,
     element_of,
     is_ranked,
     is_structured,
@@ -24,23 +23,11 @@ from tilestep.passes.mlir.reader.access import (
 from tilestep.passes.mlir.reader.constants import Constants
 from tilestep.passes.mlir.reader.dimensions import has_dynamic_shape
 from tilestep.passes.mlir.reader.placeholders import LATE, PLACEHOLDER, is_late, number_of
-from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.structured import Body, Structured
-from tilestep.passes.mlir.reader.views import RESHAPES
 from tilestep.passes.mlir.source import Source
-from tilestep.passes.rewrites.late_weights import pack_at_load
 from tilestep.schedules.elements import Array, dtype_of
 
 _CASTS = "arith.extf", "arith.truncf"
-
-
-def with_late_weights(graph: Graph, reading: Reading) -> Graph:
-    def late_of(tensor: GraphTensor) -> Late | None:
-        number = number_of(reading.values[tensor.number])
-        return None if number is None or external is None else external.values[number]
-
-    external = reading.reader.source.external
-    return pack_at_load(graph, late_of) if external else graph
 
 
 def fold_at_load(source: Source, external: ExternalWeights) -> None:

@@ -7,7 +7,6 @@ from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.loader.signature import CALL_MARK, FIRST_OP_MARK, Op
 from tilestep.passes.mlir.reader.access import is_ranked, is_structured, operations_in
 from tilestep.passes.mlir.reader.constants import enclosing_module
-from tilestep.passes.mlir.reader.reader import Reader
 from tilestep.passes.mlir.reader.reading import Reading
 
 _MARK = "tilestep_mark"
@@ -22,7 +21,7 @@ def mark_ops(reading: Reading, plan: LaunchPlan) -> list[Op]:
     for op in list(operations_in(reader.module)):
         if op in kernels:
             marked.append(kernels[op])
-        elif runs_as_loops(op, reader):
+        elif runs_as_loops(op, reading):
             kinds = [str(result.type) for result in op.results if is_ranked(result)]
             marked.append(Op(reader.location_of(op), " ".join(["loops:", op.name, *kinds[:1]])))
         else:
@@ -33,14 +32,14 @@ def mark_ops(reading: Reading, plan: LaunchPlan) -> list[Op]:
     return marked
 
 
-def runs_as_loops(op: ir.Operation, reader: Reader) -> bool:
+def runs_as_loops(op: ir.Operation, reading: Reading) -> bool:
     """Whether it takes time, and neither a kernel nor a loop of the same operator holds it."""
     around = op.parent
     while around.name == "scf.if":
         around = around.parent
     if op.name in _LOOPS and around.name in _LOOPS and op.location == around.location:
         return False
-    return op not in reader.obsolete and (is_structured(op) or op.name in _TAKE_TIME)
+    return op not in reading.obsolete and (is_structured(op) or op.name in _TAKE_TIME)
 
 
 def _mark(op: ir.Operation, number: int) -> None:

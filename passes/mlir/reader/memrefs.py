@@ -7,18 +7,12 @@ from functools import reduce
 from mlir import ir
 from mlir.dialects import arith, func, memref, scf
 
-from tilestep.passes.graph.access import row_major
+from tilestep.passes.graph.access import Unsupported, row_major
 from tilestep.passes.mlir import generics
 from tilestep.passes.mlir.kernels import builder as b
 from tilestep.passes.mlir.kernels.builder import Condition, Index, Ix
 from tilestep.passes.mlir.objects import run_passes
-from tilestep.passes.mlir.reader.access import (
-    DYNAMIC,
-    Unsupported,
-    element_of,
-    has_plain_layout,
-    producer,
-)
+from tilestep.passes.mlir.reader.access import DYNAMIC, element_of, has_plain_layout, producer
 from tilestep.passes.mlir.reader.constants import enclosing_module
 from tilestep.passes.mlir.reader.dimensions import shape_of
 from tilestep.passes.mlir.reader.outline import outlined

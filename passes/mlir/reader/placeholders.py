@@ -1,10 +1,11 @@
-"""The op that stands in a module for a tensor that is known only at load."""
+"""How the ONNX importer marks a tensor that is known only at load, and an append to a cache."""
 
 from mlir import ir
 
 from tilestep.passes.mlir.reader.access import producer
 
 PLACEHOLDER, LATE = "builtin.unrealized_conversion_cast", "tilestep.late"
+APPEND = "tilestep.append"  # the body of such an op reads the starts, the past and the new rows
 
 
 def placeholder_text(number: int, kind: str) -> str:

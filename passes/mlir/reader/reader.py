@@ -1,32 +1,40 @@
-"""Finds the runs of ops that kernels can take, and the ops that stay as they are around them."""
+"""Reads each op of a module as plain data. Nothing is fused here."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from tilestep.passes.graph.access import Access
-from tilestep.passes.graph.nodes import Concat, Convolution, Pointwise, drop_unused
-from tilestep.passes.mlir import partial
-from tilestep.passes.mlir.reader.access import Unsupported, is_structured, operations_in, producer
-from tilestep.passes.mlir.reader.appending import append_node
-from tilestep.passes.mlir.reader.attention import attention_node
-from tilestep.passes.mlir.reader.constants import Constants
-from tilestep.passes.mlir.reader.dimensions import whole
-from tilestep.passes.mlir.reader.fusion import (
-    Arithmetic,
-    Claim,
-    FusedOps,
-    fuse_consumers,
-    with_epilogue,
+from tilestep.passes.graph.access import Access, GraphTensor, Linear, Unsupported, row_major
+from tilestep.passes.graph.graph import Graph
+from tilestep.passes.graph.nodes import Origin
+from tilestep.passes.graph.ops import (
+    Cast,
+    Dataflow,
+    Joining,
+    Loops,
+    Op,
+    Padding,
+    Reshape,
+    Slice,
+    Term,
 )
-from tilestep.passes.mlir.reader.gates import is_gate
-from tilestep.passes.mlir.reader.inlining import Inliner
-from tilestep.passes.mlir.reader.memrefs import check_memrefs
-from tilestep.passes.mlir.reader.placeholders import is_late
-from tilestep.passes.mlir.reader.recognise import SeveralLoops, is_product, recognise
-from tilestep.passes.mlir.reader.rows import row_ops, rows_node
+from tilestep.passes.mlir.partial import COPY, decided
+from tilestep.passes.mlir.reader.access import (
+    RESHAPES,
+    element_of,
+    is_pure,
+    is_ranked,
+    is_structured,
+    operations_in,
+)
+from tilestep.passes.mlir.reader.blockwise import unpacking_of
+from tilestep.passes.mlir.reader.bounds import every_op
+from tilestep.passes.mlir.reader.constants import Constants
+from tilestep.passes.mlir.reader.dimensions import shape_of
+from tilestep.passes.mlir.reader.memrefs import check_memrefs, strides_of
+from tilestep.passes.mlir.reader.placeholders import APPEND, number_of
 from tilestep.passes.mlir.reader.shapes import FURTHER_COPY
 from tilestep.passes.mlir.reader.sizing import Sizing
 from tilestep.passes.mlir.reader.structured import (
@@ -36,10 +44,12 @@ from tilestep.passes.mlir.reader.structured import (
     is_in_loop,
     location_of,
 )
-from tilestep.passes.mlir.reader.totals import totals, whole_total
-from tilestep.passes.mlir.reader.views import Tracer, reshaped
 from tilestep.passes.mlir.source import Source
-from tilestep.schedules.formula import identity, inputs_of
+from tilestep.schedules.elements import Array
+from tilestep.schedules.sizes import is_open
+
+# In a recurrent layer, LLVM would call the C library for each element of a gate with these.
+_COSTLY = "math.exp", "math.tanh", "math.roundeven"
 
 
 @dataclass(frozen=True)
@@ -54,271 +64,185 @@ class Skipped:
         return f"not tuned: {self.op} at {self.location}: {self.reason}"
 
 
-@dataclass(frozen=True)
-class Abilities:
-    """Of a device."""
-
-    has_loops: bool = True  # for the ops that become no node, and for dynamic sizes
-    fuses_attention: bool = True
-    pairs_attention: bool = False
-    scope: str = ""  # what it takes, as the end of a refusal
-
-
 class Reader:
-    """Convolutions become kernels, and with `fuses` so do softmax, the norms and attention.
+    """Its graph has no nodes yet. There, op `i` is `ops[i]`, and tensor `j` is `values[j]`."""
 
-    With `everything`, pooling and elementwise ops do too.
-    """
-
-    def __init__(
-        self,
-        module: ir.Operation,
-        source: Source,
-        sizing: Sizing,
-        abilities: Abilities,
-        *,
-        everything: bool,
-        fuses: bool = False,
-        only: ir.Operation | None = None,
-    ) -> None:
-        """`only` restricts it to the convolution that is this op."""
-        self.module, self.dimensions, self._early = module, sizing.dimensions, sizing.early
-        self.source, self._abilities = source, abilities
-        self.constants = Constants(module, source.resources)
-        self.skipped: list[Skipped] = []
-        self.unmerged: list[ir.Operation] = []  # skipped ones whose fault may be their many loops
-        self._owner: dict[ir.Operation, Claim] = {}
-        self._read: set[ir.Value] = set()
-        self._destinations: set[ir.Value] = set()
-        self._tracer = Tracer(self.constants, self._owner)
-        self._ops = list(operations_in(module))
-
+    def __init__(self, module: ir.Operation, source: Source, sizing: Sizing) -> None:
+        self.module, self.source, self.dimensions = module, source, sizing.dimensions
+        self.ops, self.values = list(operations_in(module)), list[ir.Value]()
+        self._known = Constants(module, source.resources)
+        self._tensors: dict[ir.Value, GraphTensor] = {}
+        self._constants: dict[GraphTensor, Array] = {}
+        self._places: dict[ir.Block, Origin] = {}
+        self._refused: dict[int, Unsupported] = {}
         with self.reading():
-            self._find_nodes(everything, fuses or everything, only)
-        self.obsolete: dict[ir.Operation, None] = {}  # ops to erase, users before their producers
-        self.claims = self._live_claims()
-
-    @property
-    def layers(self) -> list[tuple[ir.Operation, Convolution]]:
-        """Each with its op, in the order of those."""
-        own = {ops[0]: node for ops, node in self.claims if isinstance(node, Convolution)}
-        return [(op, own[op]) for op in self._ops if op in own]
+            ops = tuple(self._read(number, op) for number, op in enumerate(self.ops))
+            measured = frozenset(map(self.tensor_of, list(self.dimensions.measured)))
+        late = {
+            tensor: source.external.values[number]
+            for value, tensor in self._tensors.items()
+            if source.external and (number := number_of(value)) is not None
+        }
+        leaves = self.dimensions.leaves.items()
+        early = frozenset(name for name, leaf in leaves if leaf.value in sizing.early)
+        flow = Dataflow(ops, self._constants, late, measured)
+        self.graph = Graph((), early, flow=flow, refused=self._refused)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """All work on the graph's values happens under this."""
+        """All work on the module's values happens under this."""
         with self.module.context, ir.Location.unknown(), self.dimensions.active():
             yield
-
-    @property
-    def early(self) -> frozenset[str]:
-        """The unknowns that are worked out, and checked, before any kernel runs."""
-        return frozenset(
-            name for name, x in self.dimensions.leaves.items() if x.value in self._early
-        )
 
     def location_of(self, op: ir.Operation) -> str:
         return location_of(op, self.source.name)
 
-    def escapes(self, value: ir.Value) -> bool:
-        """Whether an op that stays needs it as an ordinary tensor."""
-        is_used = any(not self._is_gone(use.owner.operation) for use in value.uses)
-        return is_used or value in self._destinations or value in self.dimensions.measured
+    def tensor_of(self, value: ir.Value) -> GraphTensor:
+        if (tensor := self._tensors.get(value)) is None:
+            shape = shape_of(value) if is_ranked(value) else ()
+            element, strides = str(value.type), row_major(shape)
+            with suppress(Unsupported):  # which an op that works on it finds again
+                element = element_of(value)
+                if isinstance(value.type, ir.MemRefType):
+                    strides = tuple(strides_of(value))
+            tensor = GraphTensor(len(self.values), shape, element, strides, is_seen=True)
+            self._tensors[value] = tensor
+            self.values.append(value)
+            if (array := self._known(value)) is not None:
+                self._constants[tensor] = array
+        return tensor
 
-    def _find_nodes(self, everything: bool, fuses: bool, only: ir.Operation | None) -> None:
-        ops = [op for op in self._ops if is_structured(op) and (only is None or op == only)]
-        # Layers first, so that they get the first claim on the ops that follow them.
-        later = {op: None for op in ops if fuses and not self._is_layer(op, everything)}
-        for op in ops:
-            if op not in later:
-                self._take_convolution(op, everything)
-        if self._abilities.fuses_attention and self.source.is_onnx:
-            self._find_each(lambda op: append_node(op, self._tracer), later)
-        self._find_each(self._rows, later)
-        has_totals = everything and self._abilities.has_loops
-        self._find_each(lambda op: whole_total(self._tracer, op), later if has_totals else ())
-        for op in later:
-            self._take_convolution(op, everything)
-        self._find_each(lambda op: totals(self._tracer, op), ops if has_totals else ())
-        for finder in (self._arithmetic, self._movement) if everything else ():
-            self._find_each(finder, self._ops)
-        for op in ops if self._abilities.has_loops else ():
-            if partial.COPY in op.attributes and op not in self._owner:
-                with suppress(Unsupported):
-                    self._add(self._relayout(op))
+    def _read(self, number: int, op: ir.Operation) -> Op:
+        if (place := self._places.get(op.block)) is None:
+            place = self._places[op.block] = _place_of(op, len(self._places))
+        inner = every_op(op)[:-1] if op.name.startswith(("linalg.", "tensor.")) else []
+        is_gate = self.source.is_onnx and any(each.name in _COSTLY for each in inner)
+        results = tuple(map(self.tensor_of, op.results))
+        plain = Op(
+            number,
+            op.name,
+            replace(
+                place,
+                locations=(self.location_of(op),),
+                updates_memory=not results,
+                decided=decided(op),
+            ),
+            tuple(map(self.tensor_of, op.operands)),
+            tuple(map(self.tensor_of, _captured(op, inner))),
+            results,
+            is_pure(op),
+            is_free=not place.is_in_loop or (is_gate and all(x.shape for x in results)),
+        )
+        if is_structured(op):
+            return unpacking_of(op, plain, self._known) or self._loops(op, plain)
+        is_view = op.name.startswith("tensor.") and op.operands and op.results
+        are_ranked = is_view and is_ranked(op.operands[0]) and is_ranked(op.results[0])
+        return self._view(op, plain) if are_ranked else plain
 
-    def _find_each(
-        self, finder: Callable[[ir.Operation], Claim | None], ops: Iterable[ir.Operation]
-    ) -> None:
-        for op in ops:
-            is_free = not is_in_loop(op) or (self.source.is_onnx and is_gate(op))
-            if op not in self._owner and len(op.results) == 1 and is_free:
-                with suppress(Unsupported):
-                    self._add(finder(op))
+    def _view(self, op: ir.Operation, plain: Op) -> Op:
+        if op.name in RESHAPES:
+            listed = None if op.name == "tensor.reshape" else op.attributes["reassociation"]
+            groups = None if listed is None else tuple(tuple(i.value for i in x) for x in listed)
+            is_known = op.result not in self.dimensions.measured
+            return Reshape(**vars(plain), groups=groups, has_known_sizes=is_known)
+        match op.name:
+            case "tensor.cast":
+                return Cast(**vars(plain))
+            case "tensor.concat":
+                return Joining(**vars(plain), dim=op.attributes["dim"].value)
+            case "tensor.extract_slice":
+                return Slice(**vars(plain), dims=self._sliced(op))
+            case "tensor.insert_slice":
+                return _padding(plain, [(at, n) for at, _, n in self.dimensions.slice(op)], None)
+            case "tensor.pad":
+                fill = self._known(list(op.regions[0].blocks[0].operations)[-1].operands[0])
+                low, high = self.dimensions.mixed(op, ["static_low", "static_high"], 1)
+                if fill is not None and not any(map(_is_negative, high)):
+                    return _padding(plain, [(before, 1) for before in low], fill)
+        return plain
 
-    def _is_layer(self, op: ir.Operation, everything: bool) -> bool:
-        """Whether it slides a window or multiplies by weights, and so is no part of a softmax."""
-        if partial.decided(op):  # an attention kernel would not keep its decisions
-            return True
-        try:
-            structured = Structured(op)
-        except Unsupported:
-            return True
-        if any(len(dim.terms) > 1 for dims in structured.maps for dim in dims):
-            return True
-        if not everything and partial.LEDGER in self.module.attributes:
-            return is_product(structured)  # any of them may have lost its decisions
-        factors = structured.operands[:-1]
-        are_weights = (is_late(x) or self.constants(x) is not None for x in factors)
-        return is_product(structured) and any(are_weights)
+    def _sliced(self, op: ir.Operation) -> tuple[Linear, ...] | None:
+        kept, dims = list(enumerate(op.result.type.shape)), []
+        cuts = zip(self.dimensions.slice(op), op.attributes["static_sizes"], strict=True)
+        for (offset, _, stride), size in cuts:
+            if not _runs_forward(offset, stride):
+                return None
+            # Dimensions of size 1 may have been dropped; their index is 0 either way.
+            index = Linear.of(str(kept.pop(0)[0])) if kept and kept[0][1] == size else Linear()
+            dims.append(index * stride + offset)
+        return None if kept else tuple(dims)
 
-    def _rows(self, op: ir.Operation) -> Claim | None:
-        if is_product(Structured(op)) or not (found := row_ops(op, self._tracer, self._read)):
-            return None
-        with suppress(Unsupported):
-            if self._abilities.fuses_attention:
-                may_pair = self._abilities.pairs_attention
-                return attention_node(found, self._tracer, self._read, may_pair=may_pair)
-        return rows_node(found, self._tracer, self._read)
-
-    def _add(self, claim: Claim | None) -> None:
-        if claim is None:
-            return
-        if (destination := destination_of(claim.ops[0])) is not None:
-            self._destinations.add(destination)
-            self._read.add(destination)
-        self._owner.update(dict.fromkeys(claim.ops, claim))
-        self._read.update(access.value for access in claim.node.reads if not access.is_constant)
-
-    def _take_convolution(self, op: ir.Operation, with_pooling: bool) -> None:
+    def _loops(self, op: ir.Operation, plain: Op) -> Op:
         is_wanted = "conv" in op.name or "matmul" in op.name
         try:
-            structured = Structured(op)
-            is_wanted = is_product(structured)
-            is_reduction = structured.axes_of(-1) != set(structured.axes)
-            if op not in self._owner and (
-                is_wanted or (with_pooling and is_reduction and op.results)
-            ):
-                node = recognise(structured, self._tracer)
-                is_free = op.results and not is_in_loop(op)
-                self._add(
-                    with_epilogue(op, node, self._tracer, self._read)
-                    if is_free
-                    else Claim([op], node)
-                )
+            own = Structured(op)
+            is_wanted = own.is_product
+            extents = own.extents
         except Unsupported as reason:
-            skipped = Skipped(op.name, self.location_of(op), str(reason))
-            is_repeated = FURTHER_COPY in enclosing_function(op).attributes
-            if is_wanted and not is_repeated:
-                self.skipped.append(skipped)
-            self.unmerged += [op] * isinstance(reason, SeveralLoops)
+            self._refused |= {plain.number: reason} if is_wanted else {}
+            return plain
+        copied, is_relayout = None, False
+        with suppress(Unsupported):
+            copied = own.copied and self._access(own.copied)
+            if COPY in op.attributes and not op.results:
+                check_memrefs(own.operands[-1], list(own.operands[:-1]))
+            is_relayout = COPY in op.attributes
+        is_mapped = own.is_elementwise and op.results and plain.result not in self._constants
+        return Loops(
+            **vars(plain),
+            maps=own.maps,
+            axes=own.axes,
+            used=own.used,
+            extents=extents,
+            copied=copied,
+            mapping=self._term(own, ()) if is_mapped else "it maps no elements",
+            reduction=self._term(own, (-1, *own.factors)) if own.reduces else "it does not reduce",
+            is_relayout=is_relayout,
+            is_append=self.source.is_onnx and APPEND in op.attributes,
+        )
 
-    def _arithmetic(self, op: ir.Operation) -> Claim | None:
-        if not is_structured(op) or (structured := Structured(op)).copied:
-            return None
-        return self._pointwise(structured, fuses=not is_in_loop(op))
+    def _term(self, own: Structured, kept: tuple[int, ...]) -> Term | str:
+        try:
+            formula = (body := Body(own, self._known, kept)).formula
+            on_memrefs = not own.op.results
+            kinds = {isinstance(x.type, ir.MemRefType) for x in own.operands if shape_of(x)}
+            if kinds - {on_memrefs}:
+                raise Unsupported("it mixes tensors and memrefs")
+            if on_memrefs:
+                check_memrefs(own.operands[-1], [own.operands[i] for i in own.factors])
+        except Unsupported as reason:
+            return str(reason)
+        return Term(formula, list(map(self._access, body.sources)))
 
-    def _movement(self, op: ir.Operation) -> Claim | None:
-        """Copies that the kernels after them could not do in passing. Unread ones are dropped."""
-        if is_structured(op):
-            structured = Structured(op)
-            moves_data = structured.copied and structured.copied.axes
-            return self._pointwise(structured, fuses=False) if moves_data else None
-        if op.name == "tensor.collapse_shape" and op.result in self._read:
-            if partial.COPY in getattr(producer(op.operands[0]), "attributes", ()):
-                return None  # that copy is there to give it its order
-            source, extents = whole(op.operands[0])
-            result = reshaped(op, source, op.result, extents)
-            copy = result and self._copy(source, result, extents)
-            return (
-                Claim([op], copy)
-                if copy and producer(copy.sources[0].value) in self._owner
-                else None
-            )
-        if op.name == "tensor.concat" and self.constants(op.result) is None:
-            result, extents = whole(op.result)
-            dim, start, parts = op.attributes["dim"].value, 0, []
-            for value in op.operands:
-                source, sizes = whole(value)
-                dims = tuple(d + start * (i == dim) for i, d in enumerate(source.dims))
-                pairs = zip(sizes.values(), extents.values(), strict=True)
-                if any(i != dim and (a == 1) != (b == 1) for i, (a, b) in enumerate(pairs)):
-                    return None
-                parts.append(self._copy(source, replace(result, dims=dims), sizes))
-                start += sizes[str(dim)]
-            return Claim([op], Concat(extents, result, parts))
-        return None
-
-    def _relayout(self, op: ir.Operation) -> Claim | None:
-        if op.results:
-            return self._movement(op)
-        structured = Structured(op)
-        check_memrefs(structured.operands[-1], structured.operands[:-1])
-        source, result = structured.copied, structured.access(-1)
-        return Claim([op], self._copy(source, result, structured.extents)) if source else None
-
-    def _copy(self, source: Access, result: Access, extents: dict[str, int]) -> Pointwise:
-        source = self._tracer.trace(source, extents)
-        self._require_plain(source, result)
-        return Pointwise(extents, result, identity(result.type), [source])
-
-    def _pointwise(self, structured: Structured, *, fuses: bool) -> Claim | None:
-        op, extents = structured.op, structured.extents
-        if not structured.is_elementwise or self.constants(op.result) is not None:
-            return None
-        result = replace(structured.access(-1), value=op.result)
-        self._require_plain(result)
-        body = Body(structured, self.constants)
-        arithmetic = Arithmetic(self._tracer, extents, first=0)
-        formula = body.formula
-        used = inputs_of(formula)
-        inputs = [arithmetic.read(s) if i in used else -1 for i, s in enumerate(body.sources)]
-        run = FusedOps([op], step := arithmetic.steps.inline(formula, inputs), result)
-        if fuses:
-            run = fuse_consumers(run, arithmetic, self._read)
-            # Other branches join the run, as the two halves of a GELU do.
-            formula, sources = arithmetic.steps.finish(run.step), arithmetic.sources
-            arithmetic = Inliner(self._tracer, extents, run.ops, self._read, first=0)
-            step = arithmetic.formula(formula, sources, result.axes)
-        (formula,), sources = drop_unused([arithmetic.steps.finish(step)], arithmetic.sources, 0)
-        return Claim(run.ops, Pointwise(extents, run.result, formula, sources))
-
-    @staticmethod
-    def _require_plain(*accesses: Access) -> None:
-        for access in accesses:
-            if access.type in ("i1", "index") or 0 in access.shape:
-                raise Unsupported("it works on booleans, indices, or an empty shape")
-
-    def _live_claims(self) -> list[Claim]:
-        """From the back: those whose results are needed, and the ops that no longer are."""
-        claims: list[Claim] = []
-        needed: set[ir.Value] = set()
-        for op in reversed(self._ops):
-            if (claim := self._owner.get(op)) is not None:
-                self.obsolete[op] = None
-                node, value = claim.node, claim.node.result.value
-                is_kept = isinstance(node, Convolution) or not op.results
-                is_live = is_kept or value in needed or self.escapes(value)
-                if op == claim.ops[-1] and is_live:
-                    claims.append(claim)
-                    needed.update(access.value for access in node.reads if not access.is_constant)
-            elif is_pure(op) and any(list(result.uses) for result in op.results):
-                is_live = any(result in needed or self.escapes(result) for result in op.results)
-                if not is_live:
-                    self.obsolete[op] = None
-        return claims[::-1]
-
-    def _is_gone(self, op: ir.Operation) -> bool:
-        return op in self.obsolete or op.parent in self.obsolete
+    def _access(self, access: Access) -> Access:
+        return access.with_values(self.tensor_of)
 
 
-def destination_of(op: ir.Operation) -> ir.Value | None:
-    """The tensor that its result must end up in, if any: a loop yields the buffers that it got."""
-    return op.operands[len(op.operands) - 1] if op.results and is_in_loop(op) else None
+def _place_of(op: ir.Operation, block: int) -> Origin:
+    """What all the ops of its block share."""
+    function = enclosing_function(op.parent)
+    name = function.attributes["sym_name"].value if function.name == "func.func" else ""
+    is_repeated = FURTHER_COPY in function.attributes
+    return Origin(function=name, block=block, is_repeated=is_repeated, is_in_loop=is_in_loop(op))
 
 
-def is_pure(op: ir.Operation) -> bool:
-    on_values = not any(isinstance(value.type, ir.MemRefType) for value in op.operands)
-    return on_values and op.name.startswith(
-        ("linalg.", "tensor.", "arith.constant", "memref.get_global")
-    )
+def _captured(op: ir.Operation, inner: list[ir.Operation]) -> list[ir.Value]:
+    blocks = (block for each in (op, *inner) for region in each.regions for block in region)
+    own = {x for block in blocks for x in block.arguments} if inner else set()
+    own.update(result for each in inner for result in each.results)
+    return [value for each in inner for value in each.operands if value not in own]
+
+
+def _padding(plain: Op, layout: list[tuple[int, int]], fill: Array | None) -> Op:
+    is_plain = len(layout) == len(plain.operands[0].shape)
+    is_plain &= all(_runs_forward(*each) for each in layout)
+    return Padding(**vars(plain), layout=tuple(layout), fill=fill) if is_plain else plain
+
+
+def _runs_forward(offset: int, stride: int) -> bool:
+    return not (_is_negative(offset) or is_open(stride) or stride < 1)
+
+
+def _is_negative(amount: int) -> bool:
+    """An open one is not: its op would be invalid."""
+    return not is_open(amount) and amount < 0

@@ -9,6 +9,7 @@ from typing import Any
 
 from mlir import ir
 
+from tilestep.passes.graph.access import Unsupported
 from tilestep.passes.mlir.kernels.builder import (
     Condition,
     are_positive,
@@ -17,7 +18,7 @@ from tilestep.passes.mlir.kernels.builder import (
     is_less,
     negated,
 )
-from tilestep.passes.mlir.reader.access import Unsupported, is_ranked, is_structured
+from tilestep.passes.mlir.reader.access import is_ranked, is_structured
 from tilestep.passes.mlir.reader.dimensions import (
     Evaluation,
     current_dimensions,

@@ -34,9 +34,9 @@ from tilestep.passes.mlir.reader import memrefs
 from tilestep.passes.mlir.reader.access import DYNAMIC, element_of, operations_in
 from tilestep.passes.mlir.reader.constants import enclosing_module
 from tilestep.passes.mlir.reader.placeholders import PLACEHOLDER, number_of
-from tilestep.passes.mlir.reader.reader import destination_of
 from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.sizing import assert_that
+from tilestep.passes.mlir.reader.structured import is_in_loop
 from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import Array
@@ -103,7 +103,7 @@ class Rewriter:
                     self._link(list(frame.callees.values()))
             for value, replacement in self._replacements:
                 value.replace_all_uses_with(replacement)
-            for op in self._reader.obsolete:
+            for op in self._reading.obsolete:
                 op.erase()
             if self._external:
                 self._replace_placeholders(self._external.values)
@@ -140,19 +140,20 @@ class Rewriter:
         self, ops: list[ir.Operation], group: LaunchGroup, buffer: ir.Value, *, is_read: bool
     ) -> None:
         """The ops that stay get the node's result as an ordinary tensor."""
-        value = self._reading.values[group.result.number]
+        value = self._reader.values[group.result.number]
         kind = ir.MemRefType.get(value.type.shape, value.type.element_type)
         shaped = reinterpret(buffer, kind, list(group.result.shape))
         # Bufferisation cannot see that later kernels read this buffer too.
         result = bufferization.ToTensorOp(value.type, shaped, restrict=True, writable=not is_read)
-        if (destination := destination_of(ops[0])) is not None:
+        if is_in_loop(ops[0]):  # which yields the buffers that it got
+            destination = ops[0].operands[len(ops[0].operands) - 1]
             result = bufferization.MaterializeInDestinationOp(value.type, result, destination)
         self._replacements.append((value, result.result))
 
     def _guarded(self, op: ir.Operation, launch: Launch, emit: Callable[[], None]) -> None:
         """Memrefs that overlap at run time get the source's own loops, in the source's order."""
         memories = () if op.results else (each.memory for each in launch.arguments[:3])
-        values = [self._reading.values[x.number] for x in memories if isinstance(x, GraphTensor)]
+        values = [self._reader.values[x.number] for x in memories if isinstance(x, GraphTensor)]
         if op.results:
             emit()
             return
@@ -210,7 +211,7 @@ class Rewriter:
             return self._flat(self._as_it_is(memory.late), element, memory.late.size)
         if room := self._plan.rooms.get(memory):
             return self._flat(self._buffers[memory], element, room.count)
-        value = self._reading.values[memory.number]
+        value = self._reader.values[memory.number]
         if isinstance(value.type, ir.MemRefType):
             base, offset, end = self._places.get(value) or memrefs.place_of(value)
             return self._flat(base, element, end) + offset
@@ -223,7 +224,9 @@ class Rewriter:
     def _to_buffer(self, value: ir.Value) -> ir.Value:
         kind = ir.MemRefType.get(value.type.shape, type_of(element_of(value)))
         users = (use.owner.operation for use in value.uses)
-        if any(user not in self._reader.obsolete and _may_overwrite(user, value) for user in users):
+        if any(
+            user not in self._reading.obsolete and _may_overwrite(user, value) for user in users
+        ):
             # CSE may move this read above that op, which would then be free to write in place.
             value = bufferization.AllocTensorOp(value.type, [], copy=value).result
         return bufferization.ToBufferOp(kind, value, read_only=True).result

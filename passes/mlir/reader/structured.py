@@ -1,18 +1,19 @@
 """Reads any linalg op as indexing maps and a formula, whatever its name."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 from mlir import ir
 from mlir.dialects import linalg
 
-from tilestep.passes.graph.access import Access, Linear, constant_access
-from tilestep.passes.mlir.reader.access import Unsupported, element_of, producer
+from tilestep.passes.graph.access import Access, Linear, Unsupported, constant_access, literal_of
+from tilestep.passes.graph.ops import Indexing
+from tilestep.passes.mlir.reader.access import element_of, producer
 from tilestep.passes.mlir.reader.dimensions import shape_of
 from tilestep.passes.mlir.reader.indices import before_casts, linear_index, runs_forward
-from tilestep.schedules.elements import Array, is_float
+from tilestep.schedules.elements import Array
 from tilestep.schedules.evaluate import FOLDED_OPS, VECTOR_OPS, evaluate_step
 from tilestep.schedules.formula import Formula, FormulaBuilder, Step
 from tilestep.schedules.sizes import is_open
@@ -46,9 +47,7 @@ def location_of(op: ir.Operation, source_name: str) -> str:
     return f"{source_name if found[1] == '-' else found[1]}:{found[2]}:{found[3]}"
 
 
-class Structured:
-    """Loop axes are named "0", "1" and so on. The last operand is the one result."""
-
+class Structured(Indexing):
     def __init__(self, op: ir.Operation) -> None:
         self.op = op
         self.operands = list(op.operands)
@@ -57,11 +56,14 @@ class Structured:
         maps = [attribute.value for attribute in linalg.get_indexing_maps(op)]
         self.axes = [str(i) for i in range(maps[0].n_dims)]
         self.maps = [tuple(map(_linear, each.results)) for each in maps]
+        self.used = [
+            i for i, x in enumerate(list(self.block.arguments)[: len(maps) - 1]) if list(x.uses)
+        ]
         if len(self.yielded) != 1:
             raise Unsupported("it has several results")
 
     @cached_property
-    def extents(self) -> dict[str, int]:
+    def extents(self) -> dict[str, int]:  # type: ignore[override]
         """A static size where an operand has one, and otherwise that of the last operand."""
         extents: dict[str, int] = {}
         for operand, dims in zip(self.operands, self.maps, strict=True):
@@ -71,22 +73,6 @@ class Structured:
         if len(extents) < len(self.axes):
             raise Unsupported("no operand gives the length of one of its loops")
         return {axis: extents[axis] for axis in self.axes}
-
-    def axes_of(self, operand: int) -> set[str]:
-        return {axis for dim in self.maps[operand] for axis in dim.terms}
-
-    @property
-    def is_elementwise(self) -> bool:
-        axes = [dim.axis for dim in self.maps[-1] if dim != Linear()]
-        reduced = (axis for axis in self.axes if axis not in axes)
-        is_permutation = None not in axes and len(set(axes)) == len(axes)
-        return is_permutation and all(self.extents[axis] == 1 for axis in reduced)
-
-    def access(self, operand: int) -> Access:
-        """Axes of extent 1 are left out."""
-        value = self.operands[operand]
-        live = {axis: Linear.of(axis) for axis, extent in self.extents.items() if extent != 1}
-        return Access(value, element_of(value), self.maps[operand]).substitute(live)
 
     @cached_property
     def copied(self) -> Access | None:
@@ -135,7 +121,7 @@ class Body:
         self._faults: dict[ir.Value, Unsupported] = {}  # they matter only if the value is needed
         self._operands = {argument: i for i, argument in enumerate(structured.block.arguments)}
         for position, operand in enumerate(kept):
-            argument = structured.block.arguments[operand]
+            argument = structured.block.arguments[operand % len(structured.operands)]
             self._values[argument] = self.steps.input(self.sources[position].type, position)
         for inner in list(structured.block.operations)[:-1]:
             try:
@@ -152,12 +138,8 @@ class Body:
         return None if isinstance(self._result, int) else self._result
 
     @property
-    def result_step(self) -> int:
-        return self._step(self._structured.yielded[0])
-
-    @property
     def formula(self) -> Formula:
-        return self.steps.finish(self.result_step)
+        return self.steps.finish(self._step(self._structured.yielded[0]))
 
     def _read(self, value: ir.Value) -> Array | int:
         if value in self._faults:
@@ -206,7 +188,8 @@ class Body:
             if isinstance(condition, int) or not condition.all():
                 raise Unsupported("its body holds an assertion")
         elif op.name == "arith.constant" and (value := self._known(op.result)) is not None:
-            self._values[op.result] = value.reshape([1] * len(extents))
+            if not value.ndim:
+                self._values[op.result] = value.reshape([1] * len(extents))
         elif op.name == "linalg.index" and not is_open(
             extents[axis := str(op.attributes["dim"].value)]
         ):
@@ -272,7 +255,7 @@ class Body:
         raise Unsupported("its body reads a tensor at a position that depends on data")
 
 
-def _known_index(index: Array, axes: list[str]) -> Linear | tuple[str, Array]:
+def _known_index(index: Array, axes: Sequence[str]) -> Linear | tuple[str, Array]:
     varying = [axis for axis, n in zip(axes, index.shape, strict=True) if n > 1]
     if len(varying) > 1:
         raise Unsupported("its body reads a tensor at a position that mixes loops")
@@ -281,7 +264,3 @@ def _known_index(index: Array, axes: list[str]) -> Linear | tuple[str, Array]:
     if len(steps) > 1 or (steps < 0).any():
         return varying[0], table
     return Linear({axis: int(steps[0]) for axis in varying if steps[0]}, int(table[0]))
-
-
-def literal_of(array: Array, element: str) -> str:
-    return str((float if is_float(element) else int)(array.flat[0]))

@@ -4,30 +4,27 @@ No spelling is matched. From a reduction on, every op is taken that computes eit
 row or one for each element, until a single tensor of the second kind is all that is needed.
 """
 
-from collections.abc import Container
 from dataclasses import dataclass, replace
 from math import inf, nan, prod
 
 import numpy as np
-from mlir import ir
 
-from tilestep.passes.graph.access import Access, Linear
+from tilestep.passes.graph.access import Access, GraphTensor, Linear, Unsupported
 from tilestep.passes.graph.nodes import Fused, drop_unused
-from tilestep.passes.mlir.kernels.row_formula import (
+from tilestep.passes.graph.ops import Cast, Loops, Op, Reshape, known
+from tilestep.passes.graph.reductions import (
     MAX,
     MIN,
     NEUTRALS,
     SUM,
+    added_step,
     part_of,
     softmax_logits,
 )
-from tilestep.passes.mlir.kernels.rows import Rows
-from tilestep.passes.mlir.reader.access import Unsupported, is_structured
-from tilestep.passes.mlir.reader.fusion import Arithmetic, Claim, first_user, users_outside
-from tilestep.passes.mlir.reader.inlining import Inliner
-from tilestep.passes.mlir.reader.merged import merged_sizes
-from tilestep.passes.mlir.reader.structured import Body, Structured
-from tilestep.passes.mlir.reader.views import RESHAPES, Tracer, reshaped
+from tilestep.passes.rewrites.fusion.consumers import Arithmetic, first_user, is_private
+from tilestep.passes.rewrites.fusion.inlining import Inliner
+from tilestep.passes.rewrites.fusion.merged import merged_sizes
+from tilestep.passes.rewrites.fusion.tracing import Claim, FusedKernels, Tracer, reshaped
 from tilestep.schedules.formula import Formula, inputs_of
 from tilestep.schedules.sizes import typical
 
@@ -46,7 +43,7 @@ _MOST_STEPS = 96
 class RowOps:
     """Ops that one formula over the rows computes."""
 
-    ops: list[ir.Operation]
+    ops: list[Op]
     extents: dict[str, int]
     reduced: tuple[str, ...]
     formula: Formula
@@ -57,36 +54,30 @@ class RowOps:
         return inliner.formula(self.formula, self.sources, set(self.extents))
 
 
-def rows_node(found: RowOps, tracer: Tracer, read: Container[ir.Value]) -> Claim:
-    inliner = Inliner(tracer, found.extents, found.ops, read, first=0)
+def rows_node(kernels: FusedKernels, found: RowOps, tracer: Tracer) -> Claim:
+    inliner = Inliner(tracer, found.extents, found.ops, first=0)
     (formula,), sources = drop_unused(
         [inliner.steps.finish(found.inlined(inliner))], inliner.sources, 0
     )
-    node = Fused(found.extents, found.result, Rows(formula, found.reduced), sources)
+    node = Fused(found.extents, found.result, kernels.rows(formula, found.reduced), sources)
     return Claim(found.ops, node)
 
 
-def row_ops(op: ir.Operation, tracer: Tracer, read: Container[ir.Value]) -> RowOps | None:
+def row_ops(op: Loops, tracer: Tracer) -> RowOps | None:
     """The longest such run that starts with this op."""
-    structured = Structured(op)
-    is_plain = all(dim.axis or not dim.terms for dims in structured.maps for dim in dims)
-    if (
-        structured.is_elementwise
-        or not is_plain
-        or min(map(typical, structured.extents.values())) < 1
-    ):
+    is_plain = all(dim.axis or not dim.terms for dims in op.maps for dim in dims)
+    if op.is_elementwise or not is_plain or min(map(typical, op.extents.values())) < 1:
         return None
-    run, best = _Run(structured, tracer), None
+    run, best = _Run(op, tracer), None
     while len(run.arithmetic.steps.steps) < _MOST_STEPS:
         *earlier, last = run.values
         step, result = run.values[last]
-        is_closed = not users_outside(earlier, run.ops) and not any(v in read for v in earlier)
+        is_closed = is_private(earlier, run.ops, tracer)
         if is_closed and result.axes == set(run.extents) and result.type not in ("i1", "index"):
             formula, sources = run.arithmetic.steps.finish(step), list(run.arithmetic.sources)
             if (exact := _with_exact_maxima(formula)) is not None:
                 best = RowOps(list(run.ops), run.extents, run.reduced, exact, sources, result)
-        user = first_user(run.values, run.ops)
-        if user is None or user in tracer.owned or len(user.results) != 1:
+        if (user := first_user(run.values, run.ops, tracer)) is None:
             break
         try:
             run.take(user)
@@ -107,58 +98,51 @@ def _with_exact_maxima(formula: Formula) -> Formula | None:
 
 
 class _Run:
-    def __init__(self, first: Structured, tracer: Tracer) -> None:
+    def __init__(self, first: Loops, tracer: Tracer) -> None:
         live = {axis: n for axis, n in first.extents.items() if n != 1}
         loops = {axis: Linear.of(axis) for axis in live}
         summed = [axis for axis in live if axis not in first.axes_of(-1)]
         self.extents = dict(live)
-        if sizes := merged_sizes(first):
+        if sizes := merged_sizes(first, tracer.flow):
             del self.extents[summed[0]]
             self.extents |= (parts := {f"{summed[0]}.{i}": n for i, n in enumerate(sizes)})
             loops[summed[0]] = Linear({a: prod(sizes[i + 1 :]) for i, a in enumerate(parts)})
         self.reduced = tuple(a for axis in summed for a in loops[axis].terms)
         self._spans = [(live[axis], loops[axis]) for axis in summed]
         self.arithmetic = Arithmetic(tracer, self.extents, first=0)
-        self.values: dict[ir.Value, tuple[int, Access]] = {}
-        self.ops: list[ir.Operation] = []
-        self._reads: dict[tuple[ir.Value, str], int] = {}
+        self.values: dict[GraphTensor, tuple[int, Access]] = {}
+        self.ops: list[Op] = []
+        self._reads: dict[tuple[GraphTensor, str], int] = {}
         self._compute(first, loops)
 
-    def take(self, op: ir.Operation) -> None:
-        if op.name in (*RESHAPES, "tensor.cast") and op.operands[0] in self.values:
+    def take(self, op: Op) -> None:
+        if isinstance(op, Reshape | Cast) and op.operands[0] in self.values:
             step, access = self.values[op.operands[0]]
-            is_cast = op.name == "tensor.cast"
-            moved = (
-                replace(access, value=op.result)
-                if is_cast
-                else reshaped(op, access, op.result, self.extents)
-            )
-            if moved is None:
+            if (moved := reshaped(op, access, op.result, self.extents)) is None:
                 raise Unsupported("it cuts through an axis")
             self._note(op, step, moved)
-        elif is_structured(op):
-            structured = Structured(op)
-            self._compute(structured, self._loops_of(structured))
+        elif isinstance(op, Loops):
+            self._compute(op, self._loops_of(op))
         else:
             raise Unsupported("it is no arithmetic")
 
-    def _note(self, op: ir.Operation, step: int, result: Access) -> None:
+    def _note(self, op: Op, step: int, result: Access) -> None:
         self.ops.append(op)
         self.values[op.result] = step, result
 
-    def _loops_of(self, structured: Structured) -> dict[str, Linear]:
+    def _loops_of(self, op: Loops) -> dict[str, Linear]:
         """From the operand that says most. If that has one value a row, the others run along it."""
-        known = [i for i, value in enumerate(structured.operands) if value in self.values]
-        if not known:
+        inside = [i for i, value in enumerate(op.operands) if value in self.values]
+        if not inside:
             raise Unsupported("it reads the rows by index")
-        operand = max(known, key=lambda i: len(self.values[structured.operands[i]][1].axes))
-        access, loops = self.values[structured.operands[operand]][1], {}
-        for own, dim in zip(structured.access(operand).dims, access.dims, strict=True):
+        operand = max(inside, key=lambda i: len(self.values[op.operands[i]][1].axes))
+        access, loops = self.values[op.operands[operand]][1], {}
+        for own, dim in zip(op.access(operand).dims, access.dims, strict=True):
             if own.axis and own.axis not in loops:
                 loops[own.axis] = dim
             elif own != Linear() or dim != Linear():
                 raise Unsupported("it reads a part of the rows")
-        others = {a: n for a, n in structured.extents.items() if n != 1 and a not in loops}
+        others = {a: n for a, n in op.extents.items() if n != 1 and a not in loops}
         if others:
             fits = list(others.values()) == [extent for extent, _ in self._spans]
             if not fits or access.axes.intersection(self.reduced):
@@ -166,32 +150,25 @@ class _Run:
             loops |= {axis: span for axis, (_, span) in zip(others, self._spans, strict=True)}
         return loops
 
-    def _compute(self, structured: Structured, loops: dict[str, Linear]) -> None:
-        result = replace(structured.access(-1).substitute(loops), value=structured.op.result)
-        constants = self.arithmetic.tracer.constants
-        if structured.is_elementwise:
-            body = Body(structured, constants)
-            self._note(structured.op, self._inline(body.formula, body.sources, loops), result)
+    def _compute(self, op: Loops, loops: dict[str, Linear]) -> None:
+        result = replace(op.access(-1).substitute(loops), value=op.result)
+        if op.is_elementwise:
+            self._note(op, self._inline(*known(op.mapping), loops), result)
             return
-        kind, term, sources = reduction_of(structured, self.arithmetic.tracer)
-        indexed = structured.access(-1).dims
+        kind, term, sources = reduction_of(op, self.arithmetic.tracer)
+        indexed = op.access(-1).dims
         is_plain = all(dim.axis or dim == Linear() for dim in indexed)
         is_whole = {a for dim in loops.values() for a in dim.terms} == set(self.extents)
-        summed = {
-            a
-            for axis, dim in loops.items()
-            if axis not in structured.axes_of(-1)
-            for a in dim.terms
-        }
+        summed = {a for axis, dim in loops.items() if axis not in op.axes_of(-1) for a in dim.terms}
         if not (is_plain and is_whole and summed == set(self.reduced)):
             raise Unsupported("it reduces along other axes")
         steps = self.arithmetic.steps
         step = steps.add(kind, "f32", self._inline(term, sources, loops))
-        if kind == MAX and self.arithmetic.tracer.scalar(structured.operands[-1]) == _LOWEST:
+        if kind == MAX and self.arithmetic.tracer.scalar(op.operands[-1]) == _LOWEST:
             step = steps.add(
                 "arith.maximumf", "f32", step, steps.add("const", "f32", literal=_LOWEST)
             )
-        self._note(structured.op, step, result)
+        self._note(op, step, result)
 
     def _inline(self, formula: Formula, sources: list[Access], loops: dict[str, Linear]) -> int:
         inputs = [-1] * len(sources)
@@ -215,17 +192,17 @@ class _Run:
         return self._reads[key]
 
 
-def reduction_of(structured: Structured, tracer: Tracer) -> tuple[str, Formula, list[Access]]:
+def reduction_of(op: Loops, tracer: Tracer) -> tuple[str, Formula, list[Access]]:
     """Its kind, its term and what that reads, if it is in f32 and starts from nothing.
 
     A maximum may also start from the lowest finite number, as TOSA's does.
     """
-    body = Body(structured, tracer.constants, kept=(len(structured.operands) - 1,))
-    last = body.steps.steps[body.result_step] if body.constant is None else None
-    if last is None or last.op not in _REDUCTIONS or last.type != "f32" or last.args.count(0) != 1:
+    formula, sources = known(op.reduction)
+    last, added = formula[-1], added_step(formula)
+    if last.op not in _REDUCTIONS or last.type != "f32" or added is None:
         raise Unsupported("it is no sum or extreme in f32")
-    kind, term = _REDUCTIONS[last.op], body.steps.finish(max(last.args))
-    start = tracer.scalar(structured.operands[-1])
+    kind, term = _REDUCTIONS[last.op], part_of(formula, added, {})
+    start = tracer.scalar(op.operands[-1])
     starts = {MAX: (-inf, _LOWEST), _MAX_OF_NUMBERS: (-inf, nan)}.get(kind) or (NEUTRALS[kind],)
     if (
         0 in inputs_of(term)
@@ -233,4 +210,4 @@ def reduction_of(structured: Structured, tracer: Tracer) -> tuple[str, Formula, 
         or not np.isclose(start, starts, 0, 0, equal_nan=True).any()
     ):
         raise Unsupported("it starts from other values")
-    return kind, term, body.sources
+    return kind, term, sources

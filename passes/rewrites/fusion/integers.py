@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilestep.passes.graph.access import Access, constant_access
-from tilestep.passes.mlir.reader.fusion import Arithmetic
-from tilestep.passes.mlir.reader.widening import byte_that_gives, widening_at
+from tilestep.passes.rewrites.fusion.consumers import Arithmetic
+from tilestep.passes.rewrites.fusion.widening import byte_that_gives, widening_at
 from tilestep.schedules.conv.problem import WEIGHT_AXES, Window
 from tilestep.schedules.elements import dtype_of
 from tilestep.schedules.formula import Formula, FormulaBuilder, inputs_of, part_of

@@ -1,18 +1,14 @@
 """Computes a kernel's operands inside it, where nothing else needs them."""
 
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Mapping
 
-from mlir import ir
-
-from tilestep.passes.graph.access import Access, Linear
-from tilestep.passes.mlir.reader.access import Unsupported, is_structured, producer
-from tilestep.passes.mlir.reader.fusion import Arithmetic
-from tilestep.passes.mlir.reader.structured import Body, Structured, literal_of
-from tilestep.passes.mlir.reader.views import RESHAPES, Tracer
+from tilestep.passes.graph.access import Access, GraphTensor, literal_of
+from tilestep.passes.graph.ops import Cast, Loops, Op, Reshape, Slice
+from tilestep.passes.rewrites.fusion.consumers import Arithmetic
+from tilestep.passes.rewrites.fusion.tracing import Tracer
 from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import Formula, constant, inputs_of
 
-_VIEWS = *RESHAPES, "tensor.cast", "tensor.extract_slice"
 _MOST_INLINED, _MOST_COMPARED = 8, 1 << 12
 
 
@@ -23,15 +19,10 @@ class Inliner(Arithmetic):
     """
 
     def __init__(
-        self,
-        tracer: Tracer,
-        extents: Mapping[str, int],
-        ops: Collection[ir.Operation],
-        read: Container[ir.Value],
-        first: int,
+        self, tracer: Tracer, extents: Mapping[str, int], ops: Collection[Op], first: int
     ) -> None:
         super().__init__(tracer, extents, first)
-        self.inside, self._read = set(ops), read
+        self.inside = set(ops)
         self._room = _MOST_INLINED
         self._seen: list[tuple[Access, int]] = []
 
@@ -55,31 +46,24 @@ class Inliner(Arithmetic):
         self._seen.append((access, step))
         return step
 
-    def feeds_only_inside(self, value: ir.Value) -> bool:
-        return value not in self._read and all(
+    def feeds_only_inside(self, value: GraphTensor) -> bool:
+        return value not in self.tracer.read and all(
             user in self.inside or (self._is_view(user) and self.feeds_only_inside(user.result))
-            for user in readers_of(value)
+            for user in self.tracer.flow.users(value)
         )
 
-    def _is_view(self, op: ir.Operation) -> bool:
-        if op in self.tracer.owned or len(op.results) != 1:
-            return False
-        return op.name in _VIEWS or (is_structured(op) and Structured(op).copied is not None)
+    def _is_view(self, op: Op) -> bool:
+        is_copy = isinstance(op, Loops) and op.copied is not None and bool(op.results)
+        return op not in self.tracer.owned and (is_copy or isinstance(op, Reshape | Cast | Slice))
 
     def _definition(self, access: Access) -> tuple[Formula, list[Access]] | None:
-        op = producer(access.value)
-        if op is None or op in self.tracer.owned or not is_structured(op) or not self._room:
+        op = self.tracer.maker(access.value)
+        if not isinstance(op, Loops) or isinstance(op.mapping, str):
             return None
-        try:
-            structured = Structured(op)
-            if not structured.is_elementwise or not self.feeds_only_inside(access.value):
-                return None
-            body = Body(structured, self.tracer.constants)
-            formula = body.formula
-        except Unsupported:
+        if not (self._room and self.feeds_only_inside(access.value)):
             return None
-        loops = loops_at(structured, access)
-        sources = [source.substitute(loops) for source in body.sources]
+        formula, loops = op.mapping.formula, op.loops_at(access)
+        sources = [source.substitute(loops) for source in op.mapping.sources]
         for source in (sources[i] for i in inputs_of(formula)):
             is_unplaced = source.is_constant and source.is_open(self.extents)
             if source.tables or source.type in ("i1", "index") or is_unplaced:
@@ -99,18 +83,6 @@ def _as_number(values: Array, element: str) -> tuple[Formula, list[Access]] | No
         if (bits == bits.flat[0]).all()
         else None
     )
-
-
-def readers_of(value: ir.Value) -> list[ir.Operation]:
-    """An op that reads it in its body counts itself."""
-    users = (use.owner.operation for use in value.uses)
-    return [user.parent if is_structured(user.parent) else user for user in users]
-
-
-def loops_at(structured: Structured, result: Access) -> dict[str, Linear]:
-    """The loops that compute the element of the op's result at this access."""
-    pairs = zip(structured.maps[-1], result.dims, strict=True)
-    return {own.axis: dim for own, dim in pairs if own.axis}
 
 
 def _is_same(a: Access, b: Access) -> bool:

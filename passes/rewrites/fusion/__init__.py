@@ -1,0 +1,1 @@
+"""Rewrites that give runs of plain ops to kernels. `pipeline.py` lists them."""
