@@ -36,6 +36,7 @@ from tilestep.passes.rewrites.late_weights import pack_at_load
 from tilestep.passes.rewrites.layout import Layout
 from tilestep.passes.rewrites.precision import multiply_in_bf16
 from tilestep.passes.rewrites.requantising import shorten_epilogues
+from tilestep.passes.rewrites.rounding import with_constant_bounds
 from tilestep.passes.rewrites.scales import fold_scales
 from tilestep.passes.rewrites.stepping import in_steps, weights_key, with_real_weights
 from tilestep.schedules.arrangement import Layouts, Outline
@@ -128,6 +129,7 @@ class Network:
             (True, fold_scales),
             (source.external is not None, pack_at_load),
             (True, shorten_epilogues),
+            (True, with_constant_bounds),
             # A model of bf16 needs no asking: the importer holds its tensors in f32 by choice.
             (
                 asks_bf16 or (source.is_onnx and has_bf16(self.target)),

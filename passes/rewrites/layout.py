@@ -154,7 +154,9 @@ class Layout:
     def _is_in_place(self, part: Pointwise) -> bool:
         source = part.sources[0]
         placement = None if source.is_constant else self.placements.get(source.value)
-        is_home = placement is not None and placement.home == part.result.value
+        is_home = (
+            placement is not None and placement.home == self.placements[part.result.value].home
+        )
         return is_home and self.address(source) == self.address(part.result)
 
     def _place(self, number: int, name: str | None) -> Placement:
@@ -164,16 +166,8 @@ class Layout:
             return Placement(value, shape, row_major(shape))
         form = FORMS[name] if name else None
         order = self._preferred_order(node, form)
-        for concat in self.graph.readers_of(number):
-            part = _part_for(concat, node)
-            if part is None or concat.result.value.is_seen:
-                continue
-            if not (isinstance(concat, Concat) and self._has_room_yet(concat, part)):
-                continue
-            home, room = concat.result.value, concat.result.shape
-            self.placements.setdefault(home, Placement(home, room, _strides(room, order)))
-            strides = self.placements[home].strides
-            return Placement(home, room, strides, part.result.flattened(strides).offset)
+        if placement := self._inside_concat(number, order):
+            return placement
         if form and form.is_blocked and (dim := self._dim_for_blocks(number)) is not None:
             samples = [d for d in order if "n" in node.result.dims[d].terms]
             order = [*samples, len(shape), *(d for d in order if d not in samples)]
@@ -184,6 +178,21 @@ class Layout:
             gap = form.gap // size_of(node.result.type)
             shape = tuple(size + gap * (dim == live[-1]) for dim, size in enumerate(shape))
         return Placement(value, shape, _strides(shape, order))
+
+    def _inside_concat(self, number: int, order: list[int]) -> Placement | None:
+        """Its stretch of a concatenation, which may in turn lie in one that only pads it."""
+        node, readers = self.graph.nodes[number], self.graph.readers[number]
+        for reader, concat in ((i, self.graph.nodes[i]) for i in readers):
+            if not isinstance(concat, Concat) or (home := concat.result.value).is_seen:
+                continue
+            part, room = _part_for(concat, node), concat.result.shape
+            if part is not None and self._has_room_yet(concat, part):
+                if home not in self.placements:
+                    own = Placement(home, room, _strides(room, order))
+                    self.placements[home] = self._inside_concat(reader, order) or own
+                whole = self.placements[home]
+                return replace(whole, offset=self.address(part.result).offset)
+        return None
 
     def _has_room_yet(self, concat: Concat, part: Pointwise) -> bool:
         """Whether, when the part is computed, the whole's sizes are known and known to fit it."""
@@ -291,11 +300,10 @@ def _strides(shape: tuple[int, ...], order: list[int]) -> tuple[int, ...]:
     )
 
 
-def _part_for(concat: Node, node: Node) -> Pointwise | None:
+def _part_for(concat: Concat, node: Node) -> Pointwise | None:
     """The stretch of a concatenation that `node` can write straight into."""
-    if not isinstance(concat, Concat) or isinstance(node, Concat):
-        return None
-    if concat.origin.block != node.origin.block:
+    only_pads = sum(bool(part.sources[0].axes) for part in concat.parts) == 1
+    if concat.origin.block != node.origin.block or (isinstance(node, Concat) and not only_pads):
         return None
     entire, extents = whole_of(node.result.value, node.result.type)
     for part in concat.parts:
