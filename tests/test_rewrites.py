@@ -3,6 +3,7 @@
 import numpy as np
 from onnx_support import check_model, parse_model, with_constants
 from small_networks import chain, network_for
+from support import network_of
 
 import tilestep
 from tilestep.passes.graph.nodes import Concat, Convolution, Pointwise
@@ -54,3 +55,25 @@ def test_bytes_are_rounded_straight_into_their_padded_image():
     copies = [x for node, group in groups if isinstance(node, Concat) for x in group.launches]
     assert len(copies) == 3 and not any(x.arguments[1].strides for x in copies)
     check_model(model, [(1, 8, 5, 7)], [(3, 8, 9, 2)])
+
+
+def test_a_huge_constant_that_no_layer_needs_is_not_computed():
+    kind = "tensor<20000x20000xi8>"
+    network = network_of(
+        f"""func.func @main() -> {kind} {{
+          %empty = tensor.empty() : {kind}
+          %y = linalg.generic {{indexing_maps = [affine_map<(i, j) -> (i, j)>],
+              iterator_types = ["parallel", "parallel"]}} outs(%empty : {kind}) {{
+          ^bb0(%old: i8):
+            %i = linalg.index 0 : index
+            %j = linalg.index 1 : index
+            %row = arith.index_cast %i : index to i8
+            %column = arith.index_cast %j : index to i8
+            %sum = arith.addi %row, %column : i8
+            linalg.yield %sum : i8
+          }} -> {kind}
+          return %y : {kind}
+        }}""",
+        native=False,
+    )
+    assert not network.graph.flow.constants

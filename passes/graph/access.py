@@ -151,14 +151,10 @@ def literal_of(array: Array, element: str) -> str:
 
 
 def whole(value: Any) -> tuple[Access, dict[str, int]]:
-    return whole_of(value, element_in(value))
-
-
-def whole_of(value: GraphTensor | Array, element: str) -> tuple[Access, dict[str, int]]:
     """The access with one axis a dimension, and the extents of those axes."""
     extents = {str(i): size for i, size in enumerate(sizes_of(value))}
     dims = (Linear() if size == 1 else Linear.of(axis) for axis, size in extents.items())
-    return Access(value, element, tuple(dims)), extents
+    return access_to(value, list(dims)), extents
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from tilestep.passes.graph.access import (
     Linear,
     constant_access,
     row_major,
-    whole_of,
+    whole,
 )
 from tilestep.passes.graph.graph import Graph
 from tilestep.passes.graph.nodes import Concat, Convolution, Node, Pointwise
@@ -190,8 +190,7 @@ class Layout:
                 if home not in self.placements:
                     own = Placement(home, room, _strides(room, order))
                     self.placements[home] = self._inside_concat(reader, order) or own
-                whole = self.placements[home]
-                return replace(whole, offset=self.address(part.result).offset)
+                return replace(self.placements[home], offset=self.address(part.result).offset)
         return None
 
     def _has_room_yet(self, concat: Concat, part: Pointwise) -> bool:
@@ -305,7 +304,7 @@ def _part_for(concat: Concat, node: Node) -> Pointwise | None:
     only_pads = sum(bool(part.sources[0].axes) for part in concat.parts) == 1
     if concat.origin.block != node.origin.block or (isinstance(node, Concat) and not only_pads):
         return None
-    entire, extents = whole_of(node.result.value, node.result.type)
+    entire, extents = whole(node.result.value)
     for part in concat.parts:
         source = part.sources[0]
         if source.reaches(entire.value) and (source.dims, part.extents) == (entire.dims, extents):

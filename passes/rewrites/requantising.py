@@ -14,6 +14,7 @@ import numpy as np
 from tilestep.passes.graph.access import constant_access
 from tilestep.passes.graph.graph import Graph
 from tilestep.passes.graph.nodes import Convolution
+from tilestep.passes.rewrites.scales import constant_per_filter
 from tilestep.schedules.elements import Array, size_of
 from tilestep.schedules.formula import ROUNDINGS, Formula, FormulaBuilder, Step, bound_at
 
@@ -104,7 +105,8 @@ class _Shortener:
     def _value(self, step: Step, copied: int, operands: list[_Value | None]) -> _Value | None:
         if step.type not in ("f32", "i32", "i8"):
             return None
-        if step.op in ("const", "input") and (known := self._constant(step)) is not None:
+        is_byte = (step.op, step.type) == ("input", "i8")
+        if not is_byte and (known := constant_per_filter(self._node, step)) is not None:
             return _Value((), known) if np.isfinite(known).all() else None
         if step.op == "input" and step.literal == "0":
             return _of(self._steps.add("arith.sitofp", "f32", copied))
@@ -132,16 +134,6 @@ class _Shortener:
             case "divf" if second and not second.terms and second.offset.all():
                 return self._scaled(first, 1 / second.offset)
         return None
-
-    def _constant(self, step: Step) -> Array | None:
-        if step.op == "const":
-            return np.full((1, 1), float(step.number))
-        extra = self.extras[int(step.literal) - 1] if step.literal != "0" else None
-        if extra is None or not extra.is_constant or extra.type == "i8":
-            return None
-        values = extra.along({a: self._node.extents[a] for a in "gk"} | self._node.extents)
-        is_per_filter = values.size == values.shape[0] * values.shape[1]
-        return values.reshape(values.shape[:2]).astype(np.float64) if is_per_filter else None
 
     def _extended(self, step: Step, copied: int, byte: _Value | None) -> _Value | None:
         """A byte that was just rounded from a float still is that float."""

@@ -20,6 +20,7 @@ from tilestep.schedules.sizes import is_open
 
 # The value of an MLIR value if it is known at compile time, else None.
 ConstantLookup = Callable[[ir.Value], Array | None]
+_MOST_FOLDED = 1 << 28  # elements, of a constant that is larger than all that it is made of
 _FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
 
 
@@ -203,6 +204,9 @@ class Body:
             operands = [self._read(operand) for operand in op.operands]
             arrays = [operand for operand in operands if not isinstance(operand, int)]
             if len(arrays) == len(operands):
+                largest = max(_MOST_FOLDED, *(array.size for array in arrays))
+                if np.broadcast(*arrays).size > largest:
+                    raise Unsupported("its body makes too large a constant")
                 self._values[op.result] = evaluate_step(step, arrays)
             elif op.name in VECTOR_OPS and (op.name, step.type) != ("math.erf", "f64"):
                 args = map(self._step, op.operands)
