@@ -1,6 +1,7 @@
 """Fusion and the later rewrites, as functions from a graph to a graph."""
 
 import numpy as np
+import pytest
 from onnx_support import check_model, parse_model, with_constants
 from small_networks import chain, network_for
 from support import network_of
@@ -8,7 +9,9 @@ from support import network_of
 import tilestep
 from tilestep.passes.graph.nodes import Concat, Convolution, Pointwise
 from tilestep.passes.mlir.fusions import scope_for
+from tilestep.passes.mlir.host import host_target
 from tilestep.passes.rewrites.fusion.pipeline import fused, one_layer
+from tilestep.schedules.cpu.dots import dot_instruction
 from tilestep.schedules.formula import bound_at
 from tilestep.schedules.schedule import Schedule
 
@@ -55,6 +58,21 @@ def test_bytes_are_rounded_straight_into_their_padded_image():
     copies = [x for node, group in groups if isinstance(node, Concat) for x in group.launches]
     assert len(copies) == 3 and not any(x.arguments[1].strides for x in copies)
     check_model(model, [(1, 8, 5, 7)], [(3, 8, 9, 2)])
+
+
+@pytest.mark.skipif(not dot_instruction(host_target(), 4), reason="no dot product of bytes")
+def test_weights_with_a_zero_point_are_multiplied_as_bytes():
+    text = """g (float[1,8,6,5] x) => (int32[1,96,3,3] y, int32[1,8,6,48] v) {
+        q, s, z = DynamicQuantizeLinear(x)
+        y = ConvInteger <pads = [1, 1, 1, 1], strides = [2, 2], group = 2> (q, w, z, one)
+        v = MatMulInteger(q, u, z, each) }"""
+    rng = np.random.default_rng(0)
+    w, u, each = (rng.integers(0, 256, shape, "u1") for shape in ((96, 4, 3, 3), (5, 48), 48))
+    w[0, 0, 0, :2] = 0, 255
+    model = with_constants(parse_model(text), w=w, u=u, one=np.array(9, "u1"), each=each)
+    problems = [site.task.problem for site in network_for(model).sites]
+    assert [(x.filters, x.weights.type) for x in problems] == [(1, "i8"), (48, "i8")] * 2
+    check_model(model)
 
 
 def test_a_huge_constant_that_no_layer_needs_is_not_computed():

@@ -39,10 +39,11 @@ from tilestep.passes.rewrites.requantising import shorten_epilogues
 from tilestep.passes.rewrites.rounding import with_constant_bounds
 from tilestep.passes.rewrites.scales import fold_scales
 from tilestep.passes.rewrites.stepping import in_steps, weights_key, with_real_weights
+from tilestep.passes.rewrites.zero_points import with_byte_weights
 from tilestep.schedules.arrangement import Layouts, Outline
 from tilestep.schedules.conv.opening import at_typical_sizes
 from tilestep.schedules.conv.problem import Task
-from tilestep.schedules.cpu.dots import has_bf16
+from tilestep.schedules.cpu.dots import dot_instruction, has_bf16
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import MOST_LIBRARY_TENSOR_BYTES
@@ -130,6 +131,7 @@ class Network:
             (source.external is not None, pack_at_load),
             (True, shorten_epilogues),
             (True, with_constant_bounds),
+            (native and dot_instruction(self.target, 4) is not None, with_byte_weights),
             # A model of bf16 needs no asking: the importer holds its tensors in f32 by choice.
             (
                 asks_bf16 or (source.is_onnx and has_bf16(self.target)),
@@ -142,6 +144,7 @@ class Network:
             ),
         ]
         self._adopt(rewritten(graph, steps))
+        self.reading = Reading(reader, self.graph)  # as a rewrite may add nodes
 
     def in_steps(self, choose: Callable[[Convolution], str]) -> Self:
         """With its dense layers in the chosen precisions. Only one of the two can be lowered."""
