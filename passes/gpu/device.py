@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
+from tilestep.passes.device import Abilities
 from tilestep.passes.gpu.assembly import assemble
 from tilestep.passes.gpu.built import BuiltForGpu
 from tilestep.passes.gpu.rewrite import GpuRewriter
@@ -10,7 +11,6 @@ from tilestep.passes.graph.nodes import Convolution, Fused, Node, Pointwise
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.mlir.kernels.rows import Rows
 from tilestep.passes.mlir.library.program import signatures
-from tilestep.passes.mlir.reader.reader import Abilities
 from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.gpu.legality import formula_refusal, problem_refusal

@@ -6,11 +6,10 @@ from math import prod
 
 from mlir import ir
 
-from tilestep.passes.graph.access import Access
+from tilestep.passes.graph.access import Access, whole
 from tilestep.passes.launch.plan import Launch, LayerKernel
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.reader.access import is_ranked, operations_in
-from tilestep.passes.mlir.reader.dimensions import whole
 from tilestep.passes.mlir.reader.marks import runs_as_loops
 from tilestep.passes.mlir.reader.shapes import FURTHER_COPY
 from tilestep.passes.mlir.reader.structured import enclosing_function
@@ -46,7 +45,7 @@ def work_of(network: Network) -> list[CountedWork]:
             )
     with reader.reading():
         for op in operations_in(reader.module):
-            if op not in kernels and runs_as_loops(op, reader) and _is_counted(op):
+            if op not in kernels and runs_as_loops(op, network.reading) and _is_counted(op):
                 chore = Chore(_elements_of_loops(op), 0, is_scalar=True)
                 found.append(CountedWork((reader.location_of(op),), f"loops: {op.name}", chore))
     return found

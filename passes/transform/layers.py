@@ -5,13 +5,11 @@ from dataclasses import replace
 from mlir import ir
 from mlir.dialects import func
 
-from tilestep.passes.graph.access import row_major
-from tilestep.passes.mlir.reader.access import Unsupported, is_structured, operations_in
-from tilestep.passes.mlir.reader.constants import Constants
+from tilestep.passes.graph.access import Unsupported, row_major
+from tilestep.passes.mlir.reader.access import is_structured, operations_in
 from tilestep.passes.mlir.reader.reader import Skipped
-from tilestep.passes.mlir.reader.recognise import is_product, recognise
+from tilestep.passes.mlir.reader.reading import lone_layer
 from tilestep.passes.mlir.reader.structured import Structured, location_of
-from tilestep.passes.mlir.reader.views import Tracer
 from tilestep.passes.mlir.source import Source
 from tilestep.passes.transform.recipe import Spelling
 from tilestep.passes.transform.rules import problem_objection
@@ -29,7 +27,7 @@ def layers_of(source: Source) -> tuple[list[tuple[ir.Operation, Pattern, Problem
         for op in filter(is_structured, operations_in(source.module)):
             is_wanted = "conv" in op.name or "matmul" in op.name
             try:
-                if is_wanted := is_product(Structured(op)):
+                if is_wanted := Structured(op).is_product:
                     layers.append((op, *read_layer(op)))
             except Unsupported as reason:
                 if is_wanted:
@@ -54,7 +52,7 @@ def read_layer(op: ir.Operation) -> tuple[Pattern, Problem]:
     for position, argument in enumerate(block.arguments):
         copy.operands[position] = argument
     structured = Structured(copy)
-    node = recognise(structured, Tracer(Constants(alone.operation, {}), ()))
+    node, image_at = lone_layer(alone.operation)
     axes, sizes = {str(loop): axis for axis, loop in node.loops.items()}, node.problem.extents
     live = {loop: extent for loop, extent in structured.extents.items() if extent > 1}
     is_offset = any(dim.offset for dims in structured.maps for dim in dims)
@@ -68,7 +66,6 @@ def read_layer(op: ir.Operation) -> tuple[Pattern, Problem]:
                 strides[axis if axis in extents else _POSITION_OF.get(axis, axis)] = stride
         return Operand.of(str(kind.element_type), extents, strides)
 
-    image_at = list(block.arguments).index(node.image.value)
     problem = replace(
         node.problem,
         image=operand(image_at, node.problem.image_extents),

@@ -92,7 +92,7 @@ def _typical_shapes(network: Network) -> _Shapes:
     """A function with a copy for each `--shape` is simulated as its first copy."""
     reader, shapes = network.reading.reader, {}
     with reader.reading():
-        holders = [enclosing_function(op).opview for op, _ in reader.layers]
+        holders = [enclosing_function(op).opview for op, _ in network.reading.layers]
         for function in public_functions(network.module):
             copies = (x for x in holders if x.type == function.type)
             first = next((x for x in copies if FURTHER_COPY not in x.attributes), function)

@@ -5,10 +5,10 @@ from itertools import product
 
 import numpy as np
 
+from tilestep.passes.device import Abilities
 from tilestep.passes.graph.access import GraphTensor
 from tilestep.passes.graph.nodes import Convolution, Fused
 from tilestep.passes.launch.plan import LayerKernel
-from tilestep.passes.mlir.reader.reader import Abilities
 from tilestep.schedules.conv.problem import OUTPUT_AXES, Task
 from tilestep.schedules.cpu.target import KNOWN_CPUS
 from tilestep.schedules.elements import dtype_of

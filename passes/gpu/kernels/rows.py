@@ -11,9 +11,9 @@ from tilestep.passes.gpu.kernels.maps import TensorLookup, innermost_first
 from tilestep.passes.gpu.kernels.operands import storing
 from tilestep.passes.gpu.kernels.teams import LaneTeam
 from tilestep.passes.gpu.kernels.tensors import GpuTensor
+from tilestep.passes.graph.reductions import NEUTRALS
 from tilestep.passes.mlir.kernels.arithmetic import select
 from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, both, loop, when
-from tilestep.passes.mlir.kernels.row_formula import NEUTRALS
 from tilestep.passes.mlir.kernels.rows import Rows
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.gpu.defaults import power_over

@@ -25,12 +25,11 @@ from tilestep.passes.mlir.kernels.fused import under_common_names
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.shares import share_of
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.passes.rewrites.fusion.appending import CHANNEL, HEAD, NEW, PAST, ROW, SAMPLE
 from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import constant, identity
 
-# The result, the past and the new rows each count their rows along an axis of their own.
-SAMPLE, HEAD, ROW, PAST, NEW, CHANNEL = "sample", "head", "row", "past", "new", "channel"
 _USUAL_ROWS = 64
 
 

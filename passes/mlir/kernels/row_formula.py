@@ -5,37 +5,14 @@
 A reduction's value is the same for the whole row, so each level of them takes one pass over it.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 
+from tilestep.passes.graph.reductions import NEUTRALS, ROUGH_MAX, SUM, part_of, softmax_logits
 from tilestep.passes.mlir.kernels.functions import DECAY
 from tilestep.schedules.formula import Formula, FormulaBuilder, inputs_of
 
-SUM, MAX, MIN = "reduce.sum", "reduce.max", "reduce.min"
-# It may miss a NaN, which reaches the results in another way.
-ROUGH_MAX = "reduce.rough_max"
-NEUTRALS = {SUM: 0.0, MAX: -float("inf"), ROUGH_MAX: -float("inf"), MIN: float("inf")}
 _COSTLY = DECAY, "math.exp", "math.tanh", "math.erf", "arith.divf"
-
-
-def logits_of(formula: Formula, position: int) -> int | None:
-    """The step x, if the step at this position is `exp(x - reduce.max(x))`."""
-    if formula[position].op != "math.exp":
-        return None
-    shifted = formula[formula[position].args[0]]
-    if shifted.op != "arith.subf":
-        return None
-    logits, top = shifted.args[0], formula[shifted.args[1]]
-    return logits if (top.op, top.args) == (MAX, (logits,)) else None
-
-
-def softmax_logits(formula: Formula, position: int) -> int | None:
-    """The step x, if the step at this position is the softmax of x."""
-    if formula[position].op != "arith.divf":
-        return None
-    power, total = formula[position].args
-    is_normalised = (formula[total].op, formula[total].args) == (SUM, (power,))
-    return logits_of(formula, power) if is_normalised else None
 
 
 def cheapened(formula: Formula) -> Formula:
@@ -63,17 +40,6 @@ def _is_root_of_row(formula: Formula, position: int) -> bool:
 def _times_inverse(steps: FormulaBuilder, value: int, divisor: int) -> int:
     inverse = steps.add("arith.divf", "f32", steps.add("const", "f32", literal=1.0), divisor)
     return steps.add("arith.mulf", "f32", value, inverse)
-
-
-def part_of(formula: Formula, result: int, given: Mapping[int, int]) -> Formula:
-    """What computes one step, if the `given` steps are the inputs of those numbers."""
-    steps, placed = FormulaBuilder(), list[int]()
-    for position, step in enumerate(formula[: result + 1]):
-        if position in given:
-            step = replace(step, op="input", args=(), literal=str(given[position]))
-        args = (placed[arg] for arg in step.args)
-        placed.append(steps.add(step.op, step.type, *args, literal=step.literal))
-    return steps.finish(placed[-1])
 
 
 @dataclass(frozen=True)

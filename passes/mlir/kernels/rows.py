@@ -10,6 +10,7 @@ from functools import partial
 from math import prod
 from typing import NamedTuple
 
+from tilestep.passes.graph.reductions import MAX, MIN, NEUTRALS, ROUGH_MAX, SUM, softmax_logits
 from tilestep.passes.mlir.kernels import arithmetic
 from tilestep.passes.mlir.kernels.builder import (
     Ix,
@@ -29,18 +30,7 @@ from tilestep.passes.mlir.kernels.elementwise import Lookup, copy, merge_axes, w
 from tilestep.passes.mlir.kernels.formulas import emit_formula
 from tilestep.passes.mlir.kernels.long_sums import at_most, in_stretches, stretches_for
 from tilestep.passes.mlir.kernels.routine import in_parallel
-from tilestep.passes.mlir.kernels.row_formula import (
-    MAX,
-    MIN,
-    NEUTRALS,
-    ROUGH_MAX,
-    STORED,
-    SUM,
-    Pass,
-    cheapened,
-    passes_of,
-    softmax_logits,
-)
+from tilestep.passes.mlir.kernels.row_formula import STORED, Pass, cheapened, passes_of
 from tilestep.passes.mlir.kernels.shares import share_of, unravelled
 from tilestep.passes.mlir.kernels.view import View, shuffle
 from tilestep.schedules.arrangement import BY_RULE, Walk

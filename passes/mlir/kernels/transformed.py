@@ -7,6 +7,8 @@ from functools import cached_property
 from math import prod
 from typing import Protocol
 
+import numpy as np
+
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, loop
 from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
 from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks
@@ -95,7 +97,12 @@ class TransformedEmitter(StagedEmitter):
         """`matrix` has a row for each product of a tile, over all taps of the weights."""
         shape = self.plan.covers["k"].count, prod(weights.shape[3:]), -1
         taps = in_blocks(self.plan, weights).reshape(shape)
-        packed: Array = matrix.astype(dtype_of(self.plan.problem.compute)) @ taps
+        matrix = matrix.astype(dtype_of(self.plan.problem.compute))
+        packed = np.empty((len(taps), len(matrix), taps.shape[2]), np.result_type(matrix, taps))
+        # BLAS gives a larger product to threads, which spin while the compilers need the cores.
+        step = max(16, (1 << 18) // matrix.size // 16 * 16)
+        for part in (np.s_[..., start : start + step] for start in range(0, taps.shape[2], step)):
+            np.matmul(matrix, taps[part], out=packed[part])
         return packed.reshape(-1)
 
 

@@ -222,10 +222,10 @@ def apply(matrix: Matrix, values: Sequence[Value]) -> Values:
 
 def _mirrored(lines: list[list[Fraction]]) -> list[tuple[int, int]]:
     pairs: list[tuple[int, int]] = []
+    sizes = [[(abs(x.numerator), x.denominator) for x in line] for line in lines]
     for a, b in combinations(range(len(lines)), 2):
-        is_taken = any({a, b} & set(pair) for pair in pairs)
-        is_trivial = lines[a] in (lines[b], [-x for x in lines[b]])
-        if not is_taken and not is_trivial and [*map(abs, lines[a])] == [*map(abs, lines[b])]:
+        is_free = sizes[a] == sizes[b] and not any({a, b} & set(pair) for pair in pairs)
+        if is_free and lines[a] not in (lines[b], [-x for x in lines[b]]):
             pairs.append((a, b))
     return pairs
 

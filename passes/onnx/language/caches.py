@@ -1,6 +1,6 @@
 """Appends to a cache of keys or values, in an op that a CPU's reader knows by its mark."""
 
-from tilestep.passes.mlir.reader.appending import APPEND
+from tilestep.passes.mlir.reader.placeholders import APPEND
 from tilestep.passes.onnx.language.elements import I64, stored_type
 from tilestep.passes.onnx.language.scalars import Scalar, Size, lift
 from tilestep.passes.onnx.language.statements import Variable, snapshot, when
