@@ -31,6 +31,7 @@ from tilestep.passes.mlir.kernels.builder import (
     loop,
     most,
     op,
+    opaque,
     run_time,
     type_of,
     value_of,
@@ -123,7 +124,7 @@ def _energies(
         return [fma(each, squared, total) for each, total in zip(own, totals, strict=True)]
 
     whole, zeros = length // lanes * lanes, [constant(0, element, lanes)] * len(groups)
-    totals = fold(0, whole, lanes, zeros, partial(add_vector, lanes))
+    totals = fold(0, whole, lanes, zeros, lambda c, sums: add_vector(lanes, opaque(c), sums))
     return add_vector(length - whole, whole, totals) if whole < length else totals
 
 
