@@ -27,7 +27,8 @@ def other_walks(group: LaunchGroup, target: Target, threads: int) -> tuple[str, 
     rows = [x for x in kernels if isinstance(x, FusedKernel) and isinstance(x.fusion, ByRows)]
     if not kernels or len(maps) + len(rows) < len(kernels):
         return ()
-    elements = max(prod(typical(n) for _, n in kernel.extents) for kernel in (*maps, *rows))
+    extents = [kernel.extents for kernel in maps] + [kernel.extents for kernel in rows]
+    elements = max(prod(typical(n) for _, n in own) for own in extents)
     size = elements * size_of(group.result.element)
     wanted = {BACKWARDS: size > threads * target.l2 // 4, ALONE: threads > 1 and size < target.l2}
     wanted |= dict.fromkeys(ROWS_TOGETHER, bool(rows))

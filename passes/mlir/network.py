@@ -194,8 +194,8 @@ class Network:
         nodes, readers, tasks = self.graph.nodes, self.graph.readers, self.tasks(())
         bands = self._bands(plan := self.launch_plan(lambda _: Schedule()))
         walks = {x.node: other_walks(x, self.target, self.threads) for x in plan.groups}
-        layouts = self.layout(()).alternatives, walks.__getitem__
-        layouts += (bands.alternatives,) if bands else ()
+        layouts = [self.layout(()).alternatives, lambda node: walks[node]]
+        layouts += [bands.alternatives] if bands else []
         return Outline(
             network_key(nodes, tasks, readers),
             tuple(node.origin.locations[0] for node in nodes),
