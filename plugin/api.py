@@ -15,7 +15,7 @@ from tilestep.plugin.arranging import tune_networks
 from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.options import ApplyKeywords, Options, TuneKeywords
 from tilestep.plugin.progress import announce
-from tilestep.plugin.result import Result
+from tilestep.plugin.result import NetworkResult, Result
 from tilestep.plugin.samples import with_samples
 from tilestep.plugin.targets import ONLY_LIBRARIES, for_each_target, target_to_measure
 from tilestep.plugin.tolerance import within_tolerance
@@ -77,7 +77,7 @@ def results_for(
 
     measured = _measured(each_target) if measure else []
     share = options.time and options.time / max(1, len(measured))
-    found: list[list[Result]] = []
+    found: list[list[NetworkResult]] = []
     for own in each_target:
         if own in measured and not any(each.interrupted for row in found for each in row):
             found.append(_tuned(read, replace(own, time=share)))
@@ -129,17 +129,17 @@ def _measured(each_target: list[Options]) -> list[Options]:
     return measured or each_target
 
 
-def _recorded(network: Network, options: Options) -> Result:
+def _recorded(network: Network, options: Options) -> NetworkResult:
     tasks = [site.task for site in network.sites]
     announce(f"choosing the schedules of {network.source.name}")
-    return Result(network, options, recorded_choices(tasks, options, network.decided), {})
+    return NetworkResult(network, options, recorded_choices(tasks, options, network.decided), {})
 
 
-def _tuned(read: Callable[[Options], list[_Part]], options: Options) -> list[Result]:
+def _tuned(read: Callable[[Options], list[_Part]], options: Options) -> list[NetworkResult]:
     with closing(Search(options)) as search:
         parts = read(search.options)
         networks = [network for network, _ in parts]
         announce(f"tuning {', '.join(each.source.name for each in networks)}")
         tune_networks(search, networks)
-    stopped = search.was_interrupted
-    return [Result(*part, search.choices, search.peaks, was_interrupted=stopped) for part in parts]
+    found, stopped = (search.choices, search.peaks), search.was_interrupted
+    return [NetworkResult(*part, *found, was_interrupted=stopped) for part in parts]

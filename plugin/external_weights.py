@@ -14,19 +14,23 @@ from tilestep.schedules.errors import InputError
 _NOTABLE_BYTES = 1 << 12  # a smaller tensor is more likely a shape or a scale than a weight
 
 
+def refusal_of_external(options: Options) -> str | None:
+    """The option that needs the weights built in, if there is one."""
+    if options.api:
+        return f"--device {options.device}"
+    if options.tolerance:
+        return "--tolerance, which holds for one set of weights"
+    return "--precision bf16" if options.precision == "bf16" else None
+
+
 def checked(options: Options, source: Source) -> Options:
     """The options without this one, which the source has taken up."""
     if options.weights != "external":
         return options
     if (external := source.external) is None:
         raise InputError(f"{source.name}: --weights external is for ONNX, whose weights have names")
-    if options.api or options.precision == "bf16":
-        other = f"--device {options.device}" if options.api else f"--precision {options.precision}"
+    if other := refusal_of_external(options):
         raise InputError(f"--weights external cannot go with {other}")
-    if options.tolerance:
-        raise InputError(
-            "--weights external cannot go with --tolerance, which holds for one set of weights"
-        )
     large = {name for name, x in external.tensors.items() if x.nbytes > _NOTABLE_BYTES}
     if built_in := sorted(large - external.replaceable):
         warnings.warn(
@@ -39,11 +43,11 @@ def checked(options: Options, source: Source) -> Options:
 
 def refuse_module(options: Options) -> None:
     if options.weights == "external":
-        raise InputError("--weights external is for a library; write .so")
+        raise InputError("--weights external is for a library; write .so or .onnx")
 
 
 def check_library(path: Path, options: Options) -> None:
-    if path.suffix.lower() != ".so":
+    if path.suffix.lower() not in (".so", ".onnx"):
         refuse_module(options)
     check_replaceable(path.with_suffix(SUFFIX))
 

@@ -1,19 +1,23 @@
 """Writes a model that ONNX Runtime runs, with a library of our regions beside it."""
 
+import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import onnx
 from onnx import external_data_helper
 
 from tilestep.passes.check.calls import CheckedCall
-from tilestep.passes.check.rule import BITS_IN, Verdict, judge, within
+from tilestep.passes.check.rule import BITS_IN, Verdict, judge
+from tilestep.passes.loader.safetensors import SUFFIX
 from tilestep.passes.measure import contest
 from tilestep.passes.measure.isolation import isolated
+from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.source import Source
 from tilestep.passes.onnx import noise
@@ -24,19 +28,33 @@ from tilestep.passes.onnx.module import OnnxSource
 from tilestep.passes.ort import runs
 from tilestep.passes.ort.library import link_operators
 from tilestep.passes.ort.regions import Split
-from tilestep.plugin import files
+from tilestep.plugin import external_weights, files
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import announce
-from tilestep.plugin.proof.finding import PATIENCE, Proof
+from tilestep.plugin.proof.finding import MOST_LOSS, PATIENCE, Proof
 from tilestep.plugin.targets import runs_here, target_for
-from tilestep.plugin.tuning import precision_for
+from tilestep.plugin.tolerance import held_to, narrowest_of
+from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.precisions import Precisions
+from tilestep.search.network import journal
+from tilestep.search.network.journal import MoveRecord
 
 _RACE_SECONDS = 0.5
-_MOST_LOSS = 0.25  # of an output's size, to a narrower precision
 _MOST_INSIDE = 1 << 30  # bytes of weights. A file of protobuf ends at 2 GiB
 _Answer = TypeVar("_Answer")
-Builds = Sequence[Sequence[Program]]  # for each region, those of each target
+
+
+class Part(Protocol):
+    """The result for one region."""
+
+    target: Target
+    tasks: list[Task]
+    precisions: Precisions | None
+    is_timed: bool
+
+    def programs(self) -> list[Program]: ...
 
 
 def in_runtime(job: Callable[[], _Answer]) -> _Answer:
@@ -63,28 +81,64 @@ def require_fixed_ranks(source: Source) -> None:
 
 
 def save_for_runtime(
-    path: Path, split: Split, build: Callable[[], Builds], options: Options, *, timed: bool
+    path: Path, split: Split, parts: Sequence[Part], options: Options
 ) -> Proof | None:
-    """If `timed`, a region stays only if the whole model is faster with it."""
+    """After a search, a region stays only if the whole model is faster with it."""
     for each in (path, *files.companions_of(path)):
         files.check_output(each, (), _files_of(split.file))
-    if options.weights == "external":
-        raise InputError(f"{path}: a model for ONNX Runtime cannot have --weights external")
-    builds, proof = build(), None
+    is_external, proof = options.weights == "external", None
+    if is_external:
+        external_weights.check_library(path, options)
+    # A region that went back to ONNX Runtime would no longer follow the file of weights.
+    races = any(part.is_timed for part in parts) and not is_external
+    subject = _subject(split, parts, options)
+    recalled = () if races or is_external else _recorded_rollbacks(subject, options)
+    kept = _kept(split, range(len(parts)), recalled)
     with files.staging(path) as folder:
-        draft = _Draft(split, builds, options, path, folder)
-        draft.link(range(len(builds)))
-        if all(any(runs_here(program.target) for program in each) for each in builds):
+        draft = _Draft(split, parts, options, path, folder)
+        draft.link(kept)
+        if all(any(runs_here(each.target) for each in parts[i].programs()) for i in kept):
             announce(f"checking {path}")
             samples = samples_of(options)
             baseline = in_runtime(partial(runs.baseline_of, split.file, options.shapes, samples))
-            if timed and baseline.typical and builds:
-                draft.keep_the_faster(baseline.typical)
+            if races and baseline.typical:
+                moves = tuple(draft.keep_the_faster(baseline.typical))
+                head = journal.FORMAT_VERSION, subject, split.file.name, time.time()
+                with closing(journal.NetworkStore(options.store_path)) as store:
+                    store.add_entries([journal.Entry(*head, (), moves)])
             proof = draft.prove(baseline)
         if not draft.operators:
             warnings.warn(f"{path}: all of its nodes are left to ONNX Runtime", stacklevel=1)
         draft.hand_over()
     return proof
+
+
+def _subject(split: Split, parts: Sequence[Part], options: Options) -> journal.Subject:
+    """Like a schedule, the choice of regions holds for any weights."""
+    regions = [
+        (sorted(region.owned), sorted({str(task.problem) for task in part.tasks}))
+        for region, part in zip(split.regions, parts, strict=True)
+    ]
+    known_by = [node.op_type for node in split.file.model.graph.node], regions
+    network = f"{sha256(repr(known_by).encode()).hexdigest()[:32]} in regions"
+    conditions = options.threads, options.backend, MLIR.version, options.algorithms
+    target = parts[0].target if parts else target_for(options)
+    return journal.Subject(network, target.key, *conditions)
+
+
+def _recorded_rollbacks(subject: journal.Subject, options: Options) -> Sequence[MoveRecord]:
+    with closing(journal.NetworkStore(options.store_path, create=False)) as store:
+        return next((entry.moves for entry in reversed([*store.entries(subject)])), ())
+
+
+def _kept(split: Split, numbers: Iterable[int], rollbacks: Iterable[MoveRecord]) -> list[int]:
+    """Those of the regions that no rollback names. Each rollback gets a warning."""
+    kept = list(numbers)
+    for move in rollbacks:
+        names = " and ".join(split.regions[i].file.name for i in kept if i in move.nodes)
+        warnings.warn(f"{names}: left to ONNX Runtime, as {move.reason}", stacklevel=1)
+        kept = [number for number in kept if number not in move.nodes]
+    return kept
 
 
 def _files_of(file: OnnxFile) -> list[Path]:
@@ -97,19 +151,21 @@ class _Draft:
     """The outputs, while they lie in a folder of their own."""
 
     def __init__(
-        self, split: Split, builds: Builds, options: Options, path: Path, folder: Path
+        self, split: Split, parts: Sequence[Part], options: Options, path: Path, folder: Path
     ) -> None:
-        self._split, self._builds, self._options = split, builds, options
+        self._split, self._parts, self._options = split, parts, options
         self._path, self._folder = path, folder
-        self._precision = "int8" if options.tolerance else precision_for(options)
 
     def link(self, kept: Sequence[int]) -> None:
+        builds = [self._parts[i].programs() for i in kept]
         announce(f"linking {self._path.with_suffix('.so')}")
         architecture = target_for(self._options).isa.architecture
-        builds = [self._builds[i] for i in kept]
         self._library, self._domain = link_operators(
             builds, architecture, self._path.stem, self._folder
         )
+        for programs in builds:
+            external_weights.write_beside(self._library, programs[0].external)
+        self._precision = narrowest_of(self._options, (self._parts[i].precisions for i in kept))
         self.operators = {number: self._split.regions[i] for number, i in enumerate(kept)}
         self._model = self._write([*self.operators])
 
@@ -131,26 +187,27 @@ class _Draft:
         onnx.save_model(model, folder / self._path.name, "protobuf")
         return folder / self._path.name
 
-    def keep_the_faster(self, calls: Sequence[CheckedCall]) -> None:
-        """Each region is rolled back in turn, and then all that remain."""
-        kept = [*self.operators]
-        for dropped in [*([number] for number in kept), *[kept] * (len(kept) > 1)]:
-            if (rest := [number for number in kept if number not in dropped]) == kept:
+    def keep_the_faster(self, calls: Sequence[CheckedCall]) -> list[MoveRecord]:
+        """Each region is rolled back in turn, and then all that remain. Returns what was lost."""
+        kept, rollbacks = [*self.operators], []
+        for tried in [*([number] for number in kept), *[kept] * (len(kept) > 1)]:
+            if not (dropped := tuple(number for number in kept if number in tried)):
                 continue
-            names = " and ".join(self.operators[i].file.name for i in kept if i in dropped)
+            names = " and ".join(self.operators[i].file.name for i in dropped)
             announce(f"timing the whole model with and without {names}")
+            rest = [number for number in kept if number not in dropped]
             models = {"with": self._write(kept), "without": self._write(rest, "rival")}
             times = in_runtime(partial(self._race, models, calls))
-            if times["with"] >= times.get("without", float("inf")):
-                ratio, kept = times["with"] / times["without"], rest
-                message = (
-                    f"{names}: left to ONNX Runtime, as the model is {ratio:.2f} times as fast so"
-                )
-                warnings.warn(message, stacklevel=1)
+            if (after := times["with"]) >= (before := times.get("without", float("inf"))):
+                reason = f"`tune` found the model {after / before:.2f} times as fast so"
+                head = "region", "run it as an operator", dropped, names
+                rollbacks.append(MoveRecord(*head, "rollback", reason, before, after))
+                kept = _kept(self._split, kept, rollbacks[-1:])
         if len(kept) < len(self.operators):
             self.link(kept)
         else:
             self._write(kept)
+        return rollbacks
 
     def _race(self, models: Mapping[str, Path], calls: Sequence[CheckedCall]) -> dict[str, float]:
         def runner(model: Path) -> Callable[[], object]:
@@ -199,13 +256,11 @@ class _Draft:
                 continue  # it draws other numbers than the baseline did
             exact = referee.runs(case.call.inputs, baseline.outputs)
             tolerance = options.tolerance if case.call.sample else None
-            near = tolerance and within(ours, case.outputs, tolerance)
-            verdicts = near or judge(ours, case.outputs, exact)
+            refereed = partial(judge, ours, case.outputs, exact)
+            verdicts = held_to(tolerance, ours, case.outputs, refereed)
             for name, verdict in zip(baseline.outputs, verdicts, strict=True):
-                is_unfit = options.precision != "f32" and verdict.loss > _MOST_LOSS
+                is_unfit = options.precision != "f32" and verdict.loss > MOST_LOSS
                 fault = verdict.fault or f"loses too much to {options.precision}" * is_unfit
-                if tolerance and verdict.error > tolerance:
-                    fault = f"is off by {verdict.error:.2g}, over the tolerance"
                 if fault:
                     raise TilestepError(f"on {case.call.sample or case.call}, {name!r} {fault}")
             yield from verdicts
@@ -214,6 +269,8 @@ class _Draft:
         """The model comes last. Until then the old one refuses the new library."""
         library, weights = files.companions_of(self._path)
         self._library.replace(library.resolve())
+        if (own := self._library.with_suffix(SUFFIX)).exists():
+            own.replace(library.with_suffix(SUFFIX).resolve())
         if (own := self._model.with_name(weights.name)).exists():
             own.replace(weights.resolve())
         self._model.replace(self._path.resolve())

@@ -26,9 +26,10 @@ from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.options import Options
 from tilestep.plugin.ort import in_runtime, samples_of, save_for_runtime
 from tilestep.plugin.progress import announce
-from tilestep.plugin.result import Result
+from tilestep.plugin.result import NetworkResult, Result
 from tilestep.plugin.sample_files import Sample
 from tilestep.plugin.targets import target_for
+from tilestep.plugin.tolerance import shared_among
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
 
@@ -40,12 +41,10 @@ class Regions:
     refusal: InputError  # of the model as a whole
 
     def parts(self, options: Options) -> list[tuple[Source, Options]]:
-        """Each gets a share of the tolerance. The check of the whole model holds it to all."""
-        share = options.tolerance and options.tolerance / max(1, len(self.sources))
-        shared = replace(options, shapes=(), tolerance=share)
-        return [(source, replace(shared, inputs=own)) for source, own in self.sources]
+        shared = shared_among(len(self.sources), options)
+        return [(source, replace(shared, shapes=(), inputs=own)) for source, own in self.sources]
 
-    def result(self, parts: Sequence[Result], options: Options) -> Result:
+    def result(self, parts: Sequence[NetworkResult], options: Options) -> Result:
         return _RegionsResult(self, parts, options)
 
 
@@ -126,13 +125,12 @@ def _source_of(region: Region, typical: Sequence[Mapping[str, Array]]) -> Source
 class _RegionsResult(Result):
     """It has no network of its own, and can only be written for ONNX Runtime."""
 
-    def __init__(self, regions: Regions, parts: Sequence[Result], options: Options) -> None:
-        self._regions, self._parts, self._options = regions, parts, options
+    def __init__(self, regions: Regions, parts: Sequence[NetworkResult], options: Options) -> None:
         file, foreign = regions.split.file, sorted(regions.split.foreign.items())
-        self.name, self.narrower, self.proof, self.chosen_shapes = file.name, [], None, []
-        self.target = parts[0].target if parts else target_for(options)
-        self.precisions = None
-        self.interrupted = any(part.interrupted for part in parts)
+        target = parts[0].target if parts else target_for(options)
+        stopped = any(part.interrupted for part in parts)
+        super().__init__(file.name, target, options, was_interrupted=stopped)
+        self._regions, self._parts = regions, parts
         self.layers = [layer for part in parts for layer in part.layers]
         self.tasks = [task for part in parts for task in part.tasks]
         self.moves = [move for part in parts for move in part.moves]
@@ -144,16 +142,11 @@ class _RegionsResult(Result):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         if Path(path).suffix.lower() != ".onnx":
-            self._require_one_target()
-        builds = (part._programs() for part in self._parts)
-        timed = any(part._is_timed for part in self._parts)
-        self.proof = save_for_runtime(
-            Path(path), self._regions.split, lambda: [*builds], self._options, timed=timed
-        )
+            self._refuse()
+        self.proof = save_for_runtime(Path(path), self._regions.split, self._parts, self._options)
 
-    def _require_one_target(self) -> NoReturn:
+    def _refuse(self) -> NoReturn:
         raise self._regions.refusal
 
-    @property
-    def program(self) -> NoReturn:
-        raise self._regions.refusal
+    lower = tvm_kernels = _refuse
+    program = script = property(_refuse)

@@ -3,7 +3,8 @@
 import io
 import os
 import warnings
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -28,7 +29,9 @@ from tilestep.plugin.proof import Proof, build_and_prove
 from tilestep.plugin.targets import ONLY_LIBRARIES, runs_here
 from tilestep.plugin.tuning import network_of, recorded_choices
 from tilestep.schedules.conv.problem import Problem, Task
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.precisions import Precisions
 from tilestep.search.choice import Choice
 from tilestep.search.network.journal import MoveRecord
 
@@ -57,39 +60,21 @@ class Layer:
     layout: str | None = None  # of its result, where the network's arrangement chose one
 
 
-class Result:
-    def __init__(
-        self,
-        network: Network,
-        options: Options,
-        choices: Mapping[Task, Choice],
-        peaks: Mapping[Task, float],
-        *,
-        was_interrupted: bool = False,
-    ) -> None:
-        self.name = network.source.name
-        self.target = network.target
-        # With several targets this result is the widest's, and these are the others', in order.
-        self.narrower: list[Result] = []
+class Result(ABC):
+    def __init__(self, name: str, target: Target, options: Options, *, was_interrupted: bool):
+        self.name, self.target, self._options = name, target, options
         self.interrupted = was_interrupted
-        self.skipped: list[Skipped] = network.skipped
+        # With several targets this result is the widest's, and these are the others', in order.
+        self.narrower: Sequence[Result] = []
+        self.layers: list[Layer] = []
+        self.tasks: list[Task] = []  # of each layer
+        self.skipped: list[Skipped] = []
         # The sizes that were tuned for, of each input that `--shape` did not name in full.
-        self.chosen_shapes = network.chosen_shapes
-        self.precisions = network.source.precisions  # that `tolerance` chose
-        self.proof: Proof | None = None  # set once the whole module has been checked
-        self._source, self._options, self._choices = network.source, options, dict(choices)
-        self._unused: Network | None = network
-        self._is_timed, self._is_native = bool(peaks), network.native
-        self._build = self._build_of(network)
+        self.chosen_shapes: list[dict[str, tuple[int, ...]]] = []
         # Every transaction on the network as a whole, in this run and in earlier ones.
-        self.moves: list[MoveRecord] = self._build.moves
-        alike: dict[object, list[Site]] = {}
-        for site in (*network.sites, *tuned_fusions(network, options)):
-            code = site.task, self._build.schedule_of(site), self._build.layout_of(site)
-            alike.setdefault(code, []).append(site)
-        layers = [(s[0].task, self._layer(s, peaks.get(s[0].task))) for s in alike.values()]
-        layers.sort(key=lambda pair: -(pair[1].seconds or 0) * pair[1].count)
-        self.tasks, self.layers = [task for task, _ in layers], [layer for _, layer in layers]
+        self.moves: list[MoveRecord] = []
+        self.precisions: Precisions | None = None  # that `tolerance` chose
+        self.proof: Proof | None = None  # set once the whole module has been checked
 
     @property
     def seconds(self) -> float | None:
@@ -104,72 +89,9 @@ class Result:
                 return result.program.load()
         raise TilestepError(f"this machine cannot run code for {self.target.isa.name}")
 
-    def tvm_kernels(self) -> dict[str, "TvmKernel"]:
-        """Each layer's schedule as a TVM function, in the order of `layers`."""
-        from tilestep.passes.tvm.decisions import kernels_of
-
-        self._require_one_target()
-        if self._options.api:
-            raise InputError("TVM's functions are for a CPU")
-        if self._options.script:
-            raise InputError("TVM has no function for a transform script")
-        tasks = (task for task in self.tasks if isinstance(task.problem, Problem))
-        return kernels_of((task, self._choices[task].schedule) for task in tasks)
-
-    def lower(self) -> Any:
-        """A new MLIR module operation, with its convolutions lowered."""
-        self._require_one_target()
-        external_weights.refuse_module(self._options)
-        network, build = self._network(native=False)
-        if isinstance(network, ScriptedNetwork):
-            network.require_proof(lambda: self.program)
-        return network.lower(build.schedule_of, build.layouts)
-
-    @property
-    def script(self) -> str:
-        """The schedules in upstream's transform dialect. The module is checked under it first."""
-        if self._options.backend not in ("transform", "script"):
-            raise InputError('a transform script needs backend="transform"')
-        self.lower()
-        network, build = self._network(native=False)
-        return cast(ScriptedNetwork, network).script(build.schedule_of)
-
     @property
     def ir(self) -> str:
         return str(self.lower())
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `.mlir`, `.mlirbc`, `.so` with a header, `.onnx`, `.tsgpu`, or TVM's `.py`."""
-        path = Path(path)
-        files.check_output(path, files.suffixes_for(path, self._options.api))
-        if files.is_script(path):
-            files.write_atomically(path, self.script.encode())
-        elif path.suffix.lower() == ".tsgpu":
-            files.write_atomically(path, cast(GpuProgram, self.program).encode())
-        elif path.suffix.lower() == ".so":
-            program, *narrower = (cast(Program, each.program) for each in (self, *self.narrower))
-            announce(f"linking {path}")
-            with files.staging(path) as folder:
-                library, header = link(program, path.stem, folder, narrower, path.suffix)
-                external_weights.write_beside(path, program.external)
-                header.replace(path.with_suffix(".h").resolve())
-                library.replace(path.resolve())
-        elif path.suffix.lower() == ".onnx":
-            from tilestep.plugin.ort import as_one_region, save_for_runtime
-
-            split = as_one_region(self._source)
-            save_for_runtime(
-                path, split, lambda: [self._programs()], self._options, timed=self._is_timed
-            )
-        elif path.suffix.lower() == ".py":
-            from tilestep.passes.tvm.decisions import script_of
-
-            files.write_atomically(path, script_of(self.tvm_kernels()).encode())
-        elif path.suffix.lower() == ".mlirbc":
-            self.lower().write_bytecode(stream := io.BytesIO())
-            files.write_atomically(path, stream.getvalue())
-        else:
-            files.write_atomically(path, self.ir.encode())
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -184,9 +106,113 @@ class Result:
             "narrower": [{"cpu": each.target.key} | each.as_json() for each in self.narrower],
         }
 
-    @cached_property
+    @abstractmethod
+    def tvm_kernels(self) -> dict[str, "TvmKernel"]:
+        """Each layer's schedule as a TVM function, in the order of `layers`."""
+
+    @abstractmethod
+    def lower(self) -> Any:
+        """A new MLIR module operation, with its convolutions lowered."""
+
+    @property
+    @abstractmethod
+    def script(self) -> str:
+        """The schedules in upstream's transform dialect. The module is checked under it first."""
+
+    @abstractmethod
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.mlir`, `.mlirbc`, `.so` with a header, `.onnx`, `.tsgpu`, or TVM's `.py`."""
+
+    @property
+    @abstractmethod
     def program(self) -> Built:
         """The module's objects and data, checked as a whole."""
+
+
+class NetworkResult(Result):
+    def __init__(
+        self,
+        network: Network,
+        options: Options,
+        choices: Mapping[Task, Choice],
+        peaks: Mapping[Task, float],
+        *,
+        was_interrupted: bool = False,
+    ) -> None:
+        source = network.source
+        super().__init__(source.name, network.target, options, was_interrupted=was_interrupted)
+        self.skipped, self.chosen_shapes = network.skipped, network.chosen_shapes
+        self.precisions, self._source, self._choices = source.precisions, source, dict(choices)
+        self._unused: Network | None = network
+        self.is_timed, self._is_native = bool(peaks), network.native
+        self._build = self._build_of(network)
+        self.moves = self._build.moves
+        alike: dict[object, list[Site]] = {}
+        for site in (*network.sites, *tuned_fusions(network, options)):
+            code = site.task, self._build.schedule_of(site), self._build.layout_of(site)
+            alike.setdefault(code, []).append(site)
+        layers = [(s[0].task, self._layer(s, peaks.get(s[0].task))) for s in alike.values()]
+        layers.sort(key=lambda pair: -(pair[1].seconds or 0) * pair[1].count)
+        self.tasks, self.layers = [task for task, _ in layers], [layer for _, layer in layers]
+
+    def tvm_kernels(self) -> dict[str, "TvmKernel"]:
+        from tilestep.passes.tvm.decisions import kernels_of
+
+        self._require_one_target()
+        if self._options.api:
+            raise InputError("TVM's functions are for a CPU")
+        if self._options.script:
+            raise InputError("TVM has no function for a transform script")
+        tasks = (task for task in self.tasks if isinstance(task.problem, Problem))
+        return kernels_of((task, self._choices[task].schedule) for task in tasks)
+
+    def lower(self) -> Any:
+        self._require_one_target()
+        external_weights.refuse_module(self._options)
+        network, build = self._network(native=False)
+        if isinstance(network, ScriptedNetwork):
+            network.require_proof(lambda: self.program)
+        return network.lower(build.schedule_of, build.layouts)
+
+    @property
+    def script(self) -> str:
+        if self._options.backend not in ("transform", "script"):
+            raise InputError('a transform script needs backend="transform"')
+        self.lower()
+        network, build = self._network(native=False)
+        return cast(ScriptedNetwork, network).script(build.schedule_of)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        path = Path(path)
+        files.check_output(path, files.suffixes_for(path, self._options.api))
+        if files.is_script(path):
+            files.write_atomically(path, self.script.encode())
+        elif path.suffix.lower() == ".tsgpu":
+            files.write_atomically(path, cast(GpuProgram, self.program).encode())
+        elif path.suffix.lower() == ".so":
+            program, *narrower = self.programs()
+            announce(f"linking {path}")
+            with files.staging(path) as folder:
+                library, header = link(program, path.stem, folder, narrower, path.suffix)
+                external_weights.write_beside(path, program.external)
+                header.replace(path.with_suffix(".h").resolve())
+                library.replace(path.resolve())
+        elif path.suffix.lower() == ".onnx":
+            from tilestep.plugin.ort import as_one_region, save_for_runtime
+
+            save_for_runtime(path, as_one_region(self._source), [self], self._options)
+        elif path.suffix.lower() == ".py":
+            from tilestep.passes.tvm.decisions import script_of
+
+            files.write_atomically(path, script_of(self.tvm_kernels()).encode())
+        elif path.suffix.lower() == ".mlirbc":
+            self.lower().write_bytecode(stream := io.BytesIO())
+            files.write_atomically(path, stream.getvalue())
+        else:
+            files.write_atomically(path, self.ir.encode())
+
+    @cached_property
+    def program(self) -> Built:
         announce(f"compiling {self.name}")
         network, chosen = self._network(native=True)
         build = partial(network.compile, chosen.schedule_of, chosen.layouts, chosen.arena)
@@ -195,7 +221,7 @@ class Result:
             warnings.warn(message, stacklevel=1)
         elif not self._source.counts:
             program, self.proof = build_and_prove(
-                self._source, build, self._options, timed=self._is_timed
+                self._source, build, self._options, timed=self.is_timed
             )
             return program
         if self._source.has_random_weights:
@@ -206,7 +232,8 @@ class Result:
             )
         return build()
 
-    def _programs(self) -> list[Program]:
+    def programs(self) -> list[Program]:
+        """For each target, the widest first."""
         return [cast(Program, each.program) for each in (self, *self.narrower)]
 
     def _require_one_target(self) -> None:

@@ -1,9 +1,9 @@
-"""`--tolerance`: finds or recalls the precision of each of a source's layers."""
+"""`--tolerance`: divides it among parts, chooses their precisions, and holds the whole to it."""
 
 import hashlib
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from tilestep.passes.check.calls import CheckedCall, outputs_of
+from tilestep.passes.check.rule import BITS_IN, Verdict, within
 from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.measure.timing import alternate, timer_of
 from tilestep.passes.mlir.build import MLIR
@@ -24,7 +25,7 @@ from tilestep.plugin.options import Options
 from tilestep.plugin.progress import announce
 from tilestep.plugin.samples import calls_on
 from tilestep.plugin.targets import runs_here, target_for
-from tilestep.plugin.tuning import network_of, recorded_choices
+from tilestep.plugin.tuning import network_of, precision_for, recorded_choices
 from tilestep.schedules.conv.reference import relative_error
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
@@ -46,6 +47,39 @@ FEWEST_SAMPLES = 4
 _HELD_OUT = 4  # one sample in so many
 _NAMES = F32, *STEPPED_PRECISIONS
 _SEARCH_SECONDS, _TIMING_SECONDS, _RACE_SECONDS = 70.0, 3.0, 0.4
+
+
+def shared_among(count: int, options: Options) -> Options:
+    """For each of so many parts. What follows a part may magnify its error, so check the whole."""
+    return replace(options, tolerance=options.tolerance and options.tolerance / max(1, count))
+
+
+def held_to(
+    tolerance: float | None,
+    ours: Sequence[Array],
+    peer: Sequence[Array],
+    referee: Callable[[], Sequence[Verdict]] | None = None,
+) -> Sequence[Verdict]:
+    """For each output. The referee, if there is one, judges those that are not near the peer's."""
+    if tolerance and (near := within(ours, peer, tolerance)):
+        return near
+    errors = (_error(*pair) for pair in zip(ours, peer, strict=True))
+    return [
+        replace(each, fault=f"is off by {each.error:.2g}, over the tolerance")
+        if tolerance and each.error > tolerance
+        else each
+        for each in (referee() if referee else map(Verdict, errors))
+    ]
+
+
+def _error(ours: Array, right: Array) -> float:
+    return relative_error(ours, right) if ours.shape == right.shape else np.inf
+
+
+def narrowest_of(options: Options, chosen: Iterable[Precisions | None]) -> str:
+    """The precision that a check must allow for."""
+    names = (name for each in chosen if each for name in each.narrow.values())
+    return max((precision_for(options), *names), key=lambda name: BITS_IN[name].factor)
 
 
 def within_tolerance(source: Source, options: Options, *, recalls: bool) -> Source:

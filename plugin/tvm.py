@@ -28,10 +28,10 @@ from tilestep.passes.tvm.simple_schedule import schedule_the_rest
 from tilestep.plugin.api import results_for
 from tilestep.plugin.options import Options, TuneKeywords
 from tilestep.plugin.sample_files import Sample
+from tilestep.plugin.tolerance import held_to, shared_among
 from tilestep.plugin.tuning import recorded_choices, tuned_choices
 from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.conv.problem import task_in_network
-from tilestep.schedules.conv.reference import relative_error
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
 
@@ -117,9 +117,8 @@ def _link_kernels(
 ) -> tvm.IRModule:
     functions = relax_functions(module)
     regions = {name: find_regions(function, reasons) for name, function in functions.items()}
-    share = options.tolerance and options.tolerance / max(1, sum(map(len, regions.values())))
-    own = _options_of_regions(module, regions, replace(options, tolerance=share))
-    programs = _programs(own, measure)
+    shared = shared_among(sum(map(len, regions.values())), options)
+    programs = _programs(_options_of_regions(module, regions, shared), measure)
     pool = (files("tilestep.passes.tvm") / "thread_pool.c").read_text()
     libraries: dict[str, tvm.runtime.Module] = {}
     builder = relax.BlockBuilder(module)
@@ -141,7 +140,6 @@ def _link_kernels(
 
 
 def _require_tolerance(plain: tvm.IRModule, linked: tvm.IRModule, options: Options) -> None:
-    """Each region keeps its share, but the ops after it may magnify its error."""
     if not options.tolerance:
         return
     functions = relax_functions(plain)
@@ -151,11 +149,12 @@ def _require_tolerance(plain: tvm.IRModule, linked: tvm.IRModule, options: Optio
         for name, arguments in _fitting(functions, sample.name, fit).items():
             tensors = list(map(tvm.runtime.tensor, arguments.values()))
             ours, right = (_arrays(run(x, name.name_hint)(*tensors)) for x in (linked, plain))
-            if (error := max(map(relative_error, ours, right), default=0)) > options.tolerance:
-                raise TilestepError(
-                    f"on {sample.name}, the ops that stay with TVM magnify the error to "
-                    f"{error:.2g}, over the tolerance; ask for a smaller one"
-                )
+            for verdict in held_to(options.tolerance, ours, right):
+                if verdict.fault:
+                    raise TilestepError(
+                        f"on {sample.name} a result {verdict.fault}, as the ops that stay with "
+                        "TVM magnify the error; ask for a smaller one"
+                    )
 
 
 def _arrays(result: Any) -> list[Array]:

@@ -164,7 +164,7 @@ def test_tune_keeps_only_the_regions_that_pay(tmp_path, monkeypatch):
     real = ort._Draft._race
     monkeypatch.setattr(ort, "_RACE_SECONDS", 0)
     monkeypatch.setattr(ort._Draft, "_race", race)
-    source = model_of(DIVIDED.replace("n,4,h,w", "1,4,6,6").replace("n,8", "1,8"), "a", "b")
+    source = model_of(text := DIVIDED.replace("n,4,h,w", "1,4,6,6").replace("n,8", "1,8"), "a", "b")
     result = tilestep.tune(source, trials=1, algorithms="direct")
     for number in range(2):
         good, bad = f"Region{1 - number}", f"Region{number}"
@@ -174,6 +174,30 @@ def test_tune_keeps_only_the_regions_that_pay(tmp_path, monkeypatch):
         assert [kinds.count(kind) for kind in ("Region0", "Region1", "Conv")] == [1, 0, 1]
         assert ("Tanh" in kinds) == (bad == "Region0")
         assert_agrees(opened(path), source)
+    # The latest race holds, also for other weights and in a copy of the records.
+    assert cli("db", "export", "-o", tmp_path / "all.jsonl").returncode == 0
+    assert cli("db", "import", tmp_path / "all.jsonl", "--db", tmp_path / "copy.db").returncode == 0
+    retrained = model_of(text, "a", "b", seed=1)
+    with pytest.warns(UserWarning, match="region 2: left to ONNX Runtime, as `tune` found"):
+        tilestep.apply(retrained, algorithms="direct", db=tmp_path / "copy.db").save(path)
+    assert kinds_in(path) == kinds
+    assert_agrees(opened(path), retrained)
+
+
+def test_each_session_reads_the_external_weights_beside_its_library(tmp_path):
+    old, new = (model_of(WHOLE, "a", seed=seed) for seed in (0, 1))
+    tilestep.apply(old, weights="external").save(path := tmp_path / "fast.onnx")
+    first = opened(path)
+    onnx.save(new, tmp_path / "new.onnx")
+    weights = path.with_suffix(".safetensors")
+    assert cli("weights", tmp_path / "new.onnx", "-o", weights).returncode == 0
+    assert_agrees(opened(path), new)
+    assert_agrees(first, old)
+    weights.write_bytes(weights.read_bytes()[:-4])
+    with pytest.raises(Exception, match=r"fast\.safetensors: .*'a'"):
+        opened(path)
+    with pytest.raises(tilestep.InputError, match="without such a node"):
+        tilestep.apply(model_of(DIVIDED, "a", "b"), weights="external")
 
 
 def test_a_rank_that_depends_on_the_sizes_is_the_sources(tmp_path):

@@ -59,7 +59,8 @@ def _merged(programs: Sequence[Program], folder: Path) -> Program:
         for name, code in zip(parts, program.objects, strict=True):
             (folder / name).write_bytes(code)
         entries = dict(zip(entry_names(1), entry_names(number + 1)[-2:], strict=True))
-        constants = {name: f"{name}_of_{number}" for name in program.data}
+        # The first keeps its names, by which the library finds a recipe for external weights.
+        constants = {name: name + f"_of_{number}" * (number > 0) for name in program.data}
         (folder / "kept").write_text("\n".join([*entries, *entries.values()]))
         (folder / "renamed").write_text(
             "".join(f"{old} {new}\n" for old, new in (entries | constants).items())
@@ -92,6 +93,7 @@ def _source(program: Program, domain: str) -> str:
         values=values,
         regions=regions,
         domain=domain,
+        is_external=int(program.external is not None),
         features=", ".join(program.target.isa.features),
     )
 

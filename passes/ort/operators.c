@@ -21,7 +21,11 @@ enum { MOST_THREADS = $MOST_THREADS, MOST_RANK = $most_rank };
 
 typedef int Entry(int64_t *words, int64_t threads, uint64_t *state); /* see entry.py */
 Entry *const *tilestep_entries(void);
-const char *tilestep_failure(void);
+const char *tilestep_failure(void), *tilestep_default_weights(void);
+const int64_t *tilestep_chosen_recipe(void);
+int tilestep_load_weights(uint64_t *state, const int64_t *recipe, const char *path,
+                          int needs_built_in, char *why);
+void tilestep_set_weights(uint64_t *state, void *weights);
 
 typedef struct {
   const char *name;
@@ -267,10 +271,23 @@ static Status compute(void *own, void *context) {
   return needs_data ? copy_results(context, region, records) : NULL;
 }
 
-static Status create(const Operator *op, const Slot *given, const void *info, void **kernel) {
-  if (!(*kernel = malloc(sizeof(Kernel)))) return refusal(FAILED, "", "out of memory");
-  *(Kernel *)*kernel = (Kernel){(const Region *)op, 1};
-  return NULL;
+/* Each session reads external weights anew, and keeps them for as long as it lives. */
+static Status create(const Operator *op, const Slot *given, const void *info, void **made) {
+  Kernel kernel = {(const Region *)op, 1};
+#if $is_external
+  char why[2 + $WHY_BYTES] = ": ";
+  const char *path = tilestep_default_weights();
+  if (tilestep_load_weights(kernel.state, tilestep_chosen_recipe(), path, 1, why + 2))
+    return refusal(FAILED, path, why);
+#endif
+  if ((*made = malloc(sizeof kernel))) return memcpy(*made, &kernel, sizeof kernel), NULL;
+  tilestep_set_weights(kernel.state, NULL);
+  return refusal(FAILED, "", "out of memory");
+}
+
+static void destroy(void *kernel) {
+  tilestep_set_weights(((Kernel *)kernel)->state, NULL);
+  free(kernel);
 }
 
 #define OWN ((const Region *)op)
@@ -285,7 +302,7 @@ static int not_variadic(const Operator *op) { return 1; }
 
 #define OPERATOR                                                                            \
   {API_VERSION, NULL, name_of, on_the_cpu, input_type, inputs_of, output_type, outputs_of,  \
-   NULL, free, as_usual, as_usual, as_usual, not_variadic, not_variadic, not_variadic,      \
+   NULL, destroy, as_usual, as_usual, as_usual, not_variadic, not_variadic, not_variadic,   \
    not_variadic, create, compute}
 
 $values

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from tilestep.passes.mlir import objects
+from tilestep.passes.mlir.device import CpuDevice
 from tilestep.passes.mlir.library.program import Program, signatures
 from tilestep.passes.mlir.llvm import CompileError
 from tilestep.passes.mlir.network import Chooser, Network, Site, stock_program
@@ -63,11 +64,13 @@ class ScriptedNetwork(Network):
     is_arrangeable = False
 
     def __init__(self, source: Source, target: Target, scripting: Scripting, *, native: bool):
-        self.source, self.target, self.threads, self.native = source, target, 1, native
-        self.sites, self.chosen_shapes, self._scripting = scripting.sites, [], scripting
-        self.fusions = []
-        if native:
-            require_library(source)
+        self._scripting = scripting
+        super().__init__(source, CpuDevice(target), native=native)
+
+    def _read(self, **_: object) -> None:
+        self.sites, self.fusions, self.chosen_shapes = self._scripting.sites, [], []
+        if self.native:
+            require_library(self.source)
 
     @property
     def skipped(self) -> list[Skipped]:

@@ -7,25 +7,21 @@ from functools import partial
 
 from tilestep.passes.built import Built
 from tilestep.passes.check.calls import Case, CheckedCall, Expectations, make_calls
-from tilestep.passes.check.rule import BITS_IN, Verdict, within
+from tilestep.passes.check.rule import BITS_IN, Verdict
 from tilestep.passes.measure.isolation import Isolated, isolated
 from tilestep.passes.mlir.objects import without_threads
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import announce
-from tilestep.plugin.proof.finding import PATIENCE, Arbiter, Proof
+from tilestep.plugin.proof.finding import MOST_LOSS, PATIENCE, Arbiter, Proof
 from tilestep.plugin.proof.stock import StockReference
 from tilestep.plugin.samples import calls_on, functions_of, settled_shapes
 from tilestep.plugin.targets import target_for
-from tilestep.plugin.tuning import precision_for
+from tilestep.plugin.tolerance import held_to, narrowest_of
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
 
 __all__ = ["Proof", "build_and_prove"]
-
-# Of an output's size. A model that loses more to a precision is not fit for it, and one that loses
-# more to its own rounding could hide a fault.
-_MOST_LOSS = 0.25
 
 
 def build_and_prove(
@@ -51,8 +47,7 @@ def _answer_of(peer: Isolated[Expectations], data: str) -> Expectations:
 class _Check:
     def __init__(self, source: Source, options: Options) -> None:
         self._source, self._samples = source, calls_on(source, options.inputs)
-        chosen = source.precisions.narrow.values() if source.precisions else ()
-        self._precision = max((precision_for(options), *chosen), key=lambda x: BITS_IN[x].factor)
+        self._precision = narrowest_of(options, [source.precisions])
         bits = BITS_IN[self._precision]
         self.reference: Arbiter
         if source.is_onnx:
@@ -90,7 +85,7 @@ class _Check:
         if noise.cases and not found:
             noise.gaps.append("not checked, as random inputs do not give the shapes it declares")
         for case, verdict, _ in found:
-            if verdict.loss > _MOST_LOSS or not case.shows_values:
+            if verdict.loss > MOST_LOSS or not case.shows_values:
                 cause = "rounding alone decides" if case.shows_values else "nothing is finite in"
                 gap = f"on {case.call.sample or 'random inputs'} {cause} the result"
                 (real if case.call.sample else noise).gaps.append(
@@ -129,20 +124,25 @@ class _Check:
         if isinstance(ours, str):
             raise self._refusal(f"{where} {case.peer} runs, but the compiled module says: {ours}")
         budget = self._source.precisions
-        tolerance = budget.tolerance if budget and budget.narrow and case.call.sample else 0
-        if tolerance and (near := within(ours, case.outputs, tolerance)):
-            return max(near, key=lambda each: each.error), case.peer
-        subject = f"{where} the result differs from {case.peer}'s"
-        try:
-            job = partial(self.reference.judge, case, ours)
-            verdicts, referee = isolated([job], "it", PATIENCE)[0]
-        except Exception as error:  # the peers' errors have no common class
-            raise self._refusal(f"{subject}, and the run in f64 failed ({error!s:.200})") from None
+        budget = budget if budget and budget.narrow else None
+        tolerance = budget.tolerance if budget and case.call.sample else None
+        subject, referee = f"{where} the result differs from {case.peer}'s", case.peer
+
+        def refereed() -> Sequence[Verdict]:
+            nonlocal referee
+            try:
+                job = partial(self.reference.judge, case, ours)
+                verdicts, referee = isolated([job], "it", PATIENCE)[0]
+            except Exception as error:  # the peers' errors have no common class
+                message = f"{subject}, and the run in f64 failed ({error!s:.200})"
+                raise self._refusal(message) from None
+            return verdicts
+
+        verdicts = held_to(tolerance, ours, case.outputs, refereed)
         worst = max(verdicts, key=lambda each: each.error, default=Verdict(0))
-        if budget and budget.narrow:
-            if 0 < tolerance < worst.error:
-                raise self._refusal(f"{where} it is off by {worst.error:.2g}, over the tolerance")
-        elif self._precision != "f32" and any(each.loss > _MOST_LOSS for each in verdicts):
+        if tolerance and worst.fault and worst.error > tolerance:
+            raise self._refusal(f"{where} it {worst.fault}")
+        if not budget and self._precision != "f32" and any(x.loss > MOST_LOSS for x in verdicts):
             raise self._refusal(
                 f"{where}, multiplying in {self._precision} changes a result by "
                 f"{worst.error:.2g} of its largest value; leave --precision out"

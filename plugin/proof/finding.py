@@ -9,6 +9,9 @@ from tilestep.passes.check.rule import Verdict
 from tilestep.schedules.elements import Array
 
 PATIENCE = 600.0  # the seconds that each run of a check may take
+# Of an output's size. A model that loses more to a precision is not fit for it, and one that loses
+# more to its own rounding could hide a fault.
+MOST_LOSS = 0.25
 
 
 class Arbiter(Protocol):
