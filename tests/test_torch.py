@@ -1,7 +1,10 @@
 """`torch.compile(backend="tilestep")`. The reference is always PyTorch's own run."""
 
 import copy
+import ctypes
 import gc
+import io
+import subprocess
 import tomllib
 import warnings
 from importlib.metadata import EntryPoint
@@ -10,7 +13,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from onnx import numpy_helper
+from test_tolerance import narrow_is_fast  # noqa: F401
 
+import tilestep
 from tilestep.plugin import api
 
 torch = pytest.importorskip("torch")
@@ -96,6 +101,103 @@ def test_instances_and_changed_weights_share_one_library(compiled, builds):
     gc.collect()
     assert_agrees(compiled(third := network()), third, x)
     assert len(builds) == 1
+
+
+def test_one_element_that_is_written_by_any_route_is_noticed(backend, builds, tmp_path):
+    with torch.inference_mode():  # such a tensor counts no versions at all
+        last = nn.Linear(8, 4)
+    module, x = network(), torch.randn(2, 3, 8, 8)
+    module[5], weight, mean = last, module[0].weight, module[1].running_mean
+    mean.data = torch.from_file(str(tmp_path / "mean"), shared=True, size=8)
+    fast, frozen = (
+        torch.compile(module, backend=backend, options=ONLY_DIRECT | {"frozen": is_frozen})
+        for is_frozen in (False, True)
+    )
+    before, three = frozen(x), np.float32(3).tobytes()
+    other_process = "dd", "of=mean", "bs=4", "seek=5", "conv=notrunc", "status=none"
+    for write in (
+        lambda: weight.data[3, 1, 1, 1].add_(5),
+        lambda: weight.numpy(force=True).put(101, 4),
+        lambda: io.BytesIO(three).readinto(module[1].running_var.numpy()[6:7]),
+        lambda: ctypes.memmove(last.weight.data_ptr() + 4 * 21, three, 4),
+        lambda: subprocess.run(other_process, input=three, cwd=tmp_path, check=True),
+    ):
+        old = fast(x)
+        write()
+        assert not torch.allclose(assert_agrees(fast, module, x), old, atol=1e-3)
+    assert torch.equal(frozen(x), before) and len(builds) == 1
+
+
+def test_the_digest_covers_every_bit_on_any_number_of_threads(tmp_path):
+    from tilestep.passes.torch.digest import Digester
+
+    api.apply("mb1ic4ih4oc4kh1", weights="argument").save(tmp_path / "any.so")
+    model, rng = tilestep.load(tmp_path / "any.so", threads=3), np.random.default_rng(0)
+    assert model._entries.fork
+    tensors = [torch.zeros(n) for n in (1, 15, 1024, 1041)] + [torch.zeros(400, 1000).t()[::2]]
+    digest = Digester(tensors)
+    seen = {digest(tensors)}
+    for words in (each.numpy().view(np.uint32) for each in tensors):
+        for place in {0, words.size - 1, *rng.integers(words.size, size=40).tolist()}:
+            words.flat[place] ^= 1 << place % 32
+            found = digest(tensors, model)
+            assert found == digest(tensors) and found not in seen
+            seen.add(found)
+
+
+class Broken(nn.Module):
+    """Two graphs, between which it keeps a value in an attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(64, 32), nn.Linear(32, 32)
+        self.gain = torch.zeros(())
+
+    def forward(self, x, sign=1):
+        self.kept = self.first(x)
+        torch._dynamo.graph_break()
+        y = self.second(self.kept)
+        torch._dynamo.graph_break()
+        return {"y": sign * y + torch.sin(self.gain * y), "kept": self.kept}
+
+
+@pytest.mark.usefixtures("narrow_is_fast")
+def test_a_tolerance_holds_across_graph_breaks_and_for_its_own_weights(backend, builds, tmp_path):
+    def error():
+        found, expected = (torch.cat([*run(x, sign=-1).values()]) for run in (fast, module))
+        return (found - expected).abs().max() / expected.abs().max()
+
+    module, (x, *given) = Broken(), torch.randn(5, 24, 64)
+    np.savez(path := tmp_path / "sample.npz", x=given[0].numpy())
+    options = {"tolerance": 5e-2, "inputs": [path, given[1], (given[2],), {"x": given[3]}]}
+    fast = torch.compile(module, backend=backend, options=ONLY_DIRECT | options)
+    assert 1e-5 < error() < 5e-2 and 1e-5 < error() < 5e-2
+    assert [each[1].tolerance for each in builds] == [2.5e-2] * 2
+    module.gain += 1e3  # which magnifies the layers' errors
+    module.second.weight.data[3, 4] += 1
+    with pytest.warns(UserWarning, match="keeps the function in f32: .* over the tolerance"):
+        assert error() < 5e-2
+    module.gain.zero_()
+    assert error() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"inputs": [torch.ones(4)] * 3, "tolerance": 0.1}, "at least 4"),
+        ({"inputs": [{"y": torch.ones(4)}]}, "'y' is none of the call's arguments: x"),
+        ({"inputs": [torch.ones(4).double()]}, "float32 and rank 1 is expected"),
+        ({"inputs": [torch.ones(4)]}, "other results for it each time"),
+    ],
+)
+def test_samples_that_cannot_judge_are_refused(backend, options, words):
+    def function(x):
+        return added(linear(x))
+
+    linear, total = nn.Linear(4, 4), torch.zeros(4)
+    added = torch.compiler.disable(lambda y: total.add_(y))
+    with pytest.raises(Exception, match=words):
+        torch.compile(function, backend=backend, options=options)(torch.ones(4))
 
 
 def test_dynamic_sizes_and_channels_last(compiled, builds):

@@ -213,7 +213,9 @@ def _holds_number(argument: fx.Node) -> bool:
 
 def _is_weight(argument: fx.Node, passed: Passed) -> bool:
     tensor = _example(argument)
-    is_buffer = argument.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    # Dynamo also marks a module's plain attributes, which often hold the values of one call.
+    is_marked = argument.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    is_buffer = is_marked and "_buffers_" in argument.name
     is_static = all(isinstance(size, int) and size > 0 for size in passed.shape)
     is_held = is_buffer or isinstance(tensor, torch.nn.Parameter)
     return bool(is_held and is_static and passed.shape and tensor.dtype == torch.float32)
