@@ -92,7 +92,7 @@ def measure(name, threads, arguments):
     torch.compiler.reset()
     torch.set_num_threads(threads)
     eager, image = network(name), torch.randn(1, 3, 224, 224)
-    options = {"db": arguments.db, "time": arguments.time}
+    options = {"db": arguments.db, "time": arguments.time, "frozen": arguments.frozen}
     ours = torch.compile(copy.deepcopy(eager), backend=backend, options=options, dynamic=False)
     theirs = torch.compile(copy.deepcopy(eager), mode="max-autotune", dynamic=False)
     modules = {"tilestep": ours, "Inductor": theirs, "eager": eager}
@@ -113,6 +113,9 @@ def main(temporary):
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--time", type=float, help="seconds of tuning; by default first guesses")
+    parser.add_argument(
+        "--frozen", action="store_true", help="do not hash the weights in each call"
+    )
     parser.add_argument("--seconds", type=float, default=4, help="of each race")
     parser.add_argument("--db", type=Path, default=temporary / "records.db", help="a store to keep")
     parser.add_argument("--cache", type=Path, default=temporary)

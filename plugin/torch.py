@@ -27,9 +27,9 @@ from tilestep.passes.onnx.external import external_weights
 from tilestep.passes.onnx.file import OnnxFile
 from tilestep.passes.ort.regions import has_layer
 from tilestep.passes.torch.capture import Capture
-from tilestep.passes.torch.digest import Digester, watching
+from tilestep.passes.torch.digest import digest_of, watching
 from tilestep.passes.torch.export import constants_in, export, write_with
-from tilestep.passes.torch.replay import Arguments, Replay
+from tilestep.passes.torch.replay import Arguments, Replay, SampleList
 from tilestep.plugin.external_weights import refusal_of_external
 from tilestep.plugin.files import OTHER_ROUTE
 from tilestep.plugin.options import Options
@@ -56,7 +56,7 @@ class _Request(NamedTuple):
 
 
 class _Instance(NamedTuple):
-    digest: bytes  # of its weights
+    digest: object  # of its weights
     model: Model | None = None  # None if they were refused
     inputs: Sequence[int] = ()  # the places of the model's among the graph's arguments
     is_rounded: bool = False
@@ -78,6 +78,8 @@ def backend(
     """The options are those of `tilestep.tune`. Without `time` or `trials` it works as `apply`."""
     if mode:
         raise InputError(f"tilestep has no mode {mode!r}; to tune, give options={{'time': 60}}")
+    if isinstance(options, dict) and options.get("inputs") is not None:
+        options["inputs"] = SampleList.of(options["inputs"])
     request = _request_of(dict(options or {}))
     try:
         return _Graph(module, Capture(module), request)
@@ -104,8 +106,7 @@ def _request_of(given: dict[str, Any]) -> _Request:
 
 
 def _samples_in(given: object) -> Iterator[tuple[str, Arguments]]:
-    listed = given if isinstance(given, list | tuple) else [given] * (given is not None)
-    for number, each in enumerate(listed):
+    for number, each in enumerate(() if given is None else SampleList.of(given)):
         if isinstance(each, str | os.PathLike):
             yield os.fspath(each), read_arrays(Path(each))
         else:
@@ -272,7 +273,6 @@ class _Library:
         ]
         self._inputs = [i for i in read if i not in self._weights]
         self._watched = [] if request.is_frozen else self._weights
-        self._digester = Digester([arguments[i] for i in self._watched])
         self._shared: _Code | None = None  # that loads any instance's weights
         self._instances: dict[_Key, _Instance] = {}
         self._has_failed = self._has_warned = False
@@ -297,11 +297,11 @@ class _Library:
                 return current
             if self._asks_samples and (request.options.tolerance or not self._instances):
                 _build_on_samples(request)
-                if current := self._current(arguments):
-                    return current
-                self._asks_samples = False  # else each call might run them all again
-                if request.options.tolerance:
-                    _warn(InputError("none of the samples reaches it"), "keeps a graph in f32")
+                # They may have led Dynamo to a graph with dynamic sizes, which replaces this one.
+                self._asks_samples = (current := self._current(arguments)) is not None
+                return current
+            if request.options.tolerance:
+                _warn(InputError("none of the samples reaches it"), "keeps a graph in f32")
             self.keep(arguments, instance := self.plain(arguments, []))
             return instance
 
@@ -328,6 +328,9 @@ class _Library:
     def build(
         self, arguments: Sequence[Any], samples: Sequence[_Arrays], options: Options
     ) -> _Instance:
+        for i in self._weights:
+            if not self._capture.tensors[i].takes_as_weight(arguments[i]):
+                raise InputError("a weight has changed its shape, type or device")
         digest, weights = self._digest(arguments), self._arrays(arguments, self._weights)
         is_rounded = bool(options.tolerance) or options.precision != "f32"
         if is_external := bool(weights) and not refusal_of_external(options):
@@ -358,8 +361,8 @@ class _Library:
         is_same = known and known.digest == self._digest(arguments, known.model)
         return known if known and is_same and all(each() for each in known.later) else None
 
-    def _digest(self, arguments: Sequence[Any], model: Model | None = None) -> bytes:
-        return self._digester([arguments[i] for i in self._watched], model)
+    def _digest(self, arguments: Sequence[Any], model: Model | None = None) -> object:
+        return digest_of([arguments[i] for i in self._watched], model)
 
     def _arrays(self, arguments: Sequence[Any], places: Sequence[int]) -> _Arrays:
         passed = self._capture.tensors

@@ -125,23 +125,31 @@ def test_one_element_that_is_written_by_any_route_is_noticed(backend, builds, tm
         old = fast(x)
         write()
         assert not torch.allclose(assert_agrees(fast, module, x), old, atol=1e-3)
-    assert torch.equal(frozen(x), before) and len(builds) == 1
+    assert torch.equal(frozen(x), before)
+    torch.compiler.reset()
+    fast(x)
+    with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
+        weight.data = weight.data.transpose(2, 3)
+        assert_agrees(fast, module, x)
+        weight.data = weight.data[..., :2]
+        with pytest.warns(UserWarning, match="changed its shape"):
+            assert_agrees(fast, module, x, in_torch=True)
+    assert len(builds) == 1
 
 
 def test_the_digest_covers_every_bit_on_any_number_of_threads(tmp_path):
-    from tilestep.passes.torch.digest import Digester
+    from tilestep.passes.torch.digest import digest_of
 
     api.apply("mb1ic4ih4oc4kh1", weights="argument").save(tmp_path / "any.so")
     model, rng = tilestep.load(tmp_path / "any.so", threads=3), np.random.default_rng(0)
     assert model._entries.fork
     tensors = [torch.zeros(n) for n in (1, 15, 1024, 1041)] + [torch.zeros(400, 1000).t()[::2]]
-    digest = Digester(tensors)
-    seen = {digest(tensors)}
+    seen = {digest_of(tensors)}
     for words in (each.numpy().view(np.uint32) for each in tensors):
         for place in {0, words.size - 1, *rng.integers(words.size, size=40).tolist()}:
             words.flat[place] ^= 1 << place % 32
-            found = digest(tensors, model)
-            assert found == digest(tensors) and found not in seen
+            found = digest_of(tensors, model)
+            assert found == digest_of(tensors) and found not in seen
             seen.add(found)
 
 
@@ -196,8 +204,9 @@ def test_samples_that_cannot_judge_are_refused(backend, options, words):
 
     linear, total = nn.Linear(4, 4), torch.zeros(4)
     added = torch.compiler.disable(lambda y: total.add_(y))
-    with pytest.raises(Exception, match=words):
-        torch.compile(function, backend=backend, options=options)(torch.ones(4))
+    for own in (copy.deepcopy(options) for _ in range(2)):  # which Dynamo compares
+        with pytest.raises(Exception, match=words):
+            torch.compile(function, backend=backend, options=own)(torch.ones(4))
 
 
 def test_dynamic_sizes_and_channels_last(compiled, builds):

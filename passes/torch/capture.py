@@ -35,6 +35,11 @@ class Passed:
         array: Array = tensor.numpy(force=True)
         return array.transpose(self.order) if self.order else array
 
+    def takes_as_weight(self, tensor: torch.Tensor) -> bool:
+        if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.data_ptr()):
+            return False
+        return tensor.ndim == len(self.shape) and self.as_array(tensor).shape == self.shape
+
     @property
     def inverse(self) -> list[int]:
         return sorted(range(len(order := self.order or ())), key=order.__getitem__)

@@ -9,7 +9,7 @@ import os
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from pathlib import Path
 
@@ -22,46 +22,38 @@ from tilestep.passes.mlir.library.zig import built_once, run_tool, zig_cc
 _BLOCK = 1024  # words
 _LEAST_SHARE = 64  # blocks that are worth a thread
 _KEYS = os.urandom(2 * 4 * _BLOCK)
+_Form = tuple[Sequence[int], Sequence[int], torch.dtype, bool] | None
 
 
-class Digester:
-    """For tensors of f32 with the sizes and strides of these, on which Dynamo does guard."""
-
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        spans = [
-            1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-            for x in weights
-        ]
-        self._words = array("q", spans).tobytes()
-        self._blocks = sum(-(-span // _BLOCK) for span in spans)
-
-    def __call__(self, weights: Sequence[torch.Tensor], model: Model | None = None) -> bytes:
-        """It runs on the model's threads, which would spin beside any others."""
-        if not weights:
-            return b""
-        starts = array("q", map(torch.Tensor.data_ptr, weights))
-        if 0 in starts:
-            raise RuntimeError("the memory of a weight has been freed")
-        sums = ctypes.create_string_buffer(16 * self._blocks)
-        threads, fork = (model.threads or 1, model._entries.fork) if model else (1, None)
-        threads = min(threads, 1 + self._blocks // _LEAST_SHARE)
-        _routine()(_KEYS, starts.tobytes(), self._words, sums, self._blocks, threads, fork)
-        return sums.raw
+def digest_of(weights: Sequence[torch.Tensor | None], model: Model | None = None) -> object:
+    """It runs on the model's threads, which would spin beside any others."""
+    # Dynamo's guards on these can be turned off, and wrong ones would lead outside the memory.
+    forms = tuple([x if x is None else (x.shape, x.stride(), x.dtype, x.is_cpu) for x in weights])
+    words, blocks = _extents(forms)
+    if not blocks or 0 in (starts := array("q", map(torch.Tensor.data_ptr, weights))):
+        return forms
+    sums = ctypes.create_string_buffer(16 * blocks)
+    threads, fork = (model.threads or 1, model._entries.fork) if model else (1, None)
+    threads = min(threads, 1 + blocks // _LEAST_SHARE)
+    _routine()(_KEYS, starts.tobytes(), words, sums, blocks, threads, fork)
+    return forms, sums.raw
 
 
 def watching(weights: Sequence[torch.Tensor]) -> Callable[[], bool]:
-    """Tells whether they are as they were, where no guard of Dynamo's has passed them."""
+    """Tells whether they are as they were, and does not keep them alive."""
+    held, first = [*map(weakref.ref, weights)], digest_of(weights)
+    return lambda: digest_of([each() for each in held]) == first
 
-    def forms(tensors: Sequence[torch.Tensor | None]) -> list[object]:
-        return [x is not None and (x.shape, x.stride(), x.dtype, x.is_cpu) for x in tensors]
 
-    def are_unchanged() -> bool:
-        now = [each() for each in held]
-        return forms(now) == first and digester(now) == digest
-
-    held, first, digester = [*map(weakref.ref, weights)], forms(weights), Digester(weights)
-    digest = digester(weights)
-    return are_unchanged
+@lru_cache(1024)
+def _extents(forms: tuple[_Form, ...]) -> tuple[bytes, int]:
+    """The words that each spans, and the blocks of all. No block if one is no weight any more."""
+    spans = []
+    for form in forms:
+        if form is None or form[2:] != (torch.float32, True) or 0 in form[0]:
+            return b"", 0
+        spans.append(1 + sum((n - 1) * step for n, step in zip(*form[:2], strict=True)))
+    return array("q", spans).tobytes(), sum(-(-span // _BLOCK) for span in spans)
 
 
 @cache

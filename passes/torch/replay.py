@@ -20,6 +20,17 @@ Arguments = Mapping[str, Any] | tuple[Any, ...]  # by name, or else for the tens
 _Call = tuple[list[Any], dict[str, Any]]
 
 
+class SampleList(list[Any]):
+    """Dynamo compares the options of two compilations, which would raise an error for tensors."""
+
+    @staticmethod
+    def of(given: object) -> "SampleList":
+        return SampleList(given if isinstance(given, list | tuple) else [given])
+
+    def __eq__(self, other: object) -> bool:
+        return [*map(id, self)] == [*map(id, SampleList.of(other))]
+
+
 class Replay:
     """A sample replaces arguments of the running call, so that it takes the same graphs."""
 

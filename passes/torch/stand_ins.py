@@ -41,9 +41,8 @@ def _attention(*given: Any) -> tuple[Tensor, Tensor]:
         scores = scores.masked_fill(mask.bool(), -torch.inf)
     shares = scores.softmax(-1)
     mixed = (shares @ values).transpose(1, 2).flatten(2)
-    return functional.linear(mixed, out_weights, out_bias), shares.mean(
-        1
-    ) if is_averaged else shares
+    reported = shares.mean(1) if is_averaged else shares
+    return functional.linear(mixed, out_weights, out_bias), reported
 
 
 def _encoder_layer(x: Tensor, width: int, *given: Any) -> Tensor:
