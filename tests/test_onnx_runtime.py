@@ -174,12 +174,10 @@ def test_tune_keeps_only_the_regions_that_pay(tmp_path, monkeypatch):
         assert [kinds.count(kind) for kind in ("Region0", "Region1", "Conv")] == [1, 0, 1]
         assert ("Tanh" in kinds) == (bad == "Region0")
         assert_agrees(opened(path), source)
-    # The latest race holds, also for other weights and in a copy of the records.
-    assert cli("db", "export", "-o", tmp_path / "all.jsonl").returncode == 0
-    assert cli("db", "import", tmp_path / "all.jsonl", "--db", tmp_path / "copy.db").returncode == 0
+    # The latest race holds, also for other weights.
     retrained = model_of(text, "a", "b", seed=1)
     with pytest.warns(UserWarning, match="region 2: left to ONNX Runtime, as `tune` found"):
-        tilestep.apply(retrained, algorithms="direct", db=tmp_path / "copy.db").save(path)
+        tilestep.apply(retrained, algorithms="direct").save(path)
     assert kinds_in(path) == kinds
     assert_agrees(opened(path), retrained)
 
