@@ -14,7 +14,7 @@ from tilestep.plugin.devices import backend_for, device_for
 from tilestep.plugin.files import WHOLE_SUFFIXES
 from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.options import Options, TuneKeywords
-from tilestep.plugin.result import Result
+from tilestep.plugin.result import NetworkResult, Result
 from tilestep.plugin.tuning import network_of, prior_for, recorded_choices
 from tilestep.plugin.unused_options import OF_SEARCH, ignoring
 from tilestep.schedules.backend import Backend
@@ -95,7 +95,7 @@ class Lowering(Savepoint):
         choices = recorded_choices(others, self._options) | {
             task: Choice(schedule, "guessed", None, 0) for task, schedule in network.decided.items()
         }
-        return Result(network, self._options, choices, {})
+        return NetworkResult(network, self._options, choices, {})
 
 
 def _adviser(task: Task, backend: Backend, options: Options) -> Adviser:

@@ -61,6 +61,7 @@ class Entries:
         self._state = state = (ctypes.c_uint64 * 4)()  # the ModelState of `c/runtime.h`
         self._addresses, self.threads, self.profiler = addresses, threads, profiler
         self.loader = loader
+        self.fork: int | None = None  # the address of `tilestep_fork`, if a library exports it
 
         def release(_: object) -> None:
             if loader:

@@ -139,4 +139,6 @@ def _entries_of(library: _Library, manifest: Manifest) -> Entries:
     if manifest.weights is not None:
         functions = address("tilestep_load_weights"), address("tilestep_set_weights")
         loader = WeightLoader(manifest.weights, pointer_from("tilestep_chosen_recipe"), *functions)
-    return Entries(addresses, manifest.threads, trim, library, profiler, failure, loader)
+    entries = Entries(addresses, manifest.threads, trim, library, profiler, failure, loader)
+    entries.fork = address("tilestep_fork") if hasattr(library.symbols, "tilestep_fork") else None
+    return entries

@@ -91,6 +91,10 @@ class Network:
         """
         self.source, self.native, self.device = source, native, device
         self.target, self.threads = device.target, device.threads
+        self._read(in_place=in_place, only=only, precision=precision, fuses=fuses)
+
+    def _read(self, *, in_place: bool, only: int | None, precision: str, fuses: bool) -> None:
+        source, device, native = self.source, self.device, self.native
         self.module = source.module if in_place else source.copy()
         with self.module.context, ir.Location.unknown():
             untile(self.module)

@@ -35,6 +35,11 @@ class Passed:
         array: Array = tensor.numpy(force=True)
         return array.transpose(self.order) if self.order else array
 
+    def takes_as_weight(self, tensor: torch.Tensor) -> bool:
+        if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.data_ptr()):
+            return False
+        return tensor.ndim == len(self.shape) and self.as_array(tensor).shape == self.shape
+
     @property
     def inverse(self) -> list[int]:
         return sorted(range(len(order := self.order or ())), key=order.__getitem__)
@@ -213,7 +218,9 @@ def _holds_number(argument: fx.Node) -> bool:
 
 def _is_weight(argument: fx.Node, passed: Passed) -> bool:
     tensor = _example(argument)
-    is_buffer = argument.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    # Dynamo also marks a module's plain attributes, which often hold the values of one call.
+    is_marked = argument.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    is_buffer = is_marked and "_buffers_" in argument.name
     is_static = all(isinstance(size, int) and size > 0 for size in passed.shape)
     is_held = is_buffer or isinstance(tensor, torch.nn.Parameter)
     return bool(is_held and is_static and passed.shape and tensor.dtype == torch.float32)

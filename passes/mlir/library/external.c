@@ -33,6 +33,7 @@ __attribute__((destructor(102))) static void drop_weights(void) {
 }
 
 const int64_t *tilestep_chosen_recipe(void) { return chosen_recipe; }
+const char *tilestep_default_weights(void) { return beside; }
 
 static int are_loaded(void) { return __atomic_load_n(model + 3, __ATOMIC_ACQUIRE) != 0; }
 

@@ -69,6 +69,7 @@ def link(
     if host:
         (folder / "host.c").write_text(host.source)
         inputs, exported = [*inputs, "host.c"], [*exported, *host.exported]
+    exported = [*exported, "tilestep_fork"]  # the backend for PyTorch borrows the pool
     names = "; ".join([*_FOR_PYTHON, *_FOR_EXTERNAL * bool(program.external), *exported])
     (folder / "exports").write_text(f"{{ global: {names}; local: *; }};\n")
     compiler = c_compiler(program.target.isa.architecture)
