@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 from onnx_differential import check_graph
 from onnx_suite import outcome
 from onnx_support import (
@@ -18,6 +19,7 @@ from onnx_support import (
 from support import INPUTS
 
 import tilestep
+from tilestep.plugin.commands.profile import profile
 
 FAULTS = sorted((INPUTS / "faults").glob("*.onnxtxt"))
 
@@ -207,3 +209,23 @@ def test_weights_behind_a_link_are_read_and_others_outside_the_folder_are_not(tm
     path.write_bytes(model.SerializeToString())
     with pytest.raises(tilestep.InputError, match="outside its folder"):
         tilestep.apply(path)
+
+
+@pytest.mark.parametrize(
+    ("given", "made", "dtype"),
+    [
+        ("uint8", "s = Constant<value_float = 2.0>()  d = DequantizeLinear(x, s)", "u1"),
+        ("float16", "d = Exp(x)", "f2"),
+    ],
+)
+def test_a_squeezed_size_of_one_is_noticed_whatever_the_tensor_was_made_of(given, made, dtype):
+    text = f"g ({given}[N,3] x) => (y) {{{made}  q = Squeeze(d)  y = Softmax<axis = 0>(q)}}"
+    compiled = check_model(parse_model(text))
+    with pytest.raises(tilestep.InputError, match="lost an axis"):
+        compiled(np.ones((1, 3), dtype))
+
+
+def test_a_model_of_unsigned_bytes_is_profiled(tmp_path):
+    onnx.save(parse_model("g (uint8[4] x) => (y) {y = Add(x, x)}"), path := tmp_path / "m.onnx")
+    done = CliRunner().invoke(profile, [str(path), "--time", "10ms"])
+    assert done.exit_code == 0, done.exception

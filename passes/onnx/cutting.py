@@ -3,13 +3,19 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
-from math import prod
 from typing import Any
 
 import onnx
 from onnx import external_data_helper, helper, numpy_helper
 
-from tilestep.passes.onnx.file import OnnxFile, names_read, needed_in_order, node_name, tensors_in
+from tilestep.passes.onnx.file import (
+    OnnxFile,
+    names_read,
+    needed_in_order,
+    node_name,
+    tensors_in,
+    type_proto,
+)
 from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.module import import_onnx, named_sizes, values_at
 from tilestep.schedules.errors import InputError
@@ -42,29 +48,26 @@ class OnnxCutter:
     def part(
         self, locations: Collection[str], inputs: Sequence[str], outputs: Sequence[str]
     ) -> bytes:
-        model = self._file.model
-        numbers, constants, pending = {int(each[1:]) for each in locations}, set(), [*outputs]
-        pending += [name for i in numbers for name in names_read(self._nodes[i])]
-        while pending:
-            if (name := pending.pop()) not in self._live and name not in constants:
-                constants.add(name)
-                if name in self._makers and not self._is_folded(name):
-                    numbers.add(self._makers[name])
-                    pending += names_read(self._nodes[self._makers[name]])
-        folded = (
-            numpy_helper.from_array(self._array(x), x)
-            for x in sorted(constants)
-            if self._is_folded(x)
-        )
-        graph = helper.make_graph(
-            [node for number, node in self._nodes.items() if number in numbers],
-            model.graph.name or "part",
-            list(map(self._declared, inputs)),
-            list(map(self._declared, outputs)),
-            [*(x for x in model.graph.initializer if x.name in constants), *folded],
-            sparse_initializer=[
-                x for x in model.graph.sparse_initializer if x.values.name in constants
-            ],
+        model, live = self._file.model, self._live
+        available = [
+            node
+            for number, node in self._nodes.items()
+            if f"#{number}" in locations
+            or not any(x in live or self._is_folded(x) for x in node.output)
+        ]
+        nodes = [node for _, node in needed_in_order(available, outputs)]
+        constants = {name for node in nodes for name in names_read(node)} - live
+        dense = [x for x in model.graph.initializer if x.name in constants]
+        folded = filter(self._is_folded, sorted(constants))
+        dense += [numpy_helper.from_array(self._array(x), x) for x in folded]
+        sparse = [x for x in model.graph.sparse_initializer if x.values.name in constants]
+        graph = onnx.GraphProto(
+            name=model.graph.name or "part",
+            node=nodes,
+            input=map(self._declared, inputs),
+            output=map(self._declared, outputs),
+            initializer=dense,
+            sparse_initializer=sparse,
         )
         for tensor in filter(external_data_helper.uses_external_data, tensors_in(graph)):
             tensor.raw_data, tensor.data_location = self._file.bytes_of(tensor), tensor.DEFAULT
@@ -106,18 +109,12 @@ class OnnxCutter:
                 )
         values = self._values if sizes == general else values_at(self._file, sizes)
         tensors = {x: value for x in self._live if isinstance(value := values.get(x), Tensor)}
-        return {
-            name: prod(known) * each.dtype.itemsize
-            for name, each in tensors.items()
-            if len(known := [n for n in each.shape if isinstance(n, int)]) == each.rank
-        }
+        return {n: x.size * x.dtype.itemsize for n, x in tensors.items() if isinstance(x.size, int)}
 
-    def _declared(self, name: str) -> Any:
-        if stated := next((x for x in self._file.model.graph.input if x.name == name), None):
-            return stated
+    def _declared(self, name: str) -> onnx.ValueInfoProto:
+        stated: dict[str, onnx.ValueInfoProto] = {x.name: x for x in self._file.model.graph.input}
+        if name in stated:
+            return stated[name]
         value = self._values[name]
         assert isinstance(value, Tensor)
-        shape = [n if isinstance(n, int) else None for n in value.shape]
-        return helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(value.dtype), shape
-        )
+        return helper.make_value_info(name, type_proto(value.dtype, value.shape))

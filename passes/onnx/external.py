@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from tilestep.passes.graph.late import ExternalWeights
-from tilestep.passes.onnx.file import OnnxFile, names_read, subgraphs_of, tensors_in
+from tilestep.passes.onnx.file import OnnxFile, names_read, nodes_in, subgraphs_of, tensors_in
 
 # The first input of each that settles sizes or bounds, and that the importer must therefore know.
 _SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "Clip": 1, "Pad": 1, "Pow": 1, "OneHot": 1}
@@ -52,13 +52,11 @@ def _constant_nodes(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorPr
             yield from ((node.output[0], each.t) for each in node.attribute if each.HasField("t"))
 
 
-def _read_as_settings(node: onnx.NodeProto) -> Iterator[str]:
+def _read_as_settings(node: onnx.NodeProto) -> list[str]:
     is_quantised = any(word in node.op_type for word in _QUANTISED)
     leaves_floats = any(each.name == "to" and each.i not in _FLOATS for each in node.attribute)
     first = 0 if is_quantised or leaves_floats else _SETTINGS.get(node.op_type, len(node.input))
-    yield from node.input[first:]
-    for graph in subgraphs_of(node):
-        yield from (name for inner in graph.node for name in _read_as_settings(inner))
+    return [name for name in node.input[first:] if name]
 
 
 def _settings(file: OnnxFile) -> set[str]:
@@ -72,7 +70,7 @@ def _settings(file: OnnxFile) -> set[str]:
         for name in names:
             readers.setdefault(name, []).extend(filter(None, node.output))
     data = _reached([each.name for each in file.inputs], readers)
-    starts = (name for node in nodes for name in _read_as_settings(node) if name)
+    starts = (name for node in nodes_in(file.model.graph) for name in _read_as_settings(node))
     return _reached([name for name in starts if name not in data], sources)
 
 

@@ -1,6 +1,7 @@
 """Reads an ONNX file: its tensors, wherever they lie, its declared types, and its nodes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
@@ -18,6 +19,7 @@ from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import check_weight_bytes
 
+Body = onnx.GraphProto | onnx.FunctionProto
 _LARGE_BYTES = 1 << 16
 
 
@@ -66,10 +68,8 @@ class OnnxFile:
             raise InputError(
                 f"{self.name}: this ONNX model is empty or truncated: it has no outputs or no opset"
             )
-        try:
+        with self.blaming():
             check_expansion(model)
-        except Refusal as refusal:
-            raise InputError(f"{self.name}: {refusal}") from None
         check_weight_bytes(self.name, sum(map(_weight_bytes, (model.graph, *model.functions))))
         return model
 
@@ -80,12 +80,18 @@ class OnnxFile:
         constants = {tensor.name for tensor in graph.initializer}
         constants |= {tensor.values.name for tensor in graph.sparse_initializer}
         inputs = []
-        for value in graph.input:
-            try:
-                inputs += [] if value.name in constants else [declared(value)]
-            except Refusal as refusal:
-                raise InputError(f"{self.name}: its input {value.name!r}: {refusal}") from None
+        for value in (each for each in graph.input if each.name not in constants):
+            with self.blaming(f"its input {value.name!r}"):
+                inputs.append(declared(value))
         return inputs
+
+    @contextmanager
+    def blaming(self, *part: str) -> Iterator[None]:
+        """A Refusal becomes an error that names the file, and any part of it."""
+        try:
+            yield
+        except Refusal as refusal:
+            raise InputError(": ".join([self.name, *part, str(refusal)])) from None
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         where = ""
@@ -116,8 +122,7 @@ class OnnxFile:
         path = self.weight_file(place.location)
         with path.open("rb") as file:
             file.seek(place.offset or 0)
-            data = file.read(min(place.length or _declared_bytes(tensor), path.stat().st_size))
-        return data
+            return file.read(min(place.length or _declared_bytes(tensor), path.stat().st_size))
 
     def digest(self) -> str:
         """Of the model and all of its weights, wherever those lie."""
@@ -160,15 +165,20 @@ def declared(value: onnx.ValueInfoProto) -> Declared:
     return Declared(value.name, dtype_numbered(tensor.elem_type), tuple(shape), labels)
 
 
+def type_proto(dtype: DType, shape: Sequence[object] | None) -> onnx.TypeProto:
+    """Any size that is no integer is dynamic."""
+    sizes = shape if shape is None else [n if isinstance(n, int) else None for n in shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), sizes)
+
+
 def _declared_bytes(tensor: onnx.TensorProto) -> int:
     is_known = tensor.data_type in helper.get_all_tensor_dtypes()
-    return int(
-        abs(prod(tensor.dims)) * (dtype_numbered(tensor.data_type).itemsize if is_known else 1)
-    )
+    element_bytes = dtype_numbered(tensor.data_type).itemsize if is_known else 1
+    return int(abs(prod(tensor.dims)) * element_bytes)
 
 
-def _weight_bytes(body: onnx.GraphProto | onnx.FunctionProto) -> int:
-    """Of a graph or a function. A sparse tensor counts as the dense one that it becomes."""
+def _weight_bytes(body: Body) -> int:
+    """A sparse tensor counts as the dense one that it becomes."""
     dense, sparse = (list(getattr(body, f"{kind}initializer", ())) for kind in ("", "sparse_"))
     inner = 0
     for attribute in (each for node in body.node for each in node.attribute):
@@ -183,6 +193,14 @@ def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [
         a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH and not a.ref_attr_name
     ]
+
+
+def nodes_in(body: Body) -> Iterator[onnx.NodeProto]:
+    """With those of its subgraphs."""
+    for node in body.node:
+        yield node
+        for graph in subgraphs_of(node):
+            yield from nodes_in(graph)
 
 
 def tensors_in(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -11,14 +11,14 @@ import onnx
 from onnx import AttributeProto, helper
 
 from tilestep.passes.onnx import halves, noise, operators, squeezed  # noqa: F401  (it fills the table)
-from tilestep.passes.onnx.file import OnnxFile, needed_in_order, node_name
+from tilestep.passes.onnx.file import OnnxFile, needed_in_order, node_name, type_proto
 from tilestep.passes.onnx.language.elements import Refusal
 from tilestep.passes.onnx.language.tensors import Tensor, constant
 from tilestep.passes.onnx.language.writer import current_writer
 from tilestep.passes.onnx.node import OPERATORS, OnnxNode, Value
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.limits import MOST_GRAPH_NESTING, MOST_ONNX_NODES
+from tilestep.schedules.limits import MOST_ONNX_NODES
 
 # What an operator's code raises on inputs of the wrong number, rank or kind.
 MALFORMED = (LookupError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError)
@@ -38,16 +38,10 @@ class Scope:
 
 
 class Lowerer:
-    """For one function of the module."""
-
-    def __init__(
-        self,
-        file: OnnxFile,
-        model: onnx.ModelProto,
-        arrays: dict[int, tuple[onnx.TensorProto, Array]],
-    ) -> None:
-        """`model` has the nodes, and the file their weights. `arrays` keeps those already read."""
-        self._file, self._model, self._arrays = file, model, arrays
+    def __init__(self, file: OnnxFile, model: onnx.ModelProto) -> None:
+        """`model` has the nodes, and the file their weights."""
+        self._file, self._model = file, model
+        self._arrays: dict[int, tuple[onnx.TensorProto, Array]] = {}
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._count = 0
 
@@ -77,10 +71,6 @@ class Lowerer:
     ) -> list[Value]:
         writer = current_writer()
         around = writer.location
-        if scope.depth > MOST_GRAPH_NESTING:
-            raise Refusal(
-                f"graphs and functions nest deeper than the limit of {MOST_GRAPH_NESTING}"
-            )
         for number, proto in needed_in_order(nodes, results):
             name = writer.location = scope.caller or node_name(number, proto)
             try:
@@ -99,7 +89,8 @@ class Lowerer:
         return [_look_up(name, scope) if name else None for name in results]
 
     def _node(self, proto: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
-        self._count += not scope.caller  # the standard's own functions are short
+        # The file's own count cannot know how often a loop's body is lowered again.
+        self._count += not scope.caller
         if self._count > MOST_ONNX_NODES:
             raise Refusal(f"the model has more nodes than the limit of {MOST_ONNX_NODES:,}")
         domain = _domain(proto.domain)
@@ -147,7 +138,7 @@ class Lowerer:
         made = {*function.input, *(name for node in function.node for name in node.output)}
         return self._nodes(function.node, [n if n in made else "" for n in function.output], scope)
 
-    def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
+    def _attribute(self, attribute: AttributeProto, scope: Scope) -> object:
         """A graph becomes a function from its inputs to its outputs."""
         value = helper.get_attribute_value(attribute)
         match attribute.type:
@@ -171,9 +162,8 @@ class Lowerer:
     def _dense(self, sparse: onnx.SparseTensorProto) -> Array:
         values, indices = self._array(sparse.values), self._array(sparse.indices)
         dense = np.zeros(tuple(sparse.dims), values.dtype)
-        dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else (*indices.T,)] = (
-            values
-        )
+        places = np.unravel_index(indices, dense.shape) if indices.ndim == 1 else (*indices.T,)
+        dense[places] = values
         return dense
 
 
@@ -221,14 +211,17 @@ def _defaults(kind: str, opset: int, domain: str) -> dict[str, AttributeProto]:
 
 def _standard_function(
     proto: onnx.NodeProto, schema: Any, opset: int, inputs: Sequence[Value]
-) -> Any:
+) -> onnx.FunctionProto:
     """The definition of an operator by others, for the types at hand."""
     if proto.domain == noise.DOMAIN:
         return noise.definition(proto)
     text = b""
     if schema and schema.has_context_dependent_function:
         version = _nearest(schema.context_dependent_function_opset_versions, opset)
-        types = [_type_proto(value).SerializeToString() for value in inputs]
+        types = [
+            type_proto(x.dtype, x.shape).SerializeToString() if isinstance(x, Tensor) else b""
+            for x in inputs
+        ]
         try:
             text = schema.get_context_dependent_function_with_opset_version(
                 version, proto.SerializeToString(), types
@@ -236,20 +229,13 @@ def _standard_function(
         except RuntimeError as error:
             raise Refusal(str(error)) from None
     elif schema and schema.has_function:
-        text = schema.get_function_with_opset_version(
-            _nearest(schema.function_opset_versions, opset)
-        )
+        version = _nearest(schema.function_opset_versions, opset)
+        text = schema.get_function_with_opset_version(version)
     if not text:
         raise Refusal(f"this operator{f' of {proto.domain}' * bool(proto.domain)} is not supported")
-    return onnx.FunctionProto.FromString(text)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
+    return function
 
 
 def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
-
-
-def _type_proto(value: Value) -> onnx.TypeProto:
-    if not isinstance(value, Tensor):
-        return onnx.TypeProto()
-    shape = [size if isinstance(size, int) else None for size in value.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)

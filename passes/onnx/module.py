@@ -1,12 +1,12 @@
 """An ONNX file as an MLIR module, whose function takes any sizes that the model does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import onnx
+from mlir import ir
 
 from tilestep.passes.graph.late import ExternalWeights, Late
 from tilestep.passes.mlir.library import generator
@@ -23,7 +23,7 @@ from tilestep.passes.onnx.language.broadcasting import astype
 from tilestep.passes.onnx.language.elements import BOOL, F32, I64, Refusal, scalar_type
 from tilestep.passes.onnx.language.origins import Narrowed, made_of
 from tilestep.passes.onnx.language.scalars import Scalar, Size
-from tilestep.passes.onnx.language.tensors import Tensor, conform, opaque, value_as
+from tilestep.passes.onnx.language.tensors import Tensor, conform, opaque, static_shape, value_as
 from tilestep.passes.onnx.language.writer import WEIGHTS, Writer, tensor_type, writing
 from tilestep.passes.onnx.node import Value
 from tilestep.passes.onnx.updates import updated_inputs
@@ -39,22 +39,13 @@ class OnnxSource(Source):
     implied_sizes: Sequence[Sizes] = field(kw_only=True)
 
 
-@dataclass
-class _Function:
-    writer: Writer
-    arguments: list[str]
-    inputs: list[Tensor]
-    values: dict[str, Value]
-
-
 def import_onnx(
     file: OnnxFile, shapes: Sequence[str] = (), *, external: bool = False
 ) -> OnnxSource:
     """With `external`, the module has placeholders for the weights that a file may replace."""
-    importer = _Importer(file, external_weights(file) if external else None)
-    general = importer.lower([each.shape for each in file.inputs])
-    results = importer.results(general)
-    source = importer.source([importer.text("@main", general, results)], general, results)
+    general = [each.shape for each in file.inputs]
+    importer = _Importer(file, general, external_weights(file) if external else None)
+    source = importer.source(importer.outputs())
     with source.module.context:
         if source.external:
             fold_at_load(source, source.external)
@@ -65,20 +56,18 @@ def import_onnx(
 
 def values_at(file: OnnxFile, sizes: Sequence[Sizes]) -> dict[str, Value]:
     """What the importer knows of each value, for inputs of these sizes."""
-    return _Importer(file).lower(sizes).values
+    return _Importer(file, sizes).values
 
 
 def import_every_value(file: OnnxFile, sizes: Sequence[Sizes]) -> OnnxSource:
     """For these sizes alone, with each tensor that a node computes as a result."""
-    importer = _Importer(file)
-    function = importer.lower(sizes)
-    inputs = {each.name for each in file.inputs}
+    importer, inputs = _Importer(file, sizes), {each.name for each in file.inputs}
     results = [
         _as_declared(name, value)
-        for name, value in function.values.items()
+        for name, value in importer.values.items()
         if isinstance(value, Tensor) and name and name not in inputs and _is_worth_seeing(value)
     ]
-    return importer.source([importer.text("@main", function, results)], function, results)
+    return importer.source(results)
 
 
 def _is_worth_seeing(value: Tensor) -> bool:
@@ -121,115 +110,46 @@ def _with_shared_labels(inputs: Sequence[Declared], sizes: Sequence[Sizes]) -> l
 
 
 def _as_declared(name: str, value: Tensor) -> Declared:
-    return Declared(
-        name, value.dtype, tuple(n if isinstance(n, int) else None for n in value.shape), ()
-    )
+    shape = tuple(n if isinstance(n, int) else None for n in value.shape)
+    return Declared(name, value.dtype, shape, ())
 
 
 class _Importer:
-    def __init__(self, file: OnnxFile, external: ExternalWeights | None = None) -> None:
+    """Lowers the graph for inputs of these sizes."""
+
+    def __init__(
+        self, file: OnnxFile, sizes: Sequence[Sizes], external: ExternalWeights | None = None
+    ) -> None:
         self._file, self._external = file, external
-        self._lowered = without(file, external.replaceable) if external else file
-        self._keyed = noise.keyed(self._lowered.model)
+        lowered = without(file, external.replaceable) if external else file
         self._weights: dict[str, Array] = {}
-        self._arrays: dict[int, tuple[onnx.TensorProto, Array]] = {}
+        self._keyed, self._writer = noise.keyed(lowered.model), Writer(self._weights)
+        self._arguments: list[str] = []
+        with writing(self._writer), file.blaming():
+            self._inputs = list(map(self._argument, file.inputs, sizes))
+            given = {each.name: x for each, x in zip(file.inputs, self._inputs, strict=True)}
+            given |= _placeholders(external, self._writer) if external else {}
+            given |= {noise.KEY: _call_key(self._writer)} if self._keyed else {}
+            self.values = Lowerer(lowered, self._keyed or lowered.model).lower(given)
 
-    def lower(self, sizes: Sequence[Sizes]) -> _Function:
-        file, arguments, inputs = self._lowered, [], {}
-        with writing(Writer(self._weights)) as writer:
-            for each, shape in zip(self._file.inputs, sizes, strict=True):
-                try:
-                    outside, name = _outside_type(shape, each), writer.new_name()
-                except Refusal as refusal:
-                    raise InputError(f"{file.name}: its input {each.name!r}: {refusal}") from None
-                arguments.append(f"{name}: {outside}")
-                tensor = opaque(name, shape, each.dtype, each.labels)
-                if each.dtype == BOOL:
-                    name = writer.emit(f"arith.extui {name} : {outside} to {tensor.type}")
-                    tensor = opaque(name, shape, BOOL, each.labels)
-                inputs[each.name] = tensor
-            given = inputs | self._placeholders(writer)
-            given |= {noise.KEY: _call_key(writer)} if self._keyed else {}
-            try:
-                values = Lowerer(file, self._keyed or file.model, self._arrays).lower(given)
-            except Refusal as refusal:
-                raise InputError(f"{file.name}: {refusal}") from None
-        return _Function(writer, arguments, list(inputs.values()), values)
-
-    def _placeholders(self, writer: Writer) -> dict[str, Tensor]:
-        external, tensors = self._external, dict[str, Tensor]()
-        if external is None:
-            return tensors
-        for name in sorted(external.replaceable):
-            stored, writer.location = external.tensors[name], name
-            shape = stored.shape
-            text = placeholder_text(len(external.values), tensor_type(shape, F32))
-            tensors[name] = wide = opaque(writer.emit(text), shape, F32)
-            if stored.dtype != F32:
-                tensors[name] = made_of(astype(wide, stored.dtype), Narrowed(wide))
-            external.values.append(Late.whole(name, shape))
-        return tensors
-
-    def results(self, function: _Function) -> list[Declared]:
-        """The types of the outputs. What the file declares may be stale, so ours come first."""
+    def outputs(self) -> list[Declared]:
+        """Their types. What the file declares may be stale, so ours come first."""
         results = []
         for output in self._file.model.graph.output:
-            value = function.values[output.name]
-            if not isinstance(value, Tensor):
+            if not isinstance(value := self.values[output.name], Tensor):
                 raise InputError(f"{self._file.name}: its output {output.name!r} is no tensor")
             result = _as_declared(output.name, value)
             with suppress(Refusal, ValueError):  # it declares no rank, or a wrong one
-                pairs = zip(value.shape, declared(output).shape, strict=True)
-                shape = tuple(self._result_size(*pair, output.name, function) for pair in pairs)
-                result = Declared(output.name, value.dtype, shape, ())
+                result = replace(result, shape=self._result_shape(value, declared(output)))
             results.append(result)
         return results
 
-    def _result_size(
-        self, size: Size, stated: int | None, name: str, function: _Function
-    ) -> int | None:
-        if isinstance(size, int):
-            # A caller owns a static result's memory. So that the C interface stays put, it is
-            # static only where ONNX's own inference finds it so.
-            return size if stated is not None or not self._may_hide(name, function) else None
-        follows_input = any(p.op == "dim" and p.tensor in function.inputs for p in size.walk())
-        return None if follows_input else stated
-
-    def _may_hide(self, name: str, function: _Function) -> bool:
-        """Whether we know the output's whole shape, and ONNX's inference does not."""
-        value = function.values[name]
-        if not isinstance(value, Tensor) or any(isinstance(n, Scalar) for n in value.shape):
-            return False
-        return name in self._open_outputs
-
-    @cached_property
-    def _open_outputs(self) -> set[str]:
-        with suppress(onnx.shape_inference.InferenceError, Refusal):
-            model = onnx.shape_inference.infer_shapes(self._file.data, data_prop=True)
-            return {each.name for each in model.graph.output if None in declared(each).shape}
-        return set()
-
-    def text(self, head: str, function: _Function, results: Sequence[Declared]) -> str:
-        names, kinds = [], []
-        with writing(function.writer) as writer:
-            for result in results:
-                writer.location = result.name
-                try:
-                    kinds.append(_outside_type(result.shape, result))
-                    names.append(_returned(function.values, result, kinds[-1], writer))
-                except Refusal as refusal:
-                    raise InputError(
-                        f"{self._file.name}: its output {result.name!r}: {refusal}"
-                    ) from None
-            writer.emit_many(f"return {', '.join(names)} : {', '.join(kinds)}", 0)
-        signature = f"({', '.join(function.arguments)}) -> ({', '.join(kinds)})"
-        return f"func.func {head}{signature} {{\n{writer.text()}\n}}\n"
-
-    def source(self, texts: list[str], main: _Function, results: Sequence[Declared]) -> OnnxSource:
-        file, fixed = self._file, main.writer.fixed_sizes
+    def source(self, results: Sequence[Declared]) -> OnnxSource:
+        file, text = self._file, self._text(results) + generator.DEFINITIONS * bool(self._keyed)
+        fixed = self._writer.fixed_sizes
         source = OnnxSource(
             file.name,
-            parse_generated("".join(texts) + generator.DEFINITIONS * bool(self._keyed), file.name),
+            parse_generated(text, file.name),
             input_names=[each.name for each in file.inputs],
             result_names=[each.name for each in results],
             unsigned={e.name for e in (*file.inputs, *results) if e.dtype.kind == "u"},
@@ -239,20 +159,72 @@ class _Importer:
             file=file,
             implied_sizes=[
                 tuple(n if isinstance(n, int) else fixed.get(n) for n in x.shape)
-                for x in main.inputs
+                for x in self._inputs
             ],
         )
-        bound: dict[str, Any] = {}
+        bound: dict[str, ir.Attribute] = {}
         with source.module.context:
             for op in operations_in(source.module):
                 if op.name == "arith.constant" and WEIGHTS in op.attributes:
-                    if (name := op.attributes[WEIGHTS].value) not in bound:
-                        bound[name] = resource_attribute(
-                            source, self._weights[name], op.result.type
-                        )
+                    array = self._weights[name := op.attributes[WEIGHTS].value]
+                    if name not in bound:
+                        bound[name] = resource_attribute(source, array, op.result.type)
                     op.attributes["value"] = bound[name]
                     del op.attributes[WEIGHTS]
         return source
+
+    def _argument(self, value: Declared, shape: Sizes) -> Tensor:
+        with self._file.blaming(f"its input {value.name!r}"):
+            outside, name = _outside_type(shape, value), self._writer.new_name()
+        self._arguments.append(f"{name}: {outside}")
+        tensor = opaque(name, shape, value.dtype, value.labels)
+        if value.dtype != BOOL:
+            return tensor
+        name = self._writer.emit(f"arith.extui {name} : {outside} to {tensor.type}")
+        return opaque(name, shape, BOOL, value.labels)
+
+    def _result_shape(self, value: Tensor, stated: Declared) -> Sizes:
+        def size_of(size: Size, own: int | None) -> int | None:
+            if isinstance(size, Scalar):
+                follows_input = any(p.op == "dim" and p.tensor in self._inputs for p in size.walk())
+                return None if follows_input else own
+            # A caller owns a static result's memory. So that the C interface stays put, it is
+            # static only where ONNX's own inference finds it so.
+            may_hide = own is None and static_shape(value.shape) is not None
+            return None if may_hide and stated.name in self._open_outputs else size
+
+        return tuple(size_of(*pair) for pair in zip(value.shape, stated.shape, strict=True))
+
+    @cached_property
+    def _open_outputs(self) -> set[str]:
+        with suppress(onnx.shape_inference.InferenceError, Refusal):
+            model = onnx.shape_inference.infer_shapes(self._file.data, data_prop=True)
+            return {each.name for each in model.graph.output if None in declared(each).shape}
+        return set()
+
+    def _text(self, results: Sequence[Declared]) -> str:
+        names, kinds = [], []
+        with writing(self._writer) as writer:
+            for result in results:
+                writer.location = result.name
+                with self._file.blaming(f"its output {result.name!r}"):
+                    kinds.append(_outside_type(result.shape, result))
+                    names.append(_returned(self.values[result.name], result, kinds[-1], writer))
+            writer.emit_many(f"return {', '.join(names)} : {', '.join(kinds)}", 0)
+        signature = f"({', '.join(self._arguments)}) -> ({', '.join(kinds)})"
+        return f"func.func @main{signature} {{\n{writer.text()}\n}}\n"
+
+
+def _placeholders(external: ExternalWeights, writer: Writer) -> dict[str, Tensor]:
+    tensors = {}
+    for name in sorted(external.replaceable):
+        stored, writer.location = external.tensors[name], name
+        text = placeholder_text(len(external.values), tensor_type(stored.shape, F32))
+        tensors[name] = wide = opaque(writer.emit(text), stored.shape, F32)
+        if stored.dtype != F32:
+            tensors[name] = made_of(astype(wide, stored.dtype), Narrowed(wide))
+        external.values.append(Late.whole(name, stored.shape))
+    return tensors
 
 
 def _call_key(writer: Writer) -> Tensor:
@@ -270,13 +242,9 @@ def _outside_type(shape: Sizes, value: Declared) -> str:
     return f"tensor<{sizes}{scalar_type(value.dtype)}>"
 
 
-def _returned(values: Mapping[str, Value], result: Declared, kind: str, writer: Writer) -> str:
-    value = values[result.name]
+def _returned(value: Value, result: Declared, kind: str, writer: Writer) -> str:
     assert isinstance(value, Tensor)
-    complaint = "its shape is not the declared one"
-    if value.rank != len(result.shape):
-        raise Refusal(complaint)
     shape = [own if n is None else n for own, n in zip(value.shape, result.shape, strict=True)]
     inside = opaque("", result.shape, value.dtype).type
-    name = value_as(conform(value, shape, complaint), inside)
+    name = value_as(conform(value, shape, "its shape is not the declared one"), inside)
     return name if kind == inside else writer.emit(f"arith.trunci {name} : {inside} to {kind}")

@@ -18,19 +18,16 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, inliner, numpy_helper, shape_inference, version_converter
 
-from tilestep.passes.onnx.file import node_name, subgraphs_of
+from tilestep.passes.onnx.file import Body, node_name, nodes_in, subgraphs_of
 from tilestep.passes.onnx.language.elements import F32
 from tilestep.passes.onnx.language.loops import compute
-from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, lift
+from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, flat_position, lift
 from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.node import OnnxNode, operator, sizes_in
 
 DOMAIN = "tilestep"  # of the nodes that have been given a key
 KEY = "tilestep/key"
-_RANDOM = (
-    *("Bernoulli", "Multinomial"),
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-)
+_RANDOM = "Bernoulli", "Multinomial", "RandomNormal", "RandomUniform"  # and their forms with Like
 _SQUARES_KEY = 0xC8E4FD154CE32F6D
 _U64 = np.dtype(np.uint64)
 _BITS = 23  # of a uniform number, whose midpoints are then exact in f32
@@ -43,10 +40,7 @@ def uniform(node: OnnxNode) -> Tensor:
     shape, start = sizes_in(node[0]), node[1].only()
 
     def element(*place: Scalar) -> Scalar:
-        position: Size = 0
-        for index, size in zip(place, shape, strict=True):
-            position = position * size + index
-        key = lift(_SQUARES_KEY, _U64)
+        key, position = lift(_SQUARES_KEY, _U64), flat_position(place, shape)
         x = y = (cast(start, _U64) + cast(position, _U64)) * key
         for addend in (y, y + key, y):
             x = x * x + addend
@@ -158,14 +152,7 @@ def definition(node: onnx.NodeProto) -> onnx.FunctionProto:
     return onnx.FunctionProto(input=node.input, output=outputs, node=nodes, opset_import=opsets)
 
 
-def _all_nodes(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
-    for node in body.node:
-        yield node
-        for graph in subgraphs_of(node):
-            yield from _all_nodes(graph)
-
-
-def _false_constants(body: onnx.GraphProto | onnx.FunctionProto) -> set[str]:
+def _false_constants(body: Body) -> set[str]:
     tensors = [(each.name, each) for each in getattr(body, "initializer", ())]
     tensors += [
         (n.output[0], a.t) for n in body.node if n.op_type == "Constant" for a in n.attribute
@@ -180,7 +167,7 @@ def _false_constants(body: onnx.GraphProto | onnx.FunctionProto) -> set[str]:
 
 def _may_draw(node: onnx.NodeProto) -> bool:
     has_mode = node.op_type == "Dropout" and any(node.input[2:])
-    return node.domain in ("", "ai.onnx") and (node.op_type in _RANDOM or has_mode)
+    return node.domain in ("", "ai.onnx") and (node.op_type.startswith(_RANDOM) or has_mode)
 
 
 class _Keying:
@@ -190,11 +177,7 @@ class _Keying:
         self._draws: dict[tuple[str, str, str], bool] = {}  # of the functions that have been keyed
 
     def hand_down(
-        self,
-        body: onnx.GraphProto | onnx.FunctionProto,
-        key: str,
-        off: set[str],
-        first: Sequence[onnx.NodeProto] = (),
+        self, body: Body, key: str, off: set[str], first: Sequence[onnx.NodeProto] = ()
     ) -> bool:
         """Changes a graph or a function, if it draws. The `first` nodes compute the key.
 
@@ -221,9 +204,7 @@ class _Keying:
             if draws := self._function_draws(function):
                 node.input.insert(0, add("Add", key, salt))
             return draws
-        inner = [
-            self._graph_draws(node, graph, key, salt, off, add) for graph in subgraphs_of(node)
-        ]
+        inner = [self._graph_draws(node, graph, key, off, add) for graph in subgraphs_of(node)]
         return any(inner)
 
     def _function_draws(self, function: onnx.FunctionProto) -> bool:
@@ -236,15 +217,9 @@ class _Keying:
         return self._draws[name]
 
     def _graph_draws(
-        self,
-        node: onnx.NodeProto,
-        graph: onnx.GraphProto,
-        key: str,
-        salt: int,
-        off: set[str],
-        add: _Nodes,
+        self, node: onnx.NodeProto, graph: onnx.GraphProto, key: str, off: set[str], add: _Nodes
     ) -> bool:
-        first, trip = _Nodes(self.numbers), add.name()
+        first, trip, salt = _Nodes(self.numbers), add.name(), _salt(node.op_type, *node.output)
         own = first("Add", key, salt)
         if node.op_type == "Loop" and graph.input:
             trip = graph.input[0].name
@@ -260,7 +235,7 @@ class _Keying:
         return draws
 
 
-def _set_nodes(body: onnx.GraphProto | onnx.FunctionProto, nodes: Sequence[onnx.NodeProto]) -> None:
+def _set_nodes(body: Body, nodes: Sequence[onnx.NodeProto]) -> None:
     copy = onnx.GraphProto(node=nodes)
     del body.node[:]
     body.node.extend(copy.node)
@@ -268,7 +243,7 @@ def _set_nodes(body: onnx.GraphProto | onnx.FunctionProto, nodes: Sequence[onnx.
 
 def keyed(model: onnx.ModelProto) -> onnx.ModelProto | None:
     """None if nothing in it draws. Else its nodes and functions, which now read the value KEY."""
-    if not any(_may_draw(n) for body in (model.graph, *model.functions) for n in _all_nodes(body)):
+    if not any(_may_draw(n) for body in (model.graph, *model.functions) for n in nodes_in(body)):
         return None
     graph = onnx.GraphProto(node=model.graph.node, output=model.graph.output)
     copy = onnx.ModelProto(graph=graph, functions=model.functions, opset_import=model.opset_import)
@@ -301,7 +276,7 @@ def with_our_generator(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _types_in(graph: onnx.GraphProto) -> Iterator[tuple[str, int]]:
-    for each in (graph, *(inner for node in _all_nodes(graph) for inner in subgraphs_of(node))):
+    for each in (graph, *(inner for node in nodes_in(graph) for inner in subgraphs_of(node))):
         yield from ((tensor.name, tensor.data_type) for tensor in each.initializer)
         for value in (*each.input, *each.value_info, *each.output):
             yield value.name, value.type.tensor_type.elem_type

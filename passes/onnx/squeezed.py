@@ -29,12 +29,12 @@ def settle(values: Sequence[Value]) -> None:
 
 def handed_on(node: OnnxNode, inputs: Sequence[Value], outputs: Sequence[Value]) -> Sequence[Value]:
     """The node's outputs, with the marks that follow from those of its inputs."""
-    if not (marked := _doubtful(inputs)):
+    marked, axes = _doubtful(inputs), tuple[int, ...]()
+    if node.kind == "Squeeze" and not node.sizes("axes", 1) and isinstance(y := outputs[0], Tensor):
+        axes = tuple(axis for axis, size in enumerate(y.shape) if not isinstance(size, int))
+    elif not marked:
         return outputs
-    if node.kind == "Squeeze" and not node.sizes("axes", 1):
-        return outputs  # which has marked them anew
-    axes: tuple[int, ...] = ()
-    if node.kind == "Gather" and marked == [inputs[1]]:
+    elif node.kind == "Gather" and marked == [inputs[1]]:
         axes = tuple(node.axis(node[0].rank, 0) + axis for axis in marked[0].doubtful)
     elif _keeps_axes(node, inputs):
         axes = marked[0].doubtful

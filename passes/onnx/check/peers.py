@@ -1,15 +1,16 @@
 """The programs that run an ONNX model for comparison. They share no code with our importer."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import cast
 
 import onnx
 import onnxruntime
 from onnx import external_data_helper
 
 from tilestep.passes.onnx.file import OnnxFile, tensors_in
+from tilestep.schedules.elements import Array
 
-PeerRun = Callable[[Mapping[str, Any]], list[Any]]
+PeerRun = Callable[[Mapping[str, Array]], list[Array]]  # a sequence passes through as a list
 RUNTIME, REFERENCE = f"ONNX Runtime {onnxruntime.__version__}", f"onnx.reference {onnx.__version__}"
 
 
@@ -19,7 +20,9 @@ def open_runtime(model: onnx.ModelProto, file: OnnxFile) -> PeerRun:
     return lambda inputs, held=buffers: list(session.run(None, dict(inputs)))  # type: ignore[misc]
 
 
-def runtime_session(model: onnx.ModelProto, file: OnnxFile) -> tuple[Any, object]:
+def runtime_session(
+    model: onnx.ModelProto, file: OnnxFile
+) -> tuple[onnxruntime.InferenceSession, object]:
     """And the weights that it reads in place, which must outlive it."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
@@ -42,8 +45,8 @@ def runtime_session(model: onnx.ModelProto, file: OnnxFile) -> tuple[Any, object
     return session, buffers
 
 
-def open_reference(model: onnx.ModelProto, file: OnnxFile) -> PeerRun:
+def open_reference(model: onnx.ModelProto) -> PeerRun:
     from onnx.reference import ReferenceEvaluator
 
     evaluator = ReferenceEvaluator(model)
-    return lambda inputs: list(evaluator.run(None, dict(inputs)))
+    return lambda inputs: cast(list[Array], evaluator.run(None, dict(inputs)))

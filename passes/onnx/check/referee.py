@@ -1,16 +1,16 @@
 """Runs an ONNX model a node at a time, so that each can compute in f64, or be shaken."""
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx.inliner
+from numpy.typing import DTypeLike
 from onnx import helper
 
 from tilestep.passes.check.rule import BOUNDS, SHAKES, Bits, Runs, key_of, shaken
@@ -22,14 +22,16 @@ from tilestep.passes.onnx.check.peers import (
     open_runtime,
 )
 from tilestep.passes.onnx.check.standard import Inputs, by_standard
-from tilestep.passes.onnx.file import OnnxFile, names_read, needed_in_order, subgraphs_of
+from tilestep.passes.onnx.file import (
+    OnnxFile,
+    names_read,
+    needed_in_order,
+    subgraphs_of,
+    type_proto,
+)
 from tilestep.passes.onnx.noise import with_our_generator
 from tilestep.schedules.elements import Array
 
-_OPEN: dict[str, Callable[[onnx.ModelProto, OnnxFile], PeerRun]] = {
-    RUNTIME: open_runtime,
-    REFERENCE: open_reference,
-}
 # Parts of the names of the operators that round inside, which shaking their inputs stands for.
 _WITH_FACTORS = (
     *("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN", "Scan"),
@@ -74,11 +76,11 @@ class Referee:
     def _graph(
         self,
         graph: onnx.GraphProto,
-        given: Mapping[str, Any],
+        given: Mapping[str, Array],
         wanted: Sequence[str],
         manner: _Manner,
-    ) -> list[Any]:
-        values: ChainMap[str, Any] = ChainMap({}, given)  # type: ignore[arg-type]
+    ) -> list[Array]:
+        values: ChainMap[str, Array] = ChainMap({}, given)  # type: ignore[arg-type]
         unknown = [node for node in graph.node if not any(name in given for name in node.output)]
         nodes = [(node, names_read(node)) for _, node in needed_in_order(unknown, wanted)]
         last_reader: dict[str, object] = {name: node for node, names in nodes for name in names}
@@ -94,10 +96,12 @@ class Referee:
                     values.maps[0].pop(name, None)
         return [values[name] for name in wanted]
 
-    def _node(self, node: onnx.NodeProto, values: Mapping[str, Any], manner: _Manner) -> list[Any]:
+    def _node(
+        self, node: onnx.NodeProto, values: Mapping[str, Array], manner: _Manner
+    ) -> list[Array]:
         graphs = {each.name: each.g for each in node.attribute if each.HasField("g")}
 
-        def inside(name: str, *inputs: Any) -> list[Any]:
+        def inside(name: str, *inputs: Array) -> list[Array]:
             graph, around = graphs[name], {n: values[n] for n in names_read(node)}
             own = dict(zip((value.name for value in graph.input), inputs, strict=True))
             return self._graph(graph, around | own, [v.name for v in graph.output], manner)
@@ -107,8 +111,9 @@ class Referee:
         if node.op_type == "If":
             return inside("then_branch" if values[node.input[0]].item() else "else_branch")
         if node.op_type == "Loop":
-            most, goes_on, *state = (values.get(name) for name in node.input)
-            goes_on, kept, trips = np.array(True) if goes_on is None else goes_on, len(state), []
+            most, goes_on = values.get(node.input[0]), values.get(node.input[1], np.array(True))
+            state = [values[name] for name in node.input[2:]]
+            kept, trips = len(state), []
             for trip in count() if most is None else range(most.item()):
                 if not goes_on.item():
                     break
@@ -128,13 +133,13 @@ class Referee:
         ]
 
     def _operator(
-        self, node: onnx.NodeProto, around: Mapping[str, Any], manner: _Manner, inputs: Inputs
-    ) -> list[Any]:
+        self, node: onnx.NodeProto, around: Mapping[str, Array], manner: _Manner, inputs: Inputs
+    ) -> list[Array]:
         """By the first peer that can, and in the widest type that it can."""
         kind = node.op_type
         floats = {i: x for i, x in inputs.items() if _is_float(x)}
         own = floats[min(floats)].dtype if floats else None
-        ways: list[tuple[str, Any]] = [(RUNTIME, None), (REFERENCE, None)]
+        ways: list[tuple[str, DTypeLike | None]] = [(RUNTIME, None), (REFERENCE, None)]
         if own is not None and manner.is_wide and not any(part in kind for part in _TYPED):
             first = REFERENCE if kind in _WIDE_IN_REFERENCE else RUNTIME
             ways = [(first, np.float64), (RUNTIME, np.promote_types(own, "f")), *ways]
@@ -152,8 +157,8 @@ class Referee:
         raise errors[-2]
 
     def _peer(
-        self, peer: str, node: onnx.NodeProto, inputs: Mapping[int, Any], around: Mapping[str, Any]
-    ) -> list[Any]:
+        self, peer: str, node: onnx.NodeProto, inputs: Inputs, around: Mapping[str, Array]
+    ) -> list[Array]:
         """Nodes that differ only in their names share a session."""
         node.name, node.input[:] = "", []
         feeds = {name: around[name] for name in names_read(node)} if subgraphs_of(node) else {}
@@ -167,7 +172,8 @@ class Referee:
         )
         if (key := (peer, model.SerializeToString())) not in self._opened:
             self._opened[key] = None
-            self._opened[key] = _OPEN[peer](model, self._file)
+            opener = partial(open_runtime, file=self._file) if peer == RUNTIME else open_reference
+            self._opened[key] = opener(model)
         if (run := self._opened[key]) is None:
             raise NotImplementedError(f"{peer} cannot run {node.op_type} on these types")
         with np.errstate(all="ignore"):
@@ -176,15 +182,15 @@ class Referee:
         return [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
 
 
-def _info(name: str, value: Any) -> onnx.ValueInfoProto:
+def _info(name: str, value: Array) -> onnx.ValueInfoProto:
     if not isinstance(value, np.ndarray):  # a sequence or an optional, which onnx.reference takes
         return onnx.ValueInfoProto(name=name)
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
+    return helper.make_value_info(name, type_proto(value.dtype, None))
 
 
 def _is_float(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.name in BOUNDS
 
 
-def _shaken(value: Any, bits: int, manner: _Manner) -> Any:
+def _shaken(value: Array, bits: int, manner: _Manner) -> Array:
     return shaken(value, bits, manner.key) if manner.key and _is_float(value) else value

@@ -100,10 +100,7 @@ def _table_rows(file: OnnxFile) -> dict[str, int]:
     tables = {tensor.name: tensor.dims[0] for tensor in graph.initializer if any(tensor.dims[:1])}
     rows: dict[str, int] = {}
     for node in graph.node:
-        if (
-            node.op_type == "Gather"
-            and node.input[0] in tables
-            and not any(a.i for a in node.attribute)
-        ):
+        picks_rows = node.op_type == "Gather" and not any(a.i for a in node.attribute)
+        if picks_rows and node.input[0] in tables:
             rows[node.input[1]] = min(tables[node.input[0]], rows.get(node.input[1], 1 << 30))
     return rows

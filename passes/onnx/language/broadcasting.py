@@ -4,10 +4,19 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from tilestep.passes.onnx.language.elements import I64, DType
+from tilestep.passes.onnx.language.folding import may_differ
 from tilestep.passes.onnx.language.loops import compute
-from tilestep.passes.onnx.language.sampling import may_differ
-from tilestep.passes.onnx.language.scalars import Operand, Scalar, Size, equal, lift, spelled, where
-from tilestep.passes.onnx.language.tensors import Shape, Tensor, conform, require
+from tilestep.passes.onnx.language.scalars import (
+    Operand,
+    Scalar,
+    Size,
+    equal,
+    lift,
+    spelled,
+    total,
+    where,
+)
+from tilestep.passes.onnx.language.tensors import Tensor, conform, require
 
 
 def _mismatch(*shapes: Sequence[Size]) -> str:
@@ -15,7 +24,7 @@ def _mismatch(*shapes: Sequence[Size]) -> str:
     return f"the shapes of its inputs do not broadcast: {listing}"
 
 
-def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
+def broadcast_shapes(*shapes: Sequence[Size]) -> tuple[Size, ...]:
     rank = max(map(len, shapes))
     padded = ([*[1] * (rank - len(shape)), *shape] for shape in shapes)
     join = partial(_broadcast_size, shapes)
@@ -68,12 +77,7 @@ def broadcast_reader(x: Tensor, shape: Sequence[Size]) -> Callable[..., Scalar]:
 
     def read(*position: Size) -> Scalar:
         triples = zip(position[len(shape) - x.rank :], x.shape, wanted, strict=True)
-        return x[
-            [
-                i if own == size else 0 if own == 1 else where(equal(own, 1), 0, i)
-                for i, own, size in triples
-            ]
-        ]
+        return x[[i if own == size else where(equal(own, 1), 0, i) for i, own, size in triples]]
 
     return read
 
@@ -84,6 +88,12 @@ def pointwise(
     shape = broadcast_shapes(*(x.shape for x in tensors))
     readers = [broadcast_reader(x, shape) for x in tensors]
     return compute(shape, lambda *at: function(*(read(*at) for read in readers)), dtype)
+
+
+def added(*terms: Tensor | None) -> Tensor:
+    """Those that are given."""
+    first, *rest = filter(None, terms)
+    return pointwise(lambda *values: total(values), first, *rest) if rest else first
 
 
 def broadcast_to(x: Tensor, shape: Sequence[Size]) -> Tensor:

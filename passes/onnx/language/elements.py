@@ -62,11 +62,11 @@ class Operation:
         raise Refusal(f"it cannot work on the type {dtype.name}")
 
 
-def _quotient(a: Array, b: Array) -> Any:
+def _quotient(a: Array, b: Array) -> object:
     return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
 
 
-def _erf(x: Array) -> Any:
+def _erf(x: Array) -> object:
     from scipy.special import erf
 
     return erf(x)

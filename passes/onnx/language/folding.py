@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
@@ -10,14 +9,17 @@ from tilestep.passes.onnx.language.elements import OPERATIONS, Refusal
 from tilestep.passes.onnx.language.scalars import Scalar
 from tilestep.schedules.elements import Array
 
+_SAMPLES = 1 << 13
+_SMALL, _LARGE = 4, 1 << 16
+
 
 def evaluate(expression: Scalar, axes: Sequence[Scalar], extents: Sequence[int]) -> Array:
     """One dimension an axis. Along one that it does not use, the result is not copied."""
     values = dict(zip((axis.key for axis in axes), np.indices(extents, sparse=True), strict=True))
-    return np.broadcast_to(evaluate_with(expression, values), extents)
+    return np.broadcast_to(_evaluate(expression, values), extents)
 
 
-def evaluate_with(expression: Scalar, leaves: Mapping[bytes, Array]) -> Array:
+def _evaluate(expression: Scalar, leaves: Mapping[bytes, Array]) -> Array:
     """`leaves` holds, by key, the values of all that is not constant in it."""
     values = dict(leaves)
 
@@ -31,7 +33,26 @@ def evaluate_with(expression: Scalar, leaves: Mapping[bytes, Array]) -> Array:
         return value_of(expression)
 
 
-def _step(part: Scalar, args: list[Array]) -> Any:
+def may_differ(a: Scalar, b: Scalar) -> bool:
+    """Tries two sizes on many values. `max(n - 5, 0) + min(n, 5)` and `n` never differ.
+
+    That is no proof, so a call still compares them.
+    """
+    unknowns = {part.key: part for size in (a, b) for part in size.walk() if part.tensor}
+    if any(part.op in ("load", "axis", "checked") for size in (a, b) for part in size.walk()):
+        return True
+    rng, values = np.random.default_rng(0), {}
+    for key, part in unknowns.items():
+        least = int(part.literal[0] > 0)  # only a batch is empty in earnest
+        small, large = (rng.integers(least, most, _SAMPLES) for most in (_SMALL, _LARGE))
+        counted = np.arange(_SAMPLES) + least
+        mixed = np.where(rng.random(_SAMPLES) < 0.5, small, large)
+        values[key] = np.concatenate([counted, small, mixed])
+    left, right = (_evaluate(size, values) for size in (a, b))
+    return bool((left != right).any())
+
+
+def _step(part: Scalar, args: list[Array]) -> object:
     match part.op:
         case "constant":
             return part.literal

@@ -45,12 +45,14 @@ class Narrowed:
 
 
 @dataclass(frozen=True)
-class Joined:
+class Concatenated:
     parts: list[Tensor]
     axis: int
 
 
-def made_of(tensor: Tensor, origin: Dequantised | Blockwise | Signed | Narrowed | Joined) -> Tensor:
+def made_of(
+    tensor: Tensor, origin: Dequantised | Blockwise | Signed | Narrowed | Concatenated
+) -> Tensor:
     tensor.origin = origin
     return tensor
 

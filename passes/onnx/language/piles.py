@@ -1,13 +1,12 @@
 """Collects one row in each trip of a loop, without knowing how many there will be."""
 
-from collections.abc import Sequence
-
 from tilestep.passes.onnx.language.elements import I64, stored_type
 from tilestep.passes.onnx.language.scalars import (
     Scalar,
     Size,
     apply,
     equal,
+    flat_position,
     lift,
     minimum,
 )
@@ -56,7 +55,7 @@ class Pile:
             writer.emit_many(f"memref.store {chunk}, {self._entry(number)}", 0)
         target = self._loaded(number)
         with each_position(row.shape) as at:
-            target[_offset(trip + 1 - rows, at, row.shape)] = row[at]
+            target[flat_position(at, row.shape, trip + 1 - rows)] = row[at]
 
     def stacked(self, trips: Size) -> Tensor:
         """After the loop."""
@@ -68,7 +67,7 @@ class Pile:
         with each(binary_digits(trips)) as number:
             chunk, rows = self._loaded(number), apply("shift_left", 1, number)
             with each(minimum(rows, trips + 1 - rows)) as i, each_position(shape) as at:
-                result[[rows - 1 + i, *at]] = chunk[_offset(i, at, shape)]
+                result[[rows - 1 + i, *at]] = chunk[flat_position(at, shape, i)]
             writer.emit_many(f"memref.dealloc {chunk.name} {{{_MANUAL}}} : {self._kind}", 0)
         writer.emit_many(f"memref.dealloc {self._table} {{{_MANUAL}}} : {self._table_kind}", 0)
         return result.finished()
@@ -84,9 +83,3 @@ class Pile:
 def _is_own(size: Size, first_inside: int) -> bool:
     parts = lift(size).walk()
     return any(p.op == "axis" or (p.tensor and p.tensor.number > first_inside) for p in parts)
-
-
-def _offset(row: Scalar, position: Sequence[Scalar], shape: Sequence[Size]) -> Scalar:
-    for index, size in zip(position, shape, strict=True):
-        row = row * size + index
-    return row

@@ -8,11 +8,11 @@ sizes are provably equal, and `equal(a, b)` is the test at run time:
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, reduce
 from hashlib import blake2b
 from math import inf
-from operator import attrgetter
+from operator import add, attrgetter, mul
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,16 @@ from tilestep.schedules.polynomials import Polynomial, exactly_over, plus, times
 
 ValueRange = tuple[float, float]
 _UNBOUNDED = -inf, inf
+_Operator = Callable[["Scalar", "Operand"], "Scalar"]
+
+
+def _operators(name: str) -> tuple[_Operator, _Operator]:
+    """Python's operator for an operation, and the reflected one."""
+
+    def operator(a: Operand, b: Operand) -> Scalar:
+        return divide(name, a, b) if name.endswith("divide") else apply(name, a, b)
+
+    return operator, lambda a, b: operator(b, a)
 
 
 class Scalar:
@@ -72,36 +82,15 @@ class Scalar:
     def __str__(self) -> str:
         return str(self.literal) if self.op == "constant" else "?"
 
-    def __add__(self, other: Operand) -> Scalar:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Operand) -> Scalar:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> Scalar:
-        return apply("subtract", self, other)
-
-    def __rsub__(self, other: Operand) -> Scalar:
-        return apply("subtract", other, self)
-
-    def __mul__(self, other: Operand) -> Scalar:
-        return apply("multiply", self, other)
-
-    def __rmul__(self, other: Operand) -> Scalar:
-        return apply("multiply", other, self)
-
-    def __truediv__(self, other: Operand) -> Scalar:
-        """Integers round toward zero."""
-        return divide("divide", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Scalar:
-        return divide("divide", other, self)
-
-    def __floordiv__(self, other: Size) -> Scalar:
-        return divide("floor_divide", self, other)
-
-    def __rfloordiv__(self, other: Size) -> Scalar:
-        return divide("floor_divide", other, self)
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")  # integers round toward zero
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __and__ = __rand__ = _operators("and")[0]
+    __or__ = __ror__ = _operators("or")[0]
+    __le__, __ge__ = _operators("at_most")
+    __lt__, __gt__ = _operators("less")[0], _operators("greater")[0]
 
     def __mod__(self, other: Size) -> Scalar:
         return self - self // other * other
@@ -112,28 +101,8 @@ class Scalar:
     def __neg__(self) -> Scalar:
         return apply("negative", self) if is_float(self.dtype) else 0 - self
 
-    def __lt__(self, other: Operand) -> Scalar:
-        return apply("less", self, other)
-
-    def __gt__(self, other: Operand) -> Scalar:
-        return apply("greater", self, other)
-
-    def __le__(self, other: Operand) -> Scalar:
-        return apply("at_most", self, other)
-
-    def __ge__(self, other: Operand) -> Scalar:
-        return apply("at_most", other, self)
-
-    def __and__(self, other: Operand) -> Scalar:
-        return apply("and", self, other)
-
-    def __or__(self, other: Operand) -> Scalar:
-        return apply("or", self, other)
-
     def __invert__(self) -> Scalar:
         return apply("xor", self, True if self.dtype == BOOL else -1)
-
-    __rand__, __ror__ = __and__, __or__
 
     def walk(self) -> Iterator[Scalar]:
         """Itself and all that it is made of, each once."""
@@ -156,12 +125,9 @@ def lift(value: Operand, dtype: DType | None = None) -> Scalar:
         return value
     if dtype is None:
         dtype = BOOL if isinstance(value, bool) else I64 if isinstance(value, int) else F32
-    # The two float zeros are equal, and would share an entry.
-    return (
-        _constant(value, dtype)
-        if value == 0 and isinstance(value, float | np.floating)
-        else _kept_constant(value, dtype)
-    )
+    if value == 0 and isinstance(value, float | np.floating):
+        return _constant(value, dtype)  # the two zeros are equal, and would share an entry
+    return _kept_constant(value, dtype)
 
 
 def _constant(value: float, dtype: DType) -> Scalar:
@@ -355,11 +321,15 @@ def ceil_divide(a: Size, b: Size) -> Size:
 
 
 def product(sizes: Sequence[Size]) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return settled(total)
+    return settled(reduce(mul, sizes, 1))
+
+
+def flat_position(position: Sequence[Size], shape: Sequence[Size], row: Size = 0) -> Size:
+    """In row-major order, after so many rows of this shape."""
+    for index, size in zip(position, shape, strict=True):
+        row = row * size + index
+    return row
 
 
 def total(terms: Sequence[Operand]) -> Scalar:
-    return reduce(lambda a, b: a + b, terms[1:], lift(terms[0]))
+    return reduce(add, terms[1:], lift(terms[0]))

@@ -1,4 +1,4 @@
-"""Finds the positions of the least keys of each row, in order. Equal keys keep their order."""
+"""Orders elements of any type by integer keys, with a heap or a radix sort."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from tilestep.passes.onnx.language.elements import I64, DType
-from tilestep.passes.onnx.language.heaps import Heap, is_less, key_type
+from tilestep.passes.onnx.language.elements import I32, I64, DType, extremes, is_float
 from tilestep.passes.onnx.language.scalars import (
     Scalar,
     Size,
     apply,
     cast,
     ceil_divide,
+    equal,
     lift,
     maximum,
     minimum,
@@ -29,6 +29,7 @@ from tilestep.passes.onnx.language.statements import (
     when,
 )
 
+HeapEntry = tuple[Scalar, Scalar]  # a key, and a label that settles ties
 Key = Callable[[Scalar], Scalar]  # of a position
 Note = Callable[[Scalar, Scalar], None]  # takes a rank, and the position that has it
 
@@ -39,6 +40,65 @@ _STRETCHES, _SCATTER = 16, 7
 _MANY, _SHARE = 64, 16
 
 
+def _key_type(dtype: DType) -> DType:
+    return I64 if dtype.itemsize == 8 else I32
+
+
+def key_of(value: Scalar) -> Scalar:
+    """An integer that orders as the value does. All NaNs are equal, and the largest."""
+    dtype = _key_type(value.dtype)
+    least, most = extremes(dtype)
+    if not is_float(value.dtype):
+        return apply("xor", cast(value, dtype), least * (value.dtype.kind == "u"))
+    bits = Scalar("bitcast", dtype, [value])
+    magnitude, infinity = bits & most, int(np.array(np.inf, value.dtype).view(dtype))
+    return where(magnitude > infinity, most, where(bits < 0, -magnitude, magnitude))
+
+
+def _is_less(a: HeapEntry, b: HeapEntry) -> Scalar:
+    return (a[0] < b[0]) | (equal(a[0], b[0]) & (a[1] < b[1]))
+
+
+class Heap:
+    """The greatest entry is the first. Its user keeps count of the entries."""
+
+    def __init__(self, room: Size, dtype: DType) -> None:
+        """For the keys of elements of this type."""
+        self._keys, self._labels = Buffer([room], _key_type(dtype)), Buffer([room], I64)
+
+    def __getitem__(self, place: Size) -> HeapEntry:
+        return self._keys[place], self._labels[place]
+
+    def __setitem__(self, place: Size, entry: HeapEntry) -> None:
+        self._keys[place], self._labels[place] = entry
+
+    def arrange(self, count: Size) -> None:
+        """Makes a heap of entries that were written in any order."""
+        parents = apply("shift_right", count, 1)
+        with each(parents) as i:
+            self.sink(self[parents - 1 - i], count, parents - 1 - i)
+
+    def pop(self, count: Size) -> HeapEntry:
+        """It then has one entry fewer."""
+        first = self[0]
+        self.sink(self[count - 1], count - 1)
+        return first
+
+    def sink(self, entry: HeapEntry, count: Size, place: Size = 0) -> None:
+        """Replaces the entry at a place."""
+        hole, left = Variable(place), Variable(2 * place + 1)
+        with as_long_as(lambda: left.value < count):
+            first = left.value
+            second = minimum(first + 1, count - 1)
+            child = first + cast(_is_less(self[first], self[second]), I64)
+            left.set(count)
+            with when(_is_less(entry, greater := self[child])):
+                self[hole.value] = greater
+                hole.set(child)
+                left.set(2 * child + 1)
+        self[hole.value] = entry
+
+
 def rank_least(
     shape: Sequence[Size],
     count: Size,
@@ -46,7 +106,10 @@ def rank_least(
     key: Callable[[Sequence[Scalar], Scalar], Scalar],
     note: Callable[[Sequence[Scalar], Scalar, Scalar], None],
 ) -> None:
-    """Along the last axis, for elements of this type. `key` and `note` first take the row."""
+    """Finds the positions of the least keys along the last axis. Equal keys keep their order.
+
+    The elements have this type. `key` and `note` first take the row.
+    """
     *rows, length = shape
     is_many = (lift(count) >= _MANY) & (count * _SHARE >= length)
     heap, sorter = Heap(where(is_many, 0, count), dtype), _Sorter(where(is_many, length, 0), dtype)
@@ -66,11 +129,11 @@ def _keep_least(heap: Heap, count: Size, length: Size, key: Key) -> None:
     with _each_block(count, length) as (first, size):
         worst, hopefuls = heap[0], Variable(lift(0, _MARKS))
         with each(size) as i:
-            hopefuls.set(hopefuls.value | _mark(is_less((key(first + i), first), worst), i))
+            hopefuls.set(hopefuls.value | _mark(_is_less((key(first + i), first), worst), i))
         with as_long_as(lambda: hopefuls.value > 0):
             i = binary_digits(cast(hopefuls.value, I64)) - 1
             hopefuls.set(hopefuls.value & ~_mark(lift(True), i))
-            with when(is_less(entry := (key(first + i), first + i), heap[0])):
+            with when(_is_less(entry := (key(first + i), first + i), heap[0])):
                 heap.sink(entry, count)
 
 
@@ -93,7 +156,7 @@ class _Sorter:
     """A radix sort by bytes, from the lowest. Each pass moves the entries to the other side."""
 
     def __init__(self, room: Size, dtype: DType) -> None:
-        self._keys, self._positions = Buffer([2, room], key_type(dtype)), Buffer([2, room], I64)
+        self._keys, self._positions = Buffer([2, room], _key_type(dtype)), Buffer([2, room], I64)
         self._starts = Buffer([256], I64)
 
     def rank(self, count: Size, length: Size, key: Key, note: Note) -> None:
@@ -123,8 +186,5 @@ class _Sorter:
         with each(length) as i:
             key, position = keys[side, i], positions[side, i]
             place = starts[digit := digit_of(key)]
-            starts[digit], keys[1 - side, place], positions[1 - side, place] = (
-                place + 1,
-                key,
-                position,
-            )
+            starts[digit] = place + 1
+            keys[1 - side, place], positions[1 - side, place] = key, position

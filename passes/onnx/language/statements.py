@@ -24,10 +24,8 @@ from tilestep.passes.onnx.language.scalars import (
     maximum,
     settled,
 )
-from tilestep.passes.onnx.language.tensors import Tensor, bounded, require_sizes
+from tilestep.passes.onnx.language.tensors import Place, Tensor, bounded, require_sizes
 from tilestep.passes.onnx.language.writer import TextBlock, current_writer, tensor_type
-
-Position = Size | Sequence[Size]
 
 
 def snapshot(name: str, dtype: DType) -> Scalar:
@@ -60,12 +58,12 @@ class Buffer:
         self.type = tensor_type(shape, dtype).replace("tensor", "memref")
         self.name = name or self._allocation()
 
-    def __getitem__(self, position: Position) -> Scalar:
+    def __getitem__(self, position: Place) -> Scalar:
         writer = current_writer()
         element = writer.loaded(writer.emit(f"memref.load {self._at(position)}"), self.dtype)
         return cast(snapshot(element, self.dtype), arithmetic_type(self.dtype))
 
-    def __setitem__(self, position: Position, value: Operand) -> None:
+    def __setitem__(self, position: Place, value: Operand) -> None:
         writer = current_writer()
         element = writer.stored(cast(value, self.dtype))
         writer.emit_many(f"memref.store {element}, {self._at(position)}", 0)
@@ -82,7 +80,7 @@ class Buffer:
         sizes = ", ".join(writer.index(size) for size in self.shape if isinstance(size, Scalar))
         return writer.emit(f"memref.alloc({sizes}) {{alignment = 64}} : {self.type}")
 
-    def _at(self, position: Position) -> str:
+    def _at(self, position: Place) -> str:
         indices = position if isinstance(position, Sequence) else [position]
         return f"{self.name}[{', '.join(map(current_writer().index, indices))}] : {self.type}"
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import reduce
 from operator import mul
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,7 +24,7 @@ from tilestep.passes.onnx.language.writer import current_writer, tensor_type
 from tilestep.schedules.elements import Array
 from tilestep.schedules.limits import MOST_TENSOR_BYTES
 
-Shape = tuple[Size, ...]
+Place = Size | Sequence[Size]  # of an element: one index, or one for each axis
 MOST_LISTED = 32  # elements that are followed one by one, as those of a shape are
 _LARGEST_SIZE = 1 << 40
 
@@ -36,9 +35,9 @@ class Tensor:
     def __init__(
         self, shape: Sequence[Size], dtype: DType, name: str = "", known: Array | None = None
     ) -> None:
-        self.shape: Shape = tuple(map(settled, shape))
+        self.shape = tuple(map(settled, shape))
         self.dtype, self.known, self._name = dtype, known, name
-        self.origin: Any = None  # see `origins.py`
+        self.origin: object = None  # see `origins.py`
         self.doubtful: tuple[int, ...] = ()  # axes that may be absent: see `squeezed.py`
         self.number = next(current_writer().numbers)
         if any(isinstance(size, int) and size < 0 for size in self.shape):
@@ -47,14 +46,12 @@ class Tensor:
     def __str__(self) -> str:
         return "x".join(map(str, self.shape)) or "()"
 
-    def __getitem__(self, position: Any) -> Scalar:
+    def __getitem__(self, position: Place) -> Scalar:
         """The element, widened if it is a 16-bit float. The position must be in bounds."""
-        indices = [
-            lift(i) for i in (position if isinstance(position, tuple | list) else [position])
-        ]
+        indices = list(map(lift, position if isinstance(position, Sequence) else [position]))
         if len(indices) != self.rank:
             raise Refusal(f"it takes a tensor of rank {len(indices)}, not one of shape {self}")
-        element: Any = None
+        element: Operand | None = None
         if self.known is not None and self.known.size:
             if self.known.size == 1 or not any(self.known.strides):
                 element = self.known.flat[0]

@@ -1,11 +1,10 @@
 """Moves elements without computing: the ops that kernels can read and write through."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from tilestep.passes.onnx.language.elements import I64, Refusal, stored_type
+from tilestep.passes.onnx.language.elements import I64, DType, Refusal, stored_type
 from tilestep.passes.onnx.language.loops import compute, full
 from tilestep.passes.onnx.language.scalars import (
     Operand,
@@ -81,14 +80,16 @@ def _regroup(x: Tensor, shape: Sequence[Size], groups: list[range]) -> Tensor:
     elif any(sum(not isinstance(shape[i], int) for i in group) > 1 for group in groups):
         # MLIR's lowering asserts on an expansion into two dynamic sizes.
         sizes = listed(shape, I64)
-        kinds = f"({x.type}, {sizes.type}) -> {tensor_type(shape, x.dtype)}"
-        text = f"tensor.reshape {x.value}({sizes.value}) : {kinds}"
-        return Tensor(shape, x.dtype, writer.emit(text))
+        text = f"tensor.reshape {x.value}({sizes.value}) : ({x.type}, {sizes.type}) ->"
+        return _emitted(text, shape, x.dtype)
     else:
         text = f"tensor.expand_shape {x.value} {listing} output_shape {writer.mixed(shape)}"
-    return Tensor(
-        shape, x.dtype, writer.emit(f"{text} : {x.type} into {tensor_type(shape, x.dtype)}")
-    )
+    return _emitted(f"{text} : {x.type} into", shape, x.dtype)
+
+
+def _emitted(text: str, shape: Sequence[Size], dtype: DType) -> Tensor:
+    """The result of an op that is written up to its result's type."""
+    return Tensor(shape, dtype, current_writer().emit(f"{text} {tensor_type(shape, dtype)}"))
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -116,23 +117,17 @@ def window(
     is_forward = all(isinstance(step, int) and step > 0 for step in steps)
     # Between dynamic strides, bufferisation would take a slice for a tensor without gaps.
     has_static_rows = static_shape([*x.shape[1:], *shape[1:]]) is not None
-    if (
-        not (is_forward and has_static_rows)
-        or 0 in shape
-        or 0 in x.shape
-        or (x.holds_sizes and x.array is None)
-    ):
+    is_empty, is_listed = 0 in shape or 0 in x.shape, x.holds_sizes and x.array is None
+    if is_empty or is_listed or not (is_forward and has_static_rows):
         lines = list(zip(starts, steps, strict=True))
         return compute(
             shape, lambda *at: x[[a + i * b for i, (a, b) in zip(at, lines, strict=True)]], x.dtype
         )
     if x.array is not None and static_shape([*starts, *shape]) is not None:
-        cuts: Any = (slice(a, a + n * b, b) for a, n, b in zip(starts, shape, steps, strict=True))
-        return from_known(x.array[(*cuts, ...)], x.dtype)
-    writer = current_writer()
-    place = " ".join(map(writer.mixed, (starts, shape, steps)))
-    text = f"tensor.extract_slice {x.value}{place} : {x.type} to {tensor_type(shape, x.dtype)}"
-    return Tensor(shape, x.dtype, writer.emit(text))
+        ends = (a + n * b for a, n, b in zip(starts, shape, steps, strict=True))
+        return from_known(x.array[tuple(map(slice, starts, ends, steps))], x.dtype)
+    place = " ".join(map(current_writer().mixed, (starts, shape, steps)))
+    return _emitted(f"tensor.extract_slice {x.value}{place} : {x.type} to", shape, x.dtype)
 
 
 def cut(x: Tensor, axis: int, start: Size, size: Size, step: Size = 1) -> Tensor:
@@ -149,10 +144,9 @@ def insert(
 ) -> Tensor:
     if 0 in x.shape:
         return into
-    writer = current_writer()
-    place = " ".join(map(writer.mixed, (starts, x.shape, steps or [1] * x.rank)))
-    text = f"tensor.insert_slice {x.value} into {into.value}{place} : {x.type} into {into.type}"
-    return Tensor(into.shape, into.dtype, writer.emit(text))
+    place = " ".join(map(current_writer().mixed, (starts, x.shape, steps or [1] * x.rank)))
+    text = f"tensor.insert_slice {x.value} into {into.value}{place} : {x.type} into"
+    return _emitted(text, into.shape, into.dtype)
 
 
 def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: Operand) -> Tensor:
@@ -161,9 +155,8 @@ def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: Operand)
         return x
     writer, value = current_writer(), cast(fill, x.dtype)
     shape = [low + size + high for low, size, high in zip(before, x.shape, after, strict=True)]
-    is_small = (
-        isinstance(count := product(shape), int) and count <= 2 * lift(x.size).bounds[1] + 4096
-    )
+    count = product(shape)
+    is_small = isinstance(count, int) and count <= 2 * lift(x.size).bounds[1] + 4096
     if x.array is not None and is_small and value.op == "constant":
         widths = np.array([static_shape(before), static_shape(after)]).T
         return from_known(np.pad(x.array, widths, constant_values=value.literal), x.dtype)
@@ -173,9 +166,8 @@ def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: Operand)
     text = (
         f"tensor.pad {x.value} low{writer.mixed(before)} high{writer.mixed(after)} {{\n"
         f"^bb0({indices}):\ntensor.yield {writer.stored(value)} : {stored_type(x.dtype)}\n"
-        f"}} : {x.type} to {tensor_type(shape, x.dtype)}"
     )
-    return Tensor(shape, x.dtype, writer.emit(text))
+    return _emitted(f"{text}}} : {x.type} to", shape, x.dtype)
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -198,8 +190,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         joined = np.concatenate(grids, axis)
         return listed(list(joined.flat), dtype, joined.shape)
     values, kinds = ", ".join(x.value for x in parts), ", ".join(x.type for x in parts)
-    text = f"tensor.concat dim({axis}) {values} : ({kinds}) -> {tensor_type(shape, dtype)}"
-    return Tensor(shape, dtype, current_writer().emit(text))
+    return _emitted(f"tensor.concat dim({axis}) {values} : ({kinds}) ->", shape, dtype)
 
 
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:

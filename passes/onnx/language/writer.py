@@ -58,7 +58,7 @@ class TextBlock:
 
 class Writer:
     def __init__(self, weights: dict[str, Array]) -> None:
-        """`weights` collects the large constants by their content, for all functions."""
+        """`weights` collects the large constants by their content."""
         self.location = ""  # the name of the node being lowered
         self.numbers = count()
         self.fixed_sizes: dict[Scalar, int] = {}  # symbolic sizes that turned out to have one value
@@ -200,10 +200,10 @@ class Writer:
             conversion = "extf" if widens else "truncf"
         elif is_float(source):
             conversion = "fptosi" if dtype.kind == "i" else "fptoui"
+        elif is_float(dtype):
+            conversion = f"{sign}itofp"
         else:
-            conversion = (
-                f"{sign}itofp" if is_float(dtype) else f"ext{sign}i" if widens else "trunci"
-            )
+            conversion = f"ext{sign}i" if widens else "trunci"
         return self.emit(f"arith.{conversion} {name} : {old} to {new}")
 
 

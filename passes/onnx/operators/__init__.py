@@ -1,30 +1,7 @@
 """One short function for each operator. Importing the modules enters them in the table."""
 
-from tilestep.passes.onnx.operators import (  # noqa: F401
-    activations,
-    arithmetic,
-    attention,
-    control_flow,
-    convolutions,
-    cumulative,
-    fused,
-    gathers,
-    ngrams,
-    norms,
-    on_steps,
-    packed,
-    pools,
-    products,
-    quantised,
-    ranking,
-    recurrent,
-    reductions,
-    resize,
-    sampling,
-    scatters,
-    selection,
-    sequences,
-    shapes,
-    signal,
-    slices,
-)
+from importlib import import_module
+from pkgutil import iter_modules
+
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -6,7 +6,13 @@ import numpy as np
 
 from tilestep.passes.onnx.language.broadcasting import pointwise
 from tilestep.passes.onnx.language.elements import F32, I8, I32, U8, DType, extremes
-from tilestep.passes.onnx.language.origins import Dequantised, Joined, Signed, made_of, whole_steps
+from tilestep.passes.onnx.language.origins import (
+    Concatenated,
+    Dequantised,
+    Signed,
+    made_of,
+    whole_steps,
+)
 from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, minimum, product, where
 from tilestep.passes.onnx.language.tensors import Tensor, constant, static_shape
 from tilestep.passes.onnx.language.views import concatenate, reshape
@@ -70,13 +76,10 @@ def quantised(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """With one scale and zero point."""
 
     def make(x: Tensor, zero: Tensor) -> Tensor:
-        if isinstance(x.origin, Joined):
+        if isinstance(x.origin, Concatenated):
             return concatenate([make(part, zero) for part in x.origin.parts], x.origin.axis)
-        if (
-            (origin := whole_steps(x))
-            and _is_same(origin.scale, scale)
-            and _is_same(origin.zero, zero)
-        ):
+        origin = whole_steps(x)
+        if origin and _is_same(origin.scale, scale) and _is_same(origin.zero, zero):
             return origin.steps
         return pointwise(lambda v, s, z: rounded(cast(v, F32) / cast(s, F32), z), x, scale, zero)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import sub
 
-from tilestep.passes.onnx.language.broadcasting import pointwise
+from tilestep.passes.onnx.language.broadcasting import added
 from tilestep.passes.onnx.language.elements import Refusal
 from tilestep.passes.onnx.language.loops import compute, full, reduce
 from tilestep.passes.onnx.language.scalars import (
@@ -19,13 +19,7 @@ from tilestep.passes.onnx.language.scalars import (
 from tilestep.passes.onnx.language.tensors import Tensor, conform, require
 from tilestep.passes.onnx.language.views import insert, reshape, window
 from tilestep.passes.onnx.node import OnnxNode, operator
-from tilestep.passes.onnx.operators.windows import (
-    Axis,
-    axes_of,
-    padded,
-    padding_mode,
-    sliding_axes,
-)
+from tilestep.passes.onnx.operators.windows import Axis, axes_of, padded, padding_mode, sliding_axes
 
 
 def along_channels(values: Tensor, like: Tensor) -> Tensor:
@@ -35,7 +29,7 @@ def along_channels(values: Tensor, like: Tensor) -> Tensor:
 
 
 def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else pointwise(lambda a, b: a + b, y, along_channels(bias, y))
+    return added(y, bias and along_channels(bias, y))
 
 
 def _filter_of(node: OnnxNode, weights: Tensor) -> tuple[Tensor, int]:
@@ -104,9 +98,8 @@ def transposed_convolution(node: OnnxNode) -> Tensor:
     image = insert(x, zeros, [0, 0, *starts], [1, 1, *(a.stride for a in axes)])
     image = window(image, [0, 0, *skipped], [*x.shape[:2], *map(sub, sizes, skipped)], [1] * x.rank)
     dense = [replace(axis, stride=1) for axis in axes]
-    return with_bias(
-        _slide(image, _mirrored(weights, groups), groups, dense, outs), node.optional(2)
-    )
+    sums = _slide(image, _mirrored(weights, groups), groups, dense, outs)
+    return with_bias(sums, node.optional(2))
 
 
 def _transposed_axes(
@@ -128,11 +121,9 @@ def _transposed_axes(
 def _mirrored(weights: Tensor, groups: int) -> Tensor:
     channels, filters, *taps = weights.shape
     grouped = reshape(weights, [groups, channels // groups, filters, *taps])
-    turned = compute(
-        [groups, filters, channels // groups, *taps],
-        lambda g, k, c, *at: grouped[
-            (g, c, k, *(n - 1 - i for n, i in zip(taps, at, strict=True)))
-        ],
-        weights.dtype,
-    )
+
+    def element(g: Scalar, k: Scalar, c: Scalar, *at: Scalar) -> Scalar:
+        return grouped[(g, c, k, *(n - 1 - i for n, i in zip(taps, at, strict=True)))]
+
+    turned = compute([groups, filters, channels // groups, *taps], element, weights.dtype)
     return reshape(turned, [groups * filters, channels // groups, *taps])

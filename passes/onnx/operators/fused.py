@@ -1,12 +1,9 @@
 """The fused operators that ONNX Runtime's optimiser leaves in the models that it saves."""
 
-from tilestep.passes.onnx.language.broadcasting import astype, pointwise
+from tilestep.passes.onnx.language.broadcasting import added, astype, pointwise
 from tilestep.passes.onnx.language.elements import F32, I32
 from tilestep.passes.onnx.language.loops import compute, full
-from tilestep.passes.onnx.language.scalars import (
-    cast,
-    total,
-)
+from tilestep.passes.onnx.language.scalars import cast
 from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import reshape, transpose
 from tilestep.passes.onnx.node import MICROSOFT, OnnxNode, operator
@@ -21,23 +18,14 @@ from tilestep.passes.onnx.operators.bytes import real
 from tilestep.passes.onnx.operators.convolutions import convolve, with_bias
 from tilestep.passes.onnx.operators.gathers import picked
 from tilestep.passes.onnx.operators.norms import layer_norm, root_mean_square_norm
-from tilestep.passes.onnx.operators.products import (
-    general_product,
-    times,
-    transposed_product,
-)
+from tilestep.passes.onnx.operators.products import general_product, times, transposed_product
 from tilestep.passes.onnx.operators.reductions import reduced
-
-
-def _sum(*terms: Tensor | None) -> Tensor:
-    return pointwise(lambda *values: total(values), *filter(None, terms))
 
 
 @operator("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def biased_gelu(node: OnnxNode) -> Tensor:
-    return pointwise(
-        gelu_by_tanh if node.kind == "FastGelu" else gelu, _sum(node[0], node.optional(1))
-    )
+    x = added(node[0], node.optional(1))
+    return pointwise(gelu_by_tanh if node.kind == "FastGelu" else gelu, x)
 
 
 @operator("QuickGelu", domain=MICROSOFT)
@@ -56,10 +44,9 @@ def _activated(node: OnnxNode, y: Tensor, values: list[float]) -> Tensor:
 
 @operator("FusedConv", domain=MICROSOFT)
 def fused_convolution(node: OnnxNode) -> Tensor:
-    y = _sum(with_bias(convolve(node, node[0], node[1]), node.optional(2)), node.optional(3))
-    return (
-        _activated(node, y, node.get("activation_params", [])) if node.get("activation", "") else y
-    )
+    y = added(with_bias(convolve(node, node[0], node[1]), node.optional(2)), node.optional(3))
+    is_activated = node.get("activation", "")
+    return _activated(node, y, node.get("activation_params", [])) if is_activated else y
 
 
 @operator("FusedGemm", domain=MICROSOFT)
@@ -81,13 +68,13 @@ def fused_product(node: OnnxNode) -> Tensor:
 
 @operator("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_norm(node: OnnxNode) -> tuple[Tensor, ...]:
-    x = _sum(node[0], node[1], node.optional(4))
+    x = added(node[0], node[1], node.optional(4))
     return *layer_norm(x, x.rank - 1, node.get("epsilon", 1e-12), node[2], node.optional(3)), x
 
 
 @operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_rms_norm(node: OnnxNode) -> tuple[Tensor, ...]:
-    x = _sum(node[0], node[1], node.optional(3))
+    x = added(node[0], node[1], node.optional(3))
     y, factor = root_mean_square_norm(x, x.rank - 1, node.get("epsilon", 1e-12), node[2])
     return y, full(factor.shape, 0, F32), factor, x
 
@@ -107,7 +94,7 @@ def embedded_layer_norm(node: OnnxNode) -> tuple[Tensor, ...]:
         return widened(at, picked(node[at], 0, indices, what, wraps=False))
 
     mask = mask and conform(mask, words.shape, "its mask does not have the shape of its tokens")
-    x = _sum(
+    x = added(
         rows(2, words, "a token"),
         rows(3, places, "a position in the sequence"),
         node.optional(1) and rows(4, node[1], "a segment"),

@@ -1,5 +1,6 @@
 """Reads at positions that another tensor gives."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilestep.passes.onnx.language.elements import I64, Refusal
@@ -17,6 +18,8 @@ from tilestep.passes.onnx.language.scalars import (
 from tilestep.passes.onnx.language.tensors import Tensor, conform, require
 from tilestep.passes.onnx.language.views import replaced, reshape, take
 from tilestep.passes.onnx.node import OnnxNode, known_integer, operator
+
+Places = Callable[..., Sequence[Size]]  # from a position among the indices to one in the data
 
 
 def position(index: Scalar, size: Size, what: str = "an index", *, wraps: bool = True) -> Scalar:
@@ -52,56 +55,53 @@ def picked(
     x: Tensor, axis: int, indices: Tensor, what: str = "an index", *, wraps: bool = True
 ) -> Tensor:
     """The slices of `x` at these indices along one axis."""
-    size, shape = x.shape[axis], replaced(x.shape, axis, *indices.shape)
-    place = partial(position, size=size, what=what, wraps=wraps)
+    place = partial(position, size=x.shape[axis], what=what, wraps=wraps)
+    shape, end = replaced(x.shape, axis, *indices.shape), axis + indices.rank
     if axis == x.rank - 1 or (x.holds_sizes and x.array is None):
-        end = axis + indices.rank
         return compute(
-            shape,
-            lambda *at: x[(*at[:axis], place(indices[at[axis:end]]), *at[end:])],
-            x.dtype,
+            shape, lambda *at: x[(*at[:axis], place(indices[at[axis:end]]), *at[end:])], x.dtype
         )
     # A kernel can copy whole slices, once their places are checked and in one list.
     listed = reshape(indices, [indices.size])
     places = compute(listed.shape, lambda i: place(listed[i]), I64)
-    slices = compute(
-        replaced(x.shape, axis, indices.size),
-        lambda *at: x[replaced(at, axis, places[at[axis]])],
-        x.dtype,
-    )
+    flat = replaced(x.shape, axis, indices.size)
+    slices = compute(flat, lambda *at: x[replaced(at, axis, places[at[axis]])], x.dtype)
     return reshape(slices, shape)
 
 
-def require_within(indices: Tensor, x: Tensor, axis: int) -> None:
+def element_places(x: Tensor, indices: Tensor, axis: int) -> Places:
+    """Each index replaces one coordinate of its own position."""
     for other, (own, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
         require(other == axis or own <= size, "its indices are larger than its data")
+    return lambda *at: replaced(at, axis, position(indices[at], x.shape[axis]))
+
+
+def slice_places(x: Tensor, indices: Tensor, batch: int = 0) -> tuple[list[Size], Places]:
+    """Each row of the indices names a slice. Also returns the shape of all those slices."""
+    *outer, last = indices.shape
+    depth = known_integer(last, "number of coordinates")
+
+    def place(*at: Scalar) -> list[Size]:
+        row, rest = at[: len(outer)], at[len(outer) :]
+        named = (position(indices[(*row, i)], x.shape[batch + i]) for i in range(depth))
+        return [*row[:batch], *named, *rest]
+
+    return [*outer, *x.shape[batch + depth :]], place
 
 
 @operator("GatherElements")
 def gather_elements(node: OnnxNode) -> Tensor:
     x, indices = node[0], node[1]
-    axis = node.axis(x.rank, 0)
-    require_within(indices, x, axis)
-    return compute(
-        indices.shape,
-        lambda *at: x[replaced(at, axis, position(indices[at], x.shape[axis]))],
-        x.dtype,
-    )
+    place = element_places(x, indices, node.axis(x.rank, 0))
+    return compute(indices.shape, lambda *at: x[place(*at)], x.dtype)
 
 
 @operator("GatherND")
 def gather_slices(node: OnnxNode) -> Tensor:
     x, indices, batch = node[0], node[1], node.get("batch_dims", 0)
-    *outer, depth = indices.shape
-    depth = known_integer(depth, "number of coordinates")
-    x = conform(x, [*outer[:batch], *x.shape[batch:]], "its batch sizes differ")
-
-    def element(*at: Scalar) -> Scalar:
-        row = at[: len(outer)]
-        place = [position(indices[(*row, i)], x.shape[batch + i]) for i in range(depth)]
-        return x[(*row[:batch], *place, *at[len(outer) :])]
-
-    return compute([*outer, *x.shape[batch + depth :]], element, x.dtype)
+    x = conform(x, [*indices.shape[:-1][:batch], *x.shape[batch:]], "its batch sizes differ")
+    shape, place = slice_places(x, indices, batch)
+    return compute(shape, lambda *at: x[place(*at)], x.dtype)
 
 
 @operator("OneHot")

@@ -56,9 +56,8 @@ def batch_norm(node: OnnxNode) -> tuple[Tensor, ...]:
         variance = spread
     else:
         centred = pointwise(lambda value, m: value - m, whole, centre)
-    return reshape(
-        _scaled(centred, _inverse_root(variance, epsilon), scale, bias), x.shape
-    ), *running
+    y = _scaled(centred, _inverse_root(variance, epsilon), scale, bias)
+    return reshape(y, x.shape), *running
 
 
 @operator("InstanceNormalization")
@@ -78,9 +77,8 @@ def group_norm(node: OnnxNode) -> Tensor:
     # Before opset 21, a group had one scale and one bias.
     shape = [groups, 1 if node[1].size == groups else grouped.shape[2], *[1] * (x.rank - 2)]
     factor = _inverse_root(variance, node.get("epsilon", 1e-5))
-    return reshape(
-        _scaled(centred, factor, reshape(node[1], shape), reshape(node[2], shape)), x.shape
-    )
+    y = _scaled(centred, factor, reshape(node[1], shape), reshape(node[2], shape))
+    return reshape(y, x.shape)
 
 
 def layer_norm(

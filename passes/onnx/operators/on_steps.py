@@ -9,7 +9,13 @@ from operator import mul
 
 from tilestep.passes.onnx.language.broadcasting import pointwise
 from tilestep.passes.onnx.language.elements import F32
-from tilestep.passes.onnx.language.origins import Dequantised, Joined, Signed, made_of, whole_steps
+from tilestep.passes.onnx.language.origins import (
+    Concatenated,
+    Dequantised,
+    Signed,
+    made_of,
+    whole_steps,
+)
 from tilestep.passes.onnx.language.scalars import cast
 from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.language.views import reshape
@@ -53,9 +59,9 @@ def _move(node: OnnxNode, plain: Operator) -> Outputs:
     )
     origin = whole_steps(x)
     is_rising = origin and origin.scale.array is not None and origin.scale.array > 0
-    if makes_values or not (is_rising or isinstance(x.origin, Signed)):
+    unsigned = x.origin.unsigned if isinstance(x.origin, Signed) else None
+    if makes_values or not (steps := origin.steps if origin and is_rising else unsigned):
         return plain(node)
-    steps = origin.steps if origin else x.origin.unsigned
 
     def restored(y: Value) -> Value:
         if not isinstance(y, Tensor) or y.dtype != steps.dtype:
@@ -70,7 +76,7 @@ def _move(node: OnnxNode, plain: Operator) -> Outputs:
 def _join(node: OnnxNode, plain: Operator) -> Outputs:
     whole, parts = plain(node), node.tensors()
     if isinstance(whole, Tensor) and whole not in parts and all(map(whole_steps, parts)):
-        return made_of(whole, Joined(parts, node.axis(whole.rank, 1)))
+        return made_of(whole, Concatenated(parts, node.axis(whole.rank, 1)))
     return whole
 
 

@@ -1,16 +1,16 @@
 """Weights of a few bits with a scale for each block. They stay packed for products and lookups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tilestep.passes.mlir.reader.blockwise import MAY_ROUND
-from tilestep.passes.onnx.language.broadcasting import astype, pointwise
+from tilestep.passes.onnx.language.broadcasting import added, astype
 from tilestep.passes.onnx.language.elements import F32, I8, U8, Refusal
 from tilestep.passes.onnx.language.loops import compute
 from tilestep.passes.onnx.language.origins import Blockwise
-from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, ceil_divide
+from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, ceil_divide
 from tilestep.passes.onnx.language.tensors import Tensor, conform, constant, empty
 from tilestep.passes.onnx.language.views import replaced, reshape, transpose
 from tilestep.passes.onnx.language.writer import current_writer
@@ -89,23 +89,18 @@ def product_with_packed_weights(node: OnnxNode) -> Tensor:
         parts = _unpacked(stored.array, bits, depth), _unpacked(zeros.array, bits, blocks)
         weights = _in_place(Blockwise(*parts, scales.array, block, 1), may_round=level == _IN_BYTES)
     else:
-        step, zero = _fields_of(stored, bits), _fields_of(zeros, bits)
-        weights = compute(
-            [columns, depth],
-            lambda j, i: (
-                (cast(step(j, i), F32) - cast(zero(j, i // block), F32)) * scales[j, i // block]
-            ),
-        )
-    y, bias = matmul(node[0], transpose(weights, [1, 0])), node.optional(5)
-    return y if bias is None else pointwise(lambda a, b: a + b, y, bias)
+        weights = compute([columns, depth], _reader(stored, zeros, scales, bits, 1, block))
+    return added(matmul(node[0], transpose(weights, [1, 0])), node.optional(5))
 
 
-def _looked_up(table: Callable[..., Scalar], like: Tensor, axis: int, indices: Tensor) -> Tensor:
+def _looked_up(
+    table: Callable[..., Scalar], shape: Sequence[Size], axis: int, indices: Tensor
+) -> Tensor:
     def element(*at: Scalar) -> Scalar:
-        row = position(indices[at[axis : axis + indices.rank]], like.shape[axis])
+        row = position(indices[at[axis : axis + indices.rank]], shape[axis])
         return table(*at[:axis], row, *at[axis + indices.rank :])
 
-    return compute(replaced(like.shape, axis, *indices.shape), element)
+    return compute(replaced(shape, axis, *indices.shape), element)
 
 
 def _reader(
@@ -127,7 +122,7 @@ def _rows_of_blocks(node: OnnxNode, plain: Operator) -> Outputs:
     zeros = np.broadcast_to(table.zeros, table.scales.shape)
     steps, zero, scales = map(constant, (table.steps, zeros, table.scales))
     read = _reader(steps, zero, scales, 8, table.axis, table.block)
-    return astype(_looked_up(read, steps, node.axis(steps.rank, 0), node[1]), node[0].dtype)
+    return astype(_looked_up(read, steps.shape, node.axis(steps.rank, 0), node[1]), node[0].dtype)
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT)
@@ -137,8 +132,8 @@ def gather_of_blocks(node: OnnxNode) -> Tensor:
     bits, block = node.choice("bits", 4, 8, 2), node.get("block_size", 128)
     along = axis_of(node.get("quantize_axis", 1), steps.rank, "quantize_axis")
     count = 8 // bits if steps.dtype == U8 else 1
-    whole = empty([*steps.shape[:-1], steps.shape[-1] * count], F32)
-    shape = replaced(whole.shape, along, ceil_divide(whole.shape[along], block))
+    whole = [*steps.shape[:-1], steps.shape[-1] * count]
+    shape = replaced(whole, along, ceil_divide(whole[along], block))
     scales = conform(scales, shape, "its scales do not fit its attribute block_size")
     if given is None:
         zeros = compute(shape, lambda *_: 2 ** (bits - 1) * (steps.dtype == U8), F32)

@@ -3,15 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from tilestep.passes.onnx.language.broadcasting import astype, broadcast_reader, pointwise
-from tilestep.passes.onnx.language.elements import (
-    F32,
-    I8,
-    U8,
-    DType,
-    Refusal,
-    scalar_type,
-)
+from tilestep.passes.onnx.language.broadcasting import added, astype, broadcast_reader, pointwise
+from tilestep.passes.onnx.language.elements import F32, I8, U8, DType, Refusal, scalar_type
 from tilestep.passes.onnx.language.loops import compute
 from tilestep.passes.onnx.language.origins import Blockwise, made_of
 from tilestep.passes.onnx.language.scalars import (
@@ -55,13 +48,13 @@ def _dequantised(node: OnnxNode, first: int) -> Tensor:
 
 
 def _requantised(node: OnnxNode, y: Tensor, first: int, dtype: DType) -> Tensor:
-    return quantised(
-        y, reshape(node[first], []), reshape(zero_or(node.optional(first + 1), dtype), [])
-    )
+    scale, zero = node[first], zero_or(node.optional(first + 1), dtype)
+    return quantised(y, reshape(scale, []), reshape(zero, []))
 
 
 def _parameter_reader(node: OnnxNode, parameter: Tensor, x: Tensor) -> Callable[..., Scalar]:
-    block, axis = node.get("block_size", 0), node.get("axis", 1)
+    block = node.get("block_size", 0)
+    node.ignore("axis")
     if parameter.size == 1:
         return lambda *_: parameter[[0] * parameter.rank]
     axis = node.axis(x.rank, 1)
@@ -80,9 +73,9 @@ def quantise_linearly(node: OnnxNode) -> Tensor:
     dtype = node.dtype("output_dtype", U8 if given is None else given.dtype)
     if scalar_type(dtype)[0] != "i":
         raise Refusal(f"it cannot quantise to the type {dtype.name}")
-    scale, zero = (_parameter_reader(node, each, x) for each in (node[1], zero_or(given, dtype)))
-    precision = node.dtype("precision", node[1].dtype if node[1].dtype.itemsize > 4 else F32)
     offset = zero_or(given, dtype)
+    scale, zero = (_parameter_reader(node, each, x) for each in (node[1], offset))
+    precision = node.dtype("precision", node[1].dtype if node[1].dtype.itemsize > 4 else F32)
     if node[1].size == offset.size == 1 and (precision, offset.dtype) == (F32, dtype):
         return quantised(x, reshape(node[1], []), reshape(offset, []))
 
@@ -97,10 +90,8 @@ def quantise_linearly(node: OnnxNode) -> Tensor:
 @operator("DequantizeLinear", domain=MICROSOFT)
 def dequantise_linearly(node: OnnxNode) -> Tensor:
     x, scales = widened(node[0]), widened(node[1])
-    scale, zero = (
-        _parameter_reader(node, each, x) for each in (scales, zero_or(node.optional(2), x.dtype))
-    )
     dtype, offset = node.dtype("output_dtype", scales.dtype), zero_or(node.optional(2), x.dtype)
+    scale, zero = (_parameter_reader(node, each, x) for each in (scales, offset))
     if dtype == scales.dtype == F32 and not node.get("block_size", 0) and scales.rank <= 1:
         is_whole = scales.size == offset.size == 1
         return dequantised(x, scales, offset, 0 if is_whole else node.axis(x.rank, 1))
@@ -176,11 +167,8 @@ def quantised_product(node: OnnxNode) -> Tensor:
 @operator("QGemm", domain=MICROSOFT)
 def quantised_general_product(node: OnnxNode) -> Tensor:
     columns = 0 if node.get("transB", 0) else 1
-    sums = transposed_product(
-        node, centred(node[0], node[2], 0), centred(node[3], node[5], columns)
-    )
-    if (addend := node.optional(6)) is not None:
-        sums = pointwise(lambda a, b: a + b, sums, addend)
+    factors = centred(node[0], node[2], 0), centred(node[3], node[5], columns)
+    sums = added(transposed_product(node, *factors), node.optional(6))
     first = pointwise(lambda scale: scale * node.get("alpha", 1.0), reshape(node[1], []))
     if node.optional(7) is None:
         return _scaled_sums(sums, first, node[4], None)
@@ -190,7 +178,7 @@ def quantised_general_product(node: OnnxNode) -> Tensor:
 def _scaled_sums(sums: Tensor, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     scales = along(first, -2, 2), along(second, -1, 2)
     y = pointwise(lambda s, a, b: cast(s, F32) * (a * b), sums, *scales)
-    return astype(y if bias is None else pointwise(lambda a, b: a + b, y, bias), second.dtype)
+    return astype(added(y, bias), second.dtype)
 
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -242,6 +230,5 @@ _ON_ONE_INPUT: dict[str, Callable[[OnnxNode, Tensor], Tensor]] = {
 
 @operator(*_ON_ONE_INPUT, domain=MICROSOFT)
 def quantised_function(node: OnnxNode) -> Tensor:
-    return _requantised(
-        node, _ON_ONE_INPUT[node.kind](node, _dequantised(node, 0)), 3, node[0].dtype
-    )
+    y = _ON_ONE_INPUT[node.kind](node, _dequantised(node, 0))
+    return _requantised(node, y, 3, node[0].dtype)

@@ -5,18 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilestep.passes.onnx.language.elements import I32, I64, arithmetic_type
-from tilestep.passes.onnx.language.heaps import Heap, key_of
 from tilestep.passes.onnx.language.loops import compute
-from tilestep.passes.onnx.language.scalars import (
-    Scalar,
-    cast,
-    clamp,
-    equal,
-    lift,
-    minimum,
-    where,
-)
-from tilestep.passes.onnx.language.sorting import BLOCK, rank_least
+from tilestep.passes.onnx.language.scalars import Scalar, cast, clamp, equal, lift, minimum, where
+from tilestep.passes.onnx.language.sorting import BLOCK, Heap, key_of, rank_least
 from tilestep.passes.onnx.language.statements import (
     Buffer,
     Variable,

@@ -25,14 +25,14 @@ from tilestep.passes.onnx.operators.arithmetic import FUNCTIONS
 from tilestep.passes.onnx.operators.shapes import marked_axes, without_axes
 
 Marks = Sequence[Scalar | bool]  # for each axis, whether it is reduced
-Term = Callable[[Scalar], Operand]
+_Term = Callable[[Scalar], Operand]
 
 
 def marks_of(axes: Collection[int], rank: int) -> Marks:
     return [axis in axes for axis in range(rank)]
 
 
-def reduced(operation: str, x: Tensor, marks: Marks, term: Term = lambda value: value) -> Tensor:
+def reduced(operation: str, x: Tensor, marks: Marks, term: _Term = lambda value: value) -> Tensor:
     """The reduced axes stay, with size 1."""
     shape = [where(mark, 1, size) for mark, size in zip(marks, x.shape, strict=True)]
     inner = [axis for axis, mark in enumerate(marks) if mark != 0]
@@ -48,7 +48,7 @@ def reduced(operation: str, x: Tensor, marks: Marks, term: Term = lambda value: 
     return reduce(operation, shape, [where(marks[a], x.shape[a], 1) for a in inner], element)
 
 
-def mean(x: Tensor, marks: Marks, term: Term = lambda value: value) -> Tensor:
+def mean(x: Tensor, marks: Marks, term: _Term = lambda value: value) -> Tensor:
     count = product([where(mark, size, 1) for mark, size in zip(marks, x.shape, strict=True)])
     return pointwise(lambda value: value / cast(count, value.dtype), reduced("add", x, marks, term))
 

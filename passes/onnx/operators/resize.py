@@ -8,7 +8,6 @@ from tilestep.passes.onnx.language.broadcasting import pointwise
 from tilestep.passes.onnx.language.elements import F32, F64, I64, DType, Refusal, extremes, is_float
 from tilestep.passes.onnx.language.loops import compute, reduce
 from tilestep.passes.onnx.language.scalars import (
-    Operand,
     Scalar,
     Size,
     apply,
@@ -265,7 +264,7 @@ def _normalised(indices: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 def _weighted(x: Tensor, axis: int, indices: Tensor, weights: Tensor) -> Tensor:
     count, out = indices.shape
 
-    def term(at: Sequence[Scalar], tap: Operand) -> Scalar:
+    def term(at: Sequence[Scalar], tap: Size) -> Scalar:
         value = x[replaced(at, axis, indices[tap, at[axis]])]
         return value * cast(weights[tap, at[axis]], value.dtype)
 

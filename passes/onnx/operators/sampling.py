@@ -40,7 +40,7 @@ def _taps(place: Scalar, mode: str) -> Taps:
         return [(whole(apply("round", place)), lift(1, place.dtype))]
     below = apply("floor", place)
     index, rest = whole(below), place - below
-    if mode == "linear":
+    if mode.endswith("linear"):
         return [(index, 1 - rest), (index + 1, rest)]
     return [(index + step, cubic_weight(rest - step, _GRID_CUBIC)) for step in range(-1, 3)]
 
@@ -70,9 +70,7 @@ def _reflect(place: Scalar, low: Scalar, high: Scalar) -> Scalar:
 @operator("GridSample")
 def grid_sample(node: OnnxNode) -> Tensor:
     x, grid, aligns = node[0], node[1], node.get("align_corners", 0)
-    mode = node.choice("mode", "linear", "bilinear", "nearest", "cubic", "bicubic").removeprefix(
-        "bi"
-    )
+    mode = node.choice("mode", "linear", "bilinear", "nearest", "cubic", "bicubic")
     padding = node.choice("padding_mode", "zeros", "border", "reflection")
     sizes, outs = x.shape[2:], grid.shape[1:-1]
     grid = conform(grid, [x.shape[0], *outs, len(sizes)], "its grid does not fit its image")

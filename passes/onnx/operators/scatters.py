@@ -1,6 +1,6 @@
 """Writes at positions that another tensor gives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilestep.passes.onnx.language.broadcasting import astype, pointwise
 from tilestep.passes.onnx.language.control import update
@@ -10,7 +10,7 @@ from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, lif
 from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import replaced, reshape, window
 from tilestep.passes.onnx.node import OnnxNode, known_integer, operator, sizes_in
-from tilestep.passes.onnx.operators.gathers import position, require_within
+from tilestep.passes.onnx.operators.gathers import Places, element_places, position, slice_places
 from tilestep.passes.onnx.operators.windows import axes_of
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 
@@ -19,9 +19,7 @@ _ON_BOOLEANS = {"add": "or", "multiply": "and"}
 _MISFIT = "its updates do not fit its indices"
 
 
-def _scatter(
-    x: Tensor, updates: Tensor, place: Callable[..., Sequence[Size]], reduction: str = "none"
-) -> Tensor:
+def _scatter(x: Tensor, updates: Tensor, place: Places, reduction: str = "none") -> Tensor:
     if reduction == "mean":  # of the old element and its updates
         wide = arithmetic_type(x.dtype) if is_float(x.dtype) else I64
         sums = _scatter(astype(x, wide), astype(updates, wide), place, "add")
@@ -41,9 +39,7 @@ def _scatter(
     return update(x, updates.shape, step)
 
 
-def _reducing(
-    node: OnnxNode, updates: Tensor, place: Callable[..., Sequence[Size]], rivals: Size
-) -> Tensor:
+def _reducing(node: OnnxNode, updates: Tensor, place: Places, rivals: Size) -> Tensor:
     """As many as `rivals` updates may meet in one element."""
     x, reduction = node[0], node.choice("reduction", "none", "mean", *_REDUCTIONS)
     is_long = reduction in ("add", "mean") and lift(rivals).bounds[1] > LONGEST_PLAIN_SUM
@@ -55,27 +51,14 @@ def _reducing(
 def scatter_elements(node: OnnxNode) -> Tensor:
     x, indices = node[0], node[1]
     axis = node.axis(x.rank, 0)
-    require_within(indices, x, axis)
-    return _reducing(
-        node,
-        conform(node[2], indices.shape, _MISFIT),
-        lambda *at: replaced(at, axis, position(indices[at], x.shape[axis])),
-        indices.shape[axis],
-    )
+    place = element_places(x, indices, axis)
+    return _reducing(node, conform(node[2], indices.shape, _MISFIT), place, indices.shape[axis])
 
 
 @operator("ScatterND")
 def scatter_slices(node: OnnxNode) -> Tensor:
-    x, indices = node[0], node[1]
-    *outer, depth = indices.shape
-    depth = known_integer(depth, "number of coordinates")
-
-    def place(*at: Scalar) -> list[Size]:
-        row, rest = at[: len(outer)], at[len(outer) :]
-        return [*(position(indices[(*row, i)], x.shape[i]) for i in range(depth)), *rest]
-
-    updates = conform(node[2], [*outer, *x.shape[depth:]], _MISFIT)
-    return _reducing(node, updates, place, product(outer))
+    shape, place = slice_places(node[0], node[1])
+    return _reducing(node, conform(node[2], shape, _MISFIT), place, product(node[1].shape[:-1]))
 
 
 @operator("TensorScatter")

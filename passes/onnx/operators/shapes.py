@@ -1,7 +1,6 @@
 """Constants, shape arithmetic, and the operators that only give elements another shape or order."""
 
 from collections.abc import Sequence
-from copy import copy
 
 import numpy as np
 
@@ -143,9 +142,7 @@ def squeeze(node: OnnxNode) -> Tensor:
     x = node[0]
     if axes := node.sizes("axes", 1):
         return without_axes(x, axes)
-    y = copy(reshape(x, [size for size in x.shape if size != 1]))
-    y.doubtful = tuple(i for i, size in enumerate(y.shape) if isinstance(size, Scalar))
-    return y
+    return reshape(x, [size for size in x.shape if size != 1])  # see `squeezed.py`
 
 
 @operator("Unsqueeze")

@@ -61,9 +61,7 @@ class Axis:
         if self.rounding == "down":
             return 0
         last = self.out - 1 if self.rounding == "up" else 0
-        return settled(
-            maximum(self.reach(last, 0) + self.span - self.before - self.size - self.after, 0)
-        )
+        return settled(maximum(self.reach(last, 0) - self.room, 0))
 
     def reach(self, position: Size, tap: Size) -> Size:
         """The index into the padded input."""
@@ -83,25 +81,21 @@ def padding_mode(node: OnnxNode) -> str:
 def axes_of(node: OnnxNode, sizes: Sequence[Size], kernel: Sequence[Size]) -> list[Axis]:
     """With the padding that the attribute `pads` states."""
     rank = len(sizes)
-    given = {
-        name: node.get(name, None) or [least] * count
-        for name, least, count in (
-            ("strides", 1, rank),
-            ("dilations", 1, rank),
-            ("pads", 0, 2 * rank),
-        )
-    }
-    for name, values in given.items():
-        if len(values) != rank * (1 + (name == "pads")) or min(values, default=1) < (
-            name != "pads"
-        ):
+
+    def numbers(name: str, least: int, count: int) -> list[int]:
+        values: list[int] = node.get(name, None) or [least] * count
+        if len(values) != count or min(values, default=least) < least:
             raise Refusal(f"its attribute {name} = {values} does not fit {rank} spatial axes")
+        return values
+
+    strides, dilations = numbers("strides", 1, rank), numbers("dilations", 1, rank)
+    pads = numbers("pads", 0, 2 * rank)
     if len(kernel) != rank or not rank:
         raise Refusal(f"its filter has {len(kernel)} spatial axes, and its input {rank}")
     for taps in kernel:
         require(taps > 0, "its filter is empty")
-    pads = [0] * 2 * rank if padding_mode(node) == "VALID" else given["pads"]
-    columns = sizes, kernel, given["strides"], given["dilations"], pads[:rank], pads[rank:]
+    pads = [0] * 2 * rank if padding_mode(node) == "VALID" else pads
+    columns = sizes, kernel, strides, dilations, pads[:rank], pads[rank:]
     return [Axis(*values) for values in zip(*columns, strict=True)]
 
 
