@@ -13,8 +13,7 @@ GENERATOR_VERSION = 1
 
 
 def _is_vectorised(task: Task, schedule: Schedule) -> bool:
-    """Threads are a GPU's lanes."""
-    return True
+    return True  # as threads are a GPU's lanes
 
 
 GPU = Compiler(

@@ -1,6 +1,7 @@
 """A GPU program that was just built, as the checks and `compile()` use it."""
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import TypeVar
 
 from tilestep.passes.gpu.hosts import holds_a_device
@@ -25,10 +26,7 @@ class BuiltForGpu(GpuProgram, frozen=True):
         """
         if self.target.api == "cuda" and holds_a_device("cuda"):
             return job()
-        worker = Worker(0)
-        try:
+        with closing(Worker(0)) as worker:
             if isinstance(result := worker.call(limit, job), Failed):
                 raise TilestepError(f"{subject} failed: {result.detail}")
             return result
-        finally:
-            worker.close()

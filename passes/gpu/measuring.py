@@ -4,14 +4,14 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from tilestep.passes.gpu.hosts import host_of
-from tilestep.passes.gpu.hosts.base import DeviceError, Host
+from tilestep.passes.gpu.hosts.base import DeviceError, GpuHost, Held
 from tilestep.passes.gpu.program import GpuProgram
 from tilestep.passes.gpu.session import Loaded, memory_at, room_for
 from tilestep.passes.measure.kernel import Kernel
@@ -33,7 +33,7 @@ _TICK = 1e-7  # no run is shorter, whatever a coarse clock says
 
 _compiler = Worker(0, COMPILER)
 # All candidates are timed on the same buffers, since their time does not depend on the values.
-_stand_ins: dict[tuple[Host, int], tuple[int, Any]] = {}
+_stand_ins: dict[tuple[GpuHost, int], tuple[int, Held]] = {}
 
 
 def build_kernel(task: Task, schedule: Schedule) -> Kernel:
@@ -61,14 +61,13 @@ def measure_peak(gpu: Target, element: str) -> float:
     return float(operations / min(alternate([timer], 0.05)[0] for _ in range(3)))
 
 
-def _host_for(gpu: Gpu) -> Host:
+def _host_for(gpu: Gpu) -> GpuHost:
     return host_of(gpu.api, gpu.number or 0)
 
 
 def _in_the_child(name: str, *arguments: object) -> Any:
-    if isinstance(
-        result := _compiler.call(_COMPILE_SECONDS, _in_the_compiler, name, *arguments), Failed
-    ):
+    result = _compiler.call(_COMPILE_SECONDS, _in_the_compiler, name, *arguments)
+    if isinstance(result, Failed):
         raise TilestepError(result.detail)
     return result
 
@@ -97,17 +96,13 @@ def _timer(loaded: Loaded, share: float) -> Timer:
     return _fatal_if_lost()(lambda calls: max(recording(calls) / calls, _TICK))
 
 
-def _stand_in(host: Host, number: int, size: int) -> Any:
+def _stand_in(host: GpuHost, number: int, size: int) -> Held:
     if _stand_ins.get((host, number), (-1,))[0] < size:
         room = max(room_for(size), min(1 << size.bit_length(), host.gpu.most_buffer_bytes))
         _stand_ins[host, number] = room, (buffer := host.allocate(room))
-        host.write(buffer, np.resize(_pattern(), room // 4))
+        pattern = (np.random.default_rng(0).random(4096, np.float32) - 0.5) / 8
+        host.write(buffer, np.resize(pattern, room // 4))
     return _stand_ins[host, number][1]
-
-
-@cache
-def _pattern() -> Any:
-    return (np.random.default_rng(0).random(4096, np.float32) - 0.5) / 8
 
 
 @_fatal_if_lost()

@@ -7,7 +7,6 @@ import struct
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 from zlib import crc32
 
 import msgspec
@@ -86,7 +85,7 @@ def is_gpu_file(path: Path) -> bool:
 
 
 def read_program(path: Path, device: str | None = None) -> GpuProgram:
-    data: Any = memoryview(path.read_bytes())
+    data = memoryview(path.read_bytes())
     if len(data) < _HEADER.size or data[: len(MARK)] != MARK:
         raise InputError(f"{path}: this is no GPU model that tilestep saved")
     _, version, checksum = _HEADER.unpack_from(data)

@@ -46,12 +46,8 @@ class GpuRewriter(Rewriter):
             gpu.DeallocOp(None, [], buffers[storage])
         if group.result.is_seen:
             host = allocate("f32", result.count)
-            gpu.MemcpyOp(
-                None,
-                [],
-                self._flat(host, "f32", result.count).buffer,
-                _flat(buffers[result], result),
-            )
+            flat = self._flat(host, "f32", result.count).buffer
+            gpu.MemcpyOp(None, [], flat, _flat(buffers[result], result))
             self._hand_over(ops, group, host, is_read=False)
 
     def _run_on_memrefs(self, calls: list[KernelCall], result: Storage) -> None:

@@ -6,12 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from math import ceil
-from typing import Any
 
 import numpy as np
 
 from tilestep.passes.gpu.hosts import devices_of, host_of
-from tilestep.passes.gpu.hosts.base import Dispatch, Host, Replayer, Unavailable
+from tilestep.passes.gpu.hosts.base import Dispatch, GpuHost, Held, Replayer, Unavailable
 from tilestep.passes.gpu.program import Crossing, FunctionLaunches, GpuProgram, GridLaunch
 from tilestep.passes.loader.entries import Entries, EntryPoint
 from tilestep.passes.loader.model import Model
@@ -64,12 +63,12 @@ def memory_at(address: int, size: int) -> Array:
 class Loaded:
     """A program's kernels, ready for any buffers."""
 
-    def __init__(self, host: Host, program: GpuProgram) -> None:
+    def __init__(self, host: GpuHost, program: GpuProgram) -> None:
         self.host, self.program = host, program
         self._kernels = list(map(host.load, program.kernels))
 
     def record(
-        self, launches: Sequence[GridLaunch], buffers: Sequence[Any], share: float = 1
+        self, launches: Sequence[GridLaunch], buffers: Sequence[Held], share: float = 1
     ) -> Replayer:
         """With a share, each launch has only so many of its first workgroups."""
         dispatches = [
@@ -90,7 +89,7 @@ def _overlap(a: Crossing, b: Crossing, addresses: Sequence[int]) -> bool:
 
 
 class _DeviceEntries(Entries):
-    def __init__(self, host: Host, program: GpuProgram) -> None:
+    def __init__(self, host: GpuHost, program: GpuProgram) -> None:
         super().__init__((), None, lambda: None, None, self)
         self._host, self._lock, self._bodies = host, threading.Lock(), program.bodies
         self._buffers = [host.allocate(room_for(buffer.size)) for buffer in program.buffers]

@@ -48,9 +48,8 @@ class GpuFamily:
 
     def resolve(self, task: Task, schedule: Schedule) -> GpuPlan:
         algorithm = schedule.algorithm or self.offers(task, True)[0]
-        return defaults.fill_in(
-            _checked_nest(self.nests[type(algorithm)], task, algorithm), schedule
-        )
+        nest = _checked_nest(self.nests[type(algorithm)], task, algorithm)
+        return defaults.fill_in(nest, schedule)
 
     def spell_out(self, plan: GpuPlan) -> Schedule:
         return defaults.spell_out(plan)
@@ -80,9 +79,8 @@ class GpuFamily:
     def part(self, plan: GpuPlan, depth: Depth) -> Part:
         """A band is the first few workgroups of the same code. A register tile cannot run alone."""
         wave = plan.nest.gpu.units * cost.resident_workgroups(plan)
-        waves = max(
-            _WAVES, round(plan.workgroups / wave * _PART_SECONDS / self.estimate(plan).seconds)
-        )
+        share = _PART_SECONDS / self.estimate(plan).seconds
+        waves = max(_WAVES, round(plan.workgroups / wave * share))
         scale = max(1, plan.workgroups / (waves * wave)) if depth == "band" else 1
         return Part(plan.nest.task, self.spell_out(plan), scale)
 

@@ -23,7 +23,7 @@ _MOST_POINTS, _MOST_CHANNELS = 6, 2048
 _FEWEST_CHANNELS = 16  # under which the transforms cost more than they save
 
 
-class WinogradNest(ProductNest):
+class GpuWinogradNest(ProductNest):
     """Its problem has a group for each point of a tile, and a pixel for each tile."""
 
     may_split: ClassVar[bool] = False
@@ -108,8 +108,8 @@ def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
         Winograd(*(min(side, w.out) if w.kernel > 1 else 1 for w in problem.windows[1:]))
         for side in (4, 2)
     )
-    usable = [tile for tile in tiles if not WinogradNest(task, tile).objection()]
-    return [t for t in usable if is_forced or WinogradNest(task, t).flops < problem.flops]
+    usable = [tile for tile in tiles if not GpuWinogradNest(task, tile).objection()]
+    return [t for t in usable if is_forced or GpuWinogradNest(task, t).flops < problem.flops]
 
 
-FAMILY = GpuFamily("winograd", {Winograd: WinogradNest}, winograd.FAMILY.words, _variants)
+FAMILY = GpuFamily("winograd", {Winograd: GpuWinogradNest}, winograd.FAMILY.words, _variants)

@@ -6,6 +6,7 @@ from mlir import ir
 from mlir.dialects import gpu
 
 from tilestep.passes.mlir.kernels.builder import Value, integer
+from tilestep.passes.mlir.reader.access import operations_in
 
 
 def attribute_shared_memory(function: ir.Operation) -> None:
@@ -21,14 +22,7 @@ def attribute_shared_memory(function: ir.Operation) -> None:
 
 def replace_ops(function: ir.Operation, replacements: Mapping[str, Callable[..., Value]]) -> None:
     """Each takes the operands of the op of that name."""
-    found: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        found.extend([op] * (op.name in replacements))
-        return ir.WalkResult.ADVANCE
-
-    function.walk(visit)
-    for op in found:
+    for op in [op for op in operations_in(function) if op.name in replacements]:
         with ir.InsertionPoint(op):
             op.result.replace_all_uses_with(replacements[op.name](*op.operands))
         op.erase()

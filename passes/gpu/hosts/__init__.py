@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
-from tilestep.passes.gpu.hosts.base import Host, Unavailable
+from tilestep.passes.gpu.hosts.base import GpuHost, Unavailable
 from tilestep.schedules.gpu.target import Gpu
 
 _owners: dict[str, int] = {}
-_hosts: dict[tuple[str, int], Host] = {}
+_hosts: dict[tuple[str, int], GpuHost] = {}
 
 
 @cache
@@ -26,7 +26,7 @@ def devices_of(api: str) -> Sequence[tuple[Gpu, object]]:
     return [(replace(gpu, number=number), handle) for number, (gpu, handle) in enumerate(found)]
 
 
-def host_of(api: str, number: int) -> Host:
+def host_of(api: str, number: int) -> GpuHost:
     """One for each device, for as long as the process lives."""
     if _owners.get(api, os.getpid()) != os.getpid():
         raise Unavailable(f"{api} does not survive a fork; start the process with `spawn`")

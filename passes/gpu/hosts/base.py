@@ -25,35 +25,38 @@ class DeviceError(TilestepError):
 class Held:
     """An object of the driver, and how to give it back."""
 
-    def __init__(self, handle: Any, release: Callable[[], object], *needs: object) -> None:
+    def __init__(
+        self, handle: Any, release: Callable[[], object] | None = None, *needs: object
+    ) -> None:
         self.handle, self._needs = handle, needs
-        weakref.finalize(self, release).atexit = False
+        if release:
+            weakref.finalize(self, release).atexit = False
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    kernel: Any
+    kernel: Held
     threads: int
     workgroups: int
-    buffers: Sequence[Any]
+    buffers: Sequence[Held]
 
     @property
     def grid(self) -> tuple[int, int]:
         return min(self.workgroups, GRID_WIDTH), -(-self.workgroups // GRID_WIDTH)
 
 
-class Host(Protocol):
+class GpuHost(Protocol):
     """Any thread may call it. Arrays are contiguous, and lie at the start of their buffer."""
 
     gpu: Gpu
 
-    def allocate(self, size: int) -> Any: ...
+    def allocate(self, size: int) -> Held: ...
 
-    def write(self, buffer: Any, array: Array) -> None: ...
+    def write(self, buffer: Held, array: Array) -> None: ...
 
-    def read(self, buffer: Any, array: Array) -> None: ...
+    def read(self, buffer: Held, array: Array) -> None: ...
 
-    def load(self, code: Code) -> Any: ...
+    def load(self, code: Code) -> Held: ...
 
     def record(self, dispatches: Sequence[Dispatch]) -> Replayer:
         """Each dispatch sees what those before it wrote."""

@@ -58,7 +58,7 @@ class _Cuda:
         with self._current():
             module = self._held(result_of("cuModuleLoadData", code.binary), "cuModuleUnload")
             function = result_of("cuModuleGetFunction", module.handle, KERNEL_NAME.encode())
-        return Held(function, lambda: None, module)
+        return Held(function, None, module)
 
     def record(self, dispatches: Sequence[Dispatch]) -> Replayer:
         @lru_cache(maxsize=4)

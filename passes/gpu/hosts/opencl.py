@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pyopencl as cl
 
-from tilestep.passes.gpu.hosts.base import DeviceError, Dispatch, Replayer, Unavailable
+from tilestep.passes.gpu.hosts.base import DeviceError, Dispatch, Held, Replayer, Unavailable
 from tilestep.passes.gpu.program import KERNEL_NAME, Code
 from tilestep.schedules.elements import Array
 from tilestep.schedules.gpu.target import HARDWARE, SOFTWARE, Gpu
@@ -30,9 +30,8 @@ def discover() -> list[tuple[Gpu, cl.Device]]:
 def _gpu_of(device: cl.Device) -> Gpu:
     chip = SOFTWARE if device.type & cl.device_type.CPU else HARDWARE
     threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
-    gpu = Gpu.of(
-        "opencl", device.name, chip, device.max_compute_units, threads, device.local_mem_size
-    )
+    units, shared = device.max_compute_units, device.local_mem_size
+    gpu = Gpu.of("opencl", device.name, chip, units, threads, shared)
     return replace(gpu, most_buffer_bytes=device.max_mem_alloc_size)
 
 
@@ -52,29 +51,29 @@ class _OpenCl:
         self._queue = cl.CommandQueue(self._context, properties=timed)
 
     @_checked()
-    def allocate(self, size: int) -> cl.Buffer:
-        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+    def allocate(self, size: int) -> Held:
+        return Held(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size))
 
     @_checked()
-    def write(self, buffer: cl.Buffer, array: Array) -> None:
-        cl.enqueue_copy(self._queue, buffer, array)
+    def write(self, buffer: Held, array: Array) -> None:
+        cl.enqueue_copy(self._queue, buffer.handle, array)
 
     @_checked()
-    def read(self, buffer: cl.Buffer, array: Array) -> None:
-        cl.enqueue_copy(self._queue, array, buffer)
+    def read(self, buffer: Held, array: Array) -> None:
+        cl.enqueue_copy(self._queue, array, buffer.handle)
 
     @_checked()
-    def load(self, code: Code) -> cl.Kernel:
+    def load(self, code: Code) -> Held:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            return cl.Program(self._context, code.binary.decode()).build(cache_dir=False)
+            return Held(cl.Program(self._context, code.binary.decode()).build(cache_dir=False))
 
     @_checked()
     def record(self, dispatches: Sequence[Dispatch]) -> Replayer:
-        kernels = [cl.Kernel(each.kernel, KERNEL_NAME) for each in dispatches]
+        kernels = [cl.Kernel(each.kernel.handle, KERNEL_NAME) for each in dispatches]
         for kernel, each in zip(kernels, dispatches, strict=True):
             for position, buffer in enumerate(each.buffers):
-                kernel.set_arg(position, buffer)
+                kernel.set_arg(position, buffer.handle)
 
         @_checked()
         def run(calls: int) -> float:

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import TypeAlias
 
 from tilestep.passes.gpu.hosts.base import DeviceError, Dispatch, Held, Replayer, Unavailable
 from tilestep.passes.gpu.program import KERNEL_NAME, Code
@@ -22,13 +22,15 @@ except OSError:
 _VERSION = vk.VK_MAKE_VERSION(1, 1, 0)
 _STORAGE, _COMPUTE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _ALL_STAGES = vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT
+_LAST_STAGE = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
 _ON_HOST = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 # Vulkan does not tell a device's units, so these are typical counts.
 _UNITS = {vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: 48, vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: 8}
 _STAGING_BYTES = 16 << 20
+_Handle: TypeAlias = vk.ffi.CData
 
 
-def discover() -> list[tuple[Gpu, Any]]:
+def discover() -> list[tuple[Gpu, _Handle]]:
     application = vk.VkApplicationInfo(apiVersion=_VERSION)
     try:
         instance = vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
@@ -41,7 +43,7 @@ def discover() -> list[tuple[Gpu, Any]]:
     return sorted(usable, key=lambda pair: -pair[0].units)
 
 
-def _queue_family(device: Any) -> tuple[int, int] | None:
+def _queue_family(device: _Handle) -> tuple[int, int] | None:
     """The number of one that computes and has a clock, and the bits of that clock."""
     if vk.vkGetPhysicalDeviceProperties(device).apiVersion < _VERSION:
         return None
@@ -52,12 +54,11 @@ def _queue_family(device: Any) -> tuple[int, int] | None:
     return next((pair for pair in computing if pair[1]), None)
 
 
-def _gpu_of(device: Any) -> Gpu:
+def _gpu_of(device: _Handle) -> Gpu:
     facts = vk.vkGetPhysicalDeviceProperties(device)
     limits, is_cpu = facts.limits, facts.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
-    chip, units = (
-        (SOFTWARE, os.cpu_count() or 1) if is_cpu else (HARDWARE, _UNITS.get(facts.deviceType, 16))
-    )
+    chip = SOFTWARE if is_cpu else HARDWARE
+    units = (os.cpu_count() or 1) if is_cpu else _UNITS.get(facts.deviceType, 16)
     threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
     gpu = Gpu.of(
         "vulkan", facts.deviceName, chip, units, threads, limits.maxComputeSharedMemorySize
@@ -75,7 +76,7 @@ def _checked() -> Iterator[None]:
 
 class _Vulkan:
     @_checked()
-    def __init__(self, gpu: Gpu, physical: Any) -> None:
+    def __init__(self, gpu: Gpu, physical: _Handle) -> None:
         self.gpu, self._lock = gpu, threading.RLock()
         self._family, self._clock_bits = _queue_family(physical) or (0, 0)
         facts = vk.vkGetPhysicalDeviceProperties(physical)
@@ -129,14 +130,9 @@ class _Vulkan:
             stage=stage, module=shader.handle, pName=KERNEL_NAME
         )
         wanted = vk.VkComputePipelineCreateInfo(stage=entry, layout=layout.handle)
-        pipeline = vk.vkCreateComputePipelines(self._device, vk.VK_NULL_HANDLE, 1, [wanted], None)[
-            0
-        ]
-        return Held(
-            (pipeline, layout.handle, table.handle),
-            lambda: vk.vkDestroyPipeline(self._device, pipeline, None),
-            *(table, layout, shader),
-        )
+        made = vk.vkCreateComputePipelines(self._device, vk.VK_NULL_HANDLE, 1, [wanted], None)
+        release = partial(vk.vkDestroyPipeline, self._device, made[0], None)
+        return Held((made[0], layout.handle, table.handle), release, table, layout, shader)
 
     @_checked()
     def record(self, dispatches: Sequence[Dispatch]) -> Replayer:
@@ -144,41 +140,31 @@ class _Vulkan:
         pool = self._create("DescriptorPool", maxSets=len(dispatches), pPoolSizes=sizes)
         tables = [self._bind(pool, each) for each in dispatches]
 
-        def fill(calls: int, commands: Any, held: object = pool) -> None:
+        def fill(calls: int, commands: _Handle, held: object = pool) -> None:
             vk.vkCmdResetQueryPool(commands, self._stamps.handle, 0, 2)
-            vk.vkCmdWriteTimestamp(
-                commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._stamps.handle, 0
-            )
+            vk.vkCmdWriteTimestamp(commands, _LAST_STAGE, self._stamps.handle, 0)
             for each, table in [*zip(dispatches, tables, strict=True)] * calls:
                 pipeline, layout, _ = each.kernel.handle
                 vk.vkCmdBindPipeline(commands, _COMPUTE, pipeline)
                 vk.vkCmdBindDescriptorSets(commands, _COMPUTE, layout, 0, 1, [table], 0, None)
                 vk.vkCmdDispatch(commands, *each.grid, 1)
                 _barrier(commands)
-            vk.vkCmdWriteTimestamp(
-                commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._stamps.handle, 1
-            )
+            vk.vkCmdWriteTimestamp(commands, _LAST_STAGE, self._stamps.handle, 1)
 
-        @lru_cache(maxsize=4)
-        def recorded(calls: int) -> Held:
-            return self._commands(lambda commands: fill(calls, commands))
+        recorded = lru_cache(maxsize=4)(lambda calls: self._commands(partial(fill, calls)))
 
         @_checked()
         def run(calls: int) -> float:
-            stamps, flags = (
-                vk.ffi.new("uint64_t[2]"),
-                vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT,
-            )
+            stamps, queries = vk.ffi.new("uint64_t[2]"), self._stamps.handle
+            flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
             with self._lock:
                 self._submit(recorded(calls))
-                vk.vkGetQueryPoolResults(
-                    self._device, self._stamps.handle, 0, 2, 16, stamps, 8, flags
-                )
+                vk.vkGetQueryPoolResults(self._device, queries, 0, 2, 16, stamps, 8, flags)
             return float((stamps[1] - stamps[0]) % (1 << self._clock_bits) * self._tick)
 
         return run
 
-    def _bind(self, pool: Held, dispatch: Dispatch) -> Any:
+    def _bind(self, pool: Held, dispatch: Dispatch) -> _Handle:
         wanted = vk.VkDescriptorSetAllocateInfo(
             descriptorPool=pool.handle, pSetLayouts=[dispatch.kernel.handle[2]]
         )
@@ -201,12 +187,11 @@ class _Vulkan:
         handle = getattr(vk, f"vkCreate{kind}")(device, wanted, None)
         return Held(handle, lambda: getattr(vk, f"vkDestroy{kind}")(device, handle, None))
 
-    def _buffer(self, size: int, needed: int, wished: int) -> tuple[Held, Any]:
+    def _buffer(self, size: int, needed: int, wished: int) -> tuple[Held, _Handle]:
         """With its memory, which has the `needed` properties, and the `wished` ones if it can."""
         usage = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
-        buffer = self._create(
-            "Buffer", size=size, usage=usage | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
-        )
+        usage |= vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+        buffer = self._create("Buffer", size=size, usage=usage)
         needs = vk.vkGetBufferMemoryRequirements(self._device, buffer.handle)
         kinds = enumerate(self._memory_types)
         _, kind = min(
@@ -220,7 +205,7 @@ class _Vulkan:
         vk.vkBindBufferMemory(self._device, buffer.handle, memory, 0)
         return held, memory
 
-    def _commands(self, fill: Callable[[Any], None]) -> Held:
+    def _commands(self, fill: Callable[[_Handle], None]) -> Held:
         """In a pool of their own, so that a finaliser in any thread may free them."""
         pool = self._create("CommandPool", queueFamilyIndex=self._family)
         wanted = vk.VkCommandBufferAllocateInfo(commandPool=pool.handle, commandBufferCount=1)
@@ -228,10 +213,10 @@ class _Vulkan:
         vk.vkBeginCommandBuffer(commands, vk.VkCommandBufferBeginInfo())
         fill(commands)
         vk.vkEndCommandBuffer(commands)
-        return Held(commands, lambda: None, pool)
+        return Held(commands, None, pool)
 
-    def _copy(self, source: Held, target: Held, region: Any) -> None:
-        def fill(commands: Any) -> None:
+    def _copy(self, source: Held, target: Held, region: _Handle) -> None:
+        def fill(commands: _Handle) -> None:
             vk.vkCmdCopyBuffer(commands, source.handle, target.handle, 1, [region])
             _barrier(commands, vk.VK_PIPELINE_STAGE_HOST_BIT)
 
@@ -243,7 +228,7 @@ class _Vulkan:
         vk.vkQueueWaitIdle(self._queue)
 
 
-def _barrier(commands: Any, further_stages: int = 0) -> None:
+def _barrier(commands: _Handle, further_stages: int = 0) -> None:
     """All later commands, in this submission and the next, see what the earlier ones wrote."""
     written, read = vk.VK_ACCESS_MEMORY_WRITE_BIT, vk.VK_ACCESS_MEMORY_READ_BIT
     barrier = vk.VkMemoryBarrier(srcAccessMask=written, dstAccessMask=written | read)

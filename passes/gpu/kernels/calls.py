@@ -93,11 +93,8 @@ class KernelCalls(list[KernelCall]):
             storages = _declare(function, own)
             run_passes(module, "cse")
             text = module.operation.get_asm(assume_verified=True)
-        self.append(
-            KernelCall(
-                text, threads, workgroups, own.shared_bytes, storages, frozenset(own.written)
-            )
-        )
+        written = frozenset(own.written)
+        self.append(KernelCall(text, threads, workgroups, own.shared_bytes, storages, written))
 
 
 def function_in(module: ir.Module) -> ir.Operation:

@@ -45,10 +45,8 @@ class _Tile:
         self._weights = weights.along(axis, width)
 
         tiles = GridAxis(nest.pixel_tiles(plan.rows), plan.grid[1] * plan.threads_p)
-        tile, in_row = (
-            seat.block_p * plan.threads_p + seat.thread_p,
-            ceil_div(extents["w"], plan.rows),
-        )
+        tile = seat.block_p * plan.threads_p + seat.thread_p
+        in_row = ceil_div(extents["w"], plan.rows)
         place = unravel(tiles.clamp(tile), [in_row, *(extents[a] for a in "hdn")])
         self._first = dict(zip("whdn", [place[0] * plan.rows, *place[1:]], strict=True))
         self._row = GridAxis(extents["w"], in_row * plan.rows)
@@ -56,19 +54,14 @@ class _Tile:
         pieces = GridAxis(nest.extents["k"] // width, plan.grid[0] * plan.block_columns // width)
         sizes = [extents[a] // (width if a == axis else 1) for a in "kg"]
         self._columns: list[tuple[dict[str, Ix], Condition]] = []
-        for j in range(plan.columns // width):
-            piece = (
-                seat.block_k * (plan.block_columns // width) + seat.thread_k + j * plan.threads_k
-            )
+        first = seat.block_k * (plan.block_columns // width) + seat.thread_k
+        for piece in (first + j * plan.threads_k for j in range(plan.columns // width)):
             position = dict(zip("kg", unravel(pieces.clamp(piece), sizes), strict=True))
             self._columns.append((position, both(tiles.holds(tile), pieces.holds(piece))))
 
     def add_term(self, term: Ix, sums: Values) -> Values:
-        problem, taps, across = (
-            self._plan.problem,
-            self._nest.row_taps,
-            self._plan.problem.window("w"),
-        )
+        problem, taps, image = self._plan.problem, self._nest.row_taps, self._image
+        across, rows = problem.window("w"), self._plan.rows
         sizes = [problem.extents["s"] // taps, *(problem.extents[a] for a in "rqc")]
         at = dict(zip("srqc", unravel(term, sizes), strict=True))
         line: dict[str, Ix] = {"n": self._first["n"], "c": at["c"]}
@@ -84,15 +77,11 @@ class _Tile:
         def inputs(offset: int) -> Values:
             source, is_there = source_of(across, start + offset, self._row.covered > across.out)
             places = ({**line, "g": column["g"], "w": source} for column, _ in self._columns)
-            rest = both(is_line, is_there), *padding_of(problem)
-            return [
-                x for each in places for x in self._image.load(self._image.distance(each), *rest)
-            ]
+            rest = both(is_line, is_there), padding_of(problem)
+            return [x for each in places for x in image.load(image.distance(each), *rest)]
 
         for tap in range(taps):
-            offsets = (
-                row * across.stride + tap * across.dilation for row in range(self._plan.rows)
-            )
+            offsets = (row * across.stride + tap * across.dilation for row in range(rows))
             pixels = [x for offset in offsets for x in inputs(offset)]
             if problem.weights is None:
                 terms = (emit_formula(problem.widen_image, {0: x}.__getitem__) for x in pixels)
@@ -100,7 +89,7 @@ class _Tile:
             else:
                 places = ({**at, **column, "s": at["s"] + tap} for column, _ in self._columns)
                 weights = [x for p in places for x in self._weights.load(self._weights.distance(p))]
-                sums = list(map(fma, pixels, weights * self._plan.rows, sums))
+                sums = list(map(fma, pixels, weights * rows, sums))
         return sums
 
     def store(self, sums: Values, sink: Sink) -> None:

@@ -65,7 +65,7 @@ class Pixels:
             fixed[axis] = 0 if is_spread else row.starts[axis] - window.pad
             moving[axis] = source if is_spread else reach
         distance = row.distance + self._pieces.distance(fixed) + self._pieces.distance(moving)
-        (padding,) = padding_of(self._problem)
+        padding = padding_of(self._problem)
         outside = select(is_term, padding, number(0)) if float(self._problem.pad_value) else padding
         return self._pieces.load(distance, is_inside, outside)
 
@@ -85,14 +85,12 @@ class Filters:
         plan, width = self._plan, self._plan.column_width
         if plan.problem.constant_weights:
             strides = {"g": plan.padded_depth * self._covered, "c": self._covered, "k": 1}
-            packed = self._weights.laid_out(strides).along("k", width)
-            return packed.load(packed.distance({"g": self._batch, "c": term, "k": vector}))
+            packed = self._weights.laid_out(strides)
+            return packed.load({"g": self._batch, "c": term, "k": vector}, "k", width)
         position, is_term = _term_position(plan, term, 1)
         pieces = self._weights.along("k", count := gcd(width, plan.problem.filters))
-        cover, parts = (
-            GridAxis(plan.problem.filters // count, self._covered // count),
-            width // count,
-        )
+        cover = GridAxis(plan.problem.filters // count, self._covered // count)
+        parts = width // count
         places = (
             {**position, "g": self._batch, "k": cover.clamp(vector * parts + part)}
             for part in range(parts)

@@ -53,6 +53,12 @@ def emit_formula(
     return values[result]
 
 
+def emit_lanes(formula: Formula, loaded: Mapping[int, Values], count: int) -> Values:
+    """The formula on each lane of its inputs, which are pieces."""
+    lanes = ({i: values[lane] for i, values in loaded.items()} for lane in range(count))
+    return [emit_formula(formula, lane.__getitem__) for lane in lanes]
+
+
 def _emit_step(step: Step, args: list[Value]) -> Value:
     if step.op == "const":
         return constant(step.number, step.type)

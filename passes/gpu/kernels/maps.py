@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import gcd, prod
 
 from tilestep.passes.gpu.kernels.calls import KernelCalls, unravel
-from tilestep.passes.gpu.kernels.formulas import emit_formula
+from tilestep.passes.gpu.kernels.formulas import emit_lanes
 from tilestep.passes.gpu.kernels.tensors import GpuTensor, Position
 from tilestep.passes.mlir.kernels.builder import Index, Ix, Values, is_less, op, type_of, when
 from tilestep.schedules.conv.problem import ceil_div
@@ -37,7 +37,7 @@ class TensorLookup:
         pieces = self.tensor.along(axis, count)
         distance = pieces.distance(position)
         for table in self.tables:
-            (entry,) = TensorLookup(table.tensor).load(position, axis, 1)
+            (entry,) = table.tensor.load(position, axis)
             distance += Index(op("arith.index_cast", type_of("index"), entry)) * table.scale
         return pieces.load(distance)
 
@@ -70,7 +70,4 @@ def elementwise(
 ) -> None:
     for position, axis, count in each_piece(calls, extents, result):
         loaded = {i: sources[i].load(position, axis, count) for i in inputs_of(formula)}
-        lanes = ({i: values[lane] for i, values in loaded.items()} for lane in range(count))
-        pieces = result.along(axis, count)
-        values = [emit_formula(formula, lane.__getitem__) for lane in lanes]
-        pieces.store(pieces.distance(position), values)
+        result.store(position, axis, emit_lanes(formula, loaded, count))

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from tilestep.passes.gpu.kernels.calls import KernelCalls
-from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, number
-from tilestep.passes.gpu.kernels.maps import TensorLookup, each_piece
-from tilestep.passes.gpu.kernels.tensors import GpuTensor, Pieces, Position, is_within
-from tilestep.passes.mlir.kernels.builder import Condition, Ix, Values, both, is_equal
+from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_lanes, number
+from tilestep.passes.gpu.kernels.maps import each_piece
+from tilestep.passes.gpu.kernels.tensors import GpuTensor, Position, is_within
+from tilestep.passes.mlir.kernels.builder import Condition, Ix, Value, Values, both, is_equal
 from tilestep.schedules.conv.problem import Problem, Window, dense_strides
 from tilestep.schedules.formula import inputs_of
 
@@ -52,31 +52,17 @@ def source_of(window: Window, at: Ix, may_pass: bool = False) -> tuple[Ix, Condi
     return at, is_inside
 
 
-def padding_of(problem: Problem) -> Values:
-    return [number(float(problem.pad_value))]
-
-
-def storing(tensor: GpuTensor) -> Sink:
-    def store(position: Position, axis: str, values: Values) -> None:
-        pieces = tensor.along(axis, len(values))
-        pieces.store(pieces.distance(position), values)
-
-    return store
+def padding_of(problem: Problem) -> Value:
+    return number(float(problem.pad_value))
 
 
 def finishing(problem: Problem, operands: GpuOperands) -> Sink:
     def finish(position: Position, axis: str, sums: Values) -> None:
-        def load(tensor: GpuTensor) -> Values:
-            return TensorLookup(tensor).load(position, axis, len(sums))
-
+        piece, extras = (position, axis, len(sums)), operands.extras
         if problem.accumulate:
-            sums = list(map(COMBINE[problem.combine], sums, load(operands.output)))
-        loaded = {
-            i: load(operands.extras[i - 1]) if i else sums for i in inputs_of(problem.epilogue)
-        }
-        lanes = ({i: values[lane] for i, values in loaded.items()} for lane in range(len(sums)))
-        results = [emit_formula(problem.epilogue, lane.__getitem__) for lane in lanes]
-        storing(operands.output)(position, axis, results)
+            sums = list(map(COMBINE[problem.combine], sums, operands.output.load(*piece)))
+        loaded = {i: extras[i - 1].load(*piece) if i else sums for i in inputs_of(problem.epilogue)}
+        operands.output.store(position, axis, emit_lanes(problem.epilogue, loaded, len(sums)))
 
     return finish
 
@@ -94,7 +80,6 @@ def add_up(calls: KernelCalls, problem: Problem, operands: GpuOperands, split: i
     """The parts are added in a fixed order, so that every run gives the same bits."""
     sums = partial_sums(problem, operands, split)
     for position, axis, count in each_piece(calls, problem.output_extents, sums):
-        pieces: Pieces = sums.along(axis, count)
-        parts = (pieces.load(pieces.distance({**position, SHARE: i})) for i in range(split))
+        parts = (sums.load({**position, SHARE: i}, axis, count) for i in range(split))
         totals = [reduce(COMBINE[problem.combine], lane) for lane in zip(*parts, strict=True)]
         finishing(problem, operands)(position, axis, totals)

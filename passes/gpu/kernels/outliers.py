@@ -6,24 +6,15 @@ from itertools import product
 
 from tilestep.passes.gpu.kernels.calls import unravel
 from tilestep.passes.gpu.kernels.formulas import number
-from tilestep.passes.gpu.kernels.maps import TensorLookup
 from tilestep.passes.gpu.kernels.operands import GpuOperands, padding_of, source_of
 from tilestep.passes.gpu.kernels.tensors import GpuTensor, Position
 from tilestep.passes.mlir.kernels.arithmetic import add, fma, multiply, select
-from tilestep.passes.mlir.kernels.builder import (
-    Condition,
-    Ix,
-    Value,
-    Values,
-    both,
-    choose,
-    fold,
-)
+from tilestep.passes.mlir.kernels.builder import Condition, Ix, Value, Values, both, choose, fold
 from tilestep.passes.mlir.kernels.outliers import tile_is_even
 from tilestep.schedules.conv.outliers import core_patches
 from tilestep.schedules.conv.problem import dense_strides
 from tilestep.schedules.gpu.plan import GpuPlan
-from tilestep.schedules.gpu.winograd import WinogradNest
+from tilestep.schedules.gpu.winograd import GpuWinogradNest
 
 Corner = tuple[Ix, Ix, Ix]  # a tile's sample, and its first output's row and column
 
@@ -31,7 +22,7 @@ Corner = tuple[Ix, Ix, Ix]  # a tile's sample, and its first output's row and co
 class Guard:
     def __init__(self, plan: GpuPlan, operands: GpuOperands, parts: int) -> None:
         """The channels of a tile are weighed in so many parts."""
-        assert isinstance(plan.nest, WinogradNest)
+        assert isinstance(plan.nest, GpuWinogradNest)
         self._nest, self._image, self._parts = plan.nest, operands.image, parts
         self._source, self._patches = plan.nest.task.problem, core_patches(*plan.nest.filterings)
         self.count = len(self._patches) + 1
@@ -39,9 +30,8 @@ class Guard:
         self._weights = GpuTensor(weights, dense_strides(self._source.extents, "crsk"), starts[0])
         self._factors = GpuTensor(weights, {"c": 1}, starts[1])
         strides = {"e": 1, "part": self.count, "w": self.count * parts}
-        self.notes = GpuTensor(
-            operands.temporaries["tiles"].storage, strides, plan.nest.notes_start
-        )
+        tiles = operands.temporaries["tiles"]
+        self.notes = GpuTensor(tiles.storage, strides, plan.nest.notes_start)
 
     def energies(self, patch: Sequence[Values], piece: Ix) -> Values:
         """Of each core and of the whole tile, in one piece of channels."""
@@ -49,13 +39,10 @@ class Guard:
         groups = [[i * width + j for i, j in core] for core in self._patches]
         rest = [at for at in range(len(patch)) if not any(at in group for group in groups)]
         totals = [number(0)] * self.count
-        for lane, factor in enumerate(
-            TensorLookup(self._factors).load({"c": piece}, "c", len(patch[0]))
-        ):
+        for lane, factor in enumerate(self._factors.load({"c": piece}, "c", len(patch[0]))):
             for i, group in enumerate([*groups, rest]):
-                own = reduce(
-                    lambda t, x: fma(x, x, t), (patch[at][lane] for at in group), number(0)
-                )
+                inputs = (patch[at][lane] for at in group)
+                own = reduce(lambda total, x: fma(x, x, total), inputs, number(0))
                 totals[i] = fma(own, multiply(factor, factor), totals[i])
         return [*totals[:-1], reduce(add, totals)]
 
@@ -72,7 +59,7 @@ class Guard:
                 image.load(
                     image.distance({"n": corner[0], "c": c, "h": h, "w": w}),
                     both(has_h, has_w),
-                    *padding_of(source),
+                    padding_of(source),
                 )[0]
                 for (h, has_h), (w, has_w) in product(down, across)
             ]
@@ -81,7 +68,7 @@ class Guard:
                 tap = {"c": c, "r": r, "s": s, "k": position["k"]}
                 pairs = product(
                     (inputs[i * columns.points + j + s] for i, j in places),
-                    TensorLookup(self._weights).load(tap, "k", count),
+                    self._weights.load(tap, "k", count),
                 )
                 sums = [fma(*pair, total) for pair, total in zip(pairs, sums, strict=True)]
             return sums
@@ -96,7 +83,7 @@ class Guard:
     def _is_even(self, tile: Ix, corner: Corner) -> Condition:
         def total(e: int) -> Value:
             places = ({"w": tile, "part": part, "e": e} for part in range(self._parts))
-            return reduce(add, (TensorLookup(self.notes).load(at, "", 1)[0] for at in places))
+            return reduce(add, (self.notes.load(at)[0] for at in places))
 
         *of_cores, of_tile = map(total, range(self.count))
         filterings = self._nest.filterings

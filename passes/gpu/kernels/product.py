@@ -22,10 +22,8 @@ def product(calls: KernelCalls, plan: GpuPlan, operands: GpuOperands, sink: Sink
         sums = _reduce(plan, seat, image, filters)
 
         count = gcd(plan.column_width, plan.problem.filters)
-        parts = plan.column_width // count
-        along_k = GridAxis(
-            plan.problem.filters // count, plan.grid[0] * plan.block_columns // count
-        )
+        parts, covered = plan.column_width // count, plan.grid[0] * plan.block_columns
+        along_k = GridAxis(plan.problem.filters // count, covered // count)
         pieces = [
             (filters.first + v) * parts + i for v in filters.own_vectors for i in range(parts)
         ]

@@ -7,8 +7,7 @@ from math import prod
 from tilestep.passes.gpu.kernels.calls import KernelCalls, unravel
 from tilestep.passes.gpu.kernels.formulas import COMBINE, emit_formula, number, reduction
 from tilestep.passes.gpu.kernels.grid import GridAxis
-from tilestep.passes.gpu.kernels.maps import TensorLookup, innermost_first
-from tilestep.passes.gpu.kernels.operands import storing
+from tilestep.passes.gpu.kernels.maps import innermost_first
 from tilestep.passes.gpu.kernels.teams import LaneTeam
 from tilestep.passes.gpu.kernels.tensors import GpuTensor
 from tilestep.passes.mlir.kernels.arithmetic import select
@@ -32,10 +31,8 @@ def rows(
     order = innermost_first(extents, max([*sources, result], key=lambda x: len(x.strides)))
     inner, outer = ([a for a in order if (a in kernel.reduced) == own] for own in (True, False))
     length, count = (prod(extents[a] for a in axes) for axes in (inner, outer))
-    threads, is_along = (
-        min(_THREADS, power_over(calls.gpu.most_threads + 1) // 2),
-        order[0] in inner,
-    )
+    threads = min(_THREADS, power_over(calls.gpu.most_threads + 1) // 2)
+    is_along = order[0] in inner
     widest = threads if is_along else threads // min(threads, _SIDE_BY_SIDE, power_over(count))
     lanes = min(widest, power_over(ceil_div(length, _LEAST_TRIPS)))
     together, trips = min(threads // lanes, count), ceil_div(length, lanes)
@@ -55,7 +52,7 @@ def rows(
 
         def value_of(step: int, trip: Ix) -> Value:
             position = position_of(trip)
-            read = cache(lambda i: TensorLookup(sources[i]).load(position, "", 1)[0])
+            read = cache(lambda i: sources[i].load(position)[0])
             return emit_formula(formula, read, step, totals)
 
         def take_in(kind: str, term: int, trip: Ix, carried: Values) -> Values:
@@ -69,4 +66,4 @@ def rows(
                 (totals[at],) = team.totals(kind, parts)
         for trip in loop(0, trips):
             for _ in when(both(all_rows.holds(row), elements.holds(trip * lanes + lane))):
-                storing(result)(position_of(trip), "", [value_of(len(formula) - 1, trip)])
+                result.store(position_of(trip), "", [value_of(len(formula) - 1, trip)])

@@ -38,6 +38,14 @@ class GpuTensor:
     def along(self, axis: str, count: int) -> "Pieces":
         return Pieces(self, axis, count)
 
+    def load(self, position: Position, axis: str = "", count: int = 1) -> Values:
+        pieces = self.along(axis, count)
+        return pieces.load(pieces.distance(position))
+
+    def store(self, position: Position, axis: str, values: Values) -> None:
+        pieces = self.along(axis, len(values))
+        pieces.store(pieces.distance(position), values)
+
 
 @dataclass(frozen=True)
 class Pieces:

@@ -7,8 +7,8 @@ from math import gcd, prod
 from tilestep.passes.gpu.kernels.calls import KernelCalls, unravel
 from tilestep.passes.gpu.kernels.formulas import number
 from tilestep.passes.gpu.kernels.grid import GridAxis
-from tilestep.passes.gpu.kernels.maps import TensorLookup, each_piece
-from tilestep.passes.gpu.kernels.operands import GpuOperands, Sink, padding_of, source_of, storing
+from tilestep.passes.gpu.kernels.maps import each_piece
+from tilestep.passes.gpu.kernels.operands import GpuOperands, Sink, padding_of, source_of
 from tilestep.passes.gpu.kernels.outliers import Corner, Guard
 from tilestep.passes.gpu.kernels.product import product
 from tilestep.passes.gpu.kernels.teams import LaneTeam
@@ -20,7 +20,7 @@ from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.conv.transformed import Matrix
 from tilestep.schedules.gpu.defaults import power_over
 from tilestep.schedules.gpu.plan import GpuPlan
-from tilestep.schedules.gpu.winograd import WinogradNest
+from tilestep.schedules.gpu.winograd import GpuWinogradNest
 
 _THREADS = 128
 _VALUES_A_THREAD = 40  # more would leave few threads, and fill their registers
@@ -28,7 +28,7 @@ _VALUES_A_THREAD = 40  # more would leave few threads, and fill their registers
 
 def winograd(calls: KernelCalls, plan: GpuPlan, operands: GpuOperands, sink: Sink) -> None:
     nest = plan.nest
-    assert isinstance(nest, WinogradNest)
+    assert isinstance(nest, GpuWinogradNest)
     tiles = operands.temporaries["tiles"].laid_out(plan.problem.image.strides)
     products = operands.temporaries["products"].laid_out(plan.problem.output.strides)
     width = min(plan.vector, 1 << (_VALUES_A_THREAD // nest.batches).bit_length() - 1)
@@ -36,13 +36,13 @@ def winograd(calls: KernelCalls, plan: GpuPlan, operands: GpuOperands, sink: Sin
     lanes = min(power_over(nest.channels // count), nest.most_weighed_together)
     guard = Guard(plan, operands, ceil_div(nest.channels // count, lanes))
     _transform_inputs(calls, nest, operands.image.along("c", count), tiles, lanes, guard)
-    product(calls, plan, replace(operands, image=tiles), storing(products))
+    product(calls, plan, replace(operands, image=tiles), products.store)
     _transform_outputs(calls, nest, products, sink, width, guard)
 
 
 def _transform_inputs(
     calls: KernelCalls,
-    nest: WinogradNest,
+    nest: GpuWinogradNest,
     image: Pieces,
     tiles: GpuTensor,
     lanes: int,
@@ -61,18 +61,18 @@ def _transform_inputs(
         points = _transformed(patch, [f.input_matrix for f in nest.filterings])
         for _ in when(both(pieces.holds(piece), all_tiles.holds(tile))):
             for point, values in enumerate(points):
-                storing(tiles)({**position, "g": point}, "c", values)
+                tiles.store({**position, "g": point}, "c", values)
         energies = guard.energies(nearest, position["c"])
         energies = [select(pieces.holds(piece), each, number(0)) for each in energies]
         team = LaneTeam(thread, lane, lanes, 1, lanes * together, guard.count)
         totals = team.totals("sum", energies)
         for _ in when(both(is_less(lane, 1), all_tiles.holds(tile))):
             for e, total in enumerate(totals):
-                storing(guard.notes)({"w": tile, "part": part, "e": e}, "", [total])
+                guard.notes.store({"w": tile, "part": part, "e": e}, "", [total])
 
 
 def _patch_of(
-    nest: WinogradNest, image: Pieces, position: Position
+    nest: GpuWinogradNest, image: Pieces, position: Position
 ) -> tuple[list[Values], list[Values]]:
     """A tile's inputs twice. Outside the image, one has the nearest pixel and one the padding."""
     sample, *corner = _corner_of(nest, position["w"])
@@ -87,14 +87,14 @@ def _patch_of(
     for h, has_h in rows:
         for w, has_w in columns:
             nearest.append(values := image.load(start + image.distance({"h": h, "w": w})))
-            is_inside, (padding,) = both(has_h, has_w), padding_of(nest.task.problem)
+            is_inside, padding = both(has_h, has_w), padding_of(nest.task.problem)
             padded.append([select(is_inside, value, padding) for value in values])
     return nearest, padded
 
 
 def _transform_outputs(
     calls: KernelCalls,
-    nest: WinogradNest,
+    nest: GpuWinogradNest,
     products: GpuTensor,
     sink: Sink,
     width: int,
@@ -103,10 +103,7 @@ def _transform_outputs(
     extents = {a: nest.problem.extents[a] for a in "kw"}
     for position, _, count in each_piece(calls, extents, products, width * (extents["k"] > 1) or 1):
         sample, top, left = corner = _corner_of(nest, position["w"])
-        points = [
-            TensorLookup(products).load({**position, "g": i}, "k", count)
-            for i in range(nest.batches)
-        ]
+        points = [products.load({**position, "g": i}, "k", count) for i in range(nest.batches)]
         down, across = (GridAxis(f.window.out, f.tiles * f.outputs) for f in nest.filterings)
         outputs = _transformed(points, [f.output_matrix for f in nest.filterings])
         for i, values in enumerate(guard.mended(outputs, position, corner)):
@@ -116,7 +113,7 @@ def _transform_outputs(
                 sink({"n": sample, "h": h, "w": w, "k": position["k"]}, "k", values)
 
 
-def _corner_of(nest: WinogradNest, tile: Ix) -> Corner:
+def _corner_of(nest: GpuWinogradNest, tile: Ix) -> Corner:
     rows, columns = nest.filterings
     across, down, sample = unravel(tile, [columns.tiles, rows.tiles, nest.task.problem.batch])
     return sample, down * rows.outputs, across * columns.outputs
