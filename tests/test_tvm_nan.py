@@ -9,7 +9,7 @@ import tvm
 from support import dense_task
 from tvm import relax
 
-from tilestep import Schedule
+from tilestep import IllegalDecision, Schedule
 from tilestep.passes.mlir.machine_code import computes_in_vectors
 from tilestep.passes.tvm import rules
 from tilestep.passes.tvm.decisions import TvmKernel, scheduled_function
@@ -114,3 +114,14 @@ def test_every_comparison_of_an_epilogue(with_itself):
     tests = [False, *orders, ~unordered, *(each | unordered for each in orders), unordered, True]
     right = sum(holds * 2.0**predicate for predicate, holds in enumerate(tests))
     np.testing.assert_array_equal(after_a_copy(make, a, b), right)
+
+
+def test_an_epilogue_that_tvm_has_no_op_for_is_refused_by_name():
+    steps = FormulaBuilder()
+    total = steps.input("f32", 0)
+    is_nan = steps.add("arith.cmpf", "i1", total, total, literal=14)
+    epilogue = steps.finish(steps.add("arith.uitofp", "f32", is_nan))
+    task = dense_task(16, 16, 7, 3)
+    task = replace(task, problem=replace(task.problem, epilogue=epilogue))
+    with pytest.raises(IllegalDecision, match=r"takes no arith\.uitofp"):
+        scheduled_function(rules.resolve(task, Schedule()))

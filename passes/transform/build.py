@@ -111,7 +111,7 @@ def _payload(problem: Problem, loops: str) -> str:
         terms = (axis, window.stride), (TAP_OF[axis], window.dilation)
         return " + ".join(f"{loop} * {factor}" for loop, factor in terms if loop in loops) or "0"
 
-    x, w, y = (rules.memory_order(operand) for operand, _ in problem.operands)
+    x, w, y = (operand.order for operand, _ in problem.operands)
     windows = dict(zip(SPATIAL_AXES, problem.windows, strict=True))
     x += "".join(axis for axis in SPATIAL_AXES if axis not in x and windows[axis].is_padded)
     sizes = problem.image_extents

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from tilestep.passes.transform.rules import is_packed, memory_order
+from tilestep.passes.transform.rules import is_packed
 from tilestep.schedules.conv.cover import Cover
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import SPATIAL_AXES, Operand
@@ -131,7 +131,7 @@ class _Writer:
     def _dims(self, operand: Operand, extents: dict[str, int], *, is_image: bool) -> dict[str, int]:
         """The shape of a piece's operand."""
         problem, dims = self._plan.problem, {}
-        for axis in memory_order(operand):
+        for axis in operand.order:
             if is_image and axis in SPATIAL_AXES:
                 window = problem.window(axis)
                 if window.reach > 1:

@@ -43,20 +43,14 @@ def problem_objection(problem: Problem) -> str | None:
         return "takes only sums of products"
     if {operand.type for operand, _ in problem.operands} not in ({"f32"}, {"f64"}):
         return "takes f32 and f64 alone"
-    if {problem.widen_image, problem.widen_weights, problem.epilogue} != {
-        identity(problem.compute)
-    }:
+    formulas = problem.widen_image, problem.widen_weights, problem.epilogue
+    if any(formula != identity(problem.compute) for formula in formulas):
         return "takes no other arithmetic beside the sum of products"
     if any(window.spread > 1 for window in problem.windows) or problem.constant_weights:
         return "takes an op as it stands, with its operands as they lie"
     if not all(_is_gapless(*operand) for operand in problem.operands):
         return "takes only ops that use the whole of each operand"
     return "takes no product of two single numbers" if problem.flops <= 2 else None
-
-
-def memory_order(operand: Operand) -> str:
-    """Its axes longer than 1, outermost first."""
-    return "".join(sorted(operand.strides, key=operand.stride, reverse=True))
 
 
 def is_packed(plan: Plan) -> bool:
@@ -66,9 +60,8 @@ def is_packed(plan: Plan) -> bool:
 
 
 def _is_gapless(operand: Operand, extents: Extents) -> bool:
-    order = memory_order(operand)
-    is_whole = all(axis in order or extent == 1 for axis, extent in extents.items())
-    return is_whole and operand.strides == dense_strides(extents, order)
+    is_whole = all(axis in operand.order or extent == 1 for axis, extent in extents.items())
+    return is_whole and operand.strides == dense_strides(extents, operand.order)
 
 
 def _vector_objection(plan: Plan) -> str | None:

@@ -1,23 +1,16 @@
 """A plan's problem as TVM tensor expressions, before any loop is scheduled."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from tvm import te, tirx
 
 from tilestep.passes.tvm import nan
-from tilestep.passes.tvm.rules import memory_order
+from tilestep.passes.tvm.rules import FUNCTIONS
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import (
-    SPATIAL_AXES,
-    TAP_OF,
-    Extents,
-    Operand,
-    Problem,
-)
+from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF, Extents, Operand, Problem
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM, Array
 from tilestep.schedules.formula import Formula
 
@@ -37,14 +30,11 @@ _OPS: dict[str, Callable[..., tirx.Expr]] = {
     "arith.maxnumf": partial(nan.extreme_number, tirx.GT),
     "arith.minnumf": partial(nan.extreme_number, tirx.LT),
     "math.absf": te.abs,
-} | {
-    f"math.{name}": getattr(te, name)
-    for name in ["sqrt", "rsqrt", "floor", "ceil", "exp", "log", "sin", "cos", "tanh", "erf"]
-}
+} | {f"math.{name}": getattr(te, name) for name in FUNCTIONS}
 
 
 def shape_of(operand: Operand, extents: Extents) -> list[int]:
-    return [extents[axis] for axis in memory_order(operand)] or [1]
+    return [extents[axis] for axis in operand.order] or [1]
 
 
 def argument_shapes(plan: Plan) -> list[list[int]]:
@@ -70,12 +60,9 @@ def prepack(plan: Plan, weights: Array) -> Array:
 def tiled_function(plan: Plan) -> tirx.PrimFunc:
     """Its blocks are `sums`, over whole register tiles, `output`, and the copies of the plan."""
     problem = plan.problem
-    arguments = [
-        te.placeholder(shape, "float32", name)
-        for shape, name in zip(argument_shapes(plan), _names(problem), strict=False)
-    ]
+    arguments = _placeholders(problem, argument_shapes(plan))
     extents = {axis: cover.count * cover.size for axis, cover in plan.covers.items()}
-    image = _reader(arguments[0], memory_order(problem.image))
+    image = _reader(arguments[0], problem.image.order)
     if plan.packs_image:
         image = _padded(problem, image, plan.packed_order("image"), extents)
     else:
@@ -95,27 +82,24 @@ def tiled_function(plan: Plan) -> tirx.PrimFunc:
 def plain_function(problem: Problem) -> tirx.PrimFunc:
     """As TVM's own operators spell a convolution, with weights whose layout a tuner may change."""
     assert problem.weights is not None
-    extents = {"image": problem.image_extents, "weights": problem.weight_extents}
-    arguments = [
-        te.placeholder(shape_of(getattr(problem, name), sizes), "float32", name)
-        for name, sizes in extents.items()
-    ]
-    image = _reader(arguments[0], memory_order(problem.image))
+    shapes = (shape_of(*operand) for operand in problem.operands[:2])
+    arguments = _placeholders(problem, shapes)
+    image = _reader(arguments[0], problem.image.order)
     if any(window.is_padded for window in problem.windows):
-        order = "".join(dict.fromkeys(memory_order(problem.image) + "ngcdhw"))
+        order = "".join(dict.fromkeys(problem.image.order + "ngcdhw"))
         kept = [a for a in order if a in problem.image.strides or a in SPATIAL_AXES]
         image = _padded(problem, image, "".join(kept), problem.extents)
-    output = {axis: problem.extents[axis] for axis in memory_order(problem.output) or "w"}
-    weights = _reader(arguments[1], memory_order(problem.weights))
-    sums = _reduction(
-        problem, output, image, weights, [a for a in "qrsc" if problem.extents[a] > 1]
-    )
+    output = {axis: problem.extents[axis] for axis in problem.output.order or "w"}
+    weights = _reader(arguments[1], problem.weights.order)
+    axes = [axis for axis in REDUCTION_AXES if problem.extents[axis] > 1]
+    sums = _reduction(problem, output, image, weights, axes)
     return te.create_prim_func([*arguments, sums]).with_attr("layout_free_buffers", [1])
 
 
-def _names(problem: Problem) -> list[str]:
+def _placeholders(problem: Problem, shapes: Iterable[list[int]]) -> list[te.Tensor]:
     extras = (f"extra{i}" for i in range(len(problem.extras)))
-    return ["image", *(["weights"] if problem.weights else []), *extras]
+    named = zip(shapes, ["image", *(["weights"] if problem.weights else []), *extras], strict=False)
+    return [te.placeholder(shape, "float32", name) for shape, name in named]
 
 
 def _reader(tensor: te.Tensor, order: str) -> ElementAt:
@@ -167,9 +151,7 @@ def _weight_blocks(plan: Plan) -> dict[str, int]:
 def _weights(plan: Plan, argument: te.Tensor) -> ElementAt:
     problem, blocks = plan.problem, _weight_blocks(plan)
     assert problem.weights is not None
-    source = _clamped(
-        _reader(argument, memory_order(problem.weights)), problem.weight_extents, plan
-    )
+    source = _clamped(_reader(argument, problem.weights.order), problem.weight_extents, plan)
     if not plan.packs_weights:
         return source
 
@@ -208,24 +190,19 @@ def _reduction(
 
 def _output(problem: Problem, sums: ElementAt, arguments: list[te.Tensor]) -> te.Tensor:
     tensors = arguments[len(arguments) - len(problem.extras) :]
-    extras = [_reader(t, memory_order(x)) for t, x in zip(tensors, problem.extras, strict=True)]
-    extents = {axis: problem.extents[axis] for axis in memory_order(problem.output) or "w"}
-    return _compute(
-        "output",
-        extents,
-        lambda at: _expression(
-            problem.epilogue, [_cast(r, "float32")(at) for r in (sums, *extras)]
-        ),
-    )
+    extras = [_reader(t, x.order) for t, x in zip(tensors, problem.extras, strict=True)]
+    extents = {axis: problem.extents[axis] for axis in problem.output.order or "w"}
+    readers = [_cast(read, "float32") for read in (sums, *extras)]
+    return _compute("output", extents, lambda at: _expression(problem.epilogue, readers, at))
 
 
-def _expression(formula: Formula, inputs: list[tirx.Expr]) -> tirx.Expr:
+def _expression(formula: Formula, inputs: list[ElementAt], at: Indices) -> tirx.Expr:
     """A boolean is held as the choice that it makes."""
-    values: list[Any] = []
+    values: list[tirx.Expr | nan.Selector] = []
     for step in formula:
         operands = [values[arg] for arg in step.args]
         if step.op == "input":
-            values.append(inputs[int(step.literal)])
+            values.append(inputs[int(step.literal)](at))
         elif step.op == "const" and step.type == "i1":
             values.append(partial(tirx.Select, tirx.const(step.number, "bool")))
         elif step.op == "const":

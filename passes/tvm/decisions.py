@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 from tvm import IRModule, s_tir, tirx
+from tvm.s_tir.schedule import LoopRV
 
 from tilestep.passes.tvm.compute import REDUCTION_AXES, prepack, tiled_function
 from tilestep.passes.tvm.nan import keeping_nan
-from tilestep.passes.tvm.rules import memory_order, resolve
+from tilestep.passes.tvm.rules import resolve
 from tilestep.schedules.conv.defaults import spell_out
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task, ceil_div
@@ -112,16 +112,16 @@ def _pads_in_passing(plan: Plan) -> bool:
     return problem.combine != "sum" and plan.packs_image and is_in_place
 
 
-def _vectors(schedule: s_tir.Schedule, loop: s_tir.schedule.LoopRV, plan: Plan) -> Any:
+def _vectors(schedule: s_tir.Schedule, loop: LoopRV, plan: Plan) -> list[LoopRV]:
     """A tile that holds a whole awkward extent is one wide vector, which LLVM divides."""
     size = plan.covers[plan.vector].size
-    return schedule.split(loop, [None, size if size % plan.lanes else plan.lanes])
+    return list(schedule.split(loop, [None, size if size % plan.lanes else plan.lanes]))
 
 
-def _store_tile(schedule: s_tir.Schedule, plan: Plan, at: s_tir.schedule.LoopRV) -> None:
+def _store_tile(schedule: s_tir.Schedule, plan: Plan, at: LoopRV) -> None:
     """Each tile leaves its registers as soon as it is summed."""
     block = schedule.get_sblock("packed_output" if plan.packs_output else "output")
-    order = plan.packed_order("output") if plan.packs_output else memory_order(plan.problem.output)
+    order = plan.packed_order("output") if plan.packs_output else plan.problem.output.order
     schedule.reverse_compute_at(block, at, preserve_unit_loops=True)
     loops = dict(zip(order or "w", schedule.get_loops(block)[-len(order or "w") :], strict=True))
     for axis, loop in loops.items():

@@ -9,7 +9,7 @@ from tvm_ffi import structural_equal
 
 from tilestep.schedules.elements import Array
 
-Size: TypeAlias = int | tirx.Expr
+RelaxSize: TypeAlias = int | tirx.Expr
 CONVOLUTIONS = {f"nn.conv{rank}d" for rank in (1, 2, 3)}
 FLOATS = "float16", "bfloat16", "float32", "float64"
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -34,14 +34,14 @@ def element_of(expression: relax.Expr, allowed: Sequence[str] = ELEMENTS) -> str
     return element
 
 
-def shape_of(expression: relax.Expr) -> list[Size]:
+def shape_of(expression: relax.Expr) -> list[RelaxSize]:
     element_of(expression)
     if (shape := expression.ty.shape) is None or shape.ty.values is None:
         raise Untranslatable("Relax does not know its sizes, even as symbols")
     return list(map(settled, shape.ty.values))
 
 
-def declared_sizes(variable: relax.Var) -> list[Size]:
+def declared_sizes(variable: relax.Var) -> list[RelaxSize]:
     """Those that are known. A variable that is a shape counts as a tensor of that shape."""
     kind = variable.ty
     shape = kind.shape if isinstance(kind, relax.TensorType) else kind
@@ -56,17 +56,17 @@ def static_shape(expression: relax.Expr) -> list[int]:
     return numbers(shape_of(expression))
 
 
-def settled(size: Size) -> Size:
+def settled(size: RelaxSize) -> RelaxSize:
     if not isinstance(size, int | tirx.IntImm):
         size = tvm.sym.Analyzer().simplify(size)
     return int(size) if isinstance(size, tirx.IntImm) else size
 
 
-def is_same(first: Size, second: Size) -> bool:
+def is_same(first: RelaxSize, second: RelaxSize) -> bool:
     return bool(structural_equal(settled(first), settled(second)))
 
 
-def numbers(values: Iterable[Size]) -> list[int]:
+def numbers(values: Iterable[RelaxSize]) -> list[int]:
     return [int(value) for value in values]
 
 

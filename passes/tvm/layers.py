@@ -10,10 +10,11 @@ import tvm
 from tvm import relax
 
 from tilestep.passes.tvm import compute
-from tilestep.passes.tvm.decisions import scheduled_function
+from tilestep.passes.tvm.decisions import TvmKernel, scheduled_function
 from tilestep.passes.tvm.expressions import (
     CONVOLUTIONS,
     Untranslatable,
+    array_of,
     bindings_of,
     op_name,
     relax_functions,
@@ -49,9 +50,7 @@ def in_channels_last(module: tvm.IRModule) -> tvm.IRModule:
         for binding in bindings_of(function):
             call = binding.value
             if op_name(call) == "clip" and all(hasattr(limit, "value") for limit in call.args[1:]):
-                low, high = (
-                    relax.const(limit.value, str(call.ty.dtype)) for limit in call.args[1:]
-                )
+                low, high = (relax.const(x.value, str(call.ty.dtype)) for x in call.args[1:])
                 clipped = relax.op.minimum(relax.op.maximum(call.args[0], low), high)
                 clips[binding.var] = [relax.VarBinding(binding.var, clipped)]
         builder.update_func(name, replace_bindings(builder, function, clips))
@@ -89,14 +88,11 @@ def call_of_schedule(
 ) -> Iterator[relax.VarBinding]:
     """Bindings that compute the layer's last variable. Reshapes are views, and cost nothing."""
     call, result = layer.bindings[0].value, layer.bindings[-1].var
-    operands = [*call.args, *layer.extras]
+    operands, kernel = [*call.args, *layer.extras], TvmKernel(plan, scheduled_function(plan))
     if plan.problem.constant_weights:
         layout = str(call.attrs.kernel_layout)
-        planes = (
-            operands[1].value.numpy().transpose([layout.index(a) for a in "OIDHW" if a in layout])
-        )
-        logical = planes.reshape(list(plan.problem.weight_extents.values()))
-        operands[1] = relax.const(compute.prepack(plan, np.asarray(logical)))
+        order = [layout.index(axis) for axis in "OIDHW" if axis in layout]
+        operands[1] = relax.const(kernel.prepack(operands[1].value.numpy().transpose(order)))
     *shapes, output_shape = compute.argument_shapes(plan)
 
     def bound(value: relax.Expr) -> relax.VarBinding:
@@ -104,14 +100,11 @@ def call_of_schedule(
         return relax.VarBinding(relax.Var("tilestep", value.ty), value)
 
     views = [bound(relax.op.reshape(x, shape)) for x, shape in zip(operands, shapes, strict=True)]
-    function = scheduled_function(plan).without_attr("global_symbol")
-    callee = builder.add_func(function, "tilestep_convolution")
+    callee = builder.add_func(kernel.function.without_attr("global_symbol"), "tilestep_convolution")
     kind = relax.TensorType(output_shape, "float32")
     sums = bound(relax.call_tir(callee, [view.var for view in views], kind))
-    yield from (*views, sums)
-    yield relax.VarBinding(
-        result, builder.normalize(relax.op.reshape(sums.var, static_shape(result)))
-    )
+    whole = builder.normalize(relax.op.reshape(sums.var, static_shape(result)))
+    yield from (*views, sums, relax.VarBinding(result, whole))
 
 
 def _problem(binding: relax.VarBinding) -> Problem:
@@ -130,8 +123,7 @@ def _problem(binding: relax.VarBinding) -> Problem:
     groups, unset = int(attrs.groups), Operand("f32", ())
     sizes = image["N"], groups, weights["I"], weights["O"] // groups
     sized = Problem(*sizes, (depth, rows, columns), unset, unset, unset)
-    data = getattr(call.args[1], "value", None)
-    is_constant = hasattr(data, "numpy") and bool(np.isfinite(call.args[1].value.numpy()).all())
+    is_constant = (data := array_of(call.args[1])) is not None and bool(np.isfinite(data).all())
     weights_order = "gkcqrs" if is_constant else _order(layouts[1], _WEIGHTS)
     return replace(
         sized,
@@ -170,9 +162,8 @@ def _absorb(layer: RelaxLayer, binding: relax.VarBinding) -> bool:
         if name in _BINARY:
             result = steps.add(f"arith.{_BINARY[name]}", "f32", *map(read, binding.value.args))
         elif name == "nn.relu":
-            result = steps.add(
-                "arith.maximumf", "f32", total, steps.add("const", "f32", literal=0.0)
-            )
+            zero = steps.add("const", "f32", literal=0.0)
+            result = steps.add("arith.maximumf", "f32", total, zero)
         else:
             return False
     except Untranslatable:

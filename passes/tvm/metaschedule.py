@@ -66,8 +66,7 @@ def tune(task: Task, trials: int, seed: int) -> Tuned:
             ),
             # A whole population takes half a minute to breed, too long for a handful of trials.
             strategy=meta_schedule.search_strategy.EvolutionarySearch(
-                population_size=min(_POPULATION, 8 * trials),
-                init_min_unmeasured=min(50, trials),
+                population_size=min(_POPULATION, 8 * trials), init_min_unmeasured=min(50, trials)
             ),
             num_tuning_cores=cores,
             seed=seed + 1,

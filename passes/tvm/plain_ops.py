@@ -75,13 +75,10 @@ def _recognised(
         own = [te.placeholder(p.ty.shape, p.ty.dtype) for p in function.params[: len(tensors)]]
         symbols = function.params[len(tensors) : -1]
         made = te.create_prim_func([*own, *symbols, compute(*own)], "int64")
-        is_alike = structural_equal(
-            made.without_attr("global_symbol"), function, map_free_vars=True
-        )
-        if is_alike and all(
-            map(is_same, shape_of(relax.BlockBuilder().normalize(call)), shape_of(result))
-        ):
-            return call
+        if structural_equal(made.without_attr("global_symbol"), function, map_free_vars=True):
+            shape = shape_of(relax.BlockBuilder().normalize(call))
+            if all(map(is_same, shape, shape_of(result))):
+                return call
     return None
 
 
@@ -99,10 +96,8 @@ def _guesses(
         if len(operands) == 2 and not shape_of(operands[1]):
             yield compute, op(*operands)
         elif len(operands) == 1 and isinstance(limit := stored.b, tirx.FloatImm):
-            yield (
-                lambda x: compute(x, limit),
-                op(*operands, relax.const(limit.value, str(limit.ty))),
-            )
+            call = op(*operands, relax.const(limit.value, str(limit.ty)))
+            yield lambda x: compute(x, limit), call
     elif len(operands) == 1 and isinstance(stored, tvm.ir.Call) and len(stored.args) == 3:
         _, load, fill = stored.args
         if not (isinstance(load, tvm.ir.TensorLoad) and isinstance(fill, tirx.FloatImm)):

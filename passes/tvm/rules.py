@@ -5,9 +5,14 @@ from dataclasses import replace
 from tilestep.schedules import rules
 from tilestep.schedules.conv.decisions import Prefetch, Tile
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import Extents, Operand, Problem, Task, dense_strides
+from tilestep.schedules.conv.problem import Problem, Task, dense_strides
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.schedule import Schedule
+
+FUNCTIONS = "sqrt", "rsqrt", "floor", "ceil", "exp", "log", "sin", "cos", "tanh", "erf"
+_ARITHMETIC = "addf subf mulf divf negf maximumf minimumf maxnumf minnumf cmpf select"
+_EPILOGUE_OPS = {"input", "const", "math.absf", *(f"math.{name}" for name in FUNCTIONS)}
+_EPILOGUE_OPS |= {f"arith.{name}" for name in _ARITHMETIC.split()}
 
 
 def resolve(task: Task, schedule: Schedule) -> Plan:
@@ -25,9 +30,8 @@ def resolve(task: Task, schedule: Schedule) -> Plan:
     # TVM has no edge tiles and no masks, so it reads padding and idle lanes from a copy.
     is_ragged = plan.covers[plan.vector].short > 0
     packs = set(plan.packs)
-    if any(window.is_padded for window in plan.problem.windows) or (
-        is_ragged and plan.vector != "k"
-    ):
+    is_padded = any(window.is_padded for window in plan.problem.windows)
+    if is_padded or (is_ragged and plan.vector != "k"):
         packs.add("image")
     if plan.problem.weights and is_ragged and plan.vector != "w":
         packs.add("weights")
@@ -41,19 +45,8 @@ def problem_objection(problem: Problem) -> str | None:
         return "takes f32 alone"
     if any(window.spread > 1 for window in problem.windows):
         return "takes no transposed convolution"
-    if problem.accumulate or not all(_is_gapless(*operand) for operand in operands):
+    if problem.accumulate or any(x.strides != dense_strides(n, x.order) for x, n in operands):
         return "takes whole tensors, not memrefs or views"
-    if any(step.op in ("arith.andi", "arith.ori", "arith.xori") for step in problem.epilogue):
-        return "takes no logic in an epilogue"
-    if any(step.op == "math.roundeven" for step in problem.epilogue):
-        return "takes no rounding in an epilogue"
+    if other := next((step.op for step in problem.epilogue if step.op not in _EPILOGUE_OPS), None):
+        return f"takes no {other} in an epilogue"
     return None
-
-
-def memory_order(operand: Operand) -> str:
-    """Its axes longer than 1, outermost first."""
-    return "".join(sorted(operand.strides, key=operand.stride, reverse=True))
-
-
-def _is_gapless(operand: Operand, extents: Extents) -> bool:
-    return operand.strides == dense_strides(extents, memory_order(operand))

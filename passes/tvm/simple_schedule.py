@@ -42,9 +42,8 @@ def _scheduled(function: tirx.PrimFunc, lanes: int, threads: int) -> tirx.PrimFu
         if reductions and schedule.get(block).init is not None:
             schedule.decompose_reduction(block, reductions[0])
     scheduled = schedule.mod["main"]
-    return (
-        scheduled if "global_symbol" in function.attrs else scheduled.without_attr("global_symbol")
-    )
+    is_public = "global_symbol" in function.attrs
+    return scheduled if is_public else scheduled.without_attr("global_symbol")
 
 
 def _pad_in_passing(schedule: s_tir.Schedule) -> None:

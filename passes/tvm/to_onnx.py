@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import starmap
 from math import prod
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from tvm import relax, tirx
 from tilestep.passes.onnx.file import needed_in_order
 from tilestep.passes.tvm.expressions import (
     ELEMENTS,
-    Size,
+    RelaxSize,
     Untranslatable,
     element_of,
     is_same,
@@ -55,7 +56,7 @@ def form(
     return register
 
 
-def onnx_type(element: str) -> int:
+def _onnx_type(element: str) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(element)))
 
 
@@ -80,7 +81,9 @@ class OnnxWriter:
         self._inputs: dict[str, relax.Expr] = {}
         self._initialisers: dict[str, Array | tvm.ir.GenericConst] = {}
         self._nodes: list[onnx.NodeProto] = []
-        self._dimensions: list[tuple[Size, str, int]] = []  # with the tensor and axis that have it
+        self._dimensions: list[
+            tuple[RelaxSize, str, int]
+        ] = []  # with the tensor and axis that have it
         self._location = relax.Var("result")
 
     def add(self, variable: relax.Var, value: relax.Expr) -> None:
@@ -103,25 +106,21 @@ class OnnxWriter:
         weights = {name: x for name, x in self._initialisers.items() if name in read}
         if sum(map(_bytes_of, weights.values())) > _MOST_WEIGHT_BYTES:
             raise Untranslatable("the weights of these ops together pass 2 GB")
-        labels: list[Size] = []
+        labels: list[RelaxSize] = []
 
-        def label(size: Size) -> int | str:
+        def label(size: RelaxSize) -> int | str:
             if isinstance(size, int):
                 return size
             labels.append(size)
             return f"size{[is_same(size, each) for each in labels].index(True)}"
 
-        ends = (
-            [
-                helper.make_tensor_value_info(
-                    name, onnx_type(element_of(value)), list(map(label, shape_of(value)))
-                )
-                for name, value in side.items()
-            ]
-            for side in (inputs, results)
-        )
+        def declared(name: str, value: relax.Expr) -> onnx.ValueInfoProto:
+            shape = list(map(label, shape_of(value)))
+            return helper.make_tensor_value_info(name, _onnx_type(element_of(value)), shape)
+
+        starts, ends = (list(starmap(declared, side.items())) for side in (inputs, results))
         model = helper.make_model(
-            helper.make_graph(nodes, "relax", next(ends), next(ends)),
+            helper.make_graph(nodes, "relax", starts, ends),
             ir_version=_IR_VERSION,
             opset_imports=[helper.make_opsetid("", _OPSET)],
         )
@@ -163,9 +162,9 @@ class OnnxWriter:
         return self._initialiser(np.asarray(values).astype(element))
 
     def cast(self, value: str | relax.Expr, element: str) -> str:
-        return self.node("Cast", value, to=onnx_type(element))
+        return self.node("Cast", value, to=_onnx_type(element))
 
-    def reshaped(self, value: str | relax.Expr, shape: Sequence[Size]) -> str:
+    def reshaped(self, value: str | relax.Expr, shape: Sequence[RelaxSize]) -> str:
         return self.node("Reshape", self.read(value), self.sizes(shape), allowzero=1)
 
     def scalar(self, value: tirx.Expr, element: str) -> str:
@@ -173,14 +172,14 @@ class OnnxWriter:
             return self.constant(value.value, element)
         return self.cast(self.reshaped(self.sizes([value]), []), element)
 
-    def sizes(self, sizes: Sequence[Size]) -> str:
+    def sizes(self, sizes: Sequence[RelaxSize]) -> str:
         """As a vector."""
         sizes = list(map(settled, sizes))
         if all(isinstance(size, int) for size in sizes):
             return self.constant(sizes)
         return self.node("Concat", *map(self._size, sizes), axis=0)
 
-    def _size(self, size: Size) -> str:
+    def _size(self, size: RelaxSize) -> str:
         if isinstance(size, int | tirx.IntImm):
             return self.constant([int(size)])
         for known, tensor, axis in self._dimensions:

@@ -8,11 +8,11 @@ from tvm_ffi import structural_map
 
 from tilestep.passes.mlir.reader.shapes import parse_shapes, typical_sizes
 from tilestep.passes.mlir.reader.typical import USUAL_SIDES, text_of
-from tilestep.passes.tvm.expressions import Size, declared_sizes, is_same, settled, shape_of
+from tilestep.passes.tvm.expressions import RelaxSize, declared_sizes, is_same, settled, shape_of
 from tilestep.passes.tvm.regions import Region
 from tilestep.schedules.elements import Array
 
-Named = list[tuple[Size, int]]  # symbolic sizes, with the values that the user gives them
+Named = list[tuple[RelaxSize, int]]  # symbolic sizes, with the values that the user gives them
 _LARGEST_SYMBOL = 4096
 
 
@@ -44,9 +44,8 @@ def shapes_for(region: Region, function: relax.Function, named: Named) -> str:
         # For a parameter the library finds usual sizes itself, and ones that the model accepts.
         symbols = _solved(named + usual * (value not in set(function.params)))
         sizes = [_value(size, symbols) for size in shape_of(value)]
-        if any(
-            n and not isinstance(own, int) for n, own in zip(sizes, shape_of(value), strict=True)
-        ):
+        pairs = zip(sizes, shape_of(value), strict=True)
+        if any(n and not isinstance(own, int) for n, own in pairs):
             parts.append(f"{declared.name}={'x'.join(str(n or '?') for n in sizes)}")
     return ",".join(parts)
 
@@ -63,7 +62,7 @@ def _solved(sizes: Named) -> dict[tirx.Var, int]:
     return symbols
 
 
-def _value(size: Size, symbols: Mapping[tirx.Var, int]) -> int | None:
+def _value(size: RelaxSize, symbols: Mapping[tirx.Var, int]) -> int | None:
     def known(symbol: tirx.Var) -> tirx.Expr:
         return tirx.IntImm(str(symbol.ty), symbols[symbol]) if symbol in symbols else symbol
 

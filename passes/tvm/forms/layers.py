@@ -9,7 +9,7 @@ from tilestep.passes.tvm.expressions import (
     CONVOLUTIONS,
     FLOATS,
     NUMBERS,
-    Size,
+    RelaxSize,
     Untranslatable,
     element_of,
     is_same,
@@ -144,7 +144,7 @@ def _resize(writer: OnnxWriter, call: relax.Call) -> str:
     return writer.cast(result, element_of(call))
 
 
-def _sides(call: relax.Call, layout: str) -> list[list[Size]]:
+def _sides(call: relax.Call, layout: str) -> list[list[RelaxSize]]:
     """Of its image and of its result."""
     layouts = layout, _layout_of_result(call, layout)
     return [
@@ -153,7 +153,7 @@ def _sides(call: relax.Call, layout: str) -> list[list[Size]]:
     ]
 
 
-def _zooms(small: list[Size], large: list[Size]) -> list[int]:
+def _zooms(small: list[RelaxSize], large: list[RelaxSize]) -> list[int]:
     zooms = [
         next((zoom for zoom in range(1, _LARGEST_ZOOM + 1) if is_same(a * zoom, b)), 0)
         for a, b in zip(small, large, strict=True)

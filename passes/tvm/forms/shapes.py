@@ -6,7 +6,7 @@ from tvm import relax
 from tilestep.passes.tvm.expressions import (
     INTEGERS,
     NUMBERS,
-    Size,
+    RelaxSize,
     Untranslatable,
     element_of,
     numbers,
@@ -31,7 +31,7 @@ def transposed(writer: OnnxWriter, value: str | relax.Expr, order: list[int]) ->
     return writer.node("Transpose", value, perm=order)
 
 
-def repeated(writer: OnnxWriter, x: str, shape: list[Size], axis: int, count: int) -> str:
+def repeated(writer: OnnxWriter, x: str, shape: list[RelaxSize], axis: int, count: int) -> str:
     """Each element along the axis comes that many times."""
     before, size, after = shape[:axis], shape[axis], shape[axis + 1 :]
     x = writer.node("Unsqueeze", x, writer.constant([axis + 1]))
