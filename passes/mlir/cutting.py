@@ -47,7 +47,7 @@ class MlirCutter:
                 FlowOp(label, f"#{number}", (*(x for x in read if x in live),), (*made,), needs)
             )
             live.update(made)
-            for inner in _within(op):
+            for inner in within(op):
                 inner.location = ir.Location.name(f"#{number}", context=op.context)
         self.flow = Flow(
             found, [names[argument] for argument in function.arguments], outputs, sizes
@@ -68,9 +68,7 @@ class MlirCutter:
             func.ReturnOp([values[name] for name in outputs], ip=ir.InsertionPoint(end))
             end.erase()
             for number, op in reversed(list(enumerate(ops))):
-                if f"#{number}" not in locations and not any(
-                    True for x in op.results for _ in x.uses
-                ):
+                if f"#{number}" not in locations and not any(list(x.uses) for x in op.results):
                     op.erase()
             for _ in range(before):
                 block.erase_argument(0)
@@ -94,15 +92,14 @@ def _read(
     return functions[0], ops, names
 
 
-def _within(op: ir.Operation) -> list[ir.Operation]:
+def within(op: ir.Operation) -> list[ir.Operation]:
+    """It and all ops inside it, even those of scalar bodies."""
     inner = (each.operation for region in op.regions for block in region for each in block)
-    return [op, *(x for each in inner for x in _within(each))]
+    return [op, *(x for each in inner for x in within(each))]
 
 
 def _names_read(op: ir.Operation, names: dict[ir.Value, str]) -> list[str]:
-    return list(
-        dict.fromkeys(names[x] for each in _within(op) for x in each.operands if x in names)
-    )
+    return list(dict.fromkeys(names[x] for each in within(op) for x in each.operands if x in names))
 
 
 def _bytes_of(value: ir.Value) -> int | None:

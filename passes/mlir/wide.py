@@ -1,7 +1,6 @@
 """A copy of a source that computes in f64, and can shake its values as `check/rule.py` does."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +9,7 @@ from mlir.dialects import arith, func
 
 from tilestep.passes.check.rule import SHORT_BITS, Bits
 from tilestep.passes.mlir import objects
+from tilestep.passes.mlir.cutting import within
 from tilestep.passes.mlir.reader.constants import Constants
 from tilestep.passes.mlir.source import Source
 
@@ -54,22 +54,16 @@ def widened(source: Source, bits: Bits) -> Source:
     with module.context, ir.Location.unknown():
         objects.run_passes(module, "convert-elementwise-to-linalg,linalg-generalize-named-ops")
         constants = Constants(module, source.resources)
-        for op in list(_inside(module)):
+        for op in within(module):
             if op.name.startswith(("arith.", "math.")) and not _is_running_sum(op):
                 _shake_operands(op, bits)
-        for op in list(_inside(module)):
+        for op in within(module):
             _widen(op, constants)
         helpers = ir.Module.parse(_HELPERS)
         for helper in list(helpers.body.operations):
             module.regions[0].blocks[0].append(helper)
         module.verify()
     return replace(source, module=module)
-
-
-def _inside(op: ir.Operation | ir.OpView) -> Iterator[ir.Operation]:
-    for inner in (each for region in op.regions for block in region for each in block):
-        yield inner.operation
-        yield from _inside(inner)
 
 
 def _is_running_sum(op: ir.Operation | ir.OpView) -> bool:

@@ -20,11 +20,10 @@ from tilestep.passes.mlir.reader.outline import outlined
 from tilestep.passes.mlir.reader.structured import Structured
 from tilestep.passes.mlir.unfolding import winograd
 from tilestep.passes.mlir.unfolding.loops import loops_of, tile
-from tilestep.passes.mlir.unfolding.nest import Nest
+from tilestep.passes.mlir.unfolding.nest import LabelledOp
 from tilestep.passes.mlir.unfolding.operands import flattened, packed
 from tilestep.schedules.conv import decisions as d
-from tilestep.schedules.conv.plan import Nest as ConvNest
-from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.plan import Nest, Plan
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
@@ -40,7 +39,7 @@ def unfold(op: ir.Operation, node: Convolution, task: Task, schedule: Schedule) 
     packs, vector = [x.operand for x in schedule.all(d.Pack)], schedule.first(d.Vectorize)
     is_changed = filterings or packs or len(pixels) > 1
     if not is_changed and all(isinstance(x.decision, d.Tile | d.Parallel) for x in loops):
-        tile(enclosing_module(op), Nest(op, own), loops)
+        tile(enclosing_module(op), LabelledOp(op, own), loops)
         return
 
     apart = ir.Module.create()
@@ -48,21 +47,23 @@ def unfold(op: ir.Operation, node: Convolution, task: Task, schedule: Schedule) 
     whole, end = (each.operation for each in list(shown.entry_block.operations)[-2:])
     for name in [name for name in whole.attributes if name.startswith("tilestep.")]:
         del whole.attributes[name]
-    products: list[Nest] = []
+    products: list[LabelledOp] = []
 
-    def multiply(product: Nest) -> ir.Value:
+    def multiply(product: LabelledOp) -> ir.Value:
         products.append(product)
         return generics.written(product.op)
 
-    def compute(layer: Nest) -> ir.Value:
+    def compute(layer: LabelledOp) -> ir.Value:
         if filterings:
-            return winograd.Stages(layer, filterings, new).emit(multiply)
-        layer = Nest(layer.op, own)
+            return winograd.WinogradStages(layer, filterings, new).emit(multiply)
+        layer = LabelledOp(layer.op, own)
         return flattened(layer, pixels, new, multiply) if len(pixels) > 1 else multiply(layer)
 
     frame = Frame(shown.entry_block, task.target.isa, native=False)
     with op.location, emitting(frame, whole), generics.temporaries(generics.written(op)) as new:
-        result = packed(Nest(whole, node.loops), packs, vector.axis if vector else "", new, compute)
+        result = packed(
+            LabelledOp(whole, node.loops), packs, vector.axis if vector else "", new, compute
+        )
     if op.results:
         end.operands[0] = result
     whole.erase()
@@ -74,18 +75,14 @@ def unfold(op: ir.Operation, node: Convolution, task: Task, schedule: Schedule) 
 
 
 def _own_loops(
-    source: Structured, node: Convolution, nest: ConvNest | None
+    source: Structured, node: Convolution, nest: Nest | None
 ) -> tuple[dict[str, int], list[str]]:
     """The op's loop for each axis, and those of its loops that the algorithm counts as one."""
     sizes = node.typical_extents
     moved = [a for a in "ndhw" if nest and nest.extents.get(a) != sizes[a] and a in node.loops]
     own = {axis: loop for axis, loop in node.loops.items() if axis not in moved}
     pixels = [str(node.loops[axis]) for axis in moved if sizes[axis] != 1]
-    if (
-        nest is None
-        or not pixels
-        or nest.extents[nest.row_axis] != prod(map(sizes.__getitem__, moved))
-    ):
+    if not (nest and pixels and nest.extents[nest.row_axis] == prod(sizes[a] for a in moved)):
         return own, []
     has_them = [source.axes_of(i).intersection(pixels) for i in range(len(source.maps))]
     if sum(map(bool, has_them)) > 2 or sum(is_open(node.extents[a]) for a in moved) > 1:

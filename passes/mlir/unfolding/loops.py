@@ -12,7 +12,7 @@ from tilestep.passes.mlir import partial
 from tilestep.passes.mlir.interpreter import transforming
 from tilestep.passes.mlir.reader.access import operations_in
 from tilestep.passes.mlir.reader.structured import Structured
-from tilestep.passes.mlir.unfolding.nest import Nest
+from tilestep.passes.mlir.unfolding.nest import LabelledOp
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div
@@ -46,7 +46,7 @@ def loops_of(schedule: Schedule, plan: FamilyPlan, extents: Mapping[str, int]) -
     return loops + [Loop(x, {x.axis: 1}) for x in unrolled]
 
 
-def tile(module: ir.Operation, nest: Nest, loops: list[Loop]) -> None:
+def tile(module: ir.Operation, nest: LabelledOp, loops: list[Loop]) -> None:
     op, source = nest.op, Structured(nest.op)
     # Upstream would add an index's constant twice, to the slice and inside it.
     shifted = {axis for dims in source.maps for dim in dims if dim.offset for axis in dim.terms}

@@ -8,7 +8,7 @@ from tilestep.passes.mlir.reader.structured import Structured
 
 
 @dataclass(frozen=True)
-class Nest:
+class LabelledOp:
     op: ir.Operation
     loops: dict[str, int]  # for each axis of the schedule that the op has a loop for
 

@@ -8,13 +8,13 @@ from tilestep.passes.mlir import generics
 from tilestep.passes.mlir.forms import grouping
 from tilestep.passes.mlir.generics import Indexed, Maker
 from tilestep.passes.mlir.reader.structured import Structured
-from tilestep.passes.mlir.unfolding.nest import Nest
+from tilestep.passes.mlir.unfolding.nest import LabelledOp
 
-Compute = Callable[[Nest], ir.Value]
+Compute = Callable[[LabelledOp], ir.Value]
 
 
 def packed(
-    nest: Nest, names: Collection[str], vector: str, new: Maker, compute: Compute
+    nest: LabelledOp, names: Collection[str], vector: str, new: Maker, compute: Compute
 ) -> ir.Value:
     """On copies of these operands. Once the vectors have an axis, that lies innermost."""
     source, positions = Structured(nest.op), nest.positions
@@ -37,14 +37,14 @@ def packed(
             result.set_type(operands[-1].value.type)
     else:
         op = generics.rebuilt(source, source.axes, operands)
-    result = compute(Nest(op, nest.loops))
+    result = compute(LabelledOp(op, nest.loops))
     if "output" not in names:
         return result
     back = list(map(orders["output"].index, range(len(orders["output"]))))
     return generics.written(generics.copied(result, source.operands[-1], back))
 
 
-def flattened(nest: Nest, pixels: Sequence[str], new: Maker, compute: Compute) -> ir.Value:
+def flattened(nest: LabelledOp, pixels: Sequence[str], new: Maker, compute: Compute) -> ir.Value:
     """With these loops as one, over a copy of the image that holds each pixel's window."""
     source, at = Structured(nest.op), nest.positions["image"]
     operands, sizes = generics.operands_of(source), generics.loop_sizes(source)
@@ -61,7 +61,7 @@ def flattened(nest: Nest, pixels: Sequence[str], new: Maker, compute: Compute) -
         operands[position] = held.indexed(dims)
     kept = [axis for axis in source.axes if axis not in pixels[:-1]]
     loops = {a: kept.index(str(loop)) for a, loop in nest.loops.items() if str(loop) in kept}
-    result = compute(Nest(generics.rebuilt(source, kept, operands), loops))
+    result = compute(LabelledOp(generics.rebuilt(source, kept, operands), loops))
     output = grouping.stored(held._replace(value=result), source.operands[-1])
     nest.op.erase()
     return output

@@ -21,7 +21,7 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.passes.mlir.reader.access import element_of
 from tilestep.passes.mlir.reader.structured import Structured
-from tilestep.passes.mlir.unfolding.nest import Nest
+from tilestep.passes.mlir.unfolding.nest import LabelledOp
 from tilestep.schedules.conv.problem import TAP_OF, Problem
 from tilestep.schedules.conv.winograd import Filtering, Winograd
 from tilestep.schedules.elements import Array, dtype_of, is_float, size_of
@@ -42,10 +42,10 @@ def filterings_of(schedule: Schedule, problem: Problem) -> dict[str, Filtering]:
     return {"h": Filtering(rows, algorithm.height), "w": Filtering(columns, algorithm.width)}
 
 
-class Stages:
+class WinogradStages:
     """Integers stay exact, as they are computed in f64."""
 
-    def __init__(self, nest: Nest, filterings: Mapping[str, Filtering], new: Maker) -> None:
+    def __init__(self, nest: LabelledOp, filterings: Mapping[str, Filtering], new: Maker) -> None:
         self._source, self._positions = Structured(nest.op), nest.positions
         self._axes = {str(loop): axis for axis, loop in nest.loops.items()}
         self._filterings, self._new = filterings, new
@@ -61,11 +61,11 @@ class Stages:
             self._sizes |= {point: f.points, phase: f.phases, output: f.outputs}
         self._sizes["t"] = self._sizes["n"] * self._tiles["h"] * self._tiles["w"]
 
-    def emit(self, multiply: Callable[[Nest], ir.Value]) -> ir.Value:
+    def emit(self, multiply: Callable[[LabelledOp], ir.Value]) -> ir.Value:
         """In the place of the op. Returns the output."""
         inputs, filters = self._transform_input(), self._transform_filter()
         product = self._stage("product", _PRODUCT, [inputs, filters], "xytk")
-        sums = multiply(Nest(product, {axis: _PRODUCT.index(axis) for axis in "tkc"}))
+        sums = multiply(LabelledOp(product, {axis: _PRODUCT.index(axis) for axis in "tkc"}))
         output = self._transform_output(along(sums, "xytk"))
         self._source.op.erase()
         return output
@@ -199,6 +199,5 @@ def _as_float(value: ir.Value, element: str) -> ir.Value:
         return value
     if not is_float(own):
         return arith.sitofp(type_of(element), value)
-    return (arith.extf if size_of(own) < size_of(element) else arith.truncf)(
-        type_of(element), value
-    )
+    convert = arith.extf if size_of(own) < size_of(element) else arith.truncf
+    return convert(type_of(element), value)
