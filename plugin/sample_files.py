@@ -1,17 +1,20 @@
-"""Reads the real inputs that `--inputs` gives."""
+"""Reads the real inputs that `--inputs` gives, and makes up those for a profile."""
 
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
 
-from tilestep.schedules.elements import Array
+from tilestep.passes.loader.signature import Parameter
+from tilestep.schedules.elements import Array, dtype_of, is_float
 from tilestep.schedules.errors import InputError
+
+_MALFORMED = ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,15 @@ def read_samples(given: object) -> tuple[Sample, ...]:
     return tuple(samples)
 
 
+def noise_for(parameter: Parameter, shape: Sequence[int]) -> Array:
+    """Integers are all 1, since they may be indices."""
+    dtype = dtype_of(parameter.type)
+    if is_float(parameter.type):
+        rng = np.random.default_rng(list(parameter.name.encode()))
+        return rng.uniform(-1, 1, shape).astype(dtype)
+    return np.ones(shape, f"u{dtype.itemsize}" if parameter.unsigned else dtype)
+
+
 def read_arrays(path: Path) -> dict[str, Array]:
     """Nothing is unpickled."""
     try:
@@ -47,14 +59,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
             arrays = dict(stored)
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
-    except (
-        ValueError,
-        EOFError,
-        RuntimeError,
-        TokenError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except _MALFORMED as error:
         if "pickle" in str(error):
             raise InputError(f"{path}: it holds Python objects; save only arrays") from None
         raise InputError(f"{path}: this is no file that numpy.savez wrote") from None

@@ -1,1 +1,1 @@
-"""A device that runs nothing: its times come from llvm-mca, the cache model and a correction."""
+"""Times on a machine that need not exist, from llvm-mca, the cache model and a correction."""

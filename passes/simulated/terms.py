@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from math import log2
+from math import log, log2
 from typing import NamedTuple
 
 from tilestep.passes.mlir.build import inner_loop, peak_operations_a_cycle
@@ -56,7 +56,8 @@ class Chore:
 Loops = dict[object, InnerLoop]
 
 
-def layer_terms(candidate: Candidate, opinion: float, loops: Loops) -> Terms:
+def layer_terms(candidate: Candidate, score: float, loops: Loops) -> Terms:
+    """`score` is the prior's."""
     plan, cost = candidate.plan, candidate.cost
     problem, cpu = plan.problem, plan.nest.task.target
     assert isinstance(cpu, SimulatedCpu)
@@ -65,8 +66,7 @@ def layer_terms(candidate: Candidate, opinion: float, loops: Loops) -> Terms:
     outputs = problem.output.span(problem.output_extents) / plan.lanes / plan.workers
     finishing = outputs * (instructions_of(problem.epilogue) - 1) * cpu.pace.slot(cpu)
     traffic = cost.near, cost.far, cost.weights, cost.exposed
-    slides = problem.channels == 1
-    traits = slides, opinion, log2(plan.workers)
+    traits = problem.channels == 1, score - log(candidate.estimate), log2(plan.workers)
     return Terms(products, cost.transforms, *traffic, finishing, _CALL, 0, *traits)
 
 

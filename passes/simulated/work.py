@@ -32,18 +32,15 @@ class CountedWork:
 def work_of(network: Network) -> list[CountedWork]:
     """For a dynamic model, at its typical sizes."""
     nodes, reader = network.graph.nodes, network.reading.reader
-    sites, kernels = (
-        {site.node: site for site in network.sites},
-        {x[-1] for x in network.reading.ops},
-    )
+    sites = {site.node: site for site in network.sites}
+    kernels = {ops[-1] for ops in network.reading.ops}
     found = []
     for group in network.launch_plan(lambda _: Schedule()).groups:
         if group.node is not None and not (node := nodes[group.node]).origin.is_repeated:
             site = sites.get(group.node)
             what = site.task.problem if site else _chore_of(group.launches)
-            found.append(
-                CountedWork(node.origin.locations, group.op.kernel, what, site.count if site else 1)
-            )
+            count = site.count if site else 1
+            found.append(CountedWork(node.origin.locations, group.op.kernel, what, count))
     with reader.reading():
         for op in operations_in(reader.module):
             if op not in kernels and runs_as_loops(op, reader) and _is_counted(op):

@@ -13,15 +13,16 @@ from onnx import helper, numpy_helper
 from tilestep.passes.built import Built
 from tilestep.passes.loader.profile import OpTime
 from tilestep.passes.measure.cores import usable_cores
-from tilestep.passes.simulated.backend import SimulatedBackend
 from tilestep.passes.simulated.correction import Correction
-from tilestep.passes.simulated.terms import Chore, chore_terms
+from tilestep.passes.simulated.terms import Chore, Loops, Terms, chore_terms, layer_terms
 from tilestep.passes.simulated.work import work_of
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of, recorded_choices
+from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.cpu.machine import Machine
 from tilestep.schedules.limits import MOST_COMPILE_SECONDS
+from tilestep.schedules.space import Space
 from tilestep.search.prior.prior import shipped_prior
 
 _IMAGE = 1, 3, 192, 192
@@ -38,13 +39,16 @@ def calibrate(machine: Machine) -> Correction:
     program = network.compile(lambda site: choices[site.task].schedule)
     profile = program.apart(partial(_profile, program), "the calibration", MOST_COMPILE_SECONDS)
     times = {(op.name, op.kernel): op.seconds for op in profile}
-    backend, cpu = SimulatedBackend(Correction.unlearned(), shipped_prior().scores), machine.target
-    terms = [
-        chore_terms(each.what, cpu)
-        if isinstance(each.what, Chore)
-        else backend.terms(replace(task := tasks[each.what], target=cpu), choices[task].schedule)
-        for each in work
-    ]
+    cpu, loops = machine.target, Loops()
+
+    def terms_of(what: Problem | Chore) -> Terms:
+        if isinstance(what, Chore):
+            return chore_terms(what, cpu)
+        task = tasks[what]
+        candidate = Space(replace(task, target=cpu)).complete(choices[task].schedule)
+        return layer_terms(candidate, shipped_prior().scores([candidate])[0], loops)
+
+    terms = [terms_of(each.what) for each in work]
     return Correction.learned(terms, [times[each.locations[0], each.kernel] for each in work])
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import product
 from math import exp, prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.machines.file import read_machine_file
 from tilestep.plugin.machines.host import measured_host
 from tilestep.plugin.machines.retuning import Retuner, Simulated
-from tilestep.plugin.machines.settings import spelt
+from tilestep.plugin.machines.settings import Setting, spelt
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import counting
 from tilestep.plugin.tuning import network_of, recorded_choices
@@ -42,8 +41,8 @@ class CostlyLayer:
 
 @dataclass(frozen=True)
 class Outcome:
-    settings: dict[str, Any]  # those that vary
-    machine: dict[str, Any]  # all of them
+    settings: dict[str, Setting]  # those that vary
+    machine: dict[str, Setting]  # all of them
     seconds: float
     uncertainty: float  # the standard deviation, as a share of the time
     interval: tuple[float, float]  # that holds nine in ten
@@ -57,7 +56,7 @@ class Outcome:
 
 def codesign(
     given: SourceLike,
-    sweep: Mapping[str, Sequence[Any]],
+    sweep: Mapping[str, Sequence[Setting]],
     file: Path | None,
     most: int,
     options: Options,
@@ -95,7 +94,7 @@ def codesign(
     return [replace(outcomes[i], is_on_front=on) for i, on in zip(order, front, strict=True)], count
 
 
-def _stated_in(file: Path) -> Mapping[str, Any]:
+def _stated_in(file: Path) -> Mapping[str, Setting]:
     first, *others = read_machine_file(file).devices
     if others or first.device != "cpu":
         raise InputError(
@@ -117,14 +116,14 @@ def _outcome(
     for each, op, own in zip(work, ops, correction.seconds(terms).tolist(), strict=True):
         runs[each.kernel] += each.count
         seconds[each.kernel] = seconds.get(each.kernel, 0) + own * each.count
-        examples[each.kernel] = correction.bound(op.terms), op.schedule and str(op.schedule)
+        examples[each.kernel] = (
+            correction.bound(op.terms),
+            str(op.schedule) if op.schedule else None,
+        )
     layers: list[CostlyLayer] = []
     for kernel in sorted(seconds, key=seconds.__getitem__, reverse=True)[:_MOST_LISTED]:
         if sum(layer.seconds for layer in layers) < _COSTLY * total.seconds:
-            bound, schedule = examples[kernel]
-            layers.append(
-                CostlyLayer(kernel, runs[kernel], seconds[kernel], bound, schedule or None)
-            )
+            layers.append(CostlyLayer(kernel, runs[kernel], seconds[kernel], *examples[kernel]))
     settings = {name: spelt(name, getattr(machine, name)) for name in RESOURCES}
     reach = exp(_NINETY * total.deviation)
     return Outcome(

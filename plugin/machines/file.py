@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from math import inf
 from pathlib import Path
-from typing import Any
 
 from tilestep.plugin.importers import read_file
 from tilestep.plugin.machines import settings
@@ -33,7 +32,7 @@ class DeviceEntry:
     device: str  # as `--device` spells it
     target: str | None  # of a GPU, as `--target` spells it
     memory: float  # bytes
-    settings: Mapping[str, Any]  # of a CPU. What they leave out is as on this machine
+    settings: Mapping[str, settings.Setting]  # of a CPU. What they leave out is as on this machine
 
 
 @dataclass(frozen=True)
@@ -72,13 +71,12 @@ def machine_text(machine: Machine, title: str) -> str:
     lines = [f"# {' '.join(title.split())}", f"format = {FORMAT_VERSION}"]
     for name, value in asdict(machine).items():
         text = repr(settings.spelt(name, value)).replace("'", '"')
-        lines += [f"{name} = {text}" + f"  # {_REMARKS.get(name)}" * (name in _REMARKS)] * bool(
-            value
-        )
+        if value:
+            lines.append(f"{name} = {text}" + f"  # {_REMARKS.get(name)}" * (name in _REMARKS))
     return "\n".join([*lines, ""])
 
 
-def _device(entry: dict[str, Any], common: dict[str, Any], number: int) -> DeviceEntry:
+def _device(entry: dict[str, object], common: dict[str, object], number: int) -> DeviceEntry:
     """Settings at the top of the file hold for every CPU in it."""
     name = str(entry.get("name", common.get("name", f"device{number}"))).strip()
     with _within(f"the device {name!r}" if entry else ""):
@@ -94,7 +92,7 @@ def _device(entry: dict[str, Any], common: dict[str, Any], number: int) -> Devic
         return DeviceEntry(name, kind, target, memory, own if is_cpu else {})
 
 
-def _link(entry: dict[str, Any], names: list[str], number: int) -> Link:
+def _link(entry: dict[str, object], names: list[str], number: int) -> Link:
     with _within(f"link {number}"):
         _refuse_unknown(entry, needed := ["between", "bandwidth", "latency"])
         if missing := [key for key in needed if key not in entry]:
@@ -110,20 +108,20 @@ def _link(entry: dict[str, Any], names: list[str], number: int) -> Link:
         return Link(names.index(ends[0]), names.index(ends[1]), rate, latency)
 
 
-def _table(given: Mapping[str, Any]) -> dict[str, Any]:
+def _table(given: Mapping[str, object]) -> dict[str, object]:
     table = {key.strip().lower(): value for key, value in given.items()}
     if len(table) < len(given):
         raise InputError("a key stands twice, in different letter case")
     return table
 
 
-def _tables(given: Any, name: str) -> list[dict[str, Any]]:
+def _tables(given: object, name: str) -> list[dict[str, object]]:
     if not (isinstance(given, list) and all(isinstance(each, dict) for each in given)):
         raise InputError(f"each {name} must be a table under [[{name}]]")
     return list(map(_table, given))
 
 
-def _refuse_unknown(table: Mapping[str, Any], known: Collection[str]) -> None:
+def _refuse_unknown(table: Mapping[str, object], known: Collection[str]) -> None:
     if unknown := [key for key in table if key not in known]:
         raise InputError(f"there is no key {unknown[0]!r}; choose from {', '.join(known)}")
 

@@ -39,10 +39,8 @@ class HostCalibration(msgspec.Struct, frozen=True):
 def measured_host(*, afresh: bool = False) -> HostCalibration:
     path = _cache_path()
     with suppress(OSError, msgspec.DecodeError):
-        if (
-            not afresh
-            and (kept := msgspec.json.decode(path.read_bytes(), type=HostCalibration)).key == _key()
-        ):
+        kept = msgspec.json.decode(path.read_bytes(), type=HostCalibration)
+        if kept.key == _key() and not afresh:
             return kept
     if sys.stderr.isatty():
         print("measuring this machine once, to calibrate the simulator", file=sys.stderr)

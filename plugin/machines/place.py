@@ -3,15 +3,13 @@
 import json
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from math import inf, isfinite
 from pathlib import Path
-from typing import Any, Protocol
 
 from tilestep.passes.mlir.cutting import MlirCutter
-from tilestep.passes.mlir.source import Source
 from tilestep.passes.onnx.cutting import OnnxCutter
 from tilestep.passes.onnx.module import OnnxSource
 from tilestep.plugin import files
@@ -21,25 +19,14 @@ from tilestep.plugin.machines.steps import division_of, grouped, kernels_of, ref
 from tilestep.plugin.machines.timings import DeviceCosts, costs_on
 from tilestep.plugin.options import Options
 from tilestep.schedules.errors import InputError
-from tilestep.schedules.flow import Flow, FlowOp
+from tilestep.schedules.flow import FlowOp
 from tilestep.schedules.limits import in_words
 from tilestep.search.placement import Division, best_places
 
 FORMAT_VERSION = 1
 _PLAN_FILE = "plan.json"
-
-
-class Cutter(Protocol):
-    suffix: str
-    flow: Flow
-
-    @property
-    def source(self) -> Source:
-        """The whole model, in which each op has the location that the flow gives it."""
-
-    def part(
-        self, locations: Collection[str], inputs: Sequence[str], outputs: Sequence[str]
-    ) -> bytes: ...
+# Each has a `flow`, the whole model as a `source` with the flow's locations, and writes a `part`.
+Cutter = OnnxCutter | MlirCutter
 
 
 @dataclass(frozen=True)
@@ -83,11 +70,10 @@ def place(
     if folder and (folder.is_file() or not folder.absolute().parent.is_dir()):
         raise InputError(f"{folder}: the output must be a folder, in one that exists")
     is_pipeline = objective == "pipeline"
-    cutter: Cutter = (
-        OnnxCutter(source.file, options.shapes)
-        if isinstance(source, OnnxSource)
-        else MlirCutter(source)
-    )
+    if isinstance(source, OnnxSource):
+        cutter: Cutter = OnnxCutter(source.file, options.shapes)
+    else:
+        cutter = MlirCutter(source)
     if not cutter.flow.ops:
         raise InputError(f"{source.name}: it computes nothing that could be divided")
     known: dict[str, DeviceCosts] = {}  # equal devices are simulated once
@@ -110,23 +96,16 @@ def place(
     parts, contents = _parts(cutter, groups, places, costs, file)
     computing, receiving = division.loads(places)
     alone = (division.cost([i] * len(places), is_pipeline=is_pipeline) for i in range(len(costs)))
-    uses = [
-        Use(
-            x.name,
-            computing[i],
-            receiving[i],
-            round(division.memory(places, i)),
-            own if isfinite(own) else None,
-        )
-        for (i, x), own in zip(enumerate(file.devices), alone, strict=True)
-    ]
+    memories = (round(division.memory(places, i)) for i in range(len(costs)))
+    names, possible = (x.name for x in file.devices), (x if isfinite(x) else None for x in alone)
+    uses = list(map(Use, names, computing, receiving, memories, possible))
     loads = [use.computing + use.receiving for use in uses]
     times = max(loads) if is_pipeline else sum(loads), sum(loads)
     is_simulated = any(receiving) or any(part.simulated_share for part in parts)
     ends = [*cutter.flow.inputs], [*cutter.flow.outputs]
     plan = PlacementPlan(FORMAT_VERSION, objective, *times, is_simulated, *ends, parts, uses)
     if folder:
-        _write(plan, contents, cutter, folder, [given, machine, *options.files])
+        _write(plan, contents, cutter, folder, [source.name, machine, *options.files])
     return plan
 
 
@@ -159,15 +138,14 @@ def _parts(
 
 
 def _write(
-    plan: PlacementPlan, contents: list[list[str]], cutter: Cutter, folder: Path, inputs: list[Any]
+    plan: PlacementPlan, ops: list[list[str]], cutter: Cutter, folder: Path, read: list[str | Path]
 ) -> None:
     folder.mkdir(exist_ok=True)
     for name in (_PLAN_FILE, *(part.file for part in plan.parts)):
-        files.check_output(folder / name, (), inputs)
-    for part, locations in zip(plan.parts, contents, strict=True):
-        files.write_atomically(
-            folder / part.file, cutter.part(locations, part.inputs, part.outputs)
-        )
+        files.check_output(folder / name, (), read)
+    for part, locations in zip(plan.parts, ops, strict=True):
+        model = cutter.part(locations, part.inputs, part.outputs)
+        files.write_atomically(folder / part.file, model)
     files.write_atomically(folder / _PLAN_FILE, json.dumps(asdict(plan), indent=2).encode())
 
 

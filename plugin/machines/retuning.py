@@ -1,8 +1,8 @@
-"""Tunes a model's layers on simulated machines, with the tuner that real ones get."""
+"""Tunes a model's layers on simulated machines: the simulator picks among the prior's best."""
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -10,8 +10,7 @@ from itertools import product
 from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.mlir.network import Network
-from tilestep.passes.simulated.backend import SimulatedBackend
-from tilestep.passes.simulated.terms import Chore, Loops, Terms, chore_terms
+from tilestep.passes.simulated.terms import Chore, Loops, Terms, chore_terms, layer_terms
 from tilestep.passes.simulated.work import CountedWork
 from tilestep.plugin.machines.host import HostCalibration
 from tilestep.plugin.machines.stalls import Stalls
@@ -26,11 +25,6 @@ from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
 from tilestep.search.prior.guesses import ranked_pool
-from tilestep.search.store import Store
-from tilestep.search.strategies.base import BudgetLeft
-from tilestep.search.strategies.ranked import ByPrior
-from tilestep.search.trial import History
-from tilestep.search.tuner import Tuner
 
 # The simulator is as sure as the prior that it builds on, so further trials would find its flaws.
 _TRIALS = 2
@@ -51,13 +45,13 @@ _Leaders = dict[tuple[Problem, str, bool], tuple[int, list[Schedule]]]
 
 
 class Retuner:
-    """Its trials stay in memory, so no store and no prior ever sees them."""
+    """Its times stay in memory, so no store and no prior ever sees them."""
 
     def __init__(
         self, network: Network, work: Sequence[CountedWork], host: HostCalibration, options: Options
     ):
         self._work, self._options, self._prior = work, options, prior_for(options)
-        self._backend = SimulatedBackend(host.correction, self._prior.scores)
+        self._correction, self._loops = host.correction, Loops()
         self._stalls = Stalls(network, work, options, host.machine)
         layers = [(each.what, each.count) for each in work if isinstance(each.what, Problem)]
         self._weight_bytes = sum(problem.weight_bytes * count for problem, count in layers)
@@ -75,18 +69,17 @@ class Retuner:
         shares = min(usable_count(), len(groups))
         jobs = [partial(self._share, groups[i::shares], machines, today) for i in range(shares)]
         done = isolated(jobs, "the simulation", MOST_COMPILE_SECONDS * len(machines))
-        self._backend.loops |= ChainMap(*(loops for _, loops, _ in done))
+        self._loops |= ChainMap(*(loops for _, loops, _ in done))
         self._leaders |= ChainMap(*(leaders for _, _, leaders in done))
         found = ChainMap(*(each for each, _, _ in done))
 
         def on(machine: Machine, each: CountedWork, stalls: float) -> Simulated:
-            op = (
-                Simulated(terms := chore_terms(each.what, machine.target), terms)
-                if isinstance(each.what, Chore)
-                else found[machine, each.what]
-            )
-            stalled = (terms._replace(stalls=stalls) for terms in (op.terms, op.kept))
-            return Simulated(next(stalled), next(stalled), op.schedule)
+            if isinstance(each.what, Chore):
+                terms = chore_terms(each.what, machine.target)._replace(stalls=stalls)
+                return Simulated(terms, terms)
+            op = found[machine, each.what]
+            terms, kept = (x._replace(stalls=stalls) for x in (op.terms, op.kept))
+            return Simulated(terms, kept, op.schedule)
 
         return [
             list(map(partial(on, each), self._work, self._stalls.on(each))) for each in machines
@@ -107,21 +100,18 @@ class Retuner:
                 sibling = sibling or own.schedule
         own_problems = {problem for group in groups for problem in group}
         leaders = {key: each for key, each in self._leaders.items() if key[0] in own_problems}
-        return found, self._backend.loops, leaders
+        return found, self._loops, leaders
 
     def _tuned(self, task: Task, today: Schedule | None, sibling: Schedule | None) -> Simulated:
-        self._backend.space = space = Space(task, self._options.algorithms)
+        space = Space(task, self._options.algorithms)
         kept = _carried_over(today, space) if today else None
         borrowed = space.adopt(sibling) if sibling else None
         hopefuls = [borrowed] if borrowed else self._hopefuls(space)
-        with closing(Store(None)) as store:
-            tuner = Tuner(History(space), self._backend, store, ByPrior, 0, {}, self._prior)
-            for candidate in dict.fromkeys(filter(None, (kept, *hopefuls))):
-                tuner.suggest(candidate.schedule)
-                tuner.step(BudgetLeft(1, 1))
-            best = tuner.commit()
-        terms = (self._backend.terms(task, x) for x in (best, kept.schedule if kept else best))
-        return Simulated(next(terms), next(terms), best)
+        tried = list(dict.fromkeys(filter(None, (kept, *hopefuls))))
+        scored = zip(tried, self._prior.scores(tried).tolist(), strict=True)
+        terms = [layer_terms(candidate, score, self._loops) for candidate, score in scored]
+        best = int(self._correction.seconds(terms).argmin())
+        return Simulated(terms[best], terms[0 if kept else best], tried[best].schedule)
 
     def _hopefuls(self, space: Space) -> list[Candidate]:
         """The best of the likeliest algorithms. The search starts from the last such machine's."""

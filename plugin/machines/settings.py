@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from tilestep.plugin.options import whole_number
 from tilestep.schedules.cpu.machine import RESOURCES
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS, KNOWN_CPUS
 from tilestep.schedules.errors import InputError
+
+Setting = str | float
 
 _QUANTITY = re.compile(
     r"([0-9]{1,15}(?:\.[0-9]{0,30})?(?:e-?[0-9]{1,2})?|\.[0-9]{1,15}) *([a-zµ/]*)"
@@ -46,7 +47,7 @@ def _choice(choices: Sequence[str], name: str, value: object) -> str:
 read_memory = partial(_bytes, 1 << 10, 1 << 50, "such as 512M or 8G")
 read_bandwidth = partial(_quantity, _RATES, 1e-4, 1e5, "in GB/s, from 0.0001 to 100000")
 read_latency = partial(_quantity, _SECONDS, 0, 60, 'a time with its unit, such as "10us"')
-READERS: dict[str, Callable[[str, Any], Any]] = {
+READERS: dict[str, Callable[[str, object], Setting]] = {
     "isa": partial(_choice, [*INSTRUCTION_SETS]),
     "fma": partial(whole_number, least=1, most=16),
     "cores": partial(whole_number, least=1, most=256),
@@ -60,9 +61,9 @@ READERS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def read_sweep(texts: Sequence[str]) -> dict[str, list[Any]]:
+def read_sweep(texts: Sequence[str]) -> dict[str, list[Setting]]:
     """From the values of `--vary`."""
-    sweep: dict[str, list[Any]] = {}
+    sweep: dict[str, list[Setting]] = {}
     for text in texts:
         word, _, listed = text.partition("=")
         name = _choice(RESOURCES, "the name in --vary", word)
@@ -73,8 +74,10 @@ def read_sweep(texts: Sequence[str]) -> dict[str, list[Any]]:
     return sweep
 
 
-def spelt(name: str, value: Any) -> str | int | float:
+def spelt(name: str, value: Setting) -> Setting:
     """As a user would write it."""
+    if not isinstance(value, int):
+        return value if isinstance(value, str) else float(f"{value:.4g}")
     if name not in ("l1", "l2", "l3"):
-        return value if isinstance(value, str | int) else float(f"{value:.4g}")
+        return value
     return f"{value >> 20}M" if value % (1 << 20) == 0 else f"{value / 1024:.10g}K"

@@ -17,7 +17,6 @@ import numpy as np
 
 from tilestep.passes.built import Built
 from tilestep.passes.graph.nodes import Convolution
-from tilestep.passes.loader.signature import Parameter
 from tilestep.passes.measure.cores import usable_cores
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.network import Network
@@ -26,10 +25,11 @@ from tilestep.passes.mlir.reader.shapes import FURTHER_COPY, public_functions
 from tilestep.passes.mlir.reader.structured import enclosing_function
 from tilestep.passes.simulated.work import CountedWork
 from tilestep.plugin.options import Options
+from tilestep.plugin.sample_files import noise_for
 from tilestep.plugin.tuning import network_of, recorded_choices
 from tilestep.schedules.cpu.machine import Machine
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS
-from tilestep.schedules.elements import Array, dtype_of, is_float
+from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.limits import MOST_COMPILE_SECONDS
 from tilestep.schedules.sizes import typical
@@ -108,7 +108,7 @@ def _stalls_of(program: Built, shapes: _Shapes) -> _Times:
     model = program.load()
     times: dict[tuple[str, str], Array] = defaultdict(lambda: np.zeros((_ROUNDS, 2)))
     for name, function in model.functions.items():
-        inputs = list(map(_noise, function.inputs, shapes[name]))
+        inputs = list(map(noise_for, function.inputs, shapes[name]))
         with suppress(TilestepError):  # it cannot run on noise
             for turn, flushes in product(range(_ROUNDS), (0, 1)):
                 with _control_bits(_FLUSH * flushes):
@@ -117,14 +117,6 @@ def _stalls_of(program: Built, shapes: _Shapes) -> _Times:
                     times[op.name, op.kernel][turn, flushes] += op.seconds
     least = {key: each.min(0).tolist() for key, each in times.items()}
     return {key: slow - fast for key, (slow, fast) in least.items() if slow > _NOISE * fast}
-
-
-def _noise(parameter: Parameter, shape: Sequence[int]) -> Array:
-    """Integers are all 1, since they may be indices."""
-    dtype = dtype_of(parameter.type)
-    if is_float(parameter.type):
-        return np.random.default_rng(0).uniform(-1, 1, shape).astype(dtype)
-    return np.ones(shape, f"u{dtype.itemsize}" if parameter.unsigned else dtype)
 
 
 @contextmanager

@@ -20,9 +20,9 @@ def grouped(flow: Flow, costs: Sequence[DeviceCosts]) -> list[list[FlowOp]]:
     graph.add_nodes_from(numbers.values())
     for i, op in enumerate(flow.ops):
         for name in filter(makers.__contains__, op.reads):
-            graph.add_edges_from(
-                [(makers[name], i), (i, makers[name])][: 1 + (name not in flow.sizes)]
-            )
+            graph.add_edge(makers[name], i)
+            if name not in flow.sizes:
+                graph.add_edge(i, makers[name])
     timed = set()
     for kernel in (kernel for device in costs for kernel in device.kernels):
         timed.update(own := [numbers[x] for x in kernel.work.locations if x in numbers])

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from math import isclose
 
 from tilestep.passes.gpu.device import GpuDevice
 from tilestep.passes.mlir.network import Network
@@ -14,7 +15,7 @@ from tilestep.plugin.gpus import gpu_for
 from tilestep.plugin.machines.file import DeviceEntry
 from tilestep.plugin.machines.host import measured_host
 from tilestep.plugin.machines.retuning import Retuner
-from tilestep.plugin.machines.settings import spelt
+from tilestep.plugin.machines.settings import Setting, spelt
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of, recorded_choices
 from tilestep.schedules.conv.problem import Problem, Task, task_in_network
@@ -75,35 +76,28 @@ def _on_a_cpu(device: DeviceEntry, source: Source, options: Options) -> DeviceCo
             grown = (plan.nest.weight_bytes - problem.weight_bytes) * problem.constant_weights
             cost = replace(cost, grown=max(0, grown))
         kernels.append(cost)
-    return DeviceCosts(
-        kernels, f"--threads {machine.cores}" + f" --target {named}" * bool(named), {}
-    )
+    flags = f"--threads {machine.cores}" + f" --target {named}" * bool(named)
+    return DeviceCosts(kernels, flags, {})
 
 
-def _is_near(stated: object, measured: object) -> bool:
+def _is_near(stated: Setting, measured: Setting) -> bool:
     """A file that `doctor` wrote differs from a later measurement by its noise."""
-    return (
-        isinstance(stated, float)
-        and isinstance(measured, float)
-        and 0.85 < stated / measured < 1.18
-    )
+    return isinstance(stated, float) and isclose(stated, float(measured), rel_tol=0.15)
 
 
 def _on_a_gpu(device: DeviceEntry, source: Source, options: Options) -> DeviceCosts:
     """Without a record, by the GPU's one-shot model, scaled to those records that there are."""
     options = replace(options, device=device.device, target=device.target)
     gpu = gpu_for(options)
-    flags = f"--device {device.device}" + f" --target {gpu.cpu}" * bool(
-        device.target and gpu.ptx_chip
-    )
+    has_chip = bool(device.target and gpu.ptx_chip)
+    flags = f"--device {device.device}" + f" --target {gpu.cpu}" * has_chip
     try:
         network = Network(source, GpuDevice(gpu), native=True)
     except InputError as refusal:
         return DeviceCosts([], flags, {"": str(refusal).removeprefix(f"{source.name}: ")})
     work = [each for each in work_of(network) if network.refusals.keys().isdisjoint(each.locations)]
-    choices = recorded_choices(
-        [Task(x.what, gpu) for x in work if isinstance(x.what, Problem)], options
-    )
+    tasks = [Task(each.what, gpu) for each in work if isinstance(each.what, Problem)]
+    choices = recorded_choices(tasks, options)
     plans = {task: resolve(task, choice.schedule) for task, choice in choices.items()}
     guesses = {task: plan.family.estimate(plan).seconds for task, plan in plans.items()}
     timed = {task: choice.timed.seconds for task, choice in choices.items() if choice.timed}
@@ -117,7 +111,6 @@ def _on_a_gpu(device: DeviceEntry, source: Source, options: Options) -> DeviceCo
         plan, problem = plans[task := Task(each.what, gpu)], each.what
         grown = (4 * plan.nest.packed_count(plan) - problem.weight_bytes) * problem.constant_weights
         room = max(0, grown), 4 * sum(plan.temporaries.values())
-        kernels.append(
-            KernelCost(each, timed.get(task, scale * guesses[task]), task in timed, *room)
-        )
+        seconds = timed.get(task, scale * guesses[task])
+        kernels.append(KernelCost(each, seconds, task in timed, *room))
     return DeviceCosts(kernels, flags, network.refusals)
