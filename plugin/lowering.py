@@ -39,9 +39,8 @@ class Lowering(Savepoint):
     def __init__(
         self, source: SourceLike, *, index: int = 0, **options: Unpack[TuneKeywords]
     ) -> None:
-        settings = ignoring(
-            Options.of(**options), OF_SEARCH, "a Lowering takes your decisions alone"
-        )
+        settings = Options.of(**options)
+        settings = ignoring(settings, OF_SEARCH, "a Lowering takes your decisions alone")
         settings = ignoring(settings, ["target"], "a Lowering is for this machine")
         settings = ignoring(settings, ["tolerance"], "a Lowering never runs the whole model")
         if settings.backend in ("transform", "script"):
@@ -98,6 +97,5 @@ class Lowering(Savepoint):
 
 def _adviser(task: Task, backend: Backend, options: Options) -> Adviser:
     with closing(Store(options.store_path, create=False)) as store:
-        return Adviser(
-            recorded_history(task, options.algorithms, backend, store), prior_for(options)
-        )
+        history = recorded_history(task, options.algorithms, backend, store)
+    return Adviser(history, prior_for(options))

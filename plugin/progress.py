@@ -36,14 +36,9 @@ def showing_progress() -> Iterator[Observer]:
     with _bar() as show:
 
         def observe(tuner: Tuner, spent: float) -> None:
-            trials[tuner], problem, best = (
-                tuner.history.count,
-                tuner.task.problem,
-                tuner.history.best,
-            )
-            speed = (
-                f"{problem.flops / best[1].seconds / 1e9:.0f} GFLOP/s" if best else "no kernel yet"
-            )
+            trials[tuner], problem, speed = tuner.history.count, tuner.task.problem, "no kernel yet"
+            if best := tuner.history.best:
+                speed = f"{problem.flops / best[1].seconds / 1e9:.0f} GFLOP/s"
             show(spent, f"{sum(trials.values())} trials | {problem}: {speed}")
 
         yield observe
@@ -91,14 +86,11 @@ def _bar() -> Iterator[Callable[[float, str], None]]:
 
     columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     # It redraws between trials only: a thread that did so would disturb the timings.
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, auto_refresh=False
-    ) as display:
-        bar = display.add_task("starting", total=1)
-        display.refresh()
-        yield lambda share, text: display.update(
-            bar, completed=share, description=text, refresh=True
-        )
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False)
+    with bar:
+        task = bar.add_task("starting", total=1)
+        bar.refresh()
+        yield lambda share, text: bar.update(task, completed=share, description=text, refresh=True)
 
 
 def duration(seconds: float | None) -> str:
@@ -113,24 +105,17 @@ def cell_text(value: str | float | None) -> str:
 
 def print_table(headings: list[str], rows: list[list[str]], left: tuple[str, ...]) -> None:
     """Columns in `left` are text; the others are numbers. Piped output is never wrapped."""
-    from rich.console import Console
-    from rich.table import Column, Table
+    from rich.console import Console, JustifyMethod
+    from rich.table import Table
 
-    columns = (
-        Column(
-            title,
-            justify="left" if title in left else "right",
-            no_wrap=title not in left,
-            overflow="fold",
-        )
-        for title in headings
-    )
-    table = Table(*columns, box=None, pad_edge=False)
+    table = Table(box=None, pad_edge=False)
+    for title in headings:
+        side: JustifyMethod = "left" if title in left else "right"
+        table.add_column(title, justify=side, no_wrap=title not in left, overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console = Console(
-        markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000
-    )
+    width = None if sys.stdout.isatty() else 1000
+    console = Console(markup=False, highlight=False, emoji=False, width=width)
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))

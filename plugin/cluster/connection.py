@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
-from typing import Any
 
 from distributed import Client, LocalCluster, Security
 from distributed.comm import get_address_host_port
@@ -20,8 +19,8 @@ _ANY_LOOPBACK_PORT = "127.0.0.1:0"
 _STOP_WEB_SERVER = "def dask_setup(worker): worker.http_server.stop()"
 
 
-def connect(address: str, threads: int, opened: ExitStack) -> Any:
-    """A client. All that it starts ends with `opened`."""
+def connect(address: str, threads: int, opened: ExitStack) -> Client:
+    """All that it starts ends with `opened`."""
     # Failures become our errors. Dask gives the client's logger a level of its own.
     for name in ("distributed", "distributed.client"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -44,7 +43,7 @@ def connect(address: str, threads: int, opened: ExitStack) -> Any:
     return client
 
 
-def _start_local(threads: int, security: Any, opened: ExitStack) -> str:
+def _start_local(threads: int, security: Security, opened: ExitStack) -> str:
     """Dask's own launcher would import the caller's script again in each worker."""
     if not (count := usable_count() // threads):
         raise InputError(f"{threads} threads need as many usable cores")
@@ -81,6 +80,6 @@ def _start_local(threads: int, security: Any, opened: ExitStack) -> str:
     return address
 
 
-def _close_quietly(connection: Any) -> None:
+def _close_quietly(connection: Client | LocalCluster) -> None:
     with suppress(OSError):
         connection.close(timeout=3)

@@ -1,11 +1,13 @@
 """Deals tasks to a cluster's stations in shifts, and keeps what they find."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import TypeVar, cast
 from uuid import uuid4
 
+from tilestep.passes.measure.backend import LocalBackend
+from tilestep.plugin.cluster import stations
 from tilestep.plugin.cluster.crew import Crew, Lost, Station
 from tilestep.plugin.cluster.stations import Briefing, Shift, StationTrials
 from tilestep.plugin.options import Options
@@ -24,6 +26,7 @@ _LEAST_SHIFT_SECONDS, _SHIFTS_A_SECOND = 2.0, 10
 _TRIALS_A_SECOND = 15  # that one station may reach
 # A station that changes its task makes new buffers, a new reference and new guesses.
 _LOYALTY = 2.0
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -77,35 +80,29 @@ class Coordinator:
 
     def peak(self, task: Task) -> float:
         if task.problem.compute not in self._peaks:
-            self._peaks[task.problem.compute] = self._call("peak", task)
+            self._peaks[task.problem.compute] = self._call(LocalBackend.peak, task)
         return self._peaks[task.problem.compute]
 
     def probe(self, task: Task, schedule: Schedule) -> Measurement:
-        outcome: Measurement = self._call("probe", task, schedule)
-        return outcome
+        return self._call(LocalBackend.probe, task, schedule)
 
     def measure(self, task: Task, schedule: Schedule, rival: Rival | None = None) -> Measurement:
-        outcome: Measurement = self._call("measure", task, schedule, rival)
-        return outcome
+        return self._call(LocalBackend.measure, task, schedule, rival)
 
     def verify(self, task: Task, schedule: Schedule) -> float | Failed:
-        error: float | Failed = self._call("verify", task, schedule)
-        return error
+        return self._call(LocalBackend.verify, task, schedule)
 
     def race(
         self, network: Sequence[Task], finalists: Mapping[Task, Sequence[Schedule]], seconds: float
     ) -> dict[Task, list[float]] | Failed:
-        times: dict[Task, list[float]] | Failed = self._call("race", network, finalists, seconds)
-        return times
+        return self._call(LocalBackend.race, network, finalists, seconds)
 
     def is_vectorised(self, task: Task, schedule: Schedule) -> bool:
-        return bool(self._call("is_vectorised", task, schedule))
+        return self._call(LocalBackend.is_vectorised, task, schedule)
 
     def waited_share(self) -> float:
-        return max(
-            float(self._call("waited_share", number=i))
-            for i in range(len(self._crew.stations) or 1)
-        )
+        numbers = range(len(self._crew.stations) or 1)
+        return max(self._call(LocalBackend.waited_share, number=i) for i in numbers)
 
     @property
     def _shift_seconds(self) -> float:
@@ -117,19 +114,14 @@ class Coordinator:
         priorities = {t: purse.priority(t) for t in purse.counts if purse.is_active(t)}
         stations_a_task = ceil_div(len(self._crew.stations), max(1, len(priorities)))
         offers = {tuner: self._offer(tuner, stations_a_task, purse) for tuner in priorities}
-        budget_left, seconds = (
-            max(0, 1 - purse.spent()),
-            min(self._shift_seconds, purse.seconds_left()),
-        )
+        budget_left = max(0, 1 - purse.spent())
+        seconds = min(self._shift_seconds, purse.seconds_left())
         for station in idle:
             last = self._knowledge[station].tuner if station in self._knowledge else None
             urgency = {
-                job: (
-                    priorities[tuner][0],
-                    priorities[tuner][1] * (_LOYALTY if tuner is last else 1),
-                )
-                for tuner, job in offers.items()
-                if job
+                job: (is_first, gain * (_LOYALTY if tuner is last else 1))
+                for tuner, (is_first, gain) in priorities.items()
+                if (job := offers[tuner])
             }
             if not urgency:
                 return
@@ -166,7 +158,7 @@ class Coordinator:
         ]
         known.told, self._flying[station] = len(history.trials), job
         shift = Shift(self._run, briefing, news, job.part, job.trials, seconds, budget_left)
-        self._crew.submit(station, self._crew.remote.work, shift)
+        self._crew.submit(station, stations.work, shift)
 
     def _collect(self, station: Station, answer: StationTrials | Lost) -> None:
         job = self._flying.pop(station)
@@ -180,14 +172,14 @@ class Coordinator:
             self._crowded.add(job.tuner)
             job.tuner.is_exhausted = job.part == (0, 1)
 
-    def _call(self, method: str, *arguments: object, number: int = 0) -> Any:
+    def _call(self, method: Callable[..., _Result], *arguments: object, number: int = 0) -> _Result:
         while True:
             if idle := self._crew.idle():
                 station = idle[number % len(idle)]
-                self._crew.submit(station, self._crew.remote.call, method, *arguments)
+                self._crew.submit(station, stations.call, method.__name__, *arguments)
                 while station not in (answers := self._crew.answers()):
                     pass
                 if not isinstance(answers[station], Lost):
-                    return answers[station]
+                    return cast(_Result, answers[station])
             else:
                 self._crew.answers()  # which waits for a worker to come

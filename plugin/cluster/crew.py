@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
+
+from distributed import Future
 
 from tilestep.passes.measure.backend import Compiler
 from tilestep.passes.mlir.host import host_target
@@ -34,16 +37,15 @@ class Lost:
 
 
 class Crew:
-    def __init__(self, options: Options, compiler: Compiler, remote: Any = stations) -> None:
-        """`remote` has the functions that run on the workers."""
-        self.compiler, self.remote, self._options = compiler, remote, options
+    def __init__(self, options: Options, compiler: Compiler) -> None:
+        self.compiler, self._options = compiler, options
         self.stations: list[Station] = []
         self._target: Target | None = None
         self._seen: set[str] = set()
         self._refusals: dict[str, str] = {}
-        self._enrolling: dict[str, Any] = {}
-        self._jobs: dict[Station, Any] = {}
-        self._finished: SimpleQueue[Any] = SimpleQueue()
+        self._enrolling: dict[str, Future] = {}
+        self._jobs: dict[Station, Future] = {}
+        self._finished: SimpleQueue[Future] = SimpleQueue()
         self._called = self._manned = time.monotonic()
         self._warned = 0.0
         with ExitStack() as opened:
@@ -61,11 +63,9 @@ class Crew:
     def idle(self) -> list[Station]:
         return [station for station in self.stations if station not in self._jobs]
 
-    def submit(self, station: Station, function: Callable[..., Any], *arguments: object) -> None:
-        # Bound to its arguments, so that Dask does not search through them for futures.
-        job = _Job(function, (station.key, *arguments))
+    def submit(self, station: Station, function: Callable[..., object], *given: object) -> None:
         with self._guarded():
-            self._jobs[station] = self._client.submit(job, workers=[station.address], pure=False)
+            self._jobs[station] = self._start(station.address, function, station.key, *given)
             self._jobs[station].add_done_callback(self._finished.put)
 
     def answers(self) -> dict[Station, Any]:
@@ -76,29 +76,25 @@ class Crew:
                 self._finished.get_nowait()
         if time.monotonic() - self._called > _ROLL_CALL_SECONDS:
             self._roll_call()
-        jobs = self._jobs
-        ended = {
-            station: job
-            for station, job in jobs.items()
-            if job.done() or station not in self.stations
-        }
-        answers: dict[Station, Any] = {}
+        ended = [s for s, job in self._jobs.items() if job.done() or s not in self.stations]
+        jobs = {station: self._jobs.pop(station) for station in ended}
         with self._guarded():
-            for station, job in ended.items():
-                del jobs[station]
-                answers[station] = self._answer_of(job) if station in self.stations else Lost()
-        return answers
+            return {s: self._answer_of(jobs[s]) if s in self.stations else Lost() for s in jobs}
 
     def close(self) -> None:
         """An unanswered job is left to end by itself."""
         with self._opened, suppress(TilestepError):
             if self._client.status == "running" and not self._jobs:
                 for station in self.stations:
-                    self.submit(station, self.remote.release)
+                    self.submit(station, stations.release)
                 while self._jobs:
                     self.answers()
 
-    def _answer_of(self, job: Any) -> Any:
+    def _start(self, address: str, function: Callable[..., object], *arguments: object) -> Future:
+        # Bound to its arguments, so that Dask does not search through them for futures.
+        return self._client.submit(partial(function, *arguments), workers=[address], pure=False)
+
+    def _answer_of(self, job: Future) -> Any:
         """A result lies on its worker, which may die before it is fetched."""
         if job.status == "error" and type(error := job.exception()).__name__ != "KilledWorker":
             raise TilestepError(f"a worker of the cluster failed: {error}")
@@ -112,8 +108,8 @@ class Crew:
         with self._guarded():
             present: dict[str, int] = self._client.nthreads()
             for address in present.keys() - self._seen:
-                job = _Job(self.remote.enrol, (options.backend, options.threads, present[address]))
-                self._enrolling[address] = self._client.submit(job, workers=[address], pure=False)
+                wanted = options.backend, options.threads, present[address]
+                self._enrolling[address] = self._start(address, stations.enrol, *wanted)
             for address in {station.address for station in self.stations} - present.keys():
                 warnings.warn(f"the worker {address} is lost; its work is redone", stacklevel=1)
             self._seen = set(present)
@@ -138,7 +134,7 @@ class Crew:
                 f"the cluster has had no worker with a free core for {_WORKER_SECONDS} s"
             )
 
-    def _admit(self, done: dict[str, Any]) -> None:
+    def _admit(self, done: dict[str, Future]) -> None:
         answers = {
             a: self._answer_of(job) if job.status == "finished" else job for a, job in done.items()
         }
@@ -153,13 +149,10 @@ class Crew:
             elif not answer.stations:
                 self._seen.remove(address)  # others measure on its cores, so it is asked again
             else:
-                keys = (
-                    (self._options.backend, self._options.threads, i)
-                    for i in range(answer.stations)
-                )
-                self.stations += [Station(address, key) for key in keys]
+                kind = self._options.backend, self._options.threads
+                self.stations += [Station(address, (*kind, i)) for i in range(answer.stations)]
 
-    def _objection(self, answer: Any) -> str | None:
+    def _objection(self, answer: stations.Enrolment | Lost | Future) -> str | None:
         if isinstance(answer, Lost):
             return "is lost"
         if not isinstance(answer, stations.Enrolment):
@@ -186,16 +179,6 @@ class Crew:
                 f"the scheduler is lost ({type(error).__name__}); the finished trials are "
                 "recorded, so the same command resumes"
             ) from None
-
-
-class _Job:
-    __name__ = "tilestep"
-
-    def __init__(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> None:
-        self._function, self._arguments = function, arguments
-
-    def __call__(self) -> Any:
-        return self._function(*self._arguments)
 
 
 def _preferred(cpus: Collection[str]) -> str:

@@ -3,7 +3,6 @@
 import threading
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.measure.cores import claimed_count, idle_cores, usable_count
@@ -72,9 +71,8 @@ class _Station:
     def claim(self, threads: int) -> bool:
         """Start its process, if that can have cores to itself."""
         worker = self.backend.worker
-        if (worker.pid or len(idle_cores()) >= threads) and worker.call(
-            _START_SECONDS, claimed_count
-        ) == threads:
+        has_room = worker.pid or len(idle_cores()) >= threads
+        if has_room and worker.call(_START_SECONDS, claimed_count) == threads:
             return True
         worker.close()
         return False
@@ -121,7 +119,7 @@ def work(key: StationKey, shift: Shift) -> StationTrials:
         return StationTrials(history.trials[first:], tuner.is_exhausted)
 
 
-def call(key: StationKey, method: str, *arguments: object) -> Any:
+def call(key: StationKey, method: str, *arguments: object) -> object:
     """A method of the station's backend."""
     station = _station(key)
     with station.lock:

@@ -1,18 +1,20 @@
 """`compare`, `report`, `scale` and `study`."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import click
 
-from tilestep.plugin.commands.shared import OF_INPUT, is_typed, json_flag, options
+from tilestep.plugin.commands.shared import (
+    OF_INPUT,
+    PATH,
+    is_typed,
+    json_flag,
+    options,
+    page_flag,
+    print_json,
+)
 from tilestep.plugin.options import Options
 from tilestep.plugin.unused_options import ignoring, warn_ignored
-
-_PATH = click.Path(path_type=Path)
-_page = click.option("-o", "--output", type=_PATH, metavar="FILE.html", help="A page with plots.")
 
 
 @click.command()
@@ -27,7 +29,7 @@ _page = click.option("-o", "--output", type=_PATH, metavar="FILE.html", help="A 
 @options("time", "trials", "strategy", "seed", *OF_INPUT, "device")
 @click.option("--db", hidden=True)
 @json_flag
-def compare(source: str, metaschedule_trials: int, as_json: bool, **given: Any) -> None:
+def compare(source: str, metaschedule_trials: int, as_json: bool, **given: object) -> None:
     """Race each convolution against TVM, MetaSchedule, ONNX Runtime and the untuned code.
 
     On a GPU the rivals are the untuned kernel and one with a thread for each output.
@@ -38,16 +40,16 @@ def compare(source: str, metaschedule_trials: int, as_json: bool, **given: Any) 
 
     comparisons = compare.compare(source, settings, metaschedule_trials)
     if as_json:
-        print(json.dumps({"format": 1, "layers": list(map(asdict, comparisons))}, indent=2))
+        print_json(format=1, layers=comparisons)
     else:
         compare.print_comparisons(comparisons)
 
 
 @click.command()
 @click.argument("inputs", metavar="[INPUT]...", nargs=-1)
-@click.option("-o", "--output", type=_PATH, metavar="FILE.html", required=True)
+@click.option("-o", "--output", type=PATH, metavar="FILE.html", required=True)
 @options("backend", "device", "target", *OF_INPUT, "tolerance", "prior", "db")
-def report(inputs: tuple[str, ...], output: Path, **given: Any) -> None:
+def report(inputs: tuple[str, ...], output: Path, **given: object) -> None:
     """Show what was tried and why each winner won, for the inputs or else the whole store."""
     settings = Options.of_flags(**given)
     if not inputs:
@@ -90,19 +92,18 @@ def scale(
     check: bool,
     tolerance: float,
     as_json: bool,
-    **given: Any,
+    **given: object,
 ) -> None:
     """Fit a formula for the time of a layer, or of a model's layers together."""
     settings = Options.of_flags(**given)
-    if any(text.partition("=")[0].strip().lower() == "threads" for text in vary) and all(
-        "threads" in text.lower() for text in predict
-    ):
+    varied = {text.partition("=")[0].strip().lower() for text in vary}
+    if "threads" in varied and all("threads" in text.lower() for text in predict):
         settings = ignoring(settings, ["threads"], "--vary gives the threads")
     from tilestep.plugin.reports import scale
 
     scaling = scale.scale(source, settings, vary, predict, tolerance, check)
     if as_json:
-        print(json.dumps(scaling.as_json(), indent=2))
+        print_json(**scaling.as_json())
     else:
         scale.print_scaling(scaling)
 
@@ -119,7 +120,7 @@ def study() -> None:
 
 
 @study.command()
-@click.argument("spaces", nargs=-1, type=_PATH)
+@click.argument("spaces", nargs=-1, type=PATH)
 @click.option(
     "--parts",
     default="",
@@ -131,7 +132,7 @@ def study() -> None:
 @click.option("--trials", type=click.IntRange(1), default=30, show_default=True, help="Of a run.")
 @click.option("--seeds", type=click.IntRange(1), default=20, show_default=True)
 @options("prior")
-@_page
+@page_flag
 @json_flag
 def replay(
     spaces: tuple[Path, ...],
@@ -157,10 +158,10 @@ def replay(
 
 @study.command()
 @click.argument("source", metavar="INPUT")
-@click.option("-o", "--output", type=_PATH, metavar="FOLDER", required=True)
+@click.option("-o", "--output", type=PATH, metavar="FOLDER", required=True)
 @click.option("--samples", type=click.IntRange(10), default=500, show_default=True, help="A layer.")
 @options("seed", *OF_INPUT)
-def record(source: str, output: Path, samples: int, **given: Any) -> None:
+def record(source: str, output: Path, samples: int, **given: object) -> None:
     """Measure a large sample of each convolution's space."""
     settings = Options.of_flags(**given)
     from tilestep.plugin.study import record_spaces
@@ -173,9 +174,9 @@ def record(source: str, output: Path, samples: int, **given: Any) -> None:
 @click.argument("source", metavar="INPUT")
 @click.option("--samples", type=click.IntRange(2), default=10, show_default=True, help="A layer.")
 @options("seed", *OF_INPUT[1:])
-@_page
+@page_flag
 @json_flag
-def misses(source: str, samples: int, output: Path | None, as_json: bool, **given: Any) -> None:
+def misses(source: str, samples: int, output: Path | None, as_json: bool, **given: object) -> None:
     """Check the predicted cache misses against valgrind's cachegrind."""
     settings = Options.of_flags(**given)
     from tilestep.plugin import study

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from tilestep.plugin.commands import analysis, devices, machines, profile, records, tuning, weights
-from tilestep.plugin.commands.shared import INTERRUPTED
+from tilestep.plugin.commands.shared import INTERRUPTED, PATH
 from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.errors import InputError, TilestepError
 
@@ -46,7 +46,7 @@ def plugin_path(mlir_opt: str | None, tool: bool) -> None:
 @tilestep.command()
 @click.option(
     "--machine",
-    type=click.Path(path_type=Path),
+    type=PATH,
     metavar="FILE.toml",
     help="Also measure this machine, and write its file for `codesign` and `place`.",
 )

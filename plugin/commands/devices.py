@@ -1,13 +1,10 @@
 """`devices`."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import click
 
-from tilestep.plugin.commands.shared import json_flag
-
-_JSON_VERSION = 1
+from tilestep.plugin.commands.shared import json_flag, print_json
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ def devices(as_json: bool) -> None:
     text = f"{cpu.model} ({cpu.cpu}, {cpu.isa.name}), {usable_count()} usable cores"
     listed = [Listed("cpu", True, text, cpu.key), *listed_gpus()]
     if as_json:
-        print(json.dumps({"format": _JSON_VERSION, "devices": list(map(asdict, listed))}, indent=2))
+        print_json(format=1, devices=listed)
         return
     for each in listed:
         print(f"{each.device:<10}{each.description}")

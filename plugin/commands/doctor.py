@@ -43,22 +43,17 @@ def examine(machine_file: Path | None = None) -> None:
         files.write_atomically(machine_file, text.encode())
         show("machine", f"measured, and written to {machine_file}")
     with tempfile.TemporaryDirectory() as folder:
+        store, library = Path(folder, "records.db"), Path(folder, "tiny.so")
         for threads in range(1, min(2, cores) + 1):
-            result = tune(
-                _TINY, trials=3, threads=threads, weights="argument", db=Path(folder, "records.db")
-            )
+            result = tune(_TINY, trials=3, threads=threads, weights="argument", db=store)
             (layer,) = result.layers
             if threads == 1 and layer.gflops and layer.share_of_peak:
                 show("peak", f"{layer.gflops / layer.share_of_peak:.0f} GFLOP/s a core in f32")
-            show(
-                "tiny tune",
-                f"{layer.problem} on {threads} thread(s): {duration(layer.seconds)}, verified",
-            )
+            time = duration(layer.seconds)
+            show("tiny tune", f"{layer.problem} on {threads} thread(s): {time}, verified")
         show("C compiler", " ".join(c_compiler()))
-        result.save(Path(folder, "tiny.so"))
+        result.save(library)
         ones = np.ones((1, 14, 14, 16), np.float32), np.ones((32, 3, 3, 16), np.float32)
-        if not np.allclose(
-            load(Path(folder, "tiny.so"))(*ones)[0, 1:-1, 1:-1], 3 * 3 * 16, rtol=1e-4
-        ):
+        if not np.allclose(load(library)(*ones)[0, 1:-1, 1:-1], 3 * 3 * 16, rtol=1e-4):
             raise TilestepError("a saved library gave a wrong result")
         show("library", "saved, loaded and right")

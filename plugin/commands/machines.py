@@ -1,17 +1,18 @@
 """`codesign` and `place`."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import click
 
-from tilestep.plugin.commands.shared import OF_INPUT, json_flag, options
+from tilestep.plugin.commands.shared import (
+    OF_INPUT,
+    PATH,
+    json_flag,
+    options,
+    page_flag,
+    print_json,
+)
 from tilestep.plugin.options import Options
-
-_PATH = click.Path(path_type=Path)
-_JSON_VERSION = 1
 
 
 @click.command()
@@ -22,7 +23,7 @@ _JSON_VERSION = 1
     metavar="NAME=A,B",
     help="isa, fma, cores, l1, l2, l3, bandwidth or clock, with values; may be repeated.",
 )
-@click.option("--machine", type=_PATH, metavar="FILE.toml", help="[default: this machine]")
+@click.option("--machine", type=PATH, metavar="FILE.toml", help="[default: this machine]")
 @click.option(
     "--most",
     type=click.IntRange(2, 1000),
@@ -30,7 +31,7 @@ _JSON_VERSION = 1
     metavar="N",
     help="Machines to simulate; of a larger sweep, the optimiser chooses them. [default: 48]",
 )
-@click.option("-o", "--output", type=_PATH, metavar="FILE.html", help="A page with plots.")
+@page_flag
 @options(*OF_INPUT[1:], "prior", "db")
 @json_flag
 def codesign(
@@ -40,7 +41,7 @@ def codesign(
     most: int,
     output: Path | None,
     as_json: bool,
-    **given: Any,
+    **given: object,
 ) -> None:
     """Tune a model again for each simulated machine of a sweep."""
     from tilestep.plugin.files import check_output
@@ -56,26 +57,25 @@ def codesign(
     if output:
         write_codesign_page(output, source, outcomes, swept)
     if as_json:
-        head = {"format": _JSON_VERSION, "input": source, "simulated": True, "swept": swept}
-        print(json.dumps(head | {"machines": list(map(asdict, outcomes))}, indent=2))
+        print_json(format=1, input=source, simulated=True, swept=swept, machines=outcomes)
     else:
         print_outcomes(source, outcomes, swept)
 
 
 @click.command()
 @click.argument("source", metavar="INPUT")
-@click.option("--machine", type=_PATH, metavar="FILE.toml", required=True, help="The devices.")
+@click.option("--machine", type=PATH, metavar="FILE.toml", required=True, help="The devices.")
 @click.option(
     "--objective",
     type=click.Choice(["latency", "pipeline"], case_sensitive=False),
     default="latency",
     help="The time of one input, or that of the slowest stage. [default: latency]",
 )
-@click.option("-o", "--output", type=_PATH, metavar="FOLDER", help="For the parts and the plan.")
+@click.option("-o", "--output", type=PATH, metavar="FOLDER", help="For the parts and the plan.")
 @options(*OF_INPUT[1:4], "prior", "db")
 @json_flag
 def place(
-    source: str, machine: Path, objective: str, output: Path | None, as_json: bool, **given: Any
+    source: str, machine: Path, objective: str, output: Path | None, as_json: bool, **given: object
 ) -> None:
     """Divide a model among the devices of a machine file."""
     settings = Options.of_flags(**given)
@@ -84,6 +84,6 @@ def place(
 
     plan = divide(source, machine, objective, output, settings)
     if as_json:
-        print(json.dumps(asdict(plan), indent=2))
+        print_json(**vars(plan))
     else:
         print_plan(plan)

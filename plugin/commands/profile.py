@@ -1,15 +1,13 @@
 """`profile`."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from tilestep.passes.measure import busy
-from tilestep.plugin.commands.shared import OF_INPUT, json_flag, options
+from tilestep.plugin.commands.shared import OF_INPUT, json_flag, options, print_json
 from tilestep.plugin.files import WHOLE_SUFFIXES
 from tilestep.plugin.options import Options, parse_duration
 from tilestep.plugin.unused_options import ignoring
@@ -19,8 +17,7 @@ if TYPE_CHECKING:
     from tilestep.passes.loader.model import Model
     from tilestep.passes.loader.profile import OpTime
     from tilestep.passes.loader.signature import Parameter
-
-_JSON_VERSION = 1
+    from tilestep.schedules.elements import Array
 
 
 @click.command()
@@ -38,7 +35,7 @@ def profile(
     time: str,
     each: bool,
     as_json: bool,
-    **given: Any,
+    **given: object,
 ) -> None:
     """Show the time of each op of a library, or of a model as `apply` would build it."""
     settings, seconds = Options.of_flags(**given), parse_duration(time)
@@ -55,9 +52,8 @@ def profile(
     if not (settings.api or source.lower().endswith(".tsgpu")):  # a GPU's caller is meant to wait
         busy.warn_if_busy(busy.waited_share())
     if as_json:
-        head = {"format": _JSON_VERSION, "threads": model.threads}
         total = sum(op.seconds for op in times)
-        print(json.dumps(head | {"seconds": total, "ops": list(map(asdict, times))}, indent=2))
+        print_json(format=1, threads=model.threads, seconds=total, ops=times)
     else:
         _print(times, each)
 
@@ -77,25 +73,19 @@ def _model_of(source: str, settings: Options) -> "Model":
 
 def _arrays_for(
     parameters: Sequence["Parameter"], shapes: Sequence[str], file: str | None
-) -> list[Any]:
-    """Those that the file lacks are random floats, or integers that are all 1."""
-    import numpy as np
-
-    from tilestep.plugin.sample_files import read_arrays
-    from tilestep.schedules.elements import dtype_of, is_float
+) -> list["Array"]:
+    """Those that the file lacks are noise."""
+    from tilestep.plugin.sample_files import noise_for, read_arrays
 
     given = read_arrays(Path(file)) if file else {}
     if strangers := set(given) - {p.name for p in parameters}:
         names = ", ".join(p.name for p in parameters)
         raise InputError(f"{file}: {min(strangers)!r} is none of the inputs ({names})")
-    rng = np.random.default_rng(0)
     for parameter, shape in zip(parameters, _shapes_for(parameters, shapes), strict=True):
         if parameter.name not in given:
             if None in shape:
                 raise InputError(f"{parameter.name} is {parameter}; give --shape or --inputs")
-            sizes = [size or 0 for size in shape]
-            values = rng.uniform(-1, 1, sizes) if is_float(parameter.type) else np.ones(sizes)
-            given[parameter.name] = np.asarray(values).astype(dtype_of(parameter.type))
+            given[parameter.name] = noise_for(parameter, [size or 0 for size in shape])
     return [given[p.name] for p in parameters]
 
 
@@ -126,15 +116,9 @@ def _print(times: Sequence["OpTime"], each: bool) -> None:
     groups = list(alike.values())
     if not each:
         groups.sort(key=lambda ops: -sum(op.seconds for op in ops))
-    rows = [
-        [
-            ops[0].kernel,
-            str(len(ops)),
-            duration(sum(op.seconds for op in ops)),
-            f"{sum(op.share for op in ops):.1%}",
-            ops[0].name,
-        ]
-        for ops in groups
-    ]
+    rows = []
+    for ops in groups:
+        seconds, share = sum(op.seconds for op in ops), sum(op.share for op in ops)
+        rows.append([ops[0].kernel, str(len(ops)), duration(seconds), f"{share:.1%}", ops[0].name])
     print_table(["kernel", "count", "time", "share", "first op"], rows, left=("kernel", "first op"))
     print(f"total: {duration(sum(op.seconds for op in times))}")

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import click
 
-from tilestep.plugin.commands.shared import json_flag, options
+from tilestep.plugin.commands.shared import PATH, json_flag, options
 from tilestep.plugin.options import Options
 
 
@@ -47,13 +47,7 @@ def import_records(file: BinaryIO, db: str | None) -> None:
 
 @click.command()
 @options("db")
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="[default: beside the store]",
-)
+@click.option("-o", "--output", type=PATH, metavar="FILE", help="[default: beside the store]")
 def train(db: str | None, output: Path | None) -> None:
     """Refine the prior on the store's records, so that `apply` and new searches suit them."""
     from tilestep.plugin.train import train_prior

@@ -1,16 +1,18 @@
 """The options that several commands take."""
 
+import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
 import click
 
-_Command = TypeVar("_Command", bound=Callable[..., Any])
+_Command = TypeVar("_Command", bound=Callable[..., object])
 INTERRUPTED = 130
 
 # For each: the name of its value, and its help.
 _OPTIONS = {
-    "time": ("90s", "Search budget of the whole run. [default: 10s a convolution]"),
+    "time": ("90s", "Search budget of the whole run. [default: it stops by itself]"),
     "trials": ("N", "Candidates for each convolution, recorded ones included."),
     "strategy": ("NAME", "How to search. [default: stepwise]"),
     "backend": ("mlir|tvm|transform", "The compiler that builds candidates. [default: mlir]"),
@@ -47,7 +49,14 @@ _OPTIONS = {
 }
 OF_INPUT = "threads", "algorithms", "precision", "shape", "layout", "weights"
 
+PATH = click.Path(path_type=Path)
+page_flag = click.option("-o", "--output", type=PATH, metavar="FILE.html", help="A page of plots.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+
+
+def print_json(**fields: object) -> None:
+    """They may hold dataclasses."""
+    print(json.dumps(fields, indent=2, default=vars))
 
 
 def is_typed(name: str) -> bool:

@@ -1,17 +1,16 @@
 """`tune` and `apply`."""
 
-import json
 import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from tilestep.plugin.commands.shared import INTERRUPTED, OF_INPUT, json_flag, options
-from tilestep.plugin.files import is_script
+from tilestep.plugin.commands.shared import INTERRUPTED, OF_INPUT, json_flag, options, print_json
+from tilestep.plugin.files import check_output, is_script, suffixes_for
 from tilestep.plugin.options import Options
 from tilestep.schedules.errors import InputError
 
@@ -33,7 +32,7 @@ _OUTPUT = (
     *(*OF_INPUT, "inputs", "tolerance", "device", "target", "prior", "db"),
 )
 @json_flag
-def tune(sources: tuple[str, ...], output: str | None, as_json: bool, **given: Any) -> int:
+def tune(sources: tuple[str, ...], output: str | None, as_json: bool, **given: object) -> int:
     """Search for the fastest schedule of each convolution.
 
     INPUT is .mlir, .mlirbc, - for standard input, .onnx, a .csv layer table, or a benchdnn
@@ -49,7 +48,7 @@ def tune(sources: tuple[str, ...], output: str | None, as_json: bool, **given: A
 @click.option("-o", "--output", metavar="OUT", required=True, help=_OUTPUT)
 @options("backend", "script", *OF_INPUT, "inputs", "tolerance", "device", "target", "prior", "db")
 @json_flag
-def apply(source: str, output: str, as_json: bool, **given: Any) -> int:
+def apply(source: str, output: str, as_json: bool, **given: object) -> int:
     """Build from the records, or else the prior's first choice. Measures nothing."""
     return _build([source], Options.of_flags(**given), output, as_json, measure=False)
 
@@ -83,8 +82,6 @@ def _is_library(
         if as_json:
             raise InputError("--json and -o - would both write to standard output")
         return False
-    from tilestep.plugin.files import check_output, suffixes_for
-
     # A module may be lowered in place, as mlir-opt allows.
     others = [name for name in inputs if not name.lower().endswith(_MODULES)]
     if is_script(Path(output)):
@@ -120,7 +117,7 @@ def _finish(results: list["Result"], settings: Options, output: str | None, as_j
     if as_json:
         head = {"format": JSON_VERSION, "cpu": results[0].target.key, "threads": settings.threads}
         head |= {"device": settings.device, "output": output, "interrupted": results[0].interrupted}
-        print(json.dumps(head | {"inputs": [result.as_json() for result in results]}, indent=2))
+        print_json(**head, inputs=[result.as_json() for result in results])
     else:
         for result in results:
             for each in (result, *result.narrower):

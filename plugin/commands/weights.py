@@ -5,14 +5,13 @@ from pathlib import Path
 
 import click
 
+from tilestep.plugin.commands.shared import PATH
 from tilestep.schedules.errors import InputError
 
 
 @click.command()
-@click.argument("model", metavar="MODEL.onnx", type=click.Path(path_type=Path))
-@click.option(
-    "-o", "--output", metavar="FILE.safetensors", required=True, type=click.Path(path_type=Path)
-)
+@click.argument("model", metavar="MODEL.onnx", type=PATH)
+@click.option("-o", "--output", metavar="FILE.safetensors", required=True, type=PATH)
 def weights(model: Path, output: Path) -> None:
     """Write a model's weights for a library that was built with `--weights external`."""
     from tilestep.passes.onnx.external import external_weights

@@ -4,7 +4,6 @@ import io
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -14,34 +13,25 @@ from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.errors import InputError, TilestepError
 
 _SPLIT = "// -----"
+_FLAGS = {
+    "split-input-file": f"Treat the parts between '{_SPLIT}' lines separately.",
+    "mlir-print-ir-before-all": "Print the IR before each pass, on standard error.",
+    "mlir-print-ir-after-all": "Print the IR after each pass, on standard error.",
+    "mlir-print-debuginfo": "Print locations.",
+    "mlir-print-op-generic": "Print ops in generic form.",
+    "emit-bytecode": "Write bytecode instead of text.",
+    "allow-unregistered-dialect": "Accepted for mlir-opt's sake; always on.",
+}
 
 
 @click.command(
-    context_settings={"ignore_unknown_options": True, "help_option_names": ["-h", "--help"]}
+    context_settings={"ignore_unknown_options": True, "help_option_names": ["-h", "--help"]},
+    params=[click.Option([f"--{name}"], is_flag=True, help=text) for name, text in _FLAGS.items()],
 )
 @click.argument("words", metavar="[INPUT] [--PASS[=OPTIONS]]...", nargs=-1, type=click.UNPROCESSED)
 @click.option("-o", "--output", default="-", metavar="FILE", help="[default: standard output]")
 @click.option(
     "--pass-pipeline", metavar="TEXT", help="Such as 'builtin.module(canonicalize,tilestep-apply)'."
-)
-@click.option(
-    "--split-input-file", is_flag=True, help=f"Treat the parts between '{_SPLIT}' lines separately."
-)
-@click.option(
-    "--mlir-print-ir-before-all",
-    is_flag=True,
-    help="Print the IR before each pass, on standard error.",
-)
-@click.option(
-    "--mlir-print-ir-after-all",
-    is_flag=True,
-    help="Print the IR after each pass, on standard error.",
-)
-@click.option("--mlir-print-debuginfo", is_flag=True, help="Print locations.")
-@click.option("--mlir-print-op-generic", is_flag=True, help="Print ops in generic form.")
-@click.option("--emit-bytecode", is_flag=True, help="Write bytecode instead of text.")
-@click.option(
-    "--allow-unregistered-dialect", is_flag=True, help="Accepted for mlir-opt's sake; always on."
 )
 def tilestep_opt(
     words: tuple[str, ...], output: str, pass_pipeline: str | None, **flags: bool
@@ -93,9 +83,9 @@ def _transform(data: bytes, name: str, pipeline: str, flags: dict[str, bool]) ->
 
     module = parse_mlir(data, name).module
 
-    def text() -> Any:
+    def text() -> str:
         debug, generic = flags["mlir_print_debuginfo"], flags["mlir_print_op_generic"]
-        return module.get_asm(enable_debug_info=debug, print_generic_op_form=generic)
+        return str(module.get_asm(enable_debug_info=debug, print_generic_op_form=generic))
 
     def dump(moment: str, title: str) -> None:
         if flags[f"mlir_print_ir_{moment.lower()}_all"]:
@@ -117,7 +107,7 @@ def _transform(data: bytes, name: str, pipeline: str, flags: dict[str, bool]) ->
     if flags["emit_bytecode"]:
         module.write_bytecode(stream := io.BytesIO())
         return stream.getvalue()
-    return str(text()).encode()
+    return text().encode()
 
 
 def main() -> None:

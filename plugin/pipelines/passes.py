@@ -84,12 +84,12 @@ class ApplyPass(ModulePass):
     name = "tilestep-apply"
     algorithms: str | Sequence[str] | None = None
     db: str | PathLike[str] | None = None
-    shapes: Any = None
+    shapes: object = None
     prior: str | PathLike[str] | None = None
     target: str | None = None
     precision: str | None = None
     tolerance: float | str | None = None
-    inputs: Any = None
+    inputs: object = None
 
     def _lower(self, network: Network, options: Options) -> None:
         choices = recorded_choices([s.task for s in network.sites], options, network.decided)

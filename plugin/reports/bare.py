@@ -6,7 +6,7 @@ from math import sqrt
 import numpy as np
 
 from tilestep.schedules.conv.problem import WEIGHT_AXES, Operand, Problem
-from tilestep.schedules.formula import Formula, FormulaBuilder
+from tilestep.schedules.formula import Formula, FormulaBuilder, identity
 
 MIDDLE_STEP = 128
 
@@ -18,9 +18,7 @@ def at_its_precision(problem: Problem) -> Problem | None:
         epilogue = _requantising(scale_of_sums(problem))
         return _narrow(problem, "i8", _widening("i8", "arith.extui", "i32"), epilogue)
     if problem.is_of_bf16:
-        return _narrow(
-            problem, "bf16", _widening("bf16", "arith.extf", "f32"), bare(problem).epilogue
-        )
+        return _narrow(problem, "bf16", _widening("bf16", "arith.extf", "f32"), identity("f32"))
     return bare(problem) if problem.image.type == problem.compute == "f32" else None
 
 
@@ -67,14 +65,9 @@ def _widening(element: str, op: str, compute: str) -> Formula:
 def _requantising(scale: float) -> Formula:
     steps = FormulaBuilder()
     value = steps.add("arith.sitofp", "f32", steps.input("i32", 0))
-    for name, number in (
-        ("mulf", scale),
-        ("addf", MIDDLE_STEP),
-        ("maximumf", 0),
-        ("minimumf", 255),
-    ):
-        value = steps.add(
-            f"arith.{name}", "f32", value, steps.add("const", "f32", literal=float(number))
-        )
+    operands = {"mulf": scale, "addf": MIDDLE_STEP, "maximumf": 0, "minimumf": 255}
+    for name, number in operands.items():
+        constant = steps.add("const", "f32", literal=float(number))
+        value = steps.add(f"arith.{name}", "f32", value, constant)
     whole = steps.add("arith.fptosi", "i32", steps.add("math.roundeven", "f32", value))
     return steps.finish(steps.cast(whole, "i8"))

@@ -68,10 +68,8 @@ def _against(resource: str, outcomes: Sequence[Outcome]) -> Markup:
     ticks = sorted({(each.amounts[resource], str(each.settings[resource])) for each in outcomes})
     x = np.array([ticks.index((e.amounts[resource], str(e.settings[resource]))) for e in outcomes])
     low, y, high = 1e3 * np.array([(e.interval[0], e.seconds, e.interval[1]) for e in outcomes]).T
-    on_front, spread = (
-        np.array([e.is_on_front for e in outcomes]),
-        np.linspace(-0.2, 0.2, len(x) + 2),
-    )
+    on_front = np.array([e.is_on_front for e in outcomes])
+    spread = x + np.linspace(-0.2, 0.2, len(x) + 2)[1:-1]
     with canvas(f"Simulated time against {resource}", 4.6) as axes:
         groups = (
             (on_front, KEPT, "on the Pareto front"),
@@ -79,9 +77,7 @@ def _against(resource: str, outcomes: Sequence[Outcome]) -> Markup:
         )
         for own, colour, label in (group for group in groups if group[0].any()):
             bars = [(y - low)[own], (high - y)[own]]
-            axes.errorbar(
-                (x + spread[1:-1])[own], y[own], bars, fmt="o", ms=4, lw=0.6, c=colour, label=label
-            )
+            axes.errorbar(spread[own], y[own], bars, fmt="o", ms=4, lw=0.6, c=colour, label=label)
         best = [y[x <= tick].min() for tick in range(len(ticks))]
         axes.step(range(len(ticks)), best, KEPT, where="post", lw=1, label="the best with no more")
         axes.set_xticks(range(len(ticks)), [text for _, text in ticks])

@@ -1,15 +1,17 @@
 """`tilestep compare`: each convolution through our backends, in our peers' code, and untuned."""
 
+import os
 import tempfile
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,7 +22,7 @@ from tilestep.passes.measure.onnx_runtime import OnnxRuntime, OnnxRuntimeOfBytes
 from tilestep.passes.measure.worker import Worker
 from tilestep.passes.mlir.library.program import Program
 from tilestep.passes.mlir.network import stock_program
-from tilestep.plugin.devices import compiler_named
+from tilestep.plugin.devices import backend_for, compiler_named
 from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.importers.layers import StatedLayer, layers_as_source
 from tilestep.plugin.options import Options
@@ -31,23 +33,39 @@ from tilestep.plugin.reports.bare import (
     is_channels_last,
     scale_of_sums,
 )
-from tilestep.plugin.reports.compare_gpu import gpu_standings
-from tilestep.plugin.reports.standing import OURS, Standing
-from tilestep.plugin.tuning import network_of, tuned_choices
+from tilestep.plugin.tuning import network_of, recorded_choices, tuned_choices
 from tilestep.schedules.conv.problem import Operand, Problem, Task, Window
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
-from tilestep.schedules.measurement import Failed
+from tilestep.schedules.gpu.baseline import one_thread_an_output
+from tilestep.schedules.measurement import Failed, Measurement, Timed
+from tilestep.schedules.schedule import Schedule
 
+if TYPE_CHECKING:
+    from tilestep.passes.tvm.metaschedule import Tuned
+
+OURS = "tilestep"
 # These three search the direct algorithm alone, so they differ only in their backend.
 DIRECT, THROUGH_TVM = "tilestep, direct through MLIR", "tilestep through TVM"
 THROUGH_TRANSFORM = "tilestep through transform"
 METASCHEDULE = "MetaSchedule"
 _ONE_THREAD = "the transform backend has one thread"
 ONNX_RUNTIME, UNTUNED = "ONNX Runtime", "untuned"
+GUESSED, PLAIN = "tilestep, not tuned", "one thread for each output"
 _RACE_SECONDS = 1.5
 _PATIENCE = 600.0
 _PATIENCE_A_TRIAL = 30.0
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How one contestant did on one layer."""
+
+    contestant: str
+    seconds: float | None = None
+    tuning_seconds: float | None = None
+    error: float | None = None
+    note: str = ""  # a schedule, a budget, or why it has no time
 
 
 @dataclass(frozen=True)
@@ -108,8 +126,9 @@ def compare(given: SourceLike, options: Options, metaschedule_trials: int) -> li
         raise InputError(f"{given}: it has no convolution to compare")
     if options.time:
         options = replace(options, time=options.time / len(counts))
+    race = _race_on_a_gpu if options.api else partial(_race, trials=metaschedule_trials)
     return [
-        LayerStandings(str(task.problem), count, _standings(task, options, metaschedule_trials))
+        LayerStandings(str(task.problem), count, _best_of_each(race(task, options)))
         for task, count in counts.items()
     ]
 
@@ -136,8 +155,7 @@ def print_comparisons(comparisons: list[LayerStandings]) -> None:
     print_table(headings, rows, left=("layer", "contestant", "note"))
 
 
-def tune_metaschedule(task: Task, trials: int, seed: int) -> Any:
-    """A contestant with its `seconds` of tuning, or Failed."""
+def tune_metaschedule(task: Task, trials: int, seed: int) -> "Tuned | Failed":
     from tilestep.passes.tvm import metaschedule
 
     with closing(Worker(usable_count())) as worker:
@@ -145,10 +163,20 @@ def tune_metaschedule(task: Task, trials: int, seed: int) -> Any:
         return worker.call(limit, metaschedule.tune, task, trials, seed)
 
 
-def _standings(task: Task, options: Options, metaschedule_trials: int) -> list[Standing]:
-    if options.api:
-        return gpu_standings(task, options)
-    entrants = list(_entrants(task, options, metaschedule_trials))
+def _best_of_each(raced: Iterable[tuple[Standing, Measurement]]) -> list[Standing]:
+    """A contestant may be entered several times."""
+    best: dict[str, Standing] = {}
+    for entered, outcome in raced:
+        name = entered.contestant
+        if isinstance(outcome, Failed):
+            best.setdefault(name, replace(entered, note=f"{outcome.kind}: {outcome.detail}"))
+        elif outcome.seconds < (best.get(name, entered).seconds or inf):
+            best[name] = replace(entered, seconds=outcome.seconds, error=outcome.error)
+    return list(best.values())
+
+
+def _race(task: Task, options: Options, trials: int) -> Iterator[tuple[Standing, Measurement]]:
+    entrants = list(_entrants(task, options, trials))
     contestants = {str(i): c for i, (_, c) in enumerate(entrants) if not isinstance(c, Failed)}
     with closing(Worker(task.threads)) as worker:
         raced = worker.call(_PATIENCE, contest, task, contestants, _RACE_SECONDS)
@@ -156,57 +184,62 @@ def _standings(task: Task, options: Options, metaschedule_trials: int) -> list[S
             busy.warn_if_busy(waited)
     if isinstance(raced, Failed):
         raise TilestepError(f"{task.problem}: the race failed ({raced.kind}: {raced.detail})")
-    best: dict[str, Standing] = {}
     for number, (entered, contestant) in enumerate(entrants):
-        outcome = contestant if isinstance(contestant, Failed) else raced[str(number)]
-        if isinstance(outcome, Failed):
-            best.setdefault(
-                entered.contestant, replace(entered, note=f"{outcome.kind}: {outcome.detail}")
-            )
-        elif outcome.seconds < (best.get(entered.contestant, entered).seconds or inf):
-            best[entered.contestant] = replace(
-                entered, seconds=outcome.seconds, error=outcome.error
-            )
-    return list(best.values())
+        yield entered, contestant if isinstance(contestant, Failed) else raced[str(number)]
+
+
+def _race_on_a_gpu(task: Task, options: Options) -> Iterator[tuple[Standing, Measurement]]:
+    """The tuned kernel, `apply`'s guess and plain ones."""
+    guess = recorded_choices([task], replace(options, db=Path(os.devnull, "none")))[task].schedule
+    entrants = [_tuned(OURS, task, options), (Standing(GUESSED, note=str(guess)), guess)]
+    entrants += [(Standing(PLAIN, note=str(each)), each) for each in one_thread_an_output(task)]
+    with closing(backend_for(options)) as backend:
+        times = backend.time_beside([(task, schedule) for _, schedule in entrants], _RACE_SECONDS)
+        if isinstance(times, Failed):
+            raise TilestepError(f"{task.problem}: the race failed ({times.kind}: {times.detail})")
+        for (entered, schedule), seconds in zip(entrants, times, strict=True):
+            error = backend.verify(task, schedule)
+            yield entered, error if isinstance(error, Failed) else Timed(seconds, error)
 
 
 def _entrants(
     task: Task, options: Options, metaschedule_trials: int
 ) -> Iterator[tuple[Standing, Contestant | Failed]]:
-    """A contestant that is entered twice keeps its better time."""
     layout = "nhwc" if is_channels_last(task.problem) else "nchw"
-    is_f32 = task.problem.image.type == "f32"
     yield _searched(OURS, task, replace(options, backend="mlir"))
-    if not is_f32:
-        yield Standing(ONNX_RUNTIME, None, None, None, "nhwc"), _narrow_peer(task.problem)
+    if task.problem.image.type != "f32":
+        yield Standing(ONNX_RUNTIME, note="nhwc"), _narrow_peer(task.problem)
         return
     direct = replace(options, algorithms=("direct",))
     yield _searched(DIRECT, task, replace(direct, backend="mlir"))
     yield _searched(THROUGH_TVM, task, replace(direct, backend="tvm"))
     if task.threads > 1:
-        yield Standing(THROUGH_TRANSFORM, None, None, None, ""), Failed("compile", _ONE_THREAD)
+        yield Standing(THROUGH_TRANSFORM), Failed("compile", _ONE_THREAD)
     else:
         yield _searched(THROUGH_TRANSFORM, _unpacked(task), replace(direct, backend="transform"))
     if metaschedule_trials:
         tuned = tune_metaschedule(task, metaschedule_trials, options.seed)
         tuning = None if isinstance(tuned, Failed) else tuned.seconds
-        yield Standing(METASCHEDULE, None, tuning, None, f"{metaschedule_trials} trials"), tuned
+        yield Standing(METASCHEDULE, None, tuning, note=f"{metaschedule_trials} trials"), tuned
     for own_layout in dict.fromkeys([layout, "nchw"]):
-        standing = Standing(ONNX_RUNTIME, None, None, None, own_layout)
-        yield standing, OnnxRuntime(own_layout == "nhwc")
+        yield Standing(ONNX_RUNTIME, note=own_layout), OnnxRuntime(own_layout == "nhwc")
     layer = _as_layer(task.problem)
     source = layers_as_source([layer], "layer", Options(layout=layout, weights="argument"))
     stock = _Stock(stock_program(source, task.target, "default<O3>"), layer, layout)
-    yield Standing(UNTUNED, None, None, None, "upstream's loops at -O3"), stock
+    yield Standing(UNTUNED, note="upstream's loops at -O3"), stock
 
 
-def _searched(name: str, task: Task, options: Options) -> tuple[Standing, Contestant]:
+def _tuned(name: str, task: Task, options: Options) -> tuple[Standing, Schedule]:
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         choices = tuned_choices([[(task, 1)]], replace(options, db=Path(folder, "db")))
         seconds, schedule = time.perf_counter() - started, choices[task].schedule
-    contestant = _OnItsOwnTask(Scheduled(compiler_named(options.backend).build, schedule), task)
-    return Standing(name, None, seconds, None, str(schedule)), contestant
+    return Standing(name, tuning_seconds=seconds, note=str(schedule)), schedule
+
+
+def _searched(name: str, task: Task, options: Options) -> tuple[Standing, Contestant]:
+    standing, schedule = _tuned(name, task, options)
+    return standing, _OnItsOwnTask(Scheduled(compiler_named(options.backend).build, schedule), task)
 
 
 def _unpacked(task: Task) -> Task:
@@ -233,7 +266,7 @@ def _total(comparisons: list[LayerStandings]) -> LayerStandings:
         times = [s.seconds and s.seconds * c.count for s, c in zip(same, comparisons, strict=True)]
         seconds = sum(filter(None, times)) if all(times) else None
         tuning = sum(standing.tuning_seconds or 0 for standing in same)
-        standings.append(Standing(name, seconds, tuning, None, ""))
+        standings.append(Standing(name, seconds, tuning))
     return LayerStandings("all of these layers", 1, standings)
 
 

@@ -1,6 +1,5 @@
 """The code of a winner, for the report: an outline of its loops, and its innermost one."""
 
-from collections.abc import Callable
 from textwrap import dedent
 
 from tilestep.passes.gpu.candidates import layer_calls
@@ -13,10 +12,8 @@ _MOST_LINES = 60
 
 
 def listings(backend: str, winner: Candidate) -> tuple[str, str]:
-    return _BY_KIND[winner.plan.nest.task.target.kind](backend, winner)
-
-
-def _of_a_cpu(backend: str, winner: Candidate) -> tuple[str, str]:
+    if isinstance(winner.plan, GpuPlan):
+        return _of_a_gpu(winner.plan)
     analyse = compiler_named(backend).inner_loop
     assert analyse is not None
     loop = analyse(winner.plan.nest.task, winner.schedule)
@@ -27,8 +24,7 @@ def _of_a_cpu(backend: str, winner: Candidate) -> tuple[str, str]:
     return loop_nest(winner.plan), "\n".join([heading, *loop.instructions])
 
 
-def _of_a_gpu(backend: str, winner: Candidate) -> tuple[str, str]:
-    plan: GpuPlan = winner.plan
+def _of_a_gpu(plan: GpuPlan) -> tuple[str, str]:
     calls, _ = layer_calls(plan)
     staged = f"    copy the {' and the '.join(plan.staged)} to {plan.shared_bytes} shared bytes"
     outline = [
@@ -43,9 +39,3 @@ def _of_a_gpu(backend: str, winner: Candidate) -> tuple[str, str]:
     lines = text.splitlines()
     start = max((i for i, line in enumerate(lines) if "scf.for" in line), default=0)
     return "\n".join(outline), dedent("\n".join(line[:120] for line in lines[start:][:_MOST_LINES]))
-
-
-_BY_KIND: dict[str, Callable[[str, Candidate], tuple[str, str]]] = {
-    "cpu": _of_a_cpu,
-    "gpu": _of_a_gpu,
-}

@@ -11,23 +11,14 @@ def _span(ops: list[str]) -> str:
 
 def print_plan(plan: PlacementPlan) -> None:
     parts = [
-        [
-            *(part.file, part.device, _span(part.ops), duration(part.seconds)),
-            *(f"{part.simulated_share:.0%}", part.flags),
-        ]
-        for part in plan.parts
+        [x.file, x.device, _span(x.ops), duration(x.seconds), f"{x.simulated_share:.0%}", x.flags]
+        for x in plan.parts
     ]
     headings = ["part", "device", "ops", "time", "simulated", "tune with"]
     print_table(headings, parts, left=(*headings[:3], headings[-1]))
     print()
     devices = [
-        [
-            x.name,
-            duration(x.computing),
-            duration(x.receiving),
-            in_words(x.memory),
-            duration(x.alone),
-        ]
+        [x.name, *map(duration, (x.computing, x.receiving)), in_words(x.memory), duration(x.alone)]
         for x in plan.devices
     ]
     print_table(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 from markupsafe import Markup
 
 from tilestep.plugin.reports.pages import plots
@@ -38,21 +39,14 @@ def pareto_front(attempts: Iterable[Attempt]) -> list[tuple[float, float]]:
 def _drawing(found: Precisions) -> Markup:
     with plots.canvas("Time against error") as axes:
         errors, times = zip(*pareto_front(found.attempts), strict=True)
-        axes.step(
-            errors, [1e3 * x for x in times], where="post", color=plots.PLAIN, label="Pareto front"
-        )
+        axes.step(errors, 1e3 * np.array(times), plots.PLAIN, where="post", label="Pareto front")
         for ending, label, colour in (
             ("commit", "committed", plots.KEPT),
             ("rollback", "rolled back", plots.DROPPED),
         ):
             own = [x for x in found.attempts if x.ending == ending and x.error is not None]
-            axes.scatter(
-                [x.error for x in own],
-                [1e3 * x.seconds for x in own],
-                color=colour,
-                label=label,
-                zorder=3,
-            )
+            points = [x.error for x in own], [1e3 * x.seconds for x in own]
+            axes.scatter(*points, color=colour, label=label, zorder=3)
         axes.axvline(found.tolerance, color=plots.FAILED, linestyle="--", label="tolerance")
         axes.set_xscale("symlog", linthresh=found.tolerance / 10)
         axes.set(xlabel="error, as a share of the largest output", ylabel="ms")

@@ -5,7 +5,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from math import exp
 from pathlib import Path
-from typing import Any
 
 from markupsafe import Markup
 
@@ -29,7 +28,7 @@ from tilestep.schedules.cpu.cost import bytes_moved
 from tilestep.schedules.cpu.dots import products_a_lane
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.measurement import Timed
-from tilestep.schedules.protocols import Candidate
+from tilestep.schedules.protocols import Candidate, Option
 from tilestep.search.models.gaussian import GaussianProcess
 from tilestep.search.prior.prior import Prior
 from tilestep.search.trial import History
@@ -62,7 +61,7 @@ class _Layer:
     assembly: str
 
 
-def write_report(inputs: Sequence[Any], options: Options, path: Path) -> None:
+def write_report(inputs: Sequence[str], options: Options, path: Path) -> None:
     """Of the inputs' layers or, with no input, of all that the store has."""
     files.check_output(path, suffixes=(".html", ".htm"), inputs=[*inputs, *options.files])
     with closing(existing_store(options)) as store:
@@ -177,17 +176,10 @@ def _verdict(history: History, numbers: list[int]) -> str:
         p for p in others[1:] if p[0].parts[0] != winner.parts[0]
     ]
     for title, (rival, its) in ((title, each[0]) for title, each in rivals.items() if each):
-        changes = [
-            " ".join(map(str, theirs)) or f"no {stage.name}"
-            for stage, own, theirs in zip(
-                history.space.stages, winner.parts, rival.parts, strict=True
-            )
-            if own != theirs
-        ]
-        words.append(
-            f". {title} takes {its.seconds / timed.seconds - 1:.1%} longer, "
-            f"with {', '.join(changes)}"
-        )
+        parts = zip(history.space.stages, winner.parts, rival.parts, strict=True)
+        changes = [" ".join(map(str, b)) or f"no {stage.name}" for stage, a, b in parts if a != b]
+        loss = its.seconds / timed.seconds - 1
+        words.append(f". {title} takes {loss:.1%} longer, with {', '.join(changes)}")
     return "".join(words) + "."
 
 
@@ -207,7 +199,7 @@ def _tree(history: History) -> Markup:
     winner, _ = _winner(history)
     fastest = [candidate for candidate, _ in history.ranked()[: _MOST_ROWS // 3]]
     shown = list(dict.fromkeys([*fastest, *history.measured]))[:_MOST_ROWS]
-    ends: dict[tuple[Any, ...], tuple[str, str]] = {}
+    ends: dict[tuple[Option, ...], tuple[str, str]] = {}
     for candidate in shown:
         outcome = history.measured[candidate]
         colour = plots.KEPT if candidate == winner else plots.DROPPED
@@ -221,10 +213,8 @@ def _tree(history: History) -> Markup:
             ends[run.prefix] = f"{run.depth}, {run.ratio - 1:+.0%}", plots.DROPPED
     probed = (history.space.complete(t.schedule) for t in history.trials if t.kind == "probe")
     for candidate in [candidate for candidate in probed if history.is_pruned(candidate)][:5]:
-        ends[candidate.parts[: history.space.register_stage + 1]] = (
-            "pruned by its probe",
-            plots.DROPPED,
-        )
+        tile = candidate.parts[: history.space.register_stage + 1]
+        ends[tile] = "pruned by its probe", plots.DROPPED
     stages = [i for i in range(len(winner.parts)) if any(any(path[i : i + 1]) for path in ends)]
     # The winner's row comes first, and each subtree stays together.
     order: dict[object, int] = {}
@@ -234,7 +224,7 @@ def _tree(history: History) -> Markup:
     rows: dict[object, int] = {(): 0}
     branches = []
     for row, path in enumerate(paths):
-        parent: tuple[Any, ...] = ()
+        parent: tuple[Option, ...] = ()
         for column, stage in enumerate(stage for stage in stages if stage < len(path)):
             if (prefix := path[: stage + 1]) not in rows:
                 rows[prefix], label = row, " ".join(map(str, path[stage]))

@@ -9,7 +9,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
-from typing import Any
 
 from tilestep.passes.measure import busy
 from tilestep.passes.measure.cores import usable_count
@@ -32,7 +31,7 @@ _TIMING_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Prediction:
+class PredictedTime:
     point: dict[str, int]
     seconds: float
     measured: float | None
@@ -47,19 +46,17 @@ class Scaling:
     # The sampled points' run time, as a share of that of the grid up to the predictions.
     cost: float
     sampling_seconds: float
-    predictions: list[Prediction]
+    predictions: list[PredictedTime]
 
-    def as_json(self) -> dict[str, Any]:
-        names = self.formula.names
+    def as_json(self) -> dict[str, object]:
+        points = (dict(zip(self.formula.names, point, strict=True)) for point in self.samples)
+        samples = zip(points, self.samples.values(), strict=True)
         return {
             "format": 1,
             "formula": str(self.formula),
             "error": self.formula.error,
             "cost": self.cost,
-            "samples": [
-                {"point": dict(zip(names, p, strict=True)), "seconds": s}
-                for p, s in self.samples.items()
-            ],
+            "samples": [{"point": point, "seconds": seconds} for point, seconds in samples],
             "predictions": [vars(prediction) for prediction in self.predictions],
         }
 
@@ -83,9 +80,8 @@ class _Family:
         for site in self.sites:
             problem = site.task.problem
             problem = resized(problem, batch, size, channels, is_stem=problem.channels <= 4)
-            counts[
-                replace(site.task, problem=problem, threads=point.get("threads", site.task.threads))
-            ] += site.count
+            threads = point.get("threads", site.task.threads)
+            counts[replace(site.task, problem=problem, threads=threads)] += site.count
         return counts
 
     def working_set(self, point: Mapping[str, int]) -> float:
@@ -106,30 +102,20 @@ def scale(
 ) -> Scaling:
     grid, points = _parse_grid(varied), list(map(_parse_point, wanted))
     family = _Family(given, options)
-    names = list(
-        grid := {
-            name: values or _usual_values(name, family.own[name]) for name, values in grid.items()
-        }
-    )
+    grid = {name: values or _usual_values(name, family.own[name]) for name, values in grid.items()}
+    names = list(grid)
     if unvaried := [name for point in points for name in point if name not in grid]:
         raise InputError(f"--predict names {unvaried[0]}, which --vary does not")
     if prod(map(len, grid.values())) > _MOST_POINTS:
         raise InputError(f"the grid has more than {_MOST_POINTS} points")
-    if few := [
-        name
-        for name, values in grid.items()
-        if len(values) < 3 - (name == "threads" and len(grid) > 1)
-    ]:
-        raise InputError(f"a formula needs three values or more of {few[0]}")
-    farthest = {
-        name: max(values) * (1 if name == "threads" else 4) for name, values in grid.items()
-    }
-    points = [
-        {name: point.get(name, family.own[name]) for name in names}
-        for point in points or [farthest]
-    ]
-    measured = [{name: max(values) for name, values in grid.items()}, *(points if check else [])]
-    for task in (task for point in measured for task in family.tasks(point)):
+    for name, values in grid.items():
+        if len(values) < (2 if name == "threads" and len(grid) > 1 else 3):
+            raise InputError(f"a formula needs three values or more of {name}")
+    largest = {name: max(values) for name, values in grid.items()}
+    farthest = {name: n if name == "threads" else 4 * n for name, n in largest.items()}
+    points = [{name: family.own[name] for name in names} | point for point in points or [farthest]]
+    measured = [task for point in (largest, *points * check) for task in family.tasks(point)]
+    for task in measured:
         if task.threads > usable_count():
             raise InputError(f"{task.threads} threads cannot be measured on this machine's cores")
         if task.problem.fault:
@@ -139,11 +125,10 @@ def scale(
         return dict(zip(names, point, strict=True))
 
     def work(point: SizePoint) -> float:
-        return sum(
-            t.problem.flops * count / t.threads for t, count in family.tasks(at(point)).items()
-        )
+        counts = family.tasks(at(point))
+        return sum(task.problem.flops * count / task.threads for task, count in counts.items())
 
-    most_threads = max(task.threads for point in measured for task in family.tasks(point))
+    most_threads = max(task.threads for task in measured)
     with closing(_Stopwatch(replace(options, threads=most_threads))) as stopwatch:
         started = time.perf_counter()
         formula, samples = sample_until_satisfied(
@@ -151,7 +136,7 @@ def scale(
         )
         spent = time.perf_counter() - started
         predictions = [
-            Prediction(
+            PredictedTime(
                 point,
                 formula(tuple(point.values())),
                 stopwatch.seconds(family.tasks(point)) if check else None,
@@ -179,17 +164,11 @@ def print_scaling(scaling: Scaling) -> None:
     )
     known = [(point, seconds, formula(point)) for point, seconds in scaling.samples.items()]
     predicted = [(tuple(p.point.values()), p.measured, p.seconds) for p in scaling.predictions]
-    rows = [
-        [
-            *map(str, point),
-            duration(measured),
-            duration(seconds),
-            f"{seconds / measured - 1:+.0%}" if measured else "-",
-            note,
-        ]
-        for note, group in (("", known), ("predicted", predicted))
-        for point, measured, seconds in group
-    ]
+    rows = []
+    for note, group in (("", known), ("predicted", predicted)):
+        for point, measured, seconds in group:
+            miss = f"{seconds / measured - 1:+.0%}" if measured else "-"
+            rows.append([*map(str, point), duration(measured), duration(seconds), miss, note])
     print_table([*formula.names, "measured", "formula", "off by", "note"], rows, left=("note",))
 
 
@@ -209,13 +188,11 @@ class _Stopwatch:
             choices = tuned_choices([list(counts.items())], options)
         else:
             choices = recorded_choices(list(counts), options)
-        total = 0.0
+        total, each_seconds = 0.0, _TIMING_SECONDS / len(counts) ** 0.5
         for task, count in counts.items():
             kernel = task, choices[task].schedule
             self._anchor = self._anchor or kernel
-            times = self._backend.time_beside(
-                [self._anchor, kernel], _TIMING_SECONDS / len(counts) ** 0.5
-            )
+            times = self._backend.time_beside([self._anchor, kernel], each_seconds)
             if isinstance(times, Failed):
                 raise TilestepError(
                     f"{task.problem}: it cannot be timed ({times.kind}: {times.detail})"

@@ -43,16 +43,9 @@ def log_rows(history: History) -> list[LogRow]:
     rows, number = [], 0
     for trial in history.trials:
         number += trial.kind != "race"
-        outcome = trial.outcome
-        rows.append(
-            LogRow(
-                "" if trial.kind == "race" else str(number),
-                _depth_of(trial),
-                duration(outcome.seconds) if isinstance(outcome, Timed) else outcome.kind,
-                str(trial.schedule),
-                _in_words(trial),
-            )
-        )
+        outcome, label = trial.outcome, "" if trial.kind == "race" else str(number)
+        result = duration(outcome.seconds) if isinstance(outcome, Timed) else outcome.kind
+        rows.append(LogRow(label, _depth_of(trial), result, str(trial.schedule), _in_words(trial)))
     return rows[-_MOST_STEPS:]
 
 

@@ -38,11 +38,8 @@ def plugin_path(mlir_opt: str | None = None) -> Path:
     status = tool.stat()
     identity = [str(tool), status.st_size, int(status.st_mtime), sys.executable]
     identity += [(_SOURCES / name).read_text() for name in ("loader.cpp", "passes.cpp")]
-    folder = (
-        user_cache_path("tilestep")
-        / "plugins"
-        / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    )
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()
+    folder = user_cache_path("tilestep") / "plugins" / digest[:16]
     plugin = folder / "tilestep.so"
     if not plugin.exists():
         includes = _include_flags(tool)

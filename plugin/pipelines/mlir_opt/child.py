@@ -34,9 +34,8 @@ def main(name: str, remarks_path: str, *options: str) -> None:
         except (TilestepError, OSError) as error:
             remark("E", error)
         else:
-            sys.stdout.buffer.write(
-                module.get_asm(enable_debug_info=True, print_generic_op_form=True).encode()
-            )
+            lowered = module.get_asm(enable_debug_info=True, print_generic_op_form=True)
+            sys.stdout.buffer.write(lowered.encode())
 
 
 def _time_limit(given: dict[str, str], most_layers: int) -> int:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -22,7 +21,7 @@ from tilestep.search.study.findings import Chart
 KEPT, DROPPED, FAILED, PLAIN = "#1a8a4a", "#9aa4b2", "#c8372d", "#1f62b5"
 _LABEL_POINTS = 13, 10  # the width and height that a number of two digits needs
 _COLOURS = [*matplotlib.colormaps["tab10"].colors, "black", "gold", "navy"]
-_STYLE: Any = {
+_STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "tilestep",
     "text.parse_math": False,  # users' names are text
@@ -57,41 +56,39 @@ def canvas(title: str, width: float = 6.2, height: float = 3.4) -> Iterator[Axes
 
 
 def svg_of(axes: Axes) -> Markup:
-    axes.figure.savefig(
-        text := io.StringIO(),
-        format="svg",
-        metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")),
-    )
+    no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    axes.figure.savefig(text := io.StringIO(), format="svg", metadata=no_metadata)
     return Markup(text.getvalue()[text.getvalue().index("<svg") :])
-
-
-def draw_chart(axes: Axes, chart: Chart) -> None:
-    for series in chart.series:
-        if chart.kind == "agreement":
-            axes.scatter(series.x, series.y, 9, label=series.name, alpha=0.6, linewidths=0)
-            continue
-        (line,) = axes.plot(series.x, series.y, label=series.name, linewidth=1.3)
-        if series.low:
-            axes.fill_between(
-                series.x, series.low, series.high, color=line.get_color(), alpha=0.15, linewidth=0
-            )
-    if chart.kind == "agreement":
-        span = [
-            f(value for s in chart.series for value in (*s.x, *s.y) if value > 0)
-            for f in (min, max)
-        ]
-        axes.plot(span, span, color=DROPPED, linewidth=0.8)
-        _logarithmic(axes, "y")
-    if chart.kind != "lines" and any(series.x for series in chart.series):
-        _logarithmic(axes, "x")
-    axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
-    if len(chart.series) > 1:
-        axes.legend(fontsize=7.5, loc="center left", bbox_to_anchor=(1, 0.5))
 
 
 def chart(content: Chart) -> Markup:
     with canvas(content.title) as axes:
-        draw_chart(axes, content)
+        for series in content.series:
+            if content.kind == "agreement":
+                axes.scatter(series.x, series.y, 9, label=series.name, alpha=0.6, linewidths=0)
+                continue
+            (line,) = axes.plot(series.x, series.y, label=series.name, linewidth=1.3)
+            if series.low:
+                axes.fill_between(
+                    series.x,
+                    series.low,
+                    series.high,
+                    color=line.get_color(),
+                    alpha=0.15,
+                    linewidth=0,
+                )
+        if content.kind == "agreement":
+            values = [
+                value for series in content.series for value in (*series.x, *series.y) if value > 0
+            ]
+            span = min(values), max(values)
+            axes.plot(span, span, color=DROPPED, linewidth=0.8)
+            _logarithmic(axes, "y")
+        if content.kind != "lines" and any(series.x for series in content.series):
+            _logarithmic(axes, "x")
+        axes.set(xlabel=content.x_label, ylabel=content.y_label)
+        if len(content.series) > 1:
+            axes.legend(fontsize=7.5, loc="center left", bbox_to_anchor=(1, 0.5))
         return svg_of(axes)
 
 
@@ -159,11 +156,8 @@ def convergence(
         axes.step(
             numbers, np.minimum.accumulate(times), KEPT, where="post", label="the best so far"
         )
-        axes.set(
-            xlabel="run",
-            ylabel="µs",
-            ylim=(0.95 * shown.min(), min(1.1 * shown.max(), 2 * times[0])),
-        )
+        limits = 0.95 * shown.min(), min(1.1 * shown.max(), 2 * times[0])
+        axes.set(xlabel="run", ylabel="µs", ylim=limits)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
         return svg_of(axes)
@@ -193,23 +187,11 @@ def decision_tree(branches: Sequence[Branch], ends: dict[int, tuple[str, str]]) 
     starts = np.cumsum([0, *widths])
     with canvas(title, max(6, (starts[-1] + 14) / 15.5), 0.5 + 0.17 * len(ends)) as axes:
         for b in sorted(branches, key=lambda branch: branch.colour == KEPT):
-            x = starts[b.stage]
-            axes.plot(
-                [x - 1, x - 1, starts[b.stage + 1] - 1],
-                [b.parent_row, b.row, b.row],
-                b.colour,
-                lw=0.8,
-            )
+            x, end = starts[b.stage : b.stage + 2]
+            axes.plot([x - 1, x - 1, end - 1], [b.parent_row, b.row, b.row], b.colour, lw=0.8)
             colour = "#4a5565" if b.colour == DROPPED else b.colour
-            axes.text(
-                x,
-                b.row,
-                b.label,
-                size=7.5,
-                va="center",
-                color=colour,
-                bbox={"color": "w", "pad": 0.3},
-            )
+            backing = {"color": "w", "pad": 0.3}
+            axes.text(x, b.row, b.label, size=7.5, va="center", color=colour, bbox=backing)
         for row, (text, colour) in ends.items():
             axes.text(starts[-1], row, text, size=7.5, va="center", color=colour)
         axes.set(xlim=(-2, starts[-1] + 14), ylim=(len(ends) - 0.4, -0.6))
