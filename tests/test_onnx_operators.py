@@ -212,17 +212,20 @@ def test_weights_behind_a_link_are_read_and_others_outside_the_folder_are_not(tm
 
 
 @pytest.mark.parametrize(
-    ("given", "made", "dtype"),
-    [
-        ("uint8", "s = Constant<value_float = 2.0>()  d = DequantizeLinear(x, s)", "u1"),
-        ("float16", "d = Exp(x)", "f2"),
-    ],
+    ("given", "made"),
+    [("uint8", "DequantizeLinear(x, s)"), ("float16", "Exp(x)")],
 )
-def test_a_squeezed_size_of_one_is_noticed_whatever_the_tensor_was_made_of(given, made, dtype):
-    text = f"g ({given}[N,3] x) => (y) {{{made}  q = Squeeze(d)  y = Softmax<axis = 0>(q)}}"
-    compiled = check_model(parse_model(text))
-    with pytest.raises(tilestep.InputError, match="lost an axis"):
-        compiled(np.ones((1, 3), dtype))
+def test_a_squeezed_size_of_one_is_noticed_whatever_the_tensor_was_made_of(given, made):
+    model = parse_model(f"""g ({given}[N,3] x) => (y) <float s = {{2}}> {{
+        d = {made}  q = Squeeze(d)  y = Softmax<axis = 0>(q)}}""")
+    with pytest.raises(tilestep.TilestepError, match="lost an axis"):
+        tilestep.apply(model).compile()(np.ones((1, 3), given))
+
+
+def test_quantisation_with_one_scale_takes_a_squeezed_size_of_one():
+    model = parse_model("""g (uint8[N,3] x) => (y) <float s = {2}> {
+        d = DequantizeLinear(x, s)  e = Squeeze(d)  q = QuantizeLinear(e, s)  y = DequantizeLinear(q, s)}""")
+    assert check_model(model)(np.ones((1, 3), "u1")).tolist() == [[2, 2, 2]]
 
 
 def test_a_model_of_unsigned_bytes_is_profiled(tmp_path):

@@ -71,6 +71,8 @@ def _keeps_axes(node: OnnxNode, inputs: Sequence[Value]) -> bool:
         return are_alike and others <= sure
     if marked != [inputs[0]]:
         return False
+    if node.kind in ("QuantizeLinear", "DequantizeLinear"):
+        return node[1].size == 1
     if node.kind == "MatMul":
         return others == 2 and sure >= 1
     axes = _axes_of(node)
