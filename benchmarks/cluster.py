@@ -17,6 +17,7 @@ from distributed import Client, LocalCluster
 from search import HERE, trials_in, tune
 from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.host import host_target
+from tilestep.plugin.cluster import stations
 from tilestep.plugin.cluster.coordinator import Coordinator
 from tilestep.plugin.cluster.crew import Crew
 from tilestep.plugin.cluster.stations import Enrolment, StationTrials
@@ -136,9 +137,9 @@ def coordinator(folder, seconds, count=64):
         with Client(address) as client:
             client.wait_for_workers(count)
         options = Options(cluster=address)
-        with closing(
-            Coordinator(Crew(options, MLIR, Replayed), options, shipped_prior(), store)
-        ) as backend:
+        for name in ("enrol", "work", "call", "release"):
+            setattr(stations, name, getattr(Replayed, name))
+        with closing(Coordinator(Crew(options, MLIR), options, shipped_prior(), store)) as backend:
             tasks = [
                 replace(
                     r.task, problem=resized(r.problem, batch, 1, 1, False), target=backend.target

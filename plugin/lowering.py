@@ -41,9 +41,8 @@ class Lowering(Savepoint):
     def __init__(
         self, source: SourceLike, *, index: int = 0, **options: Unpack[TuneKeywords]
     ) -> None:
-        settings = ignoring(
-            Options.of(**options), OF_SEARCH, "a Lowering takes your decisions alone"
-        )
+        settings = Options.of(**options)
+        settings = ignoring(settings, OF_SEARCH, "a Lowering takes your decisions alone")
         settings = ignoring(settings, ["target"], "a Lowering is for this machine")
         settings = ignoring(settings, ["tolerance"], "a Lowering never runs the whole model")
         if settings.backend in ("transform", "script"):

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 from onnx_differential import check_graph
 from onnx_suite import outcome
 from onnx_support import (
@@ -18,6 +19,7 @@ from onnx_support import (
 from support import INPUTS
 
 import tilestep
+from tilestep.plugin.commands.profile import profile
 
 FAULTS = sorted((INPUTS / "faults").glob("*.onnxtxt"))
 
@@ -207,3 +209,26 @@ def test_weights_behind_a_link_are_read_and_others_outside_the_folder_are_not(tm
     path.write_bytes(model.SerializeToString())
     with pytest.raises(tilestep.InputError, match="outside its folder"):
         tilestep.apply(path)
+
+
+@pytest.mark.parametrize(
+    ("given", "made"),
+    [("uint8", "DequantizeLinear(x, s)"), ("float16", "Exp(x)")],
+)
+def test_a_squeezed_size_of_one_is_noticed_whatever_the_tensor_was_made_of(given, made):
+    model = parse_model(f"""g ({given}[N,3] x) => (y) <float s = {{2}}> {{
+        d = {made}  q = Squeeze(d)  y = Softmax<axis = 0>(q)}}""")
+    with pytest.raises(tilestep.TilestepError, match="lost an axis"):
+        tilestep.apply(model).compile()(np.ones((1, 3), given))
+
+
+def test_quantisation_with_one_scale_takes_a_squeezed_size_of_one():
+    model = parse_model("""g (uint8[N,3] x) => (y) <float s = {2}> {
+        d = DequantizeLinear(x, s)  e = Squeeze(d)  q = QuantizeLinear(e, s)  y = DequantizeLinear(q, s)}""")
+    assert check_model(model)(np.ones((1, 3), "u1")).tolist() == [[2, 2, 2]]
+
+
+def test_a_model_of_unsigned_bytes_is_profiled(tmp_path):
+    onnx.save(parse_model("g (uint8[4] x) => (y) {y = Add(x, x)}"), path := tmp_path / "m.onnx")
+    done = CliRunner().invoke(profile, [str(path), "--time", "10ms"])
+    assert done.exit_code == 0, done.exception

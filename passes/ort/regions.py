@@ -131,7 +131,7 @@ class _LenientLowerer(Lowerer):
     """
 
     def __init__(self, file: OnnxFile, kinds: Mapping[str, Declared]) -> None:
-        super().__init__(file, file.model, {})
+        super().__init__(file, file.model)
         graph, self._kinds = file.model.graph, kinds
         self.foreign: dict[int, str] = {}
         self._numbers = {name: i for i, node in enumerate(graph.node) for name in node.output}

@@ -120,6 +120,11 @@ class Operand:
     def strides(self) -> dict[str, int]:
         return dict(self.layout)
 
+    @property
+    def order(self) -> str:
+        """Its axes longer than 1, outermost first."""
+        return "".join(sorted(self.strides, key=self.stride, reverse=True))
+
     def stride(self, axis: str) -> int:
         return self.strides.get(axis, 0)
 
