@@ -37,6 +37,7 @@ from tilestep.passes.mlir.library.failures import Failures
 from tilestep.passes.mlir.library.gathering import gathered
 from tilestep.passes.mlir.library.generator import use_runtime_generator
 from tilestep.passes.mlir.library.shapes import add_shape_functions
+from tilestep.passes.mlir.library.sharing import SharedLoops, keeps_buffers_apart
 from tilestep.passes.mlir.library.stretches import find_stretches
 from tilestep.passes.mlir.library.tail_calls import with_tail_callees
 from tilestep.passes.mlir.library.wide_sums import widen_long_sums
@@ -155,15 +156,17 @@ def compile_program(
     kernels: Kernels,
     source: Source,
     target: Target,
-    passes: str = "default<O2>",
+    stock_passes: str | None = None,
 ) -> Program:
+    """With `stock_passes` for LLVM, loops stay as upstream lowers them."""
+
     def compile_share() -> _Part:
         share = objects.compile_routines(roots, target, claim)
         return {routine.name: code for routine, code in share.items()}, {}
 
     roots, shares = list(kernels.routines), min(usable_count(), _MOST_COMPILERS)
     jobs: list[Callable[[], _Part]]
-    jobs = [partial(_compile_bodies, module, functions, source, target, passes, kernels.pack)]
+    jobs = [partial(_compile_bodies, module, functions, source, target, stock_passes, kernels.pack)]
     jobs += [compile_share] * min(shares, len(roots))
     code: dict[str, bytes] = {}
     with first_come() as claim, objects.without_threads(module.context), ExitStack() as stack:
@@ -183,10 +186,11 @@ def _compile_bodies(
     functions: list[Function],
     source: Source,
     target: Target,
-    passes: str,
+    stock_passes: str | None,
     pack: Packer,
 ) -> _Part:
     with module.context, ir.Location.unknown():
+        shares_loops = stock_passes is None and keeps_buffers_apart(source)
         widen_long_sums(module)
         _name_bodies(module)
         use_runtime_generator(module)
@@ -216,14 +220,17 @@ def _compile_bodies(
             memory.expand_copies(op)
         objects.run_passes(module, "lower-affine")  # which may divide
         failures.complete_assertions()
+        own = len(_defined_functions(module))
         outline_all(module)
         objects.run_passes(module, _TO_LOOPS)
+        shared = SharedLoops(module, _defined_functions(module)[own:] if shares_loops else ())
         widen_booleans(module)
         failures.replace_assertions()
         objects.run_passes(module, _TO_LLVM)
+        shared.finish()
         text = llvm_dialect.translate_module_to_llvmir(module.operation)
     entries = llvm.compile_ir(runtime_ir(functions, sized), target, "default<O1>", is_glue=True)
-    bodies = llvm.compile_ir(text, target, passes, is_glue=True)
+    bodies = llvm.compile_ir(text, target, stock_passes or "default<O2>", is_glue=True)
     return {"bodies": bodies, "entries": entries}, data
 
 

@@ -22,7 +22,7 @@ CALLS = "calls", "workspace", "profile"  # the parts that every program needs
 _OF_CALLS = (
     *(f"tilestep_{name}" for name in ("as_call", "fail", "threads", "times", "span", "trim")),
     *(f"tilestep_{name}" for name in ("result", "deliver", "mark", "next_key", "entropy")),
-    *("tilestep_weights", "tilestep_set_weights"),
+    *("tilestep_weights", "tilestep_set_weights", "tilestep_share"),
     *("_mlir_memref_to_llvm_aligned_alloc", "_mlir_memref_to_llvm_free"),
 )
 _CONSTANTS = (

@@ -110,7 +110,7 @@ int tilestep_as_call(void (*body)(int64_t *), int64_t *words, int64_t threads, M
   return status;
 }
 
-/* Only the calling thread may fail, so no forked routine may assert or allocate. */
+/* A kernel's forked routines must neither assert nor allocate, as their threads have no call. */
 __attribute__((noreturn, cold)) void tilestep_fail(int status, const char *failure) {
   Call *call = own_call();
   call->failure = failure;
@@ -119,6 +119,41 @@ __attribute__((noreturn, cold)) void tilestep_fail(int status, const char *failu
 
 /* It stays the same throughout a call. */
 int64_t tilestep_threads(void) { return own_call()->threads; }
+
+/* Runs one worker's part of a nest of loops. For no workers it tells whether threads would pay. */
+typedef bool Loops(void *frame, int64_t worker, int64_t workers);
+
+typedef struct {
+  Loops *loops;
+  void *frame;
+  int64_t workers;
+  _Atomic int status;
+  const char *_Atomic failure;
+} Shared;
+
+/* As a call of its own, so that a failed assertion ends this part alone. */
+static void run_part(int64_t worker, void *job) {
+  Shared *shared = job;
+  Call part, *around = own_call();
+  if (pthread_setspecific(key, &part))
+    shared->status = OUT_OF_MEMORY, shared->failure = SHORT_OF_MEMORY;
+  else if (_setjmp(part.entry))
+    shared->status = BAD_SHAPE, shared->failure = own_call()->failure;
+  else
+    shared->loops(shared->frame, worker, shared->workers);
+  pthread_setspecific(key, around);
+}
+
+/* `fork` is `tilestep_fork`, which a host may supply. */
+void tilestep_share(Loops *loops, void *frame,
+                    void (*fork)(void (*)(int64_t, void *), void *, int64_t)) {
+  Shared shared = {loops, frame, tilestep_threads()};
+  if (shared.workers > 1 && loops(frame, 0, 0))
+    fork(run_part, &shared, shared.workers);
+  else
+    loops(frame, 0, 1);
+  if (shared.status) tilestep_fail(shared.status, shared.failure);
+}
 
 /* The product, if the size is not negative and sums of a few such products cannot overflow. */
 uint64_t tilestep_times(uint64_t bytes, uint64_t size, const char *failure) {
