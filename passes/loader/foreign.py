@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,32 +33,16 @@ class _Borrowed:
     owner: object
 
 
-class _Allocated(_Borrowed):
-    __slots__ = ()
+class _Allocated(ctypes.c_uint8 * (1 << 56)):  # type: ignore[misc]
+    """A result's memory. A type of its own length would take long to make."""
 
     def __del__(self, free: Any = free) -> None:
-        free(self.owner)
+        free(self)
 
 
-def _as_array(
-    keeper: _Borrowed,
-    data: tuple[int, bool],
-    shape: tuple[int, ...],
-    dtype: np.dtype[Any],
-    strides: tuple[int, ...] | None = None,
-) -> Array:
-    """`data` is the address, and whether it is read-only."""
-    layout = {"data": data, "shape": shape, "strides": strides, "typestr": dtype.str, "version": 3}
-    keeper.__array_interface__ = layout
-    array = np.asarray(keeper)
-    return array if array.dtype is dtype else array.view(dtype)
-
-
-def adopted(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def adopted(address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """A result that a call allocated."""
-    keeper = _Allocated()
-    keeper.owner = address
-    return _as_array(keeper, (address, False), shape, dtype) if address else np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _Allocated.from_address(address) if address else None)
 
 
 def from_dlpack(tensor: Any) -> Array:
@@ -88,7 +73,9 @@ def from_dlpack(tensor: Any) -> Array:
         return np.empty(shape, dtype)
     strides = tuple(n * dtype.itemsize for n in _words_at(steps, rank)) if steps else None
     data = address + offset, bool(flags & (_READ_ONLY | _COPIED))
-    return _as_array(keeper, data, shape, dtype, strides)
+    layout = {"data": data, "shape": shape, "strides": strides, "typestr": dtype.str, "version": 3}
+    keeper.__array_interface__ = layout
+    return np.asarray(keeper).view(dtype)
 
 
 def _words_at(address: int, count: int) -> tuple[int, ...]:

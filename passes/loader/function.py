@@ -19,6 +19,7 @@ from tilestep.passes.loader.signature import (
     Function,
     Parameter,
 )
+from tilestep.passes.loader.usual_calls import IN_ROWS_AND_ALIGNED, WRITABLE, usual_call
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
 
@@ -26,8 +27,8 @@ _PROFILE_SECONDS = 1.0
 _ANY_FAILURE = "a size, an index or a divisor is out of range"  # for a library before format 3
 Shape = tuple[int, ...]
 CLOSED = "the model is closed"
+_COLLECTIONS = tuple, list, Mapping
 _NOT_EXPORTED = BufferError, RuntimeError, TypeError, ValueError
-_IN_ROWS_AND_ALIGNED, _WRITABLE = 0x101, 0x400  # among an array's flags
 
 
 class _Code(NamedTuple):
@@ -68,6 +69,7 @@ class CompiledFunction:
         self._input_names, self._names = ([p.name for p in x] for x in (self.inputs, self.results))
         self._none_lent = [None] * len(self.results)
         self._dynamic = [(i, form) for i, form in enumerate(self._results) if form.dynamic]
+        self._usual, self._usual_lent = (usual_call(signature, is_lent=x) for x in (False, True))
 
     def close(self) -> None:
         self._code = None
@@ -78,7 +80,7 @@ class CompiledFunction:
 
     def run(self, /, *arrays: Any, **named: Any) -> dict[str, Array]:
         """Like a call, but it gives the results by name."""
-        return dict(zip(self._names, self._call(arrays, named), strict=True))
+        return dict(zip(self._names, self._call(arrays, named)))  # noqa: B905, for speed
 
     def result_shapes(self, /, *shapes: Sequence[int], **named: Sequence[int]) -> dict[str, Shape]:
         """For inputs of these shapes, by name. Nothing is computed."""
@@ -111,15 +113,30 @@ class CompiledFunction:
         return code
 
     def _call(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
-        """Every step for a usual array counts here, as a small model takes microseconds."""
+        """Every step of a usual call counts here, as a small model takes microseconds."""
         entries, run, _ = self._code or self._open_code()
-        out = None
+        outs: Sequence[Any] = ()
+        usual = self._usual
         if named or len(arrays) != len(self._inputs):
             # An input that is itself named `out` comes first.
-            if "out" not in self._input_names[len(arrays) :]:
-                out = named.pop("out", None)
+            has_out = "out" in named and "out" not in self._input_names[len(arrays) :]
+            if has_out and (out := named.pop("out")) is not None:
+                outs, usual = self._listed(out), self._usual_lent
             if named or len(arrays) != len(self._inputs):
                 arrays = self._bind(arrays, named)
+        answer = usual(run, entries.threads or 1, arrays, outs)
+        if type(answer) is list:
+            return answer
+        if answer is None:
+            return self._call_with_any(entries, run, arrays, outs)
+        status, results = answer
+        if status and status != RESULT_TOO_LARGE:
+            self._fail(status, entries, [array.shape for array in arrays])
+        return self._from_records(status, results, outs or self._none_lent, outs)
+
+    def _call_with_any(
+        self, entries: Entries, run: EntryPoint, arrays: Sequence[Any], outs: Sequence[Any]
+    ) -> list[Any]:
         words: list[int] = []
         held, placed_ones, written_back = [], [], []
         for i, form in enumerate(self._inputs):
@@ -129,7 +146,7 @@ class CompiledFunction:
                 and form.is_tensor
                 and given.dtype == form.dtype
                 and (given.shape == form.shape or form.fits(given.shape))
-                and given.flags.num & _IN_ROWS_AND_ALIGNED == _IN_ROWS_AND_ALIGNED
+                and given.flags.num & IN_ROWS_AND_ALIGNED == IN_ROWS_AND_ALIGNED
             ):
                 placed = given
             else:
@@ -146,8 +163,7 @@ class CompiledFunction:
                 strides = zip(placed.strides, form.parameter.strides, strict=True)
                 words += [n // placed.itemsize for n, stride in strides if stride is None]
 
-        outs = self._none_lent if out is None else self._listed(out)
-        lent = outs if out is None else self._lent(outs, held)
+        lent = self._lent(outs, held) if outs else self._none_lent
         results: list[Any] = []
         for i, form in enumerate(self._results):
             own = lent[i]
@@ -169,8 +185,14 @@ class CompiledFunction:
         for array, placed, old in written_back:
             if placed.tobytes() != old.tobytes():
                 array[...] = placed
+        return self._from_records(status, results, lent, outs)
+
+    def _from_records(
+        self, status: int, results: list[Any], lent: Sequence[Array | None], outs: Sequence[Any]
+    ) -> list[Any]:
+        """Each dynamic result takes the place of its record."""
         complaint = ""
-        for i, form in self._dynamic:  # each takes the place of its record
+        for i, form in self._dynamic:
             record, own = results[i], lent[i]
             shape = tuple(record[RECORD_HEAD:])
             if own is not None:
@@ -199,9 +221,9 @@ class CompiledFunction:
     def _listed(self, out: Any) -> Sequence[Any]:
         """The caller's tensor for each result, if it gave one."""
         names = self._names
-        if type(out) is np.ndarray or not isinstance(out, list | tuple | Mapping):
+        if type(out) is np.ndarray or not isinstance(out, _COLLECTIONS):
             out = [out]
-        elif isinstance(out, Mapping):
+        elif type(out) is not tuple and isinstance(out, Mapping):
             out = [out.get(name) for name in names] if set(out) <= set(names) else None
         if out is None or len(out) != len(names):
             raise TypeError(f"{self.name}: out must match its results ({', '.join(names[:8])})")
@@ -209,7 +231,7 @@ class CompiledFunction:
 
     def _lent(self, outs: Sequence[Any], inputs: list[Array]) -> Sequence[Array | None]:
         lent: list[Array | None] = []
-        others, wanted = inputs[:], _IN_ROWS_AND_ALIGNED | _WRITABLE
+        others, wanted = inputs[:], IN_ROWS_AND_ALIGNED | WRITABLE
         for i, form in enumerate(self._results):
             array = outs[i]
             if array is not None and not isinstance(array, np.ndarray):
@@ -236,8 +258,7 @@ class CompiledFunction:
     def _updates(self, form: _Form, out: Array, other: Array, inputs: list[Array]) -> bool:
         """Whether the result is written over the very input that it may replace, and no other."""
         names = [p.name for p, x in zip(self.inputs, inputs, strict=True) if x is other]
-        is_same = (address_of(out), out.shape) == (address_of(other), other.shape)
-        return is_same and names == [form.parameter.updates]
+        return address_of(out) == address_of(other) and names == [form.parameter.updates]
 
     def _about_out(self, form: _Form, cause: str) -> str:
         return f"{self.name}: out for {form.parameter.name} {cause}"
@@ -252,6 +273,8 @@ class CompiledFunction:
             raise TypeError(f"{self.name}: {subject} cannot be used: {error}") from None
 
     def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        if not arrays and [*named] == self._input_names:
+            return (*named.values(),)
         rest = self._input_names[len(arrays) :]
         if len(arrays) + len(named) == len(self.inputs):
             try:

@@ -80,7 +80,8 @@ class Model:
 
     def run(self, /, *arrays: Any, **named: Any) -> dict[str, Array]:
         """Like a call, but it gives the results by name."""
-        return self._main().run(*arrays, **named)
+        main = self._default or self._main()
+        return dict(zip(main._names, main._call(arrays, named)))  # noqa: B905, for speed
 
     def result_shapes(self, /, *shapes: Sequence[int], **named: Sequence[int]) -> dict[str, Shape]:
         """For inputs of these shapes, by name. Nothing is computed."""
