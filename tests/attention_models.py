@@ -103,10 +103,12 @@ def multi_head(g):
     attributes = {"num_heads": heads} | g.maybe(unidirectional=1) | g.maybe(scale=0.3)
     bias = g.pick(None, g.normal(heads * (2 * depth + features)))
     rank, has_bias = g.pick(0, 0, 1, 2, 3), g.pick(False, False, True)
+    has_room = form == "past" and g.pick(False, True)
 
     def feeds():
         batch, length, past = g.pick(1, 2), g.length(), g.pick(1, 30, 200) * (form == "past")
         new = length if form == "past" else g.pick(length, g.length())
+        rows = past + length + g.pick(0, 1, 40) if has_room else past
 
         def of(channels):
             by_head = batch, heads, new, channels
@@ -119,8 +121,9 @@ def multi_head(g):
             "b": bias,
             "mask": g.mask(rank, batch, length, past + new),
             "bias": g.normal(1, heads, length, past + new) if has_bias else None,
-            "pk": g.normal(batch, heads, past, depth) if past else None,
-            "pv": g.normal(batch, heads, past, depth) if past else None,
+            "pk": g.normal(batch, heads, rows, depth) if past else None,
+            "pv": g.normal(batch, heads, rows, depth) if past else None,
+            "held": np.int32([past]) if has_room else None,
         }
 
     dynamic = {name: {0: "B", 1 + (form == "by head"): "L"} for name in "kv"}

@@ -8,7 +8,12 @@ from tilestep.passes.onnx.file import names_read
 from tilestep.passes.onnx.node import MICROSOFT
 
 # For each operator that appends to caches: the position of each one's result, and of its input.
-_CACHES = {(MICROSOFT, "GroupQueryAttention"): ((1, 3), (2, 4))}
+_CACHES = {
+    (MICROSOFT, "GroupQueryAttention"): ((1, 3), (2, 4)),
+    (MICROSOFT, "MultiHeadAttention"): ((1, 6), (2, 7)),
+    (MICROSOFT, "Attention"): ((1, 4),),
+    (MICROSOFT, "QAttention"): ((1, 8),),
+}
 
 
 def updated_inputs(graph: onnx.GraphProto) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tilestep.passes.mlir.kernels.builder import (
     Index,
@@ -38,6 +39,8 @@ _USUAL_ROWS = 64
 class Append:
     """Its sources are the row at which each sample's new rows start, the past, and those rows."""
 
+    keeps_rest: ClassVar[bool] = False  # of the past, after the new rows. Else zeros follow them
+
     def describe(self, extents: Mapping[str, int]) -> str:
         return f"append {extents[NEW]} to {extents[PAST]} rows"
 
@@ -65,7 +68,14 @@ class Append:
         rows = choose(is_shared, sizes[NEW], sizes[ROW])
         elements = as_size(rows * sizes[SAMPLE] * sizes[HEAD] * sizes[CHANNEL], "appended", 1)
         workers = workers_for(elements, threads)
-        in_parallel(workers, _append, workers, choose(is_shared, 0, 1), sizes, views)
+        copies = choose(is_shared, 0, 1)
+        in_parallel(workers, _append, workers, copies, self.keeps_rest, sizes, views)
+
+
+class Overwrite(Append):
+    """The result is as long as the past."""
+
+    keeps_rest = True
 
 
 def _address(view: View) -> Ix:
@@ -85,7 +95,12 @@ def _spread(extents: dict[str, int], result: View, past: View) -> None:
 
 
 def _append(
-    worker: Ix, workers: Ix, copies: Ix, extents: dict[str, int], views: list[View]
+    worker: Ix,
+    workers: Ix,
+    copies: Ix,
+    keeps_rest: bool,
+    extents: dict[str, int],
+    views: list[View],
 ) -> None:
     """Each worker takes its share of every run of rows."""
     for sample in loop(0, extents[SAMPLE]):
@@ -94,10 +109,11 @@ def _append(
         # The importer has checked the start, but a rehearsal runs on any numbers.
         start = most(0, least(given, least(extents[PAST], extents[ROW] - extents[NEW])))
         end, copy, zero = start + extents[NEW], identity(result.type), constant(result.type, 0)
+        rest = (copy, past.at({PAST: end}), PAST) if keeps_rest else (zero, new, "")
         runs = (
             (0, start * copies, copy, past, PAST),
             (start, least(extents[NEW], extents[ROW]), copy, new, NEW),
-            (end, most(0, run_time(extents[ROW]) - end) * copies, zero, new, ""),
+            (end, most(0, run_time(extents[ROW]) - end) * copies, *rest),
         )
         for at, count, formula, source, axis in runs:
             first, stop = share_of(worker, workers, run_time(count))

@@ -146,20 +146,47 @@ def _attend(node: OnnxNode, parts: list[Tensor], past: Size, mask: int, bias: in
     return _weighted(node, parts[0], parts[1], parts[2], biases)
 
 
+def _cached(past: Tensor, new: Tensor, held: Size | None) -> Tensor:
+    """A cache that says how many rows it holds has room for the new ones. Any other one grows."""
+    (batch, heads, count, depth), rows = new.shape, past.shape[2]
+    past = conform(past, [batch, heads, rows, depth], _MISFIT)
+    if held is not None:
+        require(held + count <= rows, "its past_sequence_length does not fit its cache")
+    if 0 in past.shape or 0 in new.shape:
+        return concatenate([past, astype(new, past.dtype)], 2)
+    starts = compute([batch], lambda _: rows if held is None else held, I64)
+    return appended(past, astype(new, past.dtype), starts, rows + count if held is None else None)
+
+
+def _rows_held(length: Tensor | None, past: Tensor | None) -> Size | None:
+    if length is None:
+        return None
+    if past is None:
+        raise Refusal("it has a past_sequence_length, but no past")
+    rows = cast(length.only(), I64)
+    require(rows >= 0, "its past_sequence_length does not fit its cache")
+    return bounded(rows)
+
+
 def _self_attention(
     node: OnnxNode, packed: Tensor, past: Tensor | None, mask: int, bias: int | None
 ) -> tuple[Tensor, ...]:
     """The cache holds the keys and then the values, along its first axis."""
     node.choice("do_rotary", 0)
-    node.choice("past_present_share_buffer", 0)
+    is_shared = node.choice("past_present_share_buffer", 0, *[1] * (node.kind == "Attention"))
+    held = _rows_held(node[6] if is_shared else None, past)
     sizes = node.get("qkv_hidden_sizes", [packed.shape[2] // 3] * 3)
     q, k, v = (_by_head(x, node.get("num_heads")) for x in split_by(packed, 2, sizes))
     if past is None and not node.wants(1):
         return (_attend(node, [q, k, v], 0, mask, bias),)
-    present = stack([k, v], 0)
-    present = present if past is None else concatenate([past, astype(present, past.dtype)], 3)
-    parts = [q, take(present, 0, 0), take(present, 0, 1)]
-    y = _attend(node, parts, past.shape[3] if past else 0, mask, bias)
+    present, (batch, heads, length, depth) = stack([k, v], 0), k.shape
+    if past is not None:
+        past = conform(past, [2, batch, heads, past.shape[3], depth], _MISFIT)
+        both = _cached(*(reshape(x, [2 * batch, *x.shape[2:]]) for x in (past, present)), held)
+        present = reshape(both, [2, batch, *both.shape[1:]])
+    earlier = present.shape[3] - length if held is None else held
+    k, v = (cut(take(present, 0, part), 2, 0, earlier + length) for part in range(2))
+    y = _attend(node, [q, k, v], earlier, mask, bias)
     return y, present if node.kind == "QAttention" else astype(present, node[0].dtype)
 
 
@@ -177,7 +204,7 @@ def quantised_attention(node: OnnxNode) -> tuple[Tensor, ...]:
 
 @operator("MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(node: OnnxNode) -> tuple[Tensor, ...]:
-    _refuse_inputs(node, past_sequence_length=8, cache_indirection=9)
+    _refuse_inputs(node, cache_indirection=9)
     if node[0].rank != 3 or node.optional(2) is None:
         raise Refusal("packed queries, keys or values are not supported")
     heads, bias, parts = node.get("num_heads"), node.optional(3), [node[0], node[1], node[2]]
@@ -190,11 +217,16 @@ def multi_head_attention(node: OnnxNode) -> tuple[Tensor, ...]:
     )
     require(equal(k.shape[1], heads), _MISFIT)
     k, v, past = astype(k, node[1].dtype), astype(v, node[2].dtype), node.optional(6)
-    if past is not None:
-        if node[1].rank != 3:
-            raise Refusal("keys that come by head cannot follow past ones")
-        k, v = concatenate([past, k], 2), concatenate([node[7], v], 2)
-    return _attend(node, [q, k, v], past.shape[2] if past else 0, mask=4, bias=5), k, v
+    held = _rows_held(node.optional(8), past)
+    if past is None:
+        return _attend(node, [q, k, v], 0, mask=4, bias=5), k, v
+    if node[1].rank != 3:
+        raise Refusal("keys that come by head cannot follow past ones")
+    require(equal(past.shape[2], node[7].shape[2]) & equal(k.shape[2], v.shape[2]), _MISFIT)
+    present = _cached(past, k, held), _cached(node[7], v, held)
+    earlier = past.shape[2] if held is None else held
+    used = [cut(x, 2, 0, earlier + k.shape[2]) for x in present]
+    return _attend(node, [q, *used], earlier, mask=4, bias=5), *present
 
 
 @operator("GroupQueryAttention", domain=MICROSOFT)
