@@ -7,7 +7,8 @@ from statistics import fmean
 from tilestep.passes.mlir.network import Site
 from tilestep.plugin.arranging import Arranged
 from tilestep.schedules.continuation import continued
-from tilestep.schedules.conv.opening import on_its_packing
+from tilestep.schedules.conv.direct import Direct, Matmul
+from tilestep.schedules.conv.opening import on_its_packing, packing_of
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.measurement import Timed
@@ -34,6 +35,23 @@ class Build:
 
     def choice_of(self, sites: Sequence[Site]) -> Choice:
         """Of sites that run the same code. In an arrangement, the time is that in their places."""
+        site, choice = sites[0], self._alone(sites)
+        problem = site.task.problem
+        if site.decided or not isinstance(problem, Problem) or not problem.constant_weights:
+            return choice
+        try:
+            if problem.is_matrix_product:
+                schedule = self._on_one_packing(site, choice.schedule)
+            else:
+                schedule = self._as_its_twin(site, choice)
+        except IllegalDecision:
+            return choice
+        if schedule == choice.schedule:
+            return choice
+        origin = "guessed" if choice.origin == "measured" else choice.origin
+        return Choice(schedule, origin, None, choice.trials)
+
+    def _alone(self, sites: Sequence[Site]) -> Choice:
         site, choice = sites[0], self._choices[sites[0].task]
         if not isinstance(site.task.problem, Problem):
             return choice  # no arrangement holds a fused kernel's schedule
@@ -42,24 +60,36 @@ class Build:
         if own and own != choice.schedule:
             return Choice(own, "guessed", None, choice.trials)
         if not self._nodes:
-            return choice if own else self._sharing_weights(site, choice)
+            return choice
         nodes = [self._nodes[site.node] for site in sites]
         timed = Timed(fmean(node.seconds for node in nodes), nodes[0].error)
         schedule = Schedule.parse(nodes[0].schedule or "")
         return replace(choice, schedule=schedule, origin="measured", timed=timed)
 
-    def _sharing_weights(self, site: Site, choice: Choice) -> Choice:
+    def _on_one_packing(self, site: Site, own: Schedule) -> Schedule:
+        """That of the most rows, whose speed rests on it. Few rows stream any packing alike."""
+        copies = [each for each in site.copies if each.task in self._choices]
+        if not any(each.twin for each in copies):
+            return own
+        plans = [resolve(each.task, self._alone([each]).schedule) for each in copies]
+        if len(set(map(packing_of, plans))) == 1:
+            return own
+        for leader in reversed(plans):
+            if shared := on_its_packing(leader, site.task):
+                ours, theirs = (packing_of(resolve(site.task, x)) for x in (own, shared))
+                return own if ours == theirs else self._in_any_layout(site, shared)
+        return own
+
+    def _in_any_layout(self, site: Site, schedule: Schedule) -> Schedule:
+        is_moved = self.layout_of(site) and schedule.algorithm == Matmul()
+        return Schedule((Direct(), *list(schedule)[1:])) if is_moved else schedule
+
+    def _as_its_twin(self, site: Site, choice: Choice) -> Schedule:
         """A guess does not justify a second packing of the weights, unless sizes are far apart."""
-        problem, twin = site.task.problem, site.twin
-        if twin is None or choice.origin == "measured" or not problem.constant_weights:
-            return choice
-        schedule = self.schedule_of(twin)
-        if grown := on_its_packing(resolve(twin.task, schedule), site.task):
-            schedule = grown
-        elif problem.flops > _FAR_APART * twin.task.problem.flops:
-            return choice
-        try:
-            resolve(site.task, schedule)
-        except IllegalDecision:
-            return choice
-        return replace(choice, schedule=schedule)
+        twin = site.twin
+        if twin is None or choice.origin == "measured":
+            return choice.schedule
+        if site.task.problem.flops > _FAR_APART * twin.task.problem.flops:
+            return choice.schedule
+        resolve(site.task, schedule := self.schedule_of(twin))
+        return schedule
