@@ -103,7 +103,7 @@ def step(tokens, past):
 STEPS = {"token": step(1, 64), "prompt": step(32, 1)}
 SPEECH = {f"{n} s": noise(1, 16000 * n) for n in (2, 5)}
 IMAGE = {"224": noise(1, 3, 224, 224)}
-# How each is made, and its inputs. It is built for the first.
+# How each is made, and its inputs. It is built for the first, or with `--all-shapes` for each.
 MODELS = {
     "minilm_int8": (published.minilm_int8, {"128": published.sentences(1, 128)}),
     "resnet18": (resnet18, IMAGE),
@@ -186,6 +186,7 @@ def main():
     parser.add_argument("--peers", nargs="+", default=["onnx_runtime", "openvino"])
     parser.add_argument("--keep", type=Path, help="a folder that keeps the models")
     parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
+    parser.add_argument("--all-shapes", action="store_true", help="such as a token and a prompt")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     print(host_target().key)
@@ -196,7 +197,12 @@ def main():
             path, library = kept(name, given.keep or Path(temporary)), Path(temporary, f"{name}.so")
             cases = {case: feeds_of(path, arrays) for case, arrays in MODELS[name][1].items()}
             command = ["tune", path, "--time", given.time] if given.time else ["apply", path]
-            command += ["--shape", shapes_of(next(iter(cases.values()))), "-o", library]
+            named = list(cases.values())[: None if given.all_shapes else 1]
+            command += [
+                *(x for feeds in named for x in ("--shape", shapes_of(feeds))),
+                "-o",
+                library,
+            ]
             started = time.perf_counter()
             run_from(ROOT, [*command, "--db", Path(temporary, "db")], subprocess.DEVNULL)
             seconds = time.perf_counter() - started

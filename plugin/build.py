@@ -74,7 +74,7 @@ class Build:
         plans = [resolve(each.task, self._alone([each]).schedule) for each in copies]
         if len(set(map(packing_of, plans))) == 1:
             return own
-        for leader in reversed(plans):
+        for leader in sorted(plans, key=lambda plan: -plan.problem.flops):
             if shared := on_its_packing(leader, site.task):
                 ours, theirs = (packing_of(resolve(site.task, x)) for x in (own, shared))
                 return own if ours == theirs else self._in_any_layout(site, shared)

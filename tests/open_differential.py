@@ -1,11 +1,13 @@
 """Kernels that are compiled once and run at random sizes: open_differential.py [COUNT [FIRST]]
 
 Each runs between unreadable pages, at sizes down to one pixel and on any count of threads.
+With `--picked`, a call picks its kernel by its sizes, as in a library, whether that pays or not.
 """
 
 import sys
 from dataclasses import replace
 from functools import partial
+from math import inf
 from random import Random
 
 from generators import random_schedule, task_of_seed
@@ -14,9 +16,13 @@ from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.kernel import Kernel
 from tilestep.passes.measure.trials import new_bench
 from tilestep.passes.mlir import objects
-from tilestep.passes.mlir.kernels import packing
-from tilestep.passes.mlir.kernels.convolution import scratch_parts
+from tilestep.passes.mlir.kernels import by_size, packing
+from tilestep.passes.mlir.kernels.builder import Index, loop
+from tilestep.passes.mlir.kernels.convolution import buffer_types, scratch_parts
+from tilestep.passes.mlir.kernels.routine import describe
+from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.standalone import entry
+from tilestep.schedules.conv import opening
 from tilestep.schedules.conv.opening import at_typical_sizes, opened
 from tilestep.schedules.conv.problem import WEIGHT_AXES, Operand, Task, Window
 from tilestep.schedules.errors import TilestepError
@@ -82,7 +88,12 @@ def open_names(random, problem):
     return {name: usual for name, usual in names.items() if random.random() < 0.8}
 
 
-def fault(seed, quantised_share):
+def picked(calls, tuned, plan, buffers):
+    for _ in loop(0, calls):
+        by_size.convolve_by_size(tuned, plan, buffers)
+
+
+def fault(seed, quantised_share, picks):
     random = Random(seed)
     task = task_of_seed(seed, random, quantised_share)
     names = open_names(random, task.problem)
@@ -91,8 +102,13 @@ def fault(seed, quantised_share):
     if min(tuned.problem.extents.values()) < 1:
         return None
     schedule = random_schedule(random, tuned)
-    plan = opened(resolve(tuned, schedule), problem, unknown("threads", task.threads))
-    routine = entry(plan)
+    fixed = resolve(tuned, schedule)
+    plan = opened(fixed, problem, unknown("threads", task.threads))
+    routine, plans = entry(plan), [plan]
+    if picks:
+        opening._CLEAR_GAIN, buffers = inf, [View(None, element) for element in buffer_types(plan)]
+        routine = describe(picked, (Index(None), fixed, plan, buffers), [])
+        plans += (by_size._on_plain_weights(fixed, plan) or ())[:1]
     run = objects.load_repeated(routine, task.target)
     for _ in range(SIZES_EACH):
         sizes = {
@@ -110,7 +126,7 @@ def fault(seed, quantised_share):
 
         kernel = Kernel(
             partial(run, unknowns=[sizes[name] for name in routine.unknowns]),
-            value(sum(scratch_parts(plan).values())),
+            max(value(sum(scratch_parts(own).values())) for own in plans),
             partial(packing.packed_for_kernel, plan),
             packing.packed_size(plan) if problem.constant_weights else 0,
         )
@@ -119,10 +135,10 @@ def fault(seed, quantised_share):
     return None
 
 
-def mismatches(seeds, quantised_share=0.15):
+def mismatches(seeds, quantised_share=0.15, picks=False):
     for seed in seeds:
         try:
-            (found,) = isolated([partial(fault, seed, quantised_share)], "the kernel", 300)
+            (found,) = isolated([partial(fault, seed, quantised_share, picks)], "the kernel", 300)
         except TilestepError as error:
             found = error
         if found:
@@ -130,9 +146,9 @@ def mismatches(seeds, quantised_share=0.15):
 
 
 if __name__ == "__main__":
-    count, first = [*map(int, sys.argv[1:]), *(2000, 0)[len(sys.argv) - 1 :]]
-    failed = sum(
-        print(line, flush=True) is None for line in mismatches(range(first, first + count))
-    )
+    numbers = [int(word) for word in sys.argv[1:] if word != "--picked"]
+    count, first = [*numbers, *(2000, 0)[len(numbers) :]]
+    lines = mismatches(range(first, first + count), picks="--picked" in sys.argv)
+    failed = sum(print(line, flush=True) is None for line in lines)
     print(f"{count - failed} passed, {failed} failed")
     sys.exit(failed > 0)

@@ -19,7 +19,7 @@ def _told_address(array: Array) -> int:
 
 def _peeked_address(array: Array) -> int:
     """It is the first field of NumPy's object, which its C interface fixes. Asking takes 1 µs."""
-    return WORDS[id(array) >> 3]  # type: ignore[no-any-return]
+    return WORDS[id(array) >> 3]
 
 
 _SAMPLE = np.empty(1)

@@ -26,6 +26,7 @@ from tilestep.schedules.conv.opening import for_few_pixels
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.conv.steering import SteeredPlan
+from tilestep.schedules.sizes import typical
 
 _FEWER_PASSES = 3  # the prefetches that are compiled keep up with so many times fewer passes
 
@@ -40,8 +41,11 @@ class _Counted(Plan):
 
 def scratch_for_any_size(tuned: Plan, plan: Plan) -> int:
     """`plan` is `tuned`, opened."""
-    plain, _ = _on_plain_weights(tuned, plan) or (None, 0)
-    return sum(size for each in (plan, plain) if each for size in scratch_parts(each).values())
+    own = sum(scratch_parts(plan).values())
+    if (found := _on_plain_weights(tuned, plan)) is None:
+        return own
+    plain = choose(is_less(_pixels(plan), found[1] + 1), sum(scratch_parts(found[0]).values()), own)
+    return as_size(plain, "scratch", typical(own))
 
 
 def convolve_by_size(tuned: Plan, plan: Plan, buffers: list[View]) -> None:
@@ -73,13 +77,15 @@ def _paced(plan: Plan, tuned: Plan) -> Plan:
             count = count // ((count - 1) // run_time(most(1, step)) + 1)  # as they are evened
         fewest = ceil_div(max(1, plan.inner_trips(axis)), _FEWER_PASSES)
         trips[axis] = as_size(count, f"trips_{axis}", fewest)
-    own = [getattr(plan, field.name) for field in fields(Plan)]
-    counted = {k: n for k, n in _Counted(*own, trips).dials.items() if k.startswith("pass")}
+    own = {field.name: getattr(plan, field.name) for field in fields(Plan)}
+    counted = {k: n for k, n in _Counted(**own, trips=trips).dials.items() if k.startswith("pass")}
     if tuned.nest.extents[tuned.nest.row_axis] == 1 and "weights" not in tuned.prefetches:
         # One row reads a plain stream, which the CPU fetches better when it is left alone.
         is_on = choose(is_less(1, _pixels(plan)), 1, 0)
         counted["fetches_weights"] = as_size(is_on, "fetches_weights", 1)
-    return SteeredPlan(*own, plan.dials | counted, plan.filters_follow_channels)
+    return SteeredPlan(
+        **own, dials=plan.dials | counted, filters_follow_channels=plan.filters_follow_channels
+    )
 
 
 def _on_plain_weights(tuned: Plan, plan: Plan) -> tuple[Plan, int] | None:

@@ -27,6 +27,7 @@ from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.paired import PatchNest
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM
+from tilestep.schedules.sizes import typical
 
 MOST_ROWS = 2
 _CHAINS = 4  # of sums that wait for each other
@@ -37,7 +38,7 @@ def takes_few_rows(plan: Plan) -> bool:
     return (
         isinstance(plan.nest, PatchNest)
         and plan.is_open("t")
-        and "weights" in plan.prefetches
+        and ("weights" in plan.prefetches or typical(plan.nest.extents["t"]) <= MOST_ROWS)
         and problem.is_matrix_product
         and problem.channels <= _CHAINS * LONGEST_PLAIN_SUM
         and not (problem.accumulate or plan.packs_image or plan.packs_output)

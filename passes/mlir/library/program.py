@@ -37,7 +37,7 @@ from tilestep.passes.mlir.library.failures import Failures
 from tilestep.passes.mlir.library.gathering import gathered
 from tilestep.passes.mlir.library.generator import use_runtime_generator
 from tilestep.passes.mlir.library.shapes import add_shape_functions
-from tilestep.passes.mlir.library.sharing import SharedLoops, keeps_buffers_apart
+from tilestep.passes.mlir.library.sharing import SharedLoops, keeps_buffers_apart, sink_integers
 from tilestep.passes.mlir.library.stretches import find_stretches
 from tilestep.passes.mlir.library.tail_calls import with_tail_callees
 from tilestep.passes.mlir.library.wide_sums import widen_long_sums
@@ -220,6 +220,7 @@ def _compile_bodies(
             memory.expand_copies(op)
         objects.run_passes(module, "lower-affine")  # which may divide
         failures.complete_assertions()
+        sink_integers(module)
         own = len(_defined_functions(module))
         outline_all(module)
         objects.run_passes(module, _TO_LOOPS)

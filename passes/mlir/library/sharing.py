@@ -11,6 +11,7 @@ from math import prod
 from mlir import ir
 from mlir.dialects import arith, func
 
+from tilestep.passes.mlir.reader.access import is_structured, operations_in
 from tilestep.passes.mlir.reader.bounds import constant_of, every_op
 from tilestep.passes.mlir.source import Source
 
@@ -50,6 +51,16 @@ def keeps_buffers_apart(source: Source) -> bool:
     values = (value for op in every_op(source.module) for value in op.operands)
     kinds = ir.MemRefType | ir.UnrankedMemRefType
     return source.is_onnx or not any(isinstance(value.type, kinds) for value in values)
+
+
+def sink_integers(module: ir.Operation) -> None:
+    """Into the bodies of linalg ops. As a thread's arguments, LLVM could not fold them."""
+    for op in (op for op in operations_in(module) if is_structured(op)):
+        for step in every_op(op)[:-1]:
+            for place, value in enumerate(step.operands):
+                is_integer = isinstance(value.type, ir.IntegerType | ir.IndexType)
+                if is_integer and constant_of(value) is not None:
+                    step.operands[place] = value.owner.clone(ir.InsertionPoint(step)).result
 
 
 class SharedLoops:

@@ -182,7 +182,8 @@ def _self_attention(
     present, (batch, heads, length, depth) = stack([k, v], 0), k.shape
     if past is not None:
         past = conform(past, [2, batch, heads, past.shape[3], depth], _MISFIT)
-        both = _cached(*(reshape(x, [2 * batch, *x.shape[2:]]) for x in (past, present)), held)
+        old, new = (reshape(x, [2 * batch, *x.shape[2:]]) for x in (past, present))
+        both = _cached(old, new, held)
         present = reshape(both, [2, batch, *both.shape[1:]])
     earlier = present.shape[3] - length if held is None else held
     k, v = (cut(take(present, 0, part), 2, 0, earlier + length) for part in range(2))
