@@ -5,7 +5,7 @@ from math import isqrt, prod
 
 from tilestep.schedules.conv.decisions import Pack, Prefetch, RegisterTile, Reorder, Vectorize
 from tilestep.schedules.conv.direct import Direct, DirectNest
-from tilestep.schedules.conv.paired import Paired
+from tilestep.schedules.conv.multiply import PAIR_AND_FMA
 from tilestep.schedules.conv.plan import Plan, registers_needed
 from tilestep.schedules.conv.problem import (
     NEUTRAL,
@@ -133,7 +133,7 @@ def on_its_packing(tuned: Plan, task: Task) -> Schedule | None:
     algorithm, rows = tuned.nest.algorithm, task.problem.extents["w"]
     start = Schedule().then(algorithm, Vectorize("k", tuned.lanes))
     fetches = [Prefetch()] * ("weights" in worth_fetching(tuned))
-    if isinstance(algorithm, Paired):
+    if tuned.nest.multiply == PAIR_AND_FMA:  # its panels are the same for every tile
         return start.then(*fetches)
     if not _streams_its_weights(tuned) or tuned.vector != "k":
         return None

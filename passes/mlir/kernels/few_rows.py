@@ -18,13 +18,14 @@ from tilestep.passes.mlir.kernels.builder import (
     loop,
     run_time,
 )
+from tilestep.passes.mlir.kernels.emitter import emitter_of
+from tilestep.passes.mlir.kernels.paired import PatchEmitter
 from tilestep.passes.mlir.kernels.panels import HEADER, SCALE, as_panel, panel_size
 from tilestep.passes.mlir.kernels.register_tile import Epilogue, unrolled
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.shares import share_of
 from tilestep.passes.mlir.kernels.team import team_of
 from tilestep.passes.mlir.kernels.view import View
-from tilestep.schedules.conv.paired import PatchNest
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 from tilestep.schedules.sizes import typical
@@ -36,7 +37,7 @@ _CHAINS = 4  # of sums that wait for each other
 def takes_few_rows(plan: Plan) -> bool:
     problem = plan.problem
     return (
-        isinstance(plan.nest, PatchNest)
+        isinstance(emitter_of(plan), PatchEmitter)
         and plan.is_open("t")
         and ("weights" in plan.prefetches or typical(plan.nest.extents["t"]) <= MOST_ROWS)
         and problem.is_matrix_product
