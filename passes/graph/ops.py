@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tilestep.passes.graph.access import Access, GraphTensor, Linear, Unsupported, access_to
 from tilestep.passes.graph.late import Late
@@ -125,7 +125,9 @@ class Loops(Op, Indexing):
     mapping: Term | str  # of one element, with all that is constant folded
     reduction: Term | str  # whose first inputs are the total so far and the `factors`
     is_relayout: bool  # a copy that becomes a kernel even where only layers do
-    is_append: bool  # to a cache. It captures the starts, the past and the new rows
+    # If it appends to a cache, whether zeros follow the new rows or they are written over the past.
+    # It then captures the starts, the past and the new rows.
+    append: Literal["before zeros", "over"] | None
 
     def loops_at(self, result: Access) -> dict[str, Linear]:
         """The loops that compute the element of its result at this access."""

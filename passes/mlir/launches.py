@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import cast
 
 from tilestep.passes.launch.plan import FusedKernel, LayerKernel, MapKernel, Room
-from tilestep.passes.mlir.kernels.convolution import convolution, scratch_parts
+from tilestep.passes.mlir.kernels.by_size import convolve_by_size, scratch_for_any_size
 from tilestep.passes.mlir.kernels.elementwise import Lookup, Table, elementwise
 from tilestep.passes.mlir.kernels.fused import CpuFusion
-from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.opening import opened
 from tilestep.schedules.conv.plan import Plan
@@ -28,7 +27,8 @@ def scratch_of(
     threads: int,
 ) -> Room | None:
     if isinstance(kernel, LayerKernel):
-        return Room(kernel.problem.compute, sum(scratch_parts(plan_of(kernel, threads)).values()))
+        count = scratch_for_any_size(kernel.plan, plan_of(kernel, threads))
+        return Room(kernel.problem.compute, count)
     if isinstance(kernel, FusedKernel):
         fusion = cast(CpuFusion, kernel.fusion)
         return Room("f32", fusion.scratch(dict(kernel.extents), views, isa, threads))
@@ -40,7 +40,7 @@ def emit(
 ) -> None:
     """One view for each argument, with constant weights packed, and then any scratch."""
     if isinstance(kernel, LayerKernel):
-        routine(convolution)(plan_of(kernel, threads), [view.laid_out({}) for view in views])
+        convolve_by_size(kernel.plan, plan_of(kernel, threads), [x.laid_out({}) for x in views])
     elif isinstance(kernel, FusedKernel):
         result, *sources, scratch = views
         cast(CpuFusion, kernel.fusion).emit(dict(kernel.extents), result, sources, scratch, threads)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Self
 
@@ -68,6 +68,7 @@ class Site:
     node: int  # its place among all the kernels
     decided: Schedule  # by an earlier partial lowering
     twin: "Site | None" = None  # the same layer, as it is tuned for the next smaller named shape
+    copies: list["Site"] = field(default_factory=list, compare=False, repr=False)  # for all shapes
 
 
 class Network:
@@ -324,9 +325,10 @@ class Network:
             task, origin = self.device.task(problems[i], weights), node.origin
             layer = origin.locations[0], *task.problem.weight_extents.values()
             twin = latest.get(layer) if origin.is_repeated else None
-            latest[layer] = Site(
-                task, origin.locations[0], origin.function, counts[i], i, origin.decided, twin
-            )
+            copies = latest[layer].copies if layer in latest else []
+            place = origin.locations[0], origin.function
+            latest[layer] = Site(task, *place, counts[i], i, origin.decided, twin, copies)
+            copies.append(latest[layer])
             sites.append(latest[layer])
         return sites
 

@@ -1,5 +1,7 @@
 """How the ONNX importer marks a tensor that is known only at load, and an append to a cache."""
 
+from typing import Literal
+
 from mlir import ir
 
 from tilestep.passes.mlir.reader.access import producer
@@ -20,3 +22,9 @@ def number_of(value: ir.Value) -> int | None:
 
 def is_late(value: ir.Value) -> bool:
     return number_of(value) is not None
+
+
+def append_of(op: ir.Operation) -> Literal["before zeros", "over"] | None:
+    if APPEND not in op.attributes:
+        return None
+    return "before zeros" if isinstance(op.attributes[APPEND], ir.UnitAttr) else "over"

@@ -34,7 +34,7 @@ from tilestep.passes.mlir.reader.bounds import every_op
 from tilestep.passes.mlir.reader.constants import Constants
 from tilestep.passes.mlir.reader.dimensions import shape_of
 from tilestep.passes.mlir.reader.memrefs import check_memrefs, strides_of
-from tilestep.passes.mlir.reader.placeholders import APPEND, number_of
+from tilestep.passes.mlir.reader.placeholders import append_of, number_of
 from tilestep.passes.mlir.reader.shapes import FURTHER_COPY
 from tilestep.passes.mlir.reader.sizing import Sizing
 from tilestep.passes.mlir.reader.structured import (
@@ -198,7 +198,7 @@ class Reader:
             mapping=self._term(own, ()) if is_mapped else "it maps no elements",
             reduction=self._term(own, (-1, *own.factors)) if own.reduces else "it does not reduce",
             is_relayout=is_relayout,
-            is_append=self.source.is_onnx and APPEND in op.attributes,
+            append=append_of(op) if self.source.is_onnx else None,
         )
 
     def _term(self, own: Structured, kept: tuple[int, ...]) -> Term | str:

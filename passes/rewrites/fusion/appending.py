@@ -10,7 +10,7 @@ SAMPLE, HEAD, ROW, PAST, NEW, CHANNEL = "sample", "head", "row", "past", "new", 
 
 
 def append_node(kernels: FusedKernels, op: Loops, tracer: Tracer) -> Claim | None:
-    if not op.is_append:
+    if op.append is None:
         return None
     starts, past, new = (value for value in op.captured if value.shape)
     extents = dict(zip((SAMPLE, HEAD, ROW, CHANNEL), op.result.shape, strict=True))
@@ -22,4 +22,4 @@ def append_node(kernels: FusedKernels, op: Loops, tracer: Tracer) -> Claim | Non
     rows = (access(x, SAMPLE, HEAD, axis, CHANNEL) for x, axis in ((past, PAST), (new, NEW)))
     sources = [tracer.trace(each, extents) for each in (access(starts, SAMPLE), *rows)]
     result = access(op.result, SAMPLE, HEAD, ROW, CHANNEL)
-    return Claim([op], Fused(extents, result, kernels.append(), sources))
+    return Claim([op], Fused(extents, result, kernels.append(op.append == "over"), sources))
