@@ -36,13 +36,13 @@ def tune(source: SourceLike, **options: Unpack[TuneKeywords]) -> Result:
     options are those of `tilestep tune`. Ctrl-C ends the search and returns the best so far.
     """
     known = _known(options, TuneKeywords)
-    return results_for([source], known, native=None, measure=True, divides=None)[0]
+    return results_for([source], known, is_whole=None, measure=True, divides=None)[0]
 
 
 def apply(source: SourceLike, **options: Unpack[ApplyKeywords]) -> Result:
     """Like `tune`, but from the records or else the prior's first choice. It measures nothing."""
     known = _known(options, ApplyKeywords)
-    return results_for([source], known, native=None, measure=False, divides=None)[0]
+    return results_for([source], known, is_whole=None, measure=False, divides=None)[0]
 
 
 def _known(given: ApplyKeywords, kind: type[ApplyKeywords]) -> Options:
@@ -56,7 +56,7 @@ def results_for(
     inputs: Sequence[SourceLike],
     options: Options,
     *,
-    native: bool | None,
+    is_whole: bool | None,
     measure: bool,
     divides: bool | None = False,
 ) -> list[Result]:
@@ -66,14 +66,14 @@ def results_for(
     that undecided, they are if there is a layer among the others.
     """
     each_target = for_each_target(options)
-    if native is False and len(each_target) > 1:
+    if is_whole is False and len(each_target) > 1:
         raise InputError(ONLY_LIBRARIES)
     wholes = cache(lambda: [_read(given, options, divides) for given in inputs])
 
     def read(options: Options) -> list[_Part]:
         parts = (part for whole in wholes() for part in _parts_of(whole, options))
         narrowed = ((within_tolerance(x, own, recalls=not measure), own) for x, own in parts)
-        return [(network_of(source, own, native), own) for source, own in narrowed]
+        return [(network_of(source, own, is_whole), own) for source, own in narrowed]
 
     measured = _measured(each_target) if measure else []
     share = options.time and options.time / max(1, len(measured))

@@ -60,11 +60,11 @@ class Lowering(Savepoint):
         The committed decisions are finished by the default rules, as `measure` finishes them. Any
         other layer gets its recorded schedule, or else the prior's first choice.
         """
-        return self._result(native=True).compile()
+        return self._result(is_whole=True).compile()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write what `compile` builds, in any form that `Result.save` can."""
-        self._result(native=Path(path).suffix.lower() in WHOLE_SUFFIXES).save(path)
+        self._result(is_whole=Path(path).suffix.lower() in WHOLE_SUFFIXES).save(path)
 
     def close(self) -> None:
         """End the worker process now, rather than when this object is collected."""
@@ -78,18 +78,20 @@ class Lowering(Savepoint):
 
     def _network(self) -> Network:
         device = device_for(self._options)
-        return Network(self._source, device, native=False, only=self._index, fuses=False).checked()
+        return Network(
+            self._source, device, is_whole=False, only=self._index, fuses=False
+        ).checked()
 
     def _lower(self, schedule: Schedule) -> str:
         return str(self._network().lower_partly(lambda _: schedule))
 
-    def _result(self, *, native: bool) -> Result:
+    def _result(self, *, is_whole: bool) -> Result:
         """The op carries its schedule into the whole module, whose fusions may differ."""
         if self._options.api:
             self.close()  # an exclusive GPU admits one process, and the check needs it
         plan, alone = resolve(self.task, self.schedule), self._network()
         note(alone.reading.ops[0][0], plan.family.spell_out(plan))
-        network = network_of(replace(self._source, module=alone.module), self._options, native)
+        network = network_of(replace(self._source, module=alone.module), self._options, is_whole)
         others = [site.task for site in network.sites if site.task not in network.decided]
         choices = recorded_choices(others, self._options) | {
             task: Choice(schedule, "guessed", None, 0) for task, schedule in network.decided.items()

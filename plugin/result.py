@@ -144,7 +144,7 @@ class NetworkResult(Result):
         self.skipped, self.chosen_shapes = network.skipped, network.chosen_shapes
         self.precisions, self._source, self._choices = source.precisions, source, dict(choices)
         self._unused: Network | None = network
-        self.is_timed, self._is_native = bool(peaks), network.native
+        self.is_timed, self._is_whole = bool(peaks), network.is_whole
         self._build = self._build_of(network)
         self.moves = self._build.moves
         alike: dict[object, list[Site]] = {}
@@ -169,7 +169,7 @@ class NetworkResult(Result):
     def lower(self) -> Any:
         self._require_one_target()
         external_weights.refuse_module(self._options)
-        network, build = self._network(native=False)
+        network, build = self._network(is_whole=False)
         if isinstance(network, ScriptedNetwork):
             network.require_proof(lambda: self.program)
         return network.lower(build.schedule_of, build.layouts)
@@ -179,7 +179,7 @@ class NetworkResult(Result):
         if self._options.backend not in ("transform", "script"):
             raise InputError('a transform script needs backend="transform"')
         self.lower()
-        network, build = self._network(native=False)
+        network, build = self._network(is_whole=False)
         return cast(ScriptedNetwork, network).script(build.schedule_of)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -214,7 +214,7 @@ class NetworkResult(Result):
     @cached_property
     def program(self) -> Built:
         announce(f"compiling {self.name}")
-        network, chosen = self._network(native=True)
+        network, chosen = self._network(is_whole=True)
         build = partial(network.compile, chosen.schedule_of, chosen.layouts, chosen.arena)
         if not runs_here(network.target_under(chosen.schedule_of, chosen.layouts)):
             message = f"{self.name}: not checked, as this machine cannot run {self.target.isa.name}"
@@ -240,7 +240,7 @@ class NetworkResult(Result):
         if self.narrower:
             raise InputError(ONLY_LIBRARIES)
 
-    def _network(self, *, native: bool) -> tuple[Network, Build]:
+    def _network(self, *, is_whole: bool) -> tuple[Network, Build]:
         if self._options.backend == "tvm":
             warnings.warn(
                 f"{self.name}: this output has MLIR's code for the schedules that TVM ran; "
@@ -248,10 +248,10 @@ class NetworkResult(Result):
                 stacklevel=1,
             )
         network, self._unused = self._unused, None
-        if network is None or network.native != native:
-            network = network_of(self._source, self._options, native)
+        if network is None or network.is_whole != is_whole:
+            network = network_of(self._source, self._options, is_whole)
         # Another run may have changed the store since, and `layers` must stay true.
-        build = self._build if native == self._is_native else self._build_of(network)
+        build = self._build if is_whole == self._is_whole else self._build_of(network)
         plan_fusions(network, self._choices)
         return network, build
 

@@ -29,7 +29,7 @@ from tilestep.search.prior.prior import FORMAT_VERSION, Covariance, Prior, Train
 _SPREAD, _NOISE = 0.5, 0.03
 
 
-def scripted_network(source: Source, options: Options, *, native: bool) -> ScriptedNetwork:
+def scripted_network(source: Source, options: Options, *, is_whole: bool) -> ScriptedNetwork:
     subject = "--script" if options.script else "--backend transform"
     for is_given, other in (
         (options.threads > 1, "more than one thread"),
@@ -46,7 +46,7 @@ def scripted_network(source: Source, options: Options, *, native: bool) -> Scrip
         scripting = _by_knobs(source, _script_in(options.script), options, target)
     else:
         scripting = by_layers(source, target)
-    return ScriptedNetwork(source, target, scripting, native=native)
+    return ScriptedNetwork(source, target, scripting, is_whole=is_whole)
 
 
 def script_prior(path: Path) -> Prior:

@@ -385,7 +385,7 @@ class _Library:
             inputs = (replace(each, arrays={**each.arrays, **passed}) for each in samples)
             options = replace(options, inputs=tuple(inputs))
             try:
-                (result,) = results_for([path], options, native=True, measure=_tunes(options))
+                (result,) = results_for([path], options, is_whole=True, measure=_tunes(options))
                 if result.interrupted:
                     raise KeyboardInterrupt
                 result.save(output := path.with_suffix(".tsgpu" if options.api else ".so"))

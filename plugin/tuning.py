@@ -64,25 +64,27 @@ def prior_for(options: Options) -> Prior:
 
 
 def network_of(
-    source: Source, options: Options, native: bool | None, *, in_place: bool = False
+    source: Source, options: Options, is_whole: bool | None, *, in_place: bool = False
 ) -> Network:
-    """With `native` undecided, it is read for a library if it can be one."""
-    if native is None:
+    """With `is_whole` undecided, it is read for a library if it can be one."""
+    if is_whole is None:
         try:
             return network_of(source, options, True)
         except InputError:
-            native = False
+            is_whole = False
     if options.backend in ("transform", "script"):
         from tilestep.plugin.scripts import scripted_network
 
-        return scripted_network(source, options, native=native)
+        return scripted_network(source, options, is_whole=is_whole)
     device, precision = device_for(options), precision_for(options)
     if precision != options.precision:
         reason = (
             f"{device.target.cpu} has no {options.precision} instructions; the code stays in f32"
         )
         warn_ignored("precision", reason)
-    return Network(source, device, native=native, in_place=in_place, precision=precision).checked()
+    return Network(
+        source, device, is_whole=is_whole, in_place=in_place, precision=precision
+    ).checked()
 
 
 def precision_for(options: Options) -> str:

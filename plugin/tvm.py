@@ -231,7 +231,7 @@ def _programs(options: Mapping[Region, Options], measure: bool) -> dict[Region, 
         c_compiler()
         share = sum(region.kernels for region in regions) / sum(each.kernels for each in options)
         own = replace(own, time=own.time and own.time * share)
-        results = results_for([each.model for each in regions], own, native=True, measure=measure)
+        results = results_for([each.model for each in regions], own, is_whole=True, measure=measure)
         if results[0].interrupted:
             raise KeyboardInterrupt
         for region, result in zip(regions, results, strict=True):

@@ -35,7 +35,7 @@ def check_graph(seed):
         patch.object(Lowerer, "_node", refusing),
         patch.object(regions, "has_layer", lambda nodes: len([*nodes]) > seed % 3),
     ):
-        (result,) = results_for([model], options, native=True, measure=False, divides=True)
+        (result,) = results_for([model], options, is_whole=True, measure=False, divides=True)
         result.save(path := Path(folder, "fast.onnx"))
         session = open_written(path, path.with_suffix(".so"), 2, is_optimised=False)
     for number, feeds in enumerate(graph.feeds):

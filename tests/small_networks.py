@@ -48,6 +48,6 @@ def branching(batch=1):
     return with_weights(text, **shapes)
 
 
-def network_for(model, threads=1, native=True):
+def network_for(model, threads=1, is_whole=True):
     options = Options(threads=threads)
-    return network_of(read_input(model, options), options, native)
+    return network_of(read_input(model, options), options, is_whole)

@@ -113,9 +113,9 @@ def assert_close(actual, expected, bound=1e-4):
         )
 
 
-def network_of(text, *, native=True, threads=1):
+def network_of(text, *, is_whole=True, threads=1):
     return Network(
-        parse_mlir(text.encode(), "test.mlir"), CpuDevice(host_target(), threads), native=native
+        parse_mlir(text.encode(), "test.mlir"), CpuDevice(host_target(), threads), is_whole=is_whole
     )
 
 
@@ -135,7 +135,7 @@ def check_lowering(text, *, convolutions=1, schedule=None, threads=1, bound=1e-4
         results = run(*copies)
         return copies if results is None else results if isinstance(results, tuple) else [results]
 
-    portable = network_of(text, native=False, threads=threads)
+    portable = network_of(text, is_whole=False, threads=threads)
     assert (len(portable.sites), portable.skipped) == (convolutions, [])
     lowered = str(portable.lower(choose))
     assert "linalg.conv" not in lowered

@@ -56,9 +56,9 @@ def assert_costs_bf16(actual, model, feeds):
     assert 5e-4 < np.abs(actual - expected).max() / np.abs(expected).max() < 2e-2
 
 
-def in_bf16(model, target=None, native=True):
+def in_bf16(model, target=None, is_whole=True):
     source = read_input(model, Options())
-    return Network(source, CpuDevice(target or host_target()), native=native, precision="bf16")
+    return Network(source, CpuDevice(target or host_target()), is_whole=is_whole, precision="bf16")
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -95,7 +95,7 @@ def test_tensors_between_layers_of_bf16_are_held_in_it(algorithm):
         return Schedule.parse(algorithm if site.task.problem.is_of_bf16 else "")
 
     assert_costs_bf16(results_of(network.compile(choose).load(), feeds)[0], model, feeds)
-    lowered = str(in_bf16(model, native=False).lower(choose))
+    lowered = str(in_bf16(model, is_whole=False).lower(choose))
     assert_costs_bf16(run_stock(lowered, feeds["x"]), model, feeds)
 
 

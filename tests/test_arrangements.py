@@ -102,7 +102,7 @@ def test_apply_repeats_the_recorded_arena(store):
 
 def test_a_module_is_arranged_too(store):
     model = branching()
-    network, feeds = network_for(model, native=False), random_feeds(model)
+    network, feeds = network_for(model, is_whole=False), random_feeds(model)
     arrangement = in_other_layouts(network)
     assert "channels last, padded" in arrangement.layouts
     record(store, network, arrangement)

@@ -172,7 +172,7 @@ def test_attention_is_tuned_among_the_layers_and_its_record_is_built():
     assert (tuned.origin, tuned.trials >= 3, tuned.error < 1e-5) == ("measured", True, True)
     assert replace(layer_of(recalled), share_of_peak=tuned.share_of_peak) == tuned
     (task,) = (each for each in recalled.tasks if each.problem.kind == "attention")
-    network, _ = recalled._network(native=True)
+    network, _ = recalled._network(is_whole=True)
     (attention,) = network.launch_plan(lambda _: Schedule()).groups[1].launches
     assert attention.kernel.fusion.tiling == resolve(task, Schedule.parse(tuned.schedule)).tiling
     # As it was recorded before attention was tuned.

@@ -70,7 +70,7 @@ def test_a_network_in_blocks_gives_the_right_result(shape, threads, sizes, store
 
 def test_a_module_in_blocks_gives_the_right_result(store):
     model = branching()
-    network, feeds = network_for(model, native=False), random_feeds(model)
+    network, feeds = network_for(model, is_whole=False), random_feeds(model)
     arrangement = all_in_blocks(network)
     assert BLOCKED in arrangement.layouts
     record(store, network, arrangement)

@@ -52,12 +52,12 @@ def assert_computes_the_same(lowered, source):
 )
 def test_a_later_pass_sees_the_whole_layer_and_its_decisions(source, between, decided):
     partial = after(f'tilestep-lower{{schedule="{decided}"}}{between}', source)
-    (site,), (untouched,) = (network_of(text, native=False).sites for text in (partial, source))
+    (site,), (untouched,) = (network_of(text, is_whole=False).sites for text in (partial, source))
     assert (site.task, str(site.decided)) == (untouched.task, decided)
 
 
-def decisions_in(text, native=False):
-    return [str(site.decided) for site in network_of(text, native=native).sites]
+def decisions_in(text, is_whole=False):
+    return [str(site.decided) for site in network_of(text, is_whole=is_whole).sites]
 
 
 @pytest.mark.parametrize(
@@ -118,10 +118,10 @@ def test_a_decided_product_is_not_fused_into_attention():
     }"""
     for index in range(2):
         with tilestep.Lowering(with_weights(text), index=index) as lowering:
-            assert decisions_in(lowering.ir, native=True) == []
+            assert decisions_in(lowering.ir, is_whole=True) == []
             with lowering.transaction() as step:
                 step.apply("tile(k,16)")
-                assert decisions_in(step.ir, native=True)[index] == "tile(k,16)"
+                assert decisions_in(step.ir, is_whole=True)[index] == "tile(k,16)"
 
 
 @pytest.mark.parametrize("source", [CONV, ON_MEMREFS], ids=["tensors", "memrefs"])

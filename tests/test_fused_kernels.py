@@ -198,7 +198,7 @@ def test_paired_scores_are_used_only_where_they_are_accurate():
     model = parse_model(attention("N,1,1,K", sizes="N,2,L,K", depth=32))
     source, target = read_input(model, Options()), replace(host_target(), cpu="znver4")
     plain, paired = (
-        Network(source, CpuDevice(target, may_pair=flag), native=True)
+        Network(source, CpuDevice(target, may_pair=flag), is_whole=True)
         .compile(lambda _: Schedule())
         .load()
         for flag in (False, True)
@@ -277,7 +277,7 @@ def test_a_network_with_fused_kernels_can_be_rehearsed():
         a = MatMul(x, v)  n = LayerNormalization(a, s)  t = Transpose<perm=[0,2,1]>(n)
         p = MatMul(n, t)  e = Softmax(p)  o = MatMul(e, a)  y = MatMul(o, w)}""")
     model = with_constants(model, v=normal(32, 32), w=normal(32, 32), s=normal(32))
-    network = Network(read_input(model, Options()), CpuDevice(host_target(), 2), native=True)
+    network = Network(read_input(model, Options()), CpuDevice(host_target(), 2), is_whole=True)
     plan = network.launch_plan(lambda _: Schedule())
     seconds = race([script_of(plan, network.target, 2, "tight")], rounds=1, seconds=0)
     assert [str(node).split()[0] for node in network.graph.nodes][1:3] == ["norm", "attention"]

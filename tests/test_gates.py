@@ -25,7 +25,7 @@ def test_they_are_accurate_and_keep_special_values(target):
         silu = Mul(gate, minus)
         swish = HardSwish(x)
     }}""")
-    network = Network(read_input(model, Options()), CpuDevice(target), native=True)
+    network = Network(read_input(model, Options()), CpuDevice(target), is_whole=True)
     for node in network.graph.nodes[-3:]:
         assert with_cheap_gates(node.formula) != node.formula
     results, x = network.compile(lambda _: Schedule()).load()(X), X.astype(np.float64)

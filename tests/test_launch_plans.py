@@ -33,7 +33,7 @@ MODEL = with_weights(
 
 
 def network_of(model):
-    return Network(read_input(model, Options()), NumpyDevice(), native=True).checked()
+    return Network(read_input(model, Options()), NumpyDevice(), is_whole=True).checked()
 
 
 @pytest.mark.parametrize("layout", [None, "channels first", "channels last, padded"])

@@ -201,7 +201,7 @@ def test_each_session_reads_the_external_weights_beside_its_library(tmp_path):
 def test_a_rank_that_depends_on_the_sizes_is_the_sources(tmp_path):
     text = "m (float[n,8] x, float[8,4] a) => (float[] y) { p = MatMul (x, a) y = Squeeze (p) }"
     source = model_of(text, "a")
-    (result,) = results_for([source], Options(), native=True, measure=False, divides=True)
+    (result,) = results_for([source], Options(), is_whole=True, measure=False, divides=True)
     result.save(path := tmp_path / "fast.onnx")
     assert kinds_in(path) == ["Region0", "Squeeze"]
     assert_agrees(opened(path), source, (1, 8))
@@ -222,7 +222,7 @@ def test_large_weights_that_stay_go_to_a_file_of_their_own(tmp_path, monkeypatch
     monkeypatch.setattr(ort, "_MOST_INSIDE", 1000)
     monkeypatch.chdir(tmp_path)
     source = model_of(text, "a")
-    (result,) = results_for([source], Options(), native=True, measure=False, divides=True)
+    (result,) = results_for([source], Options(), is_whole=True, measure=False, divides=True)
     for _ in range(2):
         with pytest.warns(UserWarning, match="all of its nodes"):
             result.save("out.onnx")

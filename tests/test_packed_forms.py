@@ -22,7 +22,7 @@ def after(passes, text):
 
 def kernels_of(text):
     """The kind of each kernel that the passes make. No op may be left to upstream's loops."""
-    network = network_of(text, native=False)
+    network = network_of(text, is_whole=False)
     kinds = [str(node).split()[0] for node in network.graph.nodes]
     assert network.skipped == []
     return kinds
@@ -92,7 +92,7 @@ def test_weights_in_a_global_stay_constant(filters):
     x, init = f.argument(f.shape("s d")), f.argument(f.shape(f"s {filters}"))
     y = f.product(f"s d, {filters} d -> s {filters}", x, f.constant(f.shape(f"{filters} d")), init)
     text = after(BUFFERIZE, f.returning(y))
-    assert network_of(text, native=False).sites[0].task.problem.constant_weights
+    assert network_of(text, is_whole=False).sites[0].task.problem.constant_weights
     check(text, lambda x, init: init + np.inner(x, f.constants[0]), library=False)
 
 

@@ -92,6 +92,6 @@ def test_a_huge_constant_that_no_layer_needs_is_not_computed():
           }} -> {kind}
           return %y : {kind}
         }}""",
-        native=False,
+        is_whole=False,
     )
     assert not network.graph.flow.constants

@@ -35,7 +35,7 @@ def block(window=SAME, kernel=3, batch=1, height=61, last="y = Identity(d)", out
 
 def on_small_caches(model, threads=1):
     device = CpuDevice(replace(host_target(), l2=4096), threads)
-    return Network(read_input(model, Options()), device, native=True)
+    return Network(read_input(model, Options()), device, is_whole=True)
 
 
 def unscheduled(site):

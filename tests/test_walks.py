@@ -34,7 +34,7 @@ MODEL = with_weights(
 
 def network():
     device = CpuDevice(replace(host_target(), l2=128 << 10), 2)
-    return Network(read_input(MODEL, Options()), device, native=True)
+    return Network(read_input(MODEL, Options()), device, is_whole=True)
 
 
 @pytest.mark.parametrize("name", WALKS)

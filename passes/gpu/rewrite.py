@@ -14,6 +14,7 @@ from tilestep.passes.gpu.launches import GpuLaunches
 from tilestep.passes.gpu.program import GRID_WIDTH, KERNEL_NAME
 from tilestep.passes.launch.plan import LaunchGroup, LaunchPlan
 from tilestep.passes.mlir.kernels.builder import Value, type_of, value_of
+from tilestep.passes.mlir.kernels.pipelines import UPSTREAM
 from tilestep.passes.mlir.kernels.view import View, buffer_type
 from tilestep.passes.mlir.partial import name_schedule
 from tilestep.passes.mlir.reader.reading import Reading
@@ -24,7 +25,7 @@ from tilestep.schedules.gpu.target import Gpu
 
 class GpuRewriter(Rewriter):
     def __init__(self, plan: LaunchPlan, reading: Reading, target: Gpu) -> None:
-        super().__init__(plan, reading, target, threads=1, native=False)
+        super().__init__(plan, reading, target, 1, UPSTREAM)
         self._gpu, self._kernels = target, GpuLaunches(plan, target)
         self._resident: dict[tuple[Storage, ir.Block], Value] = {}
 
@@ -122,5 +123,5 @@ class GpuRewriter(Rewriter):
 
 
 def _flat(buffer: Value, storage: Storage) -> Value:
-    kind = buffer_type(storage.element, native=False)
+    kind = buffer_type(storage.element, UPSTREAM)
     return memref.ViewOp(kind, buffer, value_of(0), [value_of(storage.count)]).result

@@ -7,6 +7,7 @@ from tilestep.passes.graph.nodes import Node
 from tilestep.passes.launch.packers import PACKERS
 from tilestep.passes.launch.plan import LaunchPlan, LayerKernel
 from tilestep.passes.mlir.kernels.paired_scores import has_spare_adders
+from tilestep.passes.mlir.kernels.pipelines import OURS, UPSTREAM
 from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
 from tilestep.passes.mlir.reader.marks import mark_ops
 from tilestep.passes.mlir.reader.reading import Reading
@@ -47,7 +48,7 @@ class CpuDevice:
         module, source = reading.reader.module, reading.reader.source
         with reading.reader.reading():
             functions, ops = signatures(module, source), mark_ops(reading, plan)
-        rewriter = self.rewriter(plan, reading, self.target, self.threads, native=True)
+        rewriter = self.rewriter(plan, reading, self.target, self.threads, OURS)
         rewriter.rewrite()
         pack = PACKERS[arena or self.arenas[0]]
         kernels = Kernels(rewriter.routines.values(), rewriter.data, pack)
@@ -55,4 +56,4 @@ class CpuDevice:
         return replace(program, ops=ops, threads=self.threads, target=self.target_under(plan))
 
     def lower(self, plan: LaunchPlan, reading: Reading) -> None:
-        Rewriter(plan, reading, self.target, self.threads, native=False).rewrite()
+        Rewriter(plan, reading, self.target, self.threads, UPSTREAM).rewrite()

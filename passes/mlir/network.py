@@ -72,14 +72,14 @@ class Site:
 
 
 class Network:
-    """`native` is for a whole model: every op that can be becomes a kernel. Lowering uses it up."""
+    """If it `is_whole`, every op that can be becomes a kernel. Lowering uses it up."""
 
     def __init__(
         self,
         source: Source,
         device: Device,
         *,
-        native: bool,
+        is_whole: bool,
         in_place: bool = False,
         only: int | None = None,
         precision: str = "f32",
@@ -90,22 +90,22 @@ class Network:
 
         It cannot be built if it has `refusals`.
         """
-        self.source, self.native, self.device = source, native, device
+        self.source, self.is_whole, self.device = source, is_whole, device
         self.target, self.threads = device.target, device.threads
         self._read(in_place=in_place, only=only, precision=precision, fuses=fuses)
 
     def _read(self, *, in_place: bool, only: int | None, precision: str, fuses: bool) -> None:
-        source, device, native = self.source, self.device, self.native
+        source, device, is_whole = self.source, self.device, self.is_whole
         self.module = source.module if in_place else source.copy()
         with self.module.context, ir.Location.unknown():
             untile(self.module)
             use_callers_sizes(self.module)
             make_plain(self.module, source, device.abilities, self.target.isa, fuses=fuses)
-            if native:
+            if is_whole:
                 check_sizes(self.module, source.name, MOST_LIBRARY_TENSOR_BYTES)
                 signatures(self.module, source)  # which refuses what no library can take
             sizing = size_up(
-                self.module, self.target.isa, adds_checks=native and not source.is_onnx
+                self.module, self.target.isa, adds_checks=is_whole and not source.is_onnx
             )
         # For each function, the shapes of those inputs whose typical sizes the user did not name.
         self.chosen_shapes = [
@@ -138,7 +138,7 @@ class Network:
             (source.external is not None, pack_at_load),
             (True, shorten_epilogues),
             (True, with_constant_bounds),
-            (native and dot_instruction(self.target, 4) is not None, with_byte_weights),
+            (is_whole and dot_instruction(self.target, 4) is not None, with_byte_weights),
             # A model of bf16 needs no asking: the importer holds its tensors in f32 by choice.
             (
                 asks_bf16 or (source.is_onnx and has_bf16(self.target)),
@@ -184,7 +184,7 @@ class Network:
     @property
     def arenas(self) -> tuple[str, ...]:
         """The ways worth trying to place its buffers, that of the rule first."""
-        return self.device.arenas if self.native else self.device.arenas[-1:]
+        return self.device.arenas if self.is_whole else self.device.arenas[-1:]
 
     @property
     def is_arrangeable(self) -> bool:
@@ -199,7 +199,8 @@ class Network:
         nodes, readers, tasks = self.graph.nodes, self.graph.readers, self.tasks(())
         bands = self._bands(plan := self.launch_plan(lambda _: Schedule()))
         walks = {x.node: other_walks(x, self.target, self.threads) for x in plan.groups}
-        layouts = [self.layout(()).alternatives, lambda node: walks[node]]
+        layouts: list[Callable[[int], tuple[str, ...]]]
+        layouts = [self.layout(()).alternatives, walks.__getitem__]
         layouts += [bands.alternatives] if bands else []
         return Outline(
             network_key(nodes, tasks, readers),
@@ -238,7 +239,7 @@ class Network:
         return bands.applied(layouts) if bands else plan
 
     def _bands(self, plan: LaunchPlan) -> Bands | None:
-        has_bands = self.native and self.target.kind == "cpu"
+        has_bands = self.is_whole and self.target.kind == "cpu"
         return Bands(plan, self.graph, self.target, self.threads) if has_bands else None
 
     def lower(self, choose: Chooser, layouts: Layouts = ()) -> ir.Operation:
@@ -279,15 +280,17 @@ class Network:
         """Without loops, a device takes all that it can of a module too: copies would cost more."""
         scope = functools.partial(scope_for, self.device.abilities, self.module, fuses=fuses)
         if self.device.abilities.has_loops:
-            return fused(reader.graph, scope(everything=self.native))
+            return fused(reader.graph, scope(everything=self.is_whole))
         self._refuse_dynamic_inputs()
         graph = fused(reader.graph, scope(everything=True))
-        is_whole = self.native or not self._checked(graph, Reading(reader, graph))[1]
-        return graph if is_whole else fused(reader.graph, scope(everything=False))
+        takes_all = self.is_whole or not self._checked(graph, Reading(reader, graph))[1]
+        return graph if takes_all else fused(reader.graph, scope(everything=False))
 
     def _refuse_dynamic_inputs(self) -> None:
         names = self.source.input_names
-        for function in public_functions(self.module) if self.native or self.source.is_onnx else ():
+        for function in (
+            public_functions(self.module) if self.is_whole or self.source.is_onnx else ()
+        ):
             for i, kind in enumerate(function.type.inputs):
                 if isinstance(kind, ir.ShapedType) and not kind.has_static_shape:
                     raise self._error(
@@ -309,7 +312,7 @@ class Network:
                 or "it lies in a region of several blocks" * is_lost
             ):
                 found.append((ops[0], why))
-        if self.native and not has_loops:
+        if self.is_whole and not has_loops:
             with reader.reading():
                 graph, others = closed(graph, reading)
             found += others

@@ -19,6 +19,7 @@ from tilestep.passes.measure.sharing import IsFirstToAsk
 from tilestep.passes.mlir import llvm
 from tilestep.passes.mlir.cache import cached_code
 from tilestep.passes.mlir.forks import fork_ir
+from tilestep.passes.mlir.kernels.pipelines import OURS
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.library import runtime
 from tilestep.schedules.cpu.target import Target
@@ -104,9 +105,9 @@ def _emitted(routine: Routine, target: Target) -> tuple[ir.Module, list[Routine]
     with _shared_context(_compile.cache_info().misses // 128), ir.Location.unknown():
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
-            callees = routine.define(target.isa, native=True)
+            callees = routine.define(target.isa, OURS)
             for callee in callees:
-                callee.declare(native=True)
+                callee.declare(OURS)
     return module, callees
 
 

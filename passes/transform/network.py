@@ -63,13 +63,13 @@ class ScriptedNetwork(Network):
 
     is_arrangeable = False
 
-    def __init__(self, source: Source, target: Target, scripting: Scripting, *, native: bool):
+    def __init__(self, source: Source, target: Target, scripting: Scripting, *, is_whole: bool):
         self._scripting = scripting
-        super().__init__(source, CpuDevice(target), native=native)
+        super().__init__(source, CpuDevice(target), is_whole=is_whole)
 
     def _read(self, **_: object) -> None:
         self.sites, self.fusions, self.chosen_shapes = self._scripting.sites, [], []
-        if self.native:
+        if self.is_whole:
             require_library(self.source)
 
     @property

@@ -68,7 +68,7 @@ def _model_of(source: str, settings: Options) -> "Model":
         return load(source, threads, device=settings.device if settings.api else None)
     from tilestep.plugin.api import results_for
 
-    return results_for([source], settings, native=True, measure=False)[0].compile()
+    return results_for([source], settings, is_whole=True, measure=False)[0].compile()
 
 
 def _arrays_for(

@@ -58,13 +58,13 @@ def _build(
 ) -> int:
     if output and is_script(Path(output)) and "backend" not in settings.typed:
         settings = settings if settings.script else replace(settings, backend="transform")
-    native = _is_library(output, inputs, settings, as_json)
+    is_whole = _is_library(output, inputs, settings, as_json)
     from tilestep.plugin.api import results_for
     from tilestep.plugin.progress import showing_stages
 
     with showing_stages():
         divides = output.lower().endswith(".onnx") if output else None
-        results = results_for(inputs, settings, native=native, measure=measure, divides=divides)
+        results = results_for(inputs, settings, is_whole=is_whole, measure=measure, divides=divides)
         _finish(results, settings, output, as_json)
     return INTERRUPTED if results[0].interrupted else 0
 

@@ -51,7 +51,7 @@ class Stalls:
     ):
         self._source, self._work, self._options, self._host = network.source, work, options, host
         is_x86 = host_target().isa.architecture == "x86_64"
-        self._is_prone = is_x86 and network.native and _has_faint_weights(network)
+        self._is_prone = is_x86 and network.is_whole and _has_faint_weights(network)
         self._known: dict[str, _Times] = {}
 
     def on(self, machine: Machine) -> list[float]:

@@ -92,7 +92,7 @@ def _on_a_gpu(device: DeviceEntry, source: Source, options: Options) -> DeviceCo
     has_chip = bool(device.target and gpu.ptx_chip)
     flags = f"--device {device.device}" + f" --target {gpu.cpu}" * has_chip
     try:
-        network = Network(source, GpuDevice(gpu), native=True)
+        network = Network(source, GpuDevice(gpu), is_whole=True)
     except InputError as refusal:
         return DeviceCosts([], flags, {"": str(refusal).removeprefix(f"{source.name}: ")})
     work = [each for each in work_of(network) if network.refusals.keys().isdisjoint(each.locations)]

@@ -130,7 +130,7 @@ class LowerPass(ModulePass):
 
     def _read(self, source: Source, options: Options) -> Network:
         device = device_for(options)
-        return Network(source, device, native=False, in_place=True, fuses=False).checked()
+        return Network(source, device, is_whole=False, in_place=True, fuses=False).checked()
 
     def _lower(self, network: Network, options: Options) -> None:
         added = Schedule.parse(self.schedule)

@@ -90,7 +90,7 @@ def _readings(
     """Fusion differs between a library and a module, and either may have been tuned."""
     source, seen = read_input(given, options), set[Task]()
     source.precisions = recorded_precisions(source, options) if options.tolerance else None
-    networks = [network_of(source, options, native) for native in (None, False)]
+    networks = [network_of(source, options, is_whole) for is_whole in (None, False)]
     pairs = [(network, recorded_arrangement(network, options)) for network in networks]
     for network, arranged in sorted(pairs, key=lambda pair: pair[1] is None):
         yield network, [site for site in network.sites if site.task not in seen], arranged

@@ -22,6 +22,7 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
     when,
 )
+from tilestep.passes.mlir.kernels.pipelines import UPSTREAM
 from tilestep.passes.mlir.objects import new_context, run_passes
 from tilestep.schedules.elements import Array
 from tilestep.schedules.gpu.target import Gpu
@@ -81,7 +82,7 @@ class KernelCalls(list[KernelCall]):
             own = _Writing(function.regions[0].blocks[0])
             token = _writing.set(own)
             try:
-                with emitting(Frame(own.block, self.gpu.isa, False), own.block.operations[0]):
+                with emitting(Frame(own.block, self.gpu.isa, UPSTREAM), own.block.operations[0]):
                     number: Ix = _id("block_id", "x") if workgroups > 1 else 0
                     is_folded = workgroups > GRID_WIDTH
                     if is_folded:

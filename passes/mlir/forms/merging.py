@@ -16,6 +16,7 @@ from tilestep.passes.mlir.forms import grouping, packs
 from tilestep.passes.mlir.forms.grouping import Grouped, Groups, Merges, groups_of
 from tilestep.passes.mlir.generics import Maker
 from tilestep.passes.mlir.kernels.builder import Frame, emitting
+from tilestep.passes.mlir.kernels.pipelines import UPSTREAM
 from tilestep.passes.mlir.reader import memrefs
 from tilestep.passes.mlir.reader.access import (
     DYNAMIC,
@@ -59,7 +60,7 @@ def merge_loops(
     # An op's hash follows its operands, so no set of ops may outlast a change.
     ops = [(op, op in products, _is_used(op)) for op in operations_in(module)]
     for op, is_product, _ in ops:
-        frame = Frame(op.block, isa, native=False, unknown=dimensions.emit)
+        frame = Frame(op.block, isa, UPSTREAM, unknown=dimensions.emit)
         with op.location, dimensions.active(), emitting(frame, before=op):
             if is_product and _may_be_copied(Structured(op)):
                 merger.merge_product(Structured(op))

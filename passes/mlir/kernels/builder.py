@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from mlir import ir
 from mlir.dialects import llvm, scf
 
+from tilestep.passes.mlir.kernels.pipelines import Pipeline
 from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.elements import is_float
 from tilestep.schedules.sizes import Quotient, Size, Unknown, unknown
@@ -20,11 +21,11 @@ Values = list[Value]
 
 @dataclass
 class Frame:
-    """The block being filled. `native` code goes to our own LLVM pipeline, the rest to users."""
+    """The block being filled."""
 
     block: ir.Block
     isa: InstructionSet
-    native: bool
+    pipeline: Pipeline
     unknown: Callable[[str], Value] = dict[str, Value]().__getitem__  # the index of this name
     callees: dict[str, Any] = field(default_factory=dict)
     named: dict[str, Value] = field(default_factory=dict)  # the unknowns that it has worked out
@@ -189,7 +190,7 @@ def opaque(index: Ix) -> Ix:
 
     It would search long for pointers to keep for dozens of addresses, and find worse ones.
     """
-    if isinstance(index, int) or not current_frame().native:
+    if isinstance(index, int) or not current_frame().pipeline.has_intrinsics:
         return index
     number = op("arith.index_cast", type_of("i64"), value_of(index))
     hidden = llvm.inline_asm(number.type, [number], "", "=r,0")

@@ -122,13 +122,13 @@ class _WordEmitter(DirectEmitter):
 
 
 def _as_words(view: View) -> View:
-    is_native, start = current_frame().native, value_of(view.offset)
+    pipeline, start = current_frame().pipeline, value_of(view.offset)
     sizes = []
-    if not is_native:
+    if not pipeline.links_apart:
         length = Index(memref.DimOp(view.buffer, value_of(0)).result)
         sizes = [value_of(run_time(length - view.offset) // 4)]
     return View(
-        memref.ViewOp(buffer_type("i32", is_native), view.buffer, start, sizes).result, "i32"
+        memref.ViewOp(buffer_type("i32", pipeline), view.buffer, start, sizes).result, "i32"
     )
 
 

@@ -33,7 +33,7 @@ def dot(instruction: Instruction, pixels: Value, weights: Value, total: Value) -
         return shuffle(result, result, list(range(lanes)))
     if instruction.is_float and not instruction.extensions:
         return _in_f32(pixels, weights, total)
-    if not current_frame().native:
+    if not current_frame().pipeline.has_intrinsics:
         _require(instruction.extensions)
         return _in_a_module(instruction, pixels, weights, total)
     # Without the second, LLVM splits the instruction in two, which halves its speed.

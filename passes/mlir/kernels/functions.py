@@ -126,7 +126,7 @@ def _log(x: Value) -> Value:
 def _is_avx512(x: Value) -> bool:
     """A module for the user's own pipeline gets no intrinsics."""
     frame = current_frame()
-    return frame.native and frame.isa.name == "avx512" and lanes_of(x) == _PIECES
+    return frame.pipeline.has_intrinsics and frame.isa.name == "avx512" and lanes_of(x) == _PIECES
 
 
 def _odd_function(x: Value, series: tuple[float, ...], far: VectorFunction) -> Value:

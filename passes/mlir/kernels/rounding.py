@@ -27,7 +27,9 @@ def nearest_byte(formula: Formula, step: Step, values: Values) -> Value | None:
         return None
     clamped, frame = values[position], current_frame()
     lanes = clamped.type.shape[0]
-    is_wide = frame.native and frame.isa.name == "avx512" and lanes == _AVX512_LANES
+    is_wide = (
+        frame.pipeline.has_intrinsics and frame.isa.name == "avx512" and lanes == _AVX512_LANES
+    )
     is_odd = step.op == ROUND_ODD
     if is_wide and outer.high == 255 and inner.low >= 0:
         # The store saturates, and too large a float converts to a large unsigned number.

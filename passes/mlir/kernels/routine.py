@@ -28,6 +28,7 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
     value_of,
 )
+from tilestep.passes.mlir.kernels.pipelines import Pipeline
 from tilestep.passes.mlir.kernels.view import View, buffer_type
 from tilestep.schedules.cpu.target import InstructionSet
 from tilestep.schedules.sizes import unknowns_in
@@ -51,27 +52,27 @@ class Routine:
     arguments: tuple[object, ...] = field(compare=False)
     unknowns: tuple[str, ...] = ()  # what the last parameters are
     # If set, this only runs that routine once for each worker. Its first parameter is their count,
-    # where the other's is one worker's number. Native code alone has these.
+    # where the other's is one worker's number. Only our pool runs these.
     forks: "Routine | None" = field(default=None, compare=False)
     # Then its second parameter is the pieces of each worker, where the other's is one of them all.
     has_pieces: bool = False
 
-    def declare(self, native: bool) -> func.FuncOp:
-        types = [buffer_type(p, native) if p else type_of("index") for p in self.parameters]
+    def declare(self, pipeline: Pipeline) -> func.FuncOp:
+        types = [buffer_type(p, pipeline) if p else type_of("index") for p in self.parameters]
         function = func.FuncOp(self.name, (types, []), visibility="private")
-        if native:
+        if pipeline.links_apart:
             function.attributes["llvm.bareptr"] = ir.UnitAttr.get()
         return function
 
-    def define(self, isa: InstructionSet, native: bool) -> list["Routine"]:
+    def define(self, isa: InstructionSet, pipeline: Pipeline) -> list["Routine"]:
         """Emit the function at the insertion point. Returns the routines that it calls."""
-        function = self.declare(native)
-        if not native:
+        function = self.declare(pipeline)
+        if not pipeline.links_apart:
             function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
             keep_out_of_line(function)
         block = function.add_entry_block()
         unknowns = dict(zip(self.unknowns[::-1], list(block.arguments)[::-1], strict=False))
-        frame = Frame(block, isa, native, unknowns.__getitem__)
+        frame = Frame(block, isa, pipeline, unknowns.__getitem__)
         with ir.InsertionPoint(frame.block):
             end = func.ReturnOp([])
         with emitting(frame, before=end):
@@ -99,7 +100,7 @@ def in_parallel(
     workers: Ix, body: Callable[Concatenate[Ix, _P], None], *arguments: _P.args, **_: _P.kwargs
 ) -> None:
     """Run `body(worker, *arguments)` once for each worker."""
-    if workers != 1 and current_frame().native:
+    if workers != 1 and current_frame().pipeline.has_pool:
         share, operands = specialise(body, (Index(value_of(0)), *arguments))
         fork = Routine(f"{share.name}_forked", share.parameters, body, (), forks=share)
         emit_call(fork, [value_of(workers), *operands[1:]])
@@ -117,9 +118,9 @@ def in_pieces(
 ) -> None:
     """Run `body(worker, piece, *arguments)` once for each piece. Each worker owns so many in a row.
 
-    In native code a worker that has done its own takes over those that a slower one has not begun.
+    In our pool, a worker that has done its own takes over those that a slower one has not begun.
     """
-    if workers != 1 and current_frame().native:
+    if workers != 1 and current_frame().pipeline.has_pool:
         share, operands = specialise(body, (Index(value_of(0)), Index(value_of(0)), *arguments))
         name = f"{share.name}_forked"
         fork = Routine(name, share.parameters, body, (), forks=share, has_pieces=True)

@@ -20,6 +20,7 @@ from tilestep.passes.mlir.kernels.builder import (
     value_of,
     when,
 )
+from tilestep.passes.mlir.kernels.pipelines import Pipeline
 from tilestep.schedules.conv.blocks import block_of
 from tilestep.schedules.conv.plan import MAX_SHUFFLED_STRIDE
 from tilestep.schedules.elements import size_of
@@ -29,8 +30,8 @@ from tilestep.schedules.sizes import is_open, typical
 _UNBOUNDED = 1 << 40
 
 
-def buffer_type(element: str, native: bool) -> ir.Type:
-    size = _UNBOUNDED if native else ir.ShapedType.get_dynamic_size()
+def buffer_type(element: str, pipeline: Pipeline) -> ir.Type:
+    size = _UNBOUNDED if pipeline.links_apart else ir.ShapedType.get_dynamic_size()
     return ir.MemRefType.get([size], type_of(element))
 
 

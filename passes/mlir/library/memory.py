@@ -11,6 +11,7 @@ from mlir import ir
 from mlir.dialects import arith, func, linalg, memref
 
 from tilestep.passes.launch.packers import Packer, Stay
+from tilestep.passes.mlir.kernels.pipelines import OURS
 from tilestep.passes.mlir.kernels.view import buffer_type
 from tilestep.passes.mlir.library.failures import BAD_SIZE, Failures
 from tilestep.passes.mlir.reader.access import DYNAMIC, has_plain_layout, operations_in, producer
@@ -90,7 +91,7 @@ def check_dynamic_sizes(module: ir.Operation, failures: Failures) -> None:
 
 def place_dynamic_results(module: ir.Operation, bodies: list[func.FuncOp]) -> None:
     """They are computed in the memory that they end in."""
-    index, raw = ir.IndexType.get(), buffer_type("i8", native=True)
+    index, raw = ir.IndexType.get(), buffer_type("i8", OURS)
     with ir.InsertionPoint(module.regions[0].blocks[0]):
         result = func.FuncOp("tilestep_result", ([index, index], [raw]), visibility="private")
     result.attributes["llvm.bareptr"] = ir.UnitAttr.get()

@@ -3,6 +3,7 @@
 from mlir import ir
 from mlir.dialects import arith, func, memref
 
+from tilestep.passes.mlir.kernels.pipelines import OURS
 from tilestep.passes.mlir.kernels.recipe import STRETCH
 from tilestep.passes.mlir.kernels.view import buffer_type
 from tilestep.passes.mlir.reader.access import operations_in
@@ -19,7 +20,7 @@ def find_stretches(module: ir.Operation) -> None:
     if not (uses := named("memref.get_global", "name")):
         return
     with ir.InsertionPoint(module.regions[0].blocks[0]):
-        signature = ir.FunctionType.get([], [buffer_type("i8", native=True)])
+        signature = ir.FunctionType.get([], [buffer_type("i8", OURS)])
         weights = func.FuncOp("tilestep_weights", signature, visibility="private")
     weights.attributes["llvm.bareptr"] = ir.UnitAttr.get()
     for op, name in uses:

@@ -27,6 +27,7 @@ from tilestep.passes.mlir.kernels.builder import (
     value_of,
 )
 from tilestep.passes.mlir.kernels.late_packing import pack_late
+from tilestep.passes.mlir.kernels.pipelines import OURS, UPSTREAM, Pipeline
 from tilestep.passes.mlir.kernels.recipe import RECIPE, Job, Recipe
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.kernels.view import View, buffer_type
@@ -69,19 +70,19 @@ def allocate(element: str, count: Ix) -> ir.Value:
 
 
 class Rewriter:
-    """`native` leaves kernels and constants outside the module, for our own linker to supply.
+    """Our own pipeline leaves kernels and constants outside the module, for our linker to supply.
 
     Otherwise the module gets all of them, in upstream dialects.
     """
 
     def __init__(
-        self, plan: LaunchPlan, reading: Reading, target: Target, threads: int, native: bool
+        self, plan: LaunchPlan, reading: Reading, target: Target, threads: int, pipeline: Pipeline
     ) -> None:
         self.routines: dict[str, Routine] = {}
         self.data: dict[str, Callable[[], Array]] = {}
         self._plan, self._reading, self._reader = plan, reading, reading.reader
-        self._target, self._native = target, native
-        self._threads = unknown(_THREAD_COUNT, threads) if native else threads
+        self._target, self._pipeline = target, pipeline
+        self._threads = unknown(_THREAD_COUNT, threads) if pipeline.has_pool else threads
         self._buffers: dict[GraphTensor, ir.Value] = {}
         self._places: dict[ir.Value, memrefs.Place] = {}
         self._symbols: dict[ir.Operation, ir.SymbolTable] = {}
@@ -97,9 +98,9 @@ class Rewriter:
         with self._reader.reading():
             for ops, group in zip(self._reading.ops, self._plan.groups, strict=True):
                 self._module, unknowns = enclosing_module(ops[-1]), self._reader.dimensions.emit
-                frame = Frame(ops[-1].block, self._target.isa, self._native, unknowns)
+                frame = Frame(ops[-1].block, self._target.isa, self._pipeline, unknowns)
                 with ops[0].location, emitting(frame, before=ops[-1]):
-                    if self._native:
+                    if self._pipeline.links_apart:
                         frame.named[_THREAD_COUNT] = self._read_threads()
                     self._emit(ops, group)
                     self._link(list(frame.callees.values()))
@@ -177,10 +178,10 @@ class Rewriter:
             views.append(self._flat(scratch, room.element, size))
             self._cells.insert(0, scratch)
         launches.emit(kernel, views, self._threads)
-        if not self._native:
+        if not self._pipeline.links_apart:
             name_schedule(launch)
         # Freed here, so that code on memrefs does not depend on a deallocation pipeline.
-        for buffer in () if self._native else self._cells:
+        for buffer in () if self._pipeline.links_apart else self._cells:
             for op in (buffer.owner, memref.DeallocOp(buffer)):
                 op.attributes[MANUAL] = ir.UnitAttr.get()
 
@@ -243,12 +244,12 @@ class Rewriter:
         return bufferization.ToBufferOp(kind, value, read_only=True).result
 
     def _flat(self, buffer: ir.Value, element: str, count: Ix) -> View:
-        return View(reinterpret(buffer, buffer_type(element, self._native), [count]), element)
+        return View(reinterpret(buffer, buffer_type(element, self._pipeline), [count]), element)
 
     def _constant(self, make: Callable[[], Array], element: str, count: int) -> View:
         """`make` gives that many flat elements. A library calls it later, beside the compiler."""
         name, initial = f"tilestep_data_{len(self.data)}", None
-        if self._native:
+        if self._pipeline.links_apart:
             self.data[name] = make
         else:
             flat = make()
@@ -267,7 +268,7 @@ class Rewriter:
                 memref.GlobalOp(
                     name,
                     ir.TypeAttr.get(kind),
-                    sym_visibility="public" if self._native else "private",
+                    sym_visibility="public" if self._pipeline.links_apart else "private",
                     initial_value=initial,
                     constant=True,
                     alignment=64,
@@ -283,11 +284,11 @@ class Rewriter:
             callee = callees.pop()
             if callee.name not in table:
                 with ir.InsertionPoint(body):
-                    if self._native:
+                    if self._pipeline.links_apart:
                         self.routines[callee.name] = callee
-                        callee.declare(native=True)
+                        callee.declare(OURS)
                     else:
-                        callees += callee.define(self._target.isa, native=False)
+                        callees += callee.define(self._target.isa, UPSTREAM)
                 table.insert(body.operations[len(body.operations) - 1])
 
     def _symbol_table(self) -> ir.SymbolTable:

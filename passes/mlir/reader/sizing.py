@@ -8,6 +8,7 @@ from mlir import ir
 from mlir.dialects import cf, func
 
 from tilestep.passes.mlir.kernels.builder import Condition, Frame, constant, emitting, value_of
+from tilestep.passes.mlir.kernels.pipelines import UPSTREAM
 from tilestep.passes.mlir.reader.access import operations_in, producer
 from tilestep.passes.mlir.reader.bounds import check_accesses
 from tilestep.passes.mlir.reader.dimensions import Dimensions, Leaf, has_dynamic_shape
@@ -65,7 +66,7 @@ def assert_that(condition: Condition, complaint: str) -> None:
 
 @contextmanager
 def _before(op: ir.Operation, dimensions: Dimensions, isa: InstructionSet) -> Iterator[None]:
-    with op.location, emitting(Frame(op.block, isa, False, dimensions.emit), before=op):
+    with op.location, emitting(Frame(op.block, isa, UPSTREAM, dimensions.emit), before=op):
         yield
 
 

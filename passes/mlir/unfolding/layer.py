@@ -13,6 +13,7 @@ from mlir.dialects import func
 from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.mlir import generics, partial
 from tilestep.passes.mlir.kernels.builder import Frame, emitting
+from tilestep.passes.mlir.kernels.pipelines import UPSTREAM
 from tilestep.passes.mlir.kernels.routine import keep_out_of_line
 from tilestep.passes.mlir.reader.access import operations_in
 from tilestep.passes.mlir.reader.constants import enclosing_module
@@ -59,7 +60,7 @@ def unfold(op: ir.Operation, node: Convolution, task: Task, schedule: Schedule) 
         layer = LabelledOp(layer.op, own)
         return flattened(layer, pixels, new, multiply) if len(pixels) > 1 else multiply(layer)
 
-    frame = Frame(shown.entry_block, task.target.isa, native=False)
+    frame = Frame(shown.entry_block, task.target.isa, UPSTREAM)
     with op.location, emitting(frame, whole), generics.temporaries(generics.written(op)) as new:
         result = packed(
             LabelledOp(whole, node.loops), packs, vector.axis if vector else "", new, compute
