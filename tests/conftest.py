@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from gpu_support import api, cuda_variables  # noqa: F401
 from hypothesis import HealthCheck, settings
@@ -11,6 +13,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # as the command does
+
+
+def pytest_collection_finish():
+    """Spare every later collection the million objects of PyTorch, TVM and the like."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -3,17 +3,27 @@
 import msgspec
 import pytest
 
+from tilestep.passes.mlir.cache import cache_folder
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.simulated.correction import Correction
 from tilestep.plugin.machines import host
 from tilestep.schedules.cpu.machine import Machine
 
 
+def forget_calibration(folder, monkeypatch):
+    """Move to a new cache, which shares the compiled code of the old one."""
+    cache = folder / "cache" / "tilestep"
+    cache.mkdir(parents=True)
+    for shelf in ("kernels", "runtime", "zig"):
+        if kept := cache_folder(shelf):
+            (cache / shelf).symlink_to(kept)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache.parent))
+
+
 @pytest.fixture
 def fixed_host(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    forget_calibration(tmp_path, monkeypatch)
     machine = Machine(host_target().isa.name, 2, 1, 32 << 10, 1 << 20, 16 << 20, 20.0, 3.0)
-    host._cache_path().parent.mkdir(parents=True)
     known = host.HostCalibration(host._key(), machine, Correction.unlearned())
     host._cache_path().write_bytes(msgspec.json.encode(known))
     return machine

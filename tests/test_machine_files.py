@@ -1,6 +1,7 @@
 """Machine files and `--vary`, as users type them."""
 
 import pytest
+from simulated_host import forget_calibration
 from support import INPUTS, cli
 
 from tilestep import InputError
@@ -86,7 +87,7 @@ def test_a_sweep_as_people_type_it():
 
 
 def test_doctor_measures_this_machine_and_calibrates(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    forget_calibration(tmp_path, monkeypatch)
     done = cli("doctor", "--machine", tmp_path / "here.toml")
     assert done.returncode == 0, done.stderr
     (device,) = read_machine_file(tmp_path / "here.toml").devices
