@@ -63,6 +63,15 @@ def test_the_tutorial_does_what_it_shows(folder):
     assert (folder / "conv.h").exists()
 
 
+def test_the_example_script_is_searched(folder):
+    script = ROOT / "examples" / "choices.mlir"
+    tilestep.tune("examples/conv.mlir", script=script, trials=4).save("tuned.transform.mlir")
+    winners = """%k = transform.tune.knob<"filters"> = ... from options = [4, 16] -> !size
+        ...
+        transform.tune.alternatives<"order"> selected_region = ... {"""
+    assert shows(winners, (folder / "tuned.transform.mlir").read_text())
+
+
 @pytest.mark.parametrize("cpu", ["avx2", "avx512", "neon"])
 def test_the_ir_is_the_same_on_other_cpus(cpu, monkeypatch):
     """This machine may not run their code, so the runs are faked and nothing is compiled."""
