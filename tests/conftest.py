@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 from gpu_support import api, cuda_variables  # noqa: F401
@@ -13,7 +14,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-gc.set_threshold(50_000)  # as the command does
 
 
 def pytest_collection_finish():
@@ -26,3 +26,13 @@ def store(tmp_path, monkeypatch):
     """Each test has an empty store, and none touches the user's."""
     monkeypatch.setenv("TILESTEP_DB", str(tmp_path / "records.db"))
     return tmp_path / "records.db"
+
+
+@pytest.fixture(autouse=True)
+def children_of_tvm_tests_lack_torch(request, tmp_path_factory, monkeypatch):
+    """As in a plain installation. Where PyTorch is there, TVM spends seconds on importing it."""
+    if request.path.name.startswith(("test_tvm", "test_backends", "test_compare")):
+        folder = tmp_path_factory.mktemp("without_torch")
+        (folder / "torch.py").write_text("raise ModuleNotFoundError('hidden', name='torch')")
+        monkeypatch.syspath_prepend(folder)  # a worker takes this process's path
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
