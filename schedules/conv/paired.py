@@ -47,6 +47,10 @@ class PairedNest(TransformedNest):
         return self.task.target.lanes(self.problem.compute)
 
     @property
+    def tile_algorithm(self) -> Algorithm:
+        return Paired()
+
+    @property
     def most_rows(self) -> int:
         return self.lanes
 

@@ -5,10 +5,8 @@ from functools import lru_cache
 from typing import Literal
 
 from tilestep.schedules.conv import decisions as d
-from tilestep.schedules.conv.paired import Paired, PairedNest
 from tilestep.schedules.conv.plan import PACKED_ORDER, Plan
 from tilestep.schedules.conv.problem import SPATIAL_AXES, Operand, Problem, Task, Window, round_up
-from tilestep.schedules.conv.winograd import Winograd, WinogradNest
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import is_float, size_of
 from tilestep.schedules.formula import identity
@@ -47,16 +45,17 @@ def pieces_of(plan: FamilyPlan) -> tuple[Piece, ...]:
         tuple((axis.replace("t", "w"), cover.size) for axis, cover in plan.covers.items()),
         tuple(plan.unroll.items()) if has_taps else (("c", plan.unroll.get("c", 1)),),
         (problem.channels, *(_unpadded(w, 1) for w in problem.windows)) if has_taps else None,
-        isinstance(nest, PairedNest),
+        nest.tile_algorithm,
     )
-    if not isinstance(nest, WinogradNest):
+    if not (transforms := nest.transforms):
         return (tile,)
-    rows, columns = (_unpadded(each.window, each.outputs) for each in nest.filterings)
-    return tile, _transforms(target, problem.compute, rows, columns)
+    rows, columns = (_unpadded(window, window.out) for window in transforms[1:])
+    return tile, _transforms(target, problem.compute, transforms[0], rows, columns)
 
 
 def piece_named(task: Task, schedule: Schedule) -> Piece:
-    is_transform = isinstance(schedule.algorithm, Winograd)
+    """Raises IllegalDecision."""
+    is_transform = resolve(task, schedule).nest.transforms
     return Piece(task, schedule, "transforms" if is_transform else "products")
 
 
@@ -89,7 +88,7 @@ def _register_tile(
     tile: _Pairs,
     unroll: _Pairs,
     shallow: tuple[int, *tuple[Window, ...]] | None = None,
-    is_paired: bool = False,
+    algorithm: d.Algorithm | None = None,
 ) -> Piece:
     """On resident data. A `shallow` layer gives its channels and windows. Others share one sum."""
     assert vector.lanes
@@ -99,26 +98,28 @@ def _register_tile(
     resident = min(_LONGEST_SUM, max(_DEEP, target.l1 * 3 // 4 // step // _DEEP * _DEEP))
     channels, *windows = shallow or (resident, Window(), Window(), Window())
     decisions: list[d.Decision] = [vector, *(d.Unroll(*each) for each in sorted(unroll))]
-    if is_paired:
-        decisions = [Paired(), *decisions, d.RegisterTile(k=sizes["k"], t=sizes["w"])]
+    if algorithm:
+        decisions = [algorithm, *decisions, d.RegisterTile(k=sizes["k"], t=sizes["w"])]
         sizes["k"] *= _SHARING_FILTERS
     else:
         decisions += [d.RegisterTile(**{axis: n for axis, n in sizes.items() if n > 1})]
     depth, rows, columns = map(_unpadded, windows, (sizes.get(axis, 1) for axis in SPATIAL_AXES))
     counts = sizes.get("n", 1), sizes.get("g", 1), channels, sizes["k"]
     small = _plain(compute, counts, (depth, rows, columns), vector.axis, pooling)
-    return piece_named(Task(small, target), Schedule(tuple(decisions)))
+    return Piece(Task(small, target), Schedule(tuple(decisions)), "products")
 
 
 @lru_cache(maxsize=256)
-def _transforms(target: Target, compute: str, rows: Window, columns: Window) -> Piece:
+def _transforms(
+    target: Target, compute: str, algorithm: d.Algorithm, rows: Window, columns: Window
+) -> Piece:
     """Of a few tiles, each with the outputs of these windows."""
     lanes = target.lanes(compute)
     width, across = _TRANSFORMED_VECTORS * lanes, _TRANSFORMED_TILES * columns.out
     small = _plain(compute, (1, 1, width, width), (Window(), rows, _unpadded(columns, across)), "k")
     tile = d.RegisterTile(k=width, t=_TRANSFORMED_TILES)
-    decisions = Winograd(rows.out, columns.out), d.Vectorize("k", lanes), tile
-    return piece_named(Task(small, target), Schedule(decisions))
+    decisions = algorithm, d.Vectorize("k", lanes), tile
+    return Piece(Task(small, target), Schedule(decisions), "transforms")
 
 
 def _unpadded(window: Window, outputs: int) -> Window:

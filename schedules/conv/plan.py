@@ -89,6 +89,16 @@ class Nest(ABC):
         return None
 
     @property
+    def tile_algorithm(self) -> Algorithm | None:
+        """The simplest that has the same register tile, if the plain sum of products has not."""
+        return None
+
+    @property
+    def transforms(self) -> tuple[Algorithm, Window, Window] | None:
+        """The simplest algorithm with the same transforms, and a tile's rows and columns."""
+        return None
+
+    @property
     def weight_type(self) -> str:
         """Of packed weights."""
         return self.problem.compute

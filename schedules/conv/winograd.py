@@ -5,7 +5,7 @@ unit-stride filters of fewer taps, and whose products are summed like further ch
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import product
@@ -168,6 +168,11 @@ class WinogradNest(TransformedNest):
     @cached_property
     def points(self) -> tuple[int, int]:
         return self.filterings[0].points, self.filterings[1].points
+
+    @property
+    def transforms(self) -> tuple[Algorithm, Window, Window]:
+        rows, columns = (replace(each.window, out=each.outputs) for each in self.filterings)
+        return Winograd(rows.out, columns.out), rows, columns
 
     def phases(self, i: int, j: int) -> int:
         return len(phases_at(*self.filterings, i, j))
