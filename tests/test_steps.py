@@ -109,6 +109,28 @@ def test_each_pixel_has_its_own_scales_and_no_sum_overflows(precision, bound):
     assert not np.isfinite(y[:4]).any() and not y[4].any() and np.isfinite(y[5:]).all()
 
 
+@needs_pairs
+def test_paired_words_are_exact_at_the_ends_of_their_range():
+    """So few signs fill the range of both operands, and are not rounded."""
+    weights, x = RNG.choice([-1.0, 1.0], (16, 20)), RNG.choice([-1.0, 1.0], (30, 16))
+    x[:20] = weights.T * np.tile([[1], [-1]], (10, 1))
+    model = tilestep.apply(dense(weights), precision="int16", shapes="30x16").compile()
+    np.testing.assert_allclose(model(x.astype("f")), x @ weights, rtol=5e-5, atol=1e-6)
+
+
+def test_4_bit_weights_keep_all_the_accuracy_of_f32_inputs():
+    model = packed_product(4, 256, 512)
+    steps, scales = (onnx.numpy_helper.to_array(x) for x in model.graph.initializer)
+    steps = np.stack([steps & 15, steps >> 4], -1).reshape(37, 2, 256) - 8.0
+    x = RNG.normal(size=(8, 512)) * 10.0 ** np.array([-25, 0, 0, 25, 0, 0, 0, 0])[:, None]
+    x[1, ::97] *= 1000
+    x[2], x[5:, 3] = np.sign(steps[0]).ravel(), [np.nan, np.inf, -np.inf]
+    y = tilestep.apply(model, shapes="8x512").compile()(x := x.astype("f"))
+    expected = x[:5].astype("d") @ (steps * scales[..., None]).reshape(37, -1).T
+    assert (np.abs(y[:5] - expected).max(1) < 2e-6 * np.abs(expected).max(1)).all()
+    assert not np.isfinite(y[5:]).any()
+
+
 def test_a_padded_layer_with_a_computed_zero_point_runs_on_bytes():
     model = parse_model("""g (float[1,16,h,9] x) => (int32[1,8,h,9] y) {
         q, s, z = DynamicQuantizeLinear(x)  y = ConvInteger <pads=[1,1,1,1]> (q, w, z) }""")

@@ -8,6 +8,7 @@ import numpy as np
 from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.kernel import Kernel
 from tilestep.schedules.conv.problem import Task
+from tilestep.schedules.conv.stepped import Words
 from tilestep.schedules.conv.steps import SteppedProblem, real, rounded
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Failed
@@ -27,8 +28,9 @@ class SteppedBench(ConvBench):
 
     @cached_property
     def _records(self) -> Array:
-        records = rounded(super()._logical_weights(), self._stepped.steps)
-        if self._stepped.steps.has_offsets:
+        steps = self._stepped.steps
+        records = rounded(super()._logical_weights(), steps, *Words(steps, None).weight_limits)
+        if steps.has_offsets:
             records["offset"] = records["scale"] * self._rng.integers(-3, 4, records.shape)
         return records
 

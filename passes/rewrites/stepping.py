@@ -15,6 +15,7 @@ from tilestep.schedules.conv.steps import BLOCK_UNIT, SteppedProblem, Steps, may
 from tilestep.schedules.precisions import STEPPED_PRECISIONS
 
 _FEW_PIXELS = 8  # with which a layer waits for its weights
+_FEW_FOR_WINOGRAD = 64  # with which it waits for its larger, transformed weights
 
 
 def precisions_for(node: Convolution) -> list[str]:
@@ -23,13 +24,14 @@ def precisions_for(node: Convolution) -> list[str]:
     is_dense = problem.kind == Problem.kind and extents["c"] >= BLOCK_UNIT
     if not (is_dense and may_be_stepped(problem)):
         return []
-    waits = prod(extents[axis] for axis in "ndhw") <= _FEW_PIXELS
+    pixels = prod(extents[axis] for axis in "ndhw")
     # Winograd saves such a layer more products in f32 than 16 bits would.
     has_winograd = all(w.kernel > 2 and w.stride == 1 for w in problem.windows[1:])
+    has_winograd &= pixels > _FEW_FOR_WINOGRAD
     return [
         name
         for name, (_, image_bits) in STEPPED_PRECISIONS.items()
-        if {8: True, 16: waits or not has_winograd, 32: waits}[image_bits]
+        if {8: True, 16: not has_winograd, 32: pixels <= _FEW_PIXELS}[image_bits]
     ]
 
 

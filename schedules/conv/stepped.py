@@ -10,13 +10,20 @@ from functools import cached_property
 from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.direct import DirectNest
 from tilestep.schedules.conv.family import WordFamily
-from tilestep.schedules.conv.multiply import FMA
+from tilestep.schedules.conv.multiply import FMA, PAIR_AND_FMA, Multiply
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Operand, Problem, Window, ceil_div
 from tilestep.schedules.conv.steps import SteppedProblem, Steps
 from tilestep.schedules.cpu.dots import Instruction, dot_instruction
 from tilestep.schedules.formula import identity
 from tilestep.schedules.schedule import Syntax
+
+# Added to the low half of an image's paired word. That half of its sum with a word of weights is
+# then positive, so one addition of 32 bits, which can broadcast from memory, adds both halves.
+LIFT = 1 << 14
+_MOST_IMAGE_STEPS = 11585  # of 16 bits. It leaves the weights about as many before a sum overflows
+_PAIRED = replace(PAIR_AND_FMA, text="sums += scales × paired dots(image, weights)", most_tiles=6)
+_PLAIN = replace(FMA, text="sums += scales × dot(image, weights)", most_vectors=4)
 
 
 @dataclass(frozen=True)
@@ -34,10 +41,36 @@ class Words:
     A block adds `(start + Σ pixel × weight) × scale × scale + term × term` to an output. The
     image's block begins with those of `scale`, `start` and `term` that it needs, and so does the
     weights'. The term makes up for an operand whose step 0 is not zero.
+
+    Two paired words take one multiplication, (x₀ + w₁)·(x₁ + w₀). The starts of both operands take
+    x₀·x₁ and w₀·w₁ away again. Sums wrap on the way, and end exact.
     """
 
     steps: Steps
     instruction: Instruction | None  # without one, the image stays in f32
+    is_paired: bool = False
+
+    @property
+    def digits(self) -> int:
+        """A value that may not be rounded is three bytes, as many bits as f32 has, lowest first."""
+        return 3 if self.instruction and self.steps.image_bits == 32 else 1
+
+    @property
+    def pairs(self) -> int:
+        """They come first. Each keeps the adders as busy as it and a plain word keep the others."""
+        return (self.steps.block // self.channels + 1) // 3 * self.is_paired
+
+    @property
+    def most_image_step(self) -> int:
+        if self.channels == 4:
+            return 127 << 8 * (self.digits - 1)
+        return LIFT // 2 if self.is_paired else _MOST_IMAGE_STEPS
+
+    @property
+    def weight_limits(self) -> tuple[int, int]:
+        """Of a step, and of the total of a block's magnitudes, so that no sum can pass 32 bits."""
+        most = LIFT // 2 - 1 if self.is_paired else (1 << self.steps.weight_bits - 1) - 1
+        return most, (1 << 31) // self.most_image_step - self.steps.block
 
     @property
     def channels(self) -> int:
@@ -62,15 +95,20 @@ class Words:
 
     @property
     def image_header(self) -> tuple[str, ...]:
-        return ("scale",) * (self.channels > 1) + ("start",) * bool(self.bias) + self._term
+        return ("scale",) * (self.channels > 1) + self.starts + self._term
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """The image's, one for each digit."""
+        return tuple(f"start {i}" for i in range(self.digits) if self.bias or self.is_paired)
 
     @property
     def weight_header(self) -> tuple[str, ...]:
-        return "scale", *self._term
+        return "scale", *("start",) * self.is_paired, *self._term
 
     @property
     def of_image(self) -> int:
-        return len(self.image_header) + self.steps.block // self.channels
+        return len(self.image_header) + self.digits * self.steps.block // self.channels
 
     @property
     def of_weights(self) -> int:
@@ -83,7 +121,10 @@ class Words:
 
 class SteppedNest(DirectNest):
     vector_axes = "k"
-    multiply = replace(FMA, text="sums += scales × dot(image, weights)", most_vectors=4)
+
+    @property
+    def multiply(self) -> Multiply:  # type: ignore[override]
+        return _PAIRED if self.words.is_paired else _PLAIN
 
     @cached_property
     def source(self) -> SteppedProblem:
@@ -102,13 +143,19 @@ class SteppedNest(DirectNest):
     @cached_property
     def instruction(self) -> Instruction | None:
         steps, target = self.source.steps, self.task.target
+        if steps.weight_bits == 4 and steps.image_bits == 32:  # faster than widening to floats
+            return dot_instruction(target, 4)
         bits = max(steps.image_bits, steps.weight_bits)
         usable = (dot_instruction(target, n) for n in (4, 2) if bits * n <= 32)
         return next(filter(None, usable), None)
 
     @cached_property
     def words(self) -> Words:
-        return Words(self.source.steps, self.instruction)
+        steps, target = self.source.steps, self.task.target
+        # Its four integer adders can work beside its two multipliers.
+        has_spare_adders = (target.cpu, target.isa.name) == ("znver4", "avx512")
+        is_paired = has_spare_adders and steps.weight_bits == steps.image_bits == 16
+        return Words(steps, self.instruction, is_paired and not steps.has_offsets)
 
     @property
     def blocks(self) -> int:
@@ -133,8 +180,8 @@ class SteppedNest(DirectNest):
         return self.extents
 
     def plan_objection(self, plan: Plan) -> str | None:
-        if plan.prefetches or {"image", "weights"} & {*plan.packs} or {*plan.unroll} - {"c"}:
-            return "stepped: it packs and prefetches by itself, and unrolls only channels"
+        if {"image", "weights"} & {*plan.packs, *plan.prefetches} or {*plan.unroll} - {"c"}:
+            return "stepped: it packs and prefetches its inputs itself, and unrolls only channels"
         return None
 
     def needs_packed_image(self, plan: Plan) -> bool:

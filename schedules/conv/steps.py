@@ -15,7 +15,6 @@ from tilestep.schedules.formula import inputs_of
 
 BLOCK_UNIT, LONGEST_BLOCK = 16, 256  # channels
 _USUAL_BLOCK = 64
-MOST_IMAGE_STEPS = 11585  # of 16 bits. It leaves the weights about as many before a sum overflows
 _ROUNDING_BOUNDS = {4: 0.5, 8: 6e-2, 16: 1e-3, 32: 0}
 
 
@@ -37,11 +36,6 @@ class Steps:
         """One block of one filter's weights, which are `steps × scale + offset`."""
         steps = "steps", f"i{ceil_div(self.weight_bits, 8)}", (self.block,)
         return np.dtype([steps, ("scale", "f4"), ("offset", "f4")])
-
-    @property
-    def most_total(self) -> int:
-        """Of the magnitudes of a block's steps, before they are rounded."""
-        return (1 << 31) // MOST_IMAGE_STEPS - self.block
 
     def __str__(self) -> str:
         image = "f32" if self.image_bits == 32 else f"int{self.image_bits}"
@@ -126,14 +120,12 @@ def in_blocks(values: Array, block: int) -> Array:
     return np.moveaxis(values.reshape(groups, filters, -1, block, *taps), 3, -1)
 
 
-def rounded(weights: Array, steps: Steps) -> Array:
-    """The nearest records, with which no sum of a block can pass 32 bits."""
+def rounded(weights: Array, steps: Steps, most_step: int, most_total: int) -> Array:
+    """The nearest records. The total is of the magnitudes of a block's steps."""
     blocks = in_blocks(weights.astype(np.float32, copy=False), steps.block)
     records, sizes = np.zeros(blocks.shape[:-1], steps.record), np.abs(blocks)
-    by_largest = sizes.max(-1) / np.float32((1 << steps.weight_bits - 1) - 1)
-    scale = np.maximum(
-        by_largest, (sizes.sum(-1, np.float64) / steps.most_total).astype(np.float32)
-    )
+    by_largest = sizes.max(-1) / np.float32(most_step)
+    scale = np.maximum(by_largest, (sizes.sum(-1, np.float64) / most_total).astype(np.float32))
     records["scale"] = scale = np.where(scale < np.finfo(np.float32).tiny, np.float32(0), scale)
     records["steps"] = np.rint(blocks / np.where(scale, scale, np.float32(inf))[..., None])
     return records

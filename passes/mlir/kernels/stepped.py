@@ -5,18 +5,27 @@ They lie in panels of one vector of filters, so one packing serves every registe
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 
 import numpy as np
 
-from tilestep.passes.mlir.kernels.arithmetic import fma, multiply
-from tilestep.passes.mlir.kernels.builder import Ix, Value, Values, constant, fold, op, type_of
+from tilestep.passes.mlir.kernels.arithmetic import add, fma, like, multiply
+from tilestep.passes.mlir.kernels.builder import (
+    Ix,
+    Value,
+    Values,
+    constant,
+    current_frame,
+    fold,
+    op,
+    type_of,
+)
 from tilestep.passes.mlir.kernels.direct import DirectEmitter
 from tilestep.passes.mlir.kernels.dot_products import dot
 from tilestep.passes.mlir.kernels.edges import VectorLoader
 from tilestep.passes.mlir.kernels.loops import copying
-from tilestep.passes.mlir.kernels.product_order import Product
+from tilestep.passes.mlir.kernels.product_order import STREAMING_WEIGHTS, Product, in_order
 from tilestep.passes.mlir.kernels.register_tile import (
     ChannelSum,
     Epilogue,
@@ -25,12 +34,13 @@ from tilestep.passes.mlir.kernels.register_tile import (
     unrolled,
 )
 from tilestep.passes.mlir.kernels.stepped_image import as_bits, round_image, staged_elements
-from tilestep.passes.mlir.kernels.streams import Bounds
+from tilestep.passes.mlir.kernels.streams import Bounds, pace
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import ceil_div, dense_strides
-from tilestep.schedules.conv.stepped import SteppedNest, Words
+from tilestep.schedules.conv.stepped import LIFT, SteppedNest, Words
 from tilestep.schedules.conv.steps import in_blocks, rounded
 from tilestep.schedules.elements import Array
+from tilestep.schedules.sizes import typical
 
 _MOST_UNROLLED = 64  # products of a block that is not a loop
 _MOST_OCTAVES = 20  # by which a channel is balanced
@@ -55,7 +65,7 @@ class _SteppedEmitter(DirectEmitter):
         if source.rounds_weights:
             gains = _gains(weights := weights.astype(np.float32, copy=False))
             packed[: self._gains] = in_blocks(gains, source.steps.block).ravel()
-            records = rounded(weights / gains, source.steps)
+            records = rounded(weights / gains, source.steps, *words.weight_limits)
         panels = packed[self._gains :].reshape(*self._extents.values())
         for first in range(0, source.filters, lanes):
             some = np.s_[:, first : first + lanes]
@@ -76,13 +86,19 @@ class _SteppedEmitter(DirectEmitter):
     def streams(
         self, whole: Operands, image: View, weights: View | None, turns: Mapping[str, Ix]
     ) -> tuple[View, ...]:
-        """The next tile's panels, in the order in which they lie."""
+        """The next tile's panels in the order in which they lie, a part in each pass."""
         assert whole.weights and weights
+        if typical(prod(self.nest.extents[axis] for axis in "ndhw")) == 1:
+            return ()  # it does little else than read them, which the hardware follows better
         lanes, bounds = self.plan.lanes, Bounds(whole.weights, prod(self._extents.values()))
         vectors = ceil_div(self.plan.covers["k"].size, lanes)
         reach = vectors * lanes * weights.stride("k")
-        strides = {axis: weights.stride(axis) * vectors for axis in "qrsbj"} | {"k": 1}
-        ahead = bounds.clamped((weights + reach).laid_out(strides), reach - 1)
+        dials, steps = self.plan.dials, reach // lanes
+        part = pace(lanes, dials["passes"])
+        turn: Ix = sum(turns[axis] * dials[f"pass_along_{axis}"] for axis in "ndhw")
+        strides = {axis: weights.stride(axis) // lanes * vectors * part for axis in "qrsbj"}
+        first = (weights + reach + turn * (steps * part)).laid_out(strides | {"vector": part})
+        ahead = bounds.clamped(first, steps * part - 1)
         return (ahead,) if ahead else ()
 
     def multiply(
@@ -143,6 +159,13 @@ def _words_of(records: Array, words: Words) -> Array:
     fields = parts.view(np.uint32) & np.uint32((1 << bits) - 1)
     shifts = np.arange(words.parts)[:, None] * bits + np.arange(0, 32, 32 // words.channels)
     joined = (fields << shifts.astype(np.uint32)).sum((-2, -1), np.uint32).view(np.float32)
+    if words.is_paired:
+        paired = steps[..., : 4 * words.pairs].astype(np.int32)
+        lifted = (paired + np.tile(np.int32([LIFT, 0]), 2 * words.pairs)).reshape(-1, 2, 2)
+        products = (lifted[:, 0] * lifted[:, 1]).reshape(*records.shape, -1).sum(-1, np.int32)
+        header["start"] = (np.int64(words.pairs * LIFT**2).astype(np.int32) - products).view("f")
+        # A negative low half will carry into the high one.
+        joined.view(np.int32)[..., : 2 * words.pairs] -= (paired[..., ::2] < 0) * np.int32(1 << 16)
     first = [header[name].astype(np.float32)[..., None] for name in words.weight_header]
     return np.concatenate([*first, joined], -1)
 
@@ -157,6 +180,11 @@ class _Blocks:
     ) -> Values:
         image, weights, words = operands.image, operands.weights, self.words
         assert weights is not None
+        parts = [products]
+        if words.digits > 1:  # each has a sum, so the registers hold those of only a few products
+            count = ceil_div(len(products), current_frame().isa.registers // (words.digits + 1))
+            ordered, size = in_order(products, [STREAMING_WEIGHTS]), ceil_div(len(products), count)
+            parts = [ordered[first : first + size] for first in range(0, len(ordered), size)]
 
         def block(number: Ix, totals: Values) -> Values:
             own = operands._replace(
@@ -164,7 +192,9 @@ class _Blocks:
                 weights=weights.at(b=number),
                 ahead=tuple(stream.at(b=number) for stream in operands.ahead),
             )
-            return _Block(words, shape, products, own).added_to(totals)
+            for some in parts:
+                totals = _Block(words, shape, some, own).added_to(totals)
+            return totals
 
         return fold(0, self.count, 1, sums, block)
 
@@ -180,16 +210,14 @@ class _Block:
         words, lanes, totals = self.words, self.shape.lanes, list(totals)
         element = "i32" if words.instruction else "f32"
         sums = [constant(0, element, lanes)] * len(self.products)
-        if words.bias:
-            sums = self._pixels(words.image_header.index("start"), element)
+        if starts := [words.image_header.index(name) for name in words.starts]:
+            sums = [own for start in starts for own in self._pixels(start, element)]
         count = words.of_weights - len(words.weight_header)
-        is_short = count * words.parts * len(sums) <= _MOST_UNROLLED
-        factor = count if is_short else ceil_div(self.shape.unroll.get("c", 1), words.parts)
-        sums = unrolled(count, factor, sums, self._add_words)
-        weights = {name: self._weights(i) for i, name in enumerate(words.weight_header)}
+        sums = (self._in_pairs if words.is_paired else self._plainly)(count, sums)
+        weights = {x: self._weights(i) for i, x in enumerate(words.weight_header) if x != "start"}
         pixels = {name: self._pixels(i, "f32") for i, name in enumerate(words.image_header)}
-        for i, (product, total) in enumerate(zip(self.products, sums, strict=True)):
-            total, slot = _as_float(total), product.slot
+        for i, product in enumerate(self.products):
+            total, slot = _joined(sums[i :: len(self.products)]), product.slot
             if "scale" in pixels:
                 total = multiply(total, pixels["scale"][i])
             totals[slot] = fma(total, weights["scale"][i], totals[slot])
@@ -197,19 +225,51 @@ class _Block:
                 totals[slot] = fma(pixels["term"][i], weights["term"][i], totals[slot])
         return totals
 
+    def _plainly(self, count: int, sums: Values) -> Values:
+        is_short = count * self.words.parts * len(sums) <= _MOST_UNROLLED
+        factor = count if is_short else ceil_div(self.shape.unroll.get("c", 1), self.words.parts)
+        return unrolled(count, factor, sums, self._add_words)
+
+    def _in_pairs(self, count: int, sums: Values) -> Values:
+        words, pairs, instruction = self.words, self.words.pairs, self.words.instruction
+        assert instruction
+
+        def factors(word: Ix) -> tuple[Callable[[Product], Value], Values]:
+            weights = [as_bits(x, "i32") for x in self._weights(word + len(words.weight_header))]
+            return self._loader(word + len(words.image_header), "i32"), weights
+
+        def step(at: Ix, sums: Values, has_pair: bool = True, has_plain: bool = True) -> Values:
+            pair = [factors(2 * at + i) for i in (0, 1)] if has_pair else []
+            plain, sums = [factors(2 * pairs + at)] if has_plain else [], list(sums)
+            for i, product in enumerate(self.products):
+                for pixel_of, weights in plain:
+                    sums[i] = dot(instruction, weights[i], pixel_of(product), sums[i])
+                if pair:
+                    (x0, w0), (x1, w1) = pair
+                    both = add(w1[i], x0(product)), add(w0[i], x1(product))
+                    sums[i] = dot(instruction, *both, sums[i])
+            return sums
+
+        starts = self._weights(words.weight_header.index("start"))
+        sums = [add(as_bits(start, "i32"), own) for start, own in zip(starts, sums, strict=True)]
+        whole = min(pairs, plain := count - 2 * pairs)
+        return step(whole, fold(0, whole, 1, sums, step), pairs > whole, plain > whole)
+
     def _add_words(self, first: Ix, count: int, sums: Values) -> Values:
-        words, instruction = self.words, self.words.instruction
+        words, instruction, sums = self.words, self.words.instruction, list(sums)
+        element, multiply_add = ("i32", partial(dot, instruction)) if instruction else ("f32", fma)
         for word in (first + i for i in range(count)):
             packed = self._weights(word + len(words.weight_header))
             for part in range(words.parts):
                 parts = {each: self._part(each, part) for each in dict.fromkeys(packed)}
-                at = word * words.parts + part + len(words.image_header)
-                pixel_of = self._loader(at, "i32" if instruction else "f32")
-                for i, product in enumerate(self.products):
-                    factors = [pixel_of(product), parts[packed[i]]]
-                    a, b = factors[:: -1 if words.bias else 1]  # the unsigned one first
-                    total = dot(instruction, a, b, sums[i]) if instruction else fma(a, b, sums[i])
-                    sums = [*sums[:i], total, *sums[i + 1 :]]
+                for digit in range(words.digits):
+                    at = len(words.image_header) + digit * words.steps.block // words.channels
+                    pixel_of = self._loader(word * words.parts + part + at, element)
+                    for i, product in enumerate(self.products):
+                        factors = [pixel_of(product), parts[packed[i]]]
+                        a, b = factors[:: -1 if words.bias else 1]  # the unsigned one first
+                        own = digit * len(self.products) + i
+                        sums[own] = multiply_add(a, b, sums[own])
         return sums
 
     def _part(self, word: Value, number: int) -> Value:
@@ -239,8 +299,17 @@ class _Block:
             if (key := tuple(product.weight.values())) not in loaded:
                 loaded[key] = weights.at(product.weight, j=word).load("l", lanes, lanes)
                 for stream in self.operands.ahead:
-                    stream.at(product.weight, j=word).prefetch()
+                    stream.at(product.weight, j=word, vector=len(loaded) - 1).prefetch()
         return [loaded[tuple(product.weight.values())] for product in self.products]
+
+
+def _joined(digits: Values) -> Value:
+    """Their sums as one float. All three together might pass 32 bits."""
+    if len(digits) == 1:
+        return _as_float(digits[0])
+    low, middle, high = digits
+    upper = _as_float(add(multiply(high, like(high, 256)), middle))
+    return fma(upper, like(upper, 256), _as_float(low))
 
 
 def _as_float(value: Value) -> Value:

@@ -5,9 +5,10 @@ from functools import partial, reduce
 from math import prod
 
 import numpy as np
+from mlir import ir
 
 from tilestep.passes.mlir.kernels import arithmetic
-from tilestep.passes.mlir.kernels.arithmetic import add, fma, like, multiply
+from tilestep.passes.mlir.kernels.arithmetic import add, fma, lanes_of, like, multiply
 from tilestep.passes.mlir.kernels.builder import (
     Ix,
     Value,
@@ -20,13 +21,13 @@ from tilestep.passes.mlir.kernels.builder import (
     op,
     type_of,
 )
+from tilestep.passes.mlir.kernels.dot_products import dot
 from tilestep.passes.mlir.kernels.elementwise import elementwise, workers_for
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.shares import share_of, unravelled
 from tilestep.passes.mlir.kernels.view import View, shuffle
 from tilestep.schedules.conv.problem import Problem, ceil_div, dense_strides
-from tilestep.schedules.conv.stepped import Words
-from tilestep.schedules.conv.steps import MOST_IMAGE_STEPS
+from tilestep.schedules.conv.stepped import LIFT, Words
 
 # Added to a small float, it leaves the nearest whole number in the lowest bits.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
@@ -103,41 +104,96 @@ def _round_pixels(
 
 def _write_blocks(words: Words, pixels: list[Values], targets: list[View]) -> None:
     lanes = pixels[0][0].type.shape[0]
-    width, header = lanes // len(pixels), {}
+    width, header = lanes // len(pixels), dict[str, Value]()
 
     def spread(value: Value, pixel: int) -> Value:
         return value if len(pixels) == 1 else shuffle(value, value, [pixel * width] * lanes)
 
+    if words.steps.has_offsets and words.steps.image_bits == 32:
+        header["term"] = _totals(pixels, add)
+    digits = [pixels]
     if words.instruction:
         scale, zero = _range(words, pixels)
-        tiny = float(np.finfo(np.float32).tiny)
-        inverse = arithmetic.divide(like(scale, 1), arithmetic.at_least(scale, tiny))
-        header = {"scale": scale, "term": zero}
+        header["scale"] = scale = arithmetic.at_least(scale, float(np.finfo(np.float32).tiny))
+        inverse = arithmetic.divide(like(scale, 1), scale)
+        steps = []
         for i, values in enumerate(pixels):
             if words.is_ranged:
                 values = [arithmetic.subtract(each, spread(zero, i)) for each in values]
-            moved = (fma(each, spread(inverse, i), like(each, _ROUNDER)) for each in values)
-            pixels[i] = [as_bits(each, "i32") for each in moved]
+            steps.append([_digits(x, spread(inverse, i), words.digits) for x in values])
+        digits = [[[x[at] for x in own] for own in steps] for at in range(words.digits)]
+        if words.is_ranged:
+            header["term"] = zero
         if words.is_ranged and words.instruction.is_signed:
             header["term"] = fma(scale, like(scale, 128), zero)
-            pixels = [[add(each, like(each, -128)) for each in values] for values in pixels]
-    if words.bias or words.steps.has_offsets:
-        total = _totals(pixels, add)
-        if words.instruction:
+            digits = [[[add(each, like(each, -128)) for each in values] for values in digits[0]]]
+    for at, own in enumerate(digits if words.bias or words.steps.has_offsets else ()):
+        total = _totals(own, add)
+        if words.instruction and words.digits == 1:
             excess = np.int64(-_ROUNDER_BITS * words.steps.block).astype(np.int32)
             total = add(total, like(total, int(excess)))
             header["term"] = multiply(op("arith.sitofp", scale.type, total), scale)
-        header = {"term": total} | header | {"start": multiply(total, like(total, -words.bias))}
-    for i, (values, target) in enumerate(zip(pixels, targets, strict=True)):
+        header[f"start {at}"] = multiply(total, like(total, -words.bias))
+    rows = [[x for own in digits for x in own[i]] for i in range(len(pixels))]
+    if words.instruction:
+        rows = [_in_words(values, words.channels) for values in rows]
+    if words.is_paired:
+        total = _totals([_lift_pairs(words, values, lanes) for values in rows], add)
+        header["start 0"] = arithmetic.subtract(like(total, 0), total)
+    for i, (values, target) in enumerate(zip(rows, targets, strict=True)):
         for at, name in enumerate(words.image_header):
             value = as_bits(header[name], "f32")
             (target + at).store(shuffle(value, value, [i * width]), "c", 1)
-        count = lanes // words.channels
         for at, value in enumerate(values):
-            if words.instruction:
-                narrow = op("arith.trunci", type_of(f"i{32 // words.channels}", lanes), value)
-                value = op("vector.bitcast", type_of("f32", count), narrow)
-            (target + len(words.image_header) + at * count).store(value, "c", count)
+            place = target + len(words.image_header) + at * lanes
+            place.store(as_bits(value, "f32"), "c", lanes_of(value))
+
+
+def _digits(value: Value, inverse: Value, count: int) -> Values:
+    """Of the whole number nearest to the product. A single one still has the rounder's bits."""
+    rounder = like(value, _ROUNDER)
+    if count == 1:
+        return [as_bits(fma(value, inverse, rounder), "i32")]
+    # It is too large for the rounder, so its lowest byte is found apart.
+    upper = fma(multiply(value, inverse), like(value, 1 / 256), rounder)
+    rest = fma(value, inverse, multiply(arithmetic.subtract(rounder, upper), like(value, 256)))
+    upper, rest = as_bits(upper, "i32"), as_bits(add(rest, rounder), "i32")
+    whole = add(add(multiply(upper, like(upper, 256)), rest), like(rest, 0x808080 - _ROUNDER_BITS))
+    shifted = (_binary("arith.shrui", whole, like(whole, 8 * at)) for at in range(count))
+    return [add(_binary("arith.andi", x, like(x, 255)), like(x, -128)) for x in shifted]
+
+
+def _in_words(values: Values, channels: int) -> Values:
+    """The low bits of their lanes, side by side in as few vectors as can hold them."""
+    lanes, joined = lanes_of(values[0]), []
+    for first in range(0, len(values), channels):
+        some = values[first : first + channels]
+        level = [*some, *[some[-1]] * (channels - len(some))]
+        for bits in (16, 8)[: channels // 2]:
+            halves = type_of(f"i{bits}", count := lanes * 32 // bits)
+            level = [op("vector.bitcast", halves, each) for each in level]
+            pairs = zip(level[::2], level[1::2], strict=True)
+            level = [shuffle(a, b, list(range(0, 2 * count, 2))) for a, b in pairs]
+        whole = op("vector.bitcast", type_of("i32", lanes), level[0])
+        joined.append(shuffle(whole, whole, list(range(lanes * len(some) // channels))))
+    return joined
+
+
+def _lift_pairs(words: Words, values: Values, lanes: int) -> Values:
+    """In place. Returns a vector whose total is that of the pairs' own products."""
+    assert words.instruction
+    total = constant(0, "i32", lanes)
+    for at in range(ceil_div(2 * words.pairs, lanes)):
+        count, is_paired = lanes_of(values[at]), np.arange(lanes) + at * lanes < 2 * words.pairs
+        lifts = (is_paired[:count, None] * np.int16([LIFT, 0])).ravel()
+        kind = type_of("i16", 2 * count)
+        lift = op("arith.constant", kind, value=ir.DenseElementsAttr.get(lifts, type=kind))
+        lifted = add(op("vector.bitcast", kind, values[at]), lift)
+        values[at] = own = op("vector.bitcast", type_of("i32", count), lifted)
+        partners = [i + 1 if is_paired[i] and i % 2 == 0 else count for i in range(lanes)]
+        whole = shuffle(own, own, [i % count for i in range(lanes)])
+        total = dot(words.instruction, whole, shuffle(own, like(own, 0), partners), total)
+    return [total]
 
 
 def _range(words: Words, pixels: list[Values]) -> tuple[Value, Value]:
@@ -147,8 +203,7 @@ def _range(words: Words, pixels: list[Values]) -> tuple[Value, Value]:
     if not words.is_ranged:
         sizes = [[_binary("arith.andi", x, like(x, _MAGNITUDE)) for x in each] for each in bits]
         largest = as_bits(_totals(sizes, signed), "f32")
-        steps = 127 if words.channels == 4 else MOST_IMAGE_STEPS
-        return multiply(largest, like(largest, 1 / steps)), like(largest, 0)
+        return multiply(largest, like(largest, 1 / words.most_image_step)), like(largest, 0)
     high, low = (
         as_bits(larger(total := _totals(bits, larger), like(total, zero)), "f32")
         for larger, zero in ((signed, 0), (unsigned, _SIGN))
