@@ -6,13 +6,14 @@ from typing import Literal
 import msgspec
 
 FORMAT_VERSION = 1
-F32 = "f32"
+F32, INT16_WINOGRAD = "f32", "int16-winograd"
 # The bits of its weights, and those of its image.
 STEPPED_PRECISIONS = {
     "int16": (16, 16),
     "int8": (8, 8),
     "int16-weights": (16, 32),
     "int8-weights": (8, 32),
+    INT16_WINOGRAD: (16, 16),
 }
 
 

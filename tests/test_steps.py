@@ -6,7 +6,14 @@ import onnx
 import open_differential
 import pytest
 from ml_dtypes import int4
-from onnx_support import assert_same, check_model, parse_model, session_of, with_constants
+from onnx_support import (
+    assert_same,
+    check_model,
+    parse_model,
+    random_feeds,
+    session_of,
+    with_constants,
+)
 
 import tilestep
 from tilestep.passes.mlir.host import host_target
@@ -129,6 +136,40 @@ def test_4_bit_weights_keep_all_the_accuracy_of_f32_inputs():
     expected = x[:5].astype("d") @ (steps * scales[..., None]).reshape(37, -1).T
     assert (np.abs(y[:5] - expected).max(1) < 2e-6 * np.abs(expected).max(1)).all()
     assert not np.isfinite(y[5:]).any()
+
+
+@needs_pairs
+def test_winograd_in_int16_is_right_at_any_size():
+    model = parse_model("""g (float[n,72,h,w] x) => (float[n,20,h,w] y) {
+        c = Conv <pads=[1,1,1,1]> (x, k)  y = Relu(c) }""")
+    model = with_constants(model, k=RNG.normal(size=(20, 72, 3, 3)).astype("f"))
+    result = tilestep.apply(model, precision="int16-winograd", shapes="1x72x9x9", threads=2)
+    assert result.layers[0].problem.endswith("in tiles")
+    compiled, session = result.compile(), session_of(model)
+    for shape in (1, 72, 1, 2), (2, 72, 23, 18):
+        x = RNG.normal(size=shape).astype("f")
+        assert_same([compiled(x)], session.run(None, {"x": x}), 1e-2)
+    x[1, 5, 9, 9] = np.nan
+    assert np.isnan(compiled(x)[1, :, 8:11, 8:11]).all()
+
+
+@needs_pairs
+def test_attention_in_int16_is_right_at_any_length_and_under_a_mask():
+    model = parse_model("""g (float[2,n,24] q, float[2,24,m] k, float[2,m,21] v, float[2,1,m] hide)
+        => (float[2,n,21] y) {
+        p = MatMul(q, k)  s = Add(p, hide)  w = Softmax(s)  y = MatMul(w, v) }""")
+    shapes = "q=2x80x24,k=2x24x80,v=2x80x21,hide=2x1x80"
+    compiled = tilestep.apply(model, precision="int16", shapes=shapes, threads=2).compile()
+    for n, m in (1, 1), (70, 203):
+        feeds = random_feeds(model, [(2, n, 24), (2, 24, m), (2, m, 21), (2, 1, m)])
+        feeds["hide"][0, :, : m // 2] = feeds["hide"][1, :, m // 2 + 1 :] = -np.inf
+        feeds["v"] *= 10 ** RNG.uniform(-9, 9, 21).astype("f")
+        (expected,), y = session_of(model).run(None, feeds), compiled(**feeds)
+        errors = np.abs(y - expected).max((0, 1)) / np.abs(feeds["v"]).max((0, 1))
+        assert errors.max() < 2e-3
+    assert errors.max() > 1e-5
+    feeds["q"][0, 3, 4] = np.nan
+    assert (np.isnan(compiled(**feeds)).sum(-1) == 21 * np.isnan(feeds["q"]).any(-1)).all()
 
 
 def test_a_padded_layer_with_a_computed_zero_point_runs_on_bytes():

@@ -11,10 +11,12 @@ from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.direct import DirectNest
 from tilestep.schedules.conv.family import WordFamily
 from tilestep.schedules.conv.multiply import FMA, PAIR_AND_FMA, Multiply
-from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import Operand, Problem, Window, ceil_div
+from tilestep.schedules.conv.plan import Nest, Plan
+from tilestep.schedules.conv.problem import Operand, Problem, Task, Window
 from tilestep.schedules.conv.steps import SteppedProblem, Steps
+from tilestep.schedules.conv.winograd import Filtering, WinogradNest
 from tilestep.schedules.cpu.dots import Instruction, dot_instruction
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.formula import identity
 from tilestep.schedules.schedule import Syntax
 
@@ -119,12 +121,34 @@ class Words:
         return ("term",) * (self.is_ranged or self.steps.has_offsets)
 
 
-class SteppedNest(DirectNest):
-    vector_axes = "k"
+def words_for(steps: Steps, target: Target) -> Words:
+    if steps.weight_bits == 4 and steps.image_bits == 32:  # faster than widening to floats
+        return Words(steps, dot_instruction(target, 4))
+    bits = max(steps.image_bits, steps.weight_bits)
+    usable = (dot_instruction(target, n) for n in (4, 2) if bits * n <= 32)
+    # Its four integer adders can work beside its two multipliers.
+    has_spare_adders = (target.cpu, target.isa.name) == ("znver4", "avx512")
+    is_paired = has_spare_adders and steps.weight_bits == steps.image_bits == 16
+    return Words(steps, next(filter(None, usable), None), is_paired and not steps.has_offsets)
+
+
+class _InWords(Nest):
+    @cached_property
+    def words(self) -> Words:
+        assert isinstance(self.task.problem, SteppedProblem)
+        return words_for(self.task.problem.steps, self.task.target)
+
+    @cached_property
+    def instruction(self) -> Instruction | None:
+        return self.words.instruction
 
     @property
     def multiply(self) -> Multiply:  # type: ignore[override]
         return _PAIRED if self.words.is_paired else _PLAIN
+
+
+class SteppedNest(_InWords, DirectNest):
+    vector_axes = "k"
 
     @cached_property
     def source(self) -> SteppedProblem:
@@ -141,29 +165,8 @@ class SteppedNest(DirectNest):
         return flat
 
     @cached_property
-    def instruction(self) -> Instruction | None:
-        steps, target = self.source.steps, self.task.target
-        if steps.weight_bits == 4 and steps.image_bits == 32:  # faster than widening to floats
-            return dot_instruction(target, 4)
-        bits = max(steps.image_bits, steps.weight_bits)
-        usable = (dot_instruction(target, n) for n in (4, 2) if bits * n <= 32)
-        return next(filter(None, usable), None)
-
-    @cached_property
-    def words(self) -> Words:
-        steps, target = self.source.steps, self.task.target
-        # Its four integer adders can work beside its two multipliers.
-        has_spare_adders = (target.cpu, target.isa.name) == ("znver4", "avx512")
-        is_paired = has_spare_adders and steps.weight_bits == steps.image_bits == 16
-        return Words(steps, self.instruction, is_paired and not steps.has_offsets)
-
-    @property
-    def blocks(self) -> int:
-        return ceil_div(self.source.channels, self.source.steps.block)
-
-    @cached_property
     def problem(self) -> Problem:
-        sized = replace(self.source.plain, channels=self.blocks * self.words.of_image)
+        sized = replace(self.source.plain, channels=self.source.blocks * self.words.of_image)
         return replace(
             sized,
             image=Operand.dense("f32", sized.image_extents, "ndhwgc"),
@@ -191,9 +194,36 @@ class SteppedNest(DirectNest):
         return False
 
 
+class SteppedWinogradNest(_InWords, WinogradNest):
+    """The problem sets the size of a tile, as that decides its error."""
+
+    @cached_property
+    def source(self) -> SteppedProblem:
+        assert isinstance(self.task.problem, SteppedProblem)
+        return self.task.problem
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self.source.plain
+
+    @cached_property
+    def filterings(self) -> tuple[Filtering, Filtering]:
+        rows, columns = (Filtering(w, self.source.tile) for w in self.problem.windows[1:])
+        return rows, columns
+
+    @property
+    def weight_bytes(self) -> int:
+        return super().weight_bytes // 2
+
+
+def _nest(task: Task, algorithm: Algorithm) -> Nest:
+    assert isinstance(task.problem, SteppedProblem)
+    return (SteppedWinogradNest if task.problem.tile else SteppedNest)(task, algorithm)
+
+
 FAMILY = WordFamily(
     "stepped",
-    SteppedNest,
+    _nest,
     {"stepped": Syntax(Stepped, "", "stepped")},
     lambda task, is_forced: [Stepped()],
     is_default=False,

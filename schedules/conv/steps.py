@@ -9,13 +9,13 @@ import msgspec
 import numpy as np
 
 from tilestep.schedules.conv import keys
-from tilestep.schedules.conv.problem import WEIGHT_AXES, Operand, Problem, ceil_div, round_up
+from tilestep.schedules.conv.problem import WEIGHT_AXES, Operand, Problem, ceil_div
 from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import inputs_of
 
 BLOCK_UNIT, LONGEST_BLOCK = 16, 256  # channels
-_USUAL_BLOCK = 64
 _ROUNDING_BOUNDS = {4: 0.5, 8: 6e-2, 16: 1e-3, 32: 0}
+WINOGRAD_TILE, _BOUND_IN_TILES = 4, 3e-2
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,11 @@ class Steps:
 
     @staticmethod
     def for_channels(channels: int, weight_bits: int, image_bits: int) -> "Steps":
-        """With blocks that waste few channels."""
-        even = ceil_div(channels, ceil_div(channels, _USUAL_BLOCK))
-        return Steps(weight_bits, image_bits, round_up(even, BLOCK_UNIT))
+        """With blocks that waste few channels. Bytes take longer ones, to pay for the scaling."""
+        longest, scaling = (128, 16) if image_bits == 8 else (80, 4)  # in channels
+        sizes = range(BLOCK_UNIT, longest + 1, BLOCK_UNIT)
+        block = min(sizes, key=lambda size: ceil_div(channels, size) * (size + scaling))
+        return Steps(weight_bits, image_bits, block)
 
     @property
     def record(self) -> np.dtype[np.void]:
@@ -46,12 +48,17 @@ class Steps:
 class SteppedProblem(Problem):
     """Constant weights of integers are records, with blocks along `c`. Floats are rounded."""
 
-    steps: Steps = Steps(8, 8, _USUAL_BLOCK)
+    steps: Steps = Steps(8, 8, 64)
+    tile: int = 0  # outputs a side, if it multiplies at the points of Winograd's tiles
     kind: ClassVar[str] = "stepped convolution"
 
     @staticmethod
-    def of(problem: Problem, steps: Steps) -> "SteppedProblem":
-        return SteppedProblem(**_plain_fields(problem), steps=steps)
+    def of(problem: Problem, steps: Steps, tile: int = 0) -> "SteppedProblem":
+        return SteppedProblem(**_plain_fields(problem), steps=steps, tile=tile)
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.channels, self.steps.block)
 
     @property
     def rounds_weights(self) -> bool:
@@ -66,6 +73,8 @@ class SteppedProblem(Problem):
     @property
     def rounding_bound(self) -> float:
         """As a share of an output channel's size."""
+        if self.tile:
+            return _BOUND_IN_TILES
         weights = _ROUNDING_BOUNDS[self.steps.weight_bits] * self.rounds_weights
         return max(weights, _ROUNDING_BOUNDS[self.steps.image_bits])
 
@@ -76,28 +85,32 @@ class SteppedProblem(Problem):
     @cached_property
     def key(self) -> str:
         plain = msgspec.json.decode(keys.problem_key(vars(self)))
+        plain |= {"tile": self.tile} if self.tile else {}
         return msgspec.json.encode({"kind": self.kind, "steps": self.steps, **plain}).decode()
 
     @property
     def sizes_key(self) -> str:
-        return keys.sizes_key(vars(self), self.steps)
+        return keys.sizes_key(vars(self), (self.steps, self.tile) if self.tile else self.steps)
 
     def unlikeness(self, other: Problem) -> float:
-        is_alike = isinstance(other, SteppedProblem) and other.steps == self.steps
-        return super().unlikeness(other) if is_alike else inf
+        form = (other.steps, other.tile) if isinstance(other, SteppedProblem) else None
+        return super().unlikeness(other) if form == (self.steps, self.tile) else inf
 
     @property
     def fault(self) -> str | None:
         steps = self.steps
         is_sound = steps.weight_bits in (4, 8, 16) and steps.image_bits in (8, 16, 32)
         is_sound &= steps.block in range(BLOCK_UNIT, LONGEST_BLOCK + 1, BLOCK_UNIT)
+        if self.tile:
+            is_sound &= self.tile == WINOGRAD_TILE and may_be_tiled(self) and self.rounds_weights
+            is_sound &= steps == Steps(16, 16, steps.block)
         return super().fault if is_sound and self.weights else "its steps are out of range"
 
     def __hash__(self) -> int:
         return hash(self.key)
 
     def __str__(self) -> str:
-        return f"{super().__str__()} {self.steps}"
+        return f"{super().__str__()} {self.steps}" + " in tiles" * bool(self.tile)
 
 
 def may_be_stepped(problem: Problem) -> bool:
@@ -106,6 +119,13 @@ def may_be_stepped(problem: Problem) -> bool:
     is_padded = any(window.is_padded for window in problem.windows)
     is_plain &= problem.may_skip_padding or not is_padded
     return is_plain and problem.constant_weights and problem.compute == "f32"
+
+
+def may_be_tiled(problem: Problem) -> bool:
+    """A dense 3×3 layer of stride 1."""
+    depth, *windows = problem.windows
+    is_flat = depth.reach == 1 and not depth.is_padded and problem.groups == 1
+    return is_flat and all((w.kernel, w.stride) == (3, 1) for w in windows)
 
 
 def _plain_fields(problem: Problem) -> dict[str, Any]:

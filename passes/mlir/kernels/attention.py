@@ -14,6 +14,7 @@ from tilestep.passes.mlir.kernels.builder import (
     when,
 )
 from tilestep.passes.mlir.kernels.fused import under_common_names
+from tilestep.passes.mlir.kernels.stepped_attention import SteppedAttention
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.attention.family import AttentionPlan
 from tilestep.schedules.attention.problem import (
@@ -26,11 +27,13 @@ from tilestep.schedules.attention.problem import (
     Mask,
 )
 from tilestep.schedules.attention.tiling import Tiling, usual_tiling
-from tilestep.schedules.cpu.target import InstructionSet
+from tilestep.schedules.conv.steps import LONGEST_BLOCK
+from tilestep.schedules.cpu.target import InstructionSet, Target
 from tilestep.schedules.formula import instructions_of
-from tilestep.schedules.sizes import is_open
+from tilestep.schedules.sizes import is_open, typical
 
 _SOFTMAX = 20  # instructions for each score
+_FEWEST_IN_INT16 = 64  # queries and keys, which pay for rounding each other
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,15 @@ class Attention:
 
     def planned(self, plan: AttentionPlan) -> Self:
         return replace(self, tiling=plan.tiling)
+
+    def gains_by_int16(self, extents: Mapping[str, int]) -> bool:
+        """What a causal mask hides may be the unwritten part of a cache, and would set scales."""
+        is_sized = not is_open(extents[DEPTH], extents[FEATURE]) and extents[DEPTH] <= LONGEST_BLOCK
+        is_large = min(typical(extents[axis]) for axis in (QUERY, KEY)) >= _FEWEST_IN_INT16
+        return is_sized and is_large and self.mask != "causal"
+
+    def in_int16(self, extents: Mapping[str, int], target: Target) -> SteppedAttention:
+        return SteppedAttention.of(self, self.formulas, extents, target)
 
     def describe(self, extents: Mapping[str, int]) -> str:
         return str(self.workload(extents))

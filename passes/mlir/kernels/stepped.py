@@ -1,54 +1,33 @@
-"""The direct kernel on blocks of steps, and the packing of such weights.
+"""The direct kernel on blocks of steps."""
 
-They lie in panels of one vector of filters, so one packing serves every register tile.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Mapping
+from functools import cached_property
 from math import prod
 
-import numpy as np
-
-from tilestep.passes.mlir.kernels.arithmetic import add, fma, like, multiply
 from tilestep.passes.mlir.kernels.builder import (
     Ix,
-    Value,
-    Values,
-    constant,
-    current_frame,
-    fold,
-    op,
-    type_of,
 )
 from tilestep.passes.mlir.kernels.direct import DirectEmitter
-from tilestep.passes.mlir.kernels.dot_products import dot
-from tilestep.passes.mlir.kernels.edges import VectorLoader
+from tilestep.passes.mlir.kernels.emitter import Emitter
 from tilestep.passes.mlir.kernels.loops import copying
-from tilestep.passes.mlir.kernels.product_order import STREAMING_WEIGHTS, Product, in_order
 from tilestep.passes.mlir.kernels.register_tile import (
     ChannelSum,
     Epilogue,
     Operands,
-    TileShape,
-    unrolled,
 )
-from tilestep.passes.mlir.kernels.stepped_image import as_bits, round_image, staged_elements
+from tilestep.passes.mlir.kernels.stepped_blocks import Blocks, Panels
+from tilestep.passes.mlir.kernels.stepped_image import round_image, staged_elements
+from tilestep.passes.mlir.kernels.stepped_winograd import SteppedWinogradEmitter
 from tilestep.passes.mlir.kernels.streams import Bounds, pace
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, dense_strides
-from tilestep.schedules.conv.stepped import LIFT, SteppedNest, Words
-from tilestep.schedules.conv.steps import in_blocks, rounded
+from tilestep.schedules.conv.stepped import SteppedNest, SteppedWinogradNest
 from tilestep.schedules.elements import Array
 from tilestep.schedules.sizes import typical
 
-_MOST_UNROLLED = 64  # products of a block that is not a loop
-_MOST_OCTAVES = 20  # by which a channel is balanced
-
 
 class _SteppedEmitter(DirectEmitter):
-    """Its packed weights are a gain for each channel, if it rounds them, and then the panels."""
-
     @cached_property
     def nest(self) -> SteppedNest:
         assert isinstance(self.plan.nest, SteppedNest)
@@ -56,25 +35,18 @@ class _SteppedEmitter(DirectEmitter):
 
     @property
     def channel_sum(self) -> ChannelSum:
-        return _Blocks(self.nest.words, self.nest.blocks)
+        return Blocks(self.nest.words, self.nest.source.blocks)
+
+    @cached_property
+    def panels(self) -> Panels:
+        taps = tuple(window.kernel for window in self.nest.source.windows)
+        return Panels(self.nest.source, self.nest.words, self.plan.lanes, taps)
 
     def pack(self, weights: Array) -> Array:
-        source, words, lanes = self.nest.source, self.nest.words, self.plan.lanes
-        packed = np.zeros(self.packed_weight_count(), np.float32)
-        records = weights
-        if source.rounds_weights:
-            gains = _gains(weights := weights.astype(np.float32, copy=False))
-            packed[: self._gains] = in_blocks(gains, source.steps.block).ravel()
-            records = rounded(weights / gains, source.steps, *words.weight_limits)
-        panels = packed[self._gains :].reshape(*self._extents.values())
-        for first in range(0, source.filters, lanes):
-            some = np.s_[:, first : first + lanes]
-            own = _words_of(records[some], words)
-            panels[:, first // lanes, ..., : own.shape[1]] = own.transpose(0, 3, 4, 5, 2, 6, 1)
-        return packed
+        return self.panels.pack(weights)
 
     def packed_weight_count(self) -> int:
-        return self._gains + prod(self._extents.values())
+        return self.panels.size
 
     def scratch(self) -> dict[str, int]:
         words = prod(self.plan.problem.image_extents.values())
@@ -90,7 +62,7 @@ class _SteppedEmitter(DirectEmitter):
         assert whole.weights and weights
         if typical(prod(self.nest.extents[axis] for axis in "ndhw")) == 1:
             return ()  # it does little else than read them, which the hardware follows better
-        lanes, bounds = self.plan.lanes, Bounds(whole.weights, prod(self._extents.values()))
+        lanes, bounds = self.plan.lanes, Bounds(whole.weights, prod(self.panels.extents.values()))
         vectors = ceil_div(self.plan.covers["k"].size, lanes)
         reach = vectors * lanes * weights.stride("k")
         dials, steps = self.plan.dials, reach // lanes
@@ -111,207 +83,21 @@ class _SteppedEmitter(DirectEmitter):
     ) -> None:
         assert weights is not None
         plan, words = self.plan, temporaries["words"].laid_out(self.plan.problem.image.strides)
-        gains = weights.laid_out({}) if self._gains else None
+        gains = weights.laid_out({}) if self.panels.gains else None
         for _ in copying(plan):
             views = image, temporaries["staged"], gains, words
             round_image(self.nest.source, self.nest.words, *views, plan.workers)
-        strides = dense_strides(self._extents, "".join(self._extents))
+        strides = dense_strides(self.panels.extents, "".join(self.panels.extents))
         group, filters = strides.pop("G"), strides.pop("K") // plan.lanes
         strides |= {"g": group, "k": filters}
         strides |= {axis.upper(): strides[axis] * plan.covers[axis].size for axis in "gk"}
-        panels = (weights + self._gains).laid_out(strides)
+        panels = (weights + self.panels.gains).laid_out(strides)
         super().multiply(words, panels, sums, epilogue, temporaries)
 
-    @property
-    def _gains(self) -> int:
-        source = self.nest.source
-        return source.groups * self.nest.blocks * source.steps.block * source.rounds_weights
 
-    @cached_property
-    def _extents(self) -> dict[str, int]:
-        """`b` counts blocks, `j` their words and `l` lanes."""
-        source, lanes = self.nest.source, self.plan.lanes
-        outer = {"G": source.groups, "K": ceil_div(source.filters, lanes)}
-        inner = {"b": self.nest.blocks, "j": self.nest.words.of_weights, "l": lanes}
-        return outer | {tap: source.extents[tap] for tap in "qrs"} | inner
+def _emitter(plan: Plan) -> Emitter:
+    is_tiled = isinstance(plan.nest, SteppedWinogradNest)
+    return SteppedWinogradEmitter(plan) if is_tiled else _SteppedEmitter(plan)
 
 
-EMITTER = _SteppedEmitter
-
-
-def _gains(weights: Array) -> Array:
-    """Powers of two that move from each channel's weights to its inputs, to even the weights."""
-    largest = np.abs(weights).max((2, 3, 4, 5), keepdims=True)
-    shares = weights / np.where(largest, largest, np.float32(1))
-    sizes = np.sqrt(np.square(shares).mean((1, 3, 4, 5), keepdims=True))
-    octaves = np.log2(np.maximum(sizes, 2.0**-_MOST_OCTAVES))
-    return np.asarray(np.exp2(np.rint(octaves - octaves.max())), np.float32)
-
-
-def _words_of(records: Array, words: Words) -> Array:
-    """Of each record, along a further axis."""
-    steps, bits = records["steps"], words.steps.weight_bits
-    header = {"scale": records["scale"], "term": records["offset"]}
-    if words.is_ranged:
-        header["term"] = steps.sum(-1) * records["scale"]
-    # In a word, the weights of one part lie a lane apart, so that one mask picks them.
-    parts = (steps + np.int32(words.bias)).reshape(*records.shape, -1, words.parts, words.channels)
-    fields = parts.view(np.uint32) & np.uint32((1 << bits) - 1)
-    shifts = np.arange(words.parts)[:, None] * bits + np.arange(0, 32, 32 // words.channels)
-    joined = (fields << shifts.astype(np.uint32)).sum((-2, -1), np.uint32).view(np.float32)
-    if words.is_paired:
-        paired = steps[..., : 4 * words.pairs].astype(np.int32)
-        lifted = (paired + np.tile(np.int32([LIFT, 0]), 2 * words.pairs)).reshape(-1, 2, 2)
-        products = (lifted[:, 0] * lifted[:, 1]).reshape(*records.shape, -1).sum(-1, np.int32)
-        header["start"] = (np.int64(words.pairs * LIFT**2).astype(np.int32) - products).view("f")
-        # A negative low half will carry into the high one.
-        joined.view(np.int32)[..., : 2 * words.pairs] -= (paired[..., ::2] < 0) * np.int32(1 << 16)
-    first = [header[name].astype(np.float32)[..., None] for name in words.weight_header]
-    return np.concatenate([*first, joined], -1)
-
-
-@dataclass(frozen=True)
-class _Blocks:
-    words: Words
-    count: int
-
-    def __call__(
-        self, shape: TileShape, products: Sequence[Product], operands: Operands, sums: Values
-    ) -> Values:
-        image, weights, words = operands.image, operands.weights, self.words
-        assert weights is not None
-        parts = [products]
-        if words.digits > 1:  # each has a sum, so the registers hold those of only a few products
-            count = ceil_div(len(products), current_frame().isa.registers // (words.digits + 1))
-            ordered, size = in_order(products, [STREAMING_WEIGHTS]), ceil_div(len(products), count)
-            parts = [ordered[first : first + size] for first in range(0, len(ordered), size)]
-
-        def block(number: Ix, totals: Values) -> Values:
-            own = operands._replace(
-                image=image.at(c=number * words.of_image),
-                weights=weights.at(b=number),
-                ahead=tuple(stream.at(b=number) for stream in operands.ahead),
-            )
-            for some in parts:
-                totals = _Block(words, shape, some, own).added_to(totals)
-            return totals
-
-        return fold(0, self.count, 1, sums, block)
-
-
-@dataclass(frozen=True)
-class _Block:
-    words: Words
-    shape: TileShape
-    products: Sequence[Product]  # one for each sum that the tap feeds
-    operands: Operands
-
-    def added_to(self, totals: Values) -> Values:
-        words, lanes, totals = self.words, self.shape.lanes, list(totals)
-        element = "i32" if words.instruction else "f32"
-        sums = [constant(0, element, lanes)] * len(self.products)
-        if starts := [words.image_header.index(name) for name in words.starts]:
-            sums = [own for start in starts for own in self._pixels(start, element)]
-        count = words.of_weights - len(words.weight_header)
-        sums = (self._in_pairs if words.is_paired else self._plainly)(count, sums)
-        weights = {x: self._weights(i) for i, x in enumerate(words.weight_header) if x != "start"}
-        pixels = {name: self._pixels(i, "f32") for i, name in enumerate(words.image_header)}
-        for i, product in enumerate(self.products):
-            total, slot = _joined(sums[i :: len(self.products)]), product.slot
-            if "scale" in pixels:
-                total = multiply(total, pixels["scale"][i])
-            totals[slot] = fma(total, weights["scale"][i], totals[slot])
-            if "term" in pixels:
-                totals[slot] = fma(pixels["term"][i], weights["term"][i], totals[slot])
-        return totals
-
-    def _plainly(self, count: int, sums: Values) -> Values:
-        is_short = count * self.words.parts * len(sums) <= _MOST_UNROLLED
-        factor = count if is_short else ceil_div(self.shape.unroll.get("c", 1), self.words.parts)
-        return unrolled(count, factor, sums, self._add_words)
-
-    def _in_pairs(self, count: int, sums: Values) -> Values:
-        words, pairs, instruction = self.words, self.words.pairs, self.words.instruction
-        assert instruction
-
-        def factors(word: Ix) -> tuple[Callable[[Product], Value], Values]:
-            weights = [as_bits(x, "i32") for x in self._weights(word + len(words.weight_header))]
-            return self._loader(word + len(words.image_header), "i32"), weights
-
-        def step(at: Ix, sums: Values, has_pair: bool = True, has_plain: bool = True) -> Values:
-            pair = [factors(2 * at + i) for i in (0, 1)] if has_pair else []
-            plain, sums = [factors(2 * pairs + at)] if has_plain else [], list(sums)
-            for i, product in enumerate(self.products):
-                for pixel_of, weights in plain:
-                    sums[i] = dot(instruction, weights[i], pixel_of(product), sums[i])
-                if pair:
-                    (x0, w0), (x1, w1) = pair
-                    both = add(w1[i], x0(product)), add(w0[i], x1(product))
-                    sums[i] = dot(instruction, *both, sums[i])
-            return sums
-
-        starts = self._weights(words.weight_header.index("start"))
-        sums = [add(as_bits(start, "i32"), own) for start, own in zip(starts, sums, strict=True)]
-        whole = min(pairs, plain := count - 2 * pairs)
-        return step(whole, fold(0, whole, 1, sums, step), pairs > whole, plain > whole)
-
-    def _add_words(self, first: Ix, count: int, sums: Values) -> Values:
-        words, instruction, sums = self.words, self.words.instruction, list(sums)
-        element, multiply_add = ("i32", partial(dot, instruction)) if instruction else ("f32", fma)
-        for word in (first + i for i in range(count)):
-            packed = self._weights(word + len(words.weight_header))
-            for part in range(words.parts):
-                parts = {each: self._part(each, part) for each in dict.fromkeys(packed)}
-                for digit in range(words.digits):
-                    at = len(words.image_header) + digit * words.steps.block // words.channels
-                    pixel_of = self._loader(word * words.parts + part + at, element)
-                    for i, product in enumerate(self.products):
-                        factors = [pixel_of(product), parts[packed[i]]]
-                        a, b = factors[:: -1 if words.bias else 1]  # the unsigned one first
-                        own = digit * len(self.products) + i
-                        sums[own] = multiply_add(a, b, sums[own])
-        return sums
-
-    def _part(self, word: Value, number: int) -> Value:
-        words, bits, lanes = self.words, self.words.steps.weight_bits, self.shape.lanes
-        word = as_bits(word, "i32")
-        if words.parts == 1:
-            return word
-        if number:
-            word = op("arith.shrui", word.type, word, constant(bits * number, "i32", lanes))
-        mask = sum((1 << bits) - 1 << lane for lane in range(0, 32, 32 // words.channels))
-        word = op("arith.andi", word.type, word, constant(mask, "i32", lanes))
-        return word if words.instruction else _as_float(word)
-
-    def _loader(self, word: Ix, element: str) -> Callable[[Product], Value]:
-        image, lanes = self.operands.image.at(c=word), self.shape.lanes
-        loader = VectorLoader(image, self.operands.edges, "k", lanes, 1, 0)
-        return lambda product: as_bits(loader.read(product.pixel, 0, lanes), element)
-
-    def _pixels(self, word: Ix, element: str) -> Values:
-        return list(map(self._loader(word, element), self.products))
-
-    def _weights(self, word: Ix) -> Values:
-        weights, lanes = self.operands.weights, self.shape.lanes
-        assert weights is not None
-        loaded: dict[object, Value] = {}
-        for product in self.products:
-            if (key := tuple(product.weight.values())) not in loaded:
-                loaded[key] = weights.at(product.weight, j=word).load("l", lanes, lanes)
-                for stream in self.operands.ahead:
-                    stream.at(product.weight, j=word, vector=len(loaded) - 1).prefetch()
-        return [loaded[tuple(product.weight.values())] for product in self.products]
-
-
-def _joined(digits: Values) -> Value:
-    """Their sums as one float. All three together might pass 32 bits."""
-    if len(digits) == 1:
-        return _as_float(digits[0])
-    low, middle, high = digits
-    upper = _as_float(add(multiply(high, like(high, 256)), middle))
-    return fma(upper, like(upper, 256), _as_float(low))
-
-
-def _as_float(value: Value) -> Value:
-    kind = type_of("f32", value.type.shape[0])
-    return value if value.type == kind else op("arith.sitofp", kind, value)
+EMITTER = _emitter

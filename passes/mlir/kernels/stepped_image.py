@@ -62,10 +62,10 @@ def round_image(
         elementwise(extents, staged, problem.widen_image, [image], threads)
         image = staged
     workers = workers_for(prod(extents.values()), threads)
-    in_parallel(workers, _round_pixels, workers, words, extents, image, gains, result)
+    in_parallel(workers, round_pixels, workers, words, extents, image, gains, result)
 
 
-def _round_pixels(
+def round_pixels(
     worker: Ix,
     workers: Ix,
     words: Words,

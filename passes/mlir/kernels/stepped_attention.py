@@ -1,0 +1,337 @@
+"""Attention whose two products are in steps of 16 bits. Its softmax stays in f32.
+
+Each lane has a query of its own. Queries and the softmax's weights take the place of a stepped
+layer's weights, and keys and values that of its image. Each key, query and block has its own scale.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
+
+import numpy as np
+
+from tilestep.passes.mlir.kernels.arithmetic import (
+    add,
+    at_least,
+    divide,
+    extreme,
+    fma,
+    larger,
+    like,
+    multiply,
+    subtract,
+    where_positive,
+)
+from tilestep.passes.mlir.kernels.attention_parts import (
+    LOWEST,
+    Formulas,
+    heads_of,
+    live_keys,
+    read_by,
+)
+from tilestep.passes.mlir.kernels.builder import (
+    Ix,
+    Value,
+    Values,
+    as_size,
+    constant,
+    current_frame,
+    either,
+    fold,
+    is_less,
+    least,
+    loop,
+    most,
+    op,
+    run_time,
+    when,
+)
+from tilestep.passes.mlir.kernels.dot_products import dot
+from tilestep.passes.mlir.kernels.elementwise import elementwise, workers_for
+from tilestep.passes.mlir.kernels.functions import decay, reciprocal
+from tilestep.passes.mlir.kernels.fused import CpuFusion, under_common_names
+from tilestep.passes.mlir.kernels.product_order import Product
+from tilestep.passes.mlir.kernels.register_tile import Operands, TileShape
+from tilestep.passes.mlir.kernels.rounding import ROUNDER
+from tilestep.passes.mlir.kernels.routine import in_parallel, routine
+from tilestep.passes.mlir.kernels.shares import share_of, unravelled
+from tilestep.passes.mlir.kernels.stepped_blocks import Block
+from tilestep.passes.mlir.kernels.stepped_image import as_bits, round_pixels
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.attention.problem import DEPTH, FEATURE, GROUP, KEY, QUERY
+from tilestep.schedules.attention.tiling import lanes_of
+from tilestep.schedules.conv.problem import ceil_div, round_up
+from tilestep.schedules.conv.stepped import LIFT, Words, words_for
+from tilestep.schedules.conv.steps import BLOCK_UNIT, Steps
+from tilestep.schedules.cpu.target import InstructionSet, Target
+from tilestep.schedules.formula import Formula
+from tilestep.schedules.sizes import typical
+
+_USUAL_KEYS = 128  # of a block
+_ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
+
+
+@dataclass(frozen=True)
+class SteppedAttention:
+    plain: CpuFusion  # which runs on a CPU without such products
+    formulas: Formulas
+    by_depth: Words
+    by_keys: Words
+
+    @staticmethod
+    def of(
+        plain: CpuFusion, formulas: Formulas, extents: Mapping[str, int], target: Target
+    ) -> "SteppedAttention":
+        keys = typical(extents[KEY])
+        lengths = extents[DEPTH], ceil_div(keys, ceil_div(keys, _USUAL_KEYS))
+        words = (words_for(Steps(16, 16, round_up(n, BLOCK_UNIT)), target) for n in lengths)
+        return SteppedAttention(plain, formulas, *words)
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        return self.by_keys.instruction.extensions if self.by_keys.instruction else ()
+
+    def describe(self, extents: Mapping[str, int]) -> str:
+        return self.plain.describe(extents)
+
+    def operations(self, extents: Mapping[str, int]) -> float:
+        return self.plain.operations(extents)
+
+    def scratch(
+        self, extents: Mapping[str, int], views: Sequence[View], isa: InstructionSet, threads: int
+    ) -> int:
+        if not self.by_keys.instruction:
+            return self.plain.scratch(extents, views, isa, threads)
+        return sum(_parts(self.by_depth, self.by_keys, extents, isa)) * threads
+
+    def emit(
+        self,
+        extents: Mapping[str, int],
+        result: View,
+        sources: Sequence[View],
+        scratch: View,
+        threads: int,
+    ) -> None:
+        if not self.by_keys.instruction:
+            return self.plain.emit(extents, result, sources, scratch, threads)
+        sizes, views = under_common_names(extents, [result, *sources])
+        scores = prod(n for axis, n in sizes.items() if axis not in (DEPTH, FEATURE))
+        workers, facts = workers_for(scores, threads), (self.formulas, self.by_depth, self.by_keys)
+        in_parallel(workers, _stepped_queries, workers, *facts, sizes, views, scratch)
+
+
+def _parts(
+    by_depth: Words, by_keys: Words, extents: Mapping[str, int], isa: InstructionSet
+) -> list[int]:
+    """A worker's keys, values, queries and weights in words, its sums, and two areas of floats."""
+    block, depth, lanes = by_keys.steps.block, by_depth.steps.block, lanes_of(isa)
+    blocks, features = ceil_div(extents[KEY], block), round_up(extents[FEATURE], BLOCK_UNIT)
+    keys, values = blocks * block * by_depth.of_image, blocks * features * by_keys.of_image
+    tiles = (round_up(n * lanes, 16) for n in (by_depth.of_weights, by_keys.of_weights, features))
+    return [keys, values, *tiles, block * max(depth, features), block * lanes]
+
+
+def _stepped_queries(
+    worker: Ix,
+    workers: Ix,
+    formulas: Formulas,
+    by_depth: Words,
+    by_keys: Words,
+    extents: dict[str, int],
+    views: list[View],
+    scratch: View,
+) -> None:
+    isa, block, depth = current_frame().isa, by_keys.steps.block, by_depth.steps.block
+    lanes, features = lanes_of(isa), round_up(extents[FEATURE], BLOCK_UNIT)
+    *starts, size = accumulate(_parts(by_depth, by_keys, extents, isa), initial=0)
+    layouts = [{"w": by_depth.of_image, "c": 1}]
+    layouts += [{"b": features * by_keys.of_image, "w": by_keys.of_image, "c": 1}]
+    layouts += [{axis: lanes, "l": 1, QUERY: 1} for axis in ("j", "j", FEATURE, KEY, KEY)]
+    parts = [
+        (scratch + worker * size + at).laid_out(x) for at, x in zip(starts, layouts, strict=True)
+    ]
+    keys, values, queries, _, sums, floats, _ = parts
+
+    heads, tiles, group = heads_of(extents), ceil_div(extents[QUERY], lanes), extents[GROUP]
+    first, stop = map(run_time, share_of(worker, workers, prod(heads.values()) * tiles * group))
+    turns = most(1, tiles * group)
+    for head in loop(first // turns, (stop + turns - 1) // turns):
+        of_head = [view.at(unravelled(head, heads)) for view in views]
+        for start in loop(0, run_time(extents[KEY]), block):
+            live = {KEY: as_size(least(block, extents[KEY] - start), "keys", block)}
+            own = [view.at({KEY: start}) for view in of_head]
+            sizes, place = live | {DEPTH: extents[DEPTH]}, keys.at(w=start)
+            _round_rows(by_depth, (KEY, DEPTH), block, sizes, formulas.key, own, floats, place)
+            sizes, place = live | {FEATURE: extents[FEATURE]}, values.at(b=start // block)
+            rows = (FEATURE, KEY), features
+            _round_rows(by_keys, *rows, sizes, formulas.value, own, floats, place)
+        for turn in loop(most(0, first - head * turns), least(turns, stop - head * turns)):
+            query = turn // group * lanes
+            of_tile = [view.at({GROUP: turn % group, QUERY: query}) for view in of_head]
+            is_whole = extents[QUERY] % lanes == 0
+            left = lanes if is_whole else least(lanes, run_time(extents[QUERY]) - query)
+            count = {QUERY: as_size(left, "queries", min(lanes, typical(extents[QUERY])))}
+            _clear(floats, 0, depth)
+            columns = floats.laid_out({DEPTH: lanes, QUERY: 1})
+            elementwise(count | {DEPTH: extents[DEPTH]}, columns, formulas.query, of_tile)
+            _round_queries(by_depth, floats, queries)
+            masks = read_by(formulas.mask, of_tile)
+            span = live_keys(formulas.mask, masks, extents[KEY], {QUERY: left})
+            scoring = formulas.score, formulas.zeroes_nan, count[QUERY], features
+            sources = read_by(formulas.score, of_tile)
+            _attend(scoring, by_depth, by_keys, tuple(map(run_time, span)), parts, sources)
+            sizes = count | {FEATURE: extents[FEATURE]}
+            elementwise(sizes, of_tile[0], formulas.epilogue, [sums, *of_tile[1:]])
+
+
+def _round_rows(
+    words: Words,
+    axes: tuple[str, str],
+    rows: int,
+    sizes: dict[str, int],
+    formula: Formula,
+    sources: list[View],
+    floats: View,
+    result: View,
+) -> None:
+    """So many rows along the first axis, each one block along the second. Zeros fill them up."""
+    block = words.steps.block
+    for _ in when(is_less(run_time(prod(sizes.values())), rows * block)):
+        _clear(floats, 0, rows * block // floats.stride(KEY))
+    elementwise(sizes, floats.laid_out({axes[0]: block, axes[1]: 1}), formula, sources)
+    extents = dict.fromkeys("ndhg", 1) | {"w": rows, "c": block}
+    image = floats.laid_out({"w": block, "c": 1})
+    in_parallel(1, round_pixels, 1, words, extents, image, None, result)
+
+
+@routine
+def _round_queries(words: Words, floats: View, result: View) -> None:
+    def measure(row: Ix, sizes: Values) -> Values:
+        size = larger(own := _load(floats, row), subtract(like(own, 0), own))
+        return [extreme("max", size, sizes[0]), add(size, sizes[1])]
+
+    zero = constant(0, "f32", floats.stride(KEY))
+    largest, total = fold(0, words.steps.block, 1, [zero, zero], measure)
+    _store(result, 0, _round_columns(words, floats, largest, total, result, is_signed=True))
+
+
+def _round_columns(
+    words: Words, floats: View, largest: Value, total: Value, result: View, *, is_signed: bool
+) -> Value:
+    """Each lane's rows as a block of weights, but for their scale, which it returns."""
+    instruction, lanes = words.instruction, floats.stride(KEY)
+    most_step, most_total = words.weight_limits
+    assert instruction
+    limits = (multiply(x, like(x, 1 / n)) for x, n in ((largest, most_step), (total, most_total)))
+    scale = at_least(extreme("max", *limits), float(np.finfo(np.float32).tiny))
+    inverse, header = divide(like(scale, 1), scale), len(words.weight_header)
+
+    def word_at(word: Ix, *, is_paired: bool) -> Value:
+        """In a paired one, a negative low half borrows from the high one."""
+        rounded = (fma(_load(floats, 2 * word + i), inverse, like(scale, ROUNDER)) for i in (0, 1))
+        low, high = (as_bits(each, "i32") for each in rounded)
+        joined = add(multiply(high, like(high, 1 << 16)), add(low, like(low, -_ROUNDER_BITS)))
+        if not is_paired and is_signed:
+            joined = add(joined, _borrowed(joined))
+        _store(result, word + header, as_bits(joined, "f32"))
+        return joined
+
+    def pair(number: Ix, products: Values) -> Values:
+        both = (word_at(2 * number + i, is_paired=True) for i in (0, 1))
+        return [dot(instruction, *(add(x, like(x, LIFT)) for x in both), products[0])]
+
+    if words.is_paired:
+        lifts = constant(int(np.int64(-words.pairs * LIFT**2).astype(np.int32)), "i32", lanes)
+        (products,) = fold(0, words.pairs, 1, [lifts], pair)
+        _store(result, 1, as_bits(subtract(like(products, 0), products), "f32"))
+    for word in loop(2 * words.pairs, words.steps.block // 2):
+        word_at(word, is_paired=False)
+    return scale
+
+
+@routine
+def _attend(
+    scoring: tuple[Formula, bool, int, int],
+    by_depth: Words,
+    by_keys: Words,
+    span: tuple[Ix, ...],
+    parts: list[View],
+    sources: dict[int, View],
+) -> None:
+    """Leaves the weighted means of the values in the sums."""
+    keys, values, queries, weights, sums, products, scores = parts
+    (score, zeroes_nan, live, features), (first_key, last_key) = scoring, span
+    lanes, block = scores.stride(KEY), by_keys.steps.block
+    rows, zero = current_frame().isa.registers // 2, constant(0, "f32", lanes)
+    lowest, products = like(zero, LOWEST), scores if len(score) == 1 else products
+    _clear(sums, 0, features)
+
+    def one_block(start: Ix, state: Values) -> Values:
+        count = least(block, last_key - start)
+        for key in loop(0, count, rows):
+            found = _multiplied(by_depth, keys.at(w=start + key), queries, [zero] * rows)
+            for row, product in enumerate(found):
+                _store(products, key + row, product)
+        if len(score) > 1:
+            is_by_query = any(view.stride(QUERY) for view in sources.values())
+            sizes = {KEY: as_size(count, "keys", block), QUERY: live if is_by_query else lanes}
+            inputs = [
+                sources.get(i, products).at({KEY: start if i else 0})
+                for i in range(1 + max(sources, default=0))
+            ]
+            elementwise(sizes, scores, score, inputs)
+
+        def weigh(key: Ix, totals: Values) -> Values:
+            _store(scores, key, weight := decay(subtract(_load(scores, key), own_top)))
+            return [add(weight, totals[0])]
+
+        def grow(key: Ix, tops: Values) -> Values:
+            return [larger(_load(scores, least(key + i, count - 1)), x) for i, x in enumerate(tops)]
+
+        # The weights are shares of the block's own largest, so that a faint block keeps its bits.
+        own_top = larger(*fold(0, count, 2, [lowest] * 2, grow))
+        (total,), top = fold(0, count, 1, [zero], weigh), larger(own_top, state[0])
+        earlier, own = (decay(subtract(each, top)) for each in (state[0], own_top))
+        _clear(scores, count, block)
+        scale = _round_columns(by_keys, scores, like(zero, 1), total, weights, is_signed=False)
+        _store(weights, 0, multiply(scale, own))
+        for feature in loop(0, features, rows):
+            so_far = [multiply(_load(sums, feature + row), earlier) for row in range(rows)]
+            found = _multiplied(by_keys, values.at(b=start // block, w=feature), weights, so_far)
+            for row, each in enumerate(found):
+                _store(sums, feature + row, each)
+        return [top, fma(state[1], earlier, multiply(total, own))]
+
+    _, total = fold(first_key // block * block, last_key, block, [lowest, zero], one_block)
+    (total,) = either(is_less(0, last_key), lambda: [total], [like(zero, 1)])
+    inverse = reciprocal(total)
+    for feature in loop(0, features):
+        mean = multiply(_load(sums, feature), inverse)
+        _store(sums, feature, where_positive(total, mean) if zeroes_nan else mean)
+
+
+def _multiplied(words: Words, rows: View, columns: View, totals: Values) -> Values:
+    products = [Product(0, row, {"w": row}, {}, 0) for row in range(len(totals))]
+    shape = TileShape("f32", "k", columns.stride("j"), {}, {}, {"c": 2})
+    return Block(words, shape, products, Operands(rows, columns)).added_to(totals)
+
+
+def _borrowed(word: Value) -> Value:
+    """What a negative low half took from the high one."""
+    return multiply(op("arith.andi", word.type, word, like(word, 1 << 15)), like(word, 2))
+
+
+def _load(view: View, row: Ix) -> Value:
+    lanes = lanes_of(current_frame().isa)
+    return (view + row * lanes).load(QUERY, lanes, lanes)
+
+
+def _store(view: View, row: Ix, value: Value) -> None:
+    lanes = lanes_of(current_frame().isa)
+    (view + row * lanes).store(value, QUERY, lanes)
+
+
+def _clear(view: View, first: Ix, stop: Ix) -> None:
+    for row in loop(first, stop):
+        _store(view, row, constant(0, "f32", lanes_of(current_frame().isa)))
