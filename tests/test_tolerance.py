@@ -49,6 +49,17 @@ def test_the_budget_goes_to_the_layers_that_need_least_of_it():
     assert pareto_front(found.attempts)[0] == (0, 22)
 
 
+def test_a_precision_of_a_few_robust_layers_is_judged_by_their_errors():
+    runner = MadeUp([1e-2] * 6 + [1] * 3)
+    runner.added[:, 1] *= 25
+    times = runner.times()
+    times[:, :6, 1], times[:, 6:, 1] = 0.3, np.inf
+    runner.times = lambda: times
+    found = search(runner, 1.2e-2)
+    assert found.precisions.tolist().count(1) == 3 and not found.precisions[6:].any()
+    assert len(found.attempts) < 6
+
+
 def test_where_nothing_is_faster_all_stays_in_f32():
     found = search(MadeUp([1e-5] * 3, speeds=(1, 1.01, 0.99)), 0.5)
     assert not found.precisions.any() and "faster" in found.reasons[0]

@@ -4,6 +4,7 @@ The squares of the layers' errors add up. A layer's part is its own sensitivity,
 all layers share at one precision. Both are learned in logarithms.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import exp, inf, log, sqrt
 from statistics import fmean
@@ -40,12 +41,25 @@ class Beliefs:
     def __post_init__(self) -> None:
         self.levels = np.zeros(self.gains.shape[1])
 
-    def learn_level(self, precision: int, layers: int, square: float) -> None:
-        self.levels[precision] = square / layers
+    @property
+    def usual(self) -> int:
+        """The precision by which most layers gain. Probes at it compare the layers."""
+        return int(np.count_nonzero(self.gains, 0).argmax())
 
-    def learn_layer(self, layer: int, precision: int, square: float) -> None:
-        share = square / self.levels[precision] if 0 < self.levels[precision] < inf else 1
-        self.sensitivities[layer] = log(min(max(share, 1e-9), 1e9))
+    def learn(self, totals: Mapping[int, float], probes: Mapping[int, tuple[int, float]]) -> None:
+        """From the square of each precision on all that gain by it, and of one on a layer alone."""
+        for precision in sorted(totals, key=lambda each: each != self.usual):
+            own = {i: square for i, (at, square) in probes.items() if at == precision}
+            (layers,) = np.nonzero(self.gains[:, precision])
+            level = totals[precision] / len(layers)
+            # Those that have this precision may be far more or less sensitive than the others.
+            if known := [self.sensitivities[i] for i in layers if i in self.sensitivities]:
+                rest = max(totals[precision] / 10, totals[precision] - sum(own.values()))
+                level = rest / (len(layers) - len(own)) / fmean(map(exp, known))
+            self.levels[precision] = level
+            for layer, square in own.items():
+                share = square / level if 0 < level < inf else 1
+                self.sensitivities[layer] = log(min(max(share, 1e-9), 1e9))
 
     def squares(self, caution: float = 0) -> Array:
         """Of the error that each change adds, so many standard deviations above the expected."""

@@ -86,15 +86,19 @@ class PrecisionSearch:
     def _probe(self) -> None:
         """Each precision on all layers, and then each layer alone, those that gain most first."""
         beliefs, gains = self._beliefs, self._beliefs.gains
-        for precision in np.nonzero(gains.any(0))[0].tolist():
-            square = self._runner.mean_square(own := (gains[:, precision] > 0) * precision)
-            beliefs.learn_level(precision, int(np.count_nonzero(own)), square)
-        stop = (time.perf_counter() + self._deadline) / 2
-        for layer in np.argsort(-gains.max(1)):
+        totals = {
+            precision: self._runner.mean_square((gains[:, precision] > 0) * precision)
+            for precision in np.nonzero(gains.any(0))[0].tolist()
+        }
+        probes, stop = {}, (time.perf_counter() + self._deadline) / 2
+        for layer in np.argsort(-gains.max(1)).tolist():
             if gains[layer].any() and time.perf_counter() < stop:
                 alone = self._plain.copy()
-                alone[layer] = precision = gains[layer].argmax()
-                beliefs.learn_layer(layer, precision, self._runner.mean_square(alone))
+                alone[layer] = (
+                    beliefs.usual if gains[layer, beliefs.usual] else gains[layer].argmax()
+                )
+                probes[layer] = int(alone[layer]), self._runner.mean_square(alone)
+        beliefs.learn(totals, probes)
         self._calibrate(*self._last)
 
     def _attempt(self, precisions: Array) -> bool:
