@@ -41,16 +41,14 @@ class Beliefs:
     def __post_init__(self) -> None:
         self.levels = np.zeros(self.gains.shape[1])
 
-    @property
-    def usual(self) -> int:
-        """The precision by which most layers gain. Probes at it compare the layers."""
-        return int(np.count_nonzero(self.gains, 0).argmax())
-
     def learn(self, totals: Mapping[int, float], probes: Mapping[int, tuple[int, float]]) -> None:
-        """From the square of each precision on all that gain by it, and of one on a layer alone."""
-        for precision in sorted(totals, key=lambda each: each != self.usual):
+        """From the square of each precision on all that gain by it, and of one on a layer alone.
+
+        The first precision sets the scale of the sensitivities.
+        """
+        for precision in totals:
             own = {i: square for i, (at, square) in probes.items() if at == precision}
-            (layers,) = np.nonzero(self.gains[:, precision])
+            layers = np.flatnonzero(self.gains[:, precision]).tolist()
             level = totals[precision] / len(layers)
             # Those that have this precision may be far more or less sensitive than the others.
             if known := [self.sensitivities[i] for i in layers if i in self.sensitivities]:

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import exp, inf, isfinite, sqrt
+from math import exp, inf, isfinite, log, sqrt
 from typing import Literal, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from tilestep.schedules.precisions import Attempt
 from tilestep.search.precision.beliefs import Beliefs
 
 _MOST_ATTEMPTS = 24
+_LARGEST_TO_TYPICAL = 4  # of the errors in one output
 _LEAST_SPEED_UP = 1.02  # of the whole model
 # An unseen input is to be this many standard deviations from the tolerance, in logarithms.
 _DEVIATIONS, _LEAST_SPREAD = 2.2, 0.1
@@ -90,15 +91,17 @@ class PrecisionSearch:
             precision: self._runner.mean_square((gains[:, precision] > 0) * precision)
             for precision in np.nonzero(gains.any(0))[0].tolist()
         }
+        # Errors far from the tolerance say little, as large ones stop adding up.
+        counts, aim = np.count_nonzero(gains, 0), (self._tolerance / _LARGEST_TO_TYPICAL) ** 2
+        gaps = {each: abs(log(max(square, 1e-30) / aim)) for each, square in totals.items()}
+        order = sorted(totals, key=lambda each: (2 * counts[each] < counts.max(), gaps[each]))
         probes, stop = {}, (time.perf_counter() + self._deadline) / 2
         for layer in np.argsort(-gains.max(1)).tolist():
             if gains[layer].any() and time.perf_counter() < stop:
                 alone = self._plain.copy()
-                alone[layer] = (
-                    beliefs.usual if gains[layer, beliefs.usual] else gains[layer].argmax()
-                )
-                probes[layer] = int(alone[layer]), self._runner.mean_square(alone)
-        beliefs.learn(totals, probes)
+                alone[layer] = precision = next(each for each in order if gains[layer, each])
+                probes[layer] = precision, self._runner.mean_square(alone)
+        beliefs.learn({each: totals[each] for each in order}, probes)
         self._calibrate(*self._last)
 
     def _attempt(self, precisions: Array) -> bool:

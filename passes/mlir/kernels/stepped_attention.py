@@ -238,8 +238,8 @@ def _round_columns(
         return joined
 
     def pair(number: Ix, products: Values) -> Values:
-        both = (word_at(2 * number + i, is_paired=True) for i in (0, 1))
-        return [dot(instruction, *(add(x, like(x, LIFT)) for x in both), products[0])]
+        a, b = (word_at(2 * number + i, is_paired=True) for i in (0, 1))
+        return [dot(instruction, add(a, like(a, LIFT)), add(b, like(b, LIFT)), products[0])]
 
     if words.is_paired:
         lifts = constant(int(np.int64(-words.pairs * LIFT**2).astype(np.int32)), "i32", lanes)

@@ -185,7 +185,7 @@ def _lift_pairs(words: Words, values: Values, lanes: int) -> Values:
     total = constant(0, "i32", lanes)
     for at in range(ceil_div(2 * words.pairs, lanes)):
         count, is_paired = lanes_of(values[at]), np.arange(lanes) + at * lanes < 2 * words.pairs
-        lifts = (is_paired[:count, None] * np.int16([LIFT, 0])).ravel()
+        lifts = (is_paired[:count, None] * np.array([LIFT, 0], np.int16)).ravel()
         kind = type_of("i16", 2 * count)
         lift = op("arith.constant", kind, value=ir.DenseElementsAttr.get(lifts, type=kind))
         lifted = add(op("vector.bitcast", kind, values[at]), lift)
