@@ -6,6 +6,7 @@ of a pixel is a few words of its own and then its values.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 
 from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.direct import DirectNest
@@ -19,11 +20,13 @@ from tilestep.schedules.cpu.dots import Instruction, dot_instruction
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.formula import identity
 from tilestep.schedules.schedule import Syntax
+from tilestep.schedules.sizes import typical
 
 # Added to the low half of an image's paired word. That half of its sum with a word of weights is
 # then positive, so one addition of 32 bits, which can broadcast from memory, adds both halves.
 LIFT = 1 << 14
 _MOST_IMAGE_STEPS = 11585  # of 16 bits. It leaves the weights about as many before a sum overflows
+_FEWEST_SUMS = 7  # that keep the multipliers busy. With fewer rows, a tile needs more vectors
 _PAIRED = replace(PAIR_AND_FMA, text="sums += scales × paired dots(image, weights)", most_tiles=6)
 _PLAIN = replace(FMA, text="sums += scales × dot(image, weights)", most_vectors=4)
 
@@ -144,7 +147,8 @@ class _InWords(Nest):
 
     @property
     def multiply(self) -> Multiply:  # type: ignore[override]
-        return _PAIRED if self.words.is_paired else _PLAIN
+        rows = prod(typical(n) for axis, n in self.extents.items() if axis not in "gk")
+        return _PAIRED if self.words.is_paired and rows >= _FEWEST_SUMS else _PLAIN
 
 
 class SteppedNest(_InWords, DirectNest):
