@@ -168,7 +168,7 @@ def test_attention_in_int16_is_right_at_any_length_and_under_a_mask():
         errors = np.abs(y - expected).max((0, 1)) / np.abs(feeds["v"]).max((0, 1))
         assert errors.max() < 2e-3
     assert errors.max() > 1e-5
-    feeds["q"][0, 3, 4] = np.nan
+    feeds["q"][0, 3, 4] = feeds["v"][1, -1] = feeds["v"][1, 102] = np.nan  # no query sees those
     assert (np.isnan(compiled(**feeds)).sum(-1) == 21 * np.isnan(feeds["q"]).any(-1)).all()
 
 

@@ -14,7 +14,7 @@ from tilestep.passes.mlir.kernels.builder import (
     when,
 )
 from tilestep.passes.mlir.kernels.fused import under_common_names
-from tilestep.passes.mlir.kernels.stepped_attention import SteppedAttention
+from tilestep.passes.mlir.kernels.stepped_attention import FEWEST_ROWS, SteppedAttention
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.attention.family import AttentionPlan
 from tilestep.schedules.attention.problem import (
@@ -33,7 +33,6 @@ from tilestep.schedules.formula import instructions_of
 from tilestep.schedules.sizes import is_open, typical
 
 _SOFTMAX = 20  # instructions for each score
-_FEWEST_IN_INT16 = 64  # queries and keys, which pay for rounding each other
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,8 @@ class Attention:
         return replace(self, tiling=plan.tiling)
 
     def gains_by_int16(self, extents: Mapping[str, int]) -> bool:
-        """What a causal mask hides may be the unwritten part of a cache, and would set scales."""
         is_sized = not is_open(extents[DEPTH], extents[FEATURE]) and extents[DEPTH] <= LONGEST_BLOCK
-        is_large = min(typical(extents[axis]) for axis in (QUERY, KEY)) >= _FEWEST_IN_INT16
-        return is_sized and is_large and self.mask != "causal"
+        return is_sized and min(typical(extents[axis]) for axis in (QUERY, KEY)) >= FEWEST_ROWS
 
     def in_int16(self, extents: Mapping[str, int], target: Target) -> SteppedAttention:
         return SteppedAttention.of(self, self.formulas, extents, target)

@@ -43,6 +43,7 @@ from tilestep.passes.mlir.kernels.builder import (
     least,
     loop,
     most,
+    negated,
     op,
     run_time,
     when,
@@ -66,15 +67,16 @@ from tilestep.schedules.conv.stepped import LIFT, Words, words_for
 from tilestep.schedules.conv.steps import BLOCK_UNIT, Steps
 from tilestep.schedules.cpu.target import InstructionSet, Target
 from tilestep.schedules.formula import Formula
-from tilestep.schedules.sizes import typical
+from tilestep.schedules.sizes import is_open, typical
 
+FEWEST_ROWS = 64  # of queries and of keys, which pay for rounding each other
 _USUAL_KEYS = 128  # of a block
 _ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 
 
 @dataclass(frozen=True)
 class SteppedAttention:
-    plain: CpuFusion  # which runs on a CPU without such products
+    plain: CpuFusion  # which runs on a CPU without such products, and for few queries
     formulas: Formulas
     by_depth: Words
     by_keys: Words
@@ -101,9 +103,9 @@ class SteppedAttention:
     def scratch(
         self, extents: Mapping[str, int], views: Sequence[View], isa: InstructionSet, threads: int
     ) -> int:
-        if not self.by_keys.instruction:
-            return self.plain.scratch(extents, views, isa, threads)
-        return sum(_parts(self.by_depth, self.by_keys, extents, isa)) * threads
+        own = sum(_parts(self.by_depth, self.by_keys, extents, isa)) * threads
+        may_be_plain = is_open(extents[QUERY]) or not self.by_keys.instruction
+        return own + self.plain.scratch(extents, views, isa, threads) * may_be_plain
 
     def emit(
         self,
@@ -113,12 +115,14 @@ class SteppedAttention:
         scratch: View,
         threads: int,
     ) -> None:
-        if not self.by_keys.instruction:
-            return self.plain.emit(extents, result, sources, scratch, threads)
+        is_plain = not self.by_keys.instruction or is_less(extents[QUERY], FEWEST_ROWS)
+        for _ in when(is_plain):
+            self.plain.emit(extents, result, sources, scratch, threads)
         sizes, views = under_common_names(extents, [result, *sources])
         scores = prod(n for axis, n in sizes.items() if axis not in (DEPTH, FEATURE))
         workers, facts = workers_for(scores, threads), (self.formulas, self.by_depth, self.by_keys)
-        in_parallel(workers, _stepped_queries, workers, *facts, sizes, views, scratch)
+        for _ in when(negated(is_plain)):
+            in_parallel(workers, _stepped_queries, workers, *facts, sizes, views, scratch)
 
 
 def _parts(
@@ -158,8 +162,11 @@ def _stepped_queries(
     turns = most(1, tiles * group)
     for head in loop(first // turns, (stop + turns - 1) // turns):
         of_head = [view.at(unravelled(head, heads)) for view in views]
-        for start in loop(0, run_time(extents[KEY]), block):
-            live = {KEY: as_size(least(block, extents[KEY] - start), "keys", block)}
+        # Past the last key that any query sees, a cache may hold anything.
+        masks, everyone = read_by(formulas.mask, of_head), {a: extents[a] for a in (GROUP, QUERY)}
+        end = run_time(live_keys(formulas.mask, masks, extents[KEY], everyone)[1])
+        for start in loop(0, end, block):
+            live = {KEY: as_size(least(block, end - start), "keys", block)}
             own = [view.at({KEY: start}) for view in of_head]
             sizes, place = live | {DEPTH: extents[DEPTH]}, keys.at(w=start)
             _round_rows(by_depth, (KEY, DEPTH), block, sizes, formulas.key, own, floats, place)

@@ -101,7 +101,9 @@ def _words_of(records: Array, words: Words) -> Array:
     joined = (fields << shifts.astype(np.uint32)).sum((-2, -1), np.uint32).view(np.float32)
     if words.is_paired:
         paired = steps[..., : 4 * words.pairs].astype(np.int32)
-        lifted = (paired + np.tile(np.array([LIFT, 0], np.int32), 2 * words.pairs)).reshape(-1, 2, 2)
+        lifted = (paired + np.tile(np.array([LIFT, 0], np.int32), 2 * words.pairs)).reshape(
+            -1, 2, 2
+        )
         products = (lifted[:, 0] * lifted[:, 1]).reshape(*records.shape, -1).sum(-1, np.int32)
         header["start"] = (np.int64(words.pairs * LIFT**2).astype(np.int32) - products).view("f")
         # A negative low half will carry into the high one.
