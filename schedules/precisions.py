@@ -13,7 +13,8 @@ STEPPED_PRECISIONS = {
     "int8": (8, 8),
     "int16-weights": (16, 32),
     "int8-weights": (8, 32),
-    INT16_WINOGRAD: (16, 16),
+    "int16-paired": (16, 14),
+    INT16_WINOGRAD: (16, 14),
 }
 
 

@@ -121,7 +121,7 @@ def test_paired_words_are_exact_at_the_ends_of_their_range():
     """So few signs fill the range of both operands, and are not rounded."""
     weights, x = RNG.choice([-1.0, 1.0], (16, 20)), RNG.choice([-1.0, 1.0], (30, 16))
     x[:20] = weights.T * np.tile([[1], [-1]], (10, 1))
-    model = tilestep.apply(dense(weights), precision="int16", shapes="30x16").compile()
+    model = tilestep.apply(dense(weights), precision="int16-paired", shapes="30x16").compile()
     np.testing.assert_allclose(model(x.astype("f")), x @ weights, rtol=5e-5, atol=1e-6)
 
 
@@ -159,7 +159,7 @@ def test_attention_in_int16_is_right_at_any_length_and_under_a_mask():
         => (float[2,n,21] y) {
         p = MatMul(q, k)  s = Add(p, hide)  w = Softmax(s)  y = MatMul(w, v) }""")
     shapes = "q=2x80x24,k=2x24x80,v=2x80x21,hide=2x1x80"
-    compiled = tilestep.apply(model, precision="int16", shapes=shapes, threads=2).compile()
+    compiled = tilestep.apply(model, precision="int16-paired", shapes=shapes, threads=2).compile()
     for n, m in (1, 1), (70, 203):
         feeds = random_feeds(model, [(2, n, 24), (2, 24, m), (2, m, 21), (2, 1, m)])
         feeds["hide"][0, :, : m // 2] = feeds["hide"][1, :, m // 2 + 1 :] = -np.inf
@@ -223,7 +223,7 @@ def test_sines_and_cosines_are_kernels_that_are_right_at_every_angle():
 
 
 @needs_pairs
-@pytest.mark.parametrize("precision", ["int16", "int8", "int8-weights"])
+@pytest.mark.parametrize("precision", ["int16", "int16-paired", "int8", "int8-weights"])
 def test_external_weights_are_rounded_at_load_as_built_in_ones_are(precision):
     model = parse_model("""g (float[1,80,2,2] x) => (float[1,42,2,2] y) {
         y = Conv <group=2, pads=[0,0,1,1]> (x, w) }""")

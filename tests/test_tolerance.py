@@ -78,7 +78,7 @@ def two_layers(seed):
 @pytest.fixture
 def narrow_is_fast(monkeypatch):
     """So that no result depends on the clock."""
-    speeds = np.array([1, 0.7, 0.4, 1, 1])
+    speeds = np.array([1, 0.7, 0.4, 1, 1, 1, 1])
     monkeypatch.setattr(
         tolerance._Runner,
         "times",

@@ -34,13 +34,13 @@ class Narrowable(Protocol):
 
     def gains_by_int16(self, extents: Mapping[str, int]) -> bool: ...
 
-    def in_int16(self, extents: Mapping[str, int], target: Target) -> Fusion: ...
+    def in_int16(self, extents: Mapping[str, int], target: Target, bits: int) -> Fusion: ...
 
 
 def precisions_for(node: Node) -> list[str]:
     """Those that may be faster. Narrow weights alone help only a layer that waits for them."""
     if isinstance(node, Fused) and isinstance(node.kernel, Narrowable):
-        return ["int16"] * node.kernel.gains_by_int16(node.extents)
+        return ["int16", "int16-paired"] * node.kernel.gains_by_int16(node.extents)
     if not isinstance(node, Convolution):
         return []
     problem, extents = node.problem, node.typical_extents
@@ -51,7 +51,7 @@ def precisions_for(node: Node) -> list[str]:
     # Winograd saves such a layer more products in f32 than 16 bits would.
     has_winograd = all(w.kernel > 2 and w.stride == 1 for w in problem.windows[1:])
     has_winograd &= pixels > _FEW_FOR_WINOGRAD
-    by_image = {8: True, 16: not has_winograd, 32: pixels <= _FEW_PIXELS}
+    by_image = {8: True, 14: not has_winograd, 16: not has_winograd, 32: pixels <= _FEW_PIXELS}
     offers = {name: by_image[image_bits] for name, (_, image_bits) in STEPPED_PRECISIONS.items()}
     offers[INT16_WINOGRAD] = may_be_tiled(problem) and pixels > _FEW_PIXELS
     return [name for name, is_offered in offers.items() if is_offered]
@@ -71,10 +71,11 @@ def in_steps(graph: Graph, target: Target, choose: Callable[[Node], str]) -> Gra
     def stepped(node: Node) -> Node:
         if not (offered := precisions_for(node)) or (name := choose(node)) not in offered:
             return node
+        bits = STEPPED_PRECISIONS[name]
         if isinstance(node, Fused) and isinstance(node.kernel, Narrowable):
-            return replace(node, kernel=node.kernel.in_int16(node.extents, target))
+            return replace(node, kernel=node.kernel.in_int16(node.extents, target, bits[1]))
         assert isinstance(node, Convolution)
-        steps = Steps.for_channels(node.problem.channels, *STEPPED_PRECISIONS[name])
+        steps = Steps.for_channels(node.problem.channels, *bits)
         tile = WINOGRAD_TILE * (name == INT16_WINOGRAD)
         return replace(node, problem=SteppedProblem.of(node.problem, steps, tile))
 

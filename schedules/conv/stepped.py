@@ -131,7 +131,7 @@ def words_for(steps: Steps, target: Target) -> Words:
     usable = (dot_instruction(target, n) for n in (4, 2) if bits * n <= 32)
     # Its four integer adders can work beside its two multipliers.
     has_spare_adders = (target.cpu, target.isa.name) == ("znver4", "avx512")
-    is_paired = has_spare_adders and steps.weight_bits == steps.image_bits == 16
+    is_paired = has_spare_adders and (steps.weight_bits, steps.image_bits) == (16, 14)
     return Words(steps, next(filter(None, usable), None), is_paired and not steps.has_offsets)
 
 

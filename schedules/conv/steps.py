@@ -14,14 +14,14 @@ from tilestep.schedules.elements import Array
 from tilestep.schedules.formula import inputs_of
 
 BLOCK_UNIT, LONGEST_BLOCK = 16, 256  # channels
-_ROUNDING_BOUNDS = {4: 0.5, 8: 6e-2, 16: 1e-3, 32: 0}
+_ROUNDING_BOUNDS = {4: 0.5, 8: 6e-2, 14: 2e-3, 16: 1e-3, 32: 0}
 WINOGRAD_TILE, _BOUND_IN_TILES = 4, 3e-2
 
 
 @dataclass(frozen=True)
 class Steps:
     weight_bits: int  # 4, 8 or 16
-    image_bits: int  # 8 or 16 if each block of a pixel may be rounded so, and else 32
+    image_bits: int  # 8, 14 or 16 if each block of a pixel may be rounded so, and else 32
     block: int
     has_offsets: bool = False  # whether a block's step 0 is another value than zero
 
@@ -99,11 +99,11 @@ class SteppedProblem(Problem):
     @property
     def fault(self) -> str | None:
         steps = self.steps
-        is_sound = steps.weight_bits in (4, 8, 16) and steps.image_bits in (8, 16, 32)
+        is_sound = steps.weight_bits in (4, 8, 16) and steps.image_bits in (8, 14, 16, 32)
         is_sound &= steps.block in range(BLOCK_UNIT, LONGEST_BLOCK + 1, BLOCK_UNIT)
         if self.tile:
             is_sound &= self.tile == WINOGRAD_TILE and may_be_tiled(self) and self.rounds_weights
-            is_sound &= steps == Steps(16, 16, steps.block)
+            is_sound &= steps == Steps(16, 14, steps.block)
         return super().fault if is_sound and self.weights else "its steps are out of range"
 
     def __hash__(self) -> int:

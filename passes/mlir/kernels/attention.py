@@ -56,8 +56,8 @@ class Attention:
         is_sized = not is_open(extents[DEPTH], extents[FEATURE]) and extents[DEPTH] <= LONGEST_BLOCK
         return is_sized and min(typical(extents[axis]) for axis in (QUERY, KEY)) >= FEWEST_ROWS
 
-    def in_int16(self, extents: Mapping[str, int], target: Target) -> SteppedAttention:
-        return SteppedAttention.of(self, self.formulas, extents, target)
+    def in_int16(self, extents: Mapping[str, int], target: Target, bits: int) -> SteppedAttention:
+        return SteppedAttention.of(self, self.formulas, extents, target, bits)
 
     def describe(self, extents: Mapping[str, int]) -> str:
         return str(self.workload(extents))

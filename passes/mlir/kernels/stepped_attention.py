@@ -83,11 +83,11 @@ class SteppedAttention:
 
     @staticmethod
     def of(
-        plain: CpuFusion, formulas: Formulas, extents: Mapping[str, int], target: Target
+        plain: CpuFusion, formulas: Formulas, extents: Mapping[str, int], target: Target, bits: int
     ) -> "SteppedAttention":
         keys = typical(extents[KEY])
         lengths = extents[DEPTH], ceil_div(keys, ceil_div(keys, _USUAL_KEYS))
-        words = (words_for(Steps(16, 16, round_up(n, BLOCK_UNIT)), target) for n in lengths)
+        words = (words_for(Steps(16, bits, round_up(n, BLOCK_UNIT)), target) for n in lengths)
         return SteppedAttention(plain, formulas, *words)
 
     @property
