@@ -14,7 +14,6 @@ from tilestep.schedules.precisions import Attempt
 from tilestep.search.precision.beliefs import Beliefs
 
 _MOST_ATTEMPTS = 24
-_LARGEST_TO_TYPICAL = 4  # of the errors in one output
 _LEAST_SPEED_UP = 1.02  # of the whole model
 # An unseen input is to be this many standard deviations from the tolerance, in logarithms.
 _DEVIATIONS, _LEAST_SPREAD = 2.2, 0.1
@@ -30,7 +29,7 @@ class Runner(Protocol):
         """For each sample, the largest as a share of that output's largest value."""
 
     def mean_square(self, precisions: Array) -> float:
-        """Of those shares, in a partial run on a sample or two."""
+        """Of those largest shares, in a partial run on a sample or two."""
 
     def race(self, arrangements: Sequence[Array]) -> list[float]:
         """The seconds of the whole model."""
@@ -92,7 +91,7 @@ class PrecisionSearch:
             for precision in np.nonzero(gains.any(0))[0].tolist()
         }
         # Errors far from the tolerance say little, as large ones stop adding up.
-        counts, aim = np.count_nonzero(gains, 0), (self._tolerance / _LARGEST_TO_TYPICAL) ** 2
+        counts, aim = np.count_nonzero(gains, 0), self._tolerance**2
         gaps = {each: abs(log(max(square, 1e-30) / aim)) for each, square in totals.items()}
         order = sorted(totals, key=lambda each: (2 * counts[each] < counts.max(), gaps[each]))
         probes, stop = {}, (time.perf_counter() + self._deadline) / 2
