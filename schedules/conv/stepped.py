@@ -27,6 +27,7 @@ from tilestep.schedules.sizes import typical
 LIFT = 1 << 14
 _MOST_IMAGE_STEPS = 11585  # of 16 bits. It leaves the weights about as many before a sum overflows
 _FEWEST_SUMS = 7  # that keep the multipliers busy. With fewer rows, a tile needs more vectors
+_SHORT_BLOCK = 32
 _PAIRED = replace(PAIR_AND_FMA, text="sums += scales × paired dots(image, weights)", most_tiles=6)
 _PLAIN = replace(FMA, text="sums += scales × dot(image, weights)", most_vectors=4)
 
@@ -147,8 +148,20 @@ class _InWords(Nest):
 
     @property
     def multiply(self) -> Multiply:  # type: ignore[override]
-        rows = prod(typical(n) for axis, n in self.extents.items() if axis not in "gk")
-        return _PAIRED if self.words.is_paired and rows >= _FEWEST_SUMS else _PLAIN
+        if self.is_one_stream:
+            return replace(_PLAIN, most_vectors=1)
+        return _PAIRED if self.words.is_paired and self._rows >= _FEWEST_SUMS else _PLAIN
+
+    @property
+    def is_one_stream(self) -> bool:
+        """A token's short blocks overlap without further vectors, so it can read in order."""
+        words, is_wide = self.words, self.task.target.isa.name == "avx512"
+        is_short = words.parts == 2 and words.channels == 4 and words.steps.block <= _SHORT_BLOCK
+        return is_wide and is_short and self._rows == 1
+
+    @property
+    def _rows(self) -> int:
+        return prod(typical(n) for axis, n in self.extents.items() if axis not in "gk")
 
 
 class SteppedNest(_InWords, DirectNest):

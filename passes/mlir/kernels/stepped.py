@@ -24,7 +24,6 @@ from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, dense_strides
 from tilestep.schedules.conv.stepped import SteppedNest, SteppedWinogradNest
 from tilestep.schedules.elements import Array
-from tilestep.schedules.sizes import typical
 
 
 class _SteppedEmitter(DirectEmitter):
@@ -60,7 +59,7 @@ class _SteppedEmitter(DirectEmitter):
     ) -> tuple[View, ...]:
         """The next tile's panels in the order in which they lie, a part in each pass."""
         assert whole.weights and weights
-        if typical(prod(self.nest.extents[axis] for axis in "ndhw")) == 1:
+        if self.nest.is_one_stream and self.nest.words.digits == 1:
             return ()  # it does little else than read them, which the hardware follows better
         lanes, bounds = self.plan.lanes, Bounds(whole.weights, prod(self.panels.extents.values()))
         vectors = ceil_div(self.plan.covers["k"].size, lanes)
