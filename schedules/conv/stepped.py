@@ -22,9 +22,7 @@ from tilestep.schedules.formula import identity
 from tilestep.schedules.schedule import Syntax
 from tilestep.schedules.sizes import typical
 
-# Added to the low half of an image's paired word. That half of its sum with a word of weights is
-# then positive, so one addition of 32 bits, which can broadcast from memory, adds both halves.
-LIFT = 1 << 14
+MOST_PAIRED_STEPS = 1 << 13  # of the image
 _MOST_IMAGE_STEPS = 11585  # of 16 bits. It leaves the weights about as many before a sum overflows
 _FEWEST_SUMS = 7  # that keep the multipliers busy. With fewer rows, a tile needs more vectors
 _SHORT_BLOCK = 32
@@ -55,6 +53,9 @@ class Words:
     steps: Steps
     instruction: Instruction | None  # without one, the image stays in f32
     is_paired: bool = False
+    # Added to the low half of an image's paired word. That half of its sum with a word of weights
+    # is then positive, so one addition of 32 bits, which can broadcast from memory, adds both.
+    lift: int = 2 * MOST_PAIRED_STEPS
 
     @property
     def digits(self) -> int:
@@ -70,12 +71,13 @@ class Words:
     def most_image_step(self) -> int:
         if self.channels == 4:
             return 127 << 8 * (self.digits - 1)
-        return LIFT // 2 if self.is_paired else _MOST_IMAGE_STEPS
+        return MOST_PAIRED_STEPS if self.is_paired else _MOST_IMAGE_STEPS
 
     @property
     def weight_limits(self) -> tuple[int, int]:
         """Of a step, and of the total of a block's magnitudes, so that no sum can pass 32 bits."""
-        most = LIFT // 2 - 1 if self.is_paired else (1 << self.steps.weight_bits - 1) - 1
+        taken = (self.lift + MOST_PAIRED_STEPS) * self.is_paired
+        most = (1 << self.steps.weight_bits - 1) - 1 - taken
         return most, (1 << 31) // self.most_image_step - self.steps.block
 
     @property

@@ -5,7 +5,7 @@ layer's weights, and keys and values that of its image. Each key, query and bloc
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import prod
 
@@ -63,7 +63,7 @@ from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.attention.problem import DEPTH, FEATURE, GROUP, KEY, QUERY
 from tilestep.schedules.attention.tiling import lanes_of
 from tilestep.schedules.conv.problem import ceil_div, round_up
-from tilestep.schedules.conv.stepped import LIFT, Words, words_for
+from tilestep.schedules.conv.stepped import MOST_PAIRED_STEPS, Words, words_for
 from tilestep.schedules.conv.steps import BLOCK_UNIT, Steps
 from tilestep.schedules.cpu.target import InstructionSet, Target
 from tilestep.schedules.formula import Formula
@@ -87,8 +87,10 @@ class SteppedAttention:
     ) -> "SteppedAttention":
         keys = typical(extents[KEY])
         lengths = extents[DEPTH], ceil_div(keys, ceil_div(keys, _USUAL_KEYS))
-        words = (words_for(Steps(16, bits, round_up(n, BLOCK_UNIT)), target) for n in lengths)
-        return SteppedAttention(plain, formulas, *words)
+        steps = (Steps(16, bits, round_up(length, BLOCK_UNIT)) for length in lengths)
+        by_depth, by_keys = (words_for(each, target) for each in steps)
+        # No weight of a softmax is negative, so half the lift leaves them twice the steps.
+        return SteppedAttention(plain, formulas, by_depth, replace(by_keys, lift=MOST_PAIRED_STEPS))
 
     @property
     def extensions(self) -> tuple[str, ...]:
@@ -246,10 +248,12 @@ def _round_columns(
 
     def pair(number: Ix, products: Values) -> Values:
         a, b = (word_at(2 * number + i, is_paired=True) for i in (0, 1))
-        return [dot(instruction, add(a, like(a, LIFT)), add(b, like(b, LIFT)), products[0])]
+        return [
+            dot(instruction, add(a, like(a, words.lift)), add(b, like(b, words.lift)), products[0])
+        ]
 
     if words.is_paired:
-        lifts = constant(int(np.int64(-words.pairs * LIFT**2).astype(np.int32)), "i32", lanes)
+        lifts = constant(int(np.int64(-words.pairs * words.lift**2).astype(np.int32)), "i32", lanes)
         (products,) = fold(0, words.pairs, 1, [lifts], pair)
         _store(result, 1, as_bits(subtract(like(products, 0), products), "f32"))
     for word in loop(2 * words.pairs, words.steps.block // 2):

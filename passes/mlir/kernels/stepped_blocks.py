@@ -31,7 +31,7 @@ from tilestep.passes.mlir.kernels.register_tile import (
 )
 from tilestep.passes.mlir.kernels.stepped_image import as_bits
 from tilestep.schedules.conv.problem import ceil_div
-from tilestep.schedules.conv.stepped import LIFT, Words
+from tilestep.schedules.conv.stepped import Words
 from tilestep.schedules.conv.steps import SteppedProblem, in_blocks, rounded
 from tilestep.schedules.elements import Array
 
@@ -101,11 +101,13 @@ def _words_of(records: Array, words: Words) -> Array:
     joined = (fields << shifts.astype(np.uint32)).sum((-2, -1), np.uint32).view(np.float32)
     if words.is_paired:
         paired = steps[..., : 4 * words.pairs].astype(np.int32)
-        lifted = (paired + np.tile(np.array([LIFT, 0], np.int32), 2 * words.pairs)).reshape(
+        lifted = (paired + np.tile(np.array([words.lift, 0], np.int32), 2 * words.pairs)).reshape(
             -1, 2, 2
         )
         products = (lifted[:, 0] * lifted[:, 1]).reshape(*records.shape, -1).sum(-1, np.int32)
-        header["start"] = (np.int64(words.pairs * LIFT**2).astype(np.int32) - products).view("f")
+        header["start"] = (np.int64(words.pairs * words.lift**2).astype(np.int32) - products).view(
+            "f"
+        )
         # A negative low half will carry into the high one.
         joined.view(np.int32)[..., : 2 * words.pairs] -= (paired[..., ::2] < 0) * np.int32(1 << 16)
     first = [header[name].astype(np.float32)[..., None] for name in words.weight_header]

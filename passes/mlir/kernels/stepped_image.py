@@ -27,7 +27,7 @@ from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.shares import share_of, unravelled
 from tilestep.passes.mlir.kernels.view import View, shuffle
 from tilestep.schedules.conv.problem import Problem, ceil_div, dense_strides
-from tilestep.schedules.conv.stepped import LIFT, Words
+from tilestep.schedules.conv.stepped import Words
 
 # Added to a small float, it leaves the nearest whole number in the lowest bits.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
@@ -185,7 +185,7 @@ def _lift_pairs(words: Words, values: Values, lanes: int) -> Values:
     total = constant(0, "i32", lanes)
     for at in range(ceil_div(2 * words.pairs, lanes)):
         count, is_paired = lanes_of(values[at]), np.arange(lanes) + at * lanes < 2 * words.pairs
-        lifts = (is_paired[:count, None] * np.array([LIFT, 0], np.int16)).ravel()
+        lifts = (is_paired[:count, None] * np.array([words.lift, 0], np.int16)).ravel()
         kind = type_of("i16", 2 * count)
         lift = op("arith.constant", kind, value=ir.DenseElementsAttr.get(lifts, type=kind))
         lifted = add(op("vector.bitcast", kind, values[at]), lift)
