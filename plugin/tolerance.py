@@ -13,7 +13,7 @@ import numpy as np
 
 from tilestep.passes.check.calls import CheckedCall, outputs_of
 from tilestep.passes.check.rule import BITS_IN, Verdict, within
-from tilestep.passes.graph.nodes import Convolution
+from tilestep.passes.graph.nodes import Node
 from tilestep.passes.measure.timing import alternate, timer_of
 from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.device import CpuDevice
@@ -172,15 +172,11 @@ def _content(call: CheckedCall) -> object:
 
 def _with_every_precision(
     source: Source, options: Options
-) -> tuple[dict[str, Convolution], Switched | None]:
+) -> tuple[dict[str, Node], Switched | None]:
     """And the layers that have a choice, by their weights. Those with equal ones share it."""
     network = network_of(source, options, True)
-    nodes = {site.node: network.layout(()).nodes[site.node] for site in network.sites}
-    keyed = {
-        i: (weights_key(x), x)
-        for i, x in nodes.items()
-        if isinstance(x, Convolution) and precisions_for(x)
-    }
+    nodes = enumerate(network.layout(()).nodes)
+    keyed = {i: (weights_key(x), x) for i, x in nodes if precisions_for(x)}
     layers = dict(keyed.values())
     if not layers:
         return {}, None
@@ -217,12 +213,8 @@ class _Runner:
         return np.array([max((relative_error(*pair) for pair in own), default=0) for own in pairs])
 
     def mean_square(self, precisions: Array) -> float:
-        squares = [0.0]
-        for ours, right in (pair for i in (0, 1) for pair in self._pairs(precisions, i)):
-            gaps = np.abs(ours.astype(np.float64) - right)[np.isfinite(right)]
-            if gaps.any():
-                squares.append((relative_error(ours, right) / gaps.max()) ** 2 * np.mean(gaps**2))
-        return float(np.nan_to_num(np.sum(squares), nan=np.inf))
+        errors = [relative_error(*pair) for i in (0, 1) for pair in self._pairs(precisions, i)]
+        return float(np.nan_to_num(np.sum(np.square(errors)) / 2, nan=np.inf))
 
     def race(self, arrangements: Sequence[Array]) -> list[float]:
         def run(precisions: Array) -> None:

@@ -91,6 +91,7 @@ def precision_for(options: Options) -> str:
     target = target_for(options)
     pairs = dot_instruction(target, 2)
     can = {"bf16": has_bf16(target), "int16": pairs, "int8": pairs or dot_instruction(target, 4)}
+    can |= {"int16-paired": pairs, "int16-winograd": pairs}
     return options.precision if can.get(options.precision, True) else "f32"
 
 

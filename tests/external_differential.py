@@ -61,7 +61,7 @@ def check_packing(seed):
 def check_rounding(seed):
     """As `check_packing`, for weights that become steps. A word holds steps, or a scale."""
     random, rng = Random(seed), np.random.default_rng(seed)
-    while (task := random_stepped_task(random)).problem.weights.type != "f32":
+    while (task := random_stepped_task(random)).problem.weights.type != "f32" or task.problem.tile:
         pass
     plan = resolve(task, random_schedule(random, task))
     shape = [task.problem.weight_extents[axis] for axis in "gkcqrs"]

@@ -20,7 +20,7 @@ from tilestep.schedules.conv.problem import (
     dense_strides,
 )
 from tilestep.schedules.conv.stepped import Stepped
-from tilestep.schedules.conv.steps import SteppedProblem, Steps, may_be_stepped
+from tilestep.schedules.conv.steps import WINOGRAD_TILE, SteppedProblem, Steps, may_be_stepped
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS
 from tilestep.schedules.elements import compute_type, is_float
 from tilestep.schedules.errors import IllegalDecision
@@ -206,9 +206,20 @@ def random_stepped_task(random):
     sized = replace(task.problem, channels=channels)
     image = random_operand(random, "f32", sized.image_extents, ["ndhwgc", IMAGE_AXES])
     weights = Operand.dense("i8" if is_packed else "f32", sized.weight_extents, WEIGHT_AXES)
-    return replace(
-        task, problem=SteppedProblem.of(replace(sized, image=image, weights=weights), steps)
-    )
+    problem = SteppedProblem.of(replace(sized, image=image, weights=weights), steps)
+    if bits == (16, 14) and problem.groups == 1 and random.random() < 0.6:
+        sides = (random_window(random, 20, True) for _ in range(2))
+        windows = Window(), *(Window(w.size + 2, w.size + w.pad, 3, pad=w.pad) for w in sides)
+        sized = replace(problem, windows=windows, extras=(), epilogue=identity("f32"))
+        image = random_operand(random, "f32", sized.image_extents, ["ndhwgc", IMAGE_AXES])
+        problem = replace(
+            sized,
+            image=image,
+            weights=Operand.dense("f32", sized.weight_extents, WEIGHT_AXES),
+            output=random_operand(random, "f32", sized.output_extents, ["ndhwgk", OUTPUT_AXES]),
+            tile=WINOGRAD_TILE,
+        )
+    return replace(task, problem=problem)
 
 
 def task_of_seed(seed, random, quantised_share):

@@ -6,7 +6,14 @@ import onnx
 import open_differential
 import pytest
 from ml_dtypes import int4
-from onnx_support import assert_same, check_model, parse_model, session_of, with_constants
+from onnx_support import (
+    assert_same,
+    check_model,
+    parse_model,
+    random_feeds,
+    session_of,
+    with_constants,
+)
 
 import tilestep
 from tilestep.passes.mlir.host import host_target
@@ -109,6 +116,62 @@ def test_each_pixel_has_its_own_scales_and_no_sum_overflows(precision, bound):
     assert not np.isfinite(y[:4]).any() and not y[4].any() and np.isfinite(y[5:]).all()
 
 
+@needs_pairs
+def test_paired_words_are_exact_at_the_ends_of_their_range():
+    """So few signs fill the range of both operands, and are not rounded."""
+    weights, x = RNG.choice([-1.0, 1.0], (16, 20)), RNG.choice([-1.0, 1.0], (30, 16))
+    x[:20] = weights.T * np.tile([[1], [-1]], (10, 1))
+    model = tilestep.apply(dense(weights), precision="int16-paired", shapes="30x16").compile()
+    np.testing.assert_allclose(model(x.astype("f")), x @ weights, rtol=5e-5, atol=1e-6)
+
+
+def test_4_bit_weights_keep_all_the_accuracy_of_f32_inputs():
+    model = packed_product(4, 256, 512)
+    steps, scales = (onnx.numpy_helper.to_array(x) for x in model.graph.initializer)
+    steps = np.stack([steps & 15, steps >> 4], -1).reshape(37, 2, 256) - 8.0
+    x = RNG.normal(size=(8, 512)) * 10.0 ** np.array([-25, 0, 0, 25, 0, 0, 0, 0])[:, None]
+    x[1, ::97] *= 1000
+    x[2], x[5:, 3] = np.sign(steps[0]).ravel(), [np.nan, np.inf, -np.inf]
+    y = tilestep.apply(model, shapes="8x512").compile()(x := x.astype("f"))
+    expected = x[:5].astype("d") @ (steps * scales[..., None]).reshape(37, -1).T
+    assert (np.abs(y[:5] - expected).max(1) < 2e-6 * np.abs(expected).max(1)).all()
+    assert not np.isfinite(y[5:]).any()
+
+
+@needs_pairs
+def test_winograd_in_int16_is_right_at_any_size():
+    model = parse_model("""g (float[n,72,h,w] x) => (float[n,20,h,w] y) {
+        c = Conv <pads=[1,1,1,1]> (x, k)  y = Relu(c) }""")
+    model = with_constants(model, k=RNG.normal(size=(20, 72, 3, 3)).astype("f"))
+    result = tilestep.apply(model, precision="int16-winograd", shapes="1x72x9x9", threads=2)
+    assert result.layers[0].problem.endswith("in tiles")
+    compiled, session = result.compile(), session_of(model)
+    for shape in (1, 72, 1, 2), (2, 72, 23, 18):
+        x = RNG.normal(size=shape).astype("f")
+        assert_same([compiled(x)], session.run(None, {"x": x}), 1e-2)
+    x[1, 5, 9, 9] = np.nan
+    assert np.isnan(compiled(x)[1, :, 8:11, 8:11]).all()
+
+
+@needs_pairs
+def test_attention_in_int16_is_right_at_any_length_and_under_a_mask():
+    model = parse_model("""g (float[2,n,24] q, float[2,24,m] k, float[2,m,21] v, float[2,1,m] hide)
+        => (float[2,n,21] y) {
+        p = MatMul(q, k)  s = Add(p, hide)  w = Softmax(s)  y = MatMul(w, v) }""")
+    shapes = "q=2x80x24,k=2x24x80,v=2x80x21,hide=2x1x80"
+    compiled = tilestep.apply(model, precision="int16-paired", shapes=shapes, threads=2).compile()
+    for n, m in (1, 1), (70, 203):
+        feeds = random_feeds(model, [(2, n, 24), (2, 24, m), (2, m, 21), (2, 1, m)])
+        feeds["hide"][0, :, : m // 2] = feeds["hide"][1, :, m // 2 + 1 :] = -np.inf
+        feeds["v"] *= 10 ** RNG.uniform(-9, 9, 21).astype("f")
+        (expected,), y = session_of(model).run(None, feeds), compiled(**feeds)
+        errors = np.abs(y - expected).max((0, 1)) / np.abs(feeds["v"]).max((0, 1))
+        assert errors.max() < 2e-3
+    assert errors.max() > 1e-5
+    feeds["q"][0, 3, 4] = feeds["v"][1, -1] = feeds["v"][1, 102] = np.nan  # no query sees those
+    assert (np.isnan(compiled(**feeds)).sum(-1) == 21 * np.isnan(feeds["q"]).any(-1)).all()
+
+
 def test_a_padded_layer_with_a_computed_zero_point_runs_on_bytes():
     model = parse_model("""g (float[1,16,h,9] x) => (int32[1,8,h,9] y) {
         q, s, z = DynamicQuantizeLinear(x)  y = ConvInteger <pads=[1,1,1,1]> (q, w, z) }""")
@@ -160,7 +223,7 @@ def test_sines_and_cosines_are_kernels_that_are_right_at_every_angle():
 
 
 @needs_pairs
-@pytest.mark.parametrize("precision", ["int16", "int8", "int8-weights"])
+@pytest.mark.parametrize("precision", ["int16", "int16-paired", "int8", "int8-weights"])
 def test_external_weights_are_rounded_at_load_as_built_in_ones_are(precision):
     model = parse_model("""g (float[1,80,2,2] x) => (float[1,42,2,2] y) {
         y = Conv <group=2, pads=[0,0,1,1]> (x, w) }""")

@@ -36,6 +36,7 @@ class Bits(NamedTuple):
 _IN_16_BITS, _IN_8_BITS = Bits(factor=13), Bits(factor=19)
 BITS_IN = {"f32": Bits(), "bf16": Bits(16, 16), "int16": _IN_16_BITS, "int8": _IN_8_BITS}
 BITS_IN |= {"int16-weights": _IN_16_BITS, "int8-weights": _IN_8_BITS}
+BITS_IN |= {"int16-paired": Bits(factor=14), "int16-winograd": Bits(factor=18)}
 
 
 class _Distance(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from tilestep.passes.device import Abilities
 from tilestep.passes.graph.nodes import Node
 from tilestep.passes.launch.packers import PACKERS
-from tilestep.passes.launch.plan import LaunchPlan, LayerKernel
+from tilestep.passes.launch.plan import FusedKernel, LaunchPlan, LayerKernel
 from tilestep.passes.mlir.kernels.paired_scores import has_spare_adders
 from tilestep.passes.mlir.kernels.pipelines import OURS, UPSTREAM
 from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
@@ -39,8 +39,10 @@ class CpuDevice:
 
     def target_under(self, plan: LaunchPlan) -> Target:
         """Its instruction set lists the extensions that these schedules use, too."""
-        kernels = (launch.kernel for group in plan.groups for launch in group.launches)
+        kernels = [launch.kernel for group in plan.groups for launch in group.launches]
         used = {name for k in kernels if isinstance(k, LayerKernel) for name in k.plan.extensions}
+        fusions = (k.fusion for k in kernels if isinstance(k, FusedKernel))
+        used |= {name for fusion in fusions for name in getattr(fusion, "extensions", ())}
         isa = self.target.isa
         return replace(self.target, isa=replace(isa, features=(*isa.features, *sorted(used))))
 

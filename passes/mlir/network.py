@@ -13,7 +13,7 @@ from tilestep.passes.built import Built
 from tilestep.passes.device import Device
 from tilestep.passes.graph.graph import Graph, Rewrite, rewritten
 from tilestep.passes.graph.keys import network_key
-from tilestep.passes.graph.nodes import Convolution
+from tilestep.passes.graph.nodes import Convolution, Node
 from tilestep.passes.launch.bands import Bands
 from tilestep.passes.launch.plan import LaunchPlan
 from tilestep.passes.launch.planner import launch_plan
@@ -129,7 +129,7 @@ class Network:
             decided = partial.decided(reader.ops[node.origin.ops[0]])
             return replace(node, origin=replace(node.origin, decided=decided))
 
-        def precision_of(node: Convolution) -> str:
+        def precision_of(node: Node) -> str:
             return narrow.get(weights_key(node), "") if narrow else precision
 
         steps: list[tuple[bool, Rewrite]] = [
@@ -147,16 +147,16 @@ class Network:
             (not is_cpu, with_real_weights),
             (
                 is_cpu and bool(narrow or precision in STEPPED_PRECISIONS),
-                functools.partial(in_steps, choose=precision_of),
+                functools.partial(in_steps, target=self.target, choose=precision_of),
             ),
         ]
         self._adopt(rewritten(graph, steps))
         self.reading = Reading(reader, self.graph)  # as a rewrite may add nodes
 
-    def in_steps(self, choose: Callable[[Convolution], str]) -> Self:
+    def in_steps(self, choose: Callable[[Node], str]) -> Self:
         """With its dense layers in the chosen precisions. Only one of the two can be lowered."""
         other = copy(self)
-        other._adopt(in_steps(self.graph, choose))
+        other._adopt(in_steps(self.graph, self.target, choose))
         return other
 
     def _adopt(self, graph: Graph) -> None:

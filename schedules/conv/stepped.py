@@ -6,17 +6,28 @@ of a pixel is a few words of its own and then its values.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 
 from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.direct import DirectNest
 from tilestep.schedules.conv.family import WordFamily
-from tilestep.schedules.conv.multiply import FMA
-from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import Operand, Problem, Window, ceil_div
+from tilestep.schedules.conv.multiply import FMA, PAIR_AND_FMA, Multiply
+from tilestep.schedules.conv.plan import Nest, Plan
+from tilestep.schedules.conv.problem import Operand, Problem, Task, Window
 from tilestep.schedules.conv.steps import SteppedProblem, Steps
+from tilestep.schedules.conv.winograd import Filtering, WinogradNest
 from tilestep.schedules.cpu.dots import Instruction, dot_instruction
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.formula import identity
 from tilestep.schedules.schedule import Syntax
+from tilestep.schedules.sizes import typical
+
+MOST_PAIRED_STEPS = 1 << 13  # of the image
+_MOST_IMAGE_STEPS = 11585  # of 16 bits. It leaves the weights about as many before a sum overflows
+_FEWEST_SUMS = 7  # that keep the multipliers busy. With fewer rows, a tile needs more vectors
+_SHORT_BLOCK = 32
+_PAIRED = replace(PAIR_AND_FMA, text="sums += scales × paired dots(image, weights)", most_tiles=6)
+_PLAIN = replace(FMA, text="sums += scales × dot(image, weights)", most_vectors=4)
 
 
 @dataclass(frozen=True)
@@ -34,10 +45,40 @@ class Words:
     A block adds `(start + Σ pixel × weight) × scale × scale + term × term` to an output. The
     image's block begins with those of `scale`, `start` and `term` that it needs, and so does the
     weights'. The term makes up for an operand whose step 0 is not zero.
+
+    Two paired words take one multiplication, (x₀ + w₁)·(x₁ + w₀). The starts of both operands take
+    x₀·x₁ and w₀·w₁ away again. Sums wrap on the way, and end exact.
     """
 
     steps: Steps
     instruction: Instruction | None  # without one, the image stays in f32
+    is_paired: bool = False
+    # Added to the low half of an image's paired word. That half of its sum with a word of weights
+    # is then positive, so one addition of 32 bits, which can broadcast from memory, adds both.
+    lift: int = 2 * MOST_PAIRED_STEPS
+
+    @property
+    def digits(self) -> int:
+        """A value that may not be rounded is three bytes, as many bits as f32 has, lowest first."""
+        return 3 if self.instruction and self.steps.image_bits == 32 else 1
+
+    @property
+    def pairs(self) -> int:
+        """They come first. Each keeps the adders as busy as it and a plain word keep the others."""
+        return (self.steps.block // self.channels + 1) // 3 * self.is_paired
+
+    @property
+    def most_image_step(self) -> int:
+        if self.channels == 4:
+            return 127 << 8 * (self.digits - 1)
+        return MOST_PAIRED_STEPS if self.is_paired else _MOST_IMAGE_STEPS
+
+    @property
+    def weight_limits(self) -> tuple[int, int]:
+        """Of a step, and of the total of a block's magnitudes, so that no sum can pass 32 bits."""
+        taken = (self.lift + MOST_PAIRED_STEPS) * self.is_paired
+        most = (1 << self.steps.weight_bits - 1) - 1 - taken
+        return most, (1 << 31) // self.most_image_step - self.steps.block
 
     @property
     def channels(self) -> int:
@@ -62,15 +103,20 @@ class Words:
 
     @property
     def image_header(self) -> tuple[str, ...]:
-        return ("scale",) * (self.channels > 1) + ("start",) * bool(self.bias) + self._term
+        return ("scale",) * (self.channels > 1) + self.starts + self._term
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """The image's, one for each digit."""
+        return tuple(f"start {i}" for i in range(self.digits) if self.bias or self.is_paired)
 
     @property
     def weight_header(self) -> tuple[str, ...]:
-        return "scale", *self._term
+        return "scale", *("start",) * self.is_paired, *self._term
 
     @property
     def of_image(self) -> int:
-        return len(self.image_header) + self.steps.block // self.channels
+        return len(self.image_header) + self.digits * self.steps.block // self.channels
 
     @property
     def of_weights(self) -> int:
@@ -81,9 +127,47 @@ class Words:
         return ("term",) * (self.is_ranged or self.steps.has_offsets)
 
 
-class SteppedNest(DirectNest):
+def words_for(steps: Steps, target: Target) -> Words:
+    if steps.weight_bits == 4 and steps.image_bits == 32:  # faster than widening to floats
+        return Words(steps, dot_instruction(target, 4))
+    bits = max(steps.image_bits, steps.weight_bits)
+    usable = (dot_instruction(target, n) for n in (4, 2) if bits * n <= 32)
+    # Its four integer adders can work beside its two multipliers.
+    has_spare_adders = (target.cpu, target.isa.name) == ("znver4", "avx512")
+    is_paired = has_spare_adders and (steps.weight_bits, steps.image_bits) == (16, 14)
+    return Words(steps, next(filter(None, usable), None), is_paired and not steps.has_offsets)
+
+
+class _InWords(Nest):
+    @cached_property
+    def words(self) -> Words:
+        assert isinstance(self.task.problem, SteppedProblem)
+        return words_for(self.task.problem.steps, self.task.target)
+
+    @cached_property
+    def instruction(self) -> Instruction | None:
+        return self.words.instruction
+
+    @property
+    def multiply(self) -> Multiply:  # type: ignore[override]
+        if self.is_one_stream:
+            return replace(_PLAIN, most_vectors=1)
+        return _PAIRED if self.words.is_paired and self._rows >= _FEWEST_SUMS else _PLAIN
+
+    @property
+    def is_one_stream(self) -> bool:
+        """A token's short blocks overlap without further vectors, so it can read in order."""
+        words, is_wide = self.words, self.task.target.isa.name == "avx512"
+        is_short = words.parts == 2 and words.channels == 4 and words.steps.block <= _SHORT_BLOCK
+        return is_wide and is_short and self._rows == 1
+
+    @property
+    def _rows(self) -> int:
+        return prod(typical(n) for axis, n in self.extents.items() if axis not in "gk")
+
+
+class SteppedNest(_InWords, DirectNest):
     vector_axes = "k"
-    multiply = replace(FMA, text="sums += scales × dot(image, weights)", most_vectors=4)
 
     @cached_property
     def source(self) -> SteppedProblem:
@@ -100,23 +184,8 @@ class SteppedNest(DirectNest):
         return flat
 
     @cached_property
-    def instruction(self) -> Instruction | None:
-        steps, target = self.source.steps, self.task.target
-        bits = max(steps.image_bits, steps.weight_bits)
-        usable = (dot_instruction(target, n) for n in (4, 2) if bits * n <= 32)
-        return next(filter(None, usable), None)
-
-    @cached_property
-    def words(self) -> Words:
-        return Words(self.source.steps, self.instruction)
-
-    @property
-    def blocks(self) -> int:
-        return ceil_div(self.source.channels, self.source.steps.block)
-
-    @cached_property
     def problem(self) -> Problem:
-        sized = replace(self.source.plain, channels=self.blocks * self.words.of_image)
+        sized = replace(self.source.plain, channels=self.source.blocks * self.words.of_image)
         return replace(
             sized,
             image=Operand.dense("f32", sized.image_extents, "ndhwgc"),
@@ -133,8 +202,8 @@ class SteppedNest(DirectNest):
         return self.extents
 
     def plan_objection(self, plan: Plan) -> str | None:
-        if plan.prefetches or {"image", "weights"} & {*plan.packs} or {*plan.unroll} - {"c"}:
-            return "stepped: it packs and prefetches by itself, and unrolls only channels"
+        if {"image", "weights"} & {*plan.packs, *plan.prefetches} or {*plan.unroll} - {"c"}:
+            return "stepped: it packs and prefetches its inputs itself, and unrolls only channels"
         return None
 
     def needs_packed_image(self, plan: Plan) -> bool:
@@ -144,9 +213,36 @@ class SteppedNest(DirectNest):
         return False
 
 
+class SteppedWinogradNest(_InWords, WinogradNest):
+    """The problem sets the size of a tile, as that decides its error."""
+
+    @cached_property
+    def source(self) -> SteppedProblem:
+        assert isinstance(self.task.problem, SteppedProblem)
+        return self.task.problem
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self.source.plain
+
+    @cached_property
+    def filterings(self) -> tuple[Filtering, Filtering]:
+        rows, columns = (Filtering(w, self.source.tile) for w in self.problem.windows[1:])
+        return rows, columns
+
+    @property
+    def weight_bytes(self) -> int:
+        return super().weight_bytes // 2
+
+
+def _nest(task: Task, algorithm: Algorithm) -> Nest:
+    assert isinstance(task.problem, SteppedProblem)
+    return (SteppedWinogradNest if task.problem.tile else SteppedNest)(task, algorithm)
+
+
 FAMILY = WordFamily(
     "stepped",
-    SteppedNest,
+    _nest,
     {"stepped": Syntax(Stepped, "", "stepped")},
     lambda task, is_forced: [Stepped()],
     is_default=False,

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import exp, inf, isfinite, sqrt
+from math import exp, inf, isfinite, log, sqrt
 from typing import Literal, Protocol
 
 import numpy as np
@@ -29,7 +29,7 @@ class Runner(Protocol):
         """For each sample, the largest as a share of that output's largest value."""
 
     def mean_square(self, precisions: Array) -> float:
-        """Of those shares, in a partial run on a sample or two."""
+        """Of those largest shares, in a partial run on a sample or two."""
 
     def race(self, arrangements: Sequence[Array]) -> list[float]:
         """The seconds of the whole model."""
@@ -86,15 +86,21 @@ class PrecisionSearch:
     def _probe(self) -> None:
         """Each precision on all layers, and then each layer alone, those that gain most first."""
         beliefs, gains = self._beliefs, self._beliefs.gains
-        for precision in np.nonzero(gains.any(0))[0].tolist():
-            square = self._runner.mean_square(own := (gains[:, precision] > 0) * precision)
-            beliefs.learn_level(precision, int(np.count_nonzero(own)), square)
-        stop = (time.perf_counter() + self._deadline) / 2
-        for layer in np.argsort(-gains.max(1)):
+        totals = {
+            precision: self._runner.mean_square((gains[:, precision] > 0) * precision)
+            for precision in np.nonzero(gains.any(0))[0].tolist()
+        }
+        # Errors far from the tolerance say little, as large ones stop adding up.
+        counts, aim = np.count_nonzero(gains, 0), self._tolerance**2
+        gaps = {each: abs(log(max(square, 1e-30) / aim)) for each, square in totals.items()}
+        order = sorted(totals, key=lambda each: (2 * counts[each] < counts.max(), gaps[each]))
+        probes, stop = {}, (time.perf_counter() + self._deadline) / 2
+        for layer in np.argsort(-gains.max(1)).tolist():
             if gains[layer].any() and time.perf_counter() < stop:
                 alone = self._plain.copy()
-                alone[layer] = precision = gains[layer].argmax()
-                beliefs.learn_layer(layer, precision, self._runner.mean_square(alone))
+                alone[layer] = precision = next(each for each in order if gains[layer, each])
+                probes[layer] = precision, self._runner.mean_square(alone)
+        beliefs.learn({each: totals[each] for each in order}, probes)
         self._calibrate(*self._last)
 
     def _attempt(self, precisions: Array) -> bool:

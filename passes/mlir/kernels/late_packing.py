@@ -130,11 +130,12 @@ def _strassen(plan: Plan, job: Job, weights: Place) -> None:
 
 
 def _stepped(plan: Plan, job: Job, weights: Place) -> None:
-    assert isinstance(plan.nest, SteppedNest)
+    if not isinstance(plan.nest, SteppedNest):
+        raise InputError("external weights cannot be packed for --precision int16-winograd")
     source, words, steps = plan.nest.source, plan.nest.words, plan.nest.source.steps
     sizes = source.groups, source.filters, source.channels, source.taps, plan.lanes
     form = steps.block, steps.weight_bits, words.channels, words.bias, int(words.is_ranged)
-    job.step(Kind.STEPS, [job.result, weights], *sizes, *form, steps.most_total)
+    job.step(Kind.STEPS, [job.result, weights], *sizes, *form, *words.weight_limits, words.pairs)
 
 
 # By the family's name. Each gets the weights row by row, with their scales folded in.

@@ -238,7 +238,7 @@ static void into_panels(float *panels, const float *weights, float *factors, Pan
 
 typedef struct {
   int64_t groups, filters, channels, taps, lanes, block, bits, word_channels, bias, has_term,
-      most_total;
+      most_step, most_total, pairs;
 } Steps;
 
 /* As `_gains` in kernels/stepped.py, for each group's `width` channels. */
@@ -270,9 +270,9 @@ static void round_block(float *to, const float *weights, const float *gains, int
     values[i] = weights[i * shape.taps] / gains[i];
     largest = fmaxf(largest, fabsf(values[i])), total += fabsf(values[i]);
   }
-  float scale = fmaxf(largest / ((1 << (shape.bits - 1)) - 1), total / shape.most_total);
+  float scale = fmaxf(largest / shape.most_step, total / shape.most_total);
   to[0] = scale = scale < 0x1p-126f ? 0 : scale;
-  Bits *words = (Bits *)to + (1 + shape.has_term) * shape.lanes;
+  Bits *words = (Bits *)to + (1 + !!shape.pairs + shape.has_term) * shape.lanes;
   int64_t a_word = 32 / shape.bits, sum = 0;
   EACH(i, shape.block) {
     int32_t step = scale ? rintf(values[i] / scale) : 0, place = i % a_word;
@@ -282,12 +282,18 @@ static void round_block(float *to, const float *weights, const float *gains, int
     words[i / a_word * shape.lanes] |= field << shift;
     sum += step;
   }
+  EACH(pair, shape.pairs) {
+    Bits *a = words + 2 * pair * shape.lanes, *b = a + shape.lanes;
+    int32_t lift = 1 << 14, low = ((int16_t)*a + lift) * ((int16_t)*b + lift) - lift * lift;
+    ((Bits *)to)[shape.lanes] -= low + (int16_t)(*a >> 16) * (int16_t)(*b >> 16);
+    *a -= (*a & 0x8000) << 1, *b -= (*b & 0x8000) << 1;
+  }
   if (shape.has_term) to[shape.lanes] = (double)sum * scale;
 }
 
 static void into_steps(float *gains, const float *weights, Steps shape) {
   int64_t blocks = (shape.channels + shape.block - 1) / shape.block, width = blocks * shape.block;
-  int64_t record = (1 + shape.has_term + shape.block * shape.bits / 32) * shape.lanes;
+  int64_t record = (1 + !!shape.pairs + shape.has_term + shape.block * shape.bits / 32) * shape.lanes;
   int64_t panels = (shape.filters + shape.lanes - 1) / shape.lanes;
   find_gains(gains, weights, shape, width);
   EACH(g, shape.groups) EACH(k, shape.filters) EACH(tap, shape.taps) EACH(b, blocks) {
