@@ -91,7 +91,5 @@ def test_a_race_of_bands_sees_through_spikes_and_slow_phases_and_drops_losers():
 
         return seconds
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bands, "_LEAST_TURN", 0)
-        assert bands.race(list(map(timer, range(4)))) == pytest.approx(truth, rel=0.01)
+    assert bands.race(list(map(timer, range(4)))) == pytest.approx(truth, rel=0.01)
     assert all(a > b for a, b in product(calls[:2], calls[2:]))
