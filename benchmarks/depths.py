@@ -106,19 +106,21 @@ def tables(arguments):
             shares = shares_of_best(text, [found.winner, *guesses], 0.6)
             others = [run for run in found.runs if run is not found.first]
             partial = sum(run.kind == "probe" for run in others) / len(found.runs)
-            rate = len(others) / (max(run.at for run in others) - found.first.at)
+            rate = len(others) / (max(r.at for r in others) - found.first.at) if others else 0.0
             rows.append((found.first.seconds, partial, rate, *map(shares.get, guesses)))
             cells = (
                 f"{1e6 * found.first.seconds:.0f} | {len(found.runs)} | {partial:.0%} | {rate:.0f}"
             )
             print(f"| {layer.name} | {cells} | {rows[-1][3]:.2f} | {rows[-1][4]:.2f} |", flush=True)
     counted = [row[1:3] for row in rows if row[0] >= SHORTEST]
-    for summary in (statistics.geometric_mean, min):
+    for summary in (statistics.median, min):
         partial, rate = map(summary, zip(*counted, strict=True))
         before, after = map(summary, zip(*(row[3:] for row in rows), strict=True))
         print(
             f"| {summary.__name__} | | | {partial:.0%} | {rate:.0f} | {before:.3f} | {after:.3f} |"
         )
+    means = (statistics.geometric_mean(row[column] for row in rows) for column in (3, 4))
+    print(f"| geomean | | | | | {' | '.join(f'{mean:.3f}' for mean in means)} |")
 
 
 def ablation(arguments):

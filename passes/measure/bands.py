@@ -5,6 +5,7 @@ every few others, and each is compared with those two runs of it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import ceil, inf
 from statistics import median, median_low
 from time import perf_counter
@@ -25,12 +26,15 @@ class _Round(NamedTuple):
 # A lead over the first may be luck, and costs a whole run if it is believed. So it gets more.
 _LEAD, _LEAST_FIELD = 0.985, 3
 _USUAL = (
-    *(_Round(False, 1, inf), _Round(False, 0.5, 1.15)),
+    *(_Round(False, 1, inf), _Round(False, 0.6, 1.3)),
     *(_Round(True, 1, inf), _Round(True, 0.5, 1.06), _Round(True, 0.5, 1.03)),
 )
+# The long band of a brief op is all of it. A short one would save little, and show cold caches.
+_BRIEF = _Round(True, 1, 1.6), _Round(True, 0.5, 1.1), _Round(True, 1, 1.06), _USUAL[-1]
 # A slow band is long enough as it is, and outlasts a spike.
-_SLOW = _Round(False, 0.5, 1.3), _Round(False, 0.5, 1.1), _Round(False, 0.5, 1.04)
-_SLOW_BAND, _ROUNDS_FOR_A_LEAD = 3e-3, {_USUAL: 6, _SLOW: 2}
+_SLOW = _Round(False, 0.6, 1.3), _Round(False, 0.5, 1.1), _Round(False, 0.5, 1.04)
+_BRIEF_OP, _SLOW_BAND, _ROUNDS_FOR_A_LEAD = 2e-3, 3e-3, {_BRIEF: 6, _USUAL: 6, _SLOW: 2}
+_UNWARMED = 5e-4  # seconds, under which a band first runs once to bring back what others evicted
 _GROUP_SECONDS, _LEAST_GROUP = 2.5e-3, 3
 _SPIKE = 1.08  # between two runs of the first
 
@@ -40,8 +44,10 @@ def race(timers: Sequence[BandTimer]) -> list[float]:
     """Each one's seconds. The first is the measure of the others, and so is never dropped."""
     timers[0](False)
     started = perf_counter()
-    firsts = {False: [timers[0](False)], True: list[float]()}
-    rounds = _SLOW if perf_counter() - started > _SLOW_BAND else _USUAL
+    firsts = {False: [seconds := timers[0](False)], True: list[float]()}
+    is_slow = perf_counter() - started > _SLOW_BAND
+    rounds = _BRIEF if seconds < _BRIEF_OP else _SLOW if is_slow else _USUAL
+    timers = [partial(_warmed, timer) for timer in timers] if seconds < _UNWARMED else timers
     running, dropped = list(range(1, len(timers))), list[list[int]]()
     seen: dict[tuple[int, bool], list[float]] = {}
     ratios = dict.fromkeys(range(len(timers)), 1.0)
@@ -63,6 +69,10 @@ def race(timers: Sequence[BandTimer]) -> list[float]:
         ratios |= {number: max(floor, ratios[number]) for number in numbers}
         floor = min(1.0, *(ratios[number] for number in numbers))
     return [ratio * median(firsts[True] or firsts[False]) for ratio in ratios.values()]
+
+
+def _warmed(timer: BandTimer, is_long: bool) -> float:
+    return min(timer(is_long), timer(is_long))
 
 
 def _one_round(

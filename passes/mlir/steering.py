@@ -17,7 +17,8 @@ from tilestep.schedules.schedule import Schedule
 
 # Each half of a band lasts about this long, and is at most this share of the op.
 _HALF_SECONDS, _LARGEST_HALF = 4e-4, 1 / 4
-_LONGER = 3  # a long band is so many times as long, or else all of a short op's loops
+_LONGER = 3  # a long band is so many times as long
+_MOST_FOR_ALL = 14  # halves of an op whose long band is all its loops: a part would save little
 _MOST_LOADED = 96
 
 _Caller = Callable[[list[boxes.Phase]], Binder]
@@ -87,7 +88,7 @@ def _bands(route: Route, call_of: _Caller) -> Callable[[float, bool], Band]:
 
     def band_from(start: float, is_long: bool) -> Band:
         own, count = halves // _LONGER if is_long else halves, len(legs[busiest])
-        if own <= 2:
+        if is_long and halves <= _MOST_FOR_ALL:
             return all_loops()
         places = ceil_div(count, 2 * max(1, count // own))
         return band_at(round(start * places) % places, places, own)
