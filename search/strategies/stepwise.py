@@ -31,7 +31,10 @@ _ROOM = 4
 _SHORTEST_OP = 3e-5  # seconds, under which a band is mostly the cost of its calls
 # If bands are typically this far from the whole runs of their schedules, they lose their place.
 _MISLEADING = 0.08
-_DEAR_OP = 6e-5  # seconds, from which a schedule runs whole only after its band
+# For so many trials, a search leaps between kernels, and runs only the bands that repay their time
+# as well as a new kernel would. Replays showed that deciding each one's loops first finds less.
+_LEAPS = 8
+_DEAR_OP = 5e-3  # seconds, from which a schedule runs whole only after its band even then
 # If so many kernels' bands in a row are mostly so far behind, one is checked by a whole run.
 _STREAK, _FAR_BEHIND, _FEW_WHOLE_RUNS = 6, 1.3, 5
 
@@ -64,9 +67,10 @@ class Stepwise(StepStrategy):
 
     def _descend(self, step: Transaction, allowance: BudgetLeft) -> bool:
         """Decide the next stage that compiles nothing. False if none is left, or worth it."""
-        if not (descent := self._descent) or allowance.seconds < 2 * whole_price(self.history):
+        descent, self._descent = self._descent, None
+        if not descent or self._is_leaping or allowance.seconds < 2 * whole_price(self.history):
             return False
-        (candidate, first), self._descent = descent, None
+        candidate, first = descent
         weigher = self._weigher(self._forecaster(), allowance)
         if self._forecaster().distortions["band"] > _MISLEADING:
             return False
@@ -107,7 +111,10 @@ class Stepwise(StepStrategy):
         stage = departure(run.candidate, like)
         kernels.use([run.candidate, history.best[0]], "band")
         others = [*self.space.alternatives(like, stage), *self.space.finer(run.candidate, stage)]
-        batch = firsts([run, *self._batch(others, stage, weigher)], _option_at(stage))
+        dear = (r.rate for r in runs[1:] if not kernels.is_loaded(r.candidate, r.depth))
+        bar = next(dear, 0) * self._is_leaping
+        paying = (r for r in self._batch(others, stage, weigher) if r.rate >= bar)
+        batch = firsts([run, *paying], _option_at(stage))
         self._try_options(step, batch[:_BATCH], like, stage)
 
     def _time_pieces(self, runs: Sequence[Run], allowance: BudgetLeft) -> bool:
@@ -193,12 +200,16 @@ class Stepwise(StepStrategy):
         """A band comes first, while there is room for both and bands guide well."""
         assert self.history.best is not None
         return (
-            self.history.best[1].seconds > _DEAR_OP
+            (self.history.best[1].seconds > _DEAR_OP or not self._is_leaping)
             and _room(allowance, known) > _ROOM
             and self._has_bands
             and not self.history.has_run(candidate, "band")
             and self._forecaster().distortions["band"] < _MISLEADING
         )
+
+    @property
+    def _is_leaping(self) -> bool:
+        return self.history.count < _LEAPS
 
     @cached_property
     def _has_bands(self) -> bool:
