@@ -8,6 +8,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec import structs
+
 from tilestep.passes.launch.bands import BAND_NAMES
 from tilestep.passes.launch.packers import PACKERS
 from tilestep.passes.measure.backend import LocalBackend
@@ -64,6 +66,20 @@ def recorded_arrangement(network: Network, options: Options) -> Arranged | None:
     return Arranged(entries[-1], [move for entry in entries for move in entry.moves])
 
 
+def was_tuned_for_many_packings(network: Network, options: Options) -> bool:
+    """Only an earlier release tunes named shapes without noting that they share their weights."""
+    if not any(site.twin for site in network.sites):
+        return False
+    with closing(NetworkStore(options.store_path, create=False)) as store:
+        return not any(store.entries(_one_packing(network, options).subject))
+
+
+def _one_packing(network: Network, options: Options) -> Entry:
+    entry = _entry(network, options, None, ())
+    name = f"{entry.subject.network} on one packing"
+    return structs.replace(entry, subject=structs.replace(entry.subject, network=name))
+
+
 def tuned_fusions(network: Network, options: Options) -> list[Site]:
     """Under another backend, or after a search on a cluster, they run by their rules."""
     return network.fusions if options.backend == MLIR.name and not options.cluster else []
@@ -84,6 +100,9 @@ def tune_networks(search: Search, networks: Sequence[Network]) -> None:
     sequences += [[entry] for entry in fusions.items()]  # each races by itself
     decided = {task: own for network in networks for task, own in network.decided.items()}
     wholes = list({n.outline.key: n for n in networks if _is_arranged(n, search.options)}.values())
+    if shared := [n for n in networks if was_tuned_for_many_packings(n, search.options)]:
+        with closing(NetworkStore(search.options.store_path)) as store:
+            store.add_entries(_one_packing(network, search.options) for network in shared)
     if isinstance(search.backend, LocalBackend):
         try:
             _tune_here(

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from tilestep.passes.mlir.network import Site
-from tilestep.plugin.arranging import Arranged
+from tilestep.passes.mlir.network import Network, Site
+from tilestep.plugin.arranging import Arranged, recorded_arrangement, was_tuned_for_many_packings
+from tilestep.plugin.options import Options
 from tilestep.schedules.continuation import continued
 from tilestep.schedules.conv.direct import Direct, Matmul
 from tilestep.schedules.conv.opening import on_its_packing, packing_of
@@ -20,8 +21,11 @@ _FAR_APART = 8
 
 
 class Build:
-    def __init__(self, choices: Mapping[Task, Choice], arranged: Arranged | None) -> None:
-        self._choices = choices
+    def __init__(
+        self, choices: Mapping[Task, Choice], arranged: Arranged | None, keeps_winners: bool = False
+    ) -> None:
+        """With `keeps_winners`, a measured schedule stays even if it needs a packing of its own."""
+        self._choices, self._keeps_winners = choices, keeps_winners
         self._nodes = arranged.latest.nodes if arranged else ()
         self.layouts = tuple(node.layout for node in self._nodes)
         self.arena = arranged.latest.arena if arranged else None
@@ -38,6 +42,8 @@ class Build:
         site, choice = sites[0], self._alone(sites)
         problem = site.task.problem
         if site.decided or not isinstance(problem, Problem) or not problem.constant_weights:
+            return choice
+        if self._keeps_winners and choice.origin == "measured":
             return choice
         try:
             if problem.is_matrix_product:
@@ -93,3 +99,8 @@ class Build:
             return choice.schedule
         resolve(site.task, schedule := self.schedule_of(twin))
         return schedule
+
+
+def recorded_build(network: Network, choices: Mapping[Task, Choice], options: Options) -> Build:
+    arranged = recorded_arrangement(network, options)
+    return Build(choices, arranged, was_tuned_for_many_packings(network, options))

@@ -21,8 +21,8 @@ from tilestep.passes.mlir.network import Network, Site
 from tilestep.passes.mlir.reader.reader import Skipped
 from tilestep.passes.transform.network import ScriptedNetwork
 from tilestep.plugin import external_weights, files
-from tilestep.plugin.arranging import plan_fusions, recorded_arrangement, tuned_fusions
-from tilestep.plugin.build import Build
+from tilestep.plugin.arranging import plan_fusions, tuned_fusions
+from tilestep.plugin.build import Build, recorded_build
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import announce
 from tilestep.plugin.proof import Proof, build_and_prove
@@ -259,7 +259,7 @@ class NetworkResult(Result):
         sites = *network.sites, *tuned_fusions(network, self._options)
         unseen = [site.task for site in sites if site.task not in self._choices]
         self._choices |= recorded_choices(unseen, self._options, network.decided)
-        return Build(self._choices, recorded_arrangement(network, self._options))
+        return recorded_build(network, self._choices, self._options)
 
     def _layer(self, sites: list[Site], peak: float | None) -> Layer:
         task, choice = sites[0].task, self._build.choice_of(sites)

@@ -13,9 +13,10 @@ import pytest
 from support import INPUTS, assert_close, cli, random_arguments, run_stock
 
 import tilestep
-from tilestep.search.prior.prior import read_prior
+from tilestep.search.prior.prior import read_prior, shipped_prior
+from tilestep.search.strategies.stepwise import Stepwise
 from tilestep.search.study.recording import read_recording
-from tilestep.search.study.replay import RecordedSpace
+from tilestep.search.study.replay import RecordedSpace, replay
 
 STORED = INPUTS.with_name("stored")
 
@@ -38,6 +39,13 @@ def test_a_prior_scores_a_recorded_space_as_it_did():
     np.testing.assert_allclose(
         scores, json.loads((STORED / "scores_1.json").read_text()), atol=1e-3
     )
+
+
+@pytest.mark.parametrize(("version", "has_bands"), [(1, False), (2, True)])
+def test_a_recorded_space_of_each_format_is_replayed(version, has_bands):
+    space = RecordedSpace(read_recording(STORED / f"recorded_{version}.space.gz"))
+    assert any(entry.bands for entry in space.entries.values()) == has_bands
+    assert len(replay(space, Stepwise, shipped_prior(), 4, 0).shares) == 4
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("api_*.json")), ids=lambda path: path.name)

@@ -10,7 +10,7 @@ import tilestep
 from tilestep.passes.mlir import launches
 from tilestep.passes.mlir.host import host_target
 from tilestep.passes.mlir.kernels.packing import prepack_weights
-from tilestep.plugin.build import Build
+from tilestep.plugin.build import Build, recorded_build
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of
@@ -52,6 +52,18 @@ def test_measured_winners_share_a_packing(texts, kept):
     weights = WEIGHTS.T.reshape(1, 523, 301, 1, 1, 1)
     assert len({prepack_weights(plan, weights).tobytes() for plan in plans}) == 1
     assert [build.choice_of([site]).origin == "measured" for site in network.sites] == kept
+
+
+def test_the_winners_of_an_earlier_release_stay_until_the_model_is_tuned_again():
+    network, build = tuned_as(TOKEN, f"matmul registers(k={2 * LANES},w=5) tile(w,10)")
+
+    def origins():
+        recalled = recorded_build(network, build._choices, Options())
+        return [recalled.choice_of([site]).origin for site in network.sites]
+
+    assert origins() == ["measured", "measured"]
+    tilestep.tune(PRODUCT, shapes=["1x1x301", "1x20x301"], trials=1)
+    assert origins() == ["guessed", "measured"]
 
 
 def test_a_token_runs_on_the_panels_of_a_paired_prompt():

@@ -13,8 +13,8 @@ from mlir.passmanager import ExternalPass
 from tilestep.passes.mlir.network import Network
 from tilestep.passes.mlir.reader.shapes import specialise
 from tilestep.passes.mlir.source import Source
-from tilestep.plugin.arranging import recorded_arrangement, tune_networks
-from tilestep.plugin.build import Build
+from tilestep.plugin.arranging import tune_networks
+from tilestep.plugin.build import recorded_build
 from tilestep.plugin.devices import device_for
 from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.options import Options
@@ -93,7 +93,7 @@ class ApplyPass(ModulePass):
 
     def _lower(self, network: Network, options: Options) -> None:
         choices = recorded_choices([s.task for s in network.sites], options, network.decided)
-        build = Build(choices, recorded_arrangement(network, options))
+        build = recorded_build(network, choices, options)
         network.lower(build.schedule_of, build.layouts)
 
 
@@ -117,7 +117,7 @@ class TunePass(ApplyPass):
                 raise KeyboardInterrupt
         except KeyboardInterrupt:
             raise TilestepError("interrupted; the finished trials are recorded") from None
-        build = Build(search.choices, recorded_arrangement(network, options))
+        build = recorded_build(network, search.choices, options)
         network.lower(build.schedule_of, build.layouts)
 
 
