@@ -72,8 +72,6 @@ class Stepwise(StepStrategy):
             return False
         candidate, first = descent
         weigher = self._weigher(self._forecaster(), allowance)
-        if self._forecaster().distortions["band"] > _MISLEADING:
-            return False
         for stage in range(first, len(self.space.stages)):
             if self.space.stages[stage].compiled and (
                 batch := self._batch(self.space.finer(candidate, stage), stage, weigher)
@@ -209,7 +207,8 @@ class Stepwise(StepStrategy):
 
     @property
     def _is_leaping(self) -> bool:
-        return self.history.count < _LEAPS
+        """It goes on leaping if its bands mislead."""
+        return self.history.count < _LEAPS or self._forecaster().distortions["band"] > _MISLEADING
 
     @cached_property
     def _has_bands(self) -> bool:
