@@ -41,9 +41,10 @@ def choose(
         return Choice(borrowed.schedule, "borrowed", None, history.count)
     suited = prior().suited_to(next(iter(families_for(space.task).values())))
     paces = _paces(store, backend.name, backend.version, space.task.target)
-    is_informed = suited.trained.trees or (paces.seconds and suited is prior())
-    scores = PacedPrior(suited, paces).scores
-    for guess in ranked_pool(space, scores) if is_informed else space.first_guesses():
+    paced = PacedPrior(suited, paces)
+    # Without trees, the default rules know more of the loops than the lowest score does.
+    guesses = ranked_pool(space, paced.scores) if suited.trained.trees else space.first_guesses()
+    for guess in sorted(guesses, key=paced.score):
         if not isinstance(history.measured.get(guess), Failed):
             return Choice(guess.schedule, "guessed", None, history.count)
     raise TilestepError(f"{space.task.problem}: its first guesses are recorded as failed; tune it")

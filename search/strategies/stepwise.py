@@ -31,6 +31,7 @@ _ROOM = 4
 _SHORTEST_OP = 3e-5  # seconds, under which a band is mostly the cost of its calls
 # If bands are typically this far from the whole runs of their schedules, they lose their place.
 _MISLEADING = 0.08
+_WORTHLESS = 0.4  # and from this on none runs, since each new kernel of one would cost a trial
 # For so many trials, a search leaps between kernels, and runs only the bands that repay their time
 # as well as a new kernel would. Replays showed that deciding each one's loops first finds less.
 _LEAPS = 8
@@ -108,7 +109,8 @@ class Stepwise(StepStrategy):
         like = history.best[0] if origin == run.candidate else origin
         stage = departure(run.candidate, like)
         kernels.use([run.candidate, history.best[0]], "band")
-        others = [*self.space.alternatives(like, stage), *self.space.finer(run.candidate, stage)]
+        others = self.space.alternatives(like, stage)
+        others = others if self._is_misled else [*others, *self.space.finer(run.candidate, stage)]
         dear = (r.rate for r in runs[1:] if not kernels.is_loaded(r.candidate, r.depth))
         bar = next(dear, 0) * self._is_leaping
         paying = (r for r in self._batch(others, stage, weigher) if r.rate >= bar)
@@ -171,6 +173,7 @@ class Stepwise(StepStrategy):
     def _weigher(self, model: Forecaster, allowance: BudgetLeft) -> Weigher:
         known = prices(self.history)
         has_bands = self._has_bands and allowance.seconds > known.whole
+        has_bands &= model.distortions["band"] < _WORTHLESS
         depths: Sequence[RunDepth] = ("whole", "band") if has_bands else ("whole",)
         return Weigher(
             model, depths, partial(self._price, known, allowance), allowance.share, self._is_curious
@@ -202,13 +205,16 @@ class Stepwise(StepStrategy):
             and _room(allowance, known) > _ROOM
             and self._has_bands
             and not self.history.has_run(candidate, "band")
-            and self._forecaster().distortions["band"] < _MISLEADING
+            and not self._is_misled
         )
 
     @property
     def _is_leaping(self) -> bool:
-        """It goes on leaping if its bands mislead."""
-        return self.history.count < _LEAPS or self._forecaster().distortions["band"] > _MISLEADING
+        return self.history.count < _LEAPS or self._is_misled
+
+    @property
+    def _is_misled(self) -> bool:
+        return self._forecaster().distortions["band"] > _MISLEADING
 
     @cached_property
     def _has_bands(self) -> bool:
