@@ -24,7 +24,7 @@ _UNSEEN = 0.1  # the gain that is hoped of a trial, until the model has been ask
 _HOPEFULS = 60
 _BATCH = 24  # options at most
 _PIECES_AHEAD = 8  # kernels, of the most promising, whose pieces are timed before one is chosen
-# An option or a kernel is given up if it trails by this much more than two deviations explain.
+# An option is left out of a batch if it trails by this much more than two deviations explain.
 _HOPELESS = 0.06
 # The whole runs that a task's budget must still afford, for every kernel to begin with bands.
 _ROOM = 4
