@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tilestep.passes.mlir.kernels.boxes import boxes_in, in_phases
-from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop, most, run_time
+from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop, most, opaque, run_time
 from tilestep.passes.mlir.kernels.direct_route import DirectRoute
 from tilestep.passes.mlir.kernels.edges import Edge
 from tilestep.passes.mlir.kernels.emitter import Emitter, emitter_of
@@ -142,7 +142,7 @@ def _register_tiles(stretches: list[Stretch], start: Ix, stop: Ix) -> Iterator[t
             (start, stop) if is_whole else (most(start, stretch.first), least(stop, stretch.stop))
         )
         for index in loop(*bounds):
-            yield index, stretch
+            yield opaque(index), stretch
 
 
 def _position(plan: Plan, axis: str, index: Ix, stretch: Stretch) -> Ix:

@@ -11,6 +11,7 @@ from tilestep.passes.mlir.kernels.builder import (
     least,
     loop,
     most,
+    opaque,
     run_time,
     when,
 )
@@ -75,11 +76,11 @@ def tiles_in(plan: Plan, axis: str, start: Ix, stop: Ix) -> Iterator[tuple[Ix, i
     cover = plan.covers[axis]
     whole = plan.nest.extents[axis] // cover.size if plan.is_open(axis) else cover.full
     for index in loop(start, least(stop, whole)):
-        yield index, cover.size
+        yield opaque(index), cover.size
     if plan.is_open(axis):
         for size, is_last in last_tiles(plan, axis):
             for _ in when(both(is_last, is_less(most(start, whole), stop))):
                 yield run_time(whole), size  # a size could not be divided by another
     elif cover.short:
         for index in loop(most(start, cover.full), stop):
-            yield index, cover.short_size
+            yield opaque(index), cover.short_size
