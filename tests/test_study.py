@@ -35,7 +35,8 @@ def space():
 
 
 def test_a_space_is_recorded_and_then_studied(tmp_path):
-    done = cli("study", "record", "mb1ic16ih8oc32kh3ph1", "--samples", 20, "-o", tmp_path / "s")
+    layer = "mb1ic8ih40oc128kh3ph1"  # its first guesses have more loops to vary than are sampled
+    done = cli("study", "record", layer, "--samples", 20, "-o", tmp_path / "s")
     assert done.returncode == 0, done.stderr
     recording = read_recording(next((tmp_path / "s").iterdir()))
     assert {entry.origin for entry in recording.entries} == set(get_args(Provenance))
