@@ -1,6 +1,6 @@
 """A one-shot model of a plan's time. It orders the first trials; measurement corrects it."""
 
-from math import prod
+from math import gcd, prod
 
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import SPATIAL_AXES, ceil_div
@@ -12,6 +12,8 @@ from tilestep.schedules.protocols import Cost
 
 _FORK = 2e-6
 CACHE_LINE = 64
+# Addresses this far apart share a set of L1. Each time that a walk crowds them costs this much.
+_WAY_BYTES, _CROWDING = 4096, 0.1
 
 
 def estimate(plan: Plan) -> Cost:
@@ -25,7 +27,7 @@ def estimate(plan: Plan) -> Cost:
 
     products = tile_cost(plan.nest, plan.vector, plan.lanes, plan.registers) * share * slot
     if plan.lanes < lanes and target.isa.vector_bytes == 64:
-        products *= min(1, 1.3 * pace.narrow_slot / slot)  # they may issue on more ports
+        products *= min(1, pace.narrow_slot / slot)  # they may issue on more ports
     image = prod(problem.image_extents.values())
     output = prod(problem.output_extents.values())
     weights = plan.nest.weight_bytes // element
@@ -55,7 +57,22 @@ def estimate(plan: Plan) -> Cost:
         0.05 * near + 0.7 * (1 - 0.8 * fetched) * far + 0.004 * len(plan.prefetches) * products
     )
     exposed += (0.2 if "weights" in plan.prefetches else 0.6) * streamed
+    exposed += _CROWDING * _crowding(plan) * image * element * pace.l2 / plan.workers
     return Cost(products, transforms, near, far, streamed, exposed)
+
+
+def _crowding(plan: Plan) -> float:
+    """A depthwise tile reads a few channels of each pixel, and so may meet only a few sets."""
+    if plan.vector != "g" or plan.problem.channels != 1:
+        return 0
+    image, element = (
+        plan.packed_image if plan.packs_image else plan.problem.image,
+        size_of(plan.problem.compute),
+    )
+    period = gcd(image.stride("w") * element, _WAY_BYTES)
+    return max(0, period / (plan.covers["g"].size * element) - 1) * (
+        plan.problem.windows[2].size > 1
+    )
 
 
 def bytes_moved(plan: Plan) -> tuple[float, float, float]:

@@ -30,6 +30,7 @@ class PacedTarget(Target):
 _XEON = Pace(wide_slot=0.18e-9, l3=1 / 18e9, memory=1 / 10e9)
 _XEONS = ("skylake-avx512", "cascadelake", "cooperlake", "icelake-server", "sapphirerapids")
 _PACES = dict.fromkeys((*_XEONS, "emeraldrapids", "graniterapids"), _XEON)
+_PACES["znver5"] = Pace(wide_slot=0.16e-9)  # it no longer takes a wide FMA in two halves
 
 
 def pace_of(target: Target) -> Pace:
