@@ -33,6 +33,7 @@ from tilestep.schedules.measurement import Failed
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget, spend
 from tilestep.search.choice import Choice, choose
+from tilestep.search.pieces import recorded_paces
 from tilestep.search.prior.prior import Prior, read_prior, shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.strategies import strategy_named
@@ -111,14 +112,14 @@ def recorded_choices(
 
 
 def _choose_each(tasks: Iterable[Task], options: Options, decided: Decided) -> dict[Task, Choice]:
-    choices, prior = {}, cache(partial(prior_for, options))
+    choices, prior, paces = {}, cache(partial(prior_for, options)), cache(recorded_paces)
     with closing(Store(options.store_path, create=False)) as store:
         for task in tasks:
             backend = backend_for(
                 replace(options, backend="mlir") if _refusal(task, options) else options
             )
             history = recorded_history(task, options.algorithms, backend, store, decided.get(task))
-            choices[task] = choose(history, backend, store, prior)
+            choices[task] = choose(history, backend, store, prior, paces)
     return choices
 
 
@@ -191,8 +192,9 @@ class Search:
         except KeyboardInterrupt:
             self.was_interrupted = True
         self.new_trials = sum(history.count for history in self.histories.values()) - recorded
+        paces = cache(recorded_paces)
         self.choices = recorded_choices(list(refused), options, decided) | {
-            tuner.task: choose(tuner.history, backend, store, lambda: self._prior)
+            tuner.task: choose(tuner.history, backend, store, lambda: self._prior, paces)
             for tuner in tuners
         }
 

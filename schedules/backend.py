@@ -102,10 +102,13 @@ class Inspects(Protocol):
 class CompilesAhead(Protocol):
     """A backend with cores to spare."""
 
-    def idle_builders(self) -> int: ...
+    def room_to_prepare(self) -> int:
+        """How many more kernels its builders would take now."""
 
     def prepare(self, task: AnyTask, schedule: Schedule, depth: Depth | None = None) -> None:
-        """Have an idle builder compile what will run soon, at this depth or else whole."""
+        """Have a builder compile what will run soon, at this depth or else whole."""
+
+    def is_preparing(self, task: AnyTask, schedule: Schedule, depth: Depth | None) -> bool: ...
 
 
 def clock_of(backend: Backend) -> Callable[[], float]:

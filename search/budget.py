@@ -21,7 +21,7 @@ _SECONDS, _SECONDS_A_TASK, _CALLS = 8.0, 0.5, 50
 # A task ends sooner if its best run, kept up for as long again as the search has lasted, would
 # save less than this share of the total.
 _WORTHWHILE, _LEAST_HORIZON = 0.012, 10.0
-_STEPS_A_VISIT = 4
+_STEPS_A_VISIT = 6
 _RACE_SHARE = 0.1
 _LONGEST_RACE = 1.0
 
@@ -86,7 +86,7 @@ class Purse:
     def left_for(self, tuner: Tuner) -> BudgetLeft:
         """A task may expect the share of the search that it has of the time."""
         seconds, share = self.seconds_left(), self._share_of(tuner)
-        own = seconds * share if share else inf
+        own = seconds * (share or 1 / len(self.counts))
         return BudgetLeft(max(0, 1 - self.spent()), self.trials_left(tuner), seconds, own)
 
     def is_active(self, tuner: Tuner) -> bool:

@@ -2,23 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Literal
 
 from tilestep.schedules.backend import Backend
+from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.families import families_for
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.pieces import recorded_paces
 from tilestep.search.prior.guesses import ranked_pool
-from tilestep.search.prior.paces import PacedPrior
+from tilestep.search.prior.paces import PacedPrior, Paces
 from tilestep.search.prior.prior import Prior, shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.trial import History
 from tilestep.search.warm_start import borrow
-
-_paces = lru_cache(maxsize=1)(recorded_paces)  # a build chooses for many tasks from one store
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,11 @@ class Choice:
 
 
 def choose(
-    history: History, backend: Backend, store: Store, prior: Callable[[], Prior] = shipped_prior
+    history: History,
+    backend: Backend,
+    store: Store,
+    prior: Callable[[], Prior] = shipped_prior,
+    paces: Callable[[Store, str, int, Target], Paces] = recorded_paces,
 ) -> Choice:
     """The prior and the times of pieces are read only if the task has no record to go by."""
     if history.best is not None:
@@ -40,8 +42,7 @@ def choose(
     if borrowed and borrowed not in history.measured:
         return Choice(borrowed.schedule, "borrowed", None, history.count)
     suited = prior().suited_to(next(iter(families_for(space.task).values())))
-    paces = _paces(store, backend.name, backend.version, space.task.target)
-    paced = PacedPrior(suited, paces)
+    paced = PacedPrior(suited, paces(store, backend.name, backend.version, space.task.target))
     # Without trees, the default rules know more of the loops than the lowest score does.
     guesses = ranked_pool(space, paced.scores) if suited.trained.trees else space.first_guesses()
     for guess in sorted(guesses, key=paced.score):

@@ -21,8 +21,9 @@ class Prices:
 
 def prices(history: History) -> Prices:
     new, known = ([r.cost for r in history.partial_runs if r.is_new is x] for x in (True, False))
-    bands = _mean(_PREPARATION, new[-_REMEMBERED:]), _mean(_BAND, known[-_REMEMBERED_BANDS:])
-    return Prices(whole_price(history), *bands)
+    # Those that a builder had compiled cost less than the next will.
+    new_band = max(_COMPILING * _PREPARATION, _mean(_PREPARATION, new[-_REMEMBERED:]))
+    return Prices(whole_price(history), new_band, _mean(_BAND, known[-_REMEMBERED_BANDS:]))
 
 
 def whole_price(history: History) -> float:

@@ -62,7 +62,7 @@ class History:
         self.measured: dict[Candidate, Measurement] = {}
         self.best: tuple[Candidate, Timed] | None = None
         self.whole_costs: list[float] = []
-        self.since_gain = 0  # whole measurements since the best improved by 1%
+        self.since_gain = 0  # trials since the best improved by 1%
         self.pending: set[Candidate] = set()  # asked for, and not yet measured
         # Searches of one task on several machines each keep to their own part of the space.
         self.part, self.parts = 0, 1
@@ -90,6 +90,7 @@ class History:
             seconds, ratio = trial.outcome.seconds, trial.outcome.seconds / trial.rival.seconds
             run = PartialRun(candidate, trial.depth, rival, ratio, seconds, trial.cost, is_new)
             self.partial_runs.append(run)
+            self.since_gain += is_new
             self._tested.add((run.depth, run.prefix))
             return candidate
         if trial.kind == "probe":

@@ -120,8 +120,7 @@ def test_a_quota_bounds_the_measuring_threads_and_the_builders(machine, tmp_path
     with pytest.raises(tilestep.InputError, match=r"on 2 usable cores \(a CPU quota"):
         tilestep.tune("mb1ic8ih8oc8kh1", threads=3)
     with closing(Builders(3, 2, "os")) as builders:
-        builders.idle()
-        assert builders._workers == []
+        assert builders.room() == 0
 
 
 def test_the_worker_takes_no_openmp_settings(monkeypatch):

@@ -83,11 +83,14 @@ def test_candidates_are_compiled_ahead_and_each_is_then_measured():
     class WithBuilders(Simulated):
         prepared = ()
 
-        def idle_builders(self):
+        def room_to_prepare(self):
             return 2
 
         def prepare(self, task, schedule, depth=None):
             self.prepared += (schedule,)
+
+        def is_preparing(self, task, schedule, depth):
+            return False
 
     (tuner,) = search(
         {TASK: 1}, backend := WithBuilders(), Budget(trials=12), strategy_named("sequential-gp")
@@ -102,11 +105,14 @@ def test_the_default_strategy_mostly_runs_what_it_had_compiled_ahead():
     class WithBuilder(Simulated):
         prepared = ()
 
-        def idle_builders(self):
+        def room_to_prepare(self):
             return 1
 
         def prepare(self, task, schedule, depth=None):
             self.prepared += (schedule,)
+
+        def is_preparing(self, task, schedule, depth):
+            return False
 
     (tuner,) = search({TASK: 1}, backend := WithBuilder(), Budget(trials=30))
     assert sum(c.schedule in backend.prepared for c in tuner.history.measured) >= 10

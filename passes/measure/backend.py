@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tilestep.passes.measure import busy, network_race, trials
-from tilestep.passes.measure.builders import Builders
+from tilestep.passes.measure.builders import Builders, Job
 from tilestep.passes.measure.kernel import Builder, Kernel, Loader, Steerer
 from tilestep.passes.measure.worker import Worker
 from tilestep.schedules.backend import InnerLoop, Rival, Rules
@@ -68,16 +68,14 @@ class LocalBackend:
         part = plan.family.part(plan, "tile")
         return self._fact(self._compiler.inner_loop, part.task, part.schedule)
 
-    def idle_builders(self) -> int:
-        return self._builders.idle()
+    def room_to_prepare(self) -> int:
+        return self._builders.room()
 
     def prepare(self, task: AnyTask, schedule: Schedule, depth: Depth | None = None) -> None:
-        halves, steering = self._compiler.halves, self._steering(task)
-        if steering and depth == "band":
-            self._builders.submit(steering[0], task, schedule)
-        elif halves:
-            part = self._part(task, schedule, depth) if depth else Part(task, schedule, 1)
-            self._builders.submit(halves[0], part.task, part.schedule)
+        self._builders.submit(self._job(task, schedule, depth))
+
+    def is_preparing(self, task: AnyTask, schedule: Schedule, depth: Depth | None) -> bool:
+        return self._builders.is_pending(self._job(task, schedule, depth))
 
     def probe(self, task: AnyTask, schedule: Schedule) -> Measurement:
         return self.run_parts(task, [schedule], decided_depth(schedule))[0]
@@ -142,6 +140,13 @@ class LocalBackend:
     def _steering(self, task: AnyTask) -> tuple[Callable[..., Any], Steerer] | None:
         return self._compiler.steering if task.problem.kind == Problem.kind else None
 
+    def _job(self, task: AnyTask, schedule: Schedule, depth: Depth | None) -> Job:
+        if depth == "band" and (steering := self._steering(task)):
+            return steering[0], task, schedule
+        halves = self._compiler.halves
+        part = self._part(task, schedule, depth) if depth else Part(task, schedule, 1)
+        return halves and halves[0], part.task, part.schedule
+
     def _part(self, task: AnyTask, schedule: Schedule, depth: Depth) -> Part:
         """The whole op, where the compiler cannot express the part."""
         plan = self.resolve(task, schedule)
@@ -155,10 +160,9 @@ class LocalBackend:
     def _race_bands(self, task: AnyTask, schedules: list[Schedule]) -> list[float] | Failed | None:
         if (steering := self._steering(task)) is None:
             return None
-        compile_ahead, steer = steering
-        codes = [self._builders.take(_PATIENCE, compile_ahead, task, own) for own in schedules]
+        codes = [self._builders.take(_PATIENCE, self._job(task, own, "band")) for own in schedules]
         limit = 2 * _PATIENCE + task.problem.flops / _CRAWL
-        return self.worker.call(limit, trials.race_bands, steer, task, schedules, codes)
+        return self.worker.call(limit, trials.race_bands, steering[1], task, schedules, codes)
 
     def _run_part(
         self, task: AnyTask, schedule: Schedule, depth: Depth, rival: Rival | None
@@ -174,7 +178,7 @@ class LocalBackend:
     def _adopt(self, task: AnyTask, schedule: Schedule) -> None:
         """Hand the worker what a builder has compiled, if one has."""
         halves = self._compiler.halves
-        if halves and (code := self._builders.take(_PATIENCE, halves[0], task, schedule)):
+        if halves and (code := self._builders.take(_PATIENCE, self._job(task, schedule, None))):
             self.worker.call(_PATIENCE, trials.adopt, halves[1], task, schedule, code)
 
     def _fact(self, function: Callable[..., _Result] | None, *args: object) -> _Result:

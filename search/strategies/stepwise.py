@@ -19,6 +19,7 @@ from tilestep.search.strategies.base import BudgetLeft, Context, StepStrategy
 from tilestep.search.strategies.kernels import Kernels, kernel_of
 from tilestep.search.strategies.neighbourhood import Pool, departure, firsts, neighbourhood
 from tilestep.search.strategies.weighing import Run, Weigher
+from tilestep.search.trial import History
 
 _UNSEEN = 0.1  # the gain that is hoped of a trial, until the model has been asked
 _HOPEFULS = 60
@@ -29,13 +30,9 @@ _HOPELESS = 0.06
 # The whole runs that a task's budget must still afford, for every kernel to begin with bands.
 _ROOM = 4
 _SHORTEST_OP = 3e-5  # seconds, under which a band is mostly the cost of its calls
-# If bands are typically this far from the whole runs of their schedules, they lose their place.
-_MISLEADING = 0.08
-_WORTHLESS = 0.4  # and from this on none runs, since each new kernel of one would cost a trial
-# For so many trials, a search leaps between kernels, and runs only the bands that repay their time
-# as well as a new kernel would. Replays showed that deciding each one's loops first finds less.
-_LEAPS = 8
-_DEAR_OP = 5e-3  # seconds, from which a schedule runs whole only after its band even then
+# If bands are typically this far from the whole runs of their schedules, no more of them run.
+_MISLEADING = 0.12
+_LONG_OPENING = 1.5  # seconds for a task, from which its first bands are sure to run
 # If so many kernels' bands in a row are mostly so far behind, one is checked by a whole run.
 _STREAK, _FAR_BEHIND, _FEW_WHOLE_RUNS = 6, 1.3, 5
 
@@ -58,6 +55,7 @@ class Stepwise(StepStrategy):
         history = self.history
         if history.best is None:
             first = self.first_open(self._openers) or self.any_open()
+            self._build_opening(allowance)
         else:
             first = self._doubted()
         if first:
@@ -69,7 +67,7 @@ class Stepwise(StepStrategy):
     def _descend(self, step: Transaction, allowance: BudgetLeft) -> bool:
         """Decide the next stage that compiles nothing. False if none is left, or worth it."""
         descent, self._descent = self._descent, None
-        if not descent or self._is_leaping or allowance.seconds < 2 * whole_price(self.history):
+        if not descent or allowance.seconds < 2 * whole_price(self.history):
             return False
         candidate, first = descent
         weigher = self._weigher(self._forecaster(), allowance)
@@ -85,7 +83,7 @@ class Stepwise(StepStrategy):
         """Among the decisions of all stages, of the fastest schedules so far."""
         history, kernels = self.history, self._kernels
         assert history.best is not None
-        may_build = kernels.has_idle_builder() and allowance.trials > 2
+        room = min(kernels.room(), allowance.trials - 2)
         weigher = self._weigher(self._forecaster(), allowance)
         pool, is_opening = self._pool(allowance)
         if not (runs := weigher.ranked(pool)):
@@ -98,8 +96,7 @@ class Stepwise(StepStrategy):
         run = runs[0]
         if not (is_opening or kernels.is_begun(run.candidate, run.depth)):
             run = self._refined(run, pool[run.candidate], weigher)
-        if may_build:
-            self._build_ahead(run, runs, pool, allowance)
+        self._build_ahead(run, runs, pool, allowance, int(room))
         if run.depth == "whole":
             kernels.use([run.candidate], "whole")
             follow(step, run.candidate)
@@ -109,13 +106,10 @@ class Stepwise(StepStrategy):
         like = history.best[0] if origin == run.candidate else origin
         stage = departure(run.candidate, like)
         kernels.use([run.candidate, history.best[0]], "band")
-        others = self.space.alternatives(like, stage)
-        others = others if self._is_misled else [*others, *self.space.finer(run.candidate, stage)]
-        dear = (r.rate for r in runs[1:] if not kernels.is_loaded(r.candidate, r.depth))
-        bar = next(dear, 0) * self._is_leaping
-        paying = (r for r in self._batch(others, stage, weigher) if r.rate >= bar)
-        batch = firsts([run, *paying], _option_at(stage))
-        self._try_options(step, batch[:_BATCH], like, stage)
+        others = [*self.space.alternatives(like, stage), *self.space.finer(run.candidate, stage)]
+        others += [c for c in kernels.built.values() if departure(c, run.candidate) >= stage]
+        batch = firsts([run, *self._batch(others, stage, weigher)], _option_at(stage))
+        self._try_options(step, _affordable(batch, history, allowance), like, stage)
 
     def _time_pieces(self, runs: Sequence[Run], allowance: BudgetLeft) -> bool:
         """A register tile or a transform alone costs a part of its kernel, and only once."""
@@ -134,7 +128,7 @@ class Stepwise(StepStrategy):
 
     def _batch(self, options: Iterable[Candidate], stage: int, weigher: Weigher) -> list[Run]:
         """The bands that need no new kernel and may win, one for each option of the stage."""
-        loaded = (c for c in options if self._kernels.is_loaded(c, "band"))
+        loaded = (c for c in options if self._kernels.is_at_hand(c, "band"))
         runs = weigher.ranked(filter(self.history.is_open, loaded))
         bands = (r for r in runs if r.depth == "band" and r.mean - 2 * r.deviation < _HOPELESS)
         return firsts(bands, _option_at(stage))[:_BATCH]
@@ -145,7 +139,7 @@ class Stepwise(StepStrategy):
         """Run them all, and commit the best of them and of the schedule that they vary."""
         history, rival, candidate = self.history, self.history.rival, batch[0].candidate
         assert history.best is not None
-        self._kernels.use([history.best[0]], "band")
+        self._kernels.use([history.best[0], *(run.candidate for run in batch)], "band")
         here = reopen(step, candidate, stage)
         here.probe_each([r.candidate.schedule for r in batch], "band", rival)
 
@@ -163,7 +157,7 @@ class Stepwise(StepStrategy):
         here.settle([options[candidate] for candidate in ranked])
         # A new kernel gets its loops decided even if it trails, as it has only borrowed them.
         is_compiled = self.space.stages[stage].compiled is None
-        self._descent = candidate if is_compiled else ranked[0], stage + 1
+        self._descent = next(c for c in ranked if c != like or not is_compiled), stage + 1
 
     def _forecaster(self) -> Forecaster:
         if self._model is None or self._model[0] != len(self.history.trials):
@@ -172,8 +166,7 @@ class Stepwise(StepStrategy):
 
     def _weigher(self, model: Forecaster, allowance: BudgetLeft) -> Weigher:
         known = prices(self.history)
-        has_bands = self._has_bands and allowance.seconds > known.whole
-        has_bands &= model.distortions["band"] < _WORTHLESS
+        has_bands = self._trusts_bands and allowance.seconds > known.whole
         depths: Sequence[RunDepth] = ("whole", "band") if has_bands else ("whole",)
         return Weigher(
             model, depths, partial(self._price, known, allowance), allowance.share, self._is_curious
@@ -191,40 +184,29 @@ class Stepwise(StepStrategy):
         is_last = allowance.trials <= 1 and history.is_new(candidate.band_code)
         if is_last or history.has_run(candidate, depth):
             return None
-        if best.band_code != candidate.band_code and not kernels.is_loaded(best, depth):
+        if best.band_code != candidate.band_code and not kernels.is_begun(best, depth):
             price += known.new_band
-        if not kernels.is_loaded(candidate, depth):
+        if history.is_new(candidate.band_code):
             price += known.whole * (_room(allowance, known) < 2 * _ROOM)  # to bank its gain
         return price
 
     def _awaits_band(self, candidate: Candidate, allowance: BudgetLeft, known: Prices) -> bool:
         """A band comes first, while there is room for both and bands guide well."""
-        assert self.history.best is not None
-        return (
-            (self.history.best[1].seconds > _DEAR_OP or not self._is_leaping)
-            and _room(allowance, known) > _ROOM
-            and self._has_bands
-            and not self.history.has_run(candidate, "band")
-            and not self._is_misled
-        )
+        has_room = _room(allowance, known) > _ROOM
+        return has_room and self._trusts_bands and not self.history.has_run(candidate, "band")
 
     @property
-    def _is_leaping(self) -> bool:
-        return self.history.count < _LEAPS or self._is_misled
-
-    @property
-    def _is_misled(self) -> bool:
-        return self._forecaster().distortions["band"] > _MISLEADING
+    def _trusts_bands(self) -> bool:
+        return self._has_bands and self._forecaster().distortions["band"] < _MISLEADING
 
     @cached_property
     def _has_bands(self) -> bool:
-        backend, best = self._backend, self.history.best
-        assert best is not None
-        is_wanted = self._runs_bands and best[1].seconds > _SHORTEST_OP
+        backend, first = self._backend, self.guesses[0]
         return (
-            is_wanted
+            self._runs_bands
+            and first.estimate > _SHORTEST_OP
             and isinstance(backend, RunsParts)
-            and backend.has_part(self.space.task, best[0].schedule, "band")
+            and backend.has_part(self.space.task, first.schedule, "band")
         )
 
     def _doubted(self) -> Candidate | None:
@@ -266,25 +248,43 @@ class Stepwise(StepStrategy):
             run = next(r for r in weigher.ranked([run.candidate, *rivals]) if r.depth == run.depth)
         return run
 
-    def _build_ahead(self, run: Run, runs: Sequence[Run], pool: Pool, left: BudgetLeft) -> None:
-        """While the worker makes this run, an idle core compiles the likeliest next kernel."""
+    def _build_opening(self, allowance: BudgetLeft) -> None:
+        """The first run is the longest, as it also makes the buffers and the reference."""
+        if allowance.own_seconds > _LONG_OPENING and allowance.trials > 2 * OPENING:
+            depth: RunDepth = "band" if self._has_bands else "whole"
+            for candidate in filter(self.history.is_open, self._openers[depth == "whole" :]):
+                self._kernels.build_ahead(candidate, depth)
+
+    def _build_ahead(
+        self, run: Run, runs: Sequence[Run], pool: Pool, left: BudgetLeft, room: int
+    ) -> None:
+        """While the worker makes this run, idle cores compile the likeliest next kernels."""
         kernels, own = self._kernels, kernel_of(run.candidate, run.depth)
         assert self.history.best is not None
-        best = self.history.best[0]
+        best, pending = self.history.best[0], [(run.candidate, run.depth)]
         if run.depth == "band" and best.band_code != own and not kernels.is_begun(best, "band"):
-            return kernels.build_ahead(best, "band")
+            kernels.build_ahead(best, "band")
+            room -= 1
 
         def unbuilt(runs: Iterable[Run]) -> list[Run]:
             others = (r for r in runs if kernel_of(r.candidate, r.depth) != own)
             return [r for r in others if not kernels.is_begun(r.candidate, r.depth)]
 
-        # This run will change what is worth trying.
-        model = Forecaster(self.history, self.prior, [(run.candidate, run.depth)])
-        weigher = self._weigher(model, left)
-        for following in unbuilt(weigher.ranked(r.candidate for r in unbuilt(runs)))[:1]:
-            refined = self._refined(following, pool[following.candidate], weigher)
-            following = (unbuilt([refined]) or [following])[0]
-            kernels.build_ahead(following.candidate, following.depth)
+        for _ in range(room):
+            # The runs that are under way will change what is worth trying.
+            weigher = self._weigher(Forecaster(self.history, self.prior, pending), left)
+            for following in unbuilt(weigher.ranked(r.candidate for r in unbuilt(runs)))[:1]:
+                refined = self._refined(following, pool[following.candidate], weigher)
+                following = (unbuilt([refined]) or [following])[0]
+                kernels.build_ahead(following.candidate, following.depth)
+                pending.append((following.candidate, following.depth))
+
+
+def _affordable(batch: Sequence[Run], history: History, allowance: BudgetLeft) -> list[Run]:
+    """Each new kernel is a trial, and the last trial is kept for a whole run."""
+    codes = dict.fromkeys(run.candidate.band_code for run in batch)
+    beyond = list(filter(history.is_new, codes))[int(min(_BATCH, max(1, allowance.trials - 1))) :]
+    return [run for run in batch if run.candidate.band_code not in beyond][:_BATCH]
 
 
 def _option_at(stage: int) -> Callable[[Run], object]:

@@ -40,7 +40,7 @@ class WholeSchedules(StepStrategy):
                 return candidate
         is_worth_it = history.best and allowance.trials > 2 and not strategy.probes
         if is_worth_it and isinstance(backend, CompilesAhead):
-            for _ in range(int(min(backend.idle_builders(), allowance.trials - 1))):
+            for _ in range(int(min(backend.room_to_prepare(), allowance.trials - 1))):
                 if following := strategy.ask(allowance.share):
                     backend.prepare(self.space.task, following.schedule)
                     history.pending.add(following)

@@ -4,7 +4,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tilestep.passes.mlir.kernels.boxes import boxes_in, in_phases
-from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, loop, most, opaque, run_time
+from tilestep.passes.mlir.kernels.builder import (
+    Ix,
+    choose,
+    is_less,
+    least,
+    loop,
+    most,
+    opaque,
+    run_time,
+)
 from tilestep.passes.mlir.kernels.direct_route import DirectRoute
 from tilestep.passes.mlir.kernels.edges import Edge
 from tilestep.passes.mlir.kernels.emitter import Emitter, emitter_of
