@@ -74,12 +74,12 @@ def depths(trials):
     return [trial.depth or "whole" for trial in trials]
 
 
-@pytest.mark.parametrize(("task", "bands_a_whole_run"), [(LARGE, 3), (MEDIUM, 1)])
-def test_most_runs_are_bands_and_only_new_kernels_count_as_trials(task, bands_a_whole_run):
+@pytest.mark.parametrize("task", [LARGE, MEDIUM])
+def test_most_runs_are_bands_and_only_new_kernels_count_as_trials(task):
     machine = Clocked()
     history = tuned(task, machine, 20).history
     bands, whole = map(depths(history.trials).count, ("band", "whole"))
-    assert bands > bands_a_whole_run * whole
+    assert bands > 3 * whole
     assert depths(history.trials)[0] == depths(history.trials)[-1] == "whole"
     assert history.count == 20 == whole + len({r.candidate.band_code for r in history.partial_runs})
 
@@ -108,6 +108,31 @@ def test_a_batch_runs_the_options_of_one_stage_and_commits_the_fastest():
             assert all(own < 1.05 * min(run.outcome.seconds for run in batch) for own in chosen)
             batch, returns, last = [], returns + (stage < last), stage
     assert returns > 1
+
+
+def test_kernels_that_builders_have_finished_share_a_batch_within_the_trials():
+    class WithBuilders(Clocked):
+        most_new, seen = 0, frozenset()
+
+        def room_to_prepare(self):
+            return 3
+
+        def prepare(self, task, schedule, depth=None):
+            self.compiled.add(self.space(task).complete(schedule).band_code)
+
+        def is_preparing(self, task, schedule, depth):
+            return False
+
+        def run_parts(self, task, schedules, depth, rival):
+            codes = {self.space(task).complete(schedule).band_code for schedule in schedules}
+            self.most_new = max(self.most_new, len(codes - self.seen))
+            self.seen |= codes
+            return super().run_parts(task, schedules, depth, rival)
+
+    history = tuned(MEDIUM, machine := WithBuilders(), 16).history
+    assert machine.most_new > 1
+    assert history.count == 16
+    assert depths(history.trials)[-1] == "whole"
 
 
 def test_a_search_without_a_budget_stops_when_it_expects_no_more():
