@@ -10,6 +10,8 @@ import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -20,8 +22,13 @@ from models import ALL_MODELS, feeds_of, shape_options
 from racing import race
 
 import tilestep
+from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.measure.isolation import isolated
+from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.host import host_target
+from tilestep.plugin.importers import read_input
+from tilestep.plugin.options import Options
+from tilestep.plugin.tuning import network_of, recorded_choices
 
 RELEASE = "ec16a47"
 USUAL = ["resnet18", "resnet50", "mobilenetv2", "whisper"]
@@ -73,7 +80,23 @@ def compare(path, feeds, roots, threads, arguments, folder):
     for number, own in enumerate(arguments.own):
         ours, os.environ["XDG_CACHE_HOME"] = folder / f"{number}.so", str(folder / str(number))
         new = build(roots[1], words, records, ours, seconds * arguments.each, own.split())
-        yield own, *raced([theirs, ours], old, new, feeds, threads, arguments)
+        ratio, cells = raced([theirs, ours], old, new, feeds, threads, arguments)
+        worst = worst_layer(path, words[3:], threads, [theirs, ours]) if arguments.each else None
+        yield own, ratio, [*cells, f"{worst:.2f}" if worst else ""]
+
+
+def worst_layer(path, shape_words, threads, libraries):
+    """The least speed of one of our layers alone, against that of the commit's schedule for it."""
+    options = Options(threads=threads, shapes=tuple(shape_words[1:]))
+    tasks = [site.task for site in network_of(read_input(path, options), options, True).sites]
+    sides = [recorded_choices(tasks, replace(options, db=x.with_suffix(".db"))) for x in libraries]
+    ratios = []
+    with closing(LocalBackend(MLIR, threads)) as backend:
+        for task in sides[0]:
+            schedules = [side[task].schedule for side in sides]
+            before, after = backend.race([task], {task: schedules}, 0.15)[task]
+            ratios.append(before / after)
+    return min(ratios)
 
 
 def raced(libraries, old, new, feeds, threads, arguments):
@@ -112,7 +135,7 @@ def main():
     arguments, ratios = parse_arguments(), []
     print(f"{host_target().key}, against {arguments.revision}\n")
     headings = ["model", "threads", "commit ms", "this tree ms", "ratio", "over the copies"]
-    headings += ["layers: all, measured, same schedule", "difference of the results"]
+    headings += ["layers: all, measured, same schedule", "difference of the results", "worst layer"]
     print(f"| {' | '.join(headings)} |\n|---|{'--:|' * (len(headings) - 1)}", flush=True)
     with tempfile.TemporaryDirectory() as temporary:
         roots = checkout(arguments.revision, Path(temporary, "commit")), ROOT

@@ -2,9 +2,9 @@
 
 `tables` first tunes a network with no budget. It then searches each layer of the tables, counts
 the runs, and races the winner against what `apply` guesses with and without the network's records.
-`ablation` times the search against the same with whole runs only,
- and against the ranking without feedback. Its best known is the fastest of
-all schedules that any search held as its best, raced side by side.
+`ablation` times the search against the same with whole runs only, the same without uncertainty,
+and the ranking without feedback. Its best known is the fastest of all schedules that any search
+held as its best, raced side by side.
 """
 
 import argparse
@@ -37,7 +37,7 @@ LAYERS = {
     "1x1 64 to 256 at 56x56": "mb1ic64ih56oc256kh1",
     "depthwise 96 at 112x112": "g96mb1ic96ih112oc96kh3ph1",
 }
-STRATEGIES = "stepwise", "stepwise-whole", "prior"
+STRATEGIES = "stepwise", "stepwise-whole", "stepwise-sure", "prior"
 GOAL, SHORTEST = 0.97, 1e-4
 
 
@@ -64,6 +64,13 @@ class Search:
     def winner(self):
         verified = [record for record in self.records if record.error is not None]
         return next((r for r in verified if r.kind == "race"), verified[-1]).schedule
+
+    @property
+    def counts(self):
+        """The first schedule's seconds, the runs, their partial share, and the runs a second."""
+        runs, first = self.runs, self.first
+        rate = (len(runs) - 1) / (max(run.at for run in runs) - first.at or inf)
+        return first.seconds, len(runs), sum(run.kind == "probe" for run in runs) / len(runs), rate
 
     def seconds_to(self, shares):
         return next((at for at, schedule in self.leaders if shares[schedule] >= GOAL), inf)
@@ -98,19 +105,14 @@ def tables(arguments):
         stores, rows = [Path(folder, "none.db"), tuned_network(arguments, Path(folder))], []
         print(f"| layer | {headings} |\n|---|{'--:|' * 6}")
         for layer in HELD_OUT[:: arguments.every]:
-            found, task = (
-                search(text := descriptor(layer), "--time", arguments.seconds),
-                task_of(text),
-            )
+            task, options = task_of(text := descriptor(layer)), ["--time", arguments.seconds]
+            found = [search(text, *options, "--seed", seed) for seed in range(arguments.seeds)]
             guesses = [str(recorded_choices([task], Options(db=x))[task].schedule) for x in stores]
-            shares = shares_of_best(text, [found.winner, *guesses], 0.6)
-            others = [run for run in found.runs if run is not found.first]
-            partial = sum(run.kind == "probe" for run in others) / len(found.runs)
-            rate = len(others) / (max(r.at for r in others) - found.first.at) if others else 0.0
-            rows.append((found.first.seconds, partial, rate, *map(shares.get, guesses)))
-            cells = (
-                f"{1e6 * found.first.seconds:.0f} | {len(found.runs)} | {partial:.0%} | {rate:.0f}"
-            )
+            shares = shares_of_best(text, [*(each.winner for each in found), *guesses], 0.6)
+            counts = zip(*(each.counts for each in found), strict=True)
+            seconds, runs, partial, rate = map(statistics.median, counts)
+            rows.append((seconds, partial, rate, *map(shares.get, guesses)))
+            cells = f"{1e6 * seconds:.0f} | {runs:.0f} | {partial:.0%} | {rate:.0f}"
             print(f"| {layer.name} | {cells} | {rows[-1][3]:.2f} | {rows[-1][4]:.2f} |", flush=True)
     counted = [row[1:3] for row in rows if row[0] >= SHORTEST]
     for summary in (statistics.median, min):
@@ -151,7 +153,7 @@ def main():
     add("--network", default="resnet50", help="tables: a name of `models`, or an ONNX file")
     add("--keep", type=Path, metavar="FOLDER", help="keeps the exported model for the next run")
     add("--layers", nargs="+", default=LAYERS, help="ablation: descriptors")
-    add("--seeds", type=int, default=3, help="ablation: medians are taken over these")
+    add("--seeds", type=int, default=3, help="medians are taken over these")
     add("--with-prior", action="store_true", help="ablation: by default it has `--prior none`")
     arguments = parser.parse_args()
     print(host_target().key)

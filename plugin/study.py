@@ -48,7 +48,7 @@ PARTS = (
     "classical",
     "costs",
 )
-_NOT_JUDGED = "survey", "stepwise-whole"  # one only gathers data, and the other is an ablation
+_NOT_JUDGED = "survey", "stepwise-whole", "stepwise-sure"  # it gathers data, or is an ablation
 _REPLAYS = "strategies", "serving", "ablations"
 PARTS_USING = {
     "strategies": ("strategies", "serving"),

@@ -51,6 +51,7 @@ def test_a_space_is_recorded_and_then_studied(tmp_path):
     assert {row[0] for row in parts["Strategies"]["tables"][0]["rows"]} == set(all_strategies()) - {
         "survey",
         "stepwise-whole",
+        "stepwise-sure",
     }
     assert (
         (tmp_path / "study.html").read_text().count("<svg")

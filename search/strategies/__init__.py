@@ -14,6 +14,7 @@ ENTRY_POINTS = "tilestep.strategies"
 _OWN: dict[str, StrategyMaker] = {
     "stepwise": Stepwise,
     "stepwise-whole": partial(Stepwise, runs_bands=False),
+    "stepwise-sure": partial(Stepwise, is_curious=False),
     "prior": ByPrior,
     "survey": Survey,
     "random": PureRandom,

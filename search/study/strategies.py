@@ -57,8 +57,8 @@ def _nothing(prior: Prior, _: RecordedSpace) -> Prior:
 
 _WAYS: dict[str, StrategyMaker] = {
     "stepwise": Stepwise,
-    "whole runs only": partial(Stepwise, runs_bands=False),
-    "no uncertainty": partial(Stepwise, is_curious=False),
+    "whole runs only": strategy_named("stepwise-whole"),
+    "no uncertainty": strategy_named("stepwise-sure"),
     "no feedback": ByPrior,
 }
 ABLATIONS: dict[str, Variant] = {
