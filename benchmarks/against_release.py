@@ -92,11 +92,11 @@ def worst_layer(path, shape_words, threads, libraries):
     sides = [recorded_choices(tasks, replace(options, db=x.with_suffix(".db"))) for x in libraries]
     ratios = []
     with closing(LocalBackend(MLIR, threads)) as backend:
-        for task in sides[0]:
+        for task in (t for t in sides[0] if sides[0][t].schedule != sides[1][t].schedule):
             schedules = [side[task].schedule for side in sides]
             before, after = backend.race([task], {task: schedules}, 0.15)[task]
             ratios.append(before / after)
-    return min(ratios)
+    return min(ratios, default=1)
 
 
 def raced(libraries, old, new, feeds, threads, arguments):
