@@ -5,7 +5,7 @@ from functools import partial
 
 from tilestep.passes.onnx.language.broadcasting import added, astype, broadcast_reader, pointwise
 from tilestep.passes.onnx.language.elements import F32, I8, U8, DType, Refusal, scalar_type
-from tilestep.passes.onnx.language.loops import compute
+from tilestep.passes.onnx.language.loops import compute, reduce
 from tilestep.passes.onnx.language.origins import Blockwise, made_of
 from tilestep.passes.onnx.language.scalars import (
     Scalar,
@@ -14,7 +14,6 @@ from tilestep.passes.onnx.language.scalars import (
     ceil_divide,
     equal,
     maximum,
-    minimum,
     where,
 )
 from tilestep.passes.onnx.language.tensors import Tensor, conform
@@ -38,7 +37,7 @@ from tilestep.passes.onnx.operators.convolutions import with_bias
 from tilestep.passes.onnx.operators.norms import maximum_like
 from tilestep.passes.onnx.operators.pools import average
 from tilestep.passes.onnx.operators.products import transposed_product
-from tilestep.passes.onnx.operators.reductions import reduce_as, reduced
+from tilestep.passes.onnx.operators.reductions import reduce_as
 
 
 def _dequantised(node: OnnxNode, first: int) -> Tensor:
@@ -105,15 +104,16 @@ def dequantise_linearly(node: OnnxNode) -> Tensor:
 
 
 def _dynamically_quantised(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    everything = [True] * x.rank
-    low, high = (reshape(reduced(name, x, everything), []) for name in ("minimum", "maximum"))
+    def distance(side: Scalar, *at: Scalar) -> Scalar:
+        return maximum(x[at] * (1 - 2 * cast(side, x[at].dtype)), 0)
 
-    def step(a: Scalar, b: Scalar) -> Scalar:
-        width = maximum(b, 0) - minimum(a, 0)
+    def step() -> Scalar:
+        width = maximum(reach[0] + reach[1], 0)
         return where(equal(width, 0), 1, width / 255)
 
-    scale = pointwise(step, low, high)
-    zero = pointwise(lambda a, s: rounded(-minimum(a, 0) / s, cast(0, U8)), low, scale)
+    reach = reduce("maximum", [2], x.shape, distance)  # above and below zero, in one pass
+    scale = compute([], step)
+    zero = compute([], lambda: rounded(reach[1] / scale[()], cast(0, U8)))
     return quantised(x, scale, zero), scale, zero
 
 

@@ -3,10 +3,22 @@
 from tilestep.passes.graph.access import Access, GraphTensor, Linear, access_to
 from tilestep.passes.graph.nodes import Fused
 from tilestep.passes.graph.ops import Loops
+from tilestep.passes.rewrites.fusion.pointwise import concatenation
 from tilestep.passes.rewrites.fusion.tracing import Claim, FusedKernels, Tracer
 
 # The result, the past and the new rows each count their rows along an axis of their own.
 SAMPLE, HEAD, ROW, PAST, NEW, CHANNEL = "sample", "head", "row", "past", "new", "channel"
+
+
+def joined_node(op: Loops, tracer: Tracer) -> Claim | None:
+    """For a device without that kernel: a cache that only grows is a concatenation."""
+    if op.append != "before zeros":
+        return None
+    starts, past, new = (value for value in op.captured if value.shape)
+    start, rows = tracer.scalar(starts), past.shape[2]
+    if start is None or (start.item(), op.result.shape[2]) != (rows, rows + new.shape[2]):
+        return None
+    return concatenation(op, [past, new], 2, tracer)
 
 
 def append_node(kernels: FusedKernels, op: Loops, tracer: Tracer) -> Claim | None:

@@ -9,14 +9,14 @@ from typing import TypeVar
 from tilestep.passes.graph.access import Unsupported
 from tilestep.passes.graph.graph import Graph, Rewrite, rewritten
 from tilestep.passes.graph.ops import Dataflow, Loops, Op
-from tilestep.passes.rewrites.fusion.appending import append_node
+from tilestep.passes.rewrites.fusion.appending import append_node, joined_node
 from tilestep.passes.rewrites.fusion.attention import attention_node
 from tilestep.passes.rewrites.fusion.consumers import with_epilogue
 from tilestep.passes.rewrites.fusion.layers import recognise
 from tilestep.passes.rewrites.fusion.liveness import without_dead_ops
 from tilestep.passes.rewrites.fusion.pointwise import arithmetic_node, movement_node, relayout_node
 from tilestep.passes.rewrites.fusion.rows import row_ops, rows_node
-from tilestep.passes.rewrites.fusion.totals import totals_node, whole_total_node
+from tilestep.passes.rewrites.fusion.totals import early_total_node, global_pool_node, totals_node
 from tilestep.passes.rewrites.fusion.tracing import Claim, FusedKernels, Tracer
 
 _Kind = TypeVar("_Kind", bound=Op)
@@ -42,11 +42,18 @@ def fused(graph: Graph, scope: Scope) -> Graph:
         return _taking(lambda op, tracer: None if is_layer(op) else find(op, tracer), Loops)
 
     steps: list[tuple[bool, Rewrite]] = [
+        (
+            has_totals,
+            _taking(
+                lambda op, t: global_pool_node(kernels, op, t) if is_layer(op) else None, Loops
+            ),
+        ),
         # Layers first, so that they get the first claim on the ops that follow them.
         (True, partial(with_layers, is_layer, scope.everything)),
         (scope.attention, apart(partial(append_node, kernels))),
+        (scope.everything, apart(joined_node)),
         (scope.rows, apart(partial(_rows_or_attention, scope))),
-        (has_totals, apart(partial(whole_total_node, kernels))),
+        (has_totals, apart(partial(early_total_node, kernels))),
         (scope.rows, partial(with_layers, lambda op: not is_layer(op), scope.everything)),
         (has_totals, _taking(partial(totals_node, kernels), Loops)),
         (scope.everything, _taking(arithmetic_node, Loops)),

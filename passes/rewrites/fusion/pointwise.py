@@ -1,8 +1,9 @@
 """Finds the elementwise ops and the copies that no other kernel does in passing."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tilestep.passes.graph.access import Access, Unsupported, whole
+from tilestep.passes.graph.access import Access, GraphTensor, Unsupported, whole
 from tilestep.passes.graph.nodes import Concat, Pointwise, drop_unused
 from tilestep.passes.graph.ops import Joining, Loops, Op, Reshape, known
 from tilestep.passes.rewrites.fusion.consumers import Arithmetic, FusedOps, fuse_consumers
@@ -21,7 +22,7 @@ def movement_node(op: Op, tracer: Tracer) -> Claim | None:
     if isinstance(op, Reshape) and op.name == "tensor.collapse_shape" and op.result in tracer.read:
         return _collapse(op, tracer)
     if isinstance(op, Joining) and op.result not in tracer.flow.constants:
-        return _concatenation(op, tracer)
+        return concatenation(op, op.operands, op.dim, tracer)
     return None
 
 
@@ -59,15 +60,17 @@ def _collapse(op: Reshape, tracer: Tracer) -> Claim | None:
     return Claim([op], copy) if copy and is_of_kernel else None
 
 
-def _concatenation(op: Joining, tracer: Tracer) -> Claim | None:
+def concatenation(
+    op: Op, pieces: Sequence[GraphTensor], along: int, tracer: Tracer
+) -> Claim | None:
     (result, extents), start, parts = whole(op.result), 0, []
-    for source, sizes in map(whole, op.operands):
-        dims = tuple(dim + start * (i == op.dim) for i, dim in enumerate(source.dims))
+    for source, sizes in map(whole, pieces):
+        dims = tuple(dim + start * (i == along) for i, dim in enumerate(source.dims))
         pairs = zip(sizes.values(), extents.values(), strict=True)
-        if any(i != op.dim and (a == 1) != (b == 1) for i, (a, b) in enumerate(pairs)):
+        if any(i != along and (a == 1) != (b == 1) for i, (a, b) in enumerate(pairs)):
             return None
         parts.append(_copy(source, replace(result, dims=dims), sizes, tracer))
-        start += sizes[str(op.dim)]
+        start += sizes[str(along)]
     return Claim([op], Concat(extents, result, parts))
 
 
