@@ -22,6 +22,7 @@ from tilestep.passes.onnx.language.scalars import (
     lift,
     maximum,
     minimum,
+    product,
     spelled,
     total,
     where,
@@ -45,7 +46,7 @@ from tilestep.passes.onnx.operators.slices import split_by
 
 # Added to the score of a sample, a head of keys, a member of its group, a query and a key.
 Bias = Callable[[Size, Size, Size, Size, Size], Scalar]
-_MISFIT = "its queries, keys, values and caches do not fit together"
+MISFIT = "its queries, keys, values and caches do not fit together"
 _SWAPPED = [0, 2, 1, 3]  # heads and positions
 
 
@@ -66,32 +67,49 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else pointwise(lambda a, b: a + b, x, bias)
 
 
-def _by_head(x: Tensor, heads: int) -> Tensor:
+def by_head(x: Tensor, heads: int) -> Tensor:
     """From sample, position and channel to sample, head, position and channel."""
     return transpose(reshape(x, [*x.shape[:2], heads, x.shape[2] // heads]), _SWAPPED)
 
 
-def _weighted(node: OnnxNode, q: Tensor, k: Tensor, v: Tensor, biases: list[Bias]) -> Tensor:
-    """By sample, position and channel. The heads that share keys are rows of one product."""
+def scores_of(q: Tensor, k: Tensor, scale: float, cap: float, biases: list[Bias]) -> Tensor:
+    """The heads that share keys are rows of one product. Without a `scale` it is the usual one."""
     (batch, heads, length, depth), (_, shared, keys, _) = q.shape, k.shape
-    k = conform(k, [batch, shared, keys, depth], _MISFIT)
-    v = conform(v, [batch, shared, keys, v.shape[3]], _MISFIT)
-    q, k, v = (astype(x, arithmetic_type(x.dtype)) for x in (q, k, v))
-    group, cap = heads // shared, node.get("softcap", 0)
-    scale = node.get("scale", 0) or apply("rsqrt", cast(depth, F32))
+    k = conform(k, [batch, shared, keys, depth], MISFIT)
+    q, k = (astype(x, arithmetic_type(x.dtype)) for x in (q, k))
+    group, factor = heads // shared, scale or apply("rsqrt", cast(depth, q.dtype))
     rows = reshape(q, [batch, shared, group * length, depth])
     shape = [batch, shared, *[group] * (group != 1), length, keys]
     products = reshape(matmul(rows, transpose(k, [0, 1, 3, 2])), shape)
 
     def score(*at: Scalar) -> Scalar:
         n, h, *member, i, j = at
-        value = products[at] * scale
+        value = products[at] * factor
         value = apply("tanh", value / cap) * cap if cap > 0 else value
-        return total([value, *(bias(n, h, total([0, *member]), i, j) for bias in biases)])
+        terms = (cast(bias(n, h, total([0, *member]), i, j), value.dtype) for bias in biases)
+        return total([value, *terms])
 
-    weights = reshape(softmax(compute(shape, score), len(shape) - 1), [*rows.shape[:3], keys])
-    y = reshape(matmul(weights, v), [batch, heads, length, v.shape[3]])
-    return reshape(transpose(y, _SWAPPED), [batch, length, heads * v.shape[3]])
+    return compute(shape, score)
+
+
+def mixed(scores: Tensor, v: Tensor) -> Tensor:
+    """The values under the softmax of such scores, by sample, head, position and channel."""
+    batch, shared, *group, length, keys = scores.shape
+    v = astype(conform(v, [batch, shared, keys, v.shape[3]], MISFIT), arithmetic_type(v.dtype))
+    rows = [batch, shared, product(group) * length, keys]
+    y = matmul(astype(reshape(softmax(scores, scores.rank - 1), rows), v.dtype), v)
+    return reshape(y, [batch, shared * product(group), length, v.shape[3]])
+
+
+def by_position(y: Tensor) -> Tensor:
+    """Undoes `by_head`."""
+    batch, heads, length, depth = y.shape
+    return reshape(transpose(y, _SWAPPED), [batch, length, heads * depth])
+
+
+def _weighted(node: OnnxNode, q: Tensor, k: Tensor, v: Tensor, biases: list[Bias]) -> Tensor:
+    scores = scores_of(q, k, node.get("scale", 0), node.get("softcap", 0), biases)
+    return by_position(mixed(scores, v))
 
 
 def _given_bias(bias: Tensor | None, q: Tensor, k: Tensor) -> list[Bias]:
@@ -99,20 +117,25 @@ def _given_bias(bias: Tensor | None, q: Tensor, k: Tensor) -> list[Bias]:
         return []
     (batch, heads, length, _), (_, shared, keys, _) = q.shape, k.shape
     bias = conform(bias, [*bias.shape[:2], length, keys], "its attention_bias does not fit")
-    groups = [shared, heads // shared]
-    if bias.shape[1] != 1:
-        bias = broadcast_to(bias, replaced(bias.shape, 1, heads))
-    bias = reshape(bias, replaced(bias.shape, 1, *[1, 1] if bias.shape[1] == 1 else groups))
-    return [broadcast_reader(bias, [batch, *groups, length, keys])]
+    groups = shared, heads // shared
+    return [broadcast_reader(by_group(bias, heads, shared), [batch, *groups, length, keys])]
 
 
-def _numbered(count: Size) -> Tensor:
+def by_group(bias: Tensor, heads: Size, shared: Size) -> Tensor:
+    """Its second axis becomes two: the heads of the keys, and the members of their groups."""
+    if bias.shape[1] == 1:
+        return reshape(bias, replaced(bias.shape, 1, 1, 1))
+    bias = broadcast_to(bias, replaced(bias.shape, 1, heads))
+    return reshape(bias, replaced(bias.shape, 1, shared, heads // shared))
+
+
+def numbered(count: Size) -> Tensor:
     """A kernel can read an index from memory, but cannot compute one."""
     require(count < 2**31, "its sequences are too long")
     return compute([count], lambda j: j, I32)
 
 
-def _unless(is_seen: Scalar, penalty: float) -> Scalar:
+def unless(is_seen: Scalar, penalty: float) -> Scalar:
     return where(is_seen, lift(0.0), penalty)
 
 
@@ -122,15 +145,15 @@ def _given_mask(mask: Tensor | None, q: Tensor, keys: Size, penalty: float) -> l
         return []
     batch, _, length, _ = q.shape
     if mask.rank == 1:
-        ends, places = astype(sequence_lengths(mask, batch, keys), I32), _numbered(keys)
-        return [lambda n, h, g, i, j: _unless(places[j] < ends[n], penalty)]
+        ends, places = astype(sequence_lengths(mask, batch, keys), I32), numbered(keys)
+        return [lambda n, h, g, i, j: unless(places[j] < ends[n], penalty)]
     if mask.rank == 2:
         # One flag for all keys hides none.
         read, off = broadcast_reader(mask, [batch, keys]), where(equal(mask.shape[1], 1), -1, 0)
-        return [lambda n, h, g, i, j: _unless(read(n, j) > cast(off, mask.dtype), penalty)]
+        return [lambda n, h, g, i, j: unless(read(n, j) > cast(off, mask.dtype), penalty)]
     shape = batch, length, keys
     flags = conform(mask, shape, f"its mask must have the shape [{spelled(*shape)}]")
-    return [lambda n, h, g, i, j: _unless(flags[n, i, j] > 0, penalty)]
+    return [lambda n, h, g, i, j: unless(flags[n, i, j] > 0, penalty)]
 
 
 def _attend(node: OnnxNode, parts: list[Tensor], past: Size, mask: int, bias: int | None) -> Tensor:
@@ -140,16 +163,16 @@ def _attend(node: OnnxNode, parts: list[Tensor], past: Size, mask: int, bias: in
     if node.get("unidirectional", 0):
         # Of more keys than queries, ONNX Runtime shows all to the last query.
         stops = compute([length], lambda i: where(i < length - 1, past + i + 1, keys), I32)
-        places = _numbered(keys)
-        biases.append(lambda n, h, g, i, j: _unless(places[j] < stops[i], -inf))
+        places = numbered(keys)
+        biases.append(lambda n, h, g, i, j: unless(places[j] < stops[i], -inf))
     biases += _given_bias(node.optional(bias) if bias else None, parts[0], parts[1])
     return _weighted(node, parts[0], parts[1], parts[2], biases)
 
 
-def _cached(past: Tensor, new: Tensor, held: Size | None) -> Tensor:
+def cached(past: Tensor, new: Tensor, held: Size | None) -> Tensor:
     """A cache that says how many rows it holds has room for the new ones. Any other one grows."""
     (batch, heads, count, depth), rows = new.shape, past.shape[2]
-    past = conform(past, [batch, heads, rows, depth], _MISFIT)
+    past = conform(past, [batch, heads, rows, depth], MISFIT)
     if held is not None:
         require(held + count <= rows, "its past_sequence_length does not fit its cache")
     if 0 in past.shape or 0 in new.shape:
@@ -176,14 +199,14 @@ def _self_attention(
     is_shared = node.choice("past_present_share_buffer", 0, *[1] * (node.kind == "Attention"))
     held = _rows_held(node[6] if is_shared else None, past)
     sizes = node.get("qkv_hidden_sizes", [packed.shape[2] // 3] * 3)
-    q, k, v = (_by_head(x, node.get("num_heads")) for x in split_by(packed, 2, sizes))
+    q, k, v = (by_head(x, node.get("num_heads")) for x in split_by(packed, 2, sizes))
     if past is None and not node.wants(1):
         return (_attend(node, [q, k, v], 0, mask, bias),)
     present, (batch, heads, length, depth) = stack([k, v], 0), k.shape
     if past is not None:
-        past = conform(past, [2, batch, heads, past.shape[3], depth], _MISFIT)
+        past = conform(past, [2, batch, heads, past.shape[3], depth], MISFIT)
         old, new = (reshape(x, [2 * batch, *x.shape[2:]]) for x in (past, present))
-        both = _cached(old, new, held)
+        both = cached(old, new, held)
         present = reshape(both, [2, batch, *both.shape[1:]])
     earlier = present.shape[3] - length if held is None else held
     k, v = (cut(take(present, 0, part), 2, 0, earlier + length) for part in range(2))
@@ -213,18 +236,18 @@ def multi_head_attention(node: OnnxNode) -> tuple[Tensor, ...]:
     biases: list[Tensor | None] = [*split_by(bias, 0, widths)] if bias else [None] * 3
     # Keys and values that come by head are an earlier call's, and have their bias already.
     q, k, v = (
-        _by_head(_biased(x, own), heads) if x.rank == 3 else x
+        by_head(_biased(x, own), heads) if x.rank == 3 else x
         for x, own in zip(parts, biases, strict=True)
     )
-    require(equal(k.shape[1], heads), _MISFIT)
+    require(equal(k.shape[1], heads), MISFIT)
     k, v, past = astype(k, node[1].dtype), astype(v, node[2].dtype), node.optional(6)
     held = _rows_held(node.optional(8), past)
     if past is None:
         return _attend(node, [q, k, v], 0, mask=4, bias=5), k, v
     if node[1].rank != 3:
         raise Refusal("keys that come by head cannot follow past ones")
-    require(equal(past.shape[2], node[7].shape[2]) & equal(k.shape[2], v.shape[2]), _MISFIT)
-    present = _cached(past, k, held), _cached(node[7], v, held)
+    require(equal(past.shape[2], node[7].shape[2]) & equal(k.shape[2], v.shape[2]), MISFIT)
+    present = cached(past, k, held), cached(node[7], v, held)
     earlier = past.shape[2] if held is None else held
     used = [cut(x, 2, 0, earlier + k.shape[2]) for x in present]
     return _attend(node, [q, *used], earlier, mask=4, bias=5), *present
@@ -258,7 +281,7 @@ def grouped_attention(node: OnnxNode) -> tuple[Tensor, ...]:
     present = [k, v]
     if past is not None:
         shape = [*k.shape[:2], past.shape[2], k.shape[3]]
-        olds = (conform(x, shape, _MISFIT) for x in (past, node[4]))
+        olds = (conform(x, shape, MISFIT) for x in (past, node[4]))
         present = [appended(old, new, starts, room) for old, new in zip(olds, present, strict=True)]
         # A cache may be far longer than what it holds.
         last = cast(reduce("maximum", [], [batch], lambda n: lasts[n]).only(), I64)
@@ -278,7 +301,7 @@ def _grouped_heads(node: OnnxNode, starts: Tensor) -> list[Tensor]:
     widths = [count * depth for count in counts]
     flat = split_by(node[0], 2, widths) if is_packed else [node[0], node[1], node[2]]
     parts = [
-        _by_head(conform(x, [batch, length, own], _MISFIT), count)
+        by_head(conform(x, [batch, length, own], MISFIT), count)
         for x, own, count in zip(flat, widths, counts, strict=True)
     ]
     is_interleaved = node.get("rotary_interleaved", 0)
@@ -306,8 +329,8 @@ def _attend_within(node: OnnxNode, parts: list[Tensor], starts: Tensor, lasts: T
 
         return compute([batch, length], element, I32)
 
-    places, stops = _numbered(keys), table(lambda _, stop: stop)
-    biases: list[Bias] = [lambda n, h, g, i, j: _unless(places[j] < stops[n, i], -inf)]
+    places, stops = numbered(keys), table(lambda _, stop: stop)
+    biases: list[Bias] = [lambda n, h, g, i, j: unless(places[j] < stops[n, i], -inf)]
     if (bias := node.optional(10)) is not None:
         require(bias.shape[3] >= keys, "its attention_bias is shorter than its keys")
         biases += _given_bias(cut(bias, 3, 0, keys), q, k)
@@ -316,6 +339,6 @@ def _attend_within(node: OnnxNode, parts: list[Tensor], starts: Tensor, lasts: T
     # Padding may have no key in its window. It looks at one, so as not to be NaN, and gives zeros.
     firsts = table(lambda own, stop: minimum(own - window, stop - 1))
     sees = astype(table(lambda own, stop: own - window < stop), F32)
-    biases.append(lambda n, h, g, i, j: _unless(places[j] >= firsts[n, i], -inf))
+    biases.append(lambda n, h, g, i, j: unless(places[j] >= firsts[n, i], -inf))
     y = _weighted(node, q, k, v, biases)
     return compute(y.shape, lambda n, i, c: y[n, i, c] * sees[n, i])

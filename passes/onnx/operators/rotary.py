@@ -1,5 +1,6 @@
 """Rotary embeddings: each pair of a head's channels turns by an angle that its position sets."""
 
+from tilestep.passes.onnx.language.broadcasting import broadcast_to
 from tilestep.passes.onnx.language.elements import F32
 from tilestep.passes.onnx.language.loops import compute
 from tilestep.passes.onnx.language.scalars import Scalar, Size
@@ -40,6 +41,18 @@ def rotated(x: Tensor, angles: list[Tensor], time: int, *, is_interleaved: bool)
 
     turned = reshape(compute(pairs.shape, element, x.dtype), [*outer, 2 * half])
     return concatenate([turned, cut(x, 3, 2 * half, width - 2 * half)], 3)
+
+
+@operator("RotaryEmbedding")
+def standard_rotary_embedding(node: OnnxNode) -> Tensor:
+    node.ignore("num_heads")
+    x, places, time = node[0], node.optional(3), 2 if node[0].rank == 4 else 1
+    count = 1 if x.rank == 4 else node.get("num_heads")
+    heads = x if x.rank == 4 else reshape(x, [*x.shape[:2], count, x.shape[2] // count])
+    half = (node.get("rotary_embedding_dim", 0) or heads.shape[3]) // 2
+    caches = [x if places is None else picked(x, 0, places) for x in (node[1], node[2])]
+    angles = [broadcast_to(each, [x.shape[0], x.shape[time], half]) for each in caches]
+    return reshape(rotated(heads, angles, time, is_interleaved=node.get("interleaved", 0)), x.shape)
 
 
 @operator("RotaryEmbedding", domain=MICROSOFT)

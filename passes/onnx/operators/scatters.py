@@ -3,10 +3,21 @@
 from collections.abc import Sequence
 
 from tilestep.passes.onnx.language.broadcasting import astype, pointwise
+from tilestep.passes.onnx.language.caches import appended
 from tilestep.passes.onnx.language.control import update
 from tilestep.passes.onnx.language.elements import BOOL, F64, I64, arithmetic_type, is_float
-from tilestep.passes.onnx.language.loops import full
-from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, lift, product, where
+from tilestep.passes.onnx.language.loops import compute, full
+from tilestep.passes.onnx.language.scalars import (
+    Scalar,
+    Size,
+    apply,
+    cast,
+    checked,
+    equal,
+    lift,
+    product,
+    where,
+)
 from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import replaced, reshape, window
 from tilestep.passes.onnx.node import OnnxNode, known_integer, operator, sizes_in
@@ -73,8 +84,24 @@ def scatter_sequence(node: OnnxNode) -> Tensor:
         index = where(index < 0, index, index % length) if wraps else index
         return replaced(at, axis, position(index, length, "a place in its cache", wraps=False))
 
-    updates = conform(updates, replaced(cache.shape, axis, updates.shape[axis]), _MISFIT)
-    return _scatter(cache, updates, place)
+    count = updates.shape[axis]
+    updates = conform(updates, replaced(cache.shape, axis, count), _MISFIT)
+    is_one_run = axis > 0 and (count == 1 or not wraps)
+    if not is_one_run or cache.dtype == BOOL or 0 in (*cache.shape, count):
+        return _scatter(cache, updates, place)
+
+    def first_row(n: Scalar) -> Scalar:
+        start = cast(0 if starts is None else starts[n], I64)
+        start = where(start < 0, start, start % length) if wraps else start
+        fits = ((start >= 0) & (start <= length - count)) | equal(count, 0)
+        return checked(start, fits, "a place in its cache is out of range")
+
+    def by_rows(x: Tensor) -> Tensor:
+        batch, *heads, rows = x.shape[: axis + 1]
+        return reshape(x, [batch, product(heads), rows, product(x.shape[axis + 1 :])])
+
+    firsts = compute(cache.shape[:1], first_row)
+    return reshape(appended(by_rows(cache), by_rows(updates), firsts, None), cache.shape)
 
 
 @operator("MaxUnpool")
