@@ -16,6 +16,7 @@ from tilestep.passes.mlir.kernels.builder import (
     op,
     type_of,
 )
+from tilestep.passes.mlir.kernels.double_functions import IN_F64
 from tilestep.passes.mlir.kernels.functions import EXPANDED
 from tilestep.passes.mlir.kernels.gates import with_cheap_gates
 from tilestep.passes.mlir.kernels.rounding import nearest_byte
@@ -74,6 +75,8 @@ def _emit_step(step: Step, args: Values, lanes: int) -> Value:
         return op(step.op, result, *args, predicate=integer(int(step.literal)))
     if step.op in EXPANDED and step.type == "f32":
         return EXPANDED[step.op](*args)
+    if step.op in IN_F64 and step.type == "f64":
+        return IN_F64[step.op](*args)
     if step.op in EXPANDED and step.type != "f64":
         wide = op("arith.extf", type_of("f32", lanes), *args)
         return op("arith.truncf", result, EXPANDED[step.op](wide))

@@ -45,6 +45,7 @@ EXP_OF_SIGMOID = "tilestep.exp_of_sigmoid"  # the e⁻ˣ of 1 / (1 + e⁻ˣ)
 _EXP_SERIES = 1, 1, 0.49999231, 0.16667115, 0.04189027, 0.008312508
 # And to 2ᶠ over 0 ≤ f ≤ 1, to 8.3e-8.
 _POWER_SERIES = 1, 0.6931513, 0.24016444, 0.05579991, 0.009017029, 0.0018671305
+_TANH_SERIES = 1, -1 / 3, 2 / 15, -17 / 315
 _DOWNWARDS = 9  # how `vreduceps` is to round, with no exception
 _PIECES, _ERF_WIDTH, _ERF_DEGREE = 16, 17 / 64, 5
 # The first three are so short that their products with the turns of such an angle are exact.
@@ -145,11 +146,11 @@ def reciprocal(x: Value) -> Value:
     return divide(like(x, 1), x)
 
 
-def tanh(x: Value, exp: VectorFunction = _exp) -> Value:
+def tanh(x: Value, exp: VectorFunction = _exp, series: tuple[float, ...] = _TANH_SERIES) -> Value:
     def far(a: Value) -> Value:
         return polynomial(reciprocal(add(exp(add(a, a)), like(a, 1))), 1, -2)
 
-    return _odd_function(x, (1, -1 / 3, 2 / 15, -17 / 315), far)
+    return _odd_function(x, series, far)
 
 
 @cache

@@ -15,7 +15,7 @@ from tilestep.passes.onnx.language.loops import full
 from tilestep.passes.onnx.language.scalars import Operand, Scalar, apply, cast, lift, where
 from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.node import OnnxNode, operator
-from tilestep.passes.onnx.operators.arithmetic import log_of_one_plus
+from tilestep.passes.onnx.operators.elementary import log_of_one_plus
 
 
 def relu(x: Scalar) -> Scalar:

@@ -4,33 +4,26 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from tilestep.passes.onnx.language.broadcasting import astype, pointwise
-from tilestep.passes.onnx.language.elements import BOOL, F64, U8, Refusal, is_float, scalar_type
+from tilestep.passes.onnx.language.elements import BOOL, U8, Refusal, is_float, scalar_type
 from tilestep.passes.onnx.language.loops import require_all
 from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, divide, equal, total, where
 from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.language.views import reshape
 from tilestep.passes.onnx.node import OnnxNode, operator
+from tilestep.passes.onnx.operators.elementary import (
+    elementary,
+    exp_minus_one,
+    log_of_one_plus,
+    power,
+)
 
-_MOST_MULTIPLIES = 8  # that a whole power is spelled out in
 _NAMED_ALIKE = (
     "Exp Log Sqrt Floor Ceil Round Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh"
 )
 
 
-def log_of_one_plus(x: Scalar) -> Scalar:
-    """MLIR lowers its own op to the plain formula. This is Kahan's, which undoes the rounding."""
-    u = x + 1
-    plain = apply("log", u)
-    return where(equal(u, 1), x, where(u < 2, plain * (x / (u - 1)), plain))
-
-
-def exp_minus_one(x: Scalar) -> Scalar:
-    u = apply("exp", x)
-    return where(equal(u, 1), x, where(apply("abs", x) < 1, (u - 1) * (x / apply("log", u)), u - 1))
-
-
 FUNCTIONS: dict[str, Callable[..., Scalar]] = {
-    **{name: partial(apply, name.lower()) for name in _NAMED_ALIKE.split()},
+    **{name: partial(elementary, name.lower()) for name in _NAMED_ALIKE.split()},
     "Log1p": log_of_one_plus,
     "Expm1": exp_minus_one,
     "Abs": lambda x: x if x.dtype.kind == "u" else apply("abs", x),
@@ -88,14 +81,8 @@ def quotient(node: OnnxNode) -> Tensor:
 
 
 @operator("Pow")
-def power(node: OnnxNode) -> Tensor:
-    def raised(base: Scalar, exponent: Scalar) -> Scalar:
-        if exponent.op == "constant" and exponent.literal in range(1, _MOST_MULTIPLIES + 1):
-            return reduce(lambda a, b: a * b, [base] * int(exponent.literal))
-        dtype = base.dtype if is_float(base.dtype) else F64
-        return apply("power", cast(base, dtype), cast(exponent, dtype))
-
-    return pointwise(raised, *_operands(node), dtype=node[0].dtype)
+def raised(node: OnnxNode) -> Tensor:
+    return pointwise(power, *_operands(node), dtype=node[0].dtype)
 
 
 @operator("Mod")

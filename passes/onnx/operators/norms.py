@@ -8,6 +8,7 @@ from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.language.views import pad, replaced, reshape
 from tilestep.passes.onnx.node import OnnxNode, axis_of, operator
 from tilestep.passes.onnx.operators.convolutions import along_channels
+from tilestep.passes.onnx.operators.elementary import power
 from tilestep.passes.onnx.operators.reductions import (
     Marks,
     marks_of,
@@ -139,7 +140,7 @@ def local_response_norm(node: OnnxNode) -> Tensor:
     before, after = (replaced([0] * x.rank, 1, n) for n in ((size - 1) // 2, size // 2))
     squares = pad(pointwise(lambda value: value * value, x), before, after, 0)
     sums = reduce("add", x.shape, [size], lambda *at: squares[replaced(at[:-1], 1, at[1] + at[-1])])
-    return pointwise(lambda v, s: v * apply("power", s * (alpha / size) + bias, -beta), x, sums)
+    return pointwise(lambda v, s: v * power(s * (alpha / size) + bias, -beta), x, sums)
 
 
 def softmax(x: Tensor, axis: int, *, takes_log: bool = False) -> Tensor:

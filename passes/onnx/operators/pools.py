@@ -24,6 +24,7 @@ from tilestep.passes.onnx.language.scalars import (
 )
 from tilestep.passes.onnx.language.tensors import Tensor
 from tilestep.passes.onnx.node import OnnxNode, operator
+from tilestep.passes.onnx.operators.elementary import power
 from tilestep.passes.onnx.operators.windows import Axis, padded, sliding_axes
 
 _NO_INDEX = np.iinfo(np.int64).max
@@ -117,6 +118,6 @@ def average_pool(node: OnnxNode) -> Tensor:
 @operator("LpPool", "GlobalLpPool")
 def norm_pool(node: OnnxNode) -> Tensor:
     x, axes, p = node[0], _axes(node, node[0]), node.get("p", 2)
-    image = padded(pointwise(lambda v: apply("power", apply("abs", v), p), x), axes, 0)
+    image = padded(pointwise(lambda v: power(apply("abs", v), p), x), axes, 0)
     sums = _over_windows("add", x, axes, lambda _, place: image[place])
-    return pointwise(lambda v: apply("power", v, 1 / p), sums, dtype=x.dtype)
+    return pointwise(lambda v: power(v, 1 / p), sums, dtype=x.dtype)
