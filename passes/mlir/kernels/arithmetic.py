@@ -131,10 +131,14 @@ def side_by_side(vectors: list[Value], combine: Callable[[Value, Value], Value])
     return in_every_lane(vectors[0], combine, span)
 
 
+def reduced(kind: str, vector: Value) -> Value:
+    combine = ir.Attribute.parse(f"#vector.kind<{kind}>")
+    return op("vector.reduction", vector.type.element_type, vector, kind=combine)
+
+
 def are_at_most(value: Value, bound: float) -> Value:
     """Whether all its lanes are. A NaN is not."""
-    flags, every = compare(Test.AT_MOST, value, like(value, bound)), "#vector.kind<and>"
-    return op("vector.reduction", type_of("i1"), flags, kind=ir.Attribute.parse(every))
+    return reduced("and", compare(Test.AT_MOST, value, like(value, bound)))
 
 
 def where_positive(test: Value, value: Value) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import scf
 
-from tilestep.passes.mlir.kernels.arithmetic import Test, compare, first, like, select
+from tilestep.passes.mlir.kernels.arithmetic import Test, compare, first, like, reduced, select
 from tilestep.passes.mlir.kernels.builder import (
     Index,
     Ix,
@@ -108,27 +108,22 @@ def _live_in_row(mask: Formula, sources: dict[int, View], keys: int) -> tuple[Ix
         return compare(Test.UNORDERED_GREATER, values, like(values, bound))
 
     def is_hidden(vector: Ix) -> Value:
-        return negated(_reduced("or", above(values(vector), _HIDDEN)))
+        return negated(reduced("or", above(values(vector), _HIDDEN)))
 
     def lane(kind: str, values: Value, otherwise: int) -> Ix:
         numbers = ir.DenseElementsAttr.get(np.arange(lanes, dtype="i4"), type=type_of("i32", lanes))
         places = op("arith.constant", numbers.type, value=numbers)
         found = select(above(values, _HIDDEN), places, constant(otherwise, "i32", lanes))
-        return Index(op("arith.index_cast", type_of("index"), _reduced(kind, found)))
+        return Index(op("arith.index_cast", type_of("index"), reduced(kind, found)))
 
     high = last - _count_while(last, lambda n: is_hidden(last - n))
     low, at_end = _count_while(high, is_hidden), values(high)
-    sees = _reduced("or", above(at_end, _SHOWN))
+    sees = reduced("or", above(at_end, _SHOWN))
     start, stop = (
         low * lanes + lane("minsi", values(low), lanes),
         high * lanes + lane("maxsi", at_end, 0),
     )
     return choose(sees, start, 0), choose(sees, stop + 1, keys)
-
-
-def _reduced(kind: str, vector: Value) -> Value:
-    combine = ir.Attribute.parse(f"#vector.kind<{kind}>")
-    return op("vector.reduction", vector.type.element_type, vector, kind=combine)
 
 
 def _count_while(limit: Ix, holds: Callable[[Index], Value]) -> Index:

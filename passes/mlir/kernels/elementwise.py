@@ -1,6 +1,7 @@
 """`result = formula(sources)` between any layouts: packing, transposing, and pointwise ops."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from tilestep.passes.mlir.kernels.builder import (
     when,
 )
 from tilestep.passes.mlir.kernels.formulas import emit_formula
+from tilestep.passes.mlir.kernels.near_gathers import gatherer
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.view import View, pick, scaled, shuffle
 from tilestep.schedules.conv.blocks import Block, block_of, without_block
@@ -34,6 +36,7 @@ from tilestep.schedules.sizes import is_open, typical
 # Below this many elements, waking a thread costs more than it saves.
 _PARALLEL_ELEMENTS = 1 << 14
 _MANY_THREADS = 4
+_ROWS_OF_TABLE = 8  # that share the work on one vector of its offsets
 
 
 class Table(NamedTuple):
@@ -111,13 +114,13 @@ def workers_for(elements: int, threads: int) -> Ix:
 def merge_axes(extents: Mapping[str, int], result: View, sources: list[Lookup]) -> dict[str, int]:
     """The axes from outermost to innermost in the result, with gapless neighbours as one."""
     views = [result, *(source.view for source in sources)]
-    looked_up = {table.axis for source in sources for table in source.tables}
+    tabled = {table.axis for source in sources for table in source.tables}
     merged: list[tuple[str, int]] = []
     for axis in sorted((a for a in extents if extents[a] != 1), key=result.stride):
         if merged:
             inner, extent = merged[-1]
             is_gapless = all(view.stride(axis) == view.stride(inner) * extent for view in views)
-            if is_gapless and not {axis, inner} & looked_up:
+            if is_gapless and not {axis, inner} & tabled:
                 merged[-1] = inner, extent * extents[axis]
                 continue
         merged.append((axis, extents[axis]))
@@ -147,6 +150,9 @@ def _elementwise(
         order = [axis for axis in extents if axis not in steps] + [across] * bool(across) + [inner]
         if across and typical(extents[inner]) > typical(extents[across]):
             order[-2:] = inner, across
+        has_table = any(table.axis == inner for x in sources.values() for table in x.tables)
+        rows = order[-2] if has_table and len(order) > 1 else ""
+        steps |= {rows: _ROWS_OF_TABLE} if rows else {}
         counts = {axis: ceil_div(extents[axis], steps.get(axis, 1)) for axis in order}
         ample = (axis for axis in order if typical(counts[axis]) >= 4 * expected_workers)
         shared = next(ample, max(order, key=lambda axis: typical(counts[axis])))
@@ -170,10 +176,11 @@ def _elementwise(
                 sizes = {a: lanes if is_open(extents[a]) else min(lanes, extents[a]) for a in steps}
                 _transposing_tile(result, formula, sources, lanes, inner, across, sizes)
             else:
-                value = emit_formula(
-                    formula, lambda i: _read(sources[i], inner, lanes, valid), lanes
-                )
-                result.store(value, inner, valid)
+                readers = {i: _reader(s, inner, lanes, valid) for i, s in sources.items()}
+                for row in loop(0, least(_ROWS_OF_TABLE, extents[rows]) if rows else 1):
+                    views = {i: _move(s, rows, row, False).view for i, s in sources.items()}
+                    value = emit_formula(formula, partial(_read, readers, views), lanes)
+                    result.at({rows: row}).store(value, inner, valid)
 
         walk(order, result, sources)
 
@@ -209,11 +216,18 @@ def _move(source: Lookup, axis: str, index: Ix, is_vector_axis: bool) -> Lookup:
     return Lookup(view, tuple(tables))
 
 
-def _read(source: Lookup, axis: str, lanes: int, valid: Ix) -> Value:
-    if not source.tables:
-        return source.view.load(axis, lanes, valid)
-    (table,) = source.tables
-    return source.view.gather(scaled(table.view.load(axis, lanes, valid), table.scale), valid)
+def _read(readers: dict[int, Callable[[View], Value]], views: dict[int, View], i: int) -> Value:
+    return readers[i](views[i])
+
+
+def _reader(source: Lookup, axis: str, lanes: int, valid: Ix) -> Callable[[View], Value]:
+    """Of a vector, from the source's view or from one that has moved along another axis."""
+    if (table := next((each for each in source.tables if each.axis == axis), None)) is None:
+        return lambda view: view.load(axis, lanes, valid)
+    offsets = scaled(table.view.load(axis, lanes, valid), table.scale)
+    if table.scale == 1:
+        return gatherer(source.view.type, offsets, valid)
+    return lambda view: view.gather(offsets, valid)
 
 
 def _transposing_tile(
