@@ -17,7 +17,7 @@ from tilestep.passes.mlir.source import Source
 
 _AMPLE_TRIPS = 64  # an outer loop of so many divides evenly enough
 _LEAST_WORK = 1 << 16  # in scalar ops. Below it, waking a thread costs more than it saves
-_OF_MATH, _OF_INNER_LOOP = 20, 50  # what they count as
+_OF_MATH, _USUAL_TRIPS = 20, 50  # what a function counts as, and an inner loop of unknown length
 _STEPS = "arith.", "math.", "scf.", "cf.assert", "memref.load", "memref.store", "memref.dim"
 
 # `c/calls.c` says what `tilestep_share` does.
@@ -137,15 +137,19 @@ def _is_independent(loop: ir.Operation, ops: list[ir.Operation]) -> bool:
     )
 
 
-def _trip_work(nest: list[ir.Operation]) -> int:
-    ops = every_op(nest[-1])[:-1]
-    plain = sum(_OF_MATH if op.name.startswith("math.") else 1 for op in ops)
-    return plain * (_OF_INNER_LOOP if any(op.name in ("scf.for", "scf.while") for op in ops) else 1)
+def _trip_work(around: ir.Operation) -> int:
+    def work(op: ir.Operation) -> int:
+        if op.name not in ("scf.for", "scf.while"):
+            return _OF_MATH if op.name.startswith("math.") else 1 + _trip_work(op)
+        trips = constant_of(op.operands[1]) if op.name == "scf.for" else None
+        return _trip_work(op) * max(1, _USUAL_TRIPS if trips is None else trips)
+
+    return sum(work(op.operation) for r in around.regions for block in r for op in block.operations)
 
 
 def _may_be_large(nest: list[ir.Operation]) -> bool:
     trips = [constant_of(loop.operands[1]) for loop in nest]
-    return None in trips or prod(n or 0 for n in trips) * _trip_work(nest) >= _LEAST_WORK
+    return None in trips or prod(n or 0 for n in trips) * _trip_work(nest[-1]) >= _LEAST_WORK
 
 
 def _divide(function: func.FuncOp, nest: list[ir.Operation], free: list[ir.Operation]) -> str:
@@ -154,7 +158,7 @@ def _divide(function: func.FuncOp, nest: list[ir.Operation], free: list[ir.Opera
     Of the independent loops it cuts the first that is ample, or else the longest.
     """
     index, name, entry = ir.IndexType.get(), function.name.value, function.entry_block
-    less, least_trips = arith.CmpIPredicate.slt, _LEAST_WORK // _trip_work(nest)
+    less, least_trips = arith.CmpIPredicate.slt, _LEAST_WORK // _trip_work(nest[-1])
     worker, workers = (entry.add_argument(index, function.location) for _ in range(2))
     with ir.InsertionPoint(nest[0]):
         zero, one, ample, least = (

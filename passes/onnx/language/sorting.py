@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from tilestep.passes.onnx.language.scalars import (
     cast,
     ceil_divide,
     equal,
+    flat_position,
     lift,
     maximum,
     minimum,
@@ -62,9 +64,14 @@ def _is_less(a: HeapEntry, b: HeapEntry) -> Scalar:
 class Heap:
     """The greatest entry is the first. Its user keeps count of the entries."""
 
-    def __init__(self, room: Size, dtype: DType) -> None:
-        """For the keys of elements of this type."""
-        self._keys, self._labels = Buffer([room], _key_type(dtype)), Buffer([room], I64)
+    def __init__(self, shape: Sequence[Size], dtype: DType) -> None:
+        """For the keys of elements of this type. With two sizes, it is several heaps."""
+        self._keys, self._labels = Buffer(shape, _key_type(dtype)), Buffer(shape, I64)
+
+    def of(self, number: Size) -> "Heap":
+        one = copy(self)
+        one._keys, one._labels = self._keys.row(number), self._labels.row(number)
+        return one
 
     def __getitem__(self, place: Size) -> HeapEntry:
         return self._keys[place], self._labels[place]
@@ -100,25 +107,34 @@ class Heap:
 
 
 def rank_least(
-    shape: Sequence[Size],
+    parts: Sequence[Size],
+    rows: Size,
+    length: Size,
     count: Size,
     dtype: DType,
-    key: Callable[[Sequence[Scalar], Scalar], Scalar],
+    key: Callable[[Scalar, Scalar], Scalar],
     note: Callable[[Sequence[Scalar], Scalar, Scalar], None],
 ) -> None:
-    """Finds the positions of the least keys along the last axis. Equal keys keep their order.
+    """Finds the positions of the least keys of each row. Equal keys keep their order.
 
-    The elements have this type. `key` and `note` first take the row.
+    The elements have this type. The rows come in `parts`: so many, of so many rows. Each has
+    buffers of its own, so threads can share them. `key` first takes a row, and `note` its place.
     """
-    *rows, length = shape
     is_many = (lift(count) >= _MANY) & (count * _SHARE >= length)
-    heap, sorter = Heap(where(is_many, 0, count), dtype), _Sorter(where(is_many, length, 0), dtype)
-    with when(is_many), each_position(rows) as row:
-        sorter.rank(count, length, partial(key, row), partial(note, row))
-    with when(~is_many & (count > 0)), each_position(rows) as row:
-        _keep_least(heap, count, length, partial(key, row))
+    heaps = Heap([parts[0], where(is_many, 0, count)], dtype)
+    sorter = _Sorter(where(is_many, parts[0], 0), length, dtype)
+
+    @contextmanager
+    def each_row(applies: Scalar) -> Iterator[tuple[list[Scalar], Key]]:
+        with when(applies), each_position(parts) as at, when(flat_position(at, parts) < rows):
+            yield at, partial(key, lift(flat_position(at, parts)))
+
+    with each_row(is_many) as (place, own):
+        sorter.rank(place[0], count, length, own, partial(note, place))
+    with each_row(~is_many & (count > 0)) as (place, own):
+        _keep_least(heap := heaps.of(place[0]), count, length, own)
         with each(count) as taken:
-            note(row, count - 1 - taken, heap.pop(count - taken)[1])
+            note(place, count - 1 - taken, heap.pop(count - taken)[1])
 
 
 def _keep_least(heap: Heap, count: Size, length: Size, key: Key) -> None:
@@ -155,21 +171,22 @@ def _each_block(start: Size, end: Size) -> Iterator[tuple[Scalar, Scalar]]:
 class _Sorter:
     """A radix sort by bytes, from the lowest. Each pass moves the entries to the other side."""
 
-    def __init__(self, room: Size, dtype: DType) -> None:
-        self._keys, self._positions = Buffer([2, room], _key_type(dtype)), Buffer([2, room], I64)
-        self._starts = Buffer([256], I64)
+    def __init__(self, parts: Size, room: Size, dtype: DType) -> None:
+        sides = [Buffer([parts, 2, room], kind) for kind in (_key_type(dtype), I64)]
+        self._buffers = *sides, Buffer([parts, 256], I64)
 
-    def rank(self, count: Size, length: Size, key: Key, note: Note) -> None:
-        keys, positions, kind = self._keys, self._positions, self._keys.dtype
+    def rank(self, part: Size, count: Size, length: Size, key: Key, note: Note) -> None:
+        keys, positions, _ = (buffer.row(part) for buffer in self._buffers)
+        kind = keys.dtype
         with each(length) as i:
             keys[0, i], positions[0, i] = apply("xor", key(i), np.iinfo(kind).min), i
         with each(kind.itemsize) as byte:
-            self._distribute(length, byte)
+            self._distribute(part, length, byte)
         with each(count) as i:
             note(i, positions[0, i])
 
-    def _distribute(self, length: Size, byte: Scalar) -> None:
-        keys, positions, starts, side = self._keys, self._positions, self._starts, byte & 1
+    def _distribute(self, part: Size, length: Size, byte: Scalar) -> None:
+        (keys, positions, starts), side = (x.row(part) for x in self._buffers), byte & 1
 
         def digit_of(key: Scalar) -> Scalar:
             return apply("shift_right", cast(key, I64), 8 * byte) & 255

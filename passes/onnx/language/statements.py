@@ -11,6 +11,7 @@ A body runs once in Python, to be written down. It may read tensors, but must no
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 
 from tilestep.passes.onnx.language.elements import I64, DType, arithmetic_type, scalar_type
 from tilestep.passes.onnx.language.loops import new_axis
@@ -57,6 +58,13 @@ class Buffer:
         self.shape, self.dtype = tuple(map(settled, shape)), dtype
         self.type = tensor_type(shape, dtype).replace("tensor", "memref")
         self.name = name or self._allocation()
+        self._leading: tuple[Size, ...] = ()
+
+    def row(self, index: Size) -> "Buffer":
+        """Its positions leave out the first index, which is this one."""
+        row = copy(self)
+        row._leading += (index,)
+        return row
 
     def __getitem__(self, position: Place) -> Scalar:
         writer = current_writer()
@@ -81,7 +89,7 @@ class Buffer:
         return writer.emit(f"memref.alloc({sizes}) {{alignment = 64}} : {self.type}")
 
     def _at(self, position: Place) -> str:
-        indices = position if isinstance(position, Sequence) else [position]
+        indices = *self._leading, *(position if isinstance(position, Sequence) else [position])
         return f"{self.name}[{', '.join(map(current_writer().index, indices))}] : {self.type}"
 
 

@@ -1,12 +1,25 @@
 """Picks the best elements, in order. Of equal ones, the first is the better."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from tilestep.passes.onnx.language.elements import I32, I64, arithmetic_type
 from tilestep.passes.onnx.language.loops import compute
-from tilestep.passes.onnx.language.scalars import Scalar, cast, clamp, equal, lift, minimum, where
+from tilestep.passes.onnx.language.scalars import (
+    Scalar,
+    cast,
+    ceil_divide,
+    clamp,
+    equal,
+    flat_position,
+    lift,
+    maximum,
+    minimum,
+    product,
+    where,
+)
 from tilestep.passes.onnx.language.sorting import BLOCK, Heap, key_of, rank_least
 from tilestep.passes.onnx.language.statements import (
     Buffer,
@@ -17,8 +30,10 @@ from tilestep.passes.onnx.language.statements import (
     when,
 )
 from tilestep.passes.onnx.language.tensors import Tensor, conform, constant, require
-from tilestep.passes.onnx.language.views import move_axis
+from tilestep.passes.onnx.language.views import cut, move_axis, reshape
 from tilestep.passes.onnx.node import OnnxNode, operator
+
+_MOST_PARTS = 32  # of the rows, among which threads divide
 
 
 @operator("TopK")
@@ -32,20 +47,28 @@ def top(node: OnnxNode) -> tuple[Tensor, ...]:
     def restored(*results: Tensor) -> tuple[Tensor, ...]:
         return tuple(move_axis(result, x.rank - 1, axis) for result in results)
 
-    def key(*at: Scalar) -> Scalar:
+    def key(x: Tensor, *at: Scalar) -> Scalar:
         return ~key_of(x[at]) if is_descending else key_of(x[at])
 
-    keys = None if x.array is None else compute(x.shape, key).array
+    keys = None if x.array is None else compute(x.shape, partial(key, x)).array
     if keys is not None and isinstance(count, int):
         order = constant(np.argsort(keys, kind="stable")[..., :count])
         return restored(compute(order.shape, lambda *at: x[(*at[:-1], order[at])], x.dtype), order)
-    values, indices = Buffer([*rows, count], x.dtype), Buffer([*rows, count], I64)
+    flat = reshape(x, [product(rows), length])
+    each_has = ceil_divide(maximum(flat.shape[0], 1), _MOST_PARTS)
+    parts = ceil_divide(flat.shape[0], each_has), each_has
+    values, indices = Buffer([*parts, count], x.dtype), Buffer([*parts, count], I64)
 
-    def note(row: Sequence[Scalar], rank: Scalar, i: Scalar) -> None:
-        values[(*row, rank)], indices[(*row, rank)] = x[(*row, i)], i
+    def note(place: Sequence[Scalar], rank: Scalar, i: Scalar) -> None:
+        values[(*place, rank)] = flat[flat_position(place, parts), i]
+        indices[(*place, rank)] = i
 
-    rank_least(x.shape, count, x.dtype, lambda row, i: key(*row, i), note)
-    return restored(values.finished(), indices.finished())
+    def finished(buffer: Buffer) -> Tensor:
+        filled = reshape(buffer.finished(), [product(parts), count])
+        return reshape(cut(filled, 0, 0, flat.shape[0]), [*rows, count])
+
+    rank_least(parts, flat.shape[0], length, count, x.dtype, partial(key, flat), note)
+    return restored(finished(values), finished(indices))
 
 
 def _box(numbers: Sequence[Scalar], *, is_centred: bool) -> list[Scalar]:
@@ -87,7 +110,7 @@ def suppress_overlaps(node: OnnxNode) -> Tensor:
     most, dtype = clamp(0 if most is None else most, 0, count), arithmetic_type(boxes.dtype)
     limit = cast(0 if limit is None else limit, dtype)
     require((limit >= 0) & (limit <= 1), "its overlap threshold is not between 0 and 1")
-    heap, kept = Heap(count, scores.dtype), Buffer([5, most], dtype)
+    heap, kept = Heap([count], scores.dtype), Buffer([5, most], dtype)
     chosen, counts = Buffer([batch, classes, most], I64), Buffer([batch, classes], I64)
     total = Variable(0)
     with each_position([batch, classes]) as (n, c):
