@@ -79,7 +79,9 @@ class SharedLoops:
                 continue
             stores = [op for op in ops if op.name == "memref.store"]
             nest = _nest_in(function.entry_block)
-            free = [loop for loop in nest if _is_independent(loop, ops)]
+            # With bounds that might be cut, LLVM could not drop a loop of one trip.
+            long = (loop for loop in nest if constant_of(loop.operands[1]) != 1)
+            free = [loop for loop in long if _is_independent(loop, ops)]
             if stores and free and _may_be_large(nest):
                 self._shared.append(name)
                 name = _divide(function, nest, free)
