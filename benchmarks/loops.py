@@ -45,6 +45,8 @@ INPUTS = {
     "offsets": noise(1, 18, 94, 94),
     "columns": noise(1, 72, 94 * 94),
     "angles": noise(1, 96, 48),
+    "labels": RNG.integers(0, 32000, 8),
+    "token": noise(1, 32, 1, 96),
     "lengths": RNG.integers(1, 33, 1),
 }
 CONSTANTS = """int64[8] pads = {0, 0, 1, 2, 0, 0, 1, 2}, float[4] twice = {1, 1, 2, 2},
@@ -142,6 +144,16 @@ CASES = {
     **each("AffineGrid", "y = {}(theta, wide)"),
     **each("RoiAlign", "y = {}<output_height = 7, output_width = 7>(x, boxes, images)"),
     **each("DeformConv", "y = {}(x, filters, offsets)"),
+    **each("ConvTranspose", "y = {}<strides = [2, 2]>(x, filters)"),
+    **each("MatMul", "of doubles: y = {}(d, d)"),
+    **each("MatMul", "of integers: y = {}(i, i)"),
+    **each("Einsum", 'y = {}<equation = "abij,abkj->abik">(x, z)'),
+    **each("BatchNormalization", "v = Abs(c) y = {}(x, c, c, c, v)"),
+    **each("BitShift", 'y = {}<direction = "RIGHT">(u, u)'),
+    **each("CenterCropPad", "y = {}(x, wide)"),
+    **each("SoftmaxCrossEntropyLoss", "y = {}(logits, labels)"),
+    **each("Attention", "y = {}<is_causal = 1>(x, z, p)"),
+    **each("Attention", 'of one token: y, _, __ = {}(token, token, token, "", x, z)'),
 }
 
 
@@ -150,12 +162,14 @@ def model_of(node, is_dynamic):
 
     def declared(name):
         *others, last = (array := feeds[name]).shape
-        sizes = [f"s{n}" if is_dynamic else n for n in others]
+        sizes = [f"s{n}" if is_dynamic and name != "filters" else n for n in others]
         kind = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
         return f"{kind.lower()}[{', '.join(map(str, [*sizes, last]))}] {name}"
 
     text = f"({', '.join(map(declared, feeds))}) => (y) <{CONSTANTS}>"
-    opset = 23 if re.search("RMS|Rotary", node) else 21  # ONNX Runtime lacks some newer versions
+    opset = (
+        23 if re.search("RMS|Rotary|Attention", node) else 21
+    )  # ONNX Runtime lacks some newer versions
     header = f'<ir_version: 10, opset_import: ["" : {opset}]>'
     return onnx.parser.parse_model(f"{header} main {text} {{ {node} }}"), feeds
 

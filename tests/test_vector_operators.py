@@ -26,7 +26,7 @@ def assert_digits(ours, exact, bound):
 @pytest.mark.filterwarnings("ignore:.*nothing is finite")
 @np.errstate(all="ignore")
 def test_elementary_functions_keep_their_digits_and_their_special_values():
-    names = ["Atan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"]
+    names = ["Atan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Tanh"]
     nodes = " ".join(f"y{name} = {name}(x)" for name in names)
     compiled = tilestep.apply(
         parse_model(f"""g (float[N] x, float[N] e, double[M] d) => (y{", y".join(names)}, p, a, b, c)
@@ -46,6 +46,15 @@ def test_elementary_functions_keep_their_digits_and_their_special_values():
     for result, function in ((exp, np.exp), (log, np.log), (tanh, np.tanh)):
         assert_digits(result, function(d), 2e-15)
     assert set(kernels_of(compiled, x, e, d)) == {"elementwise"}
+
+
+@np.errstate(all="ignore")
+def test_remainders_are_exact():
+    model = parse_model("g (float[N] a, float[N] b) => (y) { y = Mod<fmod=1>(a, b) }")
+    compiled, b = tilestep.apply(model).compile(), RNG.lognormal(0, 20, 9000).clip(0, 1e20)
+    near = np.float32(b * (RNG.integers(-(2**25), 2**25, 9000) >> RNG.integers(0, 25, 9000)))
+    for pair in ((near, np.float32(b)), np.float32(np.meshgrid(ODD, ODD)).reshape(2, -1)):
+        assert_digits(compiled(*pair), np.fmod(*pair), 0)
 
 
 @pytest.mark.filterwarnings("ignore:.*checked")

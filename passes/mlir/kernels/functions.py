@@ -1,7 +1,7 @@
 """The exponential and its kin in f32, from plain arithmetic. A GPU brings its own exponential."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 
 import numpy as np
@@ -53,14 +53,14 @@ _LARGEST_ANGLE, _PARTS_OF_PI = 6000, [201 / 2**6, 2029 / 2**21, 1297 / 2**33]
 _PARTS_OF_PI.append(math.pi - sum(_PARTS_OF_PI))
 
 
-def _exp_parts(x: Value, bias: int) -> tuple[Value, Value, Value]:
+def _exp_parts(x: Value, bias: int, series: Sequence[float] = _EXP_SERIES) -> Values:
     """eʳ, n and a float with n + bias in its low bits, where eˣ = 2ⁿ·eʳ and |r| ≤ ln 2 / 2."""
     rounder = like(x, ROUNDER + bias)
     shifted = fma(x, like(x, 1 / math.log(2)), rounder)
     n = subtract(shifted, rounder)
     coarse = round(math.log(2) * 2**12) / 2**12
     r = fma(n, like(x, coarse - math.log(2)), fma(n, like(x, -coarse), x))
-    return polynomial(r, *_EXP_SERIES), n, shifted
+    return [polynomial(r, *series), n, shifted]
 
 
 def _as_exponent(bits: Value) -> Value:
@@ -146,7 +146,16 @@ def reciprocal(x: Value) -> Value:
     return divide(like(x, 1), x)
 
 
-def tanh(x: Value, exp: VectorFunction = _exp, series: tuple[float, ...] = _TANH_SERIES) -> Value:
+def _tanh(x: Value) -> Value:
+    """-m / (2 + m), where m = e⁻²ᵃ - 1 of the magnitude a. That keeps its digits near zero."""
+    twice = at_least(multiply(op("math.absf", x.type, x), like(x, -2)), -20)
+    excess, _, shifted = _exp_parts(twice, 127, [0, *(1 / math.factorial(i) for i in range(1, 8))])
+    scale = _as_exponent(_bits(shifted))
+    m = fma(scale, excess, subtract(scale, like(x, 1)))
+    return op("math.copysign", x.type, divide(m, add(m, like(x, 2))), x)
+
+
+def tanh(x: Value, exp: VectorFunction, series: tuple[float, ...] = _TANH_SERIES) -> Value:
     def far(a: Value) -> Value:
         return polynomial(reciprocal(add(exp(add(a, a)), like(a, 1))), 1, -2)
 
@@ -214,7 +223,7 @@ EXPANDED: dict[str, VectorFunction] = {
     ROUND_ODD: round_odd,
     "math.exp": _exp,
     "math.log": _log,
-    "math.tanh": tanh,
+    "math.tanh": _tanh,
     "math.erf": erf,
     "math.sin": partial(_wave, "math.sin", 0),
     "math.cos": partial(_wave, "math.cos", 0.5),

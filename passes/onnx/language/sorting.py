@@ -126,7 +126,7 @@ def rank_least(
 
     @contextmanager
     def each_row(applies: Scalar) -> Iterator[tuple[list[Scalar], Key]]:
-        with when(applies), each_position(parts) as at, when(flat_position(at, parts) < rows):
+        with when(applies), each_position(parts) as at, when(lift(flat_position(at, parts)) < rows):
             yield at, partial(key, lift(flat_position(at, parts)))
 
     with each_row(is_many) as (place, own):

@@ -3,18 +3,21 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
-from tilestep.passes.onnx.language.broadcasting import astype, pointwise
-from tilestep.passes.onnx.language.elements import BOOL, U8, Refusal, is_float, scalar_type
-from tilestep.passes.onnx.language.loops import require_all
+from tilestep.passes.onnx.language.broadcasting import astype, broadcast_shapes, pointwise
+from tilestep.passes.onnx.language.control import branch
+from tilestep.passes.onnx.language.elements import BOOL, F32, U8, Refusal, is_float, scalar_type
+from tilestep.passes.onnx.language.loops import holds_for_all, require_all
 from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, divide, equal, total, where
-from tilestep.passes.onnx.language.tensors import Tensor
+from tilestep.passes.onnx.language.tensors import Tensor, relabel
 from tilestep.passes.onnx.language.views import reshape
 from tilestep.passes.onnx.node import OnnxNode, operator
 from tilestep.passes.onnx.operators.elementary import (
     elementary,
     exp_minus_one,
+    has_short_quotient,
     log_of_one_plus,
     power,
+    short_remainder,
 )
 
 _NAMED_ALIKE = (
@@ -89,14 +92,22 @@ def raised(node: OnnxNode) -> Tensor:
 def modulo(node: OnnxNode) -> Tensor:
     truncates = node.get("fmod", 0)
 
-    def remainder(a: Scalar, b: Scalar) -> Scalar:
-        rest = divide("remainder", a, b)
+    def remainder(method: Callable[[Scalar, Scalar], Scalar], a: Scalar, b: Scalar) -> Scalar:
+        rest = method(a, b)
         if truncates or a.dtype.kind == "u":
             return rest
         moved = where(apply("unequal", rest, 0) & ~equal(rest < 0, b < 0), rest + b, rest)
         return apply("copysign", moved, b) if is_float(a.dtype) else moved
 
-    return pointwise(remainder, node[0], _dividing(node[1]))
+    def by(method: Callable[[Scalar, Scalar], Scalar]) -> list[Tensor]:
+        return [pointwise(partial(remainder, method), node[0], _dividing(node[1]))]
+
+    slowly = partial(by, partial(divide, "remainder"))
+    if node[0].dtype != F32 or (node[0].known is not None and node[1].known is not None):
+        return slowly()[0]
+    are_short = holds_for_all(pointwise(has_short_quotient, node[0], node[1]), lambda flag: flag)
+    shape = broadcast_shapes(node[0].shape, node[1].shape)
+    return relabel(branch(are_short, partial(by, short_remainder), slowly)[0], shape)
 
 
 @operator("BitShift")

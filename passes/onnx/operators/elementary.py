@@ -40,6 +40,20 @@ def power(base: Scalar, given: Operand) -> Scalar:
     return where(equal(y, 0) | equal(x, 1) | (equal(_abs(y), inf) & equal(x, -1)), 1, size)
 
 
+def has_short_quotient(a: Scalar, b: Scalar) -> Scalar:
+    return (_abs(a) < _abs(b) * 2.0**26) & (_abs(b) < inf)
+
+
+def short_remainder(a: Scalar, b: Scalar) -> Scalar:
+    """Of two f32 with a short quotient, for which every step is exact in f64."""
+
+    def of_magnitude(size: Scalar) -> Scalar:
+        x, y = cast(size, F64), cast(_abs(b), F64)
+        return cast(x - apply("floor", x / y) * y, F32)
+
+    return _odd(of_magnitude)(a)
+
+
 def _odd_series(x: Scalar, terms: Iterable[float]) -> Scalar:
     """`terms` are those of x³, x⁵ and so on."""
     *others, last = terms

@@ -73,7 +73,7 @@ def _sampled(x: Tensor, points: Sequence[Size], count: int, tap: Callable[..., T
     def weight(*at: Scalar) -> Scalar:
         """An infinite one marks a pixel outside, since 0 times the one that is read may be NaN."""
         own = [(at[axis], *at[rank:]) for axis in range(rank)]
-        share = fold(mul, (table[i] for table, i in zip(shares, own, strict=True)))
+        share: Scalar = fold(mul, (table[i] for table, i in zip(shares, own, strict=True)))
         for table, i, size in zip(indices, own, sizes, strict=True):
             share = where((table[i] >= 0) & (table[i] < size), share, inf)
         return share
