@@ -107,7 +107,7 @@ def test_a_damaged_file_is_named(change, cause, tmp_path):
     [
         ("g (float[N,4] x) => (y) {y = Relu(x)}", "the input x has a dynamic size"),
         ("g (double[4] x) => (y) {y = Relu(x)}", "Relu_0 cannot run on a GPU, as it works on f64"),
-        ("g (float[4] x) => (y) {a = Relu(x) y = Acos(a)}", "Acos_1 .* no GPU kernel"),
+        ("g (float[4] x) => (y) {a = Relu(x) y = Tan(a)}", "Tan_1 .* no GPU kernel"),
     ],
 )
 def test_what_has_no_kernel_is_refused_by_name(graph, cause):

@@ -162,11 +162,11 @@ def test_recorded_times_are_used_where_the_device_is_real(tmp_path):
 
 
 def test_an_op_that_a_gpu_cannot_run_stays_off_it(tmp_path):
-    text = "g (float[1,64,64,64] x) => (y) {a = Conv(x, w)  b = Acos(a)  y = Conv(b, w)}"
+    text = "g (float[1,64,64,64] x) => (y) {a = Conv(x, w)  b = Tan(a)  y = Conv(b, w)}"
     model = with_weights(text, w=(64, 64, 1, 1))
     file = devices(tmp_path, second='kind = "cuda"\ntarget = "sm_90"')
     plan = place(model, file, "latency", None, Options())
-    assert [(part.device, part.ops) for part in plan.parts][1] == ("a", ["Acos_1"])
+    assert [(part.device, part.ops) for part in plan.parts][1] == ("a", ["Tan_1"])
     assert plan.parts[0].flags == "--device cuda --target sm_90"
     assert plan.devices[1].alone is None
 

@@ -12,6 +12,7 @@ from tilestep.passes.mlir.kernels.attention import Attention
 from tilestep.passes.mlir.kernels.attention_parts import Formulas
 from tilestep.passes.mlir.kernels.formulas import without_divisions
 from tilestep.passes.mlir.kernels.paired_scores import is_worth_pairing
+from tilestep.passes.mlir.kernels.reach import Reach
 from tilestep.passes.mlir.kernels.rows import Rows
 from tilestep.passes.mlir.kernels.totals import Totals
 from tilestep.passes.mlir.partial import LEDGER
@@ -40,7 +41,7 @@ def scope_for(
 @dataclass(frozen=True)
 class _Kernels:
     may_pair: bool
-    rows, totals, append = Rows, Totals, Append
+    rows, totals, reach, append = Rows, Totals, Reach, Append
 
     def attention(
         self, formulas: list[Formula], zeroes_nan: bool, sources: list[Access], extents: Extents

@@ -12,13 +12,14 @@ from tilestep.passes.onnx.node import Value
 
 # These show the type of an input, or hand it to a graph that declares it.
 _TYPED = ("Cast", "Quantize", "Dequantize", "Sequence", "Optional", "If", "Loop", "Scan", "EyeLike")
+_WITH_CACHES = "Attention", "TensorScatter"  # which would be copied to be widened
 _WITH_WEIGHTS = "Conv", "ConvTranspose", "MatMul", "Gemm"
 
 
 def unrounded(kind: str, inputs: Sequence[Value], schema: onnx.defs.OpSchema | None) -> list[Value]:
     """All inputs in f32, if one was computed so. Constant weights stay as narrow as they are."""
     is_computed = any(isinstance(x, Tensor) and isinstance(x.origin, Narrowed) for x in inputs)
-    if schema is None or not is_computed or any(word in kind for word in _TYPED):
+    if schema is None or not is_computed or any(word in kind for word in _TYPED + _WITH_CACHES):
         return list(inputs)
 
     def wide(position: int, x: Value) -> Value:

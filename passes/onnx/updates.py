@@ -9,6 +9,8 @@ from tilestep.passes.onnx.node import MICROSOFT
 
 # For each operator that appends to caches: the position of each one's result, and of its input.
 _CACHES = {
+    ("", "Attention"): ((1, 4), (2, 5)),
+    ("", "TensorScatter"): ((0, 0),),
     (MICROSOFT, "GroupQueryAttention"): ((1, 3), (2, 4)),
     (MICROSOFT, "MultiHeadAttention"): ((1, 6), (2, 7)),
     (MICROSOFT, "Attention"): ((1, 4),),

@@ -3,34 +3,30 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
-from tilestep.passes.onnx.language.broadcasting import astype, pointwise
-from tilestep.passes.onnx.language.elements import BOOL, F64, U8, Refusal, is_float, scalar_type
-from tilestep.passes.onnx.language.loops import require_all
+from tilestep.passes.onnx.language.broadcasting import astype, broadcast_shapes, pointwise
+from tilestep.passes.onnx.language.control import branch
+from tilestep.passes.onnx.language.elements import BOOL, F32, U8, Refusal, is_float, scalar_type
+from tilestep.passes.onnx.language.loops import holds_for_all, require_all
 from tilestep.passes.onnx.language.scalars import Scalar, apply, cast, divide, equal, total, where
-from tilestep.passes.onnx.language.tensors import Tensor
+from tilestep.passes.onnx.language.tensors import Tensor, relabel
 from tilestep.passes.onnx.language.views import reshape
 from tilestep.passes.onnx.node import OnnxNode, operator
+from tilestep.passes.onnx.operators.elementary import (
+    elementary,
+    exp_minus_one,
+    has_short_quotient,
+    log_of_one_plus,
+    power,
+    short_remainder,
+)
 
-_MOST_MULTIPLIES = 8  # that a whole power is spelled out in
 _NAMED_ALIKE = (
     "Exp Log Sqrt Floor Ceil Round Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh"
 )
 
 
-def log_of_one_plus(x: Scalar) -> Scalar:
-    """MLIR lowers its own op to the plain formula. This is Kahan's, which undoes the rounding."""
-    u = x + 1
-    plain = apply("log", u)
-    return where(equal(u, 1), x, where(u < 2, plain * (x / (u - 1)), plain))
-
-
-def exp_minus_one(x: Scalar) -> Scalar:
-    u = apply("exp", x)
-    return where(equal(u, 1), x, where(apply("abs", x) < 1, (u - 1) * (x / apply("log", u)), u - 1))
-
-
 FUNCTIONS: dict[str, Callable[..., Scalar]] = {
-    **{name: partial(apply, name.lower()) for name in _NAMED_ALIKE.split()},
+    **{name: partial(elementary, name.lower()) for name in _NAMED_ALIKE.split()},
     "Log1p": log_of_one_plus,
     "Expm1": exp_minus_one,
     "Abs": lambda x: x if x.dtype.kind == "u" else apply("abs", x),
@@ -88,28 +84,30 @@ def quotient(node: OnnxNode) -> Tensor:
 
 
 @operator("Pow")
-def power(node: OnnxNode) -> Tensor:
-    def raised(base: Scalar, exponent: Scalar) -> Scalar:
-        if exponent.op == "constant" and exponent.literal in range(1, _MOST_MULTIPLIES + 1):
-            return reduce(lambda a, b: a * b, [base] * int(exponent.literal))
-        dtype = base.dtype if is_float(base.dtype) else F64
-        return apply("power", cast(base, dtype), cast(exponent, dtype))
-
-    return pointwise(raised, *_operands(node), dtype=node[0].dtype)
+def raised(node: OnnxNode) -> Tensor:
+    return pointwise(power, *_operands(node), dtype=node[0].dtype)
 
 
 @operator("Mod")
 def modulo(node: OnnxNode) -> Tensor:
     truncates = node.get("fmod", 0)
 
-    def remainder(a: Scalar, b: Scalar) -> Scalar:
-        rest = divide("remainder", a, b)
+    def remainder(method: Callable[[Scalar, Scalar], Scalar], a: Scalar, b: Scalar) -> Scalar:
+        rest = method(a, b)
         if truncates or a.dtype.kind == "u":
             return rest
         moved = where(apply("unequal", rest, 0) & ~equal(rest < 0, b < 0), rest + b, rest)
         return apply("copysign", moved, b) if is_float(a.dtype) else moved
 
-    return pointwise(remainder, node[0], _dividing(node[1]))
+    def by(method: Callable[[Scalar, Scalar], Scalar]) -> list[Tensor]:
+        return [pointwise(partial(remainder, method), node[0], _dividing(node[1]))]
+
+    slowly = partial(by, partial(divide, "remainder"))
+    if node[0].dtype != F32 or (node[0].known is not None and node[1].known is not None):
+        return slowly()[0]
+    are_short = holds_for_all(pointwise(has_short_quotient, node[0], node[1]), lambda flag: flag)
+    shape = broadcast_shapes(node[0].shape, node[1].shape)
+    return relabel(branch(are_short, partial(by, short_remainder), slowly)[0], shape)
 
 
 @operator("BitShift")
