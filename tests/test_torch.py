@@ -34,7 +34,7 @@ def backend():
 @pytest.fixture(autouse=True)
 def builds(monkeypatch, tmp_path):
     """The libraries that are built. The test has a cache of its own for them."""
-    from tilestep.plugin import torch as plugin
+    from tilestep.plugin.torch import code as plugin
 
     def counted(*arguments, **keywords):
         found.append(arguments)
