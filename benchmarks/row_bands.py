@@ -13,14 +13,15 @@ from tilestep.passes.launch.bands import SMALL_BANDS, WHOLE
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import network_of, recorded_choices
+from tilestep.schedules.arrangement import Way
 
 
 def built(path, options, way):
     """Every result that can lie that way does. None leaves it to the rule."""
     network = network_of(read_input(path, options), options, True)
     choices = recorded_choices([site.task for site in network.sites], options)
-    layouts = tuple(way if way in offered else None for offered in network.outline.layouts)
-    return network.compile(lambda site: choices[site.task].schedule, layouts).load()
+    ways = tuple(Way(bands=way if Way(bands=way) in own else None) for own in network.outline.ways)
+    return network.compile(lambda site: choices[site.task].schedule, ways).load()
 
 
 def main():

@@ -9,10 +9,10 @@ from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Unpack
 
-from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.network import Tunable
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.arranging import tune_networks
-from tilestep.plugin.importers import SourceLike, read_input
+from tilestep.plugin.importers import SourceLike, is_onnx, read_input
 from tilestep.plugin.options import ApplyKeywords, Options, TuneKeywords
 from tilestep.plugin.progress import announce
 from tilestep.plugin.result import NetworkResult, Result
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tilestep.plugin.regions import Regions
 
 _SLOW_BYTES = 1 << 22  # a smaller file is read at once
-_Part = tuple[Network, Options]
+_Part = tuple[Tunable, Options]
 
 
 def tune(source: SourceLike, **options: Unpack[TuneKeywords]) -> Result:
@@ -105,7 +105,7 @@ def _read(given: SourceLike, options: Options, divides: bool | None) -> "Source 
 
             require_fixed_ranks(source)
     except InputError as refusal:
-        if type(given).__name__ != "ModelProto" and not str(given).lower().endswith(".onnx"):
+        if not is_onnx(given):
             raise
         from tilestep.plugin.regions import read_regions
 
@@ -129,7 +129,7 @@ def _measured(each_target: list[Options]) -> list[Options]:
     return measured or each_target
 
 
-def _recorded(network: Network, options: Options) -> NetworkResult:
+def _recorded(network: Tunable, options: Options) -> NetworkResult:
     tasks = [site.task for site in network.sites]
     announce(f"choosing the schedules of {network.source.name}")
     return NetworkResult(network, options, recorded_choices(tasks, options, network.decided), {})

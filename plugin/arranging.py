@@ -7,19 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeGuard
 
 from msgspec import structs
 
-from tilestep.passes.launch.bands import BAND_NAMES
 from tilestep.passes.launch.packers import PACKERS
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
-from tilestep.passes.mlir.network import Network, Site
+from tilestep.passes.mlir.network import Network, Site, Tunable
 from tilestep.passes.mlir.rehearsal.runner import Rehearsal
 from tilestep.plugin.options import Options
 from tilestep.plugin.progress import showing_moves
 from tilestep.plugin.tuning import Search, recorded_choices
-from tilestep.schedules.arrangement import WALKS, Arrangement
+from tilestep.schedules.arrangement import Arrangement, Way
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision, InputError
 from tilestep.schedules.rules import resolve
@@ -27,13 +27,7 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.search.budget import Budget
 from tilestep.search.choice import Choice
 from tilestep.search.network.allowance import Allowance, divide, least_seconds, run_within
-from tilestep.search.network.journal import (
-    FORMAT_VERSION,
-    Entry,
-    MoveRecord,
-    NetworkStore,
-    Subject,
-)
+from tilestep.search.network.journal import FORMAT_VERSION, Entry, MoveRecord, NetworkStore, Subject
 from tilestep.search.network.tuner import CannotRun, NetworkTuner
 from tilestep.search.trial import History
 
@@ -51,7 +45,7 @@ def subject_of(network: Network, options: Options) -> Subject:
     return Subject(network.outline.key, *conditions)
 
 
-def recorded_arrangement(network: Network, options: Options) -> Arranged | None:
+def recorded_arrangement(network: Tunable, options: Options) -> Arranged | None:
     if not _is_arranged(network, options):
         return None
     with closing(NetworkStore(options.store_path, create=False)) as store:
@@ -66,9 +60,9 @@ def recorded_arrangement(network: Network, options: Options) -> Arranged | None:
     return Arranged(entries[-1], [move for entry in entries for move in entry.moves])
 
 
-def was_tuned_for_many_packings(network: Network, options: Options) -> bool:
+def was_tuned_for_many_packings(network: Tunable, options: Options) -> bool:
     """Only an earlier release tunes named shapes without noting that they share their weights."""
-    if not any(site.twin for site in network.sites):
+    if not isinstance(network, Network) or not any(site.twin for site in network.sites):
         return False
     with closing(NetworkStore(options.store_path, create=False)) as store:
         return not any(store.entries(_one_packing(network, options).subject))
@@ -80,12 +74,12 @@ def _one_packing(network: Network, options: Options) -> Entry:
     return structs.replace(entry, subject=structs.replace(entry.subject, network=name))
 
 
-def tuned_fusions(network: Network, options: Options) -> list[Site]:
+def tuned_fusions(network: Tunable, options: Options) -> list[Site]:
     """Under another backend, or after a search on a cluster, they run by their rules."""
     return network.fusions if options.backend == MLIR.name and not options.cluster else []
 
 
-def plan_fusions(network: Network, choices: Mapping[Task, Choice]) -> None:
+def plan_fusions(network: Tunable, choices: Mapping[Task, Choice]) -> None:
     network.fusion_plans = {
         site.node: resolve(site.task, choices[site.task].schedule)
         for site in network.fusions
@@ -93,14 +87,15 @@ def plan_fusions(network: Network, choices: Mapping[Task, Choice]) -> None:
     }
 
 
-def tune_networks(search: Search, networks: Sequence[Network]) -> None:
+def tune_networks(search: Search, networks: Sequence[Tunable]) -> None:
     """First the layers alone, then each network as a whole, on one budget. All is recorded."""
     sequences = [sequence for network in networks for sequence in network.sequences]
     fusions = Counter(site.task for n in networks for site in tuned_fusions(n, search.options))
     sequences += [[entry] for entry in fusions.items()]  # each races by itself
     decided = {task: own for network in networks for task, own in network.decided.items()}
     wholes = list({n.outline.key: n for n in networks if _is_arranged(n, search.options)}.values())
-    if shared := [n for n in networks if was_tuned_for_many_packings(n, search.options)]:
+    graphs = [n for n in networks if isinstance(n, Network)]
+    if shared := [n for n in graphs if was_tuned_for_many_packings(n, search.options)]:
         with closing(NetworkStore(search.options.store_path)) as store:
             store.add_entries(_one_packing(network, search.options) for network in shared)
     if isinstance(search.backend, LocalBackend):
@@ -141,8 +136,8 @@ def _tune_here(
         _arrange(Rehearsal(network, backend), start, search.histories, allowance, options)
 
 
-def _is_arranged(network: Network, options: Options) -> bool:
-    return options.backend == MLIR.name and network.is_arrangeable
+def _is_arranged(network: Tunable, options: Options) -> TypeGuard[Network]:
+    return options.backend == MLIR.name and isinstance(network, Network) and network.is_arrangeable
 
 
 def _incumbent(network: Network, options: Options) -> tuple[Arrangement, list[MoveRecord]]:
@@ -152,7 +147,7 @@ def _incumbent(network: Network, options: Options) -> tuple[Arrangement, list[Mo
     tasks = network.outline.tasks
     choices = recorded_choices([task for task in tasks if task], options)
     schedules = tuple(choices[task].schedule if task else None for task in tasks)
-    return Arrangement((None,) * len(tasks), schedules), []
+    return Arrangement((Way(),) * len(tasks), schedules), []
 
 
 def _arrange(
@@ -191,8 +186,8 @@ def _entry(
 
 
 def _misfit(entry: Entry, network: Network) -> str | None:
-    """An imported entry may say anything."""
-    offered = network.outline.layouts
+    """An imported entry may say anything. Bands and walks that do not apply do no harm."""
+    offered = network.outline.ways
     if len(entry.nodes) != len(offered):
         return "it has another number of nodes"
     if entry.arena and entry.arena not in PACKERS:
@@ -201,7 +196,7 @@ def _misfit(entry: Entry, network: Network) -> str | None:
         return "it names an algorithm that is not installed"
     arrangement = entry.arrangement
     if any(
-        name and name not in (*own, *BAND_NAMES, *WALKS)
+        name and Way(name) not in own
         for name, own in zip(arrangement.layouts, offered, strict=True)
     ):
         return "it names a layout that does not suit its layer"

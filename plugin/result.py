@@ -17,7 +17,7 @@ from tilestep.passes.gpu.program import GpuProgram
 from tilestep.passes.loader.model import Model
 from tilestep.passes.mlir.library.link import link
 from tilestep.passes.mlir.library.program import Program
-from tilestep.passes.mlir.network import Network, Site
+from tilestep.passes.mlir.network import Site, Tunable
 from tilestep.passes.mlir.reader.reader import Skipped
 from tilestep.passes.transform.network import ScriptedNetwork
 from tilestep.plugin import external_weights, files
@@ -132,7 +132,7 @@ class Result(ABC):
 class NetworkResult(Result):
     def __init__(
         self,
-        network: Network,
+        network: Tunable,
         options: Options,
         choices: Mapping[Task, Choice],
         peaks: Mapping[Task, float],
@@ -143,7 +143,7 @@ class NetworkResult(Result):
         super().__init__(source.name, network.target, options, was_interrupted=was_interrupted)
         self.skipped, self.chosen_shapes = network.skipped, network.chosen_shapes
         self.precisions, self._source, self._choices = source.precisions, source, dict(choices)
-        self._unused: Network | None = network
+        self._unused: Tunable | None = network
         self.is_timed, self._is_whole = bool(peaks), network.is_whole
         self._build = self._build_of(network)
         self.moves = self._build.moves
@@ -172,7 +172,7 @@ class NetworkResult(Result):
         network, build = self._network(is_whole=False)
         if isinstance(network, ScriptedNetwork):
             network.require_proof(lambda: self.program)
-        return network.lower(build.schedule_of, build.layouts)
+        return network.lower(build.schedule_of, build.ways)
 
     @property
     def script(self) -> str:
@@ -215,8 +215,8 @@ class NetworkResult(Result):
     def program(self) -> Built:
         announce(f"compiling {self.name}")
         network, chosen = self._network(is_whole=True)
-        build = partial(network.compile, chosen.schedule_of, chosen.layouts, chosen.arena)
-        if not runs_here(network.target_under(chosen.schedule_of, chosen.layouts)):
+        build = partial(network.compile, chosen.schedule_of, chosen.ways, chosen.arena)
+        if not runs_here(network.target_under(chosen.schedule_of, chosen.ways)):
             message = f"{self.name}: not checked, as this machine cannot run {self.target.isa.name}"
             warnings.warn(message, stacklevel=1)
         elif not self._source.counts:
@@ -240,7 +240,7 @@ class NetworkResult(Result):
         if self.narrower:
             raise InputError(ONLY_LIBRARIES)
 
-    def _network(self, *, is_whole: bool) -> tuple[Network, Build]:
+    def _network(self, *, is_whole: bool) -> tuple[Tunable, Build]:
         if self._options.backend == "tvm":
             warnings.warn(
                 f"{self.name}: this output has MLIR's code for the schedules that TVM ran; "
@@ -255,7 +255,7 @@ class NetworkResult(Result):
         plan_fusions(network, self._choices)
         return network, build
 
-    def _build_of(self, network: Network) -> Build:
+    def _build_of(self, network: Tunable) -> Build:
         sites = *network.sites, *tuned_fusions(network, self._options)
         unseen = [site.task for site in sites if site.task not in self._choices]
         self._choices |= recorded_choices(unseen, self._options, network.decided)

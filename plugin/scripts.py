@@ -5,11 +5,11 @@ from io import BytesIO
 from pathlib import Path
 
 from tilestep.passes.check.rule import Bits
-from tilestep.passes.mlir.network import Site
+from tilestep.passes.mlir.network import Chooser, Site
 from tilestep.passes.mlir.source import Source
 from tilestep.passes.transform.knobs import OpenScript, read_script
 from tilestep.passes.transform.layers import layers_of
-from tilestep.passes.transform.network import ScriptedNetwork, Scripting, by_layers, require_library
+from tilestep.passes.transform.network import ByLayers, ScriptedNetwork, require_library
 from tilestep.passes.transform.whole import Job
 from tilestep.plugin.importers import read_file
 from tilestep.plugin.options import Options
@@ -17,7 +17,6 @@ from tilestep.plugin.proof.stock import StockReference
 from tilestep.plugin.samples import calls_on, functions_of, settled_shapes
 from tilestep.plugin.targets import target_for
 from tilestep.schedules.conv.problem import AnyTask, Task
-from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
@@ -41,12 +40,9 @@ def scripted_network(source: Source, options: Options, *, is_whole: bool) -> Scr
     ):
         if is_given:
             raise InputError(f"{subject} cannot go with {other}")
-    target = target_for(options)
     if options.script:
-        scripting = _by_knobs(source, _script_in(options.script), options, target)
-    else:
-        scripting = by_layers(source, target)
-    return ScriptedNetwork(source, target, scripting, is_whole=is_whole)
+        return _ByKnobs(source, _script_in(options.script), options, is_whole=is_whole)
+    return ByLayers(source, target_for(options), is_whole=is_whole)
 
 
 def script_prior(path: Path) -> Prior:
@@ -62,21 +58,27 @@ def _script_in(path: Path) -> OpenScript:
     return read_script(read_file(path), str(path))
 
 
-def _by_knobs(source: Source, script: OpenScript, options: Options, target: Target) -> Scripting:
+class _ByKnobs(ScriptedNetwork):
     """The whole module is one task. Each function runs on its first sample, or on random inputs."""
-    require_library(source)
-    stock = StockReference(source, target, Bits())
-    given = {call.function: call for call in reversed(calls_on(source, options.inputs))}
-    calls = [
-        given.get(own.name)
-        or next(iter(stock.random_calls(own.name, next(settled_shapes(source, own.name)))))
-        for own in functions_of(source)
-    ]
-    source.module.write_bytecode(module := BytesIO())
-    known_by = script.text, str(source.module), [call.shapes for call in calls]
-    flops = sum(problem.flops for *_, problem in layers_of(source)[0])
-    job = Job(script, source.name, module.getvalue(), calls)
-    digest = sha256(repr(known_by).encode()).hexdigest()
-    task: AnyTask = Task(ScriptedModule(digest, flops, script.knobs, job), target)
-    site = Site(task, source.name, "", 1, 0, Schedule())
-    return Scripting([site], [], lambda choose: script.selected(resolve(task, choose(site))))
+
+    def __init__(self, source: Source, script: OpenScript, options: Options, *, is_whole: bool):
+        require_library(source)
+        super().__init__(source, target := target_for(options), is_whole=is_whole)
+        stock = StockReference(source, target, Bits())
+        given = {call.function: call for call in reversed(calls_on(source, options.inputs))}
+        calls = [
+            given.get(own.name)
+            or next(iter(stock.random_calls(own.name, next(settled_shapes(source, own.name)))))
+            for own in functions_of(source)
+        ]
+        source.module.write_bytecode(module := BytesIO())
+        known_by = script.text, str(source.module), [call.shapes for call in calls]
+        flops = sum(problem.flops for *_, problem in layers_of(source)[0])
+        job = Job(script, source.name, module.getvalue(), calls)
+        digest = sha256(repr(known_by).encode()).hexdigest()
+        task: AnyTask = Task(ScriptedModule(digest, flops, script.knobs, job), target)
+        self._script, self.sites = script, [Site(task, source.name, "", 1, 0, Schedule())]
+
+    def script(self, choose: Chooser) -> str:
+        (site,) = self.sites
+        return self._script.selected(resolve(site.task, choose(site)))

@@ -9,6 +9,7 @@ from small_networks import with_weights
 from test_row_bands import on_small_caches
 
 from tilestep.passes.launch.bands import BAND_NAMES, BandLaunch
+from tilestep.schedules.arrangement import Way
 
 
 def random_chain(random):
@@ -37,12 +38,13 @@ def check(seed):
     """Returns whether it had bands."""
     model = random_chain(random := Random(seed))
     network, feeds = on_small_caches(model, random.choice([1, 1, 2])), random_feeds(model)
-    layouts = tuple(random.choices(BAND_NAMES, [1, 2, 6], k=len(network.graph.nodes)))
+    names = random.choices(BAND_NAMES, [1, 2, 6], k=len(network.graph.nodes))
+    ways = tuple(Way(bands=name) for name in names)
     schedules = {site.node: random_schedule(random, site.task) for site in network.sites}
-    plan = network.banded_plan(lambda site: schedules[site.node], layouts)
+    plan = network.banded_plan(lambda site: schedules[site.node], ways)
     if not any(isinstance(x, BandLaunch) for group in plan.groups for x in group.launches):
         return False
-    compiled = network.compile(lambda site: schedules[site.node], layouts).load()
+    compiled = network.compile(lambda site: schedules[site.node], ways).load()
     assert_same(results_of(compiled, feeds), session_of(model).run(None, feeds))
     return True
 

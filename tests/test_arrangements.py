@@ -26,7 +26,7 @@ from tilestep.passes.rewrites.layout import FORMS
 from tilestep.plugin.arranging import recorded_arrangement, subject_of, tune_networks
 from tilestep.plugin.options import Options
 from tilestep.plugin.reports.report import write_report
-from tilestep.schedules.arrangement import BLOCKED, Arrangement
+from tilestep.schedules.arrangement import BLOCKED, Arrangement, Way
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.space import Space
 from tilestep.search.network import moves
@@ -39,18 +39,19 @@ STORED = INPUTS.with_name("stored")
 def first_position(network):
     tasks = network.outline.tasks
     schedules = tuple(Space(task).first_guess().schedule if task else None for task in tasks)
-    return Position(network, Arrangement((None,) * len(tasks), schedules), {}, cache(Space))
+    return Position(network, Arrangement((Way(),) * len(tasks), schedules), {}, cache(Space))
 
 
 def in_other_layouts(network):
-    layouts = {node: names[0] for node, names in enumerate(network.outline.layouts) if names}
+    offered = enumerate(network.outline.ways)
+    layouts = {node: ways[0] for node, ways in offered if ways and ways[0].layout}
     return first_position(network).after(layouts, {})
 
 
 def record(store, network, arrangement, **options):
     nodes = (
-        NodeRecord(1e-5, layout, schedule and str(schedule), schedule and 1e-6)
-        for layout, schedule in zip(arrangement.layouts, arrangement.schedules, strict=True)
+        NodeRecord(1e-5, way.layout, schedule and str(schedule), schedule and 1e-6, *way[1:])
+        for way, schedule in zip(arrangement.ways, arrangement.schedules, strict=True)
     )
     with closing(NetworkStore(store)) as opened:
         subject = subject_of(network, Options(threads=network.threads, **options))
@@ -172,7 +173,7 @@ def test_a_tune_starts_from_the_recorded_arrangement(store, monkeypatch):
     network = network_for(chain())
     odd = tilestep.Schedule.parse("matmul vectorize(k) registers(k=8,w=3) unroll(c,4)")
     schedules = tuple(Space(task).complete(odd).schedule for task in network.outline.tasks)
-    record(store, network, Arrangement((None,) * 3, schedules))
+    record(store, network, Arrangement((Way(),) * 3, schedules))
     monkeypatch.setattr(Rehearsal, "race", lambda _, rivals, n, __: np.ones((n, len(rivals), 3)))
     result = tilestep.tune(chain(), trials=1)
     assert result.moves[0].ending == "rollback"
@@ -195,9 +196,10 @@ def test_a_tune_on_other_machines_gives_the_arrangement_up(store):
     assert recorded_arrangement(network, Options()) is None
 
 
-def test_an_arrangement_that_does_not_fit_is_left_out(store):
+@pytest.mark.parametrize("layout", ["channels first", "in bands", "backwards"])
+def test_an_arrangement_that_does_not_fit_is_left_out(layout, store):
     network = network_for(chain())
-    record(store, network, first_position(network).arrangement.changed({2: "channels first"}, {}))
+    record(store, network, first_position(network).arrangement.changed({2: Way(layout)}, {}))
     with pytest.warns(UserWarning, match="a layout that does not suit"):
         assert {layer.origin for layer in tilestep.apply(chain()).layers} == {"guessed"}
 

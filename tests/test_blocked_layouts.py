@@ -14,7 +14,7 @@ import tilestep
 from tilestep.passes.measure.bench import ConvBench
 from tilestep.passes.measure.buffers import in_blocks, logical_view
 from tilestep.passes.mlir.build import build_kernel
-from tilestep.schedules.arrangement import BLOCKED
+from tilestep.schedules.arrangement import BLOCKED, Way
 from tilestep.schedules.conv.problem import Operand
 from tilestep.schedules.measurement import Failed
 from tilestep.schedules.rules import resolve
@@ -42,9 +42,9 @@ def bottleneck(shape="1,3,14,14"):
 
 
 def all_in_blocks(network):
-    offered = enumerate(network.outline.layouts)
+    offered = enumerate(network.outline.ways)
     return first_position(network).after(
-        {n: BLOCKED for n, names in offered if BLOCKED in names}, {}
+        {n: Way(BLOCKED) for n, ways in offered if Way(BLOCKED) in ways}, {}
     )
 
 
@@ -120,13 +120,13 @@ def test_no_blocks_where_a_reader_cannot_follow_them():
     }"""
     shapes = {"wa": (32, 8, 1, 1), "wb": (32, 8, 1, 1), "wc": (48, 8, 1, 1), "wu": (8, 32, 1, 1)}
     network = network_for(with_weights(text, **shapes, wg=(32, 16, 1, 1)))
-    assert not any(BLOCKED in names for names in network.outline.layouts)
+    assert not any(Way(BLOCKED) in ways for ways in network.outline.ways)
 
 
 def test_a_move_puts_a_whole_stretch_in_blocks_and_divides_it_by_them():
     position = first_position(network_for(bottleneck(), threads=2))
     plain, divided = moves.blocked_stretches(position)
-    assert plain.layouts == divided.layouts == dict.fromkeys(range(5), BLOCKED)
+    assert plain.ways == divided.ways == dict.fromkeys(range(5), Way(BLOCKED))
     assert divided.schedules and not plain.schedules
 
 

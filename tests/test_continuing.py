@@ -129,9 +129,9 @@ def test_a_decided_product_is_not_fused_into_attention():
 def test_the_passes_keep_what_was_decided(finish, source, monkeypatch):
     used, real = [], Network.lower
 
-    def lower(network, choose, layouts):
+    def lower(network, choose, ways):
         used.extend(map(choose, network.sites))
-        return real(network, choose, layouts)
+        return real(network, choose, ways)
 
     monkeypatch.setattr(Network, "lower", lower)
     first, second = "vectorize(k,4) tile(c,5)", "unroll(s,3)"

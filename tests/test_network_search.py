@@ -8,7 +8,7 @@ import pytest
 from small_networks import chain, network_for
 
 import tilestep
-from tilestep.schedules.arrangement import Arrangement
+from tilestep.schedules.arrangement import Arrangement, Way
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.space import Space
 from tilestep.search.budget import Budget
@@ -32,7 +32,7 @@ def scheduled(node, text):
 
 
 def uniformly(text):
-    return Arrangement((None,) * NODES, tuple(scheduled(node, text) for node in range(NODES)))
+    return Arrangement((Way(),) * NODES, tuple(scheduled(node, text) for node in range(NODES)))
 
 
 class Machine:

@@ -16,6 +16,7 @@ from tilestep.passes.mlir.rehearsal import timing
 from tilestep.passes.mlir.rehearsal.runner import Rehearsal
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
+from tilestep.schedules.arrangement import Way
 from tilestep.search.network import moves
 
 SAME = "pads = [1, 1, 1, 1]"
@@ -42,8 +43,8 @@ def unscheduled(site):
     return Schedule()
 
 
-def banded_nodes(network, layouts=()):
-    groups = network.banded_plan(unscheduled, layouts).groups
+def banded_nodes(network, ways=()):
+    groups = network.banded_plan(unscheduled, ways).groups
     return {x.node for group in groups for x in group.launches if isinstance(x, BandLaunch)}
 
 
@@ -58,9 +59,9 @@ def banded_nodes(network, layouts=()):
 )
 def test_bands_give_the_right_result(model, threads):
     network, feeds = on_small_caches(model, threads), random_feeds(model)
-    layouts = BANDS, BANDS, None
-    assert banded_nodes(network, layouts) == {0, 1, 2}
-    compiled = network.compile(unscheduled, layouts).load()
+    ways = Way(bands=BANDS), Way(bands=BANDS), Way()
+    assert banded_nodes(network, ways) == {0, 1, 2}
+    compiled = network.compile(unscheduled, ways).load()
     assert_same(results_of(compiled, feeds), session_of(model).run(None, feeds))
 
 
@@ -90,7 +91,7 @@ def test_moves_change_the_bands_and_a_rehearsal_times_each_layer():
     position = first_position(network := on_small_caches(block()))
     offered = {move.text: move for move in moves.layouts(position) if move.nodes == [0]}
     assert {WHOLE, SMALL_BANDS} <= offered.keys()
-    assert banded_nodes(network, position.after(offered[WHOLE].layouts, {}).layouts) == {1, 2}
+    assert banded_nodes(network, position.after(offered[WHOLE].ways, {}).ways) == {1, 2}
     script = Rehearsal(network, None).script(position.arrangement)
     assert not script.calls[0]
     assert (timing.race([script], 1, 0) > 0).all()

@@ -108,7 +108,7 @@ def test_random_ops_and_schedules(seed):
 def test_the_sums_of_a_tile_with_several_rows_stay_in_registers():
     source = parse_mlir(CONV.encode(), "conv.mlir")
     schedule = tilestep.Schedule.parse("vectorize(k,4) registers(h=2,w=2,k=12) unroll(c,5)")
-    text = network.by_layers(source, host_target()).write(lambda site: schedule)
+    text = network.ByLayers(source, host_target(), is_whole=False).script(lambda site: schedule)
     module = network.apply_script(source.module, text)
     writes = [op for op in operations_in(module) if op.name == "vector.transfer_write"]
     # Only the loops over the taps carry vectors.

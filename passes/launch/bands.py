@@ -12,11 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from typing import get_args
 
 from tilestep.passes.graph.access import GraphTensor
 from tilestep.passes.graph.graph import Graph
 from tilestep.passes.launch.plan import Argument, Launch, LaunchGroup, LaunchPlan, LayerKernel
-from tilestep.schedules.arrangement import Layouts
+from tilestep.schedules.arrangement import BandName, Way, Ways
 from tilestep.schedules.conv.parts import Part, for_part, problem_of
 from tilestep.schedules.conv.problem import Problem, ceil_div
 from tilestep.schedules.cpu.target import Target
@@ -25,9 +26,9 @@ from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.formula import instructions_of
 from tilestep.schedules.sizes import unknowns_in
 
-# Stored arrangements hold these names, as layouts. Each size is of a band, in the threads' L2s.
-BAND_NAMES = WHOLE, BANDS, SMALL_BANDS = "whole", "in bands", "in small bands"
-_SIZES = {BANDS: 2.5, SMALL_BANDS: 0.75}
+BAND_NAMES: tuple[BandName, ...] = get_args(BandName)
+WHOLE, BANDS, SMALL_BANDS = BAND_NAMES
+_SIZES = {BANDS: 2.5, SMALL_BANDS: 0.75}  # of a band, in the threads' L2s
 _LEAST_BANDS, _MOST_BANDS = 2.25, 32  # that a joint fills under the rule, and that each is launched
 _REPEATED = 4  # instructions for each element of a joint, which its trip to memory would cost
 
@@ -46,7 +47,7 @@ class Bands:
     target: Target
     threads: int
 
-    def alternatives(self, node: int) -> tuple[str, ...]:
+    def alternatives(self, node: int) -> tuple[BandName, ...]:
         """To what the rule does with that node's result."""
         if not self._is_joint(node) or self._bytes(node) < 2 * self._size(SMALL_BANDS):
             return ()
@@ -54,9 +55,10 @@ class Bands:
             return WHOLE, SMALL_BANDS
         return *[BANDS] * (self._bytes(node) > self._size(BANDS)), SMALL_BANDS
 
-    def applied(self, layouts: Layouts = ()) -> LaunchPlan:
+    def applied(self, ways: Ways = ()) -> LaunchPlan:
         joints = filter(self._is_joint, range(len(self.plan.groups)))
-        names = {node: (layouts and layouts[node]) or self._by_rule(node) for node in joints}
+        chosen = {node: ways[node] if ways else Way() for node in joints}
+        names = {node: x.bands or self._by_rule(node) for node, x in chosen.items() if not x.layout}
         sizes = {node: self._size(name) for node, name in names.items() if name in _SIZES}
         plan = self.plan
         for nodes in self._chains(sizes):
@@ -91,13 +93,13 @@ class Bands:
             and _share_rows(*pair)
         )
 
-    def _by_rule(self, node: int) -> str:
+    def _by_rule(self, node: int) -> BandName:
         first, second = self._layers[node], self._layers[node + 1]
         share = min(1, _least_rows(first, second) / second.windows[1].out) / first.batch
         is_large = self._bytes(node) >= _LEAST_BANDS * self._size(BANDS)
         return BANDS if is_large and share * _LEAST_BANDS <= 1 else WHOLE
 
-    def _size(self, name: str) -> float:
+    def _size(self, name: BandName) -> float:
         return min(_SIZES[name] * self.target.l2 * self.threads, self.target.l3 / 4)
 
     def _bytes(self, node: int) -> int:

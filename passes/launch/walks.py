@@ -8,12 +8,19 @@ from math import prod
 from typing import Protocol, Self, runtime_checkable
 
 from tilestep.passes.launch.plan import FusedKernel, Launch, LaunchGroup, LaunchPlan, MapKernel
-from tilestep.schedules.arrangement import ALONE, BACKWARDS, ROWS_TOGETHER, WALKS, Layouts, Walk
+from tilestep.schedules.arrangement import Walk, WalkName, Ways
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.sizes import typical
 
 _LEAST_BYTES = 32 << 10  # under which no race could tell two walks apart
+WALKS: dict[WalkName, Walk] = {
+    "backwards": Walk(is_backwards=True),
+    "on one thread": Walk(is_alone=True),
+    "rows in groups of 1": Walk(together=1),
+    "rows in groups of 2": Walk(together=2),
+    "rows in groups of 8": Walk(together=8),
+}
 
 
 @runtime_checkable
@@ -21,7 +28,7 @@ class ByRows(Protocol):
     def walked(self, walk: Walk) -> Self: ...
 
 
-def other_walks(group: LaunchGroup, target: Target, threads: int) -> tuple[str, ...]:
+def other_walks(group: LaunchGroup, target: Target, threads: int) -> tuple[WalkName, ...]:
     kernels = [launch.kernel for launch in group.launches]
     maps = [kernel for kernel in kernels if isinstance(kernel, MapKernel)]
     rows = [x for x in kernels if isinstance(x, FusedKernel) and isinstance(x.fusion, ByRows)]
@@ -30,16 +37,20 @@ def other_walks(group: LaunchGroup, target: Target, threads: int) -> tuple[str, 
     extents = [kernel.extents for kernel in maps] + [kernel.extents for kernel in rows]
     elements = max(prod(typical(n) for _, n in own) for own in extents)
     size = elements * size_of(group.result.element)
-    wanted = {BACKWARDS: size > threads * target.l2 // 4, ALONE: threads > 1 and size < target.l2}
-    wanted |= dict.fromkeys(ROWS_TOGETHER, bool(rows))
-    return tuple(name for name, is_wanted in wanted.items() if is_wanted and size >= _LEAST_BYTES)
+    return tuple(
+        name
+        for name, walk in WALKS.items()
+        if size >= _LEAST_BYTES and (rows or not walk.together)
+        if size > threads * target.l2 // 4 or not walk.is_backwards
+        if (threads > 1 and size < target.l2) or not walk.is_alone
+    )
 
 
-def with_walks(plan: LaunchPlan, layouts: Layouts) -> LaunchPlan:
+def with_walks(plan: LaunchPlan, ways: Ways) -> LaunchPlan:
     def walked(group: LaunchGroup) -> LaunchGroup:
-        if not layouts or group.node is None or not (walk := WALKS.get(layouts[group.node] or "")):
+        if not ways or group.node is None or not (name := ways[group.node].walk):
             return group
-        return replace(group, launches=tuple(_walked(launch, walk) for launch in group.launches))
+        return replace(group, launches=tuple(_walked(x, WALKS[name]) for x in group.launches))
 
     return replace(plan, groups=tuple(map(walked, plan.groups)))
 

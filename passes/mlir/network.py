@@ -1,6 +1,7 @@
 """A source read as tasks to tune, and lowered once they have schedules."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -31,7 +32,6 @@ from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.shapes import public_functions
 from tilestep.passes.mlir.reader.sizing import size_up
 from tilestep.passes.mlir.source import Source, check_sizes
-from tilestep.passes.mlir.unfolding.layer import unfold
 from tilestep.passes.mlir.untile import untile
 from tilestep.passes.rewrites.fusion.pipeline import fused, one_layer
 from tilestep.passes.rewrites.late_weights import pack_at_load
@@ -42,7 +42,7 @@ from tilestep.passes.rewrites.rounding import with_constant_bounds
 from tilestep.passes.rewrites.scales import fold_scales
 from tilestep.passes.rewrites.stepping import in_steps, weights_key, with_real_weights
 from tilestep.passes.rewrites.zero_points import with_byte_weights
-from tilestep.schedules.arrangement import Layouts, Outline
+from tilestep.schedules.arrangement import Layouts, Outline, Way, Ways, layouts_of
 from tilestep.schedules.conv.opening import at_typical_sizes
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.dots import dot_instruction, has_bf16
@@ -71,7 +71,46 @@ class Site:
     copies: list["Site"] = field(default_factory=list, compare=False, repr=False)  # for all shapes
 
 
-class Network:
+class Tunable(ABC):
+    """A source's tasks, and the code that their schedules give."""
+
+    def __init__(self, source: Source, target: Target, threads: int, *, is_whole: bool) -> None:
+        self.source, self.target, self.threads, self.is_whole = source, target, threads, is_whole
+        self.sites: list[Site] = []
+        self.skipped: list[Skipped] = []
+        # Attentions. Each runs by a rule, unless `fusion_plans` has its node's number.
+        self.fusions: list[Site] = []
+        self.fusion_plans: dict[int, FamilyPlan] = {}
+        # For each function, the shapes of those inputs whose typical sizes the user did not name.
+        self.chosen_shapes: list[dict[str, tuple[int, ...]]] = []
+
+    @property
+    def decided(self) -> dict[Task, Schedule]:
+        """What an earlier partial lowering has decided, for the tasks that it touched."""
+        return {site.task: site.decided for site in self.sites if site.decided}
+
+    @property
+    def sequences(self) -> list[list[tuple[Task, int]]]:
+        """For each function, its tasks in the order in which they run, with their counts."""
+        by_function = groupby(self.sites, key=lambda site: site.function)
+        return [[(site.task, site.count) for site in sites] for _, sites in by_function]
+
+    def tasks(self, layouts: Layouts) -> tuple[Task | None, ...]:
+        """For each node. Only a convolution, a product or a pooling has one."""
+        return tuple(site.task for site in self.sites)
+
+    def target_under(self, choose: Chooser, ways: Ways) -> Target:
+        return self.target
+
+    @abstractmethod
+    def lower(self, choose: Chooser, ways: Ways = ()) -> ir.Operation:
+        """The module with its convolutions replaced, in upstream dialects."""
+
+    @abstractmethod
+    def compile(self, choose: Chooser, ways: Ways = (), arena: str | None = None) -> Built: ...
+
+
+class Network(Tunable):
     """If it `is_whole`, every op that can be becomes a kernel. Lowering uses it up."""
 
     def __init__(
@@ -90,13 +129,8 @@ class Network:
 
         It cannot be built if it has `refusals`.
         """
-        self.source, self.is_whole, self.device = source, is_whole, device
-        self.target, self.threads = device.target, device.threads
-        self._read(in_place=in_place, only=only, precision=precision, fuses=fuses)
-
-    def _read(self, *, in_place: bool, only: int | None, precision: str, fuses: bool) -> None:
-        source, device, is_whole = self.source, self.device, self.is_whole
-        self.module = source.module if in_place else source.copy()
+        super().__init__(source, device.target, device.threads, is_whole=is_whole)
+        self.device, self.module = device, source.module if in_place else source.copy()
         with self.module.context, ir.Location.unknown():
             untile(self.module)
             use_callers_sizes(self.module)
@@ -107,7 +141,6 @@ class Network:
             sizing = size_up(
                 self.module, self.target.isa, adds_checks=is_whole and not source.is_onnx
             )
-        # For each function, the shapes of those inputs whose typical sizes the user did not name.
         self.chosen_shapes = [
             {source.input_names[i] if source.input_names else f"arg{i}": n for i, n in each.items()}
             for each in sizing.chosen
@@ -152,6 +185,7 @@ class Network:
         ]
         self._adopt(rewritten(graph, steps))
         self.reading = Reading(reader, self.graph)  # as a rewrite may add nodes
+        self.skipped = self.reading.skipped
 
     def in_steps(self, choose: Callable[[Node], str]) -> Self:
         """With its dense layers in the chosen precisions. Only one of the two can be lowered."""
@@ -164,22 +198,12 @@ class Network:
         lay_out = functools.partial(Layout, graph, lanes=self.target.lanes("f32"))
         self.layout = functools.lru_cache(maxsize=4)(lay_out)
         self.sites = self._find_sites()
-        # Attentions. Each runs by a rule, unless `fusion_plans` has its node's number.
         self.fusions = [
             Site(task, origin.locations[0], origin.function, 1, i, origin.decided)
             for i, task in fusion_tasks(graph, self.target, self.threads).items()
             for origin in [graph.nodes[i].origin]
         ]
-        self.fusion_plans: dict[int, FamilyPlan] = {}
-
-    @property
-    def skipped(self) -> list[Skipped]:
-        return self.reading.skipped
-
-    @property
-    def decided(self) -> dict[Task, Schedule]:
-        """What an earlier partial lowering has decided, for the tasks that it touched."""
-        return {site.task: site.decided for site in self.sites if site.decided}
+        self.fusion_plans = {}
 
     @property
     def arenas(self) -> tuple[str, ...]:
@@ -199,20 +223,24 @@ class Network:
         nodes, readers, tasks = self.graph.nodes, self.graph.readers, self.tasks(())
         bands = self._bands(plan := self.launch_plan(lambda _: Schedule()))
         walks = {x.node: other_walks(x, self.target, self.threads) for x in plan.groups}
-        layouts: list[Callable[[int], tuple[str, ...]]]
-        layouts = [self.layout(()).alternatives, walks.__getitem__]
-        layouts += [bands.alternatives] if bands else []
+
+        def ways(node: int) -> tuple[Way, ...]:
+            return (
+                *map(Way, self.layout(()).alternatives(node)),
+                *(Way(walk=name) for name in walks[node]),
+                *(Way(bands=name) for name in (bands.alternatives(node) if bands else ())),
+            )
+
         return Outline(
             network_key(nodes, tasks, readers),
             tuple(node.origin.locations[0] for node in nodes),
             tasks,
             readers,
-            tuple(tuple(x for own in layouts for x in own(i)) for i in range(len(nodes))),
+            tuple(map(ways, range(len(nodes)))),
             self.arenas,
         )
 
     def tasks(self, layouts: Layouts) -> tuple[Task | None, ...]:
-        """One for each node that is a convolution, a product or a pooling."""
         sites = {site.node: site for site in self.sites}
         return tuple(
             replace(sites[i].task, problem=at_typical_sizes(node.problem))
@@ -221,37 +249,32 @@ class Network:
             for i, node in enumerate(self.layout(layouts).nodes)
         )
 
-    @property
-    def sequences(self) -> list[list[tuple[Task, int]]]:
-        """For each function, its tasks in the order in which they run, with their counts."""
-        by_function = groupby(self.sites, key=lambda site: site.function)
-        return [[(site.task, site.count) for site in sites] for _, sites in by_function]
-
-    def launch_plan(self, choose: Chooser, layouts: Layouts = ()) -> LaunchPlan:
-        tasks = self.tasks(layouts)
+    def launch_plan(self, choose: Chooser, ways: Ways = ()) -> LaunchPlan:
+        tasks = self.tasks(layouts := layouts_of(ways))
         layers = {s.node: (task, choose(s)) for s in self.sites if (task := tasks[s.node])}
-        plan = with_walks(launch_plan(self.layout(layouts), layers), layouts)
+        plan = with_walks(launch_plan(self.layout(layouts), layers), ways)
         return with_plans(plan, self.fusion_plans)
 
-    def banded_plan(self, choose: Chooser, layouts: Layouts = ()) -> LaunchPlan:
+    def banded_plan(self, choose: Chooser, ways: Ways = ()) -> LaunchPlan:
         """As a whole model runs it."""
-        bands = self._bands(plan := self.launch_plan(choose, layouts))
-        return bands.applied(layouts) if bands else plan
+        bands = self._bands(plan := self.launch_plan(choose, ways))
+        return bands.applied(ways) if bands else plan
 
     def _bands(self, plan: LaunchPlan) -> Bands | None:
         has_bands = self.is_whole and self.target.kind == "cpu"
         return Bands(plan, self.graph, self.target, self.threads) if has_bands else None
 
-    def lower(self, choose: Chooser, layouts: Layouts = ()) -> ir.Operation:
-        """The module with its convolutions replaced, in upstream dialects."""
+    def lower(self, choose: Chooser, ways: Ways = ()) -> ir.Operation:
         lowered = {ops[0] for ops in self.reading.ops}
         with self.reading.reader.reading():
             ledger.write(self.module, [pair for pair in self._layers if pair[0] not in lowered])
-        self.device.lower(self.launch_plan(choose, layouts), self.reading)
+        self.device.lower(self.launch_plan(choose, ways), self.reading)
         return self.module
 
     def lower_partly(self, choose: Chooser) -> ir.Operation:
         """The module with each convolution lowered as far as its schedule goes."""
+        from tilestep.passes.mlir.unfolding.layer import unfold  # which is slow to import
+
         if any(partial.needs_kernel(choose(site)) for site in self.sites):
             return self.lower(choose)
         touched = [(self.reading.ops[s.node][0], s) for s in self.sites if choose(s)]
@@ -264,11 +287,11 @@ class Network:
                 unfold(op, node, site.task, choose(site))
         return self.module
 
-    def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Built:
-        return self.device.build(self.banded_plan(choose, layouts), self.reading, arena)
+    def compile(self, choose: Chooser, ways: Ways = (), arena: str | None = None) -> Built:
+        return self.device.build(self.banded_plan(choose, ways), self.reading, arena)
 
-    def target_under(self, choose: Chooser, layouts: Layouts) -> Target:
-        return self.device.target_under(self.launch_plan(choose, layouts))
+    def target_under(self, choose: Chooser, ways: Ways) -> Target:
+        return self.device.target_under(self.launch_plan(choose, ways))
 
     def checked(self) -> Self:
         """Raises InputError if its device cannot run it."""

@@ -1,17 +1,16 @@
 """A source whose schedules leave as a transform script, and are applied by that alone."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from mlir import ir
 
 from tilestep.passes.mlir import objects
-from tilestep.passes.mlir.device import CpuDevice
 from tilestep.passes.mlir.library.program import Program, signatures
 from tilestep.passes.mlir.llvm import CompileError
-from tilestep.passes.mlir.network import Chooser, Network, Site, stock_program
-from tilestep.passes.mlir.reader.reader import Skipped
+from tilestep.passes.mlir.network import Chooser, Site, Tunable, stock_program
 from tilestep.passes.mlir.reader.shapes import TYPICAL, public_functions
 from tilestep.passes.mlir.reader.sizing import size_up
 from tilestep.passes.mlir.reader.structured import enclosing_function, location_of
@@ -19,8 +18,8 @@ from tilestep.passes.mlir.source import Source, check_sizes
 from tilestep.passes.transform.boundaries import restore_signatures
 from tilestep.passes.transform.build import OPTIMISER
 from tilestep.passes.transform.layers import layers_of
-from tilestep.passes.transform.script import apply_script, script_for
-from tilestep.schedules.arrangement import Layouts
+from tilestep.passes.transform.script import Pattern, apply_script, script_for
+from tilestep.schedules.arrangement import Ways
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError
@@ -34,50 +33,16 @@ _FIRST_LOWERED = (
 )
 
 
-@dataclass(frozen=True)
-class Scripting:
-    sites: list[Site]
-    skipped: list[Skipped]
-    write: Callable[[Chooser], str]
-
-
-def by_layers(source: Source, target: Target) -> Scripting:
-    """Our own script, with a sequence for each distinct op."""
-    layers, skipped = layers_of(source)
-    sites = []
-    for number, (op, _, problem) in enumerate(layers):
-        names = enclosing_function(op).attributes
-        function = names["sym_name"].value if "sym_name" in names else ""
-        place = location_of(op, source.name), function, source.counts.get(function, 1), number
-        sites.append(Site(Task(problem, target), *place, Schedule()))
-    distinct = {pattern: site for (_, pattern, _), site in zip(layers, sites, strict=True)}
-
-    def write(choose: Chooser) -> str:
-        return script_for((pattern, site.task, choose(site)) for pattern, site in distinct.items())
-
-    return Scripting(sites, skipped, write)
-
-
-class ScriptedNetwork(Network):
+class ScriptedNetwork(Tunable):
     """It has no graph: nothing is fused or laid out anew, and other ops stay as they are."""
 
-    is_arrangeable = False
+    def __init__(self, source: Source, target: Target, *, is_whole: bool) -> None:
+        super().__init__(source, target, 1, is_whole=is_whole)
+        if is_whole:
+            require_library(source)
 
-    def __init__(self, source: Source, target: Target, scripting: Scripting, *, is_whole: bool):
-        self._scripting = scripting
-        super().__init__(source, CpuDevice(target), is_whole=is_whole)
-
-    def _read(self, **_: object) -> None:
-        self.sites, self.fusions, self.chosen_shapes = self._scripting.sites, [], []
-        if self.is_whole:
-            require_library(self.source)
-
-    @property
-    def skipped(self) -> list[Skipped]:
-        return self._scripting.skipped
-
-    def script(self, choose: Chooser) -> str:
-        return self._scripting.write(choose)
+    @abstractmethod
+    def script(self, choose: Chooser) -> str: ...
 
     def require_proof(self, prove: Callable[[], object]) -> None:
         """Upstream's vectoriser has been wrong in silence. Only the source can excuse the check."""
@@ -90,21 +55,33 @@ class ScriptedNetwork(Network):
             message = f"{self.source.name}: not checked as a whole, as it cannot run ({reason})"
             warnings.warn(message, stacklevel=1)
 
-    def tasks(self, layouts: Layouts) -> tuple[Task | None, ...]:
-        return tuple(site.task for site in self.sites)
-
-    def lower(self, choose: Chooser, layouts: Layouts = ()) -> ir.Operation:
+    def lower(self, choose: Chooser, ways: Ways = ()) -> ir.Operation:
         module = self.source.copy()
         for function in public_functions(module):
             if TYPICAL in function.attributes:
                 del function.attributes[TYPICAL]
-        return _applied(module, self._scripting.write(choose), self.source.name)
+        return _applied(module, self.script(choose), self.source.name)
 
-    def compile(self, choose: Chooser, layouts: Layouts = (), arena: str | None = None) -> Program:
-        return scripted_program(self.source, self._scripting.write(choose), self.target)
+    def compile(self, choose: Chooser, ways: Ways = (), arena: str | None = None) -> Program:
+        return scripted_program(self.source, self.script(choose), self.target)
 
-    def target_under(self, choose: Chooser, layouts: Layouts) -> Target:
-        return self.target
+
+class ByLayers(ScriptedNetwork):
+    """Our own script, with a sequence for each distinct op."""
+
+    def __init__(self, source: Source, target: Target, *, is_whole: bool) -> None:
+        layers, skipped = layers_of(source)
+        super().__init__(source, target, is_whole=is_whole)
+        self.skipped, self._distinct = skipped, dict[Pattern, Site]()
+        for number, (op, pattern, problem) in enumerate(layers):
+            names = enclosing_function(op).attributes
+            function = names["sym_name"].value if "sym_name" in names else ""
+            place = location_of(op, source.name), function, source.counts.get(function, 1), number
+            self._distinct[pattern] = site = Site(Task(problem, target), *place, Schedule())
+            self.sites.append(site)
+
+    def script(self, choose: Chooser) -> str:
+        return script_for((x, site.task, choose(site)) for x, site in self._distinct.items())
 
 
 def require_library(source: Source) -> None:

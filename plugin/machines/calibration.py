@@ -18,7 +18,7 @@ from tilestep.passes.simulated.terms import Chore, Loops, Terms, chore_terms, la
 from tilestep.passes.simulated.work import work_of
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
-from tilestep.plugin.tuning import network_of, recorded_choices
+from tilestep.plugin.tuning import fused_network, recorded_choices
 from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.cpu.machine import Machine
 from tilestep.schedules.limits import MOST_COMPILE_SECONDS
@@ -33,7 +33,7 @@ _SECONDS = 2.0
 def calibrate(machine: Machine) -> Correction:
     """In a network, each layer finds the caches as it does in real use."""
     options = Options(db=Path(os.devnull, "none"))  # no record and no trained prior may sway it
-    network = network_of(read_input(_network(), options), options, True)
+    network = fused_network(read_input(_network(), options), options, is_whole=True)
     work, tasks = work_of(network), {site.task.problem: site.task for site in network.sites}
     choices = recorded_choices([*tasks.values()], options)
     program = network.compile(lambda site: choices[site.task].schedule)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tilestep.passes.mlir.network import Network
 from tilestep.passes.simulated.correction import Correction
 from tilestep.passes.simulated.work import CountedWork, work_of
 from tilestep.plugin.importers import SourceLike, read_input
@@ -68,6 +69,7 @@ def codesign(
     host = measured_host()
     options = replace(options, threads=host.machine.cores)
     network = network_of(source, options, None)
+    assert isinstance(network, Network)  # as no option here asks for a script
     if not (work := work_of(network)):
         raise InputError(f"{source.name}: it has no op that takes time")
     choices = recorded_choices([site.task for site in network.sites], options)

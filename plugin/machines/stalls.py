@@ -26,7 +26,7 @@ from tilestep.passes.mlir.reader.structured import enclosing_function
 from tilestep.passes.simulated.work import CountedWork
 from tilestep.plugin.options import Options
 from tilestep.plugin.sample_files import noise_for
-from tilestep.plugin.tuning import network_of, recorded_choices
+from tilestep.plugin.tuning import fused_network, recorded_choices
 from tilestep.schedules.cpu.machine import Machine
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS
 from tilestep.schedules.elements import Array
@@ -71,7 +71,7 @@ class Stalls:
 
     def _measure(self, target: str | None) -> _Times:
         options = replace(self._options, target=target, threads=1)
-        network = network_of(self._source, options, True)
+        network = fused_network(self._source, options, is_whole=True)
         shapes, tasks = _typical_shapes(network), [site.task for site in network.sites]
         choices = recorded_choices(tasks, options)
         program = network.compile(lambda site: choices[site.task].schedule)

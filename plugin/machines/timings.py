@@ -17,7 +17,7 @@ from tilestep.plugin.machines.host import measured_host
 from tilestep.plugin.machines.retuning import Retuner
 from tilestep.plugin.machines.settings import Setting, spelt
 from tilestep.plugin.options import Options
-from tilestep.plugin.tuning import network_of, recorded_choices
+from tilestep.plugin.tuning import fused_network, recorded_choices
 from tilestep.schedules.conv.problem import Problem, Task, task_in_network
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.gpu.cost import map_seconds
@@ -58,7 +58,7 @@ def _on_a_cpu(device: DeviceEntry, source: Source, options: Options) -> DeviceCo
     )
     named = None if machine.isa == host.machine.isa else machine.isa
     options = replace(options, threads=machine.cores, target=named)
-    network = network_of(source, options, True)
+    network = fused_network(source, options, is_whole=True)
     work, recorded = work_of(network), {}
     with closing(Store(options.store_path, create=False)) as store:
         for task in (site.task for site in network.sites if is_real):

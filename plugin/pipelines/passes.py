@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from mlir import ir
 from mlir.passmanager import ExternalPass
 
-from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.network import Network, Tunable
 from tilestep.passes.mlir.reader.shapes import specialise
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.arranging import tune_networks
@@ -69,11 +69,11 @@ class ModulePass:
     def _options(self) -> Options:
         return Options.of(**{name: v for name, v in vars(self).items() if name != "schedule"})
 
-    def _read(self, source: Source, options: Options) -> Network:
+    def _read(self, source: Source, options: Options) -> Tunable:
         source = within_tolerance(source, options, recalls=not self.searches)
         return network_of(source, options, False, in_place=True)
 
-    def _lower(self, network: Network, options: Options) -> None:
+    def _lower(self, network: Tunable, options: Options) -> None:
         raise NotImplementedError
 
 
@@ -91,10 +91,10 @@ class ApplyPass(ModulePass):
     tolerance: float | str | None = None
     inputs: object = None
 
-    def _lower(self, network: Network, options: Options) -> None:
+    def _lower(self, network: Tunable, options: Options) -> None:
         choices = recorded_choices([s.task for s in network.sites], options, network.decided)
         build = recorded_build(network, choices, options)
-        network.lower(build.schedule_of, build.layouts)
+        network.lower(build.schedule_of, build.ways)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +109,7 @@ class TunePass(ApplyPass):
     seed: int | str | None = None
     cluster: str | None = None
 
-    def _lower(self, network: Network, options: Options) -> None:
+    def _lower(self, network: Tunable, options: Options) -> None:
         try:
             with closing(Search(replace(options, target=options.target or "native"))) as search:
                 tune_networks(search, [network])
@@ -118,7 +118,7 @@ class TunePass(ApplyPass):
         except KeyboardInterrupt:
             raise TilestepError("interrupted; the finished trials are recorded") from None
         build = recorded_build(network, search.choices, options)
-        network.lower(build.schedule_of, build.layouts)
+        network.lower(build.schedule_of, build.ways)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,11 +128,12 @@ class LowerPass(ModulePass):
     name = "tilestep-lower"
     schedule: str = ""
 
-    def _read(self, source: Source, options: Options) -> Network:
+    def _read(self, source: Source, options: Options) -> Tunable:
         device = device_for(options)
         return Network(source, device, is_whole=False, in_place=True, fuses=False).checked()
 
-    def _lower(self, network: Network, options: Options) -> None:
+    def _lower(self, network: Tunable, options: Options) -> None:
+        assert isinstance(network, Network)
         added = Schedule.parse(self.schedule)
         network.lower_partly(
             lambda site: site.decided.then(*(x for x in added if x not in site.decided.decisions))

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from tilestep.schedules.arrangement import Arrangement
+from tilestep.schedules.arrangement import Arrangement, BandName, WalkName, Way
 from tilestep.schedules.precisions import Precisions
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.formats import decode_stored
@@ -52,6 +52,12 @@ class NodeRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     layout: str | None = None
     schedule: str | None = None
     error: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    bands: BandName | None = None
+    walk: WalkName | None = None
+
+    @property
+    def way(self) -> Way:
+        return Way(self.layout, self.bands, self.walk)
 
 
 class MoveRecord(msgspec.Struct, frozen=True):
@@ -82,7 +88,7 @@ class Entry(msgspec.Struct, frozen=True):
     def arrangement(self) -> Arrangement:
         texts = (node.schedule for node in self.nodes)
         return Arrangement(
-            tuple(node.layout for node in self.nodes),
+            tuple(node.way for node in self.nodes),
             tuple(None if text is None else Schedule.parse(text) for text in texts),
             self.arena,
         )

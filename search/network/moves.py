@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from tilestep.schedules.arrangement import BLOCKED
+from tilestep.schedules.arrangement import BLOCKED, Way
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.problem import SPATIAL_AXES
 from tilestep.schedules.protocols import Candidate
@@ -27,12 +27,12 @@ class Move:
     text: str
     promise: float  # the share of its nodes' time that such a move is expected to save
     schedules: Mapping[int, Schedule] = field(default_factory=dict)
-    layouts: Mapping[int, str | None] = field(default_factory=dict)
-    arena: str | None = None  # such a move also names every node's layout, as it touches them all
+    ways: Mapping[int, Way] = field(default_factory=dict)
+    arena: str | None = None  # such a move also names every node's way, as it touches them all
 
     @property
     def nodes(self) -> list[int]:
-        return sorted({*self.schedules, *self.layouts})
+        return sorted({*self.schedules, *self.ways})
 
 
 def to_winners(position: Position) -> Move:
@@ -97,34 +97,32 @@ def fusions(position: Position) -> Iterator[Move]:
 
 
 def layouts(position: Position) -> Iterator[Move]:
-    offered, current = position.network.outline.layouts, position.arrangement.layouts
+    """And bands of rows, of which a result can have only one or the other."""
     for group in position.groups:
-        for name in dict.fromkeys([*(name for node in group for name in offered[node]), None]):
-            nodes = [n for n in group if name in (*offered[n], None) and name != current[n]]
-            if nodes:
-                yield Move("layout", name or "by rule", 0.04, layouts=dict.fromkeys(nodes, name))
+        for way, nodes in _other_ways(position, group):
+            yield Move("bands" if way.bands else "layout", str(way), 0.04, ways=nodes)
 
 
 def walks(position: Position) -> Iterator[Move]:
     """Kernels that are offered the same walks move together, as one alone is too short to time."""
-    alike: dict[tuple[str, ...], list[int]] = {}
-    for node, offered in enumerate(position.network.outline.layouts):
-        if offered and node not in position.tasks:
+    alike: dict[tuple[Way, ...], list[int]] = {}
+    for node, offered in enumerate(position.network.outline.ways):
+        if any(way.walk for way in offered):
             alike.setdefault(offered, []).append(node)
-    for offered, nodes in alike.items():
-        for name in (*offered, None):
-            if changed := [node for node in nodes if position.arrangement.layouts[node] != name]:
-                yield Move("walk", name or "by rule", 0.1, layouts=dict.fromkeys(changed, name))
+    for group in alike.values():
+        for way, nodes in _other_ways(position, group):
+            yield Move("walk", str(way), 0.1, ways=nodes)
 
 
 def blocked_stretches(position: Position) -> Iterator[Move]:
     """Blocks pay where neighbours share them, most of all if each thread keeps to its own."""
-    offered, current = position.network.outline.layouts, position.arrangement.layouts
+    offered, current = position.network.outline.ways, position.arrangement.layouts
+    way = Way(BLOCKED)
     for stretch in _stretches(position, list(position.tasks)):
-        nodes = [node for node in stretch if BLOCKED in offered[node] and current[node] != BLOCKED]
+        nodes = [node for node in stretch if way in offered[node] and current[node] != BLOCKED]
         if len(nodes) > 1:
-            blocked = dict.fromkeys(nodes, BLOCKED)
-            yield Move("layout", BLOCKED, 0.05, layouts=blocked)
+            blocked = dict.fromkeys(nodes, way)
+            yield Move("layout", BLOCKED, 0.05, ways=blocked)
             if position.tasks[nodes[0]].threads > 1:
                 divided = {node: _divided(position, node, _DIVISIONS["channels"]) for node in nodes}
                 if changed := _news(position, divided):
@@ -149,9 +147,7 @@ def arenas(position: Position) -> Iterator[Move]:
     offered, arrangement = position.network.outline.arenas, position.arrangement
     for name in offered:
         if name != (arrangement.arena or offered[0]):
-            yield Move(
-                "arena", name, 0.01, layouts=dict(enumerate(arrangement.layouts)), arena=name
-            )
+            yield Move("arena", name, 0.01, ways=dict(enumerate(arrangement.ways)), arena=name)
 
 
 KINDS: tuple[Callable[[Position], Iterable[Move]], ...] = (
@@ -168,10 +164,18 @@ KINDS: tuple[Callable[[Position], Iterable[Move]], ...] = (
 
 def open_moves(position: Position) -> Iterator[Move]:
     for move in (move for kind in KINDS for move in kind(position)):
-        if move.layouts or _news(position, move.schedules):
+        if move.ways or _news(position, move.schedules):
             # Most divisions part a core from its data, and are not worth an early try.
             hope = min(3, max(0.1, relief(position, move.schedules) ** 2))
             yield replace(move, promise=move.promise * hope)
+
+
+def _other_ways(position: Position, group: Sequence[int]) -> Iterator[tuple[Way, dict[int, Way]]]:
+    """Each that some of these nodes could change to, the rule's last, and those changes."""
+    offered, current = position.network.outline.ways, position.arrangement.ways
+    for way in dict.fromkeys([*(way for node in group for way in offered[node]), Way()]):
+        if nodes := [n for n in group if way in (*offered[n], Way()) and way != current[n]]:
+            yield way, dict.fromkeys(nodes, way)
 
 
 def _stretches(position: Position, nodes: Sequence[int]) -> list[list[int]]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilestep.schedules.arrangement import Arrangeable, Arrangement
+from tilestep.schedules.arrangement import Arrangeable, Arrangement, Way
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision
@@ -69,11 +69,9 @@ class Position:
                 return space.complete(candidate.schedule).schedule
         return (space.adopt(candidate.schedule) or space.first_guess()).schedule
 
-    def after(
-        self, layouts: Mapping[int, str | None], schedules: Mapping[int, Schedule]
-    ) -> Arrangement:
+    def after(self, ways: Mapping[int, Way], schedules: Mapping[int, Schedule]) -> Arrangement:
         """A layer whose operands now lie otherwise gets its schedule fitted to them."""
-        moved = self.arrangement.changed(layouts, schedules)
+        moved = self.arrangement.changed(ways, schedules)
         fitted = {
             node: self.fitted(task, self.space(node).complete(schedule))
             for node, task in enumerate(self.network.tasks(moved.layouts))

@@ -78,13 +78,13 @@ class NetworkTuner:
         """The incumbent, after a step."""
         assert self._seconds is not None
         records = []
-        for node, layout in enumerate(self.position.arrangement.layouts):
+        for node, way in enumerate(self.position.arrangement.ways):
             kernel = self.position.kernels.get(node)
             error = self._errors[kernel] if kernel else None
             assert not isinstance(error, Failed)
             schedule = str(kernel[1]) if kernel else None
             seconds = max(float(self._seconds[node]), _TICK)
-            records.append(NodeRecord(seconds, layout, schedule, error))
+            records.append(NodeRecord(seconds, way.layout, schedule, error, way.bands, way.walk))
         return tuple(records)
 
     def step(self, most_moves: float = _MOST_MOVES) -> list[MoveRecord] | None:
@@ -172,7 +172,7 @@ class NetworkTuner:
 
     def _after(self, moves: Sequence[Move]) -> Arrangement:
         moved = self.position.after(
-            {node: name for move in moves for node, name in move.layouts.items()},
+            {node: way for move in moves for node, way in move.ways.items()},
             {node: schedule for move in moves for node, schedule in move.schedules.items()},
         )
         return replace(moved, arena=next((m.arena for m in moves if m.arena), moved.arena))

@@ -39,7 +39,7 @@ class Rehearsal:
     def script(self, arrangement: Arrangement) -> Script:
         network, schedules = self.network, arrangement.schedules
         plan = network.banded_plan(
-            lambda site: schedules[site.node] or Schedule(), arrangement.layouts
+            lambda site: schedules[site.node] or Schedule(), arrangement.ways
         )
         return script_of(
             plan, network.target, network.threads, arrangement.arena or network.arenas[0]
