@@ -23,7 +23,7 @@ from tilestep.passes.mlir.source import Source
 from tilestep.passes.onnx import noise
 from tilestep.passes.onnx.check.peers import RUNTIME
 from tilestep.passes.onnx.check.referee import Referee
-from tilestep.passes.onnx.file import OnnxFile, tensors_in
+from tilestep.passes.onnx.file import OnnxFile, weight_locations
 from tilestep.passes.onnx.module import OnnxSource
 from tilestep.passes.ort import runs
 from tilestep.passes.ort.library import link_operators
@@ -74,10 +74,8 @@ def as_one_region(source: Source) -> Split:
 def require_fixed_ranks(source: Source) -> None:
     """A library keeps an axis that such a node removes, which only ONNX Runtime can do for it."""
     file = as_one_region(source).file
-    if any(None in each.shape for each in file.inputs):
-        for node in file.model.graph.node:
-            if node.op_type == "Squeeze" and not (node.attribute or any(node.input[1:])):
-                raise InputError(f"{file.name}: a Squeeze without axes may change a rank")
+    if any(None in each.shape for each in file.inputs) and file.squeezes_without_axes:
+        raise InputError(f"{file.name}: a Squeeze without axes may change a rank")
 
 
 def save_for_runtime(
@@ -142,9 +140,8 @@ def _kept(split: Split, numbers: Iterable[int], rollbacks: Iterable[MoveRecord])
 
 
 def _files_of(file: OnnxFile) -> list[Path]:
-    external = filter(external_data_helper.uses_external_data, tensors_in(file.model.graph))
-    places = {external_data_helper.ExternalDataInfo(tensor).location for tensor in external}
-    return [file.folder / name for name in (Path(file.name).name, *places)]
+    names = Path(file.name).name, *weight_locations(file.model.graph)
+    return [file.folder / name for name in names]
 
 
 class _Draft:
@@ -172,12 +169,8 @@ class _Draft:
     def _write(self, numbers: Sequence[int], place: str = "model") -> Path:
         """The model with these of the library's operators."""
         model = self._split.joined({i: self.operators[i] for i in numbers}, self._domain)
-        large = [*filter(external_data_helper.uses_external_data, tensors_in(model.graph))]
-        size = 0
-        for tensor in large:
-            data = self._split.file.bytes_of(tensor)
-            tensor.raw_data, tensor.data_location, size = data, tensor.DEFAULT, size + len(data)
-            del tensor.external_data[:]
+        large = self._split.file.embed_weights(model.graph)
+        size = sum(len(tensor.raw_data) for tensor in large)
         (folder := self._folder / place).mkdir(exist_ok=True)
         weights = folder / files.companions_of(self._path)[1].name
         weights.unlink(missing_ok=True)

@@ -21,7 +21,7 @@ from tilestep.passes.onnx.module import import_onnx
 from tilestep.passes.ort import runs
 from tilestep.passes.ort.regions import Region, Split, has_layer, split
 from tilestep.plugin.files import OTHER_ROUTE
-from tilestep.plugin.importers import SourceLike, read_file
+from tilestep.plugin.importers import SourceLike, onnx_file
 from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.options import Options
 from tilestep.plugin.ort import in_runtime, samples_of, save_for_runtime
@@ -78,11 +78,7 @@ def read_regions(
 
 
 def _file_of(given: SourceLike) -> OnnxFile:
-    if isinstance(given, onnx.ModelProto):
-        file = OnnxFile.read("model", given.SerializeToString, Path.cwd())
-    else:
-        path = Path(name := str(given))
-        file = OnnxFile.read(name, partial(read_file, path), path.parent.absolute())
+    file = onnx_file(given)
     if file.model.functions:  # else one node would take its whole function with it
         inlined = onnx.inliner.inline_local_functions(file.model)
         return replace(file, data=inlined.SerializeToString())

@@ -11,7 +11,7 @@ from tokenize import TokenError
 import numpy as np
 
 from tilestep.passes.loader.signature import Parameter
-from tilestep.schedules.elements import Array, dtype_of, is_float
+from tilestep.schedules.elements import Array, is_float
 from tilestep.schedules.errors import InputError
 
 _MALFORMED = ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error
@@ -45,11 +45,10 @@ def read_samples(given: object) -> tuple[Sample, ...]:
 
 def noise_for(parameter: Parameter, shape: Sequence[int]) -> Array:
     """Integers are all 1, since they may be indices."""
-    dtype = dtype_of(parameter.type)
     if is_float(parameter.type):
         rng = np.random.default_rng(list(parameter.name.encode()))
-        return rng.uniform(-1, 1, shape).astype(dtype)
-    return np.ones(shape, f"u{dtype.itemsize}" if parameter.unsigned else dtype)
+        return rng.uniform(-1, 1, shape).astype(parameter.dtype)
+    return np.ones(shape, parameter.dtype)
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
@@ -16,7 +15,7 @@ from tilestep.passes.mlir.source import Source
 from tilestep.plugin.options import Options
 from tilestep.plugin.sample_files import Sample
 from tilestep.plugin.unused_options import warn_ignored
-from tilestep.schedules.elements import Array, dtype_of
+from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 
 
@@ -92,8 +91,7 @@ def _fitted(sample: Sample, function: Function) -> dict[str, Array]:
 
 
 def _as_parameter(array: Array, parameter: Parameter) -> Array:
-    dtype = dtype_of(parameter.type)
-    dtype = np.dtype(f"u{dtype.itemsize}") if parameter.unsigned else dtype
+    dtype = parameter.dtype
     if parameter.type == "bf16" and array.dtype == "V2":  # as numpy.savez stores it
         array = array.view(dtype)
     if array.dtype.name != dtype.name:

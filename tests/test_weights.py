@@ -11,10 +11,10 @@ import pytest
 from onnx_support import parse_model, with_constants
 
 import tilestep
-from tilestep.passes.loader.aligned import is_aligned
+from tilestep.passes.loader.aligned import frozen_copy, is_aligned
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.sharing import first_come
-from tilestep.passes.mlir.library import link
+from tilestep.passes.mlir.library import gathering, link
 from tilestep.passes.mlir.library.gathering import gathered
 from tilestep.passes.onnx.file import OnnxFile
 
@@ -77,6 +77,17 @@ def test_only_equal_constants_share_their_memory():
         found = gathered({"first": first, "copy": first.copy(), "other": other}.items())
         assert found["first"] is found["copy"]
         assert found["other"].tobytes() == other.tobytes() != found["first"].tobytes()
+
+
+def test_a_huge_constant_is_read_in_place_only_if_nothing_can_change_it(monkeypatch):
+    monkeypatch.setattr(gathering, "HUGE", 4096)
+    frozen, open_to_change = (frozen_copy(np.full(1024, n, "f")) for n in (1, 2))
+    open_to_change.flags.writeable = True
+    given = {"frozen": frozen, "open": open_to_change, "askew": frozen_copy(np.ones(1025))[1:]}
+    found = gathered([*given.items(), ("small", np.arange(3)[1:])])
+    assert [found[name] is array for name, array in given.items()] == [True, False, False]
+    assert all(np.array_equal(found[name], array) for name, array in given.items())
+    assert all(map(is_aligned, found.values()))
 
 
 def test_each_part_of_shared_work_is_claimed_by_one_process():

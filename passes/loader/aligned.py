@@ -38,3 +38,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, 
     address = address_of(raw)
     skip = -address % LINE
     return np.ndarray(shape, dtype, raw, skip), address + skip
+
+
+def frozen_copy(array: Array) -> Array:
+    """Nothing can change it, so a program may read it in place as a constant."""
+    copy, _ = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    copy.flags.writeable = False
+    return copy

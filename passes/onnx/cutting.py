@@ -6,14 +6,13 @@ from functools import cache
 from typing import Any
 
 import onnx
-from onnx import external_data_helper, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 from tilestep.passes.onnx.file import (
     OnnxFile,
     names_read,
     needed_in_order,
     node_name,
-    tensors_in,
     type_proto,
 )
 from tilestep.passes.onnx.language.tensors import Tensor
@@ -69,9 +68,7 @@ class OnnxCutter:
             initializer=dense,
             sparse_initializer=sparse,
         )
-        for tensor in filter(external_data_helper.uses_external_data, tensors_in(graph)):
-            tensor.raw_data, tensor.data_location = self._file.bytes_of(tensor), tensor.DEFAULT
-            del tensor.external_data[:]
+        self._file.embed_weights(graph)
         version = max(4, model.ir_version)  # from which an initialiser need not be an input too
         rest = {"opset_imports": model.opset_import, "functions": model.functions}
         return bytes(helper.make_model(graph, ir_version=version, **rest).SerializeToString())

@@ -13,6 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
+from tilestep.passes.loader.aligned import frozen_copy
 from tilestep.passes.onnx.expansion import TOO_DEEP, check_expansion
 from tilestep.passes.onnx.language.elements import DType, Refusal
 from tilestep.schedules.elements import Array
@@ -39,18 +40,22 @@ class OnnxFile:
     data: bytes
     folder: Path  # where its external weights lie
     # The large weights of the file itself, which `data` refers to as external, by their locations.
-    held: Mapping[str, bytes] = field(default_factory=dict)
+    held: Mapping[str, Array] = field(default_factory=dict)
 
     @staticmethod
     def read(name: str, fetch: Callable[[], bytes], folder: Path) -> "OnnxFile":
         """Its weights are then in memory once, and not in its bytes, its model and its arrays."""
         model, held = OnnxFile(name, fetch(), folder).model, {}
-        for number, tensor in enumerate(model.graph.initializer):
+        # The largest come first, while there is most room for the copy on their way.
+        tensors = sorted(enumerate(model.graph.initializer), key=lambda x: -_declared_bytes(x[1]))
+        for number, tensor in tensors:
             # Shape inference reads the values of vectors.
             is_large = len(tensor.dims) > 1 and _declared_bytes(tensor) >= _LARGE_BYTES
             is_inside = not tensor.external_data and tensor.data_location == tensor.DEFAULT
             if is_large and is_inside and len(raw := tensor.raw_data) == _declared_bytes(tensor):
-                held[location := f"tilestep-weights-{number}"] = raw
+                held[location := f"tilestep-weights-{number}"] = frozen_copy(
+                    np.frombuffer(raw, "B")
+                )
                 external_data_helper.set_external_data(tensor, location, 0, len(raw))
                 tensor.ClearField("raw_data")
         return OnnxFile(name, model.SerializeToString(), folder, held)
@@ -85,6 +90,11 @@ class OnnxFile:
                 inputs.append(declared(value))
         return inputs
 
+    @property
+    def squeezes_without_axes(self) -> bool:
+        nodes = self.model.graph.node
+        return any(x.op_type == "Squeeze" and not (x.attribute or any(x.input[1:])) for x in nodes)
+
     @contextmanager
     def blaming(self, *part: str) -> Iterator[None]:
         """A Refusal becomes an error that names the file, and any part of it."""
@@ -100,7 +110,7 @@ class OnnxFile:
                 location = external_data_helper.ExternalDataInfo(tensor).location
                 if location in self.held:
                     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-                    return np.frombuffer(self.held[location], dtype).reshape(tensor.dims)
+                    return self.held[location].view(dtype).reshape(tensor.dims)
                 where = f" in {location}"
                 tensor = onnx.TensorProto(
                     dims=tensor.dims, data_type=tensor.data_type, raw_data=self.bytes_of(tensor)
@@ -118,23 +128,30 @@ class OnnxFile:
         """Of an external tensor. ONNX's own reader refuses links, which model caches use."""
         place = external_data_helper.ExternalDataInfo(tensor)
         if place.location in self.held:
-            return self.held[place.location]
+            return self.held[place.location].tobytes()
         path = self.weight_file(place.location)
         with path.open("rb") as file:
             file.seek(place.offset or 0)
             return file.read(min(place.length or _declared_bytes(tensor), path.stat().st_size))
 
+    def embed_weights(self, graph: onnx.GraphProto) -> list[onnx.TensorProto]:
+        """The graph's external tensors, which now hold their own bytes."""
+        for tensor in (tensors := external_tensors(graph)):
+            tensor.raw_data, tensor.data_location = self.bytes_of(tensor), tensor.DEFAULT
+            del tensor.external_data[:]
+        return tensors
+
     def digest(self) -> str:
         """Of the model and all of its weights, wherever those lie."""
         digest = sha256(self.data)
-        for tensor in filter(external_data_helper.uses_external_data, tensors_in(self.model.graph)):
+        for tensor in external_tensors(self.model.graph):
             digest.update(self.bytes_of(tensor))
         return digest.hexdigest()
 
     def bytes_at(self, location: str) -> Array:
         """All of a file of external weights, without a copy."""
         if location in self.held:
-            return np.frombuffer(self.held[location], np.uint8)
+            return self.held[location]
         return np.memmap(self.weight_file(location), mode="r")
 
     def weight_file(self, location: str) -> Path:
@@ -209,6 +226,15 @@ def tensors_in(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
         yield from (a.t for a in node.attribute if a.HasField("t"))
         for inner in subgraphs_of(node):
             yield from tensors_in(inner)
+
+
+def external_tensors(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
+    return list(filter(external_data_helper.uses_external_data, tensors_in(graph)))
+
+
+def weight_locations(graph: onnx.GraphProto) -> list[str]:
+    places = map(external_data_helper.ExternalDataInfo, external_tensors(graph))
+    return list({place.location for place in places})
 
 
 def names_read(node: onnx.NodeProto) -> list[str]:

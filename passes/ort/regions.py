@@ -7,13 +7,7 @@ from dataclasses import dataclass, field, replace
 import onnx
 from onnx import helper, numpy_helper
 
-from tilestep.passes.onnx.file import (
-    Declared,
-    OnnxFile,
-    names_read,
-    needed_in_order,
-    node_name,
-)
+from tilestep.passes.onnx.file import Declared, OnnxFile, names_read, needed_in_order, node_name
 from tilestep.passes.onnx.graphs import MALFORMED, Lowerer, Scope, UnsupportedNode
 from tilestep.passes.onnx.language.elements import Refusal
 from tilestep.passes.onnx.language.tensors import Tensor, opaque

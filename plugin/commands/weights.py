@@ -1,6 +1,5 @@
 """`weights`."""
 
-from functools import partial
 from pathlib import Path
 
 import click
@@ -15,11 +14,9 @@ from tilestep.schedules.errors import InputError
 def weights(model: Path, output: Path) -> None:
     """Write a model's weights for a library that was built with `--weights external`."""
     from tilestep.passes.onnx.external import external_weights
-    from tilestep.passes.onnx.file import OnnxFile
     from tilestep.plugin.external_weights import write
-    from tilestep.plugin.importers import read_file
+    from tilestep.plugin.importers import is_onnx, onnx_file
 
-    if model.suffix.lower() != ".onnx":
+    if not is_onnx(model):
         raise InputError(f"{model}: only an ONNX model has weights with names")
-    file = OnnxFile.read(str(model), partial(read_file, model), model.parent.absolute())
-    write(output, external_weights(file))
+    write(output, external_weights(onnx_file(model)))

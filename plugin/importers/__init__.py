@@ -3,12 +3,11 @@
 import os
 import re
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from itertools import islice
+from itertools import chain, repeat, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, TypeAlias
 
 from mlir import ir
 
@@ -24,6 +23,8 @@ from tilestep.schedules.limits import MOST_FILE_BYTES, MOST_TABLE_BYTES, in_word
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+    from tilestep.passes.onnx.file import OnnxFile
 
 SourceLike: TypeAlias = "str | os.PathLike[str] | ir.Module | ir.Operation | ir.OpView | ModelProto"
 _DESCRIPTOR = re.compile(r"(g|mb|[io][cdhw])[0-9]+[^./]*(n.*)?", re.IGNORECASE)
@@ -42,12 +43,19 @@ def read_input(given: SourceLike, options: Options) -> Source:
     return source
 
 
-def _read_onnx(fetch: Callable[[], bytes], name: str, folder: Path, options: Options) -> Source:
-    from tilestep.passes.onnx.file import OnnxFile
-    from tilestep.passes.onnx.module import import_onnx
+def is_onnx(given: SourceLike) -> bool:
+    if isinstance(given, str | os.PathLike):
+        return Path(given).suffix.lower() == ".onnx"
+    return type(given).__name__ == "ModelProto"
 
-    file = OnnxFile.read(name, fetch, folder.absolute())
-    return import_onnx(file, options.shapes, external=options.weights == "external")
+
+def onnx_file(given: SourceLike) -> "OnnxFile":
+    from tilestep.passes.onnx.file import OnnxFile
+
+    if not isinstance(given, str | os.PathLike):
+        return OnnxFile.read("model", given.SerializeToString, Path.cwd())
+    path = Path(name := os.fspath(given))
+    return OnnxFile.read(name, partial(read_file, path), path.parent.absolute())
 
 
 def _read(given: SourceLike, options: Options) -> Source:
@@ -55,21 +63,21 @@ def _read(given: SourceLike, options: Options) -> Source:
         if given.operation.name != "builtin.module":
             raise InputError(f"the input is a {given.operation.name}, not a module")
         return Source("module", given.operation.clone(False).operation)
-    if type(given).__name__ == "ModelProto":
-        return _read_onnx(cast("ModelProto", given).SerializeToString, "model", Path.cwd(), options)
+    name = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
+    if _DESCRIPTOR.fullmatch(name) and not os.path.exists(name):
+        return layers_as_source([parse_descriptor(name)], name, options)
+    if is_onnx(given):
+        from tilestep.passes.onnx.module import import_onnx
+
+        return import_onnx(onnx_file(given), options.shapes, external=options.weights == "external")
     if not isinstance(given, str | os.PathLike):
         raise InputError(
             f"the input must be a path, an MLIR module or an ONNX model, not {type(given).__name__}"
         )
-    name, path = os.fspath(given), Path(given)
+    path = Path(given)
     if name == "-":
         return parse_mlir(read_file(path), "<stdin>")
-    if _DESCRIPTOR.fullmatch(name) and not os.path.exists(name):
-        return layers_as_source([parse_descriptor(name)], name, options)
-    suffix = path.suffix.lower()
-    if suffix == ".onnx":
-        return _read_onnx(partial(read_file, path), name, path.parent, options)
-    is_table = suffix in (".csv", ".tsv")
+    is_table = path.suffix.lower() in (".csv", ".tsv")
     data = read_file(path, MOST_TABLE_BYTES if is_table else MOST_FILE_BYTES)
     if is_table:
         return layers_as_source(parse_table(decode(data, name), name), name, options)
@@ -80,9 +88,10 @@ def read_file(path: Path, limit: int = MOST_FILE_BYTES) -> bytes:
     """`-` is standard input."""
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-            is_large = path.is_file() and path.stat().st_size > limit
-            pieces = iter(partial(file.read, _PIECE), b"")
-            data = b"" if is_large else b"".join(islice(pieces, limit // _PIECE + 1))
+            is_large = (size := path.stat().st_size if path.is_file() else 0) > limit
+            # A file comes in one piece, which needs no joining.
+            pieces = map(file.read, chain([size + 1], repeat(_PIECE, limit // _PIECE + 1)))
+            data = b"" if is_large else b"".join(takewhile(bool, pieces))
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
     if is_large or len(data) > limit:

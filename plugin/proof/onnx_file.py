@@ -33,8 +33,7 @@ class OnnxReference:
 
     def judge(self, case: Case, ours: Sequence[Array]) -> tuple[Sequence[Verdict], str]:
         referee = Referee(self._file, self._bits)
-        nodes = self._file.model.graph.node
-        if any(x.op_type == "Squeeze" and not (x.attribute or any(x.input[1:])) for x in nodes):
+        if self._file.squeezes_without_axes:
             # A library's results have fixed ranks, so they keep a dynamic size that is 1.
             ours = [
                 a.reshape(b.shape) if a.squeeze().shape == b.squeeze().shape else a

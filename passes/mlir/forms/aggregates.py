@@ -1,10 +1,7 @@
 """Has upstream spell out the linalg ops that have no indexing maps, and so no lowering to loops."""
 
 from mlir import ir
-from mlir.dialects import transform
-from mlir.dialects.transform import structured
 
-from tilestep.passes.mlir.interpreter import transforming
 from tilestep.passes.mlir.partial import COPY
 from tilestep.passes.mlir.reader.access import DYNAMIC, operations_in
 from tilestep.passes.mlir.reader.structured import is_in_loop
@@ -20,6 +17,12 @@ def decompose(module: ir.Operation) -> None:
     ops = [op for op in operations_in(module) if _can_decompose(op)]
     if not ops:
         return
+    # Their bindings are slow to import, and few modules have such ops.
+    from mlir.dialects import transform
+    from mlir.dialects.transform import structured
+
+    from tilestep.passes.mlir.interpreter import transforming
+
     for number, op in enumerate(ops):
         op.attributes[_TARGET] = ir.StringAttr.get(str(number))
     with transforming(module) as root:
