@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_support import parse_model, with_constants
+from simulated_host import UNLEARNED
 from small_networks import branching
 from support import cli
 
@@ -121,5 +122,5 @@ def test_the_correction_learns_each_term_and_grows_surer():
     learned = Correction.learned(terms, [1.2 * x.products + 2 * x.transforms for x in terms])
     unseen = [Terms(products=1, fixed=0), Terms(transforms=1, fixed=0)]
     assert learned.seconds(unseen) == pytest.approx([1.2, 2], rel=0.06)
-    before, after = (x.total(unseen, [1, 1]).deviation for x in (Correction.unlearned(), learned))
+    before, after = (x.total(unseen, [1, 1]).deviation for x in (UNLEARNED, learned))
     assert after < before / 2 < learned.total([Terms(weights=1)], [1]).deviation

@@ -1,12 +1,11 @@
 """Machine files and `--vary`, as users type them."""
 
 import pytest
-from simulated_host import forget_calibration
+from simulated_host import UNLEARNED, forget_calibration
 from support import INPUTS, cli
 
 from tilestep import InputError
 from tilestep.passes.mlir.host import host_target
-from tilestep.passes.simulated.correction import Correction
 from tilestep.plugin.machines.file import machine_text, read_machine_file
 from tilestep.plugin.machines.host import measured_host
 from tilestep.plugin.machines.settings import read_sweep
@@ -94,4 +93,4 @@ def test_doctor_measures_this_machine_and_calibrates(tmp_path, monkeypatch):
     host = measured_host()
     assert Machine(**device.settings) == host.machine
     assert (host.machine.isa, host.machine.l2) == (host_target().isa.name, host_target().l2)
-    assert host.correction.factors != Correction.unlearned().factors
+    assert host.correction.factors != UNLEARNED.factors

@@ -46,10 +46,6 @@ class Correction(msgspec.Struct, frozen=True):
     scatter: float
 
     @staticmethod
-    def unlearned() -> "Correction":
-        return Correction(_MEANS.tolist(), np.diag(_DEVIATIONS**2).tolist(), _SCATTER)
-
-    @staticmethod
     def learned(terms: Sequence[Terms], seconds: Sequence[float]) -> "Correction":
         """The likeliest factors. An op counts by the root of its time, as a total is the aim."""
         weights = np.sqrt(np.array(seconds) / np.mean(seconds)) ** 0.5
