@@ -1,11 +1,12 @@
 """Reads every kind of input as an MLIR module."""
 
+import mmap
 import os
 import re
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
-from itertools import chain, repeat, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -53,9 +54,18 @@ def onnx_file(given: SourceLike) -> "OnnxFile":
     from tilestep.passes.onnx.file import OnnxFile
 
     if not isinstance(given, str | os.PathLike):
-        return OnnxFile.read("model", given.SerializeToString, Path.cwd())
+        return OnnxFile.read("model", given.SerializeToString(), Path.cwd())
     path = Path(name := os.fspath(given))
-    return OnnxFile.read(name, partial(read_file, path), path.parent.absolute())
+    return OnnxFile.read(name, _mapped(path) or read_file(path), path.parent.absolute())
+
+
+def _mapped(path: Path) -> memoryview | None:
+    """A large file without a copy. `read_file` takes any other, or says what is wrong with it."""
+    with suppress(OSError, ValueError):
+        if path.is_file() and _PIECE < path.stat().st_size <= MOST_FILE_BYTES:
+            with path.open("rb") as file:
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return None
 
 
 def _read(given: SourceLike, options: Options) -> Source:
@@ -88,10 +98,9 @@ def read_file(path: Path, limit: int = MOST_FILE_BYTES) -> bytes:
     """`-` is standard input."""
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-            is_large = (size := path.stat().st_size if path.is_file() else 0) > limit
-            # A file comes in one piece, which needs no joining.
-            pieces = map(file.read, chain([size + 1], repeat(_PIECE, limit // _PIECE + 1)))
-            data = b"" if is_large else b"".join(takewhile(bool, pieces))
+            is_large = path.is_file() and path.stat().st_size > limit
+            pieces = iter(partial(file.read, _PIECE), b"")
+            data = b"" if is_large else b"".join(islice(pieces, limit // _PIECE + 1))
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
     if is_large or len(data) > limit:
