@@ -11,6 +11,7 @@ from tilestep.passes.mlir.network import Network
 from tilestep.passes.rewrites.precision import multiply_in_bf16
 from tilestep.plugin.importers import read_input
 from tilestep.plugin.options import Options
+from tilestep.schedules.arrangement import Way
 
 MODEL = with_weights(
     """g (float[2,8,6,7] x) => (y, z)
@@ -39,7 +40,7 @@ def network_of(model):
 @pytest.mark.parametrize("layout", [None, "channels first", "channels last, padded"])
 def test_a_device_in_one_new_file_runs_a_model(layout):
     network, feeds = network_of(MODEL), random_feeds(MODEL)
-    program = network.compile(lambda _: Schedule(), (layout,) * len(network.graph.nodes))
+    program = network.compile(lambda _: Schedule(), (Way(layout),) * len(network.graph.nodes))
     expected = session_of(MODEL).run(None, feeds)
     assert_same(program(feeds["x"]), list(map(np.ravel, expected)))
 
