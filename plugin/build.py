@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from tilestep.passes.mlir.network import Network, Site
+from tilestep.passes.mlir.network import Site, Tunable
 from tilestep.plugin.arranging import Arranged, recorded_arrangement, was_tuned_for_many_packings
 from tilestep.plugin.options import Options
 from tilestep.schedules.continuation import continued
@@ -27,6 +27,7 @@ class Build:
         """With `keeps_winners`, a measured schedule stays even if it needs a packing of its own."""
         self._choices, self._keeps_winners = choices, keeps_winners
         self._nodes = arranged.latest.nodes if arranged else ()
+        self.ways = tuple(node.way for node in self._nodes)
         self.layouts = tuple(node.layout for node in self._nodes)
         self.arena = arranged.latest.arena if arranged else None
         self.moves = arranged.moves if arranged else []
@@ -101,6 +102,6 @@ class Build:
         return schedule
 
 
-def recorded_build(network: Network, choices: Mapping[Task, Choice], options: Options) -> Build:
+def recorded_build(network: Tunable, choices: Mapping[Task, Choice], options: Options) -> Build:
     arranged = recorded_arrangement(network, options)
     return Build(choices, arranged, was_tuned_for_many_packings(network, options))

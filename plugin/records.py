@@ -23,7 +23,8 @@ from tilestep.schedules.schedule import Schedule
 from tilestep.search.formats import decode_stored
 from tilestep.search.network.journal import Entry, NetworkStore, entry_in
 from tilestep.search.pieces import OF_PIECES
-from tilestep.search.store import FORMAT_VERSION, Record, import_records
+from tilestep.search.record import Record
+from tilestep.search.store import FORMAT_VERSION, import_records
 
 
 def existing_store(options: Options) -> NetworkStore:

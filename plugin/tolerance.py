@@ -25,7 +25,7 @@ from tilestep.plugin.options import Options
 from tilestep.plugin.progress import announce
 from tilestep.plugin.samples import calls_on
 from tilestep.plugin.targets import runs_here, target_for
-from tilestep.plugin.tuning import network_of, precision_for, recorded_choices
+from tilestep.plugin.tuning import fused_network, precision_for, recorded_choices
 from tilestep.schedules.conv.reference import relative_error
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError, TilestepError
@@ -174,7 +174,7 @@ def _with_every_precision(
     source: Source, options: Options
 ) -> tuple[dict[str, Node], Switched | None]:
     """And the layers that have a choice, by their weights. Those with equal ones share it."""
-    network = network_of(source, options, True)
+    network = fused_network(source, options, is_whole=True)
     nodes = enumerate(network.layout(()).nodes)
     keyed = {i: (weights_key(x), x) for i, x in nodes if precisions_for(x)}
     layers = dict(keyed.values())

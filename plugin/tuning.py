@@ -15,7 +15,7 @@ from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.measure.cores import usable_cores, usable_count
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.sharing import first_come
-from tilestep.passes.mlir.network import Network
+from tilestep.passes.mlir.network import Network, Tunable
 from tilestep.passes.mlir.source import Source
 from tilestep.plugin.cluster import join_cluster
 from tilestep.plugin.devices import backend_for, compiler_named, device_for
@@ -66,7 +66,7 @@ def prior_for(options: Options) -> Prior:
 
 def network_of(
     source: Source, options: Options, is_whole: bool | None, *, in_place: bool = False
-) -> Network:
+) -> Tunable:
     """With `is_whole` undecided, it is read for a library if it can be one."""
     if is_whole is None:
         try:
@@ -77,6 +77,12 @@ def network_of(
         from tilestep.plugin.scripts import scripted_network
 
         return scripted_network(source, options, is_whole=is_whole)
+    return fused_network(source, options, is_whole=is_whole, in_place=in_place)
+
+
+def fused_network(
+    source: Source, options: Options, *, is_whole: bool, in_place: bool = False
+) -> Network:
     device, precision = device_for(options), precision_for(options)
     if precision != options.precision:
         reason = (

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.elements import Array
 from tilestep.schedules.measurement import Failed
 from tilestep.schedules.schedule import Schedule
 
-# For each node, how its result lies or in which order it is written. None leaves it to the rule.
+# The layout of each node's result. None leaves it to the rule.
 Layouts = tuple[str | None, ...]
 BLOCKED = "channels in blocks"
 
@@ -22,11 +22,34 @@ class Walk(NamedTuple):
     together: int = 0  # rows of a norm at a time. 0 leaves that to the rule
 
 
-# Stored arrangements hold these names, as layouts.
-BACKWARDS, ALONE = "backwards", "on one thread"
-ROWS_TOGETHER = {f"rows in groups of {count}": Walk(together=count) for count in (1, 2, 8)}
-WALKS = {BACKWARDS: Walk(is_backwards=True), ALONE: Walk(is_alone=True), **ROWS_TOGETHER}
 BY_RULE = Walk()
+# Stored arrangements hold these names.
+BandName = Literal["whole", "in bands", "in small bands"]
+WalkName = Literal[
+    "backwards",
+    "on one thread",
+    "rows in groups of 1",
+    "rows in groups of 2",
+    "rows in groups of 8",
+]
+
+
+class Way(NamedTuple):
+    """How one node makes its result. None leaves each part to the rule."""
+
+    layout: str | None = None
+    bands: BandName | None = None  # of rows. A result with a layout of its own stays whole
+    walk: WalkName | None = None
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, self)) or "by rule"
+
+
+Ways = tuple[Way, ...]  # one for each node, or none at all
+
+
+def layouts_of(ways: Ways) -> Layouts:
+    return tuple(way.layout for way in ways)
 
 
 @dataclass(frozen=True)
@@ -37,15 +60,17 @@ class Arrangement:
     A node that only maps or copies has none.
     """
 
-    layouts: Layouts
+    ways: Ways
     schedules: tuple[Schedule | None, ...]
     arena: str | None = None  # how the buffers share memory. None leaves it to the rule
 
-    def changed(
-        self, layouts: Mapping[int, str | None], schedules: Mapping[int, Schedule]
-    ) -> "Arrangement":
+    @property
+    def layouts(self) -> Layouts:
+        return layouts_of(self.ways)
+
+    def changed(self, ways: Mapping[int, Way], schedules: Mapping[int, Schedule]) -> "Arrangement":
         return Arrangement(
-            tuple(layouts.get(node, old) for node, old in enumerate(self.layouts)),
+            tuple(ways.get(node, old) for node, old in enumerate(self.ways)),
             tuple(schedules.get(node, old) for node, old in enumerate(self.schedules)),
             self.arena,
         )
@@ -59,7 +84,7 @@ class Outline:
     names: tuple[str, ...]
     tasks: tuple[Task | None, ...]  # where every layout is the rule's
     readers: tuple[tuple[int, ...], ...]
-    layouts: tuple[tuple[str, ...], ...]  # worth trying in place of the rule's
+    ways: tuple[tuple[Way, ...], ...]  # worth trying in place of the rule's
     arenas: tuple[str, ...]  # for the whole network, that of the rule first
 
 

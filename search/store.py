@@ -6,25 +6,22 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
-from tilestep.schedules.backend import Rival
 from tilestep.schedules.conv.problem import AnyTask, Problem, Task
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError, TilestepError
-from tilestep.schedules.families import workload_of
 from tilestep.schedules.guide import Ending
 from tilestep.schedules.measurement import Failed, FailureKind, Measurement, Misses, Timed
-from tilestep.schedules.protocols import Depth
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.targets import target_of
 from tilestep.schedules.workload import Workload
 from tilestep.search.patient_sqlite import PatientConnection
-from tilestep.search.trial import Trial, TrialKind
+from tilestep.search.record import Beside, Record, stored_workload
+from tilestep.search.trial import Trial
 
 FORMAT_VERSION = 3
 _APPLICATION_ID = int.from_bytes(b"tstp")
@@ -66,70 +63,6 @@ _IS_TASK = f"({_TASK_COLUMNS}) = (?, ?, ?, ?, ?, ?)"
 _STAGED_TRIALS = f"""staged.trials AS theirs
     CROSS JOIN staged.tasks AS their_task ON theirs.task = their_task.id
     CROSS JOIN main.tasks AS our_task USING ({_TASK_COLUMNS})"""
-
-
-class Beside(msgspec.Struct, frozen=True):
-    """The rival of a partial run."""
-
-    schedule: str
-    seconds: Annotated[float, msgspec.Meta(gt=0)]
-
-
-class Record(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One trial with all that it depends on. As JSON, one line of an export.
-
-    Its format is the oldest that can hold it, so that an old export comes out as it went in.
-    """
-
-    format: int
-    problem: msgspec.Raw  # its key
-    cpu: str
-    threads: Annotated[int, msgspec.Meta(ge=1, le=1 << 16)]
-    cold: bool
-    backend: str
-    generator: Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
-    kind: TrialKind
-    schedule: str
-    status: Literal["ok"] | FailureKind
-    seconds: Annotated[float, msgspec.Meta(gt=0)] | None
-    error: Annotated[float, msgspec.Meta(ge=0)] | None
-    detail: str
-    cost: float
-    at: float  # Unix time
-    misses: Misses | None = None
-    depth: Depth | None = None
-    rival: Beside | None = None
-    transactions: tuple[Ending, ...] = ()
-
-    @property
-    def workload(self) -> Workload | None:
-        """None if it is from a package that is no longer installed."""
-        return _workload_of(bytes(self.problem).decode())
-
-    @property
-    def line(self) -> bytes:
-        return msgspec.json.encode(self) + b"\n"
-
-    @property
-    def task_key(self) -> tuple[object, ...]:
-        key = own.key if (own := self.workload) else bytes(self.problem).decode()
-        return key, self.cpu, self.threads, self.cold, self.backend, self.generator
-
-    @property
-    def outcome(self) -> Measurement:
-        if self.status != "ok":
-            return Failed(self.status, self.detail)
-        if self.seconds is None:
-            raise InputError("a trial that succeeded has no time")
-        return Timed(self.seconds, self.error, self.misses)
-
-    @property
-    def trial(self) -> Trial:
-        schedule = Schedule.parse(self.schedule)
-        rival = Rival(Schedule.parse(r.schedule), r.seconds) if (r := self.rival) else None
-        return Trial(
-            self.kind, schedule, self.outcome, self.cost, self.depth, rival, self.transactions
-        )
 
 
 class Store:
@@ -181,7 +114,8 @@ class Store:
             return [
                 Task(problem, target, threads, bool(cold))
                 for key, cpu, threads, cold in rows
-                if (target := target_of(cpu)) and isinstance(problem := _workload_of(key), Problem)
+                if (target := target_of(cpu))
+                and isinstance(problem := stored_workload(key), Problem)
             ]
 
     def backends(self) -> list[str]:
@@ -304,7 +238,7 @@ class Store:
             return [
                 replace(task, problem=other, cold=bool(cold))
                 for key, cold in rows
-                if (other := _workload_of(key)) and other.kind == task.problem.kind
+                if (other := stored_workload(key)) and other.kind == task.problem.kind
             ]
 
     def _select(self, condition: str, parameters: tuple[object, ...]) -> Iterator[Record]:
@@ -321,7 +255,7 @@ class Store:
                 beside = rival and Beside(rival, seconds)
                 added = source and Misses(l1, l2, source), depth, beside, endings
                 version = 3 if any(each.option for each in endings) else 2 if ends else 1
-                _workload_of(key)  # which refuses a damaged one
+                stored_workload(key)  # which refuses a damaged one
                 head = version, msgspec.Raw(key), cpu, threads, bool(cold)
                 fields: list[Any] = [*head, *trial, *added]
                 yield Record(*fields)
@@ -395,14 +329,6 @@ def import_records(path: Path, records: Iterable[Record]) -> int:
             store.merge(records)
         with closing(Store(path)) as store:
             return store._adopt(staged)
-
-
-@lru_cache(maxsize=2 * _MOST_RELATIVES)
-def _workload_of(key: str) -> Workload | None:
-    try:
-        return workload_of(key)
-    except ValueError as fault:
-        raise msgspec.DecodeError(f"a problem is unsound: {fault}") from None
 
 
 def _columns(

@@ -8,15 +8,18 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from google.protobuf.message import DecodeError
 from onnx_support import parse_model, with_constants
 
 import tilestep
-from tilestep.passes.loader.aligned import is_aligned
+from tilestep.passes.loader.aligned import frozen_copy, is_aligned
 from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.sharing import first_come
-from tilestep.passes.mlir.library import link
+from tilestep.passes.mlir.library import gathering, link
 from tilestep.passes.mlir.library.gathering import gathered
 from tilestep.passes.onnx.file import OnnxFile
+from tilestep.passes.onnx.wire import without_weights
+from tilestep.plugin.importers import onnx_file
 
 RNG = np.random.default_rng(0)
 TABLE, MATRIX = (RNG.integers(-4, 5, shape).astype("f") for shape in ((301, 67), (67, 259)))
@@ -37,8 +40,39 @@ def assert_right(model):
     assert np.array_equal(model(ROWS), TABLE[ROWS] @ MATRIX)
 
 
+def test_weights_are_taken_out_as_protobuf_would_read_them_even_from_damaged_bytes():
+    def parsed(data, weights):
+        try:
+            model = onnx.ModelProto.FromString(data)
+        except DecodeError:
+            return None
+        for number, raw in weights.items():
+            model.graph.initializer[number].raw_data = bytes(raw)
+        return model.SerializeToString()
+
+    small = with_constants(parse_model("g () => (y) { y = Add(a, b) }"), a=TABLE[0], b=TABLE[1, :1])
+    whole, rng = small.SerializeToString() * 2, np.random.default_rng(0)  # which protobuf merges
+    assert list(without_weights(memoryview(whole))[1]) == [0, 1, 2, 3]
+    for end in rng.integers(1, 4 * len(whole), 2000):
+        data = bytearray(whole[:end])
+        data[rng.integers(len(data))] = rng.integers(256)
+        assert parsed(*without_weights(memoryview(data))) == parsed(bytes(data), {})
+
+
+def test_a_file_is_let_go_once_it_is_read(tmp_path):
+    table = np.tile(TABLE, (16, 1))
+    onnx.save(
+        with_constants(parse_model("g () => (y) { y = Relu(a) }"), a=table),
+        path := tmp_path / "large.onnx",
+    )
+    file = onnx_file(path)
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    path.write_bytes(b"")
+    assert np.array_equal(file.array(file.model.graph.initializer[0]), table)
+
+
 def test_a_file_holds_its_large_weights_once():
-    file = OnnxFile.read("model", MODEL.SerializeToString, Path())
+    file = OnnxFile.read("model", MODEL.SerializeToString(), Path())
     assert len(file.data) < 1000
     for tensor, given in zip(file.model.graph.initializer, (TABLE, MATRIX), strict=True):
         assert np.array_equal(file.array(tensor), given)
@@ -77,6 +111,17 @@ def test_only_equal_constants_share_their_memory():
         found = gathered({"first": first, "copy": first.copy(), "other": other}.items())
         assert found["first"] is found["copy"]
         assert found["other"].tobytes() == other.tobytes() != found["first"].tobytes()
+
+
+def test_a_huge_constant_is_read_in_place_only_if_nothing_can_change_it(monkeypatch):
+    monkeypatch.setattr(gathering, "HUGE", 4096)
+    frozen, open_to_change = (frozen_copy(np.full(1024, n, "f")) for n in (1, 2))
+    open_to_change.flags.writeable = True
+    given = {"frozen": frozen, "open": open_to_change, "askew": frozen_copy(np.ones(1025))[1:]}
+    found = gathered([*given.items(), ("small", np.arange(3)[1:])])
+    assert [found[name] is array for name, array in given.items()] == [True, False, False]
+    assert all(np.array_equal(found[name], array) for name, array in given.items())
+    assert all(map(is_aligned, found.values()))
 
 
 def test_each_part_of_shared_work_is_claimed_by_one_process():

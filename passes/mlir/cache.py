@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from uuid import uuid4
 
 from platformdirs import user_cache_path
 
@@ -32,8 +32,8 @@ def cached_code(shelf: str, recipe: object, build: Callable[[], bytes]) -> bytes
             (folder / name).touch()
             return kept[_DIGEST_BYTES:]
     code = build()
-    with suppress(OSError), tempfile.TemporaryDirectory(dir=folder) as own:
-        (draft := Path(own, name)).write_bytes(hashlib.sha256(code).digest() + code)
+    with suppress(OSError):  # a draft that is left behind goes with the oldest files
+        (draft := folder / uuid4().hex).write_bytes(hashlib.sha256(code).digest() + code)
         draft.replace(folder / name)
     if name.startswith("00"):  # often enough, and a look at every file takes long
         trim(folder, _MOST_BYTES)

@@ -164,7 +164,7 @@ class Layout:
         value, shape = node.result.value, node.result.shape
         if value.is_seen:
             return Placement(value, shape, row_major(shape))
-        form = FORMS.get(name or "")  # in bands, a result lies as the rule has it
+        form = FORMS[name] if name else None
         order = self._preferred_order(node, form)
         if placement := self._inside_concat(number, order):
             return placement

@@ -1,14 +1,14 @@
 """Reads every kind of input as an MLIR module."""
 
+import mmap
 import os
 import re
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, TypeAlias
 
 from mlir import ir
 
@@ -24,6 +24,8 @@ from tilestep.schedules.limits import MOST_FILE_BYTES, MOST_TABLE_BYTES, in_word
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+    from tilestep.passes.onnx.file import OnnxFile
 
 SourceLike: TypeAlias = "str | os.PathLike[str] | ir.Module | ir.Operation | ir.OpView | ModelProto"
 _DESCRIPTOR = re.compile(r"(g|mb|[io][cdhw])[0-9]+[^./]*(n.*)?", re.IGNORECASE)
@@ -42,12 +44,28 @@ def read_input(given: SourceLike, options: Options) -> Source:
     return source
 
 
-def _read_onnx(fetch: Callable[[], bytes], name: str, folder: Path, options: Options) -> Source:
-    from tilestep.passes.onnx.file import OnnxFile
-    from tilestep.passes.onnx.module import import_onnx
+def is_onnx(given: SourceLike) -> bool:
+    if isinstance(given, str | os.PathLike):
+        return Path(given).suffix.lower() == ".onnx"
+    return type(given).__name__ == "ModelProto"
 
-    file = OnnxFile.read(name, fetch, folder.absolute())
-    return import_onnx(file, options.shapes, external=options.weights == "external")
+
+def onnx_file(given: SourceLike) -> "OnnxFile":
+    from tilestep.passes.onnx.file import OnnxFile
+
+    if not isinstance(given, str | os.PathLike):
+        return OnnxFile.read("model", given.SerializeToString(), Path.cwd())
+    path = Path(name := os.fspath(given))
+    return OnnxFile.read(name, _mapped(path) or read_file(path), path.parent.absolute())
+
+
+def _mapped(path: Path) -> memoryview | None:
+    """A large file without a copy. `read_file` takes any other, or says what is wrong with it."""
+    with suppress(OSError, ValueError):
+        if path.is_file() and _PIECE < path.stat().st_size <= MOST_FILE_BYTES:
+            with path.open("rb") as file:
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return None
 
 
 def _read(given: SourceLike, options: Options) -> Source:
@@ -55,21 +73,21 @@ def _read(given: SourceLike, options: Options) -> Source:
         if given.operation.name != "builtin.module":
             raise InputError(f"the input is a {given.operation.name}, not a module")
         return Source("module", given.operation.clone(False).operation)
-    if type(given).__name__ == "ModelProto":
-        return _read_onnx(cast("ModelProto", given).SerializeToString, "model", Path.cwd(), options)
+    name = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
+    if _DESCRIPTOR.fullmatch(name) and not os.path.exists(name):
+        return layers_as_source([parse_descriptor(name)], name, options)
+    if is_onnx(given):
+        from tilestep.passes.onnx.module import import_onnx
+
+        return import_onnx(onnx_file(given), options.shapes, external=options.weights == "external")
     if not isinstance(given, str | os.PathLike):
         raise InputError(
             f"the input must be a path, an MLIR module or an ONNX model, not {type(given).__name__}"
         )
-    name, path = os.fspath(given), Path(given)
+    path = Path(given)
     if name == "-":
         return parse_mlir(read_file(path), "<stdin>")
-    if _DESCRIPTOR.fullmatch(name) and not os.path.exists(name):
-        return layers_as_source([parse_descriptor(name)], name, options)
-    suffix = path.suffix.lower()
-    if suffix == ".onnx":
-        return _read_onnx(partial(read_file, path), name, path.parent, options)
-    is_table = suffix in (".csv", ".tsv")
+    is_table = path.suffix.lower() in (".csv", ".tsv")
     data = read_file(path, MOST_TABLE_BYTES if is_table else MOST_FILE_BYTES)
     if is_table:
         return layers_as_source(parse_table(decode(data, name), name), name, options)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from tilestep.passes.gpu.backend import GPU, GpuBackend
-from tilestep.passes.mlir.network import Network, Site
+from tilestep.passes.mlir.network import Site, Tunable
 from tilestep.plugin.arranging import Arranged, recorded_arrangement, was_tuned_for_many_packings
 from tilestep.plugin.build import Build
 from tilestep.plugin.devices import backend_for
@@ -87,7 +87,7 @@ def of_inputs(inputs: Sequence[SourceLike], options: Options, store: NetworkStor
 
 def _readings(
     given: SourceLike, options: Options
-) -> Iterator[tuple[Network, list[Site], Arranged | None]]:
+) -> Iterator[tuple[Tunable, list[Site], Arranged | None]]:
     """Fusion differs between a library and a module, and either may have been tuned."""
     source, seen = read_input(given, options), set[Task]()
     source.precisions = recorded_precisions(source, options) if options.tolerance else None
@@ -99,7 +99,7 @@ def _readings(
 
 
 def _shipped(
-    backend: str, history: History, network: Network, build: Build, sites: list[Site]
+    backend: str, history: History, network: Tunable, build: Build, sites: list[Site]
 ) -> Shipped | None:
     first, choice, nodes = sites[0], build.choice_of(sites), {site.node for site in sites}
     if choice.timed is None:

@@ -1,16 +1,16 @@
 """Brings a program's constants into one block of memory, in which equal ones lie once."""
 
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import accumulate, starmap
 
 import numpy as np
 
-from tilestep.passes.loader.aligned import aligned_empty
+from tilestep.passes.loader.aligned import aligned_empty, frozen_copy, is_aligned
 from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.elements import Array
 
 LINE = 64
-_SAMPLED, _PIECE = 4096, 1 << 20  # bytes
+_SAMPLED, _PIECE, HUGE = 4096, 1 << 20, 64 << 20  # bytes
 
 
 def distinct(named: Iterable[tuple[str, Array]]) -> tuple[list[Array], dict[str, int]]:
@@ -39,15 +39,22 @@ def gathered(named: Iterable[tuple[str, Array]]) -> dict[str, Array]:
     """NumPy backs the block with huge pages.
 
     Each array is let go as soon as it is copied, so that memory never holds all of them twice.
+    A huge one lies apart, and is copied as it comes, if at all.
     """
-    arrays, positions = distinct(named)
-    *starts, size = starts_of(arrays)
+    arrays, positions = distinct(starmap(_settled, named))
+    small = [i for i in range(len(arrays)) if arrays[i].nbytes < HUGE]
+    *starts, size = starts_of(arrays[i] for i in small)
     block, _ = aligned_empty((size,), np.dtype(np.uint8))
-    for i in sorted(range(len(arrays)), key=lambda i: -arrays[i].nbytes):
-        home = block[starts[i] :][: arrays[i].nbytes].view(arrays[i].dtype)
+    for i, start in sorted(zip(small, starts, strict=True), key=lambda x: -arrays[x[0]].nbytes):
+        home = block[start:][: arrays[i].nbytes].view(arrays[i].dtype)
         home[:] = arrays[i]
         arrays[i] = home
     return {name: arrays[i] for name, i in positions.items()}
+
+
+def _settled(name: str, array: Array) -> tuple[str, Array]:
+    stays = array.nbytes < HUGE or (is_aligned(array) and not array.flags.writeable)
+    return name, array if stays else frozen_copy(array)
 
 
 def _are_equal(a: Array, b: Array) -> bool:

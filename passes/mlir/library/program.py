@@ -74,7 +74,8 @@ _MOST_COMPILERS = 8
 _OWN_CAST = "tilestep.own"  # marks a cast of the source, whose author vouches for its strides
 
 _Result = TypeVar("_Result")
-_Part = tuple[dict[str, bytes], dict[str, Array]]  # objects and data, by name
+_Data = dict[str, Array | str]  # a string names a resource of the source, which need not be sent
+_Part = tuple[dict[str, bytes], _Data]  # objects and data, by name
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,8 @@ def compile_program(
         # While they compile.
         data = gathered((name, make()) for name, make in kernels.recipes.items())
         for own_code, own_data in map(Isolated.result, copies):
-            code, data = code | own_code, data | gathered(own_data.items())
+            own = {n: source.resources[x] if isinstance(x, str) else x for n, x in own_data.items()}
+            code, data = code | own_code, data | gathered((n, x.ravel()) for n, x in own.items())
     ordered = [code[name] for name in sorted(code)]
     program = Program(functions, ordered, data, target, metadata=source.metadata)
     return replace(program, has_random_weights=source.has_random_weights, external=source.external)
@@ -267,11 +269,11 @@ def _name_bodies(module: ir.Operation) -> None:
             function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
 
 
-def _take_constants(module: ir.Operation, resources: dict[str, Array]) -> dict[str, Array]:
+def _take_constants(module: ir.Operation, resources: dict[str, Array]) -> _Data:
     """LLVM is slow on large constants, so they become symbols that the linker supplies."""
-    data: dict[str, Array] = {}
+    data: _Data = {}
     renamed: dict[str, str] = {}
-    constants = Constants(module, resources)
+    constants = Constants(module, dict(resources))
     for op in module.regions[0].blocks[0].operations:
         attributes = op.operation.attributes
         if op.operation.name != "memref.global" or not {"constant", "initial_value"} <= set(
@@ -280,7 +282,7 @@ def _take_constants(module: ir.Operation, resources: dict[str, Array]) -> dict[s
             continue
         kind = attributes["type"].value
         element, shape = str(kind.element_type), tuple(kind.shape)
-        is_resource = resource_name(attributes["initial_value"]) is not None
+        is_resource = (key := resource_name(attributes["initial_value"])) is not None
         if (
             element not in ELEMENTS
             or element == "i1"
@@ -293,7 +295,7 @@ def _take_constants(module: ir.Operation, resources: dict[str, Array]) -> dict[s
         if values is not None:
             name = f"tilestep_constant_{len(data)}"
             renamed[attributes["sym_name"].value] = name
-            data[name] = np.ascontiguousarray(values).reshape(-1)
+            data[name] = key if key and key in resources else values.ravel()
             attributes["sym_name"], attributes["sym_visibility"] = map(
                 ir.StringAttr.get, (name, "public")
             )

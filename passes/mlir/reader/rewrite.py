@@ -31,6 +31,7 @@ from tilestep.passes.mlir.kernels.pipelines import OURS, UPSTREAM, Pipeline
 from tilestep.passes.mlir.kernels.recipe import RECIPE, Job, Recipe
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.kernels.view import View, buffer_type
+from tilestep.passes.mlir.library.gathering import HUGE
 from tilestep.passes.mlir.partial import name_schedule
 from tilestep.passes.mlir.reader import memrefs
 from tilestep.passes.mlir.reader.access import DYNAMIC, element_of, operations_in
@@ -41,7 +42,7 @@ from tilestep.passes.mlir.reader.sizing import assert_that
 from tilestep.passes.mlir.reader.structured import is_in_loop
 from tilestep.schedules.conv.problem import Problem
 from tilestep.schedules.cpu.target import Target
-from tilestep.schedules.elements import Array
+from tilestep.schedules.elements import Array, size_of
 from tilestep.schedules.sizes import is_open, unknown
 
 MANUAL = generics.MANUAL
@@ -250,7 +251,9 @@ class Rewriter:
         """`make` gives that many flat elements. A library calls it later, beside the compiler."""
         name, initial = f"tilestep_data_{len(self.data)}", None
         if self._pipeline.links_apart:
-            self.data[name] = make
+            # A huge one is made first, while memory has most room for its temporaries.
+            is_huge = count * size_of(element) >= HUGE
+            self.data = ({name: make} | self.data) if is_huge else (self.data | {name: make})
         else:
             flat = make()
             digest = hashlib.sha256(flat.view(np.uint8).data).hexdigest()[:16]

@@ -5,9 +5,8 @@ from typing import cast
 
 import onnx
 import onnxruntime
-from onnx import external_data_helper
 
-from tilestep.passes.onnx.file import OnnxFile, tensors_in
+from tilestep.passes.onnx.file import OnnxFile, weight_locations
 from tilestep.schedules.elements import Array
 
 PeerRun = Callable[[Mapping[str, Array]], list[Array]]  # a sequence passes through as a list
@@ -33,8 +32,7 @@ def runtime_session(
     # With these two it makes no copy of the weights.
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-    external = filter(external_data_helper.uses_external_data, tensors_in(model.graph))
-    names = list({external_data_helper.ExternalDataInfo(tensor).location for tensor in external})
+    names = weight_locations(model.graph)
     buffers = list(map(file.bytes_at, names))
     if names:  # by itself it would refuse links
         options.add_external_initializers_from_files_in_memory(
