@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from google.protobuf.message import DecodeError
 from onnx_support import parse_model, with_constants
 
 import tilestep
@@ -18,8 +17,6 @@ from tilestep.passes.measure.sharing import first_come
 from tilestep.passes.mlir.library import gathering, link
 from tilestep.passes.mlir.library.gathering import gathered
 from tilestep.passes.onnx.file import OnnxFile
-from tilestep.passes.onnx.wire import without_weights
-from tilestep.plugin.importers import onnx_file
 
 RNG = np.random.default_rng(0)
 TABLE, MATRIX = (RNG.integers(-4, 5, shape).astype("f") for shape in ((301, 67), (67, 259)))
@@ -40,39 +37,8 @@ def assert_right(model):
     assert np.array_equal(model(ROWS), TABLE[ROWS] @ MATRIX)
 
 
-def test_weights_are_taken_out_as_protobuf_would_read_them_even_from_damaged_bytes():
-    def parsed(data, weights):
-        try:
-            model = onnx.ModelProto.FromString(data)
-        except DecodeError:
-            return None
-        for number, raw in weights.items():
-            model.graph.initializer[number].raw_data = bytes(raw)
-        return model.SerializeToString()
-
-    small = with_constants(parse_model("g () => (y) { y = Add(a, b) }"), a=TABLE[0], b=TABLE[1, :1])
-    whole, rng = small.SerializeToString() * 2, np.random.default_rng(0)  # which protobuf merges
-    assert list(without_weights(memoryview(whole))[1]) == [0, 1, 2, 3]
-    for end in rng.integers(1, 4 * len(whole), 2000):
-        data = bytearray(whole[:end])
-        data[rng.integers(len(data))] = rng.integers(256)
-        assert parsed(*without_weights(memoryview(data))) == parsed(bytes(data), {})
-
-
-def test_a_file_is_let_go_once_it_is_read(tmp_path):
-    table = np.tile(TABLE, (16, 1))
-    onnx.save(
-        with_constants(parse_model("g () => (y) { y = Relu(a) }"), a=table),
-        path := tmp_path / "large.onnx",
-    )
-    file = onnx_file(path)
-    assert str(path) not in Path("/proc/self/maps").read_text()
-    path.write_bytes(b"")
-    assert np.array_equal(file.array(file.model.graph.initializer[0]), table)
-
-
 def test_a_file_holds_its_large_weights_once():
-    file = OnnxFile.read("model", MODEL.SerializeToString(), Path())
+    file = OnnxFile.read("model", MODEL.SerializeToString, Path())
     assert len(file.data) < 1000
     for tensor, given in zip(file.model.graph.initializer, (TABLE, MATRIX), strict=True):
         assert np.array_equal(file.array(tensor), given)

@@ -1,6 +1,6 @@
 """Reads an ONNX file: its tensors, wherever they lie, its declared types, and its nodes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,7 +16,6 @@ from onnx import external_data_helper, helper, numpy_helper
 from tilestep.passes.loader.aligned import frozen_copy
 from tilestep.passes.onnx.expansion import TOO_DEEP, check_expansion
 from tilestep.passes.onnx.language.elements import DType, Refusal
-from tilestep.passes.onnx.wire import without_weights
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
 from tilestep.schedules.limits import check_weight_bytes
@@ -44,18 +43,16 @@ class OnnxFile:
     held: Mapping[str, Array] = field(default_factory=dict)
 
     @staticmethod
-    def read(name: str, data: bytes | memoryview, folder: Path) -> "OnnxFile":
+    def read(name: str, fetch: Callable[[], bytes], folder: Path) -> "OnnxFile":
         """Its weights are then in memory once, and not in its bytes, its model and its arrays."""
-        rest, weights = without_weights(memoryview(data))
-        model, held = OnnxFile(name, rest, folder).model, {}
-        for number, raw in weights.items():
-            tensor = model.graph.initializer[number]
+        model, held = OnnxFile(name, fetch(), folder).model, {}
+        for number, tensor in enumerate(model.graph.initializer):
             # Shape inference reads the values of vectors.
-            is_large = len(tensor.dims) > 1 and len(raw) == _declared_bytes(tensor) >= _LARGE_BYTES
-            is_held = is_large and not tensor.external_data and not tensor.data_location
-            tensor.raw_data = b"" if is_held else bytes(raw)
-            if is_held:
-                held[location := f"tilestep-weights-{number}"] = frozen_copy(np.asarray(raw))
+            is_large = len(tensor.dims) > 1 and _declared_bytes(tensor) >= _LARGE_BYTES
+            is_inside = not tensor.external_data and tensor.data_location == tensor.DEFAULT
+            if is_large and is_inside and len(raw := tensor.raw_data) == _declared_bytes(tensor):
+                location = f"tilestep-weights-{number}"
+                held[location] = frozen_copy(np.frombuffer(raw, np.uint8))
                 external_data_helper.set_external_data(tensor, location, 0, len(raw))
                 tensor.ClearField("raw_data")
         return OnnxFile(name, model.SerializeToString(), folder, held)

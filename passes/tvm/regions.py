@@ -55,7 +55,7 @@ def find_regions(function: relax.Function, reasons: Reasons) -> list[Region]:
                 continue
             try:
                 model, inputs = writer.finish(outputs)
-                import_onnx(OnnxFile.read("the importer", model.SerializeToString(), Path.cwd()))
+                import_onnx(OnnxFile.read("the importer", model.SerializeToString, Path.cwd()))
             except (Untranslatable, InputError) as refusal:
                 named = [own for node, own in writer.origins.items() if repr(node) in str(refusal)]
                 reasons |= dict.fromkeys(named or run, str(refusal).rpartition("': ")[2])

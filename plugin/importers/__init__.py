@@ -1,10 +1,9 @@
 """Reads every kind of input as an MLIR module."""
 
-import mmap
 import os
 import re
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -54,18 +53,9 @@ def onnx_file(given: SourceLike) -> "OnnxFile":
     from tilestep.passes.onnx.file import OnnxFile
 
     if not isinstance(given, str | os.PathLike):
-        return OnnxFile.read("model", given.SerializeToString(), Path.cwd())
+        return OnnxFile.read("model", given.SerializeToString, Path.cwd())
     path = Path(name := os.fspath(given))
-    return OnnxFile.read(name, _mapped(path) or read_file(path), path.parent.absolute())
-
-
-def _mapped(path: Path) -> memoryview | None:
-    """A large file without a copy. `read_file` takes any other, or says what is wrong with it."""
-    with suppress(OSError, ValueError):
-        if path.is_file() and _PIECE < path.stat().st_size <= MOST_FILE_BYTES:
-            with path.open("rb") as file:
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    return None
+    return OnnxFile.read(name, partial(read_file, path), path.parent.absolute())
 
 
 def _read(given: SourceLike, options: Options) -> Source:
