@@ -6,7 +6,8 @@ of a pixel is a few words of its own and then its values.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
+from math import gcd, prod
+from typing import ClassVar
 
 from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.direct import DirectNest
@@ -26,6 +27,7 @@ MOST_PAIRED_STEPS = 1 << 13  # of the image
 _MOST_IMAGE_STEPS = 11585  # of 16 bits. It leaves the weights about as many before a sum overflows
 _FEWEST_SUMS = 7  # that keep the multipliers busy. With fewer rows, a tile needs more vectors
 _SHORT_BLOCK = 32
+_FEWEST_PAIRED_ROWS, MOST_PAIRED_ROWS = 4, 8  # that share a run's weights, which stay in registers
 _PAIRED = replace(PAIR_AND_FMA, text="sums += scales × paired dots(image, weights)", most_tiles=6)
 _PLAIN = replace(FMA, text="sums += scales × dot(image, weights)", most_vectors=4)
 
@@ -127,22 +129,68 @@ class Words:
         return ("term",) * (self.is_ranged or self.steps.has_offsets)
 
 
+@dataclass(frozen=True)
+class PairedDigits(Words):
+    """An image that keeps f32's precision, for many rows by weights of 4 bits.
+
+    A digit leaves room in its byte for a weight, so its words can be paired. The three digits of a
+    run of channels share one sum, by Horner's rule. The weights lie as they do for plain words.
+    """
+
+    radix: ClassVar[int] = 256 - 15
+    lifts: ClassVar[tuple[int, int]] = 120, -8  # of a pair's unsigned word, and of its signed one
+
+    @property
+    def of_a_run(self) -> "PairedDigits":
+        """Whose sum fits 32 bits. Each run of the image has a header of its own."""
+        return replace(self, steps=replace(self.steps, block=gcd(self.steps.block, _SHORT_BLOCK)))
+
+    @property
+    def pairs_a_digit(self) -> int:
+        return (self.steps.block // self.channels + 1) // 3
+
+    @property
+    def most_image_step(self) -> int:
+        return self.radix**3 // 2 - 4  # the scale and its inverse are rounded
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        return ("start 0",)
+
+    @property
+    def of_image(self) -> int:
+        run = self.of_a_run.steps.block
+        return self.steps.block // run * (len(self.image_header) + self.digits * run // 4)
+
+    def as_start(self, digit: int) -> int:
+        """What a sum starts with, to end as a 1 in this digit. An odd radix has an inverse."""
+        return pow(self.radix, digit + 1 - self.digits, 1 << 32)
+
+
+def _has_spare_adders(target: Target) -> bool:
+    """Its four integer adders can work beside its two multipliers."""
+    return (target.cpu, target.isa.name) == ("znver4", "avx512")
+
+
 def words_for(steps: Steps, target: Target) -> Words:
     if steps.weight_bits == 4 and steps.image_bits == 32:  # faster than widening to floats
         return Words(steps, dot_instruction(target, 4))
     bits = max(steps.image_bits, steps.weight_bits)
     usable = (dot_instruction(target, n) for n in (4, 2) if bits * n <= 32)
-    # Its four integer adders can work beside its two multipliers.
-    has_spare_adders = (target.cpu, target.isa.name) == ("znver4", "avx512")
-    is_paired = has_spare_adders and (steps.weight_bits, steps.image_bits) == (16, 14)
+    is_paired = _has_spare_adders(target) and (steps.weight_bits, steps.image_bits) == (16, 14)
     return Words(steps, next(filter(None, usable), None), is_paired and not steps.has_offsets)
 
 
 class _InWords(Nest):
     @cached_property
     def words(self) -> Words:
-        assert isinstance(self.task.problem, SteppedProblem)
-        return words_for(self.task.problem.steps, self.task.target)
+        problem, target = self.task.problem, self.task.target
+        assert isinstance(problem, SteppedProblem)
+        words, block = words_for(problem.steps, target), problem.steps.block
+        has_whole_runs = _SHORT_BLOCK % block == 0 or problem.channels % block == 0
+        pixels = prod(typical(problem.output_extents[axis]) for axis in "ndhw")
+        pays = words.digits > 1 and pixels >= _FEWEST_PAIRED_ROWS and _has_spare_adders(target)
+        return PairedDigits(words.steps, words.instruction) if pays and has_whole_runs else words
 
     @cached_property
     def instruction(self) -> Instruction | None:
@@ -152,6 +200,8 @@ class _InWords(Nest):
     def multiply(self) -> Multiply:  # type: ignore[override]
         if self.is_one_stream:
             return replace(_PLAIN, most_vectors=1)
+        if isinstance(self.words, PairedDigits):
+            return replace(_PLAIN, text=_PAIRED.text, most_vectors=1)
         return _PAIRED if self.words.is_paired and self._rows >= _FEWEST_SUMS else _PLAIN
 
     @property
@@ -196,6 +246,10 @@ class SteppedNest(_InWords, DirectNest):
     @property
     def weight_bytes(self) -> int:
         return super().weight_bytes * self.words.of_weights // self.words.of_image
+
+    @property
+    def most_rows(self) -> int:
+        return MOST_PAIRED_ROWS if self.words.digits > 1 else super().most_rows
 
     @property
     def tileable(self) -> dict[str, int]:

@@ -6,6 +6,7 @@ They lie in panels of one vector of filters, so one packing serves every registe
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
 from math import prod
 
 import numpy as np
@@ -19,6 +20,7 @@ from tilestep.passes.mlir.kernels.builder import (
     current_frame,
     fold,
     op,
+    opaque,
     type_of,
 )
 from tilestep.passes.mlir.kernels.dot_products import dot
@@ -29,9 +31,9 @@ from tilestep.passes.mlir.kernels.register_tile import (
     TileShape,
     unrolled,
 )
-from tilestep.passes.mlir.kernels.stepped_image import as_bits
+from tilestep.passes.mlir.kernels.stepped_image import add_bytes, as_bits, in_lanes
 from tilestep.schedules.conv.problem import ceil_div
-from tilestep.schedules.conv.stepped import Words
+from tilestep.schedules.conv.stepped import MOST_PAIRED_ROWS, PairedDigits, Words
 from tilestep.schedules.conv.steps import SteppedProblem, in_blocks, rounded
 from tilestep.schedules.elements import Array
 
@@ -124,11 +126,14 @@ class Blocks:
     ) -> Values:
         image, weights, words = operands.image, operands.weights, self.words
         assert weights is not None
-        parts = [products]
-        if words.digits > 1:  # each has a sum, so the registers hold those of only a few products
-            count = ceil_div(len(products), current_frame().isa.registers // (words.digits + 1))
-            ordered, size = in_order(products, [STREAMING_WEIGHTS]), ceil_div(len(products), count)
-            parts = [ordered[first : first + size] for first in range(0, len(ordered), size)]
+        parts, kind = [products], Block
+        if isinstance(words, PairedDigits):
+            by_vector = groupby(in_order(products, [STREAMING_WEIGHTS]), lambda each: each.weight)
+            parts = [x for _, own in by_vector for x in _evenly(list(own), MOST_PAIRED_ROWS)]
+            kind = _Runs
+        elif words.digits > 1:  # each has a sum, so the registers hold those of only a few products
+            most = current_frame().isa.registers // (words.digits + 1)
+            parts = _evenly(in_order(products, [STREAMING_WEIGHTS]), most)
 
         def block(number: Ix, totals: Values) -> Values:
             own = operands._replace(
@@ -137,7 +142,7 @@ class Blocks:
                 ahead=tuple(stream.at(b=number) for stream in operands.ahead),
             )
             for some in parts:
-                totals = Block(words, shape, some, own).added_to(totals)
+                totals = kind(words, shape, some, own).added_to(totals)
             return totals
 
         return fold(0, self.count, 1, sums, block)
@@ -151,13 +156,18 @@ class Block:
     operands: Operands
 
     def added_to(self, totals: Values) -> Values:
-        words, lanes, totals = self.words, self.shape.lanes, list(totals)
+        words, lanes = self.words, self.shape.lanes
         element = "i32" if words.instruction else "f32"
         sums = [constant(0, element, lanes)] * len(self.products)
         if starts := [words.image_header.index(name) for name in words.starts]:
             sums = [own for start in starts for own in self._pixels(start, element)]
         count = words.of_weights - len(words.weight_header)
-        sums = (self._in_pairs if words.is_paired else self._plainly)(count, sums)
+        return self._scaled(
+            (self._in_pairs if words.is_paired else self._plainly)(count, sums), totals
+        )
+
+    def _scaled(self, sums: Values, totals: Values) -> Values:
+        words, totals = self.words, list(totals)
         weights = {x: self._weights(i) for i, x in enumerate(words.weight_header) if x != "start"}
         pixels = {name: self._pixels(i, "f32") for i, name in enumerate(words.image_header)}
         for i, product in enumerate(self.products):
@@ -245,6 +255,66 @@ class Block:
                 for stream in self.operands.ahead:
                     stream.at(product.weight, j=word, vector=len(loaded) - 1).prefetch()
         return [loaded[tuple(product.weight.values())] for product in self.products]
+
+
+class _Runs(Block):
+    """A block in paired digits, for products that share one vector of weights."""
+
+    words: PairedDigits
+
+    def added_to(self, totals: Values) -> Values:
+        run = self.words.of_a_run
+
+        def one(number: Ix, totals: Values) -> Values:
+            operands = self.operands._replace(image=self.operands.image.at(c=number * run.of_image))
+            own = _Runs(run, self.shape, self.products, operands)
+            return own._scaled(own._sums(number * (run.steps.block // 8)), totals)
+
+        return fold(0, self.words.steps.block // run.steps.block, 1, totals, one)
+
+    def _sums(self, first: Ix) -> Values:
+        words, instruction, count = self.words, self.words.instruction, self.words.steps.block // 4
+        assert instruction
+        packed = (self._weights(first + len(words.weight_header) + i)[0] for i in range(count // 2))
+        weights = [self._part(word, part) for word in packed for part in (0, 1)]
+
+        def with_pair(at: int, x0: Value, x1: Value, total: Value) -> Value:
+            # No byte of the first sum carries, and an addition of words can broadcast from memory.
+            return dot(instruction, add(weights[at + 1], x0), add_bytes(weights[at], x1), total)
+
+        # What the weights alone add to each digit is what they would add to a pixel of zeros.
+        pairs, own = range(0, 2 * words.pairs_a_digit, 2), like(weights[0], 0)
+        lanes = self.shape.lanes
+        first_lift, second_lift = (in_lanes([lift] * lanes, 4) for lift in words.lifts)
+        for at in pairs:
+            own = with_pair(at, first_lift, second_lift, own)
+        own = multiply(own, in_lanes([-sum(map(words.as_start, range(words.digits)))] * lanes))
+        sums = [add(own, x) for x in self._pixels(words.image_header.index("start 0"), "i32")]
+
+        def with_digit(digit: Ix, sums: Values) -> Values:
+            place, sums = digit * count + len(words.image_header), list(sums)
+            for at in (*pairs, *range(pairs.stop, count)):
+                x0, x1 = (self._loader(place + at + i, "i32") for i in (0, 1))
+                for i, product in enumerate(self.products):
+                    if at in pairs:
+                        sums[i] = with_pair(at, x0(product), x1(product), sums[i])
+                    else:
+                        sums[i] = dot(instruction, weights[at], x0(product), sums[i])
+            return sums
+
+        def lower(step: Ix, sums: Values) -> Values:
+            return with_digit(
+                opaque(highest - step), [multiply(x, like(x, words.radix)) for x in sums]
+            )
+
+        # Without a loop LLVM finishes one row after another, so each sum waits for itself.
+        highest = words.digits - 1
+        return fold(1, words.digits, 1, with_digit(highest, sums), lower)
+
+
+def _evenly(products: Sequence[Product], most: int) -> list[Sequence[Product]]:
+    size = ceil_div(len(products), ceil_div(len(products), most))
+    return [products[first : first + size] for first in range(0, len(products), size)]
 
 
 def _joined(digits: Values) -> Value:

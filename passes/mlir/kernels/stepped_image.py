@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 from mlir import ir
+from numpy.typing import ArrayLike
 
 from tilestep.passes.mlir.kernels import arithmetic
 from tilestep.passes.mlir.kernels.arithmetic import add, fma, lanes_of, like, multiply
@@ -27,7 +28,7 @@ from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.shares import share_of, unravelled
 from tilestep.passes.mlir.kernels.view import View, shuffle
 from tilestep.schedules.conv.problem import Problem, ceil_div, dense_strides
-from tilestep.schedules.conv.stepped import Words
+from tilestep.schedules.conv.stepped import PairedDigits, Words
 
 # Added to a small float, it leaves the nearest whole number in the lowest bits.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
@@ -62,6 +63,7 @@ def round_image(
         elementwise(extents, staged, problem.widen_image, [image], threads)
         image = staged
     workers = workers_for(prod(extents.values()), threads)
+    words = words.of_a_run if isinstance(words, PairedDigits) else words
     in_parallel(workers, round_pixels, workers, words, extents, image, gains, result)
 
 
@@ -120,7 +122,7 @@ def _write_blocks(words: Words, pixels: list[Values], targets: list[View]) -> No
         for i, values in enumerate(pixels):
             if words.is_ranged:
                 values = [arithmetic.subtract(each, spread(zero, i)) for each in values]
-            steps.append([_digits(x, spread(inverse, i), words.digits) for x in values])
+            steps.append([_digits(x, spread(inverse, i), words) for x in values])
         digits = [[[x[at] for x in own] for own in steps] for at in range(words.digits)]
         if words.is_ranged:
             header["term"] = zero
@@ -140,6 +142,8 @@ def _write_blocks(words: Words, pixels: list[Values], targets: list[View]) -> No
     if words.is_paired:
         total = _totals([_lift_pairs(words, values, lanes) for values in rows], add)
         header["start 0"] = arithmetic.subtract(like(total, 0), total)
+    if isinstance(words, PairedDigits):
+        header["start 0"] = _totals([_lift_digits(words, values, lanes) for values in rows], add)
     for i, (values, target) in enumerate(zip(rows, targets, strict=True)):
         for at, name in enumerate(words.image_header):
             value = as_bits(header[name], "f32")
@@ -149,9 +153,11 @@ def _write_blocks(words: Words, pixels: list[Values], targets: list[View]) -> No
             place.store(as_bits(value, "f32"), "c", lanes_of(value))
 
 
-def _digits(value: Value, inverse: Value, count: int) -> Values:
+def _digits(value: Value, inverse: Value, words: Words) -> Values:
     """Of the whole number nearest to the product. A single one still has the rounder's bits."""
-    rounder = like(value, _ROUNDER)
+    rounder, count = like(value, _ROUNDER), words.digits
+    if isinstance(words, PairedDigits):
+        return _odd_digits(value, inverse, words)
     if count == 1:
         return [as_bits(fma(value, inverse, rounder), "i32")]
     # It is too large for the rounder, so its lowest byte is found apart.
@@ -161,6 +167,51 @@ def _digits(value: Value, inverse: Value, count: int) -> Values:
     whole = add(add(multiply(upper, like(upper, 256)), rest), like(rest, 0x808080 - _ROUNDER_BITS))
     shifted = (_binary("arith.shrui", whole, like(whole, 8 * at)) for at in range(count))
     return [add(_binary("arith.andi", x, like(x, 255)), like(x, -128)) for x in shifted]
+
+
+def _odd_digits(value: Value, inverse: Value, words: PairedDigits) -> Values:
+    """In the low bytes. No quotient is near enough to a tie for f32 to round it the wrong way."""
+    rounder, large = like(value, _ROUNDER), _binary("math.copysign", like(value, 2**23), value)
+    whole, digits = arithmetic.subtract(fma(value, inverse, large), large), []
+    for _ in range(words.digits - 1):
+        upper = arithmetic.subtract(fma(whole, like(value, 1 / words.radix), rounder), rounder)
+        digits.append(fma(upper, like(value, -words.radix), whole))
+        whole = upper
+    return [as_bits(add(each, rounder), "i32") for each in (*digits, whole)]
+
+
+def add_bytes(a: Value, b: Value) -> Value:
+    total = add(*(op("vector.bitcast", type_of("i8", 4 * lanes_of(x)), x) for x in (a, b)))
+    return op("vector.bitcast", a.type, total)
+
+
+def _lift_digits(words: PairedDigits, values: Values, lanes: int) -> Values:
+    """In place. Returns vectors whose total is the start.
+
+    Its lifted product and its weights' bias take (x₀ + 128)·x₁ from a pair, and 8·x from a digit.
+    """
+    assert words.instruction
+    starts = []
+    for at, own in enumerate(values):
+        count, zero = lanes_of(own), like(own, 0)
+        digits, places = np.divmod(np.arange(lanes) + at * lanes, words.steps.block // 4)
+        roles = np.where(places < 2 * words.pairs_a_digit, places % 2, 2)
+        signed = shuffle(own, zero, [min(i, count) for i in range(lanes)])
+        before = shuffle(
+            own, zero, [min(i - 1, count) if x == 1 else count for i, x in enumerate(roles)]
+        )
+        unsigned = add_bytes(before, in_lanes(np.array([0, 128, words.bias])[roles], 4))
+        total = dot(words.instruction, unsigned, signed, like(signed, 0))
+        starts.append(multiply(total, in_lanes([-words.as_start(int(n)) for n in digits])))
+        values[at] = add_bytes(own, in_lanes(np.array([*words.lifts, 0])[roles[:count]], 4))
+    return starts
+
+
+def in_lanes(numbers: ArrayLike, copies: int = 1) -> Value:
+    """A constant, with so many copies of a number in each lane of 32 bits. They wrap."""
+    words = np.repeat(numbers, copies).astype(f"i{4 // copies}").view(np.int32)
+    kind = type_of("i32", len(words))
+    return op("arith.constant", kind, value=ir.DenseElementsAttr.get(words, type=kind))
 
 
 def _in_words(values: Values, channels: int) -> Values:
