@@ -22,7 +22,7 @@ from tilestep.passes.mlir.kernels.convolution import buffer_types, scratch_parts
 from tilestep.passes.mlir.kernels.routine import describe
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.standalone import entry
-from tilestep.schedules.conv import opening
+from tilestep.schedules.conv import other_sizes
 from tilestep.schedules.conv.opening import at_typical_sizes, opened
 from tilestep.schedules.conv.problem import WEIGHT_AXES, Operand, Task, Window
 from tilestep.schedules.errors import TilestepError
@@ -106,9 +106,11 @@ def fault(seed, quantised_share, picks):
     plan = opened(fixed, problem, unknown("threads", task.threads))
     routine, plans = entry(plan), [plan]
     if picks:
-        opening._CLEAR_GAIN, buffers = inf, [View(None, element) for element in buffer_types(plan)]
+        other_sizes._CLEAR_GAIN = inf
+        buffers = [View(None, element) for element in buffer_types(plan)]
         routine = describe(picked, (Index(None), fixed, plan, buffers), [])
-        plans += (by_size._on_plain_weights(fixed, plan) or ())[:1]
+        smaller, usual = by_size.plans_by_size(fixed, plan)
+        plans = [usual, *(each.plan for each in smaller)]
     run = objects.load_repeated(routine, task.target)
     for _ in range(SIZES_EACH):
         sizes = {
@@ -120,6 +122,7 @@ def fault(seed, quantised_share, picks):
         if min(actual.extents.values()) < 1:
             continue
         sizes["threads"] = random.choice([1, task.threads, 2, 5])
+        sizes[by_size.PIXELS] = other_sizes.pixels_of(actual)
 
         def value(size, sizes=sizes):
             return size.value(lambda each: sizes[each.name]) if isinstance(size, Size) else size

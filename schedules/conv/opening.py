@@ -1,9 +1,8 @@
 """From sizes that are known only at run time to a task to tune, and from its plan back to them."""
 
 from dataclasses import fields, replace
-from math import isqrt, prod
 
-from tilestep.schedules.conv.decisions import Pack, Prefetch, RegisterTile, Reorder, Vectorize
+from tilestep.schedules.conv.decisions import Prefetch, RegisterTile, Reorder, Tile, Vectorize
 from tilestep.schedules.conv.direct import Direct, DirectNest
 from tilestep.schedules.conv.multiply import PAIR_AND_FMA
 from tilestep.schedules.conv.plan import Plan, registers_needed
@@ -16,23 +15,17 @@ from tilestep.schedules.conv.problem import (
     Problem,
     Task,
     Window,
-    ceil_div,
     round_up,
 )
-from tilestep.schedules.conv.resize import resized
 from tilestep.schedules.conv.stepped import SteppedNest
-from tilestep.schedules.cpu.cost import estimate
 from tilestep.schedules.cpu.stages import worth_fetching
-from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.sizes import is_open, typical, unknowns_in
 
 _MOST_GROWN_ROWS = 12
 _LIGHT_WEIGHTS = 5  # times L2; with more, the products hide the wait for the pixels
-_FEWEST_SHARING_ROWS = 4  # with fewer, a tile waits for its weights
-_SMALLER_SIDES = 1, 0.7, 0.6, 0.45, 0.3, 0.2  # as shares of the typical ones
-_CLEAR_GAIN = 0.9
+FEWEST_SHARING_ROWS = 4  # with fewer, a tile waits for its weights
 
 
 def at_typical_sizes(problem: Problem) -> Problem:
@@ -88,72 +81,49 @@ def opened(tuned: Plan, problem: Problem, threads: int) -> Plan:
     return replace(plan, tiles=nest.open_tiles(plan, tuned), prefetches=_prefetches(plan, tuned))
 
 
-def for_few_pixels(tuned: Plan, plan: Plan) -> tuple[Plan, int] | None:
-    """The plain sum on panels as wide as the opened plan's, and up to how many pixels it is faster.
-
-    Transformed weights are a few times larger, and a small image does little but wait for them.
-    """
-    task, problem = tuned.nest.task, plan.nest.task.problem
-    has_open_image = any(window.is_open for window in problem.windows)
-    if not problem.constant_weights or not (has_open_image or is_open(problem.batch)):
-        return None
-    batch = 1 / task.problem.batch if is_open(problem.batch) else 1
-    fewest_lost = 0  # pixels, at which it was not faster
-    for share in _SMALLER_SIDES if has_open_image else (1,):
-        small = replace(task, problem=resized(task.problem, batch, share, 1, is_stem=False))
-        extents = small.problem.output_extents
-        if small == task or min(extents.values()) < 1:
-            continue
-        try:
-            plain = resolve(small, _plain_sum(plan, extents))
-            own = resolve(small, Schedule((tuned.nest.algorithm, Prefetch())))
-        except IllegalDecision:
-            continue
-        pixels = prod(extents[axis] for axis in "ndhw")
-        if estimate(plain).seconds < _CLEAR_GAIN * estimate(own).seconds:
-            plain = opened(plain, problem, plan.nest.task.threads)
-            is_alike = plain.nest.weight_type == plan.nest.weight_type
-            return (plain, isqrt(pixels * max(pixels, fewest_lost))) if is_alike else None
-        fewest_lost = pixels
-    return None
-
-
-def _plain_sum(plan: Plan, extents: Extents) -> Schedule:
-    """Narrow panels take a second row of pixels, so that the sums do not wait for each other."""
-    width = plan.covers["k"].size
-    vectors = ceil_div(width, plan.lanes)
-    columns = min(extents["w"], _FEWEST_SHARING_ROWS)
-    tile = RegisterTile(k=width, h=min(extents["h"], 2 if vectors == 1 else 1), w=columns)
-    start = Schedule().then(Direct(), Vectorize("k", plan.lanes), tile, Pack("image"))
-    return start.then(Reorder(*"gkndhw"), Prefetch())
-
-
 def on_its_packing(tuned: Plan, task: Task) -> Schedule | None:
-    """For other rows, on the weights as this product packs them if it takes its channels whole."""
+    """For other rows, on the weights as this product packs them."""
     algorithm, rows = tuned.nest.algorithm, task.problem.extents["w"]
     start = Schedule().then(algorithm, Vectorize("k", tuned.lanes))
-    fetches = [Prefetch()] * ("weights" in worth_fetching(tuned))
+    fetches = [Prefetch(name) for name in {*tuned.prefetches, *worth_fetching(tuned)} - {"image"}]
+    fetches.sort(key=str)
     if tuned.nest.multiply == PAIR_AND_FMA:  # its panels are the same for every tile
         return start.then(*fetches)
     if not _streams_its_weights(tuned) or tuned.vector != "k":
         return None
-    sizes = _with_more_rows(tuned, {axis: cover.size for axis, cover in tuned.covers.items()})
-    tile = RegisterTile(k=sizes["k"], w=min(sizes["w"], rows))
-    return start.then(tile, Reorder("k", "w"), *fetches * (rows > 1))
+    grown = _grown(tuned)
+    sizes = _with_more_rows(grown, {axis: cover.size for axis, cover in grown.covers.items()})
+    tiles = [Tile("c", grown.channel_block)] * bool(_blocks_of(grown))
+    tiles[:0] = (
+        [Tile("k", grown.covers["k"].size)] * len(tiles) * (not grown.filters_follow_channels)
+    )
+    tile = RegisterTile(k=grown.covers["k"].size, w=min(sizes["w"], rows))
+    fetches = [Prefetch()] if tiles else fetches * (rows > 1)
+    return start.then(tile, Reorder("k", "w"), *tiles, *fetches)
 
 
 def packing_of(tuned: Plan) -> object:
     """Equal for products that pack their weights alike, once their rows are opened."""
-    plan, row = tuned, tuned.nest.row_axis
     if isinstance(tuned.nest, SteppedNest):
         return tuned.lanes  # its panels are single vectors
-    if tuned.covers[row].count == 1 and tuned.vector != row:
-        sizes = _with_more_rows(tuned, {axis: cover.size for axis, cover in tuned.covers.items()})
-        plan = _for_more_rows(tuned) if tuned.nest.extents[row] == 1 else tuned
-        plan = replace(plan, registers=sizes)
+    plan = _grown(tuned)
+    return plan.family.name, plan.vector, plan.lanes, plan.covers["k"].size, _blocks_of(plan)
+
+
+def _grown(tuned: Plan) -> Plan:
+    row = tuned.nest.row_axis
+    if tuned.covers[row].count > 1 or tuned.vector == row:
+        return tuned
+    sizes = _with_more_rows(tuned, {axis: cover.size for axis, cover in tuned.covers.items()})
+    return replace(
+        _for_more_rows(tuned) if tuned.nest.extents[row] == 1 else tuned, registers=sizes
+    )
+
+
+def _blocks_of(plan: Plan) -> tuple[int, bool] | None:
+    """Of channels, unless the weights lie as they would without any."""
     is_plain = not plan.filters_follow_channels and plan.nest.channels % plan.channel_block == 0
-    blocks = None if is_plain else (plan.channel_block, plan.filters_follow_channels)
-    return plan.family.name, plan.vector, plan.lanes, plan.covers["k"].size, blocks
+    return None if is_plain else (plan.channel_block, plan.filters_follow_channels)
 
 
 def _streams_its_weights(tuned: Plan) -> bool:
@@ -162,11 +132,12 @@ def _streams_its_weights(tuned: Plan) -> bool:
 
 
 def _for_more_rows(tuned: Plan) -> Plan:
-    """One row reads its weights as one stream, whatever the loops. More rows need panels."""
+    """Unless it prefetches them, one row reads its weights as one stream. More rows need panels."""
     if not _streams_its_weights(tuned):
         return tuned
     fetches = {*tuned.prefetches, *{"weights"}.intersection(worth_fetching(tuned))}
-    return replace(tuned, tiles=(), prefetches=tuple(sorted(fetches)))
+    tiles = tuned.tiles if "weights" in tuned.prefetches else ()
+    return replace(tuned, tiles=tiles, prefetches=tuple(sorted(fetches)))
 
 
 def _prefetches(plan: Plan, tuned: Plan) -> tuple[str, ...]:
@@ -199,7 +170,7 @@ def _with_more_rows(plan: Plan, sizes: dict[str, int]) -> dict[str, int]:
     def fits(wanted: dict[str, int]) -> bool:
         return registers_needed(wanted, "k", plan.lanes) <= nest.task.target.isa.registers
 
-    while sizes["k"] > plan.lanes and not fits(sizes | {row: _FEWEST_SHARING_ROWS}):
+    while sizes["k"] > plan.lanes and not fits(sizes | {row: FEWEST_SHARING_ROWS}):
         sizes = sizes | {"k": round_up(sizes["k"], plan.lanes) - plan.lanes}
     most = min(_MOST_GROWN_ROWS, nest.most_rows)
     while sizes[row] < most and fits(sizes | {row: sizes[row] + 1}):

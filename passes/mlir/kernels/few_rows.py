@@ -26,11 +26,11 @@ from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.shares import share_of
 from tilestep.passes.mlir.kernels.team import team_of
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.schedules.conv.other_sizes import TOKEN_ROWS
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 from tilestep.schedules.sizes import typical
 
-MOST_ROWS = 2
 _CHAINS = 4  # of sums that wait for each other
 
 
@@ -39,7 +39,7 @@ def takes_few_rows(plan: Plan) -> bool:
     return (
         isinstance(emitter_of(plan), PatchEmitter)
         and plan.is_open("t")
-        and ("weights" in plan.prefetches or typical(plan.nest.extents["t"]) <= MOST_ROWS)
+        and ("weights" in plan.prefetches or typical(plan.nest.extents["t"]) <= TOKEN_ROWS)
         and problem.is_matrix_product
         and problem.channels <= _CHAINS * LONGEST_PLAIN_SUM
         and not (problem.accumulate or plan.packs_image or plan.packs_output)

@@ -1,0 +1,48 @@
+"""A smaller tile of Winograd's, on the weights that were transformed for a larger one.
+
+Those are the filter's values at the larger tile's points. The smaller tile takes the first few
+points and infinity, and leaves the other weights unread.
+"""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from math import prod
+
+from tilestep.schedules.conv.transformed import Matrix
+from tilestep.schedules.conv.winograd import Filtering, Winograd, WinogradNest
+
+
+@dataclass(frozen=True)
+class WinogradWithin(Winograd):
+    whole: Winograd
+
+
+@dataclass(frozen=True)
+class _FilteringWithin(Filtering):
+    whole: int  # outputs
+
+    @cached_property
+    def _finite(self) -> list[Fraction]:
+        return Filtering(self.window, self.whole)._finite[: self.points - 1]
+
+    @cached_property
+    def output_matrix(self) -> Matrix:
+        """Each weight was also divided by its point's distances from those that are left out."""
+        unused = Filtering(self.window, self.whole)._finite[self.points - 1 :]
+        factors = [*(prod(p - q for q in unused) for p in self._finite), 1]
+        plain = super().output_matrix
+        return tuple(tuple(x * n for x, n in zip(row, factors, strict=True)) for row in plain)
+
+
+class WithinNest(WinogradNest):
+    @cached_property
+    def whole(self) -> WinogradNest:
+        assert isinstance(self.algorithm, WinogradWithin)
+        return WinogradNest(self.task, self.algorithm.whole)
+
+    @cached_property
+    def filterings(self) -> tuple[Filtering, Filtering]:
+        pairs = zip(super().filterings, self.whole.filterings, strict=True)
+        rows, columns = (_FilteringWithin(own.window, own.outputs, x.outputs) for own, x in pairs)
+        return rows, columns
