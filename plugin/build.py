@@ -4,12 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.mlir.network import Network, Site
-from tilestep.plugin.arranging import Arranged, recorded_arrangement, was_tuned_for_many_packings
+from tilestep.plugin.arranging import Arranged, recorded_arrangement
 from tilestep.plugin.options import Options
+from tilestep.plugin.tuning import recorded_choices
 from tilestep.schedules.continuation import continued
 from tilestep.schedules.conv.direct import Direct, Matmul
 from tilestep.schedules.conv.opening import on_its_packing, packing_of
+from tilestep.schedules.conv.other_sizes import PROMPT_ROWS, TOKEN_ROWS, pixels_of, with_rows
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.measurement import Timed
@@ -21,11 +25,16 @@ _FAR_APART = 8
 
 
 class Build:
+    """A layer's measured winner always stays. Any other schedule shares a packing if it can."""
+
     def __init__(
-        self, choices: Mapping[Task, Choice], arranged: Arranged | None, keeps_winners: bool = False
+        self,
+        choices: Mapping[Task, Choice],
+        arranged: Arranged | None,
+        prompts: Mapping[int, Plan] = {},
     ) -> None:
-        """With `keeps_winners`, a measured schedule stays even if it needs a packing of its own."""
-        self._choices, self._keeps_winners = choices, keeps_winners
+        """`prompts` are plans for more rows than any named shape has, by their nodes."""
+        self._choices, self._prompts = choices, prompts
         self._nodes = arranged.latest.nodes if arranged else ()
         self.layouts = tuple(node.layout for node in self._nodes)
         self.arena = arranged.latest.arena if arranged else None
@@ -43,7 +52,7 @@ class Build:
         problem = site.task.problem
         if site.decided or not isinstance(problem, Problem) or not problem.constant_weights:
             return choice
-        if self._keeps_winners and choice.origin == "measured":
+        if self._choices[site.task].origin == "measured":
             return choice
         try:
             if problem.is_matrix_product:
@@ -75,9 +84,9 @@ class Build:
     def _on_one_packing(self, site: Site, own: Schedule) -> Schedule:
         """That of the most rows, whose speed rests on it. Few rows stream any packing alike."""
         copies = [each for each in site.copies if each.task in self._choices]
-        if not any(each.twin for each in copies):
-            return own
+        copies = copies if any(each.twin for each in copies) else [site]
         plans = [resolve(each.task, self._alone([each]).schedule) for each in copies]
+        plans += [self._prompts[each.node] for each in copies if each.node in self._prompts]
         if len(set(map(packing_of, plans))) == 1:
             return own
         for leader in sorted(plans, key=lambda plan: -plan.problem.flops):
@@ -102,5 +111,22 @@ class Build:
 
 
 def recorded_build(network: Network, choices: Mapping[Task, Choice], options: Options) -> Build:
-    arranged = recorded_arrangement(network, options)
-    return Build(choices, arranged, was_tuned_for_many_packings(network, options))
+    arranged, nodes = recorded_arrangement(network, options), network.layout(()).nodes
+    untuned = [site.task for site in network.sites if site.task not in choices]
+    choices = {**choices, **recorded_choices(untuned, options, network.decided)}
+    prompts = {
+        site.node: replace(site.task, problem=problem)
+        for site in network.sites
+        if not arranged and _is_a_guessed_token(site, choices)
+        if isinstance(node := nodes[site.node], Convolution)
+        if (problem := with_rows(node.problem, PROMPT_ROWS))
+    }
+    own = recorded_choices(list(prompts.values()), options)
+    return Build(choices, arranged, {n: resolve(x, own[x].schedule) for n, x in prompts.items()})
+
+
+def _is_a_guessed_token(site: Site, choices: Mapping[Task, Choice]) -> bool:
+    """It waits for memory on any packing, so it may as well take the one that suits a prompt."""
+    task, is_guess = site.task, choices[site.task].origin != "measured"
+    is_token = all(pixels_of(each.task.problem) <= TOKEN_ROWS for each in site.copies)
+    return is_guess and is_token and task.cold and task.problem.kind == Problem.kind

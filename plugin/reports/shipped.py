@@ -6,7 +6,7 @@ from itertools import groupby
 
 from tilestep.passes.gpu.backend import GPU, GpuBackend
 from tilestep.passes.mlir.network import Network, Site
-from tilestep.plugin.arranging import Arranged, recorded_arrangement, was_tuned_for_many_packings
+from tilestep.plugin.arranging import Arranged, recorded_arrangement
 from tilestep.plugin.build import Build
 from tilestep.plugin.devices import backend_for
 from tilestep.plugin.importers import SourceLike, read_input
@@ -71,8 +71,7 @@ def of_inputs(inputs: Sequence[SourceLike], options: Options, store: NetworkStor
             for decided in [network.decided.get(task)]
         }
         choices = {task: choose(own, backend, store) for task, own in histories.items() if own.best}
-        build = Build(choices, arranged, was_tuned_for_many_packings(network, options))
-        alike = dict[object, list[Site]]()
+        build, alike = Build(choices, arranged), dict[object, list[Site]]()
         for site in (site for site in sites if site.task in choices):
             code = site.task, build.schedule_of(site), build.layout_of(site)
             alike.setdefault(code, []).append(site)
