@@ -8,8 +8,13 @@ from onnx import helper, numpy_helper
 from racing import race
 
 import tilestep
+from tilestep.passes.mlir import objects
 from tilestep.passes.mlir.host import host_target
-from tilestep.passes.mlir.microbenchmarks import measure_memory
+from tilestep.passes.mlir.kernels.builder import Index
+from tilestep.passes.mlir.kernels.routine import describe
+from tilestep.passes.mlir.kernels.view import View
+from tilestep.passes.mlir.library.pages import on_huge_pages
+from tilestep.passes.mlir.microbenchmarks import _add_up
 
 DEPTH, BLOCK = 4096, 32
 
@@ -33,6 +38,14 @@ def model_of(filters, level):
     ), steps.nbytes + scales.nbytes
 
 
+def reader_of(size, target):
+    """Reads as many bytes, and does nothing else."""
+    memory, arguments = on_huge_pages(size), (Index(None), View(None, "f32"), target.lanes("f32"))
+    memory[:] = 0
+    run = objects.load_repeated(describe(_add_up, (*arguments, size // 4), []), target)
+    return lambda: run(1, [memory.ctypes.data])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--filters", type=int, default=65536, help="enough to pass the caches")
@@ -42,9 +55,9 @@ def main():
     for level in (4, 0):
         model, size = model_of(filters, level)
         run = tilestep.apply(model).compile()
-        bandwidth = measure_memory(target, 1)
-        speed = size / race({"token": lambda run=run: run(x)}, 1, 2)["token"]
-        share = speed / max(bandwidth, measure_memory(target, 1))
+        # The bandwidth of a shared machine drifts, so the two take turns.
+        times = race({"token": lambda run=run: run(x), "memory": reader_of(size, target)}, 1, 2)
+        speed, share = size / times["token"], times["memory"] / times["token"]
         print(f"accuracy_level {level}: {speed / 1e9:.1f} GB/s, {share:.0%} of the bandwidth")
 
 
