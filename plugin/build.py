@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from tilestep.passes.graph.nodes import Convolution
+from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.network import Network, Site
 from tilestep.plugin.arranging import Arranged, recorded_arrangement
 from tilestep.plugin.options import Options
@@ -84,9 +85,10 @@ class Build:
     def _on_one_packing(self, site: Site, own: Schedule) -> Schedule:
         """That of the most rows, whose speed rests on it. Few rows stream any packing alike."""
         copies = [each for each in site.copies if each.task in self._choices]
-        copies = copies if any(each.twin for each in copies) else [site]
-        plans = [resolve(each.task, self._alone([each]).schedule) for each in copies]
-        plans += [self._prompts[each.node] for each in copies if each.node in self._prompts]
+        prompts = [self._prompts[each.node] for each in copies if each.node in self._prompts]
+        if not prompts and not any(each.twin for each in copies):
+            return own
+        plans = [resolve(each.task, self._alone([each]).schedule) for each in copies] + prompts
         if len(set(map(packing_of, plans))) == 1:
             return own
         for leader in sorted(plans, key=lambda plan: -plan.problem.flops):
@@ -111,14 +113,14 @@ class Build:
 
 
 def recorded_build(network: Network, choices: Mapping[Task, Choice], options: Options) -> Build:
-    arranged, nodes = recorded_arrangement(network, options), network.layout(()).nodes
+    arranged = recorded_arrangement(network, options)
     untuned = [site.task for site in network.sites if site.task not in choices]
     choices = {**choices, **recorded_choices(untuned, options, network.decided)}
     prompts = {
         site.node: replace(site.task, problem=problem)
         for site in network.sites
-        if not arranged and _is_a_guessed_token(site, choices)
-        if isinstance(node := nodes[site.node], Convolution)
+        if options.backend == MLIR.name and not arranged and _is_a_guessed_token(site, choices)
+        if isinstance(node := network.layout(()).nodes[site.node], Convolution)
         if (problem := with_rows(node.problem, PROMPT_ROWS))
     }
     own = recorded_choices(list(prompts.values()), options)
