@@ -12,6 +12,7 @@ from tilestep.plugin.options import Options
 from tilestep.plugin.tuning import recorded_choices
 from tilestep.schedules.continuation import continued
 from tilestep.schedules.conv.direct import Direct, Matmul
+from tilestep.schedules.conv.multiply import PAIR_AND_FMA
 from tilestep.schedules.conv.opening import on_its_packing, packing_of
 from tilestep.schedules.conv.other_sizes import PROMPT_ROWS, TOKEN_ROWS, pixels_of, with_rows
 from tilestep.schedules.conv.plan import Plan
@@ -124,11 +125,15 @@ def recorded_build(network: Network, choices: Mapping[Task, Choice], options: Op
         if (problem := with_rows(node.problem, PROMPT_ROWS))
     }
     own = recorded_choices(list(prompts.values()), options)
-    return Build(choices, arranged, {n: resolve(x, own[x].schedule) for n, x in prompts.items()})
+    plans = {node: resolve(task, own[task].schedule) for node, task in prompts.items()}
+    # On any other packing, the token's own tile grows to a prompt's.
+    paired = {node: plan for node, plan in plans.items() if plan.nest.multiply == PAIR_AND_FMA}
+    return Build(choices, arranged, paired)
 
 
 def _is_a_guessed_token(site: Site, choices: Mapping[Task, Choice]) -> bool:
     """It waits for memory on any packing, so it may as well take the one that suits a prompt."""
     task, is_guess = site.task, choices[site.task].origin != "measured"
     is_token = all(pixels_of(each.task.problem) <= TOKEN_ROWS for each in site.copies)
-    return is_guess and is_token and task.cold and task.problem.kind == Problem.kind
+    weights = task.problem.weights  # narrower ones would be widened for a prompt
+    return is_guess and is_token and task.cold and weights is not None and weights.type == "f32"

@@ -89,7 +89,7 @@ def test_a_lone_token_takes_the_packing_that_is_guessed_for_a_prompt(monkeypatch
     network = read(1)
     assert recorded_build(network, {}, Options()).schedule_of(network.sites[0]).family == "direct"
     site = replace(network.sites[0], task=replace(network.sites[0].task, cold=True))
-    network.sites = [site]
+    network.sites = site.copies[:] = [site]
     assert recorded_build(network, {}, Options()).schedule_of(site).family == "paired"
     winner = {site.task: Choice(Schedule.parse(TOKEN), "measured", None, 1)}
     assert str(recorded_build(network, winner, Options()).schedule_of(site)) == TOKEN
@@ -130,12 +130,14 @@ def test_small_images_take_smaller_tiles_and_plain_sums_on_winograds_packing(mon
         assert np.array_equal(compiled(x), expected) == (n * h * w < 50)
 
 
-@pytest.mark.parametrize(("block", "depth", "has_zeros"), [(32, 100, False), (64, 128, True)])
-def test_a_prompt_by_4_bits_keeps_the_precision_of_a_token(block, depth, has_zeros):
+@pytest.mark.parametrize(
+    ("block", "depth", "has_zeros", "columns"), [(32, 100, False, 3), (64, 128, True, 37)]
+)
+def test_a_prompt_by_4_bits_keeps_the_precision_of_a_token(block, depth, has_zeros, columns):
     """One row is summed in plain digits, and on a Zen 4 many rows in paired ones."""
-    model = packed_product(4, block, depth, has_zeros=has_zeros)
+    model = packed_product(4, block, depth, has_zeros=has_zeros, columns=columns)
     steps = next(each for each in model.graph.initializer if each.name == "w")
-    extremes = len(steps.raw_data) // 37
+    extremes = len(steps.raw_data) // columns
     steps.raw_data = bytes(extremes) + b"\xff" * extremes + steps.raw_data[2 * extremes :]
     weights = session_of(model).run(None, {"x": np.eye(depth, dtype="f")})[0].astype("d")
     compiled = tilestep.apply(model, shapes=f"1x{depth}").compile()

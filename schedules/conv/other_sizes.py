@@ -1,9 +1,8 @@
 """Plans for sizes far from the tuned ones, which read the weights as the tuned plan packs them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
-from math import isqrt, prod
+from math import inf, isqrt, prod
 from typing import NamedTuple
 
 from tilestep.schedules.conv.decisions import (
@@ -19,23 +18,20 @@ from tilestep.schedules.conv.decisions import (
 from tilestep.schedules.conv.defaults import fill_in
 from tilestep.schedules.conv.direct import Direct, DirectNest
 from tilestep.schedules.conv.opening import FEWEST_SHARING_ROWS, at_typical_sizes, opened
-from tilestep.schedules.conv.plan import Plan, registers_needed
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Operand, Problem, Task, Window, ceil_div
 from tilestep.schedules.conv.resize import resized
 from tilestep.schedules.conv.stepped import MOST_PAIRED_ROWS
-from tilestep.schedules.conv.winograd import Winograd
-from tilestep.schedules.conv.within import WinogradWithin, WithinNest
+from tilestep.schedules.conv.within import halved
 from tilestep.schedules.cpu.cost import estimate
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.sizes import is_open, unknowns_in
 
-TOKEN_ROWS, PROMPT_ROWS = 2, 64  # the most of the one, and typical ones of the other
+TOKEN_ROWS, PROMPT_ROWS = 2, 128  # the most of the one, and typical ones of the other
 _SMALLER_SIDES = 1, 0.7, 0.6, 0.45, 0.3, 0.2  # as shares of the typical ones
-_CLEAR_GAIN = 0.9
-
-_Maker = Callable[[Plan, Task], Plan]  # on that plan's packing
+_CLEAR_GAIN, _NEAR_TIE = 0.9, 1.1
 
 
 class Smaller(NamedTuple):
@@ -67,17 +63,17 @@ def on_single_vectors(tuned: Plan, problem: Problem, threads: int) -> Plan:
     """For other rows of a product whose panels are one vector wide, and so suit any tile."""
     task = replace(tuned.nest.task, problem=at_typical_sizes(problem))
     start = Schedule().then(tuned.nest.algorithm, Vectorize("k", tuned.lanes))
-    if pixels_of(task.problem) == pixels_of(tuned.nest.task.problem):
+    if (count := pixels_of(task.problem)) == pixels_of(tuned.nest.task.problem):
         return opened(tuned, problem, threads)
-    if pixels_of(task.problem) <= TOKEN_ROWS:
+    if count <= TOKEN_ROWS:
         return opened(resolve(task, start), problem, threads)
     rest: list[Decision]
     if tuned.nest.is_transformed:
-        rest = [RegisterTile(k=tuned.lanes, t=tuned.lanes), Tile("t", PROMPT_ROWS), Prefetch()]
+        rest = [RegisterTile(k=tuned.lanes, t=tuned.lanes), Tile("t", count), Prefetch()]
     else:
         rows = min(MOST_PAIRED_ROWS, task.target.isa.registers // 2 - 2)  # each has two sums
-        tile = RegisterTile(k=tuned.lanes, w=rows)
-        rest = [tile, Unroll("c", 4), Reorder("k", "w"), Tile("w", PROMPT_ROWS)]
+        tile = RegisterTile(k=min(tuned.lanes, problem.filters), w=rows)
+        rest = [tile, Unroll("c", 4), Reorder("k", "w"), Tile("w", count)]
     return opened(resolve(task, start.then(*rest, Prefetch("output"))), problem, threads)
 
 
@@ -87,25 +83,29 @@ def for_few_pixels(tuned: Plan, plan: Plan, *, may_share_points: bool) -> list[S
     Transformed weights are a few times larger, and a small image does little but wait for them.
     """
     problem, threads = plan.nest.task.problem, plan.nest.task.threads
-    waiting: list[tuple[_Maker, Plan]] = []
     if not problem.constant_weights or not is_open(pixels_of(problem)):
         return []
-    for make in (_halved, _plain_sum) if may_share_points else (_plain_sum,):
-        with suppress(IllegalDecision):
-            own = opened(make(plan, tuned.nest.task), problem, threads)
-            waiting += [(make, own)] * (own.nest.weight_type == plan.nest.weight_type)
+    makers = [_as_tuned, *[halved] * may_share_points, _plain_sum]
     found: list[Smaller] = []
-    rival: _Maker = _as_tuned
     before = 0
     for task in _smaller_tasks(tuned.nest.task, problem):
-        pixels, makers = pixels_of(task.problem), [rival, *(make for make, _ in waiting)]
-        with suppress(IllegalDecision):
-            usual, *times = (estimate(make(plan, task)).seconds for make in makers)
-            if times and min(times) < _CLEAR_GAIN * usual:
-                (rival, own), *waiting = waiting[times.index(min(times)) :]
-                found.insert(0, Smaller(own, isqrt(pixels * max(pixels, before))))
+        times = [_seconds(make, plan, task) for make in makers]
+        # Between the two others fewer weights win a near tie, as cores share the bandwidth.
+        times[0] *= _CLEAR_GAIN if makers[0] is _as_tuned else _NEAR_TIE
+        pixels = pixels_of(task.problem)
+        if best := times.index(min(times)):
+            makers = makers[best:]
+            own = opened(makers[0](plan, task), problem, threads)
+            found.insert(0, Smaller(own, isqrt(pixels * max(pixels, before))))
         before = pixels
-    return found
+    return [each for each in found if each.plan.nest.weight_type == plan.nest.weight_type]
+
+
+def _seconds(make: Callable[[Plan, Task], Plan], plan: Plan, task: Task) -> float:
+    try:
+        return estimate(make(plan, task)).seconds
+    except IllegalDecision:
+        return inf
 
 
 def _smaller_tasks(task: Task, problem: Problem) -> Iterator[Task]:
@@ -119,18 +119,6 @@ def _smaller_tasks(task: Task, problem: Problem) -> Iterator[Task]:
 
 def _as_tuned(plan: Plan, task: Task) -> Plan:
     return fill_in(replace(plan.nest, task=task), Schedule((Prefetch(),)))
-
-
-def _halved(plan: Plan, task: Task) -> Plan:
-    whole, width = plan.nest.algorithm, plan.covers["k"].size
-    assert isinstance(whole, Winograd)
-    sides = (min(side, max(2, side // 2)) for side in (whole.height, whole.width))
-    nest = WithinNest(task, WinogradWithin(next(sides), next(sides), whole))
-    rows = min(nest.extents["t"], nest.most_rows)
-    while registers_needed({"k": width, "t": rows}, "k", plan.lanes) > task.target.isa.registers:
-        rows -= 1
-    tile = RegisterTile(k=width, t=rows)
-    return fill_in(nest, Schedule().then(Vectorize("k", plan.lanes), tile, Prefetch()))
 
 
 def _plain_sum(plan: Plan, task: Task) -> Plan:

@@ -9,8 +9,13 @@ from fractions import Fraction
 from functools import cached_property
 from math import prod
 
+from tilestep.schedules.conv.decisions import Prefetch, RegisterTile, Vectorize
+from tilestep.schedules.conv.defaults import fill_in
+from tilestep.schedules.conv.plan import Plan, registers_needed
+from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.conv.transformed import Matrix
 from tilestep.schedules.conv.winograd import Filtering, Winograd, WinogradNest
+from tilestep.schedules.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -46,3 +51,16 @@ class WithinNest(WinogradNest):
         pairs = zip(super().filterings, self.whole.filterings, strict=True)
         rows, columns = (_FilteringWithin(own.window, own.outputs, x.outputs) for own, x in pairs)
         return rows, columns
+
+
+def halved(plan: Plan, task: Task) -> Plan:
+    """Tiles with half the sides of the plan's, on its packing."""
+    whole, width = plan.nest.algorithm, plan.covers["k"].size
+    assert isinstance(whole, Winograd)
+    sides = (min(side, max(2, side // 2)) for side in (whole.height, whole.width))
+    nest = WithinNest(task, WinogradWithin(next(sides), next(sides), whole))
+    rows = min(nest.extents["t"], nest.most_rows)
+    while registers_needed({"k": width, "t": rows}, "k", plan.lanes) > task.target.isa.registers:
+        rows -= 1
+    tile = RegisterTile(k=width, t=rows)
+    return fill_in(nest, Schedule().then(Vectorize("k", plan.lanes), tile, Prefetch()))

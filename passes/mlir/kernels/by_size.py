@@ -89,7 +89,8 @@ def plans_by_size(tuned: Plan, plan: Plan) -> tuple[list[Smaller], Plan]:
         return on_single_vectors(tuned, sized, threads)
 
     if typical(_pixels(plan)) <= TOKEN_ROWS:
-        plan = plan_for(unknown(PIXELS, PROMPT_ROWS))
+        # Fewer typical rows give shorter last tiles, which pay where it does not wait for memory.
+        plan = plan_for(unknown(PIXELS, PROMPT_ROWS // 2 if is_stepped else PROMPT_ROWS))
     if is_stepped:
         return [Smaller(plan_for(rows), rows) for rows in range(1, TOKEN_ROWS + 1)], plan
     passes = (plan.inner_trips("t") - 1) // _FEWER_PASSES  # that would fetch too little
