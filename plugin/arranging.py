@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeGuard
 
-from msgspec import structs
-
 from tilestep.passes.launch.packers import PACKERS
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
 from tilestep.passes.mlir.network import Network, Site, Tunable
 from tilestep.passes.mlir.rehearsal.runner import Rehearsal
 from tilestep.plugin.options import Options
+from tilestep.plugin.packings import sequences_to_tune
 from tilestep.plugin.progress import showing_moves
 from tilestep.plugin.tuning import Search, recorded_choices
 from tilestep.schedules.arrangement import Arrangement, Way
@@ -24,6 +23,7 @@ from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision, InputError
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import Space
 from tilestep.search.budget import Budget
 from tilestep.search.choice import Choice
 from tilestep.search.network.allowance import Allowance, divide, least_seconds, run_within
@@ -60,20 +60,6 @@ def recorded_arrangement(network: Tunable, options: Options) -> Arranged | None:
     return Arranged(entries[-1], [move for entry in entries for move in entry.moves])
 
 
-def was_tuned_for_many_packings(network: Tunable, options: Options) -> bool:
-    """Only an earlier release tunes named shapes without noting that they share their weights."""
-    if not isinstance(network, Network) or not any(site.twin for site in network.sites):
-        return False
-    with closing(NetworkStore(options.store_path, create=False)) as store:
-        return not any(store.entries(_one_packing(network, options).subject))
-
-
-def _one_packing(network: Network, options: Options) -> Entry:
-    entry = _entry(network, options, None, ())
-    name = f"{entry.subject.network} on one packing"
-    return structs.replace(entry, subject=structs.replace(entry.subject, network=name))
-
-
 def tuned_fusions(network: Tunable, options: Options) -> list[Site]:
     """Under another backend, or after a search on a cluster, they run by their rules."""
     return network.fusions if options.backend == MLIR.name and not options.cluster else []
@@ -89,15 +75,11 @@ def plan_fusions(network: Tunable, choices: Mapping[Task, Choice]) -> None:
 
 def tune_networks(search: Search, networks: Sequence[Tunable]) -> None:
     """First the layers alone, then each network as a whole, on one budget. All is recorded."""
-    sequences = [sequence for network in networks for sequence in network.sequences]
+    sequences = [sequence for network in networks for sequence in sequences_to_tune(network)]
     fusions = Counter(site.task for n in networks for site in tuned_fusions(n, search.options))
     sequences += [[entry] for entry in fusions.items()]  # each races by itself
     decided = {task: own for network in networks for task, own in network.decided.items()}
     wholes = list({n.outline.key: n for n in networks if _is_arranged(n, search.options)}.values())
-    graphs = [n for n in networks if isinstance(n, Network)]
-    if shared := [n for n in graphs if was_tuned_for_many_packings(n, search.options)]:
-        with closing(NetworkStore(search.options.store_path)) as store:
-            store.add_entries(_one_packing(network, search.options) for network in shared)
     if isinstance(search.backend, LocalBackend):
         try:
             _tune_here(
@@ -158,7 +140,8 @@ def _arrange(
     options: Options,
 ) -> None:
     network = runner.network
-    own = {site.task: histories[site.task] for site in network.sites}
+    families = next(iter(histories.values())).space.families
+    own = {s.task: histories.get(s.task) or History(Space(s.task, families)) for s in network.sites}
     tuner = NetworkTuner(network, runner, start[0], own, start[1])
     with closing(NetworkStore(options.store_path)) as store, showing_moves() as observe:
         try:

@@ -4,12 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from tilestep.passes.mlir.network import Site, Tunable
-from tilestep.plugin.arranging import Arranged, recorded_arrangement, was_tuned_for_many_packings
+from tilestep.passes.graph.nodes import Convolution
+from tilestep.passes.mlir.build import MLIR
+from tilestep.passes.mlir.network import Network, Site, Tunable
+from tilestep.plugin.arranging import Arranged, recorded_arrangement
 from tilestep.plugin.options import Options
+from tilestep.plugin.tuning import recorded_choices
 from tilestep.schedules.continuation import continued
 from tilestep.schedules.conv.direct import Direct, Matmul
+from tilestep.schedules.conv.multiply import PAIR_AND_FMA
 from tilestep.schedules.conv.opening import on_its_packing, packing_of
+from tilestep.schedules.conv.other_sizes import PROMPT_ROWS, TOKEN_ROWS, pixels_of, with_rows
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.measurement import Timed
@@ -21,11 +27,16 @@ _FAR_APART = 8
 
 
 class Build:
+    """A layer's measured winner always stays. Any other schedule shares a packing if it can."""
+
     def __init__(
-        self, choices: Mapping[Task, Choice], arranged: Arranged | None, keeps_winners: bool = False
+        self,
+        choices: Mapping[Task, Choice],
+        arranged: Arranged | None,
+        prompts: Mapping[int, Plan] = {},
     ) -> None:
-        """With `keeps_winners`, a measured schedule stays even if it needs a packing of its own."""
-        self._choices, self._keeps_winners = choices, keeps_winners
+        """`prompts` are plans for more rows than any named shape has, by their nodes."""
+        self._choices, self._prompts = choices, prompts
         self._nodes = arranged.latest.nodes if arranged else ()
         self.ways = tuple(node.way for node in self._nodes)
         self.layouts = tuple(node.layout for node in self._nodes)
@@ -44,7 +55,7 @@ class Build:
         problem = site.task.problem
         if site.decided or not isinstance(problem, Problem) or not problem.constant_weights:
             return choice
-        if self._keeps_winners and choice.origin == "measured":
+        if self._choices[site.task].origin == "measured":
             return choice
         try:
             if problem.is_matrix_product:
@@ -76,9 +87,10 @@ class Build:
     def _on_one_packing(self, site: Site, own: Schedule) -> Schedule:
         """That of the most rows, whose speed rests on it. Few rows stream any packing alike."""
         copies = [each for each in site.copies if each.task in self._choices]
-        if not any(each.twin for each in copies):
+        prompts = [self._prompts[each.node] for each in copies if each.node in self._prompts]
+        if not prompts and not any(each.twin for each in copies):
             return own
-        plans = [resolve(each.task, self._alone([each]).schedule) for each in copies]
+        plans = [resolve(each.task, self._alone([each]).schedule) for each in copies] + prompts
         if len(set(map(packing_of, plans))) == 1:
             return own
         for leader in sorted(plans, key=lambda plan: -plan.problem.flops):
@@ -104,4 +116,32 @@ class Build:
 
 def recorded_build(network: Tunable, choices: Mapping[Task, Choice], options: Options) -> Build:
     arranged = recorded_arrangement(network, options)
-    return Build(choices, arranged, was_tuned_for_many_packings(network, options))
+    untuned = [site.task for site in network.sites if site.task not in choices]
+    choices = {**choices, **recorded_choices(untuned, options, network.decided)}
+    if arranged or options.backend != MLIR.name or not isinstance(network, Network):
+        return Build(choices, arranged)
+    return Build(choices, None, _plans_for_prompts(network, choices, options))
+
+
+def _plans_for_prompts(
+    network: Network, choices: Mapping[Task, Choice], options: Options
+) -> dict[int, Plan]:
+    prompts = {
+        site.node: replace(site.task, problem=problem)
+        for site in network.sites
+        if _is_a_guessed_token(site, choices)
+        if isinstance(node := network.layout(()).nodes[site.node], Convolution)
+        if (problem := with_rows(node.problem, PROMPT_ROWS))
+    }
+    own = recorded_choices(list(prompts.values()), options)
+    plans = {node: resolve(task, own[task].schedule) for node, task in prompts.items()}
+    # On any other packing, the token's own tile grows to a prompt's.
+    return {node: plan for node, plan in plans.items() if plan.nest.multiply == PAIR_AND_FMA}
+
+
+def _is_a_guessed_token(site: Site, choices: Mapping[Task, Choice]) -> bool:
+    """It waits for memory on any packing, so it may as well take the one that suits a prompt."""
+    task, is_guess = site.task, choices[site.task].origin != "measured"
+    is_token = all(pixels_of(each.task.problem) <= TOKEN_ROWS for each in site.copies)
+    weights = task.problem.weights  # narrower ones would be widened for a prompt
+    return is_guess and is_token and task.cold and weights is not None and weights.type == "f32"

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, loop
 from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
-from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks
+from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks, unread_channels
 from tilestep.passes.mlir.kernels.register_tile import (
     Epilogue,
     Operands,
@@ -153,7 +153,8 @@ def _multiply(
         for j in loop(0, last_j + 1):
             depth = choose(is_less(j, last_j), inner, end)
             done = i * (last_j * usual + at_end) + j * inner
-            panel = (weights.at(K=turn.k) + done * width).laid_out({"c": width, "k": 1})
+            before, after = unread_channels(plan, i, j, inner)
+            panel = (weights.at(K=turn.k) + (done + before) * width).laid_out({"c": width, "k": 1})
             for index, size in tiles_in(plan, "t", *tiles):
                 step = (index - tiles[0]) * depth
                 ahead = [stream.at(c=done * passes + step) for stream in streams]
@@ -162,7 +163,8 @@ def _multiply(
                     bounds = Bounds(inputs, space.input_size)
                     ahead.append(Stream(following.laid_out({"c": cover.size * is_on}), bounds))
                 if is_on := plan.dials["fetches_weights"]:
-                    following = panel.at(c=usual).laid_out({"c": pace(width * is_on, passes)})
+                    following = panel.at(c=after + usual)
+                    following = following.laid_out({"c": pace(width * is_on, passes)})
                     ahead.append(Stream(following, space.weight_bounds(weights)).at(c=step))
                 source, target = (
                     view.at(i=i, j=j, t=start_of(cover, index) - first).laid_out(

@@ -5,7 +5,8 @@ from itertools import accumulate, starmap
 
 import numpy as np
 
-from tilestep.passes.loader.aligned import aligned_empty, frozen_copy, is_aligned
+from tilestep.passes.loader.aligned import frozen_copy, is_aligned
+from tilestep.passes.mlir.library.pages import on_huge_pages
 from tilestep.schedules.conv.problem import round_up
 from tilestep.schedules.elements import Array
 
@@ -36,15 +37,14 @@ def starts_of(arrays: Iterable[Array]) -> list[int]:
 
 
 def gathered(named: Iterable[tuple[str, Array]]) -> dict[str, Array]:
-    """NumPy backs the block with huge pages.
+    """Each array is let go once it is copied, so that memory never holds all of them twice.
 
-    Each array is let go as soon as it is copied, so that memory never holds all of them twice.
     A huge one lies apart, and is copied as it comes, if at all.
     """
     arrays, positions = distinct(starmap(_settled, named))
     small = [i for i in range(len(arrays)) if arrays[i].nbytes < HUGE]
     *starts, size = starts_of(arrays[i] for i in small)
-    block, _ = aligned_empty((size,), np.dtype(np.uint8))
+    block = on_huge_pages(size)
     for i, start in sorted(zip(small, starts, strict=True), key=lambda x: -arrays[x[0]].nbytes):
         home = block[start:][: arrays[i].nbytes].view(arrays[i].dtype)
         home[:] = arrays[i]
