@@ -149,27 +149,69 @@ def test_winograd_in_int16_is_right_at_any_size():
     for shape in (1, 72, 1, 2), (2, 72, 23, 18):
         x = RNG.normal(size=shape).astype("f")
         assert_same([compiled(x)], session.run(None, {"x": x}), 1e-2)
-    x[1, 5, 9, 9] = np.nan
-    assert np.isnan(compiled(x)[1, :, 8:11, 8:11]).all()
+    (usual,) = session.run(None, {"x": x})
+    for mark in np.nan, -9999, 3e30:  # which may change only the windows that hold it
+        x[1, 5, 9, 9] = x[0, :, 22, 0] = mark
+        y, is_near = compiled(x), np.zeros(usual.shape, bool)
+        is_near[1, :, 8:11, 8:11] = is_near[0, :, 21:, :2] = True
+        assert_same([y[~is_near]], [usual[~is_near]], 1e-2)
+        if np.isnan(mark):
+            assert np.isnan(y[is_near]).all()
+        else:
+            assert_same([y], session.run(None, {"x": x}), 1e-2)
+
+
+def attention_in_int16(masks, score):
+    model = parse_model(f"""g (float[2,n,24] q, float[2,24,m] k, float[2,m,21] v {masks})
+        => (float[2,n,21] y) {{
+        p = MatMul(q, k)  s = {score}  w = Softmax(s)  y = MatMul(w, v) }}""")
+    shapes = "q=2x80x24,k=2x24x80,v=2x80x21" + ",hide=2x80x80" * bool(masks)
+    result = tilestep.apply(model, precision="int16-paired", shapes=shapes, threads=2)
+    return model, result.compile(), session_of(model)
 
 
 @needs_pairs
-def test_attention_in_int16_is_right_at_any_length_and_under_a_mask():
-    model = parse_model("""g (float[2,n,24] q, float[2,24,m] k, float[2,m,21] v, float[2,1,m] hide)
-        => (float[2,n,21] y) {
-        p = MatMul(q, k)  s = Add(p, hide)  w = Softmax(s)  y = MatMul(w, v) }""")
-    shapes = "q=2x80x24,k=2x24x80,v=2x80x21,hide=2x1x80"
-    compiled = tilestep.apply(model, precision="int16-paired", shapes=shapes, threads=2).compile()
+def test_attention_in_int16_is_right_at_any_length_for_faint_and_bright_features():
+    model, compiled, session = attention_in_int16("", "Identity(p)")
     for n, m in (1, 1), (70, 203):
-        feeds = random_feeds(model, [(2, n, 24), (2, 24, m), (2, m, 21), (2, 1, m)])
-        feeds["hide"][0, :, : m // 2] = feeds["hide"][1, :, m // 2 + 1 :] = -np.inf
+        feeds = random_feeds(model, [(2, n, 24), (2, 24, m), (2, m, 21)])
         feeds["v"] *= 10 ** RNG.uniform(-9, 9, 21).astype("f")
-        (expected,), y = session_of(model).run(None, feeds), compiled(**feeds)
+        (expected,), y = session.run(None, feeds), compiled(**feeds)
         errors = np.abs(y - expected).max((0, 1)) / np.abs(feeds["v"]).max((0, 1))
         assert errors.max() < 2e-3
     assert errors.max() > 1e-5
-    feeds["q"][0, 3, 4] = feeds["v"][1, -1] = feeds["v"][1, 102] = np.nan  # no query sees those
+    feeds["q"][0, 3, 4] = np.nan
     assert (np.isnan(compiled(**feeds)).sum(-1) == 21 * np.isnan(feeds["q"]).any(-1)).all()
+
+
+@needs_pairs
+def test_in_int16_a_hidden_key_changes_no_bit_of_an_attention():
+    model, compiled, session = attention_in_int16(", float[2,n,m] hide", "Add(p, hide)")
+    feeds = random_feeds(model, [(2, 70, 24), (2, 24, 203), (2, 203, 21), (2, 70, 203)])
+    hide = feeds["hide"]
+    hide[0, :, :101], hide[1, :, 102:] = -np.inf, np.finfo("f").min  # padding, at either end
+    hide[0, :, 110:113], hide[1, :, 7] = -np.inf, -1e4  # holes
+    hide[:, :37, 150:] = hide[:, :37, 60:90] = -np.inf  # from some queries only
+    (expected,), y = session.run(None, feeds), compiled(**feeds)
+    assert 1e-5 < np.abs(y - expected).max() / np.abs(feeds["v"]).max() < 2e-3
+
+    def with_garbage(value, *places):
+        k, v = feeds["k"].copy(), feeds["v"].copy()
+        for sample, keys in places:
+            k[sample, :, keys], v[sample, keys] = min(value, 50), value
+        return compiled(**feeds | {"k": k, "v": v})
+
+    ends, holes = [(0, np.s_[:101]), (1, np.s_[102:])], [(0, np.s_[110:113]), (1, 7)]
+    for value in np.nan, -np.inf:
+        np.testing.assert_array_equal(with_garbage(value, *ends), y)
+    for value in 0, 3e38:
+        np.testing.assert_array_equal(with_garbage(value, *ends, *holes), y)
+    later = with_garbage(1e9, (0, np.s_[150:]), (1, np.s_[60:90]))
+    np.testing.assert_array_equal(later[:, :37], y[:, :37])
+    assert later[:, 37:].max() > 1e8
+    for value in np.nan, np.inf:
+        feeds["v"][1, 5, 3] = value
+        assert not np.isfinite(compiled(**feeds)[1, :, 3]).any()
 
 
 def test_a_padded_layer_with_a_computed_zero_point_runs_on_bytes():

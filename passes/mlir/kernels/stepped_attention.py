@@ -1,7 +1,9 @@
 """Attention whose two products are in steps of 16 bits. Its softmax stays in f32.
 
 Each lane has a query of its own. Queries and the softmax's weights take the place of a stepped
-layer's weights, and keys and values that of its image. Each key, query and block has its own scale.
+layer's weights, and keys and values that of its image. Each key and query has its own scale.
+The values of a block of keys have one for each feature. But where a key may be hidden, each key's
+values have one, which joins its weight, so that a key of no weight coarsens no other.
 """
 
 from collections.abc import Mapping, Sequence
@@ -130,12 +132,12 @@ class SteppedAttention:
 def _parts(
     by_depth: Words, by_keys: Words, extents: Mapping[str, int], isa: InstructionSet
 ) -> list[int]:
-    """A worker's keys, values, queries and weights in words, its sums, and two areas of floats."""
+    """A worker's keys, values, queries and weights in words, and its sums, floats and scales."""
     block, depth, lanes = by_keys.steps.block, by_depth.steps.block, lanes_of(isa)
     blocks, features = ceil_div(extents[KEY], block), round_up(extents[FEATURE], BLOCK_UNIT)
     keys, values = blocks * block * by_depth.of_image, blocks * features * by_keys.of_image
     tiles = (round_up(n * lanes, 16) for n in (by_depth.of_weights, by_keys.of_weights, features))
-    return [keys, values, *tiles, block * max(depth, features), block * lanes]
+    return [keys, values, *tiles, block * max(depth, features), block * lanes, blocks * block]
 
 
 def _stepped_queries(
@@ -154,10 +156,13 @@ def _stepped_queries(
     layouts = [{"w": by_depth.of_image, "c": 1}]
     layouts += [{"b": features * by_keys.of_image, "w": by_keys.of_image, "c": 1}]
     layouts += [{axis: lanes, "l": 1, QUERY: 1} for axis in ("j", "j", FEATURE, KEY, KEY)]
+    layouts += [{KEY: 1}]
     parts = [
         (scratch + worker * size + at).laid_out(x) for at, x in zip(starts, layouts, strict=True)
     ]
-    keys, values, queries, _, sums, floats, _ = parts
+    keys, values, queries, _, sums, floats, _, scales = parts
+    may_hide = any(view.stride(KEY) for view in read_by(formulas.score, views).values())
+    of_values = replace(by_keys, least_scale=1) if may_hide else by_keys
 
     heads, tiles, group = heads_of(extents), ceil_div(extents[QUERY], lanes), extents[GROUP]
     first, stop = map(run_time, share_of(worker, workers, prod(heads.values()) * tiles * group))
@@ -171,10 +176,13 @@ def _stepped_queries(
             live = {KEY: as_size(least(block, end - start), "keys", block)}
             own = [view.at({KEY: start}) for view in of_head]
             sizes, place = live | {DEPTH: extents[DEPTH]}, keys.at(w=start)
-            _round_rows(by_depth, (KEY, DEPTH), block, sizes, formulas.key, own, floats, place)
+            _stage({KEY: block, DEPTH: depth}, sizes, formulas.key, own, floats)
+            _round_rows(by_depth, block, floats, place)
             sizes, place = live | {FEATURE: extents[FEATURE]}, values.at(b=start // block)
-            rows = (FEATURE, KEY), features
-            _round_rows(by_keys, *rows, sizes, formulas.value, own, floats, place)
+            _stage({FEATURE: features, KEY: block}, sizes, formulas.value, own, floats)
+            if may_hide:
+                _scale_keys(by_keys, features, floats, scales.at({KEY: start}))
+            _round_rows(of_values, features, floats, place)
         for turn in loop(most(0, first - head * turns), least(turns, stop - head * turns)):
             query = turn // group * lanes
             of_tile = [view.at({GROUP: turn % group, QUERY: query}) for view in of_head]
@@ -187,31 +195,49 @@ def _stepped_queries(
             _round_queries(by_depth, floats, queries)
             masks = read_by(formulas.mask, of_tile)
             span = live_keys(formulas.mask, masks, extents[KEY], {QUERY: left})
-            scoring = formulas.score, formulas.zeroes_nan, count[QUERY], features
+            scoring = formulas.score, formulas.zeroes_nan, may_hide, count[QUERY], features
             sources = read_by(formulas.score, of_tile)
             _attend(scoring, by_depth, by_keys, tuple(map(run_time, span)), parts, sources)
             sizes = count | {FEATURE: extents[FEATURE]}
             elementwise(sizes, of_tile[0], formulas.epilogue, [sums, *of_tile[1:]])
 
 
-def _round_rows(
-    words: Words,
-    axes: tuple[str, str],
-    rows: int,
-    sizes: dict[str, int],
-    formula: Formula,
-    sources: list[View],
-    floats: View,
-    result: View,
+def _stage(
+    room: dict[str, int], sizes: dict[str, int], formula: Formula, sources: list[View], floats: View
 ) -> None:
-    """So many rows along the first axis, each one block along the second. Zeros fill them up."""
-    block = words.steps.block
-    for _ in when(is_less(run_time(prod(sizes.values())), rows * block)):
-        _clear(floats, 0, rows * block // floats.stride(KEY))
-    elementwise(sizes, floats.laid_out({axes[0]: block, axes[1]: 1}), formula, sources)
-    extents = dict.fromkeys("ndhg", 1) | {"w": rows, "c": block}
-    image = floats.laid_out({"w": block, "c": 1})
+    """As rows along the first axis of `room`, which zeros fill up."""
+    for _ in when(is_less(run_time(prod(sizes.values())), prod(room.values()))):
+        _clear(floats, 0, prod(room.values()) // floats.stride(KEY))
+    (outer, _), (inner, length) = room.items()
+    elementwise(sizes, floats.laid_out({outer: length, inner: 1}), formula, sources)
+
+
+def _round_rows(words: Words, rows: int, floats: View, result: View) -> None:
+    extents = dict.fromkeys("ndhg", 1) | {"w": rows, "c": words.steps.block}
+    image = floats.laid_out({"w": words.steps.block, "c": 1})
     in_parallel(1, round_pixels, 1, words, extents, image, None, result)
+
+
+@routine
+def _scale_keys(words: Words, features: int, floats: View, scales: View) -> None:
+    """Divides each key's values by its scale. If one is not finite, only that scale shows it."""
+    lanes = floats.stride(KEY)
+    vectors, zero = words.steps.block // lanes, constant(0, "f32", lanes)
+    for vector in loop(0, vectors):
+
+        def measure(feature: Ix, sizes: Values, vector: Ix = vector) -> Values:
+            own = _load(floats, feature * vectors + vector)
+            return [extreme("max", larger(subtract(zero, own), own), sizes[0])]
+
+        (largest,) = fold(0, features, 1, [zero], measure)
+        # With a step to spare, no rounding takes a feature's own scale above 1.
+        scale = multiply(largest, like(zero, 1 / (words.most_image_step - 1)))
+        scale = at_least(scale, words.least_scale)
+        _store(scales, vector, scale)
+        inverse = divide(like(zero, 1), scale)
+        for feature in loop(0, features):
+            row = feature * vectors + vector
+            _store(floats, row, where_positive(inverse, multiply(_load(floats, row), inverse)))
 
 
 @routine
@@ -233,7 +259,7 @@ def _round_columns(
     most_step, most_total = words.weight_limits
     assert instruction
     limits = (multiply(x, like(x, 1 / n)) for x, n in ((largest, most_step), (total, most_total)))
-    scale = at_least(extreme("max", *limits), float(np.finfo(np.float32).tiny))
+    scale = at_least(extreme("max", *limits), words.least_scale)
     inverse, header = divide(like(scale, 1), scale), len(words.weight_header)
 
     def word_at(word: Ix, *, is_paired: bool) -> Value:
@@ -263,7 +289,7 @@ def _round_columns(
 
 @routine
 def _attend(
-    scoring: tuple[Formula, bool, int, int],
+    scoring: tuple[Formula, bool, bool, int, int],
     by_depth: Words,
     by_keys: Words,
     span: tuple[Ix, ...],
@@ -271,15 +297,15 @@ def _attend(
     sources: dict[int, View],
 ) -> None:
     """Leaves the weighted means of the values in the sums."""
-    keys, values, queries, weights, sums, products, scores = parts
-    (score, zeroes_nan, live, features), (first_key, last_key) = scoring, span
+    keys, values, queries, weights, sums, products, scores, scales = parts
+    (score, zeroes_nan, may_hide, live, features), (first_key, last_key) = scoring, span
     lanes, block = scores.stride(KEY), by_keys.steps.block
     rows, zero = current_frame().isa.registers // 2, constant(0, "f32", lanes)
     lowest, products = like(zero, LOWEST), scores if len(score) == 1 else products
     _clear(sums, 0, features)
 
     def one_block(start: Ix, state: Values) -> Values:
-        count = least(block, last_key - start)
+        hidden, count = most(0, first_key - start), least(block, last_key - start)
         for key in loop(0, count, rows):
             found = _multiplied(by_depth, keys.at(w=start + key), queries, [zero] * rows)
             for row, product in enumerate(found):
@@ -294,18 +320,25 @@ def _attend(
             elementwise(sizes, scores, score, inputs)
 
         def weigh(key: Ix, totals: Values) -> Values:
-            _store(scores, key, weight := decay(subtract(_load(scores, key), own_top)))
-            return [add(weight, totals[0])]
+            """The total of the weights, and the total and the largest of what is to be rounded."""
+            weight = decay(subtract(_load(scores, key), own_top))
+            if not may_hide:
+                _store(scores, key, weight)
+                return [total := add(weight, totals[0]), total, like(zero, 1)]
+            scaled = multiply(weight, scales.at({KEY: start + key}).load("", lanes, lanes))
+            _store(scores, key, scaled)
+            return [add(weight, totals[0]), add(scaled, totals[1]), larger(scaled, totals[2])]
 
         def grow(key: Ix, tops: Values) -> Values:
             return [larger(_load(scores, least(key + i, count - 1)), x) for i, x in enumerate(tops)]
 
         # The weights are shares of the block's own largest, so that a faint block keeps its bits.
-        own_top = larger(*fold(0, count, 2, [lowest] * 2, grow))
-        (total,), top = fold(0, count, 1, [zero], weigh), larger(own_top, state[0])
+        top = larger(own_top := larger(*fold(hidden, count, 2, [lowest] * 2, grow)), state[0])
+        total, to_round, largest = fold(hidden, count, 1, [zero] * 3, weigh)
         earlier, own = (decay(subtract(each, top)) for each in (state[0], own_top))
+        _clear(scores, 0, hidden)
         _clear(scores, count, block)
-        scale = _round_columns(by_keys, scores, like(zero, 1), total, weights, is_signed=False)
+        scale = _round_columns(by_keys, scores, largest, to_round, weights, is_signed=False)
         _store(weights, 0, multiply(scale, own))
         for feature in loop(0, features, rows):
             so_far = [multiply(_load(sums, feature + row), earlier) for row in range(rows)]

@@ -1,6 +1,6 @@
 """Winograd's tiles, transformed in f32 and then multiplied in blocks of steps.
 
-Each point of a tile has its own scales. No tile is guarded, so a bright pixel coarsens its tiles.
+Each point of a tile has its own scales. As in f32, a very uneven tile is summed in the plain way.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from math import prod
 import numpy as np
 
 from tilestep.passes.mlir.kernels.builder import Ix, loop
+from tilestep.passes.mlir.kernels.guarded_tiles import Guarded, GuardedTiles
 from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
 from tilestep.passes.mlir.kernels.register_tile import (
     Epilogue,
@@ -23,7 +24,11 @@ from tilestep.passes.mlir.kernels.staged import Buffers, Span, Stages, Turn
 from tilestep.passes.mlir.kernels.stepped_blocks import Blocks, Panels
 from tilestep.passes.mlir.kernels.stepped_image import round_pixels
 from tilestep.passes.mlir.kernels.streams import Bounds, Stream, kept_inside, pace
-from tilestep.passes.mlir.kernels.transformed import TransformedStages, transform_streams
+from tilestep.passes.mlir.kernels.transformed import (
+    TransformedStages,
+    Transforms,
+    transform_streams,
+)
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.kernels.winograd import BareWinogradEmitter
 from tilestep.passes.mlir.kernels.winograd_tiles import weight_transforms
@@ -47,23 +52,24 @@ class _Stages(TransformedStages):
         return self._strides["K"] * ceil_div(self.plan.covers["k"].size, self.plan.lanes)
 
     def prepare(self, units: Span, origin: Ix, buffers: Buffers, inputs: View) -> None:
-        inputs, gains = inputs.laid_out(self.inputs[0]), buffers.weights + -self.panels.gains
+        inputs = inputs.laid_out(self.inputs[0])
         extents = dict.fromkeys("ndhg", 1) | {"w": prod(self.nest.points), "c": self.nest.channels}
         for t in loop(*units):
             self.transforms(buffers).transform(t, tile := inputs.at(t=t - origin))
             rows = tile.laid_out({"w": tile.stride("j"), "c": 1})
-            views = rows, gains.laid_out({}), rows
+            views = rows, buffers.weights.laid_out({}), rows
             in_parallel(1, round_pixels, 1, self.panels.words, extents, *views)
 
     def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None:
         plan, strides, channels = self.plan, self._strides, self.nest.channels
         cover, passes, lanes = plan.covers["t"], plan.dials["passes"], plan.lanes
         streams = transform_streams(plan, self.transforms(buffers), buffers, turn)
-        bounds = Bounds(buffers.weights, self.panels.size - self.panels.gains)
+        panels = buffers.weights + self.panels.gains
+        bounds = Bounds(panels, self.panels.size - self.panels.gains)
         first, as_is = start_of(cover, turn.tiles[0]), Epilogue(identity("f32"), {})
         inputs = inputs.laid_out(self.inputs[0])
         for point in loop(0, prod(self.nest.points)):
-            panel = buffers.weights.at(K=turn.k) + point * strides["s"]
+            panel = panels.at(K=turn.k) + point * strides["s"]
             for index, size in tiles_in(plan, "t", *turn.tiles):
                 step = (index - turn.tiles[0]) * channels
                 ahead = [stream.at(c=point * (channels * passes) + step) for stream in streams]
@@ -100,7 +106,7 @@ class _Stages(TransformedStages):
         return TileShape("f32", "k", plan.lanes, sizes, taps, plan.unroll, channel_sum=blocks)
 
 
-class SteppedWinogradEmitter(BareWinogradEmitter):
+class _Unguarded(BareWinogradEmitter):
     @cached_property
     def panels(self) -> Panels:
         nest = self.plan.nest
@@ -119,5 +125,7 @@ class SteppedWinogradEmitter(BareWinogradEmitter):
     def packed_weight_count(self) -> int:
         return self.panels.size
 
-    def _in_panels(self, weights: View) -> View:
-        return super()._in_panels(weights + self.panels.gains)
+
+class SteppedWinogradEmitter(Guarded, _Unguarded):
+    def transforms(self, buffers: Buffers) -> Transforms:
+        return GuardedTiles(self.plan, buffers)
