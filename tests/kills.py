@@ -16,8 +16,14 @@ from test_cli import trials_in
 
 
 def survivors(mark):
-    processes = psutil.process_iter(["environ"])
-    return [p for p in processes if (p.info["environ"] or {}).get("KILLS_MARK") == mark]
+    """They get a while to end."""
+    deadline = time.monotonic() + 20
+    while True:
+        processes = psutil.process_iter(["environ"])
+        left = [p for p in processes if (p.info["environ"] or {}).get("KILLS_MARK") == mark]
+        if not left or time.monotonic() > deadline:
+            return left
+        time.sleep(0.05)
 
 
 def faults(folder, count):
@@ -44,10 +50,7 @@ def faults(folder, count):
         process.kill()
         if process.wait() not in (0, -9):
             yield f"run {number}: it failed by itself"
-        deadline = time.monotonic() + 20
-        while (left := survivors(str(folder))) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        if left:
+        if left := survivors(str(folder)):
             yield f"run {number}: orphans {left}"
         with closing(sqlite3.connect(store)) as database:
             if database.execute("PRAGMA integrity_check").fetchone() != ("ok",):

@@ -24,13 +24,29 @@ def layers_of(done):
     return json.loads(done.stdout)["inputs"][0]["layers"]
 
 
-def trials_in(store):
+def trials_in(store, kinds="'measure', 'probe'"):
+    """Real times decide how many probes run, and only some of those count as trials."""
     with (
         suppress(sqlite3.OperationalError),
         closing(sqlite3.connect(f"file:{store}?mode=ro", uri=True)) as database,
     ):
-        return database.execute("SELECT id, schedule FROM trials WHERE kind != 'race'").fetchall()
+        query = f"SELECT id, schedule FROM trials WHERE kind IN ({kinds})"
+        return database.execute(query).fetchall()
     return []
+
+
+def whole_runs_in(store):
+    return trials_in(store, "'measure'")
+
+
+def assert_resumes(store, source):
+    """The recorded trials stay, and count towards the next budget."""
+    kept, whole = trials_in(store), len(whole_runs_in(store))
+    count = tilestep.apply(source).layers[0].trials
+    (layer,) = layers_of(cli("tune", source, "--trials", count + 2, "--json"))
+    assert trials_in(store)[: len(kept)] == kept
+    assert 0 < whole <= count == layer["trials"] - 2
+    assert whole < len(whole_runs_in(store)) <= whole + 2
 
 
 def start_tuning(store, *arguments):
@@ -40,7 +56,7 @@ def start_tuning(store, *arguments):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     signal.signal(signal.SIGINT, inherited)
-    while len(trials_in(store)) < 3:
+    while len(whole_runs_in(store)) < 3:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.05)
     return process
@@ -60,10 +76,12 @@ def test_apply_uses_the_records_or_else_a_first_guess(tmp_path, store):
     (guessed,) = layers_of(cli("apply", CONV, "-o", tmp_path / "a.mlir", "--json"))
     assert (guessed["origin"], guessed["seconds"], store.exists()) == ("guessed", None, False)
     (tuned,) = layers_of(cli("tune", CONV, "--trials", 5, "--json", "-o", tmp_path / "b.mlir"))
+    kept = trials_in(store)
     (applied,) = layers_of(
         cli("apply", "-", "-o", tmp_path / "c.mlir", "--json", input=CONV.read_text())
     )
-    assert (applied["schedule"], len(trials_in(store))) == (tuned["schedule"], 5)
+    assert (applied["schedule"], applied["trials"]) == (tuned["schedule"], 5)
+    assert trials_in(store) == kept
     assert (tmp_path / "b.mlir").read_bytes() == (tmp_path / "c.mlir").read_bytes()
 
 
@@ -145,10 +163,7 @@ def test_after_kill_9_the_worker_ends_and_the_command_resumes(store):
     process.communicate()
     assert ends
     assert all(select.select([end], [], [], 30)[0] for end in ends)
-    kept = trials_in(store)
-    (layer,) = layers_of(cli("tune", CONV, "--trials", len(kept) + 2, "--json"))
-    assert trials_in(store)[: len(kept)] == kept
-    assert layer["trials"] == len(trials_in(store)) == len(kept) + 2
+    assert_resumes(store, CONV)
 
 
 def test_records_move_between_stores_whole(tmp_path):

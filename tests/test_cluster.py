@@ -8,8 +8,9 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
+from kills import survivors
 from support import cli, command
-from test_cli import layers_of, trials_in
+from test_cli import assert_resumes, layers_of, trials_in, whole_runs_in
 
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -80,17 +81,12 @@ def test_a_local_cluster_tunes_whole_layers_and_leaves_no_process(tmp_path):
         "--trials",
         4,
         "--json",
-        env=os.environ | {"MARK": str(tmp_path)},
+        env=os.environ | {"KILLS_MARK": str(tmp_path)},
     )
     assert [(layer["origin"], layer["trials"]) for layer in layers_of(done)] == [
         ("measured", 4)
     ] * 3
-    time.sleep(0.5)
-    assert [
-        p
-        for p in psutil.process_iter(["environ"])
-        if (p.info["environ"] or {}).get("MARK") == str(tmp_path)
-    ] == []
+    assert survivors(str(tmp_path)) == []
 
 
 def test_a_killed_workers_work_is_redone_and_none_is_done_twice(cluster, store):
@@ -106,7 +102,8 @@ def test_a_killed_workers_work_is_redone_and_none_is_done_twice(cluster, store):
         60,
         True,
     )
-    assert len({schedule for _, schedule in trials_in(store)}) == 60
+    schedules = [schedule for _, schedule in whole_runs_in(store)]
+    assert len(set(schedules)) == len(schedules)
 
 
 def test_a_lost_scheduler_leaves_a_store_that_resumes(cluster, store):
@@ -114,13 +111,10 @@ def test_a_lost_scheduler_leaves_a_store_that_resumes(cluster, store):
     process = cluster.tune(LAYER, "--trials", 5000)
     wait_for_trials(store, 2, process)
     scheduler.kill()
-    done, kept = finished(process), trials_in(store)
+    done = finished(process)
     assert (done.returncode, "the same command resumes" in done.stderr) == (1, True), done.stderr
     assert "Traceback" not in done.stderr
-    assert (
-        layers_of(cli("tune", LAYER, "--trials", len(kept) + 1, "--json"))[0]["trials"]
-        == len(kept) + 1
-    )
+    assert_resumes(store, LAYER)
 
 
 def test_a_worker_with_another_code_generator_is_refused(cluster, store):

@@ -1,5 +1,6 @@
 """Whole models from ONNX and from torch-mlir, against ONNX Runtime and the stock lowering."""
 
+import re
 import sys
 
 import numpy as np
@@ -122,7 +123,8 @@ def test_tuning_a_model_prints_its_layers_worst_first_and_its_proof(tmp_path):
     onnx.save(model := small_network().model(), tmp_path / "net.onnx")
     done = cli("tune", tmp_path / "net.onnx", "--trials", 3, "-o", tmp_path / "net.so")
     assert done.returncode == 0, done.stderr
-    times = [float(line.split(" us")[0].split()[-1]) for line in done.stdout.splitlines()[2:7]]
+    found = (re.search(r"([\d.]+) ([um])s", line) for line in done.stdout.splitlines()[2:7])
+    times = [float(each[1]) * {"u": 1, "m": 1000}[each[2]] for each in found]
     assert times == sorted(times, reverse=True)
     assert "whole module:" in done.stdout
     assert_matches_onnx_runtime(model, tilestep.load(tmp_path / "net.so"))

@@ -14,6 +14,7 @@ from support import ROOT, cli, dense_task
 from test_search import TARGET, Simulated, search
 
 import tilestep
+from tilestep.passes.measure.backend import LocalBackend
 from tilestep.schedules.space import Space
 from tilestep.search.budget import Budget
 from tilestep.search.prior.guesses import OPENING, opening, ranked_pool, shortlist
@@ -57,7 +58,9 @@ def test_the_opening_tries_lighter_weights_where_memory_may_be_slow():
     assert min(sizes) == task.problem.weight_bytes < sizes[0]
 
 
-def test_apply_takes_its_first_choice_and_five_trials_its_top_five():
+def test_apply_takes_its_first_choice_and_five_trials_its_top_five(monkeypatch):
+    """Without bands, which would run if this machine were slow enough."""
+    monkeypatch.setattr(LocalBackend, "has_part", lambda *_: False)
     guessed = tilestep.apply(LAYER, algorithms="direct")
     pool = ranked_pool(Space(guessed.tasks[0], ["direct"]), shipped_prior().scores)
     top = [candidate.text for candidate in islice(shortlist(pool, shipped_prior()), 5)]

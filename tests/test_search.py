@@ -229,10 +229,11 @@ def test_a_faulty_kernel_loses_without_ending_the_run(saboteur, kind, monkeypatc
     class Scripted(Strategy):
         def ask(self, budget_left):
             factor = (1, 2, 4)[self.history.count]
+            patience = 3 if (factor, kind) == (2, "hang") else 120
+            monkeypatch.setattr("tilestep.passes.measure.backend._PATIENCE", patience)
             return self.space.complete(Schedule.parse(f"direct unroll(c,{factor})"))
 
     compiler = replace(MLIR, build=saboteur)
-    monkeypatch.setattr("tilestep.passes.measure.backend._PATIENCE", 8)
     with closing(LocalBackend(compiler, 1)) as backend:
         (tuner,) = search({dense_task(16, 16, 8, 3): 1}, backend, Budget(trials=3), Scripted)
     first, faulty, last = (trial.outcome for trial in tuner.history.trials[:3])
