@@ -4,10 +4,18 @@ import argparse
 import sys
 import warnings
 
+import numpy as np
 from attention_models import Drawn
 from onnx_support import assert_same, results_of, session_of
 
 import tilestep
+
+
+def spoiled(feeds):
+    """With NaN in the rows of its caches that hold no token."""
+    starts = feeds["lasts"] + 1 - feeds["q"].shape[1]
+    is_used = np.arange(feeds["pk"].shape[2])[:, None] < starts[:, None, None, None]
+    return feeds | {name: np.where(is_used, feeds[name], np.nan) for name in ("pk", "pv")}
 
 
 def check(seed, **options):
@@ -20,7 +28,10 @@ def check(seed, **options):
     for feeds in drawn.calls:
         expected = session.run(None, feeds)
         for compiled.threads in (1, 3):
-            assert_same(results_of(compiled, feeds), expected, 2e-5)
+            results = results_of(compiled, feeds)
+            assert_same(results, expected, 3e-3 if options.get("precision") else 2e-5)
+        if "lasts" in feeds and "pk" in feeds:
+            np.testing.assert_array_equal(results_of(compiled, spoiled(feeds))[0], results[0])
     return [op.kernel.split()[0] for op in compiled.profile(*feeds.values(), seconds=0)]
 
 
@@ -30,10 +41,11 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="seed")
     parser.add_argument("--step", type=int, default=1, help="4 keeps to one operator")
     parser.add_argument("--target")
+    parser.add_argument("--precision", help="int16 or int16-paired")
     arguments, failed = parser.parse_args(), 0
     for seed in range(arguments.first, sys.maxsize, arguments.step)[: arguments.count]:
         try:
-            kinds = check(seed, target=arguments.target)
+            kinds = check(seed, target=arguments.target, precision=arguments.precision)
             assert "softmax" not in kinds, kinds
         except Exception as error:
             failed += 1

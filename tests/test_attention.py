@@ -40,6 +40,16 @@ def test_an_operator_with_random_options(seed):
     assert "attention" in check(seed)
 
 
+@pytest.mark.parametrize("cap", [0.0, 30.0])
+def test_the_padding_of_a_prompt_has_the_window_that_onnx_runtime_gives_it(cap):
+    feeds = {name: normal(2, 8, 8) for name in "qkv"} | {"pk": None, "pv": None}
+    feeds |= {"lasts": np.int32([7, 3]), "total": np.array(8, np.int32)}
+    options = {"num_heads": 1, "kv_num_heads": 1, "local_window_size": 3, "softcap": cap}
+    model = model_of("GroupQueryAttention", feeds, ["y", "nk", "nv"], {}, **options)
+    feeds = {name: x for name, x in feeds.items() if x is not None}
+    assert_same(tilestep.apply(model).compile()(**feeds), session_of(model).run(None, feeds), 1e-5)
+
+
 def decoder(extra=""):
     return parse_model(f"""g (float[B,S,64] q, float[B,S,32] k, float[B,S,32] v, float[B,2,P,16] pk,
         float[B,2,P,16] pv, int32[B] lasts, int32 total) => (y, nk, nv{extra and ", z"}) {{
