@@ -1,4 +1,4 @@
-"""Random ops and schedules through the transform backend: python tests/transform_differential.py 300
+"""Random ops and schedules through the transform backend: transform_differential.py COUNT [FIRST]
 
 Each script is applied to the op as it was spelled, and compared with upstream's plain loops. The
 kernel that the search would time is checked too.
@@ -109,5 +109,6 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    taken = sum(map(check, range(int(sys.argv[1]))))
-    print(f"{taken} of {sys.argv[1]} ops were taken, and all were right")
+    count, first = [*map(int, sys.argv[1:]), 0][:2]
+    taken = sum(map(check, range(first, first + count)))
+    print(f"{taken} of {count} ops were taken, and all were right")
