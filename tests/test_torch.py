@@ -265,11 +265,27 @@ def test_the_stand_ins_compute_what_torch_does(monkeypatch, norm_first):
         return found, torch.diff(x, 2, 1, prepend=x[:, :1]), torch.diff(padding)
 
     expected, calls = results(), set()
-    for own, stand_in in STAND_INS.items():
+    public = {own: x for own, x in STAND_INS.items() if hasattr(torch, own.__name__)}
+    for own, stand_in in public.items():
         counted = lambda *a, f=stand_in, **k: calls.add(f) or f(*a, **k)  # noqa: E731
         monkeypatch.setattr(torch, own.__name__, counted)
     torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-4)
-    assert len(calls) == len(STAND_INS)
+    assert len(calls) == len(public) > 0
+
+
+def test_what_is_read_through_data_is_not_built_in(compiled):
+    linear, like = nn.Linear(4, 4), torch.zeros(())
+
+    def function(x):
+        return (linear(x.data) * linear.bias.data).to(like)
+
+    fast = compiled(function)
+    for _ in range(2):
+        linear.bias.add_(1)
+        assert_agrees(fast, function, torch.randn(3, 4))
+
+
+SHIFT = torch.tensor(1)
 
 
 def through_a_view(x, w):
@@ -286,6 +302,7 @@ def through_a_view(x, w):
         (lambda x, w: nn.functional.dropout(x @ w), "random numbers"),
         (lambda x, w: x.abs_() @ w, "writes to an input"),
         (through_a_view, "writes through a view"),
+        (lambda x, w: (x @ w).roll(SHIFT, 0), "fix a tensor's value"),
         (lambda x, w: x.bfloat16() @ w.bfloat16(), "bfloat16"),
     ],
 )
