@@ -141,7 +141,10 @@ def _searched(source: Source, options: Options, tolerance: float) -> Precisions:
     if switched is None:
         return Precisions(FORMAT_VERSION, tolerance, (), (Attempt("all in f32", 0, 0, "commit"),))
     offered = np.array(
-        [[name in (F32, *precisions_for(x)) for name in _NAMES] for x in layers.values()]
+        [
+            [any(name in (F32, *precisions_for(x)) for x in nodes) for name in _NAMES]
+            for nodes in layers.values()
+        ]
     )
 
     def search() -> tuple[Found, float]:
@@ -159,7 +162,7 @@ def _searched(source: Source, options: Options, tolerance: float) -> Precisions:
         )
     rows = (
         LayerPrecision(key, node.origin.locations[0], str(node), _NAMES[number], reason)
-        for (key, node), number, reason in zip(
+        for (key, (*_, node)), number, reason in zip(
             layers.items(), found.precisions, found.reasons, strict=True
         )
     )
@@ -172,12 +175,14 @@ def _content(call: CheckedCall) -> object:
 
 def _with_every_precision(
     source: Source, options: Options
-) -> tuple[dict[str, Node], Switched | None]:
+) -> tuple[dict[str, list[Node]], Switched | None]:
     """And the layers that have a choice, by their weights. Those with equal ones share it."""
     network = network_of(source, options, True)
     nodes = enumerate(network.layout(()).nodes)
     keyed = {i: (weights_key(x), x) for i, x in nodes if precisions_for(x)}
-    layers = dict(keyed.values())
+    layers: dict[str, list[Node]] = {}
+    for key, node in keyed.values():
+        layers.setdefault(key, []).append(node)
     if not layers:
         return {}, None
     variants = [network.in_steps(lambda _, name=name: name) for name in _NAMES]  # type: ignore[misc]

@@ -18,6 +18,17 @@ def spoiled(feeds):
     return feeds | {name: np.where(is_used, feeds[name], np.nan) for name in ("pk", "pv")}
 
 
+def in_place(compiled, feeds, expected):
+    """Each new cache is written over its old one, in memory with room for both."""
+    feeds, out = dict(feeds), {}
+    for result, right in zip(compiled.outputs, expected, strict=True):
+        if past := result.updates:
+            room, old = np.zeros(feeds[past].size + right.size, right.dtype), feeds[past]
+            feeds[past], out[result.name] = (room[: x.size].reshape(x.shape) for x in (old, right))
+            feeds[past][...] = old
+    return list(compiled.run(**feeds, out=out).values())
+
+
 def check(seed, **options):
     """Returns the kinds of the kernels that ran."""
     drawn = Drawn(seed)
@@ -25,13 +36,13 @@ def check(seed, **options):
         warnings.filterwarnings("ignore", ".*checked")  # random lengths seldom fit a cache
         compiled = tilestep.apply(drawn.model, **options).compile()
     session = session_of(drawn.model)
+    bound = 3e-3 if options.get("precision") else 2e-5
     for feeds in drawn.calls:
         expected = session.run(None, feeds)
         for compiled.threads in (1, 3):
-            results = results_of(compiled, feeds)
-            assert_same(results, expected, 3e-3 if options.get("precision") else 2e-5)
-        if "lasts" in feeds and "pk" in feeds:
-            np.testing.assert_array_equal(results_of(compiled, spoiled(feeds))[0], results[0])
+            assert_same(results_of(compiled, feeds), expected, bound)
+        given = spoiled(feeds) if {"lasts", "pk"} <= feeds.keys() else feeds
+        assert_same(in_place(compiled, given, expected)[:1], expected[:1], bound)
     return [op.kernel.split()[0] for op in compiled.profile(*feeds.values(), seconds=0)]
 
 

@@ -77,8 +77,12 @@ def two_layers(seed):
 
 @pytest.fixture
 def narrow_is_fast(monkeypatch):
-    """So that no result depends on the clock."""
-    speeds = np.array([1, 0.7, 0.4, 1, 1, 1, 1])
+    make_fast(monkeypatch, [1, 0.7, 0.4, 1, 1, 1, 1])
+
+
+def make_fast(monkeypatch, seconds):
+    """Of a layer in each precision, so that no result depends on the clock."""
+    speeds = np.array(seconds)
     monkeypatch.setattr(
         tolerance._Runner,
         "times",
@@ -114,6 +118,19 @@ def test_a_choice_holds_is_recalled_for_its_own_weights_and_is_reported(narrow_i
     done = cli("report", path, "--tolerance", "2e-2", "-o", page := tmp_path / "report.html")
     assert done.returncode == 0, done.stderr
     assert all(words in page.read_text() for words in ("Pareto front", "no room", "int8 by int8"))
+
+
+def test_layers_of_two_sizes_that_share_weights_run_under_every_choice(monkeypatch):
+    """Only the one with few rows can narrow its weights alone."""
+    model = parse_model("""g (float[24,64] x, float[2,64] z) => (float[24,32] a, float[2,32] b) {
+        a = MatMul(x, w)  b = MatMul(z, w) }""")
+    model = with_constants(model, w=RNG.normal(size=(64, 32)).astype("f"))
+    make_fast(monkeypatch, [1, 1, 1, 0.5, 1, 1, 1])
+    given = [each | {"z": each["x"][:2]} for each in samples(4)]
+    for first in ("a", "b"):
+        model.graph.node.sort(key=lambda node, first=first: node.output[0] != first)
+        chosen = tilestep.apply(model, tolerance=1e-3, inputs=given).precisions
+        assert [layer.precision for layer in chosen.layers] == ["int16-weights"]
 
 
 def test_a_sample_that_the_search_never_saw_can_refuse_the_model(narrow_is_fast):

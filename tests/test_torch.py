@@ -265,7 +265,7 @@ def test_the_stand_ins_compute_what_torch_does(monkeypatch, norm_first):
         return found, torch.diff(x, 2, 1, prepend=x[:, :1]), torch.diff(padding)
 
     expected, calls = results(), set()
-    public = {own: x for own, x in STAND_INS.items() if hasattr(torch, own.__name__)}
+    public = {own: x for own, x in STAND_INS.items() if x is not torch.detach}
     for own, stand_in in public.items():
         counted = lambda *a, f=stand_in, **k: calls.add(f) or f(*a, **k)  # noqa: E731
         monkeypatch.setattr(torch, own.__name__, counted)
