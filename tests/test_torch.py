@@ -265,12 +265,11 @@ def test_the_stand_ins_compute_what_torch_does(monkeypatch, norm_first):
         return found, torch.diff(x, 2, 1, prepend=x[:, :1]), torch.diff(padding)
 
     expected, calls = results(), set()
-    public = {own: x for own, x in STAND_INS.items() if x is not torch.detach}
-    for own, stand_in in public.items():
+    for own, stand_in in STAND_INS.items():
         counted = lambda *a, f=stand_in, **k: calls.add(f) or f(*a, **k)  # noqa: E731
         monkeypatch.setattr(torch, own.__name__, counted)
     torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-4)
-    assert len(calls) == len(public) > 0
+    assert len(calls) == len(STAND_INS)
 
 
 def test_what_is_read_through_data_is_not_built_in(compiled):
@@ -283,6 +282,24 @@ def test_what_is_read_through_data_is_not_built_in(compiled):
     for _ in range(2):
         linear.bias.add_(1)
         assert_agrees(fast, function, torch.randn(3, 4))
+
+
+def test_values_that_the_exporter_gets_wrong_may_come_after_the_first_call(compiled):
+    def function(x, i):
+        product, hidden = x @ x, torch.where(x == 0, -torch.inf, 0.0)
+        halved = i + 0
+        halved //= 2
+        return (
+            (i // 2, x // 0.75, halved, i >> 1, i.any(), product.atan2(x), x.atan2(-x.T)),
+            (x.index_add(0, i.abs(), x, alpha=2), product.clone().index_add_(-1, i.abs(), x)),
+            (x[i, i], x[None][..., i[:2, None], None, i], nn.functional.logsigmoid(100 * x)),
+            nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3, attn_mask=hidden),
+        )
+
+    fast = compiled(function)
+    assert_agrees(fast, function, torch.full((4, 4), 0.5), torch.arange(4))
+    odd = torch.tensor([[0, 0, 0, 0], [-3, 1, -1, 1], [1, -1, 5, 5], [0, -2, 0.5, -0.5]])
+    assert_agrees(fast, function, odd, torch.tensor([-1, -3, 3, 1]))
 
 
 SHIFT = torch.tensor(1)
@@ -303,6 +320,7 @@ def through_a_view(x, w):
         (lambda x, w: x.abs_() @ w, "writes to an input"),
         (through_a_view, "writes through a view"),
         (lambda x, w: (x @ w).roll(SHIFT, 0), "fix a tensor's value"),
+        (lambda x, w: (x @ w).index_put((SHIFT[None],), w[0], True), "repeated indices"),
         (lambda x, w: x.bfloat16() @ w.bfloat16(), "bfloat16"),
     ],
 )

@@ -1,0 +1,118 @@
+"""Respells the operators that the exporter gets wrong for some values only.
+
+A graph is compared with PyTorch in its first call, which need not have such values.
+"""
+
+from collections.abc import Callable
+from math import inf, pi
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from tilestep.schedules.errors import InputError
+
+
+def mend(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        name = getattr(node.target, "__name__", node.target)
+        # Sizes are never negative, and the importer can follow their plain spelling.
+        if node.op != "placeholder" and torch.is_tensor(node.meta.get("example_value")):
+            if name in _MENDED:
+                node.op, node.target = "call_function", _MENDED[name]
+            elif name in ("index_put", "index_put_") and _accumulates(node):
+                raise InputError("the exporter would lose the repeated indices of index_put")
+
+
+def _accumulates(node: fx.Node) -> bool:
+    return bool(any(node.args[3:]) or node.kwargs.get("accumulate"))
+
+
+def _floor_divide(input: Any, other: Any) -> Tensor:
+    return torch.div(input, other, rounding_mode="floor")
+
+
+def _floor_divide_in_place(input: Tensor, other: Any) -> Tensor:
+    return input.div_(other, rounding_mode="floor")
+
+
+def _shift_right(input: Any, other: Any) -> Any:
+    if not torch.is_tensor(input) or not input.is_signed():
+        return input >> other
+    return torch.where(input < 0, -1 - ((-1 - input) >> other), input >> other)
+
+
+def _index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
+) -> Tensor:
+    return _index_add_in_place(input.clone(), dim, index, source, alpha=alpha)
+
+
+def _index_add_in_place(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
+) -> Tensor:
+    """An index may repeat."""
+    places = index.long().view(-1, *[1] * (source.dim() - 1 - dim % source.dim()))
+    return input.scatter_add_(dim, places.expand_as(source), source * alpha)
+
+
+def _item(x: Any, index: Any) -> Any:
+    """Several tensors of indices become one flat index, in which none may be negative."""
+    parts = list(index) if isinstance(index, tuple) else []
+    if sum(isinstance(each, Tensor | list) for each in parts) < 2:
+        return x[index]
+    widths = [_axes_taken(each) for each in parts]
+    axis = 0
+    for at, each in enumerate(parts):
+        if torch.is_tensor(each) and each.dim() and each.is_signed():
+            parts[at] = torch.where(each < 0, each + x.size(axis), each)
+        axis += x.dim() - sum(widths) if each is ... else widths[at]
+    return x[tuple(parts)]
+
+
+def _axes_taken(index: Any) -> int:
+    if torch.is_tensor(index) and not index.is_signed():
+        return int(index.dim())
+    return int(not (index is None or index is ... or isinstance(index, bool)))
+
+
+def _atan2(input: Tensor, other: Tensor) -> Tensor:
+    """Also where either is zero."""
+    is_below, is_behind = ((x < 0) | (1 / x < 0) for x in (input, other))
+    angle = torch.atan(torch.where(input == 0, input, input / other))
+    return torch.where(is_behind, torch.where(is_below, angle - pi, angle + pi), angle)
+
+
+def _log_sigmoid(input: Tensor) -> Tensor:
+    return -functional.softplus(-input)
+
+
+def _any(input: Tensor, *given: Any, **named: Any) -> Tensor:
+    """The exporter asks whether their sum is positive."""
+    return input.bool().any(*given, **named)
+
+
+def attention(*given: Any, **named: Any) -> Tensor:
+    """A query from which a mask of floats hides all keys gives zeros."""
+    mixed = torch._C._nn.scaled_dot_product_attention(*given, **named)
+    mask = given[3] if given[3:] else named.get("attn_mask")
+    if mask is None or not mask.is_floating_point():
+        return mixed
+    return mixed.masked_fill(mask.amax(-1, keepdim=True) == -inf, 0)
+
+
+# By the name of a function or a method.
+_MENDED: dict[str, Callable[..., Any]] = {
+    "_get_data_attr": torch.detach,  # `x.data`, which would be built in
+    **dict.fromkeys(("floordiv", "floor_divide"), _floor_divide),
+    **dict.fromkeys(("ifloordiv", "floor_divide_"), _floor_divide_in_place),
+    **dict.fromkeys(("rshift", "bitwise_right_shift"), _shift_right),
+    **dict.fromkeys(("atan2", "arctan2"), _atan2),
+    "index_add": _index_add,
+    "index_add_": _index_add_in_place,
+    "getitem": _item,
+    "log_sigmoid": _log_sigmoid,
+    "any": _any,
+    "scaled_dot_product_attention": attention,
+}
