@@ -9,6 +9,7 @@ from onnx_support import parse_model, with_constants
 from support import cli
 
 import tilestep
+from tilestep.passes.onnx.check import memory
 from tilestep.passes.onnx.language.broadcasting import pointwise
 from tilestep.passes.onnx.language.scalars import equal, where
 from tilestep.passes.onnx.module import import_onnx  # noqa: F401  (it fills the table)
@@ -147,3 +148,13 @@ def test_rounding_that_grows_is_accepted_and_reported():
     result.compile()
     assert result.proof.by_node
     assert result.proof.error > 0.01
+
+
+def test_a_guessed_size_that_takes_too_much_memory_gives_way_to_a_smaller_one(monkeypatch):
+    monkeypatch.setattr(memory, "_ROOM", 64 << 20)
+    result = tilestep.apply(
+        parse_model("""g (float[n,4,h,w] x) => (y) {a = Flatten<axis=0>(x)
+        b = Transpose(a)  c = Mul(a, b)  y = ReduceMax(c)}""")
+    )
+    result.compile()
+    assert result.proof.shapes[0] == "1x4x21x18"  # and not 2x4x37x45, which takes 700 MB
