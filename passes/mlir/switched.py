@@ -59,10 +59,11 @@ def build_switched(
     for at, group in enumerate(groups):
         if group.node is not None and group.node in entries:
             own = [plan.groups[at].launches[-1] for plan in plans]
+            is_shared = [*entries.values()].count(entries[group.node]) > 1  # so any number may come
             branches = [
                 _Branch(each.kernel, each.arguments, entries[group.node], number)
                 for number, each in enumerate(own)
-                if not number or each.kernel != own[0].kernel
+                if not number or is_shared or each.kernel != own[0].kernel
             ]
             groups[at] = replace(
                 group,

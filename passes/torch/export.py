@@ -16,6 +16,7 @@ from onnx import numpy_helper
 from torch import fx
 
 from tilestep.passes.torch.capture import Capture, shares_memory
+from tilestep.passes.torch.mending import attention, mend
 from tilestep.passes.torch.stand_ins import STAND_INS, unflatten
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
@@ -31,6 +32,7 @@ def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
     function, passed = capture.function(arguments), capture.tensors.values()
     for node in function.graph.nodes:
         node.target = STAND_INS.get(node.target, node.target)
+    mend(function.graph)
     function.recompile()
     dynamic = {
         each.name: {i: str(n) for i, n in enumerate(each.shape) if not isinstance(n, int)}
@@ -49,7 +51,8 @@ def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
                 raise InputError("it writes to an input, a parameter or a buffer")
         quiet = patch.object(torch._C, "_jit_onnx_log", create=True)  # it prints a failed graph
         mended = patch.object(torch.Tensor, "unflatten", unflatten)
-        with quiet, mended, warnings.catch_warnings(record=True) as caught:
+        masked = patch.object(torch.nn.functional, "scaled_dot_product_attention", attention)
+        with quiet, mended, masked, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.onnx.export(
                 function,
@@ -80,7 +83,27 @@ class _Trial(fx.Interpreter):  # type: ignore[misc]
                 other is not tensor and shares_memory(other, tensor) for other in live
             ):
                 raise InputError(f"{node.name} writes through a view")
+        if torch.is_tensor(result) and versions == [x._version for x in given]:
+            for each in node.all_input_nodes:
+                if torch.is_tensor(x := self.env[each]) and x.numel() == 1:
+                    self._require_traced(node, each)
         return result
+
+    def _require_traced(self, node: fx.Node, single: fx.Node) -> None:
+        """Some operators read a tensor as a number, which the exporter then builds in."""
+
+        def call(value: torch.Tensor) -> Any:
+            known = self.env | {single: value}
+            arguments = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+            return getattr(self, node.op)(node.target, *arguments)
+
+        with warnings.catch_warnings(action="ignore"):
+            traced = torch.jit.trace(call, self.env[single], check_trace=False)
+        try:
+            if not next(traced.graph.inputs()).uses():
+                call(self.env[single].to("meta"))  # which serves if only its type counts
+        except RuntimeError:
+            raise InputError(f"the exporter would fix a tensor's value in {node.name}") from None
 
 
 def constants_in(model: onnx.ModelProto) -> dict[str, Array]:

@@ -58,6 +58,7 @@ class Words:
     # Added to the low half of an image's paired word. That half of its sum with a word of weights
     # is then positive, so one addition of 32 bits, which can broadcast from memory, adds both.
     lift: int = 2 * MOST_PAIRED_STEPS
+    least_scale: float = 2.0**-126
 
     @property
     def digits(self) -> int:

@@ -116,7 +116,7 @@ def _write_blocks(words: Words, pixels: list[Values], targets: list[View]) -> No
     digits = [pixels]
     if words.instruction:
         scale, zero = _range(words, pixels)
-        header["scale"] = scale = arithmetic.at_least(scale, float(np.finfo(np.float32).tiny))
+        header["scale"] = scale = arithmetic.at_least(scale, words.least_scale)
         inverse = arithmetic.divide(like(scale, 1), scale)
         steps = []
         for i, values in enumerate(pixels):

@@ -1,13 +1,14 @@
 """Finds inputs that the user's file runs on, and keeps what it gives."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import numpy as np
 
 from tilestep.passes.check.calls import Case, CheckedCall, Expectations
 from tilestep.passes.check.rule import Bits
+from tilestep.passes.onnx.check.memory import limited_memory
 from tilestep.passes.onnx.check.peers import RUNTIME, open_runtime
 from tilestep.passes.onnx.check.referee import Referee
 from tilestep.passes.onnx.check.samples import STYLES, Shapes, Sizes, fillings, random_inputs
@@ -53,7 +54,8 @@ class Peer:
             cases += own
             if not own:
                 gaps = ["not checked at each --shape, as the model itself does not run there"]
-        cases += self._find(general, _GENERAL_CASES - bool(cases), named)
+        with limited_memory() if any(None in shape for shape in general) else nullcontext():
+            cases += self._find(general, _GENERAL_CASES - bool(cases), named)
         if not cases and self._give_way():
             return self.on_noise(general, named)
         if not cases:

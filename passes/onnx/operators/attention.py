@@ -325,6 +325,8 @@ def _attend_within(node: OnnxNode, parts: list[Tensor], starts: Tensor, lasts: T
 
         def element(n: Scalar, i: Scalar) -> Operand:
             own, count = starts[n] + i + 1, cast(lasts[n], I64) + 1
+            if node.get("softcap", 0) > 0:  # then padding has the window of the last token
+                own = minimum(own, count)
             return entry(own, minimum(own, count) if is_causal else count)
 
         return compute([batch, length], element, I32)
