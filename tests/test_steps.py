@@ -27,7 +27,7 @@ needs_pairs = pytest.mark.skipif(
 
 def test_random_stepped_layers_are_right_at_any_size():
     assert [
-        *differential.mismatches(range(-12, 0)),
+        *differential.mismatches([*range(-12, 0), -709957]),  # the last has one loud channel
         *open_differential.mismatches(range(-17, -12)),
     ] == []
 

@@ -113,7 +113,7 @@ def test_a_cost_model_learns_what_a_miss_costs(space, kind, monkeypatch):
 
 
 def test_each_trial_has_its_misses_and_their_source():
-    assert cli("tune", "mb1ic32ih28oc32kh3", "--trials", 2).returncode == 0
+    assert cli("tune", "mb1ic32ih28oc32kh3", "--trials", 2, "--strategy", "prior").returncode == 0
     records = map(json.loads, cli("db", "export").stdout.splitlines())
     misses = [record["misses"] for record in records if record["kind"] == "measure"]
     assert len(misses) == 2

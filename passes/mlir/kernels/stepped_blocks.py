@@ -83,10 +83,15 @@ class Panels:
 
 def _gains(weights: Array) -> Array:
     """Powers of two that move from each channel's weights to its inputs, to even the weights."""
-    largest = np.abs(weights).max((2, 3, 4, 5), keepdims=True)
-    shares = weights / np.where(largest, largest, np.float32(1))
-    sizes = np.sqrt(np.square(shares).mean((1, 3, 4, 5), keepdims=True))
-    octaves = np.log2(np.maximum(sizes, 2.0**-_MOST_OCTAVES))
+    sizes = np.ones((), np.float32)
+    # Twice: a filter whose loudest channel is near zero by chance makes the others seem loud.
+    for _ in range(2):
+        magnitudes = np.abs(weights / sizes)
+        largest = magnitudes.max((2, 3, 4, 5), keepdims=True)
+        magnitudes /= np.where(largest, largest, np.float32(1))
+        sizes = sizes * np.sqrt(np.square(magnitudes).mean((1, 3, 4, 5), keepdims=True))
+        sizes = np.maximum(sizes, np.float32(2.0**-_MOST_OCTAVES))
+    octaves = np.log2(sizes)
     return np.asarray(np.exp2(np.rint(octaves - octaves.max())), np.float32)
 
 
