@@ -3,7 +3,7 @@
 from dataclasses import replace
 from random import Random
 
-from tilestep import Direct, Matmul, Paired, PairedWinograd, Strassen, Winograd
+from tilestep import Direct, Matmul, Paired, PairedWinograd, Strassen, TrimmedWinograd, Winograd
 from tilestep.passes.mlir.host import host_target
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.dot import Dot
@@ -326,6 +326,10 @@ def random_schedule(random, task, attempts=8):
     if random.random() < 0.5:
         tiles = [PairedWinograd(x.height, x.width) for x in algorithms if isinstance(x, Winograd)]
         algorithms = [*tiles, Paired(), *algorithms]
+    if Random(str(task.problem)).random() < 0.5:  # drawn apart, so that each seed keeps the rest
+        algorithms = [
+            TrimmedWinograd(x.height, x.width) if type(x) is Winograd else x for x in algorithms
+        ]
     if task.problem.image.type == "i8" and task.problem.constant_weights:
         tiles = [DotWinograd(random.randint(1, 4), random.randint(1, 4)) for _ in range(3)]
         algorithms = [*tiles, *map(Dot, random.sample([1, 2, 4, 4], 2)), *algorithms]

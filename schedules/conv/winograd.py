@@ -2,6 +2,9 @@
 
 `outputs = A [(G taps) * (B inputs)]`. A strided filter is split into its phases, which are
 unit-stride filters of fewer taps, and whose products are summed like further channels.
+
+A tile that the image's edge cuts short needs fewer points. If it takes some of the whole tile's, it
+shares their weights, and is left out of the products at the others.
 """
 
 from collections.abc import Sequence
@@ -14,10 +17,12 @@ from math import prod
 from tilestep.schedules.conv.blocks import Block
 from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.family import ConvFamily, nest_of
-from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.plan import Plan, Work
 from tilestep.schedules.conv.problem import Task, Window, ceil_div
 from tilestep.schedules.conv.transformed import Matrix, TransformedNest
+from tilestep.schedules.cpu.registers import tile_cost
 from tilestep.schedules.schedule import Schedule, Syntax
+from tilestep.schedules.sizes import is_open, typical
 
 # More points than this miss the f32 error bound.
 MAX_POINTS = 8
@@ -32,7 +37,8 @@ _FINITE_POINTS = (
     "1 -1 2 -2 1/2 -1/2",
     "0 1 -1 2 -2 1/2 -1/2",
 )
-_MOST_VARIANTS = 10
+_MOST_VARIANTS, _MOST_TRIMMED = 10, 4
+_WORTH_TRIMMING = 0.95  # the share of the products that is left
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,14 @@ class Winograd(Algorithm):
 
     def __str__(self) -> str:
         return f"winograd({self.height},{self.width})"
+
+
+@dataclass(frozen=True)
+class TrimmedWinograd(Winograd):
+    """As `Winograd`, and the last row and column of tiles compute only the outputs that exist."""
+
+    def __str__(self) -> str:
+        return f"trimmed_winograd({self.height},{self.width})"
 
 
 @dataclass(frozen=True)
@@ -81,6 +95,16 @@ class Filtering:
     @property
     def tiles(self) -> int:
         return ceil_div(self.window.out, self.outputs * self.gap) * self.gap
+
+    @property
+    def last_start(self) -> int:
+        """The first output of the last tile."""
+        return (self.tiles - self.gap) * self.outputs + self.gap - 1
+
+    @property
+    def places(self) -> Sequence[int]:
+        """Where each of its points is stored."""
+        return range(self.points)
 
     @property
     def products(self) -> int:
@@ -126,6 +150,35 @@ class Filtering:
         )
 
 
+@dataclass(frozen=True)
+class LastFiltering(Filtering):
+    """The last tile of `whole`, on the first of its points and on infinity, with its weights."""
+
+    whole: Filtering
+
+    @property
+    def last_start(self) -> int:
+        return self.whole.last_start
+
+    @property
+    def places(self) -> Sequence[int]:
+        return *range(self.points - 1), self.whole.points - 1
+
+    @cached_property
+    def _finite(self) -> list[Fraction]:
+        return self.whole._finite[: self.points - 1]
+
+    @cached_property
+    def output_matrix(self) -> Matrix:
+        """It undoes the weights' division by the distances to the points that are left out."""
+        left_out = self.whole._finite[self.points - 1 :]
+        factors = [*(prod(p - q for q in left_out) for p in self._finite), 1]
+        return tuple(
+            tuple(x * factor for x, factor in zip(row, factors, strict=True))
+            for row in super().output_matrix
+        )
+
+
 def longest_sum(rows: Filtering, columns: Filtering) -> int:
     """The channels to sum in one run. A larger tile magnifies the rounding of its sums more."""
     points = rows.points * columns.points
@@ -168,6 +221,11 @@ class WinogradNest(TransformedNest):
     @cached_property
     def points(self) -> tuple[int, int]:
         return self.filterings[0].points, self.filterings[1].points
+
+    @cached_property
+    def last_filterings(self) -> tuple[Filtering, Filtering]:
+        """Of the last row of tiles, and of the last column."""
+        return self.filterings
 
     @property
     def transforms(self) -> tuple[Algorithm, Window, Window]:
@@ -217,6 +275,62 @@ class WinogradNest(TransformedNest):
         return None
 
 
+class TrimmedNest(WinogradNest):
+    @cached_property
+    def last_filterings(self) -> tuple[Filtering, Filtering]:
+        """An axis that is dilated, or whose size is not known until run time, keeps whole tiles."""
+
+        def last(whole: Filtering) -> Filtering:
+            rest = 0 if whole.gap > 1 or whole.window.is_open else whole.window.out % whole.outputs
+            return LastFiltering(whole.window, rest, whole) if rest else whole
+
+        return last(self.filterings[0]), last(self.filterings[1])
+
+    @cached_property
+    def flops(self) -> int:
+        sides = zip(self.filterings, self.last_filterings, strict=True)
+        products = prod((whole.tiles - 1) * whole.products + last.products for whole, last in sides)
+        return 2 * self.problem.batch * products * self.channels * self.extents["k"]
+
+    @cached_property
+    def kinds_of_points(self) -> list[tuple[int, int]]:
+        """At typical sizes: the products of a tile at such points, and the tiles that have them."""
+        sides = [
+            [(last.products, whole.tiles), (whole.products - last.products, whole.tiles - 1)]
+            for whole, last in zip(self.filterings, self.last_filterings, strict=True)
+        ]
+        return [(a * b, typical(self.problem.batch * m * n)) for (a, m), (b, n) in product(*sides)]
+
+    def heights(self, plan: Plan) -> list[int]:
+        """Of the register tiles to compile. Any other count of rows takes the next larger."""
+        cover = plan.covers["t"]
+        count, heights = ceil_div(typical(self.extents["t"]), cover.size), {cover.size}
+        for tiles in (tiles for products, tiles in self.kinds_of_points if products):
+            heights |= {tiles // count, ceil_div(tiles, count)}
+        if count > 2 or is_open(cover.count):  # for blocks that lie mostly in the last row
+            heights.add(ceil_div(cover.size, 2))
+        return sorted(heights - {0})
+
+    def work(self, plan: Plan) -> Work:
+        """Every point takes as many passes over its weights, each with a share of its tiles."""
+        work, count = super().work(plan), typical(plan.covers["t"].count)
+
+        def cost(rows: int) -> float:
+            return tile_cost(self, plan.vector, plan.lanes, plan.registers | {"t": rows})
+
+        def passes(tiles: int) -> float:
+            rows, taller = divmod(tiles, count)
+            return sum(
+                n * cost(height) / ceil_div(self.extents["t"], height)
+                for height, n in ((rows, count - taller), (rows + 1, taller))
+                if height and n
+            )
+
+        own = sum(products * passes(tiles) for products, tiles in self.kinds_of_points)
+        share = own / sum(products for products, _ in self.kinds_of_points)
+        return replace(work, products=share / cost(plan.covers["t"].size))
+
+
 def usable_nests(task: Task, kind: type[Winograd]) -> list[WinogradNest]:
     """One for each size of tile that applies and is accurate, the least work first."""
     problem = task.problem
@@ -246,12 +360,24 @@ def undominated(by_work: Sequence[WinogradNest], most: int) -> list[WinogradNest
 
 def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
     nests = usable_nests(task, Winograd)
-    return [nest.algorithm for nest in undominated(nests, _MOST_VARIANTS) or nests[:is_forced]]
+    whole = {nest.filterings: nest.flops for nest in nests}
+    trimmed = usable_nests(task, TrimmedWinograd)
+    trimmed = [nest for nest in trimmed if nest.flops < _WORTH_TRIMMING * whole[nest.filterings]]
+    chosen = undominated(nests, _MOST_VARIANTS) + undominated(trimmed, _MOST_TRIMMED)
+    return [nest.algorithm for nest in chosen or nests[:is_forced]]
 
 
 def _estimate(nest: WinogradNest) -> float:
     return FAMILY.estimate(FAMILY.resolve(nest.task, Schedule((nest.algorithm,)))).seconds
 
 
-_WORDS = {"winograd": Syntax(Winograd, "[0-9]{1,9},[0-9]{1,9}", "winograd(4,4)")}
-FAMILY: ConvFamily = ConvFamily("winograd", WinogradNest, _WORDS, _variants)
+def _nest(task: Task, algorithm: Algorithm) -> WinogradNest:
+    kind = TrimmedNest if isinstance(algorithm, TrimmedWinograd) else WinogradNest
+    return kind(task, algorithm)
+
+
+_WORDS = {
+    word: Syntax(kind, "[0-9]{1,9},[0-9]{1,9}", f"{word}(4,4)")
+    for word, kind in (("winograd", Winograd), ("trimmed_winograd", TrimmedWinograd))
+}
+FAMILY: ConvFamily = ConvFamily("winograd", _nest, _WORDS, _variants)

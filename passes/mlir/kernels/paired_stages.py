@@ -98,13 +98,13 @@ class PairedStages(Stages):
     def units(self, tiles: Span) -> Span:
         return tiles
 
-    def prepare(self, units: Span, origin: Ix, buffers: Buffers, inputs: View) -> None:
+    def prepare(self, units: Span, block: Span, buffers: Buffers, inputs: View) -> None:
         plan, panels = self.plan, inputs.laid_out(self._panel_strides)
         factors = buffers.weights.at(K=plan.covers["k"].count).laid_out({"c": 1})
         last = plan.nest.extents["t"] - 1 if plan.is_open("t") else None
         for index, size in tiles_in(plan, "t", *units):
             rows = TileRange(start_of(plan.covers["t"], index), size, last)
-            self.pack(rows, buffers, factors, panels.at(T=index - origin))
+            self.pack(rows, buffers, factors, panels.at(T=index - block[0]))
 
     def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None:
         plan, lanes, cover = self.plan, self.plan.lanes, self.plan.covers["t"]

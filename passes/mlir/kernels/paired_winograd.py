@@ -12,7 +12,7 @@ from tilestep.passes.mlir.kernels.pixel_panels import finish_pixels, gather_pixe
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, Turn
 from tilestep.passes.mlir.kernels.streams import Stream
-from tilestep.passes.mlir.kernels.transformed import transform_back, transform_streams
+from tilestep.passes.mlir.kernels.transformed import transform_streams
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.kernels.winograd_tiles import weight_transforms
 from tilestep.schedules.elements import Array
@@ -40,7 +40,8 @@ class PairedTiles(PairedStages):
         return transform_streams(self.plan, GuardedTiles(self.plan, buffers), buffers, turn)
 
     def finish(self, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers) -> None:
-        transform_back(GuardedTiles(self.plan, buffers), tiles, k, count, products)
+        for t in loop(*tiles):
+            GuardedTiles(self.plan, buffers).finish(t, k, count, products.at(t=t - tiles[0]))
 
 
 @routine

@@ -75,8 +75,8 @@ class Stages(ABC):
         """Register tiles, in the units that `prepare` takes."""
 
     @abstractmethod
-    def prepare(self, units: Span, origin: Ix, buffers: Buffers, inputs: View) -> None:
-        """The unit `origin` lies at the start of `inputs`."""
+    def prepare(self, units: Span, block: Span, buffers: Buffers, inputs: View) -> None:
+        """Some of the units of `block`, which lies at the start of `inputs`."""
 
     @abstractmethod
     def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None: ...
@@ -199,7 +199,7 @@ def prepare_together(worker: Ix, plan: Plan, workers: Ix, buffers: Buffers, scra
     stages = stages_of(plan)
     _, count = stages.units((0, plan.covers["t"].count))
     own = worker * count // workers, (worker + 1) * count // workers
-    stages.prepare(own, 0, buffers, scratch)
+    stages.prepare(own, (0, count), buffers, scratch)
 
 
 def staged(
@@ -218,7 +218,7 @@ def staged(
         for block in cache_tiles(plan, [stages.block("t")], own):
             units = stages.units(block["t"])
             for _ in when(is_less(0, has_own_inputs)):
-                stages.prepare(units, units[0], buffers, inputs)
+                stages.prepare(units, units, buffers, inputs)
             for ranges in cache_tiles(plan, [stages.block("k")], block):
                 stages.complete(ranges, share["k"][0], buffers, inputs, products)
 
@@ -227,9 +227,11 @@ def staged_boxes(
     worker: Ix, first_list: Ix, table: View, plan: Plan, buffers: Buffers, scratch: View
 ) -> None:
     stages = stages_of(plan)
+    _, count = stages.units((0, plan.covers["t"].count))
     for box in boxes_in(table, first_list + worker, StagedRoute.axes):
         inputs, products = stages.workspace(scratch, worker, box["t"][2])
-        stages.prepare(box["u"][:2], box["u"][2], buffers, inputs)
+        stop = choose(is_less(0, box["t"][2]), box["u"][1], count)
+        stages.prepare(box["u"][:2], (box["u"][2], stop), buffers, inputs)
         for _ in when(is_less(*box["k"][:2])):
             ranges = {axis: box[axis][:2] for axis in "tk"}
             stages.complete(ranges, box["k"][2], buffers, inputs, products)

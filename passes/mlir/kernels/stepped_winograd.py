@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-from tilestep.passes.mlir.kernels.builder import Ix, loop
+from tilestep.passes.mlir.kernels.builder import loop
 from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
 from tilestep.passes.mlir.kernels.register_tile import (
     Epilogue,
@@ -46,11 +46,11 @@ class _Stages(TransformedStages):
     def weights_a_turn(self) -> int:
         return self._strides["K"] * ceil_div(self.plan.covers["k"].size, self.plan.lanes)
 
-    def prepare(self, units: Span, origin: Ix, buffers: Buffers, inputs: View) -> None:
+    def prepare(self, units: Span, block: Span, buffers: Buffers, inputs: View) -> None:
         inputs, gains = inputs.laid_out(self.inputs[0]), buffers.weights + -self.panels.gains
         extents = dict.fromkeys("ndhg", 1) | {"w": prod(self.nest.points), "c": self.nest.channels}
         for t in loop(*units):
-            self.transforms(buffers).transform(t, tile := inputs.at(t=t - origin))
+            self.transforms(buffers).transform(t, tile := inputs.at(t=self.row_of(t, block)))
             rows = tile.laid_out({"w": tile.stride("j"), "c": 1})
             views = rows, gains.laid_out({}), rows
             in_parallel(1, round_pixels, 1, self.panels.words, extents, *views)

@@ -1,7 +1,7 @@
 """The stages of algorithms that transform each tile, multiply by FMAs, and transform back."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -69,17 +69,28 @@ class TransformedStages(Stages):
     def units(self, tiles: Span) -> Span:
         return self.along_t(tiles)
 
-    def prepare(self, units: Span, origin: Ix, buffers: Buffers, inputs: View) -> None:
+    def row_of(self, t: Ix, block: Span) -> Ix:
+        """Where a tile lies among the inputs and the products of its block."""
+        return t - block[0]
+
+    def passes(self, tiles: Span, i: Ix, j: Ix) -> Iterator[tuple[Ix, Ix, int]]:
+        """Loops over the register tiles at a point. Gives each one's number, first row and rows."""
+        cover = self.plan.covers["t"]
+        for index, size in tiles_in(self.plan, "t", *tiles):
+            yield index - tiles[0], start_of(cover, index) - start_of(cover, tiles[0]), size
+
+    def prepare(self, units: Span, block: Span, buffers: Buffers, inputs: View) -> None:
         inputs = inputs.laid_out(self.inputs[0])
         for t in loop(*units):
-            self.transforms(buffers).transform(t, inputs.at(t=t - origin))
+            self.transforms(buffers).transform(t, inputs.at(t=self.row_of(t, block)))
 
     def multiply(self, turn: Turn, buffers: Buffers, inputs: View, products: View) -> None:
         streams = transform_streams(self.plan, self.transforms(buffers), buffers, turn)
         _multiply(self, turn, inputs.laid_out(self.inputs[0]), buffers.weights, products, streams)
 
     def finish(self, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers) -> None:
-        transform_back(self.transforms(buffers), tiles, k, count, products)
+        for t in loop(*tiles):
+            self.transforms(buffers).finish(t, k, count, products.at(t=self.row_of(t, tiles)))
 
 
 class TransformedEmitter(StagedEmitter):
@@ -104,11 +115,6 @@ class TransformedEmitter(StagedEmitter):
         for part in (np.s_[..., start : start + step] for start in range(0, taps.shape[2], step)):
             np.matmul(matrix, taps[part], out=packed[part])
         return packed.reshape(-1)
-
-
-def transform_back(transforms: Transforms, tiles: Span, k: Ix, count: Ix, products: View) -> None:
-    for t in loop(*tiles):
-        transforms.finish(t, k, count, products.at(t=t - tiles[0]))
 
 
 def transform_streams(
@@ -146,7 +152,7 @@ def _multiply(
     (usual, at_end), (below, corner) = (
         [nest.phases(i, j) * nest.channels for j in (0, last_j)] for i in (0, last_i)
     )
-    first, as_is = start_of(cover, tiles[0]), Epilogue(identity(plan.problem.compute), {})
+    as_is = Epilogue(identity(plan.problem.compute), {})
     for i in loop(0, last_i + 1):
         is_upper = is_less(i, last_i)
         inner, end = choose(is_upper, usual, below), choose(is_upper, at_end, corner)
@@ -154,20 +160,18 @@ def _multiply(
             depth = choose(is_less(j, last_j), inner, end)
             done = i * (last_j * usual + at_end) + j * inner
             panel = (weights.at(K=turn.k) + done * width).laid_out({"c": width, "k": 1})
-            for index, size in tiles_in(plan, "t", *tiles):
-                step = (index - tiles[0]) * depth
+            for number, row, size in space.passes(tiles, i, j):
+                step = number * depth
                 ahead = [stream.at(c=done * passes + step) for stream in streams]
                 if is_on := plan.dials["fetches_inputs"]:
-                    following = inputs.at(i=i, j=j + 1, t=(index - tiles[0]) * cover.size)
+                    following = inputs.at(i=i, j=j + 1, t=number * cover.size)
                     bounds = Bounds(inputs, space.input_size)
                     ahead.append(Stream(following.laid_out({"c": cover.size * is_on}), bounds))
                 if is_on := plan.dials["fetches_weights"]:
                     following = panel.at(c=usual).laid_out({"c": pace(width * is_on, passes)})
                     ahead.append(Stream(following, space.weight_bounds(weights)).at(c=step))
                 source, target = (
-                    view.at(i=i, j=j, t=start_of(cover, index) - first).laid_out(
-                        {"w": view.stride("t"), axis: 1}
-                    )
+                    view.at(i=i, j=j, t=row).laid_out({"w": view.stride("t"), axis: 1})
                     for view, axis in ((inputs, "c"), (result, "k"))
                 )
                 operands = Operands(source, panel, kept_inside(ahead, {"c": usual}))

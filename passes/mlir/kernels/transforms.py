@@ -67,6 +67,7 @@ def transform_input(
         [column * image.stride("w") for column in columns.inputs],
     ]
     last_i, last_j = (filtering.points - 1 for filtering in filterings)
+    down_to, across_to = (filtering.places for filtering in filterings)
     for c in map(opaque, loop(0, vectors * lanes, lanes)):
         lines = [image.at(c=count * c) + offset for offset in offsets[0]]
         halfway = []
@@ -79,7 +80,7 @@ def transform_input(
             for j, value in enumerate(apply(filterings[1].input_matrix, row)):
                 view = last_column if j == last_j and i < last_i else result
                 words = op("vector.bitcast", type_of(view.type, lanes), value) if extend else value
-                view.at(c=c, i=i, j=j).store(words, "c", valid)
+                view.at(c=c, i=down_to[i], j=across_to[j]).store(words, "c", valid)
 
 
 def first_output(filtering: Filtering, tile: Ix) -> Ix:
@@ -103,9 +104,8 @@ def nearest_input(filtering: Filtering, start: Ix, step: int, slack: int = 0) ->
 
 
 def _may_pass_the_end(filtering: Filtering, step: int) -> bool:
-    window, gap = filtering.window, filtering.gap
-    last_output = (filtering.tiles - gap) * filtering.outputs + gap - 1
-    return not is_at_most(last_output * window.stride - window.pad + step, window.size - 1)
+    window = filtering.window
+    return not is_at_most(filtering.last_start * window.stride - window.pad + step, window.size - 1)
 
 
 class _Edge:
@@ -152,9 +152,9 @@ def transform_output(
         halfway = [
             apply(
                 rows.output_matrix,
-                [sums.at(i=i, j=j).load("k", lanes, lanes) for i in range(rows.points)],
+                [sums.at(i=i, j=j).load("k", lanes, lanes) for i in rows.places],
             )
-            for j in range(columns.points)
+            for j in columns.places
         ]
         for h, row in enumerate(zip(*halfway, strict=True)):
             for _ in when(exists[0][h]):

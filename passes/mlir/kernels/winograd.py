@@ -8,12 +8,13 @@ from tilestep.passes.mlir.kernels.loops import copying, tiles_in
 from tilestep.passes.mlir.kernels.packing import weight_blocks
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import in_parallel
-from tilestep.passes.mlir.kernels.staged import Buffers
+from tilestep.passes.mlir.kernels.staged import Buffers, Stages
 from tilestep.passes.mlir.kernels.team import team_of
 from tilestep.passes.mlir.kernels.transformed import TransformedEmitter, Transforms
 from tilestep.passes.mlir.kernels.transforms import (
     transform_filters,
 )
+from tilestep.passes.mlir.kernels.trimmed_winograd import TrimmedStages
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.kernels.winograd_tiles import (
     WinogradTiles,
@@ -21,6 +22,7 @@ from tilestep.passes.mlir.kernels.winograd_tiles import (
     weight_transforms,
 )
 from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.winograd import TrimmedNest
 from tilestep.schedules.elements import Array
 
 
@@ -47,6 +49,13 @@ class BareWinogradEmitter(TransformedEmitter):
 class WinogradEmitter(Guarded, BareWinogradEmitter):
     def transforms(self, buffers: Buffers) -> Transforms:
         return GuardedTiles(self.plan, buffers)
+
+    @property
+    def stages(self) -> Stages:
+        nest = self.plan.nest
+        if isinstance(nest, TrimmedNest) and nest.last_filterings != nest.filterings:
+            return TrimmedStages(self.plan, self.transforms)
+        return super().stages
 
     def weight_scratch(self) -> dict[str, int]:
         return {"weights": self.packed_weight_count()}

@@ -7,7 +7,17 @@ from itertools import product
 
 import numpy as np
 
-from tilestep.passes.mlir.kernels.builder import Ix, least, loop, run_time
+from tilestep.passes.mlir.kernels.builder import (
+    Condition,
+    Ix,
+    both,
+    is_less,
+    least,
+    loop,
+    negated,
+    run_time,
+    when,
+)
 from tilestep.passes.mlir.kernels.staged import Buffers
 from tilestep.passes.mlir.kernels.transforms import (
     Filterings,
@@ -18,7 +28,7 @@ from tilestep.passes.mlir.kernels.transforms import (
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div
-from tilestep.schedules.conv.winograd import WinogradNest, phases_at
+from tilestep.schedules.conv.winograd import Filtering, WinogradNest, phases_at
 from tilestep.schedules.elements import Array
 from tilestep.schedules.sizes import typical
 
@@ -34,8 +44,21 @@ class WinogradTiles:
         (rows, columns), (_, down, across) = filterings_of(self.plan), self.plan.windows
         return replace(rows, window=down), replace(columns, window=across)
 
+    def shapes(self, t: Ix) -> Iterator[Filterings]:
+        """A branch for each shape that the tile may have."""
+        assert isinstance(self.plan.nest, WinogradNest)
+        at, lasts = self.first_output(t), self.plan.nest.last_filterings
+        sides = map(_sides, self.filterings, lasts, (at["h"], at["w"]))
+        for (rows, has_rows), (columns, has_columns) in product(*sides):
+            for _ in when(both(has_rows, has_columns)):
+                yield rows, columns
+
     def transform(self, t: Ix, result: View) -> None:
-        rows, columns = self.filterings
+        for filterings in self.shapes(t):
+            self._transform(filterings, t, result)
+
+    def _transform(self, filterings: Filterings, t: Ix, result: View) -> None:
+        rows, columns = filterings
         problem, at, image = self.plan.problem, self.first_output(t), self.buffers.image
         channels, widest = problem.channels, self.plan.nest.task.target.lanes(problem.compute)
         lanes, (top, left) = min(widest, 1 << (channels - 1).bit_length()), self.corner(at)
@@ -51,7 +74,7 @@ class WinogradTiles:
                         usual, last = (result.at(c=slot * channels + c) for slot in slots)
                         source = image.at(n=at["n"], c=c * (2 if extend else 1))
                         transform_input(
-                            self.filterings,
+                            filterings,
                             source,
                             (top + a, left + b),
                             lanes,
@@ -63,11 +86,15 @@ class WinogradTiles:
                         )
 
     def finish(self, t: Ix, k: Ix, count: Ix, products: View) -> None:
+        for filterings in self.shapes(t):
+            self._finish(filterings, t, k, count, products)
+
+    def _finish(self, filterings: Filterings, t: Ix, k: Ix, count: Ix, products: View) -> None:
         at = self.first_output(t)
         for offset, valid, vectors in self.runs_of_filters(count):
             place = at | {"k": k + offset}
             transform_output(
-                self.filterings,
+                filterings,
                 products.at(k=offset),
                 self.remaining(at),
                 self.plan.lanes,
@@ -118,6 +145,13 @@ class WinogradTiles:
             "h": first_output(rows, row % rows.tiles),
             "w": first_output(columns, t % columns.tiles),
         }
+
+
+def _sides(whole: Filtering, last: Filtering, start: Ix) -> list[tuple[Filtering, Condition]]:
+    if last.outputs == whole.outputs:
+        return [(whole, True)]
+    is_whole = whole.tiles > 1 and is_less(start, whole.last_start)
+    return [(whole, is_whole), (replace(last, window=whole.window), negated(is_whole))]
 
 
 def weight_transforms(plan: Plan) -> Iterator[Array]:
