@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilestep.passes.mlir.kernels.builder import Ix, least, loop
+from tilestep.passes.mlir.kernels.builder import Condition, Ix, least, loop, when
 from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
 from tilestep.passes.mlir.kernels.paired_tile import PairedShape, register_tile_paired
 from tilestep.passes.mlir.kernels.panels import as_panel, pack_filters, panel_size
-from tilestep.passes.mlir.kernels.sparse_pixels import lines_for_lists
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, StagedEmitter, Stages, Turn
 from tilestep.passes.mlir.kernels.streams import Stream, kept_inside, pace
 from tilestep.passes.mlir.kernels.view import View
@@ -53,8 +52,12 @@ class PairedStages(Stages):
     def fetched_rows(self, t: Ix, k: Ix, buffers: Buffers) -> list[Stream]:
         return []
 
+    def has_pairs(self, panel: View, rows: int) -> Condition:
+        return True
+
     @property
-    def spare_panels(self) -> int:
+    def spare_room(self) -> int:
+        """After the panels of each register tile."""
         return 0
 
     def depth_at(self, i: int, j: int) -> int:
@@ -79,9 +82,8 @@ class PairedStages(Stages):
     @cached_property
     def _panel_strides(self) -> dict[str, int]:
         rows, columns = self.nest.points
-        panel = panel_size((depth := self.depth_at(0, 0)) + lines_for_lists(depth), self.plan.lanes)
-        each = (rows * columns + self.spare_panels) * panel
-        return {"T": each, "i": columns * panel, "j": panel}
+        panel = panel_size(self.depth_at(0, 0), self.plan.lanes)
+        return {"T": rows * columns * panel + self.spare_room, "i": columns * panel, "j": panel}
 
     @property
     def input_size(self) -> int:
@@ -110,7 +112,7 @@ class PairedStages(Stages):
         plan, lanes, cover = self.plan, self.plan.lanes, self.plan.covers["t"]
         passes, origin, unroll = plan.dials["passes"], turn.tiles[0], plan.unroll.get("c", 1)
         streams, panels = self.streams(turn, buffers), inputs.laid_out(self._panel_strides)
-        bounds = self.weight_bounds(buffers.weights)
+        bounds, longest = self.weight_bounds(buffers.weights), self.nest.longest_sum
         for i, j, depth, before, done in self.points():
             filters = buffers.weights.at(K=turn.k) + self._weight_offset(before, done)
             following = filters + panel_size(depth, lanes)
@@ -121,17 +123,16 @@ class PairedStages(Stages):
                     paced = following.laid_out({"c": pace(lanes * is_on, passes)})
                     ahead.append(Stream(paced, bounds).at(c=step))
                 result = products.at(i=i, j=j, t=t - start_of(cover, origin))
-                register_tile_paired(
-                    PairedShape(
-                        size, depth, self.nest.longest_sum, unroll, plan.dials["fetches_output"]
-                    ),
-                    as_panel(panels.at(T=index - origin, i=i, j=j), lanes),
-                    as_panel(filters, lanes),
-                    as_panel(bounds.clamped(following, panel_size(depth, lanes)) or filters, lanes),
-                    kept_inside(ahead, {"c": depth}),
-                    kept_inside(self.fetched_rows(t, turn.k * lanes, buffers), {"t": size}),
-                    result.laid_out({"t": products.stride("t"), "k": 1}),
-                )
+                pixels = as_panel(panels.at(T=index - origin, i=i, j=j), lanes)
+                for _ in when(self.has_pairs(pixels, size)):
+                    register_tile_paired(
+                        PairedShape(size, depth, longest, unroll, plan.dials["fetches_output"]),
+                        pixels,
+                        as_panel(filters, lanes),
+                        kept_inside(ahead, {"c": depth}),
+                        kept_inside(self.fetched_rows(t, turn.k * lanes, buffers), {"t": size}),
+                        result.laid_out({"t": products.stride("t"), "k": 1}),
+                    )
 
 
 class PairedEmitter(StagedEmitter):

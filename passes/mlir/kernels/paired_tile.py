@@ -26,7 +26,6 @@ from tilestep.passes.mlir.kernels.builder import (
 from tilestep.passes.mlir.kernels.panels import CORRECTION, HEADER, SCALE, STEP, STRONG
 from tilestep.passes.mlir.kernels.register_tile import unrolled
 from tilestep.passes.mlir.kernels.routine import routine
-from tilestep.passes.mlir.kernels.sparse_pixels import listed_sum, most_listed
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.cpu.cost import CACHE_LINE
@@ -50,15 +49,11 @@ def register_tile_paired(
     shape: PairedShape,
     pixels: View,
     filters: View,
-    following: View,
     ahead: tuple[View, ...],
     fetched: tuple[View, ...],
     result: View,
 ) -> None:
-    """`ahead` are streams to prefetch, and of each of `fetched` it asks for a line a row.
-
-    `following` is the next panel of filters.
-    """
+    """`ahead` are streams to prefetch, and of each of `fetched` it asks for a line a row."""
     rows = shape.rows
     for _ in when(is_less(0, shape.fetches_output)):
         for view, row in product(fetched, range(rows)):
@@ -67,7 +62,7 @@ def register_tile_paired(
     for _ in when(is_less(unsafe, (1 << rows) - 1)):
         _sum_pairs(shape, pixels, filters, ahead, result)
     for _ in when(is_less(0, unsafe)):
-        _sum_unpaired(unsafe, shape.depth, shape.longest_sum, pixels, filters, following, result)
+        _sum_plainly(unsafe, shape.depth, shape.longest_sum, pixels, filters, result)
 
 
 def _with_fewer_strong(pixels: View, need: Value) -> Index:
@@ -124,30 +119,15 @@ def _sum_pairs(
             result.at(t=row).store(total, "k", lanes)
 
 
-@routine
-def _sum_unpaired(
-    chosen: Ix, depth: int, part: int, pixels: View, filters: View, following: View, result: View
-) -> None:
-    """Only the pixels whose bits are set change, so none depends on what its neighbours hold."""
-    lanes = pixels.stride("c")
-    if most_listed(depth):
-        listed = _with_fewer_strong(pixels, constant(0, "f32", lanes))
-        listed = Index(op("arith.andi", type_of("index"), value_of(listed), value_of(chosen)))
-        for row in loop(0, lanes):
-            for _ in when(is_less(0, _shifted(listed, row) % 2)):
-                total = listed_sum(depth, pixels, row, filters, following)
-                result.at(t=row).store(_unscaled(total, pixels, filters, row), "k", lanes)
-        chosen -= listed
-    _sum_plainly(chosen, depth, part, pixels, filters, result)
-
-
 def _shifted(bits: Ix, places: Ix) -> Index:
     return Index(op("arith.shrui", type_of("index"), value_of(bits), value_of(places)))
 
 
+@routine
 def _sum_plainly(
     chosen: Ix, depth: int, part: int, pixels: View, filters: View, result: View
 ) -> None:
+    """Only the pixels whose bits are set change, so none depends on what its neighbours hold."""
     lanes, stop = pixels.stride("c"), HEADER + depth
     zeros = [constant(0, "f32", lanes)] * _PLAIN_ROWS
     for first in loop(0, lanes, _PLAIN_ROWS):

@@ -7,7 +7,7 @@ import numpy as np
 from tilestep.passes.mlir.kernels.builder import Ix, least, loop
 from tilestep.passes.mlir.kernels.guarded_tiles import Guarded, GuardedTiles
 from tilestep.passes.mlir.kernels.paired_stages import PairedEmitter, PairedStages, TileRange
-from tilestep.passes.mlir.kernels.panels import HEADER, as_panel
+from tilestep.passes.mlir.kernels.panels import HEADER, as_panel, panel_size
 from tilestep.passes.mlir.kernels.pixel_panels import finish_pixels, gather_pixels, start_pixels
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, Turn
@@ -20,9 +20,9 @@ from tilestep.schedules.elements import Array
 
 class PairedTiles(PairedStages):
     @property
-    def spare_panels(self) -> int:
+    def spare_room(self) -> int:
         """A point is transformed into the place of the next, and packed from there into its own."""
-        return 1
+        return panel_size(self.depth_at(0, 0), self.plan.lanes)
 
     def pack(self, rows: TileRange, buffers: Buffers, factors: View, panels: View) -> None:
         strides = {"t": self.depth_at(0, 0), "c": 1}

@@ -7,7 +7,6 @@ from math import inf
 from tilestep.passes.mlir.kernels.arithmetic import (
     Test,
     add,
-    are_at_most,
     compare,
     fma,
     like,
@@ -22,10 +21,8 @@ from tilestep.passes.mlir.kernels.builder import (
     constant,
     fold,
     integer,
-    negated,
     op,
     type_of,
-    when,
 )
 from tilestep.passes.mlir.kernels.panels import (
     CORRECTION,
@@ -36,7 +33,6 @@ from tilestep.passes.mlir.kernels.panels import (
     STRONG_INPUT,
 )
 from tilestep.passes.mlir.kernels.routine import routine
-from tilestep.passes.mlir.kernels.sparse_pixels import list_pixels, most_listed
 from tilestep.passes.mlir.kernels.view import View, shuffle
 
 # Outside this range, the square of a pixel's size is not to be trusted.
@@ -140,9 +136,6 @@ def _balance_pixels(depth: int, panel: View) -> None:
     }
     for line, value in header.items():
         panel.at(c=line).store(value, "lane", lanes)
-    if most := most_listed(depth):  # only a pixel with so few strong inputs can be sparse
-        for _ in when(negated(are_at_most(op("arith.negf", one.type, strong), -most - 1))):
-            list_pixels(depth, panel)
 
 
 def _keeper(inside: Sequence[Condition]) -> Callable[[Value], Value]:

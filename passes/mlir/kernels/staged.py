@@ -90,12 +90,19 @@ class Stages(ABC):
     ) -> None:
         """The last two stages, for one block of tiles and one of filters."""
         plan, (first, stop) = self.plan, ranges["k"]
-        for k, size in tiles_in(plan, "k", first, stop) if plan.multiplies else ():
-            turn = Turn(ranges["t"], k, size, k - first_turn)
-            self.multiply(turn, buffers, inputs, products + (k - first) * self.filter_width)
+        if plan.multiplies:
+            self.take_turns(ranges, first_turn, buffers, inputs, products)
         width = plan.covers["k"].size
         count = least(stop * width, plan.nest.extents["k"]) - first * width
         self.finish(self.along_t(ranges["t"]), first * width, count, products, buffers)
+
+    def take_turns(
+        self, ranges: Ranges, first_turn: Ix, buffers: Buffers, inputs: View, products: View
+    ) -> None:
+        first, stop = ranges["k"]
+        for k, size in tiles_in(self.plan, "k", first, stop):
+            turn = Turn(ranges["t"], k, size, k - first_turn)
+            self.multiply(turn, buffers, inputs, products + (k - first) * self.filter_width)
 
     def workspace(self, scratch: View, worker: Ix, has_own_inputs: Ix) -> tuple[View, View]:
         """A worker's inputs and products. Shared inputs are those of the first."""
