@@ -15,6 +15,7 @@ from tilestep.schedules.conv.multiply import PAIR_AND_FMA
 from tilestep.schedules.conv.plan import Plan, Work
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.conv.transformed import TransformedNest, shares_inputs
+from tilestep.schedules.elements import size_of
 from tilestep.schedules.schedule import Syntax
 
 # Packing is paid for by the filters, the corrections by the channels, and weights by the pixels.
@@ -23,7 +24,8 @@ _FILTER_BLOCK = 64
 # Issue slots of one step on the cores that have adders beside their FMA units. Zen 5 has twice the
 # arithmetic for the same loads, which then bound it. Elsewhere the two adds take FMA slots.
 _STEP_SLOTS = {"znver4": 2, "znver5": 3}
-_PACKING_SLOTS, _PANEL_SLOTS, _STORING_SLOTS = 6, 100, 3
+_PACKING_SLOTS, _PANEL_SLOTS, _STORING_SLOTS, _EVICTED_SLOTS = 6, 100, 3, 8
+_ROOM_IN_L2 = 0.1  # the share that a block may take beside the weights
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,16 @@ class PatchNest(PairedNest):
         return "pack and balance these pixels", finish
 
     def _transform_slots(self, plan: Plan) -> float:
-        return self.extents["t"] * plan.covers["k"].count * _STORING_SLOTS
+        stored = self.extents["t"] * plan.covers["k"].count
+        moved = stored + self.extents["t"] * self.depth / self.lanes
+        return stored * _STORING_SLOTS + moved * self._crowding(plan) * _EVICTED_SLOTS
+
+    def _crowding(self, plan: Plan) -> float:
+        """A large block pushes its own panels and sums out of L2, and what was fetched for it."""
+        block, width = (plan.inner_trips(axis) * plan.covers[axis].size for axis in "tk")
+        held = block * (self.depth + 2 * width)
+        share = held * size_of(self.problem.compute) / self.task.target.l2
+        return min(max(0, share - _ROOM_IN_L2), 1.5)
 
 
 def _variants(task: Task, is_forced: bool) -> list[Algorithm]:

@@ -20,7 +20,6 @@ from tilestep.schedules.conv.family import ConvFamily, nest_of
 from tilestep.schedules.conv.plan import Plan, Work
 from tilestep.schedules.conv.problem import Task, Window, ceil_div
 from tilestep.schedules.conv.transformed import Matrix, TransformedNest
-from tilestep.schedules.cpu.registers import tile_cost
 from tilestep.schedules.schedule import Schedule, Syntax
 from tilestep.schedules.sizes import is_open, typical
 
@@ -39,6 +38,8 @@ _FINITE_POINTS = (
 )
 _MOST_VARIANTS, _MOST_TRIMMED = 10, 4
 _WORTH_TRIMMING = 0.95  # the share of the products that is left
+_LEAST_SUMS = 8  # in a register tile that keeps the FMA units busy
+_KEPT_GAIN = 0.6  # of the products that are saved, as lower register tiles run less well
 
 
 @dataclass(frozen=True)
@@ -312,23 +313,12 @@ class TrimmedNest(WinogradNest):
         return sorted(heights - {0})
 
     def work(self, plan: Plan) -> Work:
-        """Every point takes as many passes over its weights, each with a share of its tiles."""
-        work, count = super().work(plan), typical(plan.covers["t"].count)
-
-        def cost(rows: int) -> float:
-            return tile_cost(self, plan.vector, plan.lanes, plan.registers | {"t": rows})
-
-        def passes(tiles: int) -> float:
-            rows, taller = divmod(tiles, count)
-            return sum(
-                n * cost(height) / ceil_div(self.extents["t"], height)
-                for height, n in ((rows, count - taller), (rows + 1, taller))
-                if height and n
-            )
-
-        own = sum(products * passes(tiles) for products, tiles in self.kinds_of_points)
-        share = own / sum(products for products, _ in self.kinds_of_points)
-        return replace(work, products=share / cost(plan.covers["t"].size))
+        """Every point takes all passes over its weights, however few tiles it has."""
+        tiles, vectors = typical(self.extents["t"]), ceil_div(plan.covers["k"].size, plan.lanes)
+        least = min(tiles, typical(plan.covers["t"].count) * _LEAST_SUMS / vectors)
+        own = sum(products * max(live, least) for products, live in self.kinds_of_points)
+        share = own / (tiles * sum(products for products, _ in self.kinds_of_points))
+        return replace(super().work(plan), products=1 - _KEPT_GAIN * (1 - share))
 
 
 def usable_nests(task: Task, kind: type[Winograd]) -> list[WinogradNest]:
