@@ -212,9 +212,10 @@ def test_what_it_cannot_do_is_refused():
 
 
 def sparse_operands():
-    """From no input to one in five, so that a register tile holds pixels of every kind."""
+    """A dense image with sparse pixels, so that a register tile holds pixels of every kind."""
     image, weights = pointwise_operands()
-    live = np.arange(SIDE * SIDE).reshape(1, SIDE, SIDE, 1) * 5 % (CHANNELS // 5)
+    number = np.arange(SIDE * SIDE).reshape(1, SIDE, SIDE, 1)
+    live = np.where(number % 5 < 2, number * 7 % (CHANNELS // 5), CHANNELS)
     places = np.random.default_rng(0).random(image.shape).argsort(3)
     return np.where(places < live, image, 0), weights
 
@@ -232,7 +233,7 @@ def test_sparse_pixels_are_accurate_and_depend_on_no_other(target):
     np.testing.assert_array_equal(changed[0, 1, 2], weights[0, 0, 0] * np.inf)
 
 
-def test_a_sparse_pixel_reads_no_weight_of_its_zeros(monkeypatch):
+def test_sparse_pixels_and_images_read_no_weight_of_their_zeros(monkeypatch):
     def spoiling(weights, own):
         factors = panels.pack_filters(weights, own)
         own[:, panels.HEADER + 7] = np.nan
@@ -243,6 +244,26 @@ def test_a_sparse_pixel_reads_no_weight_of_its_zeros(monkeypatch):
     monkeypatch.setattr(paired_stages, "pack_filters", spoiling)
     is_spared = np.isfinite(pointwise(image, weights)).all(3)
     np.testing.assert_array_equal(is_spared, np.count_nonzero(image, 3) <= CHANNELS // 10)
+    image *= np.random.default_rng(0).random(image.shape) < 0.5
+    assert np.isfinite(pointwise(image, weights)).all()
+
+
+def test_each_image_of_a_batch_is_judged_alone():
+    """Register tiles span two images. The filters are groups of eight, two and one vectors."""
+    image, weights = operands((3, 5, 5, 129), (1, 1, 129, 11 * 16 - 5))
+    image *= np.random.default_rng(0).random(image.shape) < 0.3
+    model = compiled(module("conv_2d_nhwc_hwcf", image, weights, (3, 5, 5, 171)), "paired")
+    sparse = model(image).copy()
+    assert_channels_within_bound(sparse, convolved(image, weights))
+    image[1] += 1
+    mixed = model(image)
+    assert_channels_within_bound(mixed, convolved(image, weights))
+    np.testing.assert_array_equal(mixed[::2], sparse[::2])
+
+
+def test_the_model_does_not_prefer_a_block_that_overflows_l2():
+    task = replace(dense_task(256, 64, 56, 1, target=ZEN4), cold=True)
+    assert Space(task, ["paired"]).first_guess().plan.inner_trips("t") * 16 <= 128
 
 
 @pytest.mark.parametrize("schedule", ["paired", "paired_winograd(2,2)"])

@@ -52,11 +52,16 @@ class Patches(PairedStages):
             return []
         place = place_of(self._extents, start_of(cover, turn.tiles[1]))
         place |= {a: place[a] * w.stride for a, w in zip(SPATIAL_AXES, plan.windows, strict=True)}
-        pixel = typical(image.stride("w")) * prod(window.stride for window in plan.windows)
-        stride = pace(cover.size * pixel * is_on, plan.nest.depth * plan.dials["turns"])
+        stride = pace(
+            cover.size * self._pitch(image) * is_on, plan.nest.depth * plan.dials["turns"]
+        )
         stream = image.at(place).laid_out({"c": stride})
         done = turn.number * (plan.nest.depth * plan.dials["passes"])
         return [Stream(stream.at(c=done), image_bounds(plan, image))]
+
+    def _pitch(self, image: View) -> int:
+        """The elements of the image for each pixel of the output."""
+        return typical(image.stride("w")) * prod(window.stride for window in self.plan.windows)
 
     def fetched_rows(self, t: Ix, k: Ix, buffers: Buffers) -> list[Stream]:
         return [
@@ -151,7 +156,8 @@ class SiftedPatches(Patches):
             view = view.laid_out({"t": step, "K": self.weights_a_turn})
             wanted.append((Stream(view, self.weight_bounds(buffers.weights)), step))
         for view, bounds in self.streams(turn, buffers):
-            step = pace(view.stride("c") * depth * vectors, chunks * cover.size)
+            pitch = self._pitch(buffers.image) * plan.dials["fetches_image"]
+            step = pace(pitch * vectors, chunks * plan.dials["turns"])
             view += (chunk * passes * cover.size + row) * step
             wanted.append((Stream(view.laid_out({"t": step}), bounds), step))
         k = (turn.k + chunk * vectors // chunks) * lanes
@@ -159,7 +165,7 @@ class SiftedPatches(Patches):
         wanted += [(stream, ceil_div(vectors, chunks) * lanes) for stream in written]
         for (view, bounds), step in wanted:
             panels = range(vectors if view.stride("K") else 1)
-            lines = product(panels, range(0, typical(step), LINE))
+            lines = product(panels, range(0, max(1, typical(step)), LINE))
             offsets = tuple(panel * view.stride("K") + line for panel, line in lines)
             if start := bounds.clamped(view, (cover.size - 1) * view.stride("t") + offsets[-1]):
                 yield Fetch(start, offsets)
