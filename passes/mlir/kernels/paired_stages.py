@@ -33,7 +33,7 @@ class TileRange(NamedTuple):
     size: int
     last: Ix | None  # that exists, if the register tile may reach past it
 
-    def at(self, row: int) -> Ix:
+    def at(self, row: Ix) -> Ix:
         return self.first + row if self.last is None else least(self.first + row, self.last)
 
 

@@ -108,24 +108,21 @@ def sift(
 
     def one_row(done: Ix, carried: Values) -> Values:
         """From the last row down, so that the first gets the lowest bit."""
-        chosen, judged, is_thin = Index(carried[0]), Index(carried[1]), carried[2]
-        t = rows.at(row := rows.size - 1 - done)
+        (chosen, judged, is_thin), t = carried, rows.at(row := rows.size - 1 - done)
         if together:
-            number = t // together
-            (is_thin,) = either(is_less(number, judged), lambda: is_sparse_image(number), [is_thin])
-            judged = number
-        is_promising = is_less(
-            glance(t, 0), choose(is_thin, CHUNK + 1, int(_LIVE_IN_GLANCE * seen * lanes))
-        )
+            is_new = is_less(number := t // together, Index(judged))
+            (is_thin,) = either(is_new, lambda: is_sparse_image(number), [is_thin])
+            judged = value_of(number)
+        most_seen = choose(is_thin, CHUNK, int(_LIVE_IN_GLANCE * seen * lanes))
         own = result.inputs.at(t=row), result.words.at(t=row)
         (live,) = either(
-            is_promising,
+            is_less(glance(t, 0), most_seen + 1),
             lambda: [value_of(_keep(patch, lanes, t, image, factors, *own))],
             [value_of(patch.depth)],
         )
         most = choose(is_thin, patch.depth, int(_LIVE_IN_PIXEL * patch.depth))
-        chosen = 2 * chosen + choose(is_less(Index(live), most + 1), 1, 0)
-        return [value_of(chosen), value_of(judged), is_thin]
+        bit = choose(is_less(Index(live), most + 1), 1, 0)
+        return [value_of(2 * Index(chosen) + bit), judged, is_thin]
 
     start = [value_of(0), value_of(rows.first + rows.size), constant(0, "i1")]
     _store_word(result.chosen, Index(fold(0, rows.size, 1, start, one_row)[0]))
