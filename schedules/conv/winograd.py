@@ -351,7 +351,8 @@ def undominated(by_work: Sequence[WinogradNest], most: int) -> list[WinogradNest
 def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
     nests = usable_nests(task, Winograd)
     whole = {nest.filterings: nest.flops for nest in nests}
-    trimmed = usable_nests(task, TrimmedWinograd)
+    # The same few whatever the cache holds, so that such tasks can borrow from each other.
+    trimmed = usable_nests(replace(task, cold=True), TrimmedWinograd)
     trimmed = [nest for nest in trimmed if nest.flops < _WORTH_TRIMMING * whole[nest.filterings]]
     chosen = undominated(nests, _MOST_VARIANTS) + undominated(trimmed, _MOST_TRIMMED)
     return [nest.algorithm for nest in chosen or nests[:is_forced]]
