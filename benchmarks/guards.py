@@ -56,7 +56,7 @@ def race_sparse_pixels(options, seconds):
     assert task.problem.image.stride("c") == 1
     kernels = [build_kernel(task, Schedule.parse(text)) for text in PLAIN_AND_PAIRED]
     weights = rng.standard_normal((512, 2048), "f")
-    for density in (0.01, 0.04, 0.08, 0.1, 0.15, 0.5):
+    for density in (0.01, 0.04, 0.08, 0.15, 0.3, 0.4, 0.5):
         image = rng.random((121, 2048), "f") * (rng.random((121, 2048)) < density)
         timers = [on_real_values(task, kernel, image, weights) for kernel in kernels]
         plain, paired = alternate(timers, seconds)

@@ -149,7 +149,7 @@ def test_a_slow_register_tile_is_probed_and_not_built_upon():
 
 @pytest.mark.parametrize("name", [Options.strategy, "genetic"])
 def test_the_winner_is_what_the_transactions_commit(name):
-    task, machine, store = dense_task(32, 64, 14, 3, target=TARGET), Simulated(), Store(None)
+    task, machine, store = dense_task(32, 64, 24, 3, target=TARGET), Simulated(), Store(None)
     (tuner,) = search({task: 1}, machine, Budget(trials=20), strategy_named(name), store=store)
     runs = [record for record in store.records() if record.kind == "measure"]
     times = [machine.true_time(task, Schedule.parse(record.schedule)) for record in runs]

@@ -59,6 +59,7 @@ class _WeightPool:
 weight_pool = _WeightPool()
 _MOST_COLD_BYTES = 256 << 20
 _KEPT_SCRATCHES = 4
+_THINNED = 19  # a nearly empty pixel keeps one in so many of its channels
 
 
 class ConvBench:
@@ -166,13 +167,15 @@ class ConvBench:
             image[:] = even
 
     def _blank_a_corner(self) -> None:
-        """So that the check also takes the paths which kernels keep for uneven images."""
+        """So that the check also takes the paths which kernels keep for uneven or sparse images."""
         problem = self.task.problem
         image = logical_view(self._image.array, problem.image, problem.image_extents)
         sides = zip(image.shape[3:], problem.windows, strict=True)
         corner = image[:1, :, :, *(slice(max(1, min(w.kernel, n // 2))) for n, w in sides)]
         if corner.size < image.size:
             corner[...] = 0
+            beside = image[:1, :, :, :1, :1, corner.shape[-1] :][..., :1]
+            beside[:, :, np.arange(image.shape[2]) % _THINNED != 0] = 0
         if self._repeats:
             self._repeats.repeat(image, is_image=True)
 

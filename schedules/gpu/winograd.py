@@ -112,4 +112,5 @@ def _variants(task: Task, is_forced: bool) -> list[Algorithm]:
     return [t for t in usable if is_forced or GpuWinogradNest(task, t).flops < problem.flops]
 
 
-FAMILY = GpuFamily("winograd", {Winograd: GpuWinogradNest}, winograd.FAMILY.words, _variants)
+_WORDS = {"winograd": winograd.FAMILY.words["winograd"]}
+FAMILY = GpuFamily("winograd", {Winograd: GpuWinogradNest}, _WORDS, _variants)

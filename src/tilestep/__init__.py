@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from tilestep.schedules.conv.paired_winograd import PairedWinograd
     from tilestep.schedules.conv.stepped import Stepped
     from tilestep.schedules.conv.strassen import Strassen
-    from tilestep.schedules.conv.winograd import Winograd
+    from tilestep.schedules.conv.winograd import TrimmedWinograd, Winograd
     from tilestep.schedules.errors import IllegalDecision, InputError, TilestepError
     from tilestep.schedules.measurement import Failed, Timed
     from tilestep.schedules.schedule import Schedule
@@ -65,6 +65,7 @@ __all__ = [
     "Tile",
     "TilestepError",
     "Timed",
+    "TrimmedWinograd",
     "TunePass",
     "Unroll",
     "Vectorize",
@@ -90,7 +91,7 @@ _HOMES = {
     "schedules.conv.dot_winograd": "DotWinograd",
     "schedules.conv.stepped": "Stepped",
     "schedules.conv.strassen": "Strassen",
-    "schedules.conv.winograd": "Winograd",
+    "schedules.conv.winograd": "TrimmedWinograd Winograd",
     "schedules.errors": "IllegalDecision InputError TilestepError",
     "schedules.measurement": "Failed Timed",
     "schedules.schedule": "Schedule",

@@ -7,12 +7,12 @@ import numpy as np
 from tilestep.passes.mlir.kernels.builder import Ix, least, loop
 from tilestep.passes.mlir.kernels.guarded_tiles import Guarded, GuardedTiles
 from tilestep.passes.mlir.kernels.paired_stages import PairedEmitter, PairedStages, TileRange
-from tilestep.passes.mlir.kernels.panels import HEADER, as_panel
+from tilestep.passes.mlir.kernels.panels import HEADER, as_panel, panel_size
 from tilestep.passes.mlir.kernels.pixel_panels import finish_pixels, gather_pixels, start_pixels
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, Turn
 from tilestep.passes.mlir.kernels.streams import Stream
-from tilestep.passes.mlir.kernels.transformed import transform_back, transform_streams
+from tilestep.passes.mlir.kernels.transformed import transform_streams
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.kernels.winograd_tiles import weight_transforms
 from tilestep.schedules.elements import Array
@@ -20,9 +20,9 @@ from tilestep.schedules.elements import Array
 
 class PairedTiles(PairedStages):
     @property
-    def spare_panels(self) -> int:
+    def spare_room(self) -> int:
         """A point is transformed into the place of the next, and packed from there into its own."""
-        return 1
+        return panel_size(self.depth_at(0, 0), self.plan.lanes)
 
     def pack(self, rows: TileRange, buffers: Buffers, factors: View, panels: View) -> None:
         strides = {"t": self.depth_at(0, 0), "c": 1}
@@ -40,7 +40,8 @@ class PairedTiles(PairedStages):
         return transform_streams(self.plan, GuardedTiles(self.plan, buffers), buffers, turn)
 
     def finish(self, tiles: Span, k: Ix, count: Ix, products: View, buffers: Buffers) -> None:
-        transform_back(GuardedTiles(self.plan, buffers), tiles, k, count, products)
+        for t in loop(*tiles):
+            GuardedTiles(self.plan, buffers).finish(t, k, count, products.at(t=t - tiles[0]))
 
 
 @routine
