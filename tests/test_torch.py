@@ -293,6 +293,7 @@ def test_values_that_the_exporter_gets_wrong_may_come_after_the_first_call(compi
             (i // 2, x // 0.75, halved, i >> 1, i.any(), product.atan2(x), x.atan2(-x.T)),
             (x.index_add(0, i.abs(), x, alpha=2), product.clone().index_add_(-1, i.abs(), x)),
             (x[i, i], x[None][..., i[:2, None], None, i], nn.functional.logsigmoid(100 * x)),
+            (x % 0.75, i % -3, 1 // (x.abs() + 0.1), torch.cosine_similarity(x, x.T * 1e-9)),
             nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3, attn_mask=hidden),
         )
 
@@ -311,14 +312,25 @@ def through_a_view(x, w):
     return y
 
 
+def through_a_buffer(x, w):
+    y = torch.ones(5, 4)
+    y[1:] = x @ w
+    return y.logit(0.1)
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
         (lambda x, w: torch.linalg.eigvalsh(x @ w), "eig"),
         (lambda x, w: torch.linalg.det(x @ w), "operator Det"),
+        (lambda x, w: (x @ w).long().log2(), "log2 on integers is not known"),
+        (lambda x, w: torch.cat([x @ w, w]).div_(2, rounding_mode="trunc"), "div with rounding"),
+        (lambda x, w: nn.functional.avg_pool2d((x @ w)[None], 2, divisor_override=4), "divisor"),
+        (lambda x, w: nn.functional.multilabel_soft_margin_loss(x @ w, w), "log_sigmoid"),
         (lambda x, w: nn.functional.dropout(x @ w), "random numbers"),
         (lambda x, w: x.abs_() @ w, "writes to an input"),
         (through_a_view, "writes through a view"),
+        (through_a_buffer, "logit"),
         (lambda x, w: (x @ w).roll(SHIFT, 0), "fix a tensor's value"),
         (lambda x, w: (x @ w).index_put((SHIFT[None],), w[0], True), "repeated indices"),
         (lambda x, w: x.bfloat16() @ w.bfloat16(), "bfloat16"),
@@ -331,6 +343,13 @@ def test_what_we_cannot_take_runs_in_torch_with_one_warning(compiled, function, 
             runs = [(torch.manual_seed(1), f(*copy.deepcopy(pair)))[1] for f in (fast, function)]
             torch.testing.assert_close(*runs)
     assert len(caught) == 1
+
+
+def test_any_operator_may_compute_what_is_the_same_in_every_call(compiled):
+    def function(x):
+        return (x @ x) * torch.arange(1, 5).float().div(2, rounding_mode="trunc")
+
+    assert_agrees(compiled(function), function, torch.randn(4, 4))
 
 
 def test_a_graph_without_weights(compiled):

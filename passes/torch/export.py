@@ -5,6 +5,7 @@ import re
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -17,6 +18,7 @@ from torch import fx
 
 from tilestep.passes.torch.capture import Capture, shares_memory
 from tilestep.passes.torch.mending import attention, mend
+from tilestep.passes.torch.proven import require_proven
 from tilestep.passes.torch.stand_ins import STAND_INS, unflatten
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
@@ -52,7 +54,9 @@ def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
         quiet = patch.object(torch._C, "_jit_onnx_log", create=True)  # it prints a failed graph
         mended = patch.object(torch.Tensor, "unflatten", unflatten)
         masked = patch.object(torch.nn.functional, "scaled_dot_product_attention", attention)
-        with quiet, mended, masked, warnings.catch_warnings(record=True) as caught:
+        traces: list[Any] = []
+        kept = patch.object(torch.jit, "_get_trace_graph", partial(_traced, traces))
+        with quiet, mended, masked, kept, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.onnx.export(
                 function,
@@ -66,7 +70,15 @@ def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
             )
     if any(dynamic.values()) and any(_BUILT_IN_SIZE.match(str(x.message)) for x in caught):
         raise InputError("the exporter would fix a dynamic size; compile with dynamic=False")
+    require_proven(traces[0], is_dynamic=any(dynamic.values()))
     return onnx.load_model_from_string(stream.getvalue())
+
+
+def _traced(traces: list[Any], *given: Any, **named: Any) -> Any:
+    """Keeps the graph of ATen operators, which the exporter goes on to rewrite."""
+    results = torch.jit._trace._get_trace_graph(*given, **named)
+    traces.append(results[0].copy())
+    return results
 
 
 class _Trial(fx.Interpreter):  # type: ignore[misc]

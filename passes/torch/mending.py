@@ -16,10 +16,12 @@ from tilestep.schedules.errors import InputError
 
 def mend(graph: fx.Graph) -> None:
     for node in graph.nodes:
-        name = getattr(node.target, "__name__", node.target)
+        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]  # no overload
         # Sizes are never negative, and the importer can follow their plain spelling.
         if node.op != "placeholder" and torch.is_tensor(node.meta.get("example_value")):
-            if name in _MENDED:
+            if name == "index":
+                node.target, node.args = _item, (node.args[0], _as_index(node.args[1]))
+            elif name in _MENDED:
                 node.op, node.target = "call_function", _MENDED[name]
             elif name in ("index_put", "index_put_") and _accumulates(node):
                 raise InputError("the exporter would lose the repeated indices of index_put")
@@ -29,12 +31,49 @@ def _accumulates(node: fx.Node) -> bool:
     return bool(any(node.args[3:]) or node.kwargs.get("accumulate"))
 
 
+def _as_index(parts: Any) -> tuple[Any, ...]:
+    return tuple(slice(None) if each is None else each for each in parts)
+
+
+def _promoted(input: Any, other: Any) -> list[Tensor]:
+    like = (input if torch.is_tensor(input) else other).new_ones(
+        (), dtype=torch.result_type(input, other)
+    )
+    return [x.type_as(like) if torch.is_tensor(x) else like * x for x in (input, other)]
+
+
+def _remainder(input: Any, other: Any) -> Tensor:
+    """The exporter's goes through the quotient, which is rounded."""
+    a, b = _promoted(input, other)
+    if not a.is_floating_point():
+        return torch.remainder(a, b)
+    rest = a.fmod(b)
+    return torch.where(rest.sign() * b.sign() < 0, rest + b, rest)
+
+
 def _floor_divide(input: Any, other: Any) -> Tensor:
-    return torch.div(input, other, rounding_mode="floor")
+    a, b = _promoted(input, other)
+    if not a.is_floating_point():
+        return torch.div(a, b, rounding_mode="floor")
+    rest = a.fmod(b)
+    whole = ((a - rest) / b).round() - (rest.sign() * b.sign() < 0).type_as(a)
+    return torch.where(b == 0, a / b, whole)
 
 
 def _floor_divide_in_place(input: Tensor, other: Any) -> Tensor:
-    return input.div_(other, rounding_mode="floor")
+    return input.copy_(_floor_divide(input, other))
+
+
+def _divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode == "floor":
+        return _floor_divide(input, other)
+    return torch.div(input, other, rounding_mode=rounding_mode)
+
+
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The exporter bounds the product of the lengths, and PyTorch each."""
+    a, b = (functional.normalize(x, 2, dim, eps) for x in torch.broadcast_tensors(x1, x2))
+    return (a * b).sum(dim)
 
 
 def _shift_right(input: Any, other: Any) -> Any:
@@ -109,6 +148,9 @@ _MENDED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("ifloordiv", "floor_divide_"), _floor_divide_in_place),
     **dict.fromkeys(("rshift", "bitwise_right_shift"), _shift_right),
     **dict.fromkeys(("atan2", "arctan2"), _atan2),
+    **dict.fromkeys(("mod", "remainder"), _remainder),
+    "div": _divide,
+    "cosine_similarity": _cosine_similarity,
     "index_add": _index_add,
     "index_add_": _index_add_in_place,
     "getitem": _item,
