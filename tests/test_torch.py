@@ -323,7 +323,7 @@ def through_a_buffer(x, w):
     [
         (lambda x, w: torch.linalg.eigvalsh(x @ w), "eig"),
         (lambda x, w: torch.linalg.det(x @ w), "operator Det"),
-        (lambda x, w: (x @ w).long().log2(), "log2 on integers is not known"),
+        (lambda x, w: (x @ w).long().abs().log2(), "log2 on integers is not known"),
         (lambda x, w: torch.cat([x @ w, w]).div_(2, rounding_mode="trunc"), "div with rounding"),
         (lambda x, w: nn.functional.avg_pool2d((x @ w)[None], 2, divisor_override=4), "divisor"),
         (lambda x, w: nn.functional.multilabel_soft_margin_loss(x @ w, w), "log_sigmoid"),
