@@ -242,7 +242,9 @@ def test_linalgs_quantised_convolution_is_exact(zero):
 )
 def test_each_cpu_gets_its_own_instruction(cpu, wanted):
     task = Task(network_for(layer("pointwise")).sites[0].task.problem, KNOWN_CPUS[cpu])
-    assembly = "\n".join(tile_assemblies(task, Space(task).first_guess().schedule))
+    whole_vectors = tilestep.Vectorize("k", task.target.lanes("i32"))
+    schedule = Schedule((Space(task).first_guess().schedule.algorithm, whole_vectors))
+    assembly = "\n".join(tile_assemblies(task, schedule))
     assert len(re.findall(wanted, assembly)) >= 4
     assert "vpmaddubsw" not in assembly
 

@@ -241,21 +241,34 @@ typedef struct {
       most_step, most_total, pairs;
 } Steps;
 
-/* As `_gains` in kernels/stepped.py, for each group's `width` channels. */
-static void find_gains(float *gains, const float *weights, Steps shape, int64_t width) {
+/* One pass of `_gains` in kernels/stepped_blocks.py, for a group. It leaves `squares` zero. */
+static void refine_sizes(float *sizes, float *squares, const float *weights, Steps shape) {
   int64_t depth = shape.channels * shape.taps;
+  EACH(k, shape.filters) {
+    const float *row = weights + k * depth;
+    float peak = 0;
+    EACH(c, shape.channels)
+      peak = fmaxf(peak, from_bits(peak_bits(row + c * shape.taps, shape.taps)) / sizes[c]);
+    EACH(c, peak ? shape.channels : 0) EACH(tap, shape.taps) {
+      float share = row[c * shape.taps + tap] / sizes[c] / peak;
+      squares[c] += share * share;
+    }
+  }
+  EACH(c, shape.channels) {
+    sizes[c] = fmaxf(sizes[c] * sqrtf(squares[c] / (shape.filters * shape.taps)), 0x1p-20f);
+    squares[c] = 0;
+  }
+}
+
+/* For each group's `width` channels. The panels after them are still empty, and lend their room. */
+static void find_gains(float *gains, const float *weights, Steps shape, int64_t width) {
   float top = -INFINITY;
   EACH(g, shape.groups) {
     float *own = gains + g * width;
-    EACH(k, shape.filters) {
-      const float *row = weights + (g * shape.filters + k) * depth;
-      float peak = from_bits(peak_bits(row, depth));
-      EACH(i, peak ? depth : 0) own[i / shape.taps] += row[i] / peak * (row[i] / peak);
-    }
-    EACH(c, shape.channels) {
-      own[c] = log2f(fmaxf(sqrtf(own[c] / (shape.filters * shape.taps)), 0x1p-20f));
-      top = fmaxf(top, own[c]);
-    }
+    const float *filters = weights + g * shape.filters * shape.channels * shape.taps;
+    EACH(c, shape.channels) own[c] = 1;
+    EACH(pass, 2) refine_sizes(own, gains + shape.groups * width, filters, shape);
+    EACH(c, shape.channels) top = fmaxf(top, own[c] = log2f(own[c]));
   }
   EACH(g, shape.groups) EACH(c, shape.channels)
     gains[g * width + c] = exp2f(rintf(gains[g * width + c] - top));
