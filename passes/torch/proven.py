@@ -99,6 +99,8 @@ def _name_of(node: Any) -> str:
         return f"{name} with a divisor"
     if name == "softplus" and (given[2].toIValue() or 0) < _LEAST_THRESHOLD:
         return f"{name} with a threshold"
+    if name.endswith("dropout") and given[1].toIValue() == 1 and given[2].toIValue():
+        return f"{name} of everything"
     is_rounded = name in ("div", "divide") and given[2:] and not given[2].node().mustBeNone()
     if is_rounded and _kinds_of(node.output()) == {"f"}:
         return f"{name} with rounding"
