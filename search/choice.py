@@ -1,14 +1,18 @@
 """The schedule that a task gets in the end, and the evidence for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from tilestep.schedules.backend import Backend
 from tilestep.schedules.cpu.target import Target
+from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import TilestepError
 from tilestep.schedules.families import families_for
 from tilestep.schedules.measurement import Failed, Timed
+from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.pieces import recorded_paces
 from tilestep.search.prior.guesses import ranked_pool
@@ -43,9 +47,14 @@ def choose(
         return Choice(borrowed.schedule, "borrowed", None, history.count)
     suited = prior().suited_to(next(iter(families_for(space.task).values())))
     paced = PacedPrior(suited, paces(store, backend.name, backend.version, space.task.target))
+
+    def scores(candidates: Sequence[Candidate]) -> Array:
+        algorithms = (candidate.plan.nest.algorithm for candidate in candidates)
+        return np.asarray(paced.scores(candidates) + [each.least_gain for each in algorithms])
+
     # Without trees, the default rules know more of the loops than the lowest score does.
-    guesses = ranked_pool(space, paced.scores) if suited.trained.trees else space.first_guesses()
-    for guess in sorted(guesses, key=paced.score):
+    guesses = ranked_pool(space, scores) if suited.trained.trees else space.first_guesses()
+    for guess in (guesses[i] for i in scores(guesses).argsort(kind="stable")):
         if not isinstance(history.measured.get(guess), Failed):
             return Choice(guess.schedule, "guessed", None, history.count)
     raise TilestepError(f"{space.task.problem}: its first guesses are recorded as failed; tune it")

@@ -8,6 +8,8 @@ class Algorithm:
     """The decision that chooses a family. Each family defines its own, as a frozen dataclass."""
 
     family: ClassVar[str]
+    # If it compiles slowly: the share of the time that it must promise to save, to be guessed.
+    least_gain: ClassVar[float] = 0
 
 
 class DeviceDecision:

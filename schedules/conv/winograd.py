@@ -61,6 +61,8 @@ class Winograd(Algorithm):
 class TrimmedWinograd(Winograd):
     """As `Winograd`, and the last row and column of tiles compute only the outputs that exist."""
 
+    least_gain = 0.06  # each shape of tile has transforms of its own
+
     def __str__(self) -> str:
         return f"trimmed_winograd({self.height},{self.width})"
 
