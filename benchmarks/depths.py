@@ -30,13 +30,13 @@ from tilestep.plugin.tuning import recorded_choices
 from tilestep.schedules.schedule import Schedule
 from tilestep.search.store import Store
 
-LAYERS = {
-    "3x3 64 at 600x600": "mb1ic64ih600oc64kh3ph1",
-    "3x3 128 at 56x56, batch 32": "mb32ic128ih56oc128kh3ph1",
-    "3x3 64 at 56x56": "mb1ic64ih56oc64kh3ph1",
-    "1x1 64 to 256 at 56x56": "mb1ic64ih56oc256kh1",
-    "depthwise 96 at 112x112": "g96mb1ic96ih112oc96kh3ph1",
-}
+LAYERS = [
+    "mb1ic64ih600oc64kh3ph1",
+    "mb32ic128ih56oc128kh3ph1",
+    "mb1ic64ih56oc64kh3ph1",
+    "mb1ic64ih56oc256kh1",
+    "g96mb1ic96ih112oc96kh3ph1",
+]
 STRATEGIES = "stepwise", "stepwise-whole", "stepwise-sure", "prior"
 GOAL, SHORTEST = 0.97, 1e-4
 
