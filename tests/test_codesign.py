@@ -63,7 +63,7 @@ def test_a_streaming_layer_follows_the_bandwidth_and_the_cache():
 
 
 def test_retuning_shrinks_winograd_tiles_whose_weights_memory_cannot_deliver():
-    starved, same = times("mb1ic256ih24oc256kh3ph1", "bandwidth=1,20")[1]
+    starved, same = times("mb1ic256ih28oc256kh3ph1", "bandwidth=1,20")[1]
     assert 1 <= same.retuning_gain < 1.3
     assert starved.retuning_gain > 1.5
     assert starved.layers[0].schedule != same.layers[0].schedule
