@@ -233,12 +233,14 @@ def test_sparse_pixels_are_accurate_and_depend_on_no_other(target):
     np.testing.assert_array_equal(changed[0, 1, 2], weights[0, 0, 0] * np.inf)
 
 
-def test_sparse_pixels_and_images_read_no_weight_of_their_zeros(monkeypatch):
-    def spoiling(weights, own):
-        factors = panels.pack_filters(weights, own)
-        own[:, panels.HEADER + 7] = np.nan
-        return factors
+def spoiling(weights, own):
+    """A result is NaN if it read the weights of one channel."""
+    factors = panels.pack_filters(weights, own)
+    own[:, panels.HEADER + 7] = np.nan
+    return factors
 
+
+def test_sparse_pixels_and_images_read_no_weight_of_their_zeros(monkeypatch):
     image, weights = sparse_operands()
     image[..., 7] = 0
     monkeypatch.setattr(paired_stages, "pack_filters", spoiling)
@@ -246,6 +248,13 @@ def test_sparse_pixels_and_images_read_no_weight_of_their_zeros(monkeypatch):
     np.testing.assert_array_equal(is_spared, np.count_nonzero(image, 3) <= CHANNELS // 10)
     image *= np.random.default_rng(0).random(image.shape) < 0.5
     assert np.isfinite(pointwise(image, weights)).all()
+
+
+def test_blank_weights_skip_nothing_so_that_a_network_is_timed_as_if_it_were_dense(monkeypatch):
+    image, weights = pointwise_operands()
+    monkeypatch.setattr(paired_stages, "pack_filters", spoiling)
+    assert not pointwise(0 * image, weights).any()
+    assert np.isnan(pointwise(0 * image, 0 * weights)).all()
 
 
 def test_each_image_of_a_batch_is_judged_alone():
