@@ -26,7 +26,7 @@ _HOPEFULS = 60
 _BATCH = 24  # options at most
 _PIECES_AHEAD = 8  # kernels, of the most promising, whose pieces are timed before one is chosen
 # An option is left out of a batch if it trails by this much more than two deviations explain.
-_HOPELESS = 0.06
+_HOPELESS = 0.03
 # The whole runs that a task's budget must still afford, for every kernel to begin with bands.
 _ROOM = 4
 _SHORTEST_OP = 3e-5  # seconds, under which a band is mostly the cost of its calls
