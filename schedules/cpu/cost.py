@@ -63,16 +63,12 @@ def estimate(plan: Plan) -> Cost:
 
 def _crowding(plan: Plan) -> float:
     """A depthwise tile reads a few channels of each pixel, and so may meet only a few sets."""
-    if plan.vector != "g" or plan.problem.channels != 1:
+    problem, element = plan.problem, size_of(plan.problem.compute)
+    if plan.vector != "g" or problem.channels != 1 or problem.windows[2].size <= 1:
         return 0
-    image, element = (
-        plan.packed_image if plan.packs_image else plan.problem.image,
-        size_of(plan.problem.compute),
-    )
+    image = plan.packed_image if plan.packs_image else problem.image
     period = gcd(image.stride("w") * element, _WAY_BYTES)
-    return max(0, period / (plan.covers["g"].size * element) - 1) * (
-        plan.problem.windows[2].size > 1
-    )
+    return max(0, period / (plan.covers["g"].size * element) - 1)
 
 
 def bytes_moved(plan: Plan) -> tuple[float, float, float]:
