@@ -1,7 +1,7 @@
-"""Brings a program's constants into one block of memory, in which equal ones lie once."""
+"""Brings a program's constants onto huge pages, in which equal ones lie once."""
 
-from collections.abc import Iterable
-from itertools import accumulate, starmap
+from collections.abc import Callable, Iterable
+from itertools import accumulate
 
 import numpy as np
 
@@ -14,7 +14,9 @@ LINE = 64
 _SAMPLED, _PIECE, HUGE = 4096, 1 << 20, 64 << 20  # bytes
 
 
-def distinct(named: Iterable[tuple[str, Array]]) -> tuple[list[Array], dict[str, int]]:
+def distinct(
+    named: Iterable[tuple[str, Array]], keep: Callable[[Array], Array] = lambda array: array
+) -> tuple[list[Array], dict[str, int]]:
     """Of flat arrays, those that differ, and for each name the position of its own among them."""
     arrays: list[Array] = []
     positions: dict[str, int] = {}
@@ -27,7 +29,7 @@ def distinct(named: Iterable[tuple[str, Array]]) -> tuple[list[Array], dict[str,
         positions[name] = next(equal, len(arrays))
         if positions[name] == len(arrays):
             alike.append(len(arrays))
-            arrays.append(array)
+            arrays.append(keep(array))
     return arrays, positions
 
 
@@ -37,24 +39,24 @@ def starts_of(arrays: Iterable[Array]) -> list[int]:
 
 
 def gathered(named: Iterable[tuple[str, Array]]) -> dict[str, Array]:
-    """Each array is let go once it is copied, so that memory never holds all of them twice.
+    """Each array is copied as it comes, so that the next one can reuse its memory.
 
-    A huge one lies apart, and is copied as it comes, if at all.
+    A huge one lies apart, and is copied only if it must be.
     """
-    arrays, positions = distinct(starmap(_settled, named))
-    small = [i for i in range(len(arrays)) if arrays[i].nbytes < HUGE]
-    *starts, size = starts_of(arrays[i] for i in small)
-    block = on_huge_pages(size)
-    for i, start in sorted(zip(small, starts, strict=True), key=lambda x: -arrays[x[0]].nbytes):
-        home = block[start:][: arrays[i].nbytes].view(arrays[i].dtype)
-        home[:] = arrays[i]
-        arrays[i] = home
+    room = np.empty(0, np.uint8)
+
+    def settled(array: Array) -> Array:
+        nonlocal room
+        if array.nbytes >= HUGE:
+            return array if is_aligned(array) and not array.flags.writeable else frozen_copy(array)
+        if room.size <= array.nbytes:
+            room = on_huge_pages(HUGE)  # of which only what is written takes memory
+        home, room = room[: array.nbytes].view(array.dtype), room[round_up(array.nbytes, LINE) :]
+        home[:] = array
+        return home
+
+    arrays, positions = distinct(named, settled)
     return {name: arrays[i] for name, i in positions.items()}
-
-
-def _settled(name: str, array: Array) -> tuple[str, Array]:
-    stays = array.nbytes < HUGE or (is_aligned(array) and not array.flags.writeable)
-    return name, array if stays else frozen_copy(array)
 
 
 def _are_equal(a: Array, b: Array) -> bool:
