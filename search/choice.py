@@ -22,6 +22,9 @@ from tilestep.search.store import Store
 from tilestep.search.trial import History
 from tilestep.search.warm_start import borrow
 
+# On 177 layers of six networks, no descent that fell this far behind ended as the first choice.
+_BEHIND = 0.08
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -53,7 +56,8 @@ def choose(
         return np.asarray(paced.scores(candidates) + [each.least_gain for each in algorithms])
 
     # Without trees, the default rules know more of the loops than the lowest score does.
-    guesses = ranked_pool(space, scores) if suited.trained.trees else space.first_guesses()
+    has_trees = bool(suited.trained.trees)
+    guesses = ranked_pool(space, scores, margin=_BEHIND) if has_trees else space.first_guesses()
     for guess in (guesses[i] for i in scores(guesses).argsort(kind="stable")):
         if not isinstance(history.measured.get(guess), Failed):
             return Choice(guess.schedule, "guessed", None, history.count)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from math import log
+from math import inf, log
 
 import numpy as np
 
@@ -23,10 +23,13 @@ _ALGORITHMS, _SWEPT = 4, 2
 _RIVALS, _DRAWS = 160, 400
 
 
-def ranked_pool(space: Space, score: Scorer, known: Sequence[Candidate] = ()) -> list[Candidate]:
+def ranked_pool(
+    space: Space, score: Scorer, known: Sequence[Candidate] = (), margin: float = inf
+) -> list[Candidate]:
     """All that a descent through the stages meets, from the likeliest algorithms, best first.
 
     `known` are good on a similar machine. With any, only the best of them is improved.
+    A descent is given up once its score is behind another by `margin`.
     """
     scores: dict[Candidate, float] = {}
 
@@ -37,6 +40,8 @@ def ranked_pool(space: Space, score: Scorer, known: Sequence[Candidate] = ()) ->
     def descend(beam: list[Candidate], first_stage: int) -> list[Candidate]:
         for stage in range(first_stage, len(space.stages)):
             beam = [ranked([c, *space.alternatives(c, stage)])[0] for c in beam]
+            best = min(map(scores.__getitem__, beam))
+            beam = [c for c in beam if scores[c] - best <= margin]
         return ranked(beam)
 
     if known:
