@@ -13,7 +13,7 @@ from tilestep.plugin.commands.shared import INTERRUPTED, PATH
 from tilestep.plugin.unused_options import warn_ignored
 from tilestep.schedules.errors import InputError, TilestepError
 
-_OBJECTS_A_COLLECTION = 50_000
+_OBJECTS_A_COLLECTION = 500_000
 
 
 @click.group(
