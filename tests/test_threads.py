@@ -13,12 +13,8 @@ from support import ROOT, network_of, run_c
 import tilestep
 from tilestep.passes.measure.cores import pinned_cores, usable_count
 from tilestep.passes.measure.worker import Worker
-from tilestep.passes.mlir import llvm
-from tilestep.passes.mlir.forks import fork_ir
 from tilestep.passes.mlir.host import host_target
-from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.library import runtime
-from tilestep.passes.mlir.objects import TIDY
 
 LAYER = "mb1ic32ih28oc64kh3ph1"
 POOL = """
@@ -201,12 +197,16 @@ def test_generated_code_sees_the_count_of_its_call():
 
 PIECES = """
 #include <unistd.h>
-void forked(int64_t workers, int64_t pieces, int64_t slow);
+void tilestep_in_pieces(void (*)(int64_t, int64_t, void *), void *, int64_t, int64_t);
 static int runs[40], by[40];
-void share(int64_t worker, int64_t piece, int64_t slow) {
+void share(int64_t worker, int64_t piece, void *frame) {
+  int64_t slow = *(int64_t *)frame;
   __atomic_fetch_add(runs + piece, 1, __ATOMIC_RELAXED);
   by[piece] = worker;
   if (worker == slow) for (int i = 0; i < 40; i++) while (!__atomic_load_n(runs + i, 2)) usleep(50);
+}
+void forked(int64_t workers, int64_t pieces, int64_t slow) {
+  tilestep_in_pieces(share, &slow, workers, pieces);
 }
 int main(void) {
   for (int i = 0; i < 2000; i++) {
@@ -224,8 +224,6 @@ int main(void) {
 
 
 def test_each_piece_runs_once_and_an_idle_worker_helps_a_slow_one(tmp_path):
-    share, target = Routine("share", ("", "", ""), print, ()), host_target()
-    forked = Routine("forked", share.parameters, print, (), forks=share, has_pieces=True)
-    (tmp_path / "fork.o").write_bytes(llvm.compile_ir(fork_ir(forked, share), target, TIDY))
-    (tmp_path / "pool.o").write_bytes(runtime.part("pool", target.isa.architecture))
-    assert run_c(PIECES, tmp_path, "fork.o", "pool.o") == "done"
+    for name in ("shares", "pool"):
+        (tmp_path / f"{name}.o").write_bytes(runtime.part(name, host_target().isa.architecture))
+    assert run_c(PIECES, tmp_path, "shares.o", "pool.o") == "done"

@@ -18,7 +18,6 @@ from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.sharing import IsFirstToAsk
 from tilestep.passes.mlir import llvm
 from tilestep.passes.mlir.cache import cached_code
-from tilestep.passes.mlir.forks import fork_ir
 from tilestep.passes.mlir.kernels.pipelines import OURS
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.library import runtime
@@ -94,8 +93,6 @@ def without_threads(context: ir.Context) -> Iterator[None]:
 
 def to_llvm_ir(routine: Routine, target: Target) -> tuple[str, list[Routine]]:
     """The routine's text, and the routines that it calls."""
-    if routine.forks:
-        return fork_ir(routine, routine.forks), [routine.forks]
     module, callees = _emitted(routine, target)
     return _lowered(module, routine), callees
 
@@ -121,9 +118,6 @@ def _lowered(module: ir.Module, routine: Routine) -> str:
 @lru_cache(maxsize=2048)
 def _compile(routine: Routine, target: Target) -> tuple[bytes, list[Routine]]:
     """On disk it is known by its IR, since its name does not say which code emitted that."""
-    if routine.forks:
-        text, callees = to_llvm_ir(routine, target)
-        return llvm.compile_ir(text, target, TIDY), callees
     module, callees = _emitted(routine, target)
     module.operation.write_bytecode(bytecode := BytesIO())
     recipe = _compilers(), target.cpu, target.isa, sha256(bytecode.getvalue()).digest()

@@ -8,13 +8,14 @@ A fact may mention sizes that are known only at run time. Their unknowns become 
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
 from mlir import ir
-from mlir.dialects import func, scf
+from mlir.dialects import cf, func, scf
 
+from tilestep.passes.mlir.kernels import frames
 from tilestep.passes.mlir.kernels.builder import (
     Frame,
     Index,
@@ -51,15 +52,18 @@ class Routine:
     body: Callable[..., None] = field(compare=False)
     arguments: tuple[object, ...] = field(compare=False)
     unknowns: tuple[str, ...] = ()  # what the last parameters are
-    # If set, this only runs that routine once for each worker. Its first parameter is their count,
-    # where the other's is one worker's number. Only our pool runs these.
-    forks: "Routine | None" = field(default=None, compare=False)
-    # Then its second parameter is the pieces of each worker, where the other's is one of them all.
-    has_pieces: bool = False
+    # If our pool runs it, only so many parameters are passed as such. The others lie in a frame.
+    before_frame: int | None = None
+
+    def types(self, pipeline: Pipeline) -> list[ir.Type]:
+        return [buffer_type(p, pipeline) if p else type_of("index") for p in self.parameters]
+
+    def signature(self, pipeline: Pipeline) -> ir.FunctionType:
+        frame = [type_of(frames.POINTER)] * (self.before_frame is not None)
+        return ir.FunctionType.get(self.types(pipeline)[: self.before_frame] + frame, [])
 
     def declare(self, pipeline: Pipeline) -> func.FuncOp:
-        types = [buffer_type(p, pipeline) if p else type_of("index") for p in self.parameters]
-        function = func.FuncOp(self.name, (types, []), visibility="private")
+        function = func.FuncOp(self.name, self.signature(pipeline), visibility="private")
         if pipeline.links_apart:
             function.attributes["llvm.bareptr"] = ir.UnitAttr.get()
         return function
@@ -71,12 +75,18 @@ class Routine:
             function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
             keep_out_of_line(function)
         block = function.add_entry_block()
-        unknowns = dict(zip(self.unknowns[::-1], list(block.arguments)[::-1], strict=False))
-        frame = Frame(block, isa, pipeline, unknowns.__getitem__)
-        with ir.InsertionPoint(frame.block):
+        values = list(block.arguments)
+        if self.before_frame is not None:
+            entry, block = block, block.create_after()
+            with ir.InsertionPoint(entry):
+                values += frames.unframed(values.pop(), self.types(pipeline)[self.before_frame :])
+                cf.BranchOp([], block)
+        with ir.InsertionPoint(block):
             end = func.ReturnOp([])
+        unknowns = dict(zip(self.unknowns[::-1], values[::-1], strict=False))
+        frame = Frame(block, isa, pipeline, unknowns.__getitem__)
         with emitting(frame, before=end):
-            self.body(*_bind(self.arguments, iter(frame.block.arguments)))
+            self.body(*_bind(self.arguments, iter(values)))
         return list(frame.callees.values())
 
 
@@ -101,9 +111,7 @@ def in_parallel(
 ) -> None:
     """Run `body(worker, *arguments)` once for each worker."""
     if workers != 1 and current_frame().pipeline.has_pool:
-        share, operands = specialise(body, (Index(value_of(0)), *arguments))
-        fork = Routine(f"{share.name}_forked", share.parameters, body, (), forks=share)
-        emit_call(fork, [value_of(workers), *operands[1:]])
+        _fork("tilestep_in_parallel", [workers], body, arguments)
         return
     for worker in _each_worker(workers):
         emit_call(*specialise(body, (worker, *arguments)))
@@ -121,14 +129,22 @@ def in_pieces(
     In our pool, a worker that has done its own takes over those that a slower one has not begun.
     """
     if workers != 1 and current_frame().pipeline.has_pool:
-        share, operands = specialise(body, (Index(value_of(0)), Index(value_of(0)), *arguments))
-        name = f"{share.name}_forked"
-        fork = Routine(name, share.parameters, body, (), forks=share, has_pieces=True)
-        emit_call(fork, [value_of(workers), value_of(pieces), *operands[2:]])
+        _fork("tilestep_in_pieces", [workers, pieces], body, arguments)
         return
     for worker in _each_worker(workers):
         for piece in loop(0, pieces):
             emit_call(*specialise(body, (worker, worker * pieces + piece, *arguments)))
+
+
+def _fork(
+    runner: str, counts: list[Ix], body: Callable[..., None], arguments: tuple[object, ...]
+) -> None:
+    """The body gets one number for each of the counts, and then the arguments."""
+    frame, numbers = current_frame(), [Index(value_of(0))] * len(counts)
+    share, operands = specialise(body, (*numbers, *arguments))
+    share = replace(share, name=f"{share.name}_forked", before_frame=len(counts))
+    frame.callees[share.name], kind = share, share.signature(frame.pipeline)
+    frames.fork(runner, share.name, kind, list(map(value_of, counts)), operands[len(counts) :])
 
 
 def _each_worker(workers: Ix) -> Iterator[Ix]:

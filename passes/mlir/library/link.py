@@ -120,7 +120,8 @@ def _write_sources(
     interface = Interface(stem, first, sets)
     (folder / "library.h").write_text(interface.header)
     (folder / "interface.c").write_text(interface.source)
-    architecture, names = sets[0].architecture, (*runtime.CALLS, "cpu", "old_glibc", *further_parts)
+    architecture = sets[0].architecture
+    names = *runtime.CALLS, "shares", "cpu", "old_glibc", *further_parts
     parts = {f"{name}.o": runtime.part(name, architecture) for name in names}
     if first.external:
         parts |= {f"{name}.o": code for name, code in runtime.loading_parts(sets[-1]).items()}

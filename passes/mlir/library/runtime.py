@@ -25,6 +25,7 @@ _OF_CALLS = (
     *("tilestep_weights", "tilestep_set_weights", "tilestep_share"),
     *("_mlir_memref_to_llvm_aligned_alloc", "_mlir_memref_to_llvm_free"),
 )
+_OF_POOL = "tilestep_fork", "tilestep_in_parallel", "tilestep_in_pieces"
 _CONSTANTS = (
     *("CALL_MARK", "MOST_THREADS", "WHY_BYTES"),
     *("OUT_OF_MEMORY", "BAD_SHAPE", "RESULT_TOO_LARGE", "BAD_WEIGHTS"),
@@ -61,8 +62,7 @@ def symbols_for(objects: Iterable[bytes]) -> dict[str, int]:
     """The addresses in this process of the parts that these objects call."""
     symbols: dict[str, int] = {}
     for code in objects:
-        if b"tilestep_fork" in code:
-            symbols["tilestep_fork"] = _pool().address("tilestep_fork")
+        symbols |= {name: _pool().address(name) for name in _OF_POOL if name.encode() in code}
         if b"tilestep_as_call" in code:
             symbols |= {name: _calls().address(name) for name in _OF_CALLS}
     return symbols
@@ -101,7 +101,7 @@ def _loader() -> llvm.LoadedObjects:
 
 @cache
 def _pool() -> llvm.LoadedObjects:
-    pool = _load_for_good("pool")
+    pool = _load_for_good("pool", "shares")
     os.register_at_fork(after_in_child=_procedure(pool, "tilestep_forget_workers"))
     if cores := pinned_cores():
         _pin(_procedure(pool, "tilestep_start_workers", ctypes.c_int64), cores)
