@@ -70,7 +70,7 @@ def assert_agrees(fast, module, *inputs, in_torch=False):
     for _ in range(2):
         with torch.profiler.profile() as profile:
             found = fast(*inputs)
-        torch.testing.assert_close(found, module(*inputs), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(found, module(*inputs), atol=1e-4, rtol=1e-4, equal_nan=True)
     ops = {event.name for event in profile.events()}
     assert bool(ops & {"aten::linear", "aten::conv2d", "aten::matmul"}) == in_torch
     assert in_torch or "aten::copy_" not in ops
@@ -303,6 +303,42 @@ def test_values_that_the_exporter_gets_wrong_may_come_after_the_first_call(compi
     assert_agrees(fast, function, odd, torch.tensor([-1, -3, 3, 1]))
 
 
+def test_nan_and_infinities_land_where_torch_puts_them(compiled):
+    def function(x, w):
+        y, ties = x + w @ w, x.repeat(1, 8)
+        return (
+            (y.sign(), y.atan(), y.atan2(y.T), y.clamp(min=x[1, 1]), y.clamp(max=x[1, 1])),
+            (y.argmax(1), y.argmin(0), y.argmax(), *y.max(0), *y.min(1)),
+            (ties.argsort(stable=True), *ties.sort(stable=True, descending=True)),
+        )
+
+    nan, inf, zeros = torch.nan, torch.inf, torch.zeros(4, 4)
+    fast = compiled(function)
+    assert_agrees(fast, function, torch.randn(4, 4), zeros)
+    odd = [[inf, 1, nan, nan], [-inf, nan, 0, -inf], [0, 2, 2, -inf], [-inf, -inf, -inf, -inf]]
+    assert_agrees(fast, function, torch.tensor(odd), zeros)
+
+
+def test_torch_runs_the_calls_in_which_a_nan_meets_an_accident_of_its_kernels(compiled):
+    def function(q, k, v, image, x, y):
+        return (
+            nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=seen),
+            nn.functional.max_pool2d(image, 2, return_indices=True),
+            nn.functional.gelu(linear(nn.functional.gelu(x))),
+            torch.var_mean(y, 1),
+        )
+
+    linear, seen = nn.Linear(4, 4), torch.ones(20, 20).tril(-1).bool()  # the first row is blind
+    fast, plain = compiled(function), [*torch.randn(4, 1, 1, 20, 4), *torch.randn(2, 3, 4)]
+    with pytest.warns(UserWarning, match="a NaN or an infinity has reached") as caught:
+        for place, value in enumerate([torch.nan] * 4 + [torch.inf] * 2):
+            assert_agrees(fast, function, *plain)
+            odd = [each.clone() for each in plain]
+            odd[place].view(-1)[-2] = value  # of a key that no query sees
+            assert_agrees(fast, function, *odd, in_torch=True)
+    assert len(caught) == 1
+
+
 SHIFT = torch.tensor(1)
 
 
@@ -328,6 +364,7 @@ def through_a_buffer(x, w):
         (lambda x, w: nn.functional.avg_pool2d((x @ w)[None], 2, divisor_override=4), "divisor"),
         (lambda x, w: nn.functional.multilabel_soft_margin_loss(x @ w, w), "log_sigmoid"),
         (lambda x, w: nn.functional.dropout(x @ w), "random numbers"),
+        (lambda x, w: nn.functional.dropout(x @ w, 1.0), "dropout of everything"),
         (lambda x, w: x.abs_() @ w, "writes to an input"),
         (through_a_view, "writes through a view"),
         (through_a_buffer, "logit"),
@@ -336,7 +373,10 @@ def through_a_buffer(x, w):
         (lambda x, w: x.bfloat16() @ w.bfloat16(), "bfloat16"),
     ],
 )
-def test_what_we_cannot_take_runs_in_torch_with_one_warning(compiled, function, cause):
+def test_what_we_cannot_take_runs_in_torch_with_one_warning(compiled, monkeypatch, function, cause):
+    from tilestep.passes.torch import proven
+
+    monkeypatch.setattr(proven, "PROVEN", proven.PROVEN | {("linalg_det", "f")})  # which we lack
     fast, inputs = compiled(function), [(torch.rand(4, 4) * n, torch.rand(4, 4)) for n in (1, -900)]
     with pytest.warns(UserWarning, match=cause) as caught:
         for pair in inputs:

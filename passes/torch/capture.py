@@ -77,7 +77,7 @@ class Capture:
             i for i, x in enumerate(examples) if torch.is_tensor(x) and i not in self.settings
         ]
         self.tensors = {i: _passed(f"input{i}", examples[i]) for i in tensors}
-        self.weights = [i for i in tensors if _is_weight(arguments[i], self.tensors[i])]
+        self._weights = [i for i in tensors if _is_weight(arguments[i], self.tensors[i])]
         places = {
             size: (i, axis)
             for i in reversed(tensors)
@@ -118,6 +118,10 @@ class Capture:
         layout = offset, *map(_symbolic, (*value.shape, *value.stride()))
         return _View(is_of_argument, place, None if own is value else layout)
 
+    def finite_weights(self, arguments: Sequence[Any]) -> list[int]:
+        """Their places. The others pass as inputs."""
+        return [i for i in self._weights if np.isfinite(arguments[i].numpy(force=True)).all()]
+
     def sizes_in(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         return tuple([arguments[i] for i in self._symbols.values()])
 
@@ -156,7 +160,8 @@ class Capture:
             if each.order:
                 given[i] = graph.call_method("permute", (given[i], each.inverse))
         given |= {i: graph.call_method("size", (given[t], n)) for i, (t, n) in self._sizes.items()}
-        values |= {self._arguments[i]: value for i, value in given.items()}
+        for i, value in given.items():
+            values[self._arguments[i]], value.meta = value, self._arguments[i].meta
         for i in self.settings:
             values |= dict.fromkeys(self._arguments[i].users, arguments[i].item())
         for node in self._module.graph.nodes:

@@ -19,6 +19,7 @@ from torch import fx
 from tilestep.passes.torch.capture import Capture, shares_memory
 from tilestep.passes.torch.mending import attention, mend
 from tilestep.passes.torch.proven import require_proven
+from tilestep.passes.torch.specials import mend_specials
 from tilestep.passes.torch.stand_ins import STAND_INS, unflatten
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import InputError
@@ -30,7 +31,7 @@ _BUILT_IN_SIZE = re.compile(r"Converting a tensor to a (?!Python boolean)|torch\
 
 
 def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
-    """The weights are among its inputs, so nothing in it depends on their values."""
+    """The weights are among its inputs, so it holds for any that are finite."""
     function, passed = capture.function(arguments), capture.tensors.values()
     for node in function.graph.nodes:
         node.target = STAND_INS.get(node.target, node.target)
@@ -71,7 +72,10 @@ def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
     if any(dynamic.values()) and any(_BUILT_IN_SIZE.match(str(x.message)) for x in caught):
         raise InputError("the exporter would fix a dynamic size; compile with dynamic=False")
     require_proven(traces[0], is_dynamic=any(dynamic.values()))
-    return onnx.load_model_from_string(stream.getvalue())
+    model = onnx.load_model_from_string(stream.getvalue())
+    weights = {capture.tensors[i].name for i in capture.finite_weights(arguments)}
+    mend_specials(model, weights, len(capture.results))
+    return model
 
 
 def _traced(traces: list[Any], *given: Any, **named: Any) -> Any:

@@ -13,18 +13,34 @@ from torch.nn import functional
 
 from tilestep.schedules.errors import InputError
 
+# PyTorch's kernels for these lose some infinities. The export keeps no trace of their names.
+_FRAGILE = "lerp", "lerp_", "native_layer_norm", "std_mean", "var_mean"
+
 
 def mend(graph: fx.Graph) -> None:
-    for node in graph.nodes:
+    """It adds outputs, for `specials` to watch."""
+    for node in list(graph.nodes):
         name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]  # no overload
         # Sizes are never negative, and the importer can follow their plain spelling.
-        if node.op != "placeholder" and torch.is_tensor(node.meta.get("example_value")):
+        if node.op != "placeholder" and isinstance(node.meta.get("example_value"), Tensor | tuple):
             if name == "index":
                 node.target, node.args = _item, (node.args[0], _as_index(node.args[1]))
             elif name in _MENDED:
                 node.op, node.target = "call_function", _MENDED[name]
             elif name in ("index_put", "index_put_") and _accumulates(node):
                 raise InputError("the exporter would lose the repeated indices of index_put")
+            elif name == "group_norm":
+                _watch(node, [x for x in node.all_input_nodes if x not in node.args[:1]])
+            elif name in _FRAGILE:
+                _watch(node, node.all_input_nodes)
+
+
+def _watch(reader: fx.Node, values: list[fx.Node]) -> None:
+    output = reader.graph.output_node()
+    with reader.graph.inserting_before(reader):
+        for each in values:
+            if torch.is_tensor(each.meta.get("example_value")):
+                output.args = ((*output.args[0], reader.graph.call_method("clone", (each,))),)
 
 
 def _accumulates(node: fx.Node) -> bool:
@@ -117,9 +133,10 @@ def _axes_taken(index: Any) -> int:
 
 
 def _atan2(input: Tensor, other: Tensor) -> Tensor:
-    """Also where either is zero."""
+    """Also where either is zero or infinite."""
     is_below, is_behind = ((x < 0) | (1 / x < 0) for x in (input, other))
-    angle = torch.atan(torch.where(input == 0, input, input / other))
+    slope = torch.where(input.abs() == other.abs(), input.sign() * other.sign(), input / other)
+    angle = torch.atan(torch.where((input == 0) & (other == 0), input, slope))
     return torch.where(is_behind, torch.where(is_below, angle - pi, angle + pi), angle)
 
 
@@ -130,6 +147,16 @@ def _log_sigmoid(input: Tensor) -> Tensor:
 def _any(input: Tensor, *given: Any, **named: Any) -> Tensor:
     """The exporter asks whether their sum is positive."""
     return input.bool().any(*given, **named)
+
+
+def _sort(input: Tensor, *given: Any, stable: bool = False, **named: Any) -> Any:
+    """Ours is always stable, and the exporter cannot read that argument."""
+    return torch.sort(input, *given, **named)
+
+
+def _all(input: Tensor, *given: Any, **named: Any) -> Tensor:
+    """The exporter negates their bits."""
+    return input.bool().all(*given, **named)
 
 
 def attention(*given: Any, **named: Any) -> Tensor:
@@ -156,5 +183,8 @@ _MENDED: dict[str, Callable[..., Any]] = {
     "getitem": _item,
     "log_sigmoid": _log_sigmoid,
     "any": _any,
+    "all": _all,
+    "sort": _sort,
+    "argsort": lambda *given, **named: _sort(*given, **named)[1],
     "scaled_dot_product_attention": attention,
 }

@@ -14,8 +14,8 @@ from tilestep.schedules.errors import InputError
 # By the types that they may read: floats, integers and booleans.
 _NAMES = {
     "fib": """
-        add alias all amax amin aminmax broadcast_tensors broadcast_to cat chunk clamp_max clamp_min
-        clone contiguous copy detach div dropout embedding eq expand expand_as feature_alpha_dropout
+        alias amax amin aminmax broadcast_tensors broadcast_to cat chunk clamp_max clamp_min clone
+        contiguous copy detach div dropout embedding eq expand expand_as feature_alpha_dropout
         feature_dropout fill flatten flip full_like gather ge gt hstack index index_copy index_fill
         index_put index_select isfinite isinf isnan le logical_and logical_not logical_or
         logical_xor lt masked_fill masked_scatter max maximum meshgrid min minimum movedim mul
@@ -26,9 +26,9 @@ _NAMES = {
         vstack where zero zeros_like
     """,
     "fi": """
-        abs argmax argmin baddbmm bmm ceil clamp constant_pad_nd cross cross_entropy_loss cumsum dot
-        einsum floor fmod hardtanh linalg_cross matmul max_pool2d mm mv neg nll_loss_nd relu relu6
-        round rsqrt rsub sign sqrt square sub tensordot topk
+        abs add argmax argmin baddbmm bmm clamp constant_pad_nd cross cross_entropy_loss cumsum dot
+        einsum fmod hardtanh linalg_cross matmul max_pool2d mm mv neg nll_loss_nd relu relu6 round
+        rsqrt rsub sign sqrt square sub tensordot topk
     """,
     "fb": """
         im2col narrow pow prod scaled_dot_product_attention
@@ -39,10 +39,10 @@ _NAMES = {
     "f": """
         _convolution _convolution_mode _weight_norm acos adaptive_avg_pool1d adaptive_avg_pool2d
         adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d addcmul addmm alpha_dropout
-        argsort asin atan avg_pool1d avg_pool2d avg_pool3d batch_norm celu conj_physical cos elu erf
-        exp gelu glu grid_sampler group_norm gru hardsigmoid hardswish instance_norm layer_norm
-        leaky_relu lerp linalg_det linalg_matrix_norm linalg_norm linalg_vector_norm linear log
-        log10 log1p log2 log_softmax logdet logsumexp lstm max_pool1d max_pool1d_with_indices
+        argsort asin atan avg_pool1d avg_pool2d avg_pool3d batch_norm ceil celu conj_physical cos
+        elu erf exp floor gelu glu grid_sampler group_norm gru hardsigmoid hardswish instance_norm
+        layer_norm leaky_relu lerp linalg_matrix_norm linalg_norm linalg_vector_norm linear log
+        log10 log1p log2 log_softmax logsumexp lstm max_pool1d max_pool1d_with_indices
         max_pool2d_with_indices max_pool3d max_pool3d_with_indices mean mish mse_loss
         native_layer_norm pairwise_distance prelu rnn_relu rnn_tanh rrelu selu sigmoid silu sin
         softmax softplus sort std std_mean tan tanh upsample_bicubic2d upsample_bilinear2d
@@ -53,7 +53,7 @@ _NAMES = {
         Int __rshift__ one_hot remainder
     """,
     "b": """
-        __or__ __xor__ any bitwise_left_shift bitwise_not bitwise_or
+        __or__ __xor__ all any bitwise_left_shift bitwise_not bitwise_or
     """,
 }
 PROVEN = {
@@ -101,6 +101,8 @@ def _name_of(node: Any) -> str:
         return f"{name} with a threshold"
     if name.endswith("dropout") and given[1].toIValue() == 1 and given[2].toIValue():
         return f"{name} of everything"
+    if name == "scaled_dot_product_attention" and given[4].toIValue():
+        return f"{name} with dropout"
     is_rounded = name in ("div", "divide") and given[2:] and not given[2].node().mustBeNone()
     if is_rounded and _kinds_of(node.output()) == {"f"}:
         return f"{name} with rounding"

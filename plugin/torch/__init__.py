@@ -11,6 +11,7 @@ from tilestep.passes.ort.regions import has_layer
 from tilestep.passes.torch.capture import Capture
 from tilestep.passes.torch.export import export
 from tilestep.passes.torch.replay import SampleList
+from tilestep.passes.torch.specials import IS_FINITE
 from tilestep.plugin.torch.library import BUILDING, GraphLibrary
 from tilestep.plugin.torch.request import TorchRequest, request_of, warn
 from tilestep.plugin.torch.samples import build_on_samples, sample_chooser
@@ -60,7 +61,9 @@ class _Graph:
             if self._request.follows_torch:
                 model.threads = min(torch.get_num_threads(), self._cores)
             arrays = [capture.tensors[i].as_array(arguments[i]) for i in instance.inputs]
-            outputs = capture.outputs(arguments, model.run(*arrays))
+            if not (results := model.run(*arrays)).get(IS_FINITE, True):
+                raise InputError("a NaN or an infinity has reached a layer that it could upset")
+            outputs = capture.outputs(arguments, results)
         except TilestepError as error:
             outputs = self._module(*arguments)  # which raises its own error, if the input is bad
             self._warn_once(error)

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tilestep.passes.loader.model import Model
 from tilestep.passes.loader.opening import load
 from tilestep.passes.torch.capture import Capture
@@ -45,11 +43,7 @@ class GraphLibrary:
         self._build_on_samples, self._constants = build_on_samples, constants_in(exported)
         self._places = {each.name: i for i, each in capture.tensors.items()}
         read = [self._places[each.name] for each in exported.graph.input]
-        self._weights = [
-            i
-            for i in read
-            if i in capture.weights and np.isfinite(arguments[i].numpy(force=True)).all()
-        ]
+        self._weights = [i for i in capture.finite_weights(arguments) if i in read]
         self._inputs = [i for i in read if i not in self._weights]
         self._watched = [] if request.is_frozen else self._weights
         self._shared: CodeFile | None = None  # that loads any instance's weights
