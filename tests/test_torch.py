@@ -322,13 +322,14 @@ def test_nan_and_infinities_land_where_torch_puts_them(compiled):
 def test_torch_runs_the_calls_in_which_a_nan_meets_an_accident_of_its_kernels(compiled):
     def function(q, k, v, image, x, y):
         return (
-            nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=seen),
+            nn.functional.scaled_dot_product_attention(q, k, linear(norm(v)), attn_mask=seen),
             nn.functional.max_pool2d(image, 2, return_indices=True),
             nn.functional.gelu(linear(nn.functional.gelu(x))),
             torch.var_mean(y, 1),
         )
 
-    linear, seen = nn.Linear(4, 4), torch.ones(20, 20).tril(-1).bool()  # the first row is blind
+    linear, norm = nn.Linear(4, 4), nn.LayerNorm(4)
+    seen = torch.ones(20, 20).tril(-1).bool()  # the first query sees nothing
     fast, plain = compiled(function), [*torch.randn(4, 1, 1, 20, 4), *torch.randn(2, 3, 4)]
     with pytest.warns(UserWarning, match="a NaN or an infinity has reached") as caught:
         for place, value in enumerate([torch.nan] * 4 + [torch.inf] * 2):

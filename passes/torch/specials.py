@@ -16,6 +16,7 @@ _MOST_SQUARES = 1e30  # so that no product of two values overflows, or outweighs
 _FLOATS = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE
 _PRODUCTS = "MatMul", "Gemm", "Einsum"
 _VIEWS = "Cast", "Expand", "Flatten", "Reshape", "Split", "Squeeze", "Transpose", "Unsqueeze"
+_TAME = *_VIEWS, "Add", "Concat", "Gelu", "Mul", "Neg", "Slice"  # moderate values stay finite
 
 
 def mend_specials(model: onnx.ModelProto, finite: Collection[str], results: int) -> None:
@@ -23,14 +24,15 @@ def mend_specials(model: onnx.ModelProto, finite: Collection[str], results: int)
     graph, fragile = _Graph(model, finite), [x.name for x in model.graph.output[results:]]
     del model.graph.output[results:]
     fragile += [name for node in graph.own for name in _fragile(graph, node)]
-    watched = {x for x in map(graph.source_of, fragile) if graph.changes(x) and graph.is_float(x)}
+    watched = {x for name in fragile for x in _sources(graph, name) if graph.is_changing_float(x)}
     covered = set[str]()  # a NaN or an infinity in one of these reaches a later watch
     for node in reversed(graph.own):
         if (node.output[0] in watched or node.output[0] in covered) and _spreads(graph, node):
             covered.update(node.input)
     for node in graph.own:
-        is_float = graph.changes(node.output[0]) and graph.is_float(node.input[0])
-        respell = _RESPELLED.get(node.op_type) if is_float else None
+        respell = (
+            _RESPELLED.get(node.op_type) if any(map(graph.is_changing_float, node.input)) else None
+        )
         graph.nodes.append(respell(graph, node) if respell else node)
     if sums := [_squares(graph, x) for x in sorted(watched - covered)]:
         bound = graph.add("Constant", value_float=_MOST_SQUARES)
@@ -47,7 +49,7 @@ class _Graph:
         self.producers = {name: node for node in self.own for name in node.output}
         self.read = {x.name for x in typed.output}.union(*(node.input for node in self.own))
         values = *typed.input, *typed.value_info, *typed.output
-        self._types = {x.name: x.type.tensor_type.elem_type for x in values}
+        self.types = {x.name: x.type.tensor_type.elem_type for x in values}
         self._changing = {x.name for x in typed.input if x.name not in finite}
         for node in self.own:
             if node.op_type not in ("Shape", "Size") and any(map(self.changes, node.input)):
@@ -56,31 +58,22 @@ class _Graph:
     def changes(self, name: str) -> bool:
         return name in self._changing
 
-    def is_float(self, name: str) -> bool:
-        return (self._types.get(name) or TensorProto.FLOAT) in _FLOATS
+    def is_changing_float(self, name: str) -> bool:
+        return self.changes(name) and (self.types.get(name) or TensorProto.FLOAT) in _FLOATS
 
     def add(self, kind: str, *inputs: str, **attributes: Any) -> str:
         name = f"special{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [name], **attributes))
         return name
 
-    def upstream(self, name: str, passes: Callable[[str], bool]) -> Iterator[NodeProto]:
-        """The nearest nodes of another kind than those that it passes."""
+    def upstream(self, name: str, passes: Callable[[str], bool]) -> Iterator[tuple[str, NodeProto]]:
+        """The nearest values from other kinds of nodes than it passes. An input's node is blank."""
         names = [name]
         for each in names:
             if (node := self.producers.get(each)) and passes(node.op_type):
                 names += [x for x in node.input if self.changes(x) and x not in names]
-            elif node:
-                yield node
-
-    def source_of(self, name: str) -> str:
-        """A kernel reads through views and scales, but not if they have a second reader."""
-        while (node := self.producers.get(name)) and node.op_type in (*_VIEWS, "Mul"):
-            sources = [x for x in node.input if self.changes(x)]
-            if len(sources) != 1 or self._types.get(sources[0]) != self._types.get(name):
-                break
-            (name,) = sources
-        return name
+            else:
+                yield each, node or NodeProto()
 
 
 def _fragile(graph: _Graph, node: NodeProto) -> Sequence[str]:
@@ -101,32 +94,54 @@ def _fragile(graph: _Graph, node: NodeProto) -> Sequence[str]:
     return ()
 
 
+def _sources(graph: _Graph, name: str) -> list[str]:
+    """What to watch in its place, as a second reader would keep a view or a scale from fusing."""
+
+    def origins(name: str, *kinds: str) -> dict[str, NodeProto]:
+        found = dict(graph.upstream(name, kinds.__contains__))
+        is_wide = {graph.types.get(x) for x in (name, *found)} == {TensorProto.FLOAT}
+        return found if is_wide else {}  # as any step may overflow in f16
+
+    # Queries, keys and values mostly come from one input of their layers.
+    sources = []
+    for x, node in origins(name, *_TAME).items():
+        if node.op_type in _PRODUCTS and _spreads(graph, node):
+            sources += origins(node.input[0], "Reshape") or node.input[:1]
+        elif node.op_type in ("", "Cos", "Sin"):
+            sources.append(x)
+        else:
+            near = list(origins(name, *_VIEWS, "Mul"))
+            return near if len(near) == 1 else [name]
+    return sources or [name]
+
+
 def _spreads(graph: _Graph, node: NodeProto) -> bool:
     """Whether its result is finite only if all that it reads is."""
-    if node.op_type in ("Conv", "Gemm", "MatMul"):
+    if node.op_type in ("Conv", "Gemm", "MatMul") or node.op_type.endswith("Normalization"):
         own = _attributes(node)
         steps = *own.get("strides", ()), *own.get("dilations", ())
-        return set(steps) <= {1} and not graph.changes(node.input[1])
-    return node.op_type in ("Add", "Gelu", "LayerNormalization", "Mul", "Reshape", "Transpose")
+        return set(steps) <= {1} and not any(map(graph.changes, node.input[1:]))
+    return node.op_type in ("Add", "Gelu", "Mul", "Reshape", "Transpose")
 
 
 def _of_attention(graph: _Graph, mixing: NodeProto) -> Iterator[str]:
     """The queries, keys and values, if one factor comes from a softmax."""
     for shares in mixing.input:
-        for node in graph.upstream(shares, (*_VIEWS, "Where").__contains__):
+        for _, node in graph.upstream(shares, (*_VIEWS, "Where").__contains__):
             if node.op_type == "Softmax":
                 yield from (x for x in mixing.input if x != shares)
-                for scoring in graph.upstream(node.input[0], lambda kind: kind not in _PRODUCTS):
+                for _, scoring in graph.upstream(node.input[0], lambda kind: kind not in _PRODUCTS):
                     yield from scoring.input[:2]
 
 
 def _squares(graph: _Graph, name: str) -> str:
     """Row by row first, which threads can share."""
-    wide, last = (
-        graph.add("Cast", name, to=TensorProto.FLOAT),
-        graph.add("Constant", value_ints=[-1]),
-    )
-    return graph.add("ReduceSum", graph.add("ReduceSumSquare", wide, last), keepdims=0)
+    last, node = graph.add("Constant", value_ints=[-1]), graph.producers.get(name)
+    if node and node.op_type == "LayerNormalization" and _spreads(graph, node):
+        name = graph.add("Gather", name, last, axis=-1)  # a row is spoiled wholly or not at all
+    wide = graph.add("Cast", name, to=TensorProto.FLOAT)
+    rows = graph.add("Expand", wide, graph.add("Constant", value_ints=[1]))  # also of a scalar
+    return graph.add("ReduceSum", graph.add("ReduceSumSquare", rows, last), keepdims=0)
 
 
 def _attributes(node: NodeProto) -> dict[str, Any]:
