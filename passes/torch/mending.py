@@ -159,13 +159,19 @@ def _all(input: Tensor, *given: Any, **named: Any) -> Tensor:
     return input.bool().all(*given, **named)
 
 
-def attention(*given: Any, **named: Any) -> Tensor:
-    """A query from which a mask of floats hides all keys gives zeros."""
-    mixed = torch._C._nn.scaled_dot_product_attention(*given, **named)
-    mask = given[3] if given[3:] else named.get("attn_mask")
-    if mask is None or not mask.is_floating_point():
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *given: Any, **named: Any
+) -> Tensor:
+    """A query from which the mask hides all keys gives zeros.
+
+    The exporter sees to that for booleans only, and in a way that keeps it from being one kernel.
+    """
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -inf).to(query.dtype)
+    mixed = torch._C._nn.scaled_dot_product_attention(query, key, value, attn_mask, *given, **named)
+    if attn_mask is None:
         return mixed
-    return mixed.masked_fill(mask.amax(-1, keepdim=True) == -inf, 0)
+    return mixed.masked_fill(attn_mask.amax(-1, keepdim=True) == -inf, 0)
 
 
 # By the name of a function or a method.
