@@ -331,7 +331,7 @@ def test_torch_runs_the_calls_in_which_a_nan_meets_an_accident_of_its_kernels(co
     linear, norm = nn.Linear(4, 4), nn.LayerNorm(4)
     seen = torch.ones(20, 20).tril(-1).bool()  # the first query sees nothing
     fast, plain = compiled(function), [*torch.randn(4, 1, 1, 20, 4), *torch.randn(2, 3, 4)]
-    with pytest.warns(UserWarning, match="a NaN or an infinity has reached") as caught:
+    with pytest.warns(UserWarning, match="only in calls where a NaN") as caught:
         for place, value in enumerate([torch.nan] * 4 + [torch.inf] * 2):
             assert_agrees(fast, function, *plain)
             odd = [each.clone() for each in plain]
@@ -409,9 +409,9 @@ def test_gradients_flow_through_torch(compiled, builds):
 def test_an_export_that_fixes_a_size_is_noticed(compiled, monkeypatch):
     from tilestep.plugin import torch as plugin
 
-    def faulty(*arguments):
+    def faulty(*arguments, **named):
         """It divides by the length of the first call."""
-        model = export(*arguments)
+        model = export(*arguments, **named)
         model.graph.node[-1].input[1] = "length"
         model.graph.initializer.append(numpy_helper.from_array(np.float32(5), "length"))
         return model

@@ -32,7 +32,7 @@ from torch.utils import _pytree as tree
 from tilestep.passes.torch import export as exporting
 from tilestep.passes.torch.capture import Capture
 from tilestep.passes.torch.proven import PROVEN, operators_in
-from tilestep.passes.torch.specials import IS_FINITE
+from tilestep.passes.torch.specials import is_trusted
 from tilestep.plugin.api import results_for
 from tilestep.plugin.options import Options
 from tilestep.schedules.errors import TilestepError
@@ -235,7 +235,9 @@ def exported(function, given):
     noted = lambda *a, **named: used.update(operators_in(*a, **named))  # noqa: E731
     capture.finite_weights = lambda _: []  # so that they vary too
     with patch.object(exporting, "require_proven", noted):
-        return Export(exporting.export(capture, calls[0]), used, module, capture, calls)
+        return Export(
+            exporting.export(capture, calls[0], is_for_gpu=False), used, module, capture, calls
+        )
 
 
 def feeds_of(export, arguments):
@@ -301,7 +303,7 @@ def faults_of(export, run):
             arrays = run(feeds := feeds_of(export, given))
         except (RuntimeError, IndexError, ValueError, TilestepError):  # then PyTorch runs the call
             continue
-        if not arrays.get(IS_FINITE, True):
+        if not is_trusted(arrays):
             if manner == "mixed" and all(np.isfinite(x).all() for x in feeds.values()):
                 faults[manner] = "it gives up on plain values"
             continue

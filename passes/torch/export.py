@@ -30,7 +30,7 @@ _ONE_AT_A_TIME = threading.Lock()  # the exporter has global state
 _BUILT_IN_SIZE = re.compile(r"Converting a tensor to a (?!Python boolean)|torch\.(as_)?tensor res")
 
 
-def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
+def export(capture: Capture, arguments: Sequence[Any], *, is_for_gpu: bool) -> onnx.ModelProto:
     """The weights are among its inputs, so it holds for any that are finite."""
     function, passed = capture.function(arguments), capture.tensors.values()
     for node in function.graph.nodes:
@@ -74,7 +74,7 @@ def export(capture: Capture, arguments: Sequence[Any]) -> onnx.ModelProto:
     require_proven(traces[0], is_dynamic=any(dynamic.values()))
     model = onnx.load_model_from_string(stream.getvalue())
     weights = {capture.tensors[i].name for i in capture.finite_weights(arguments)}
-    mend_specials(model, weights, len(capture.results))
+    mend_specials(model, weights, len(capture.results), can_sum=not is_for_gpu)
     return model
 
 

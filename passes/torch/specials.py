@@ -5,13 +5,16 @@ such as the blocks of keys that an attention skips. The model then watches what 
 and says in one more output whether PyTorch must run the call.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-IS_FINITE = "is_finite"  # the name of that output
+from tilestep.schedules.elements import Array
+
+_WATCH = "watch"  # how the name of such an output starts
 _MOST_SQUARES = 1e30  # so that no product of two values overflows, or outweighs a mask
 _FLOATS = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE
 _PRODUCTS = "MatMul", "Gemm", "Einsum"
@@ -19,8 +22,18 @@ _VIEWS = "Cast", "Expand", "Flatten", "Reshape", "Split", "Squeeze", "Transpose"
 _TAME = *_VIEWS, "Add", "Concat", "Gelu", "Mul", "Neg", "Slice"  # moderate values stay finite
 
 
-def mend_specials(model: onnx.ModelProto, finite: Collection[str], results: int) -> None:
-    """The `finite` inputs are weights. Its outputs after so many `results` are only watched."""
+def is_trusted(results: Mapping[str, Array]) -> bool:
+    watches = (x for name, x in results.items() if name.startswith(_WATCH))
+    return all(x if x.dtype == bool else np.vdot(x, x) < _MOST_SQUARES for x in watches)
+
+
+def mend_specials(
+    model: onnx.ModelProto, finite: Collection[str], results: int, *, can_sum: bool
+) -> None:
+    """The `finite` inputs are weights. Its outputs after so many `results` are only watched.
+
+    Unless it `can_sum`, as on a GPU, it gives the watched values themselves.
+    """
     graph, fragile = _Graph(model, finite), [x.name for x in model.graph.output[results:]]
     del model.graph.output[results:]
     fragile += [name for node in graph.own for name in _fragile(graph, node)]
@@ -30,14 +43,18 @@ def mend_specials(model: onnx.ModelProto, finite: Collection[str], results: int)
         if (node.output[0] in watched or node.output[0] in covered) and _spreads(graph, node):
             covered.update(node.input)
     for node in graph.own:
-        respell = (
-            _RESPELLED.get(node.op_type) if any(map(graph.is_changing_float, node.input)) else None
+        is_odd = node.op_type in _RESPELLED and any(map(graph.is_changing_float, node.input))
+        graph.nodes.append(_RESPELLED[node.op_type](graph, node) if is_odd else node)
+    watches = sorted(watched - covered)
+    if watches and can_sum:
+        total = graph.add("Sum", *[_squares(graph, x) for x in watches])
+        watches = [graph.add("Less", total, graph.add("Constant", value_float=_MOST_SQUARES))]
+    for number, x in enumerate(watches):
+        graph.nodes.append(helper.make_node("Identity", [x], [name := f"{_WATCH}{number}"]))
+        kind = TensorProto.BOOL if can_sum else TensorProto.FLOAT
+        model.graph.output.append(
+            helper.make_tensor_value_info(name, kind, [] if can_sum else None)
         )
-        graph.nodes.append(respell(graph, node) if respell else node)
-    if sums := [_squares(graph, x) for x in sorted(watched - covered)]:
-        bound = graph.add("Constant", value_float=_MOST_SQUARES)
-        graph.nodes.append(helper.make_node("Less", [graph.add("Sum", *sums), bound], [IS_FINITE]))
-        model.graph.output.append(helper.make_tensor_value_info(IS_FINITE, TensorProto.BOOL, []))
     model.graph.ClearField("node")
     model.graph.node.extend(graph.nodes)
 

@@ -11,7 +11,7 @@ from tilestep.passes.ort.regions import has_layer
 from tilestep.passes.torch.capture import Capture
 from tilestep.passes.torch.export import export
 from tilestep.passes.torch.replay import SampleList
-from tilestep.passes.torch.specials import IS_FINITE
+from tilestep.passes.torch.specials import is_trusted
 from tilestep.plugin.torch.library import BUILDING, GraphLibrary
 from tilestep.plugin.torch.request import TorchRequest, request_of, warn
 from tilestep.plugin.torch.samples import build_on_samples, sample_chooser
@@ -61,8 +61,8 @@ class _Graph:
             if self._request.follows_torch:
                 model.threads = min(torch.get_num_threads(), self._cores)
             arrays = [capture.tensors[i].as_array(arguments[i]) for i in instance.inputs]
-            if not (results := model.run(*arrays)).get(IS_FINITE, True):
-                raise InputError("a NaN or an infinity has reached a layer that it could upset")
+            if not is_trusted(results := model.run(*arrays)):
+                raise InputError("only in calls where a NaN or an infinity could upset a layer")
             outputs = capture.outputs(arguments, results)
         except TilestepError as error:
             outputs = self._module(*arguments)  # which raises its own error, if the input is bad
@@ -85,8 +85,9 @@ class _Graph:
                     return None
                 library = None
                 try:
-                    exported = export(capture, arguments) if capture.results else None
-                    if exported is not None and has_layer(exported.graph.node):
+                    is_for_gpu = bool(self._request.options.api)
+                    exported = capture.results and export(capture, arguments, is_for_gpu=is_for_gpu)
+                    if exported and has_layer(exported.graph.node):
                         parts = capture, exported, arguments, self._request
                         library = GraphLibrary(*parts, build_on_samples)
                 except Exception as error:  # the exporter's errors have no common class
