@@ -31,23 +31,22 @@ _NAMES = {
         rsqrt rsub sign sqrt square sub tensordot topk
     """,
     "fb": """
-        im2col narrow pow prod scaled_dot_product_attention
+        im2col narrow pow prod
     """,
     "ib": """
         __and__ bitwise_and bitwise_right_shift
     """,
     "f": """
         _convolution _convolution_mode _weight_norm acos adaptive_avg_pool1d adaptive_avg_pool2d
-        adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d addcmul addmm alpha_dropout
-        argsort asin atan avg_pool1d avg_pool2d avg_pool3d batch_norm ceil celu conj_physical cos
-        elu erf exp floor gelu glu grid_sampler group_norm gru hardsigmoid hardswish instance_norm
-        layer_norm leaky_relu lerp linalg_matrix_norm linalg_norm linalg_vector_norm linear log
-        log10 log1p log2 log_softmax logsumexp lstm max_pool1d max_pool1d_with_indices
-        max_pool2d_with_indices max_pool3d max_pool3d_with_indices mean mish mse_loss
-        native_layer_norm pairwise_distance prelu rnn_relu rnn_tanh rrelu selu sigmoid silu sin
-        softmax softplus sort std std_mean tan tanh upsample_bicubic2d upsample_bilinear2d
-        upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-        upsample_trilinear3d var var_mean
+        adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d addcmul addmm alpha_dropout asin
+        atan avg_pool1d avg_pool2d avg_pool3d batch_norm ceil celu conj_physical cos elu erf exp
+        floor gelu glu grid_sampler group_norm gru hardsigmoid hardswish instance_norm layer_norm
+        leaky_relu lerp linalg_matrix_norm linalg_norm linalg_vector_norm linear log log10 log1p
+        log2 log_softmax logsumexp lstm max_pool1d max_pool1d_with_indices max_pool2d_with_indices
+        max_pool3d max_pool3d_with_indices mean mish mse_loss native_layer_norm pairwise_distance
+        prelu rnn_relu rnn_tanh rrelu scaled_dot_product_attention selu sigmoid silu sin softmax
+        softplus sort std std_mean tan tanh upsample_bicubic2d upsample_bilinear2d upsample_linear1d
+        upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d var var_mean
     """,
     "i": """
         Int __rshift__ one_hot remainder
