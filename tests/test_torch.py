@@ -218,6 +218,15 @@ def test_dynamic_sizes_and_channels_last(compiled, builds):
     assert len(builds) == 1
 
 
+def test_a_dynamic_size_may_fall_below_a_shift(compiled):
+    def function(x):
+        return linear(x.roll((5, -1), (0, 1)))
+
+    linear, fast = nn.Linear(4, 4), compiled(function, dynamic=True)
+    for rows in (8, 7, 3):
+        assert_agrees(fast, function, torch.randn(rows, 4))
+
+
 def test_graph_breaks_keep_sizes_and_shared_memory(compiled, builds):
     first, second = nn.Linear(6, 8), nn.Linear(8, 4)
 

@@ -29,6 +29,8 @@ def mend(graph: fx.Graph) -> None:
                 node.op, node.target = "call_function", _MENDED[name]
             elif name in ("index_put", "index_put_") and _accumulates(node):
                 raise InputError("the exporter would lose the repeated indices of index_put")
+            elif name == "roll" and isinstance(node.meta["example_value"].numel(), torch.SymInt):
+                node.op, node.target = "call_function", _roll
             elif name == "group_norm":
                 _watch(node, [x for x in node.all_input_nodes if x not in node.args[:1]])
             elif name in _FRAGILE:
@@ -130,6 +132,17 @@ def _axes_taken(index: Any) -> int:
     if torch.is_tensor(index) and not index.is_signed():
         return int(index.dim())
     return int(not (index is None or index is ... or isinstance(index, bool)))
+
+
+def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    """A dynamic size may come to be less than its shift."""
+    shifts, dims = (x if isinstance(x, tuple | list) else [x] for x in (shifts, dims))
+    if not dims or dims[0] is None:
+        return _roll(input.flatten(), shifts, 0).view_as(input)
+    for shift, dim in zip(shifts, dims, strict=True):
+        before, cut = [slice(None)] * (dim % input.dim()), -shift % input.size(dim)
+        input = torch.cat([input[(*before, slice(cut, None))], input[(*before, slice(cut))]], dim)
+    return input
 
 
 def _atan2(input: Tensor, other: Tensor) -> Tensor:
