@@ -5,7 +5,7 @@ such as the blocks of keys that an attention skips. The model then watches what 
 and says in one more output whether PyTorch must run the call.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -93,22 +93,21 @@ class _Graph:
                 yield each, node or NodeProto()
 
 
-def _fragile(graph: _Graph, node: NodeProto) -> Sequence[str]:
+def _fragile(graph: _Graph, node: NodeProto) -> list[str]:
     """The values that must be finite for the node to agree with PyTorch."""
+    inputs = list(node.input)
     match node.op_type:
         case "Conv" | "ConvTranspose" | "BatchNormalization" | "PRelu":
-            return node.input[1:]
+            return inputs[1:]
         case "Gelu":  # on some CPUs, PyTorch's makes a NaN of an infinity
-            return node.output[:]
+            return list(node.output)
         case "GridSample":
-            return node.input[:]
+            return inputs
         case "Resize" if _attributes(node).get("mode", b"nearest") != b"nearest":
-            return node.input[:1]
+            return inputs[:1]
         case "MaxPool" if graph.read.intersection(node.output[1:]):
-            return node.input[:1]
-        case kind if kind in _PRODUCTS:
-            return list(_of_attention(graph, node))
-    return ()
+            return inputs[:1]
+    return list(_of_attention(graph, node)) if node.op_type in _PRODUCTS else []
 
 
 def _sources(graph: _Graph, name: str) -> list[str]:
@@ -120,7 +119,7 @@ def _sources(graph: _Graph, name: str) -> list[str]:
         return found if is_wide else {}  # as any step may overflow in f16
 
     # Queries, keys and values mostly come from one input of their layers.
-    sources = []
+    sources: list[str] = []
     for x, node in origins(name, *_TAME).items():
         if node.op_type in _PRODUCTS and _spreads(graph, node):
             sources += origins(node.input[0], "Reshape") or node.input[:1]
