@@ -220,7 +220,7 @@ def test_dynamic_sizes_and_channels_last(compiled, builds):
 
 def test_a_dynamic_size_may_fall_below_a_shift(compiled):
     def function(x):
-        return linear(x.roll((5, -1), (0, 1)))
+        return linear(x.roll((5, -1), (0, 1))) * torch.tensor([1.0, 2, 3, 4])
 
     linear, fast = nn.Linear(4, 4), compiled(function, dynamic=True)
     for rows in (8, 7, 3):

@@ -3,6 +3,7 @@
 A graph is compared with PyTorch in its first call, which need not have such values.
 """
 
+import warnings
 from collections.abc import Callable
 from math import inf, pi
 from typing import Any
@@ -31,6 +32,8 @@ def mend(graph: fx.Graph) -> None:
                 raise InputError("the exporter would lose the repeated indices of index_put")
             elif name == "roll" and isinstance(node.meta["example_value"].numel(), torch.SymInt):
                 node.op, node.target = "call_function", _roll
+            elif node.target is torch.tensor and not node.all_input_nodes:
+                node.target = _constant
             elif name == "group_norm":
                 _watch(node, [x for x in node.all_input_nodes if x not in node.args[:1]])
             elif name in _FRAGILE:
@@ -132,6 +135,12 @@ def _axes_taken(index: Any) -> int:
     if torch.is_tensor(index) and not index.is_signed():
         return int(index.dim())
     return int(not (index is None or index is ... or isinstance(index, bool)))
+
+
+def _constant(*given: Any, **named: Any) -> Tensor:
+    """Without the tracer's warning, which would be taken for a dynamic size that is built in."""
+    with warnings.catch_warnings(action="ignore"):
+        return torch.tensor(*given, **named)
 
 
 def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
