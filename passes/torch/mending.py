@@ -3,6 +3,7 @@
 A graph is compared with PyTorch in its first call, which need not have such values.
 """
 
+import warnings
 from collections.abc import Callable
 from math import inf, pi
 from typing import Any
@@ -13,18 +14,38 @@ from torch.nn import functional
 
 from tilestep.schedules.errors import InputError
 
+# PyTorch's kernels for these lose some infinities. The export keeps no trace of their names.
+_FRAGILE = "lerp", "lerp_", "native_layer_norm", "std_mean", "var_mean"
+
 
 def mend(graph: fx.Graph) -> None:
-    for node in graph.nodes:
+    """It adds outputs, for `specials` to watch."""
+    for node in list(graph.nodes):
         name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]  # no overload
         # Sizes are never negative, and the importer can follow their plain spelling.
-        if node.op != "placeholder" and torch.is_tensor(node.meta.get("example_value")):
+        if node.op != "placeholder" and isinstance(node.meta.get("example_value"), Tensor | tuple):
             if name == "index":
                 node.target, node.args = _item, (node.args[0], _as_index(node.args[1]))
             elif name in _MENDED:
                 node.op, node.target = "call_function", _MENDED[name]
             elif name in ("index_put", "index_put_") and _accumulates(node):
                 raise InputError("the exporter would lose the repeated indices of index_put")
+            elif name == "roll" and isinstance(node.meta["example_value"].numel(), torch.SymInt):
+                node.op, node.target = "call_function", _roll
+            elif node.target is torch.tensor and not node.all_input_nodes:
+                node.target = _constant
+            elif name == "group_norm":
+                _watch(node, [x for x in node.all_input_nodes if x not in node.args[:1]])
+            elif name in _FRAGILE:
+                _watch(node, node.all_input_nodes)
+
+
+def _watch(reader: fx.Node, values: list[fx.Node]) -> None:
+    output = reader.graph.output_node()
+    with reader.graph.inserting_before(reader):
+        for each in values:
+            if torch.is_tensor(each.meta.get("example_value")):
+                output.args = ((*output.args[0], reader.graph.call_method("clone", (each,))),)
 
 
 def _accumulates(node: fx.Node) -> bool:
@@ -116,10 +137,28 @@ def _axes_taken(index: Any) -> int:
     return int(not (index is None or index is ... or isinstance(index, bool)))
 
 
+def _constant(*given: Any, **named: Any) -> Tensor:
+    """Without the tracer's warning, which would be taken for a dynamic size that is built in."""
+    with warnings.catch_warnings(action="ignore"):
+        return torch.tensor(*given, **named)
+
+
+def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    """A dynamic size may come to be less than its shift."""
+    shifts, dims = (x if isinstance(x, tuple | list) else [x] for x in (shifts, dims))
+    if not dims or dims[0] is None:
+        return _roll(input.flatten(), shifts, 0).view_as(input)
+    for shift, dim in zip(shifts, dims, strict=True):
+        before, cut = [slice(None)] * (dim % input.dim()), -shift % input.size(dim)
+        input = torch.cat([input[(*before, slice(cut, None))], input[(*before, slice(cut))]], dim)
+    return input
+
+
 def _atan2(input: Tensor, other: Tensor) -> Tensor:
-    """Also where either is zero."""
+    """Also where either is zero or infinite."""
     is_below, is_behind = ((x < 0) | (1 / x < 0) for x in (input, other))
-    angle = torch.atan(torch.where(input == 0, input, input / other))
+    slope = torch.where(input.abs() == other.abs(), input.sign() * other.sign(), input / other)
+    angle = torch.atan(torch.where((input == 0) & (other == 0), input, slope))
     return torch.where(is_behind, torch.where(is_below, angle - pi, angle + pi), angle)
 
 
@@ -132,13 +171,29 @@ def _any(input: Tensor, *given: Any, **named: Any) -> Tensor:
     return input.bool().any(*given, **named)
 
 
-def attention(*given: Any, **named: Any) -> Tensor:
-    """A query from which a mask of floats hides all keys gives zeros."""
-    mixed = torch._C._nn.scaled_dot_product_attention(*given, **named)
-    mask = given[3] if given[3:] else named.get("attn_mask")
-    if mask is None or not mask.is_floating_point():
+def _sort(input: Tensor, *given: Any, stable: bool = False, **named: Any) -> Any:
+    """Ours is always stable, and the exporter cannot read that argument."""
+    return torch.sort(input, *given, **named)
+
+
+def _all(input: Tensor, *given: Any, **named: Any) -> Tensor:
+    """The exporter negates their bits."""
+    return input.bool().all(*given, **named)
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *given: Any, **named: Any
+) -> Tensor:
+    """A query from which the mask hides all keys gives zeros.
+
+    The exporter sees to that for booleans only, and in a way that keeps it from being one kernel.
+    """
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -inf).to(query.dtype)
+    mixed = torch._C._nn.scaled_dot_product_attention(query, key, value, attn_mask, *given, **named)
+    if attn_mask is None:
         return mixed
-    return mixed.masked_fill(mask.amax(-1, keepdim=True) == -inf, 0)
+    return mixed.masked_fill(attn_mask.amax(-1, keepdim=True) == -inf, 0)
 
 
 # By the name of a function or a method.
@@ -156,5 +211,8 @@ _MENDED: dict[str, Callable[..., Any]] = {
     "getitem": _item,
     "log_sigmoid": _log_sigmoid,
     "any": _any,
+    "all": _all,
+    "sort": _sort,
+    "argsort": lambda *given, **named: _sort(*given, **named)[1],
     "scaled_dot_product_attention": attention,
 }
