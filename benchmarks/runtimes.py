@@ -152,6 +152,11 @@ MODELS |= {
         ),
         TOKENS,
     ),
+    "whisper_decoder": (published.whisper_decoder, {"token": published.whisper_step(24)}),
+    "deberta": (published.deberta, {"2x96": published.sentences(2, 96)[:2]}),
+    "dgcnn": (published.dgcnn, {"512": noise(1, 3, 512)}),
+    "faster_rcnn": (published.faster_rcnn, {"320": [published.RNG.random((3, 320, 320), "f")]}),
+    "minilm_bnb4": (published.minilm_bnb4, {"128": published.sentences(1, 128)}),
 }
 
 
