@@ -1,0 +1,64 @@
+"""Small pieces of published models that were once refused or slow."""
+
+import pytest
+from onnx_support import check_model, parse_model, random_feeds, with_constants
+
+import tilestep
+
+
+def with_weights(text, *names):
+    model = parse_model(text)
+    feeds = random_feeds(model, seed=2)
+    return with_constants(model, **{name: feeds[name] for name in names})
+
+
+def problems_of(model):
+    return [task.problem for task in tilestep.apply(model).tasks]
+
+
+def coded(kind, codes):
+    return f"""g (float[2,21] x, uint8[{codes}] w, float[7] s) => (y) {{
+        y = com.microsoft.MatMulBnb4<K=21, N=5, block_size=16, quant_type={kind}>(x, w, s) }}"""
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["fp4", "nf4"])
+def test_weights_of_bitsandbytes(kind):
+    check_model(with_weights(coded(kind, 53), "w", "s"))
+
+
+def test_coded_weights_must_be_constant_and_complete():
+    with pytest.raises(tilestep.InputError, match="fewer than its attributes say"):
+        tilestep.apply(with_weights(coded(1, 52), "w", "s"))
+    with pytest.raises(tilestep.InputError, match="must be constant"):
+        tilestep.apply(with_weights(coded(1, 53), "s"))
+
+
+def test_a_product_of_constants_is_computed_once():
+    model = with_weights(
+        """g (float[2,3,40] x, float[2,40,50] a, float[50,60] b, uint8[30,90] p, int8[90,40] q)
+        => (y, z) { w = MatMul(a, b)  y = MatMul(x, w)  z = MatMulInteger(p, q) }""",
+        *"abpq",
+    )
+    assert len(problems_of(model)) == 1
+    check_model(model)
+
+
+def test_a_reduction_after_a_layer_has_its_lanes_along_the_channels():
+    model = with_weights(
+        """g (float[1,3,40,5] x, float[16,3,1,1] w) => (y, z) <int64[1] last = {3}> {
+        c = Conv(x, w)  y = ReduceMax(c, last)  e = Mul(c, c)  z = ReduceSum(e, last) }""",
+        "w",
+    )
+    assert [problem.groups for problem in problems_of(model)] == [1, 16, 16]
+    check_model(model)
+
+
+def test_a_repeated_axis_keeps_its_place_in_a_concatenation():
+    model = with_weights(
+        """g (float[6,1,8] u, float[6,5,8] k, float[16,4] w) => (y) <int64[3] all = {6, 5, 8}> {
+        q = Relu(u)  r = Expand(q, all)  c = Concat<axis=2>(r, k)  y = MatMul(c, w) }""",
+        "w",
+    )
+    (problem,) = problems_of(model)
+    assert sorted(problem.image.strides.values()) == [1, 16, 80]
+    check_model(model)
