@@ -4,6 +4,7 @@ import pytest
 from onnx_support import check_model, parse_model, random_feeds, with_constants
 
 import tilestep
+from tilestep.passes.mlir.reader.bounds import every_op
 
 
 def with_weights(text, *names):
@@ -62,3 +63,23 @@ def test_a_repeated_axis_keeps_its_place_in_a_concatenation():
     (problem,) = problems_of(model)
     assert sorted(problem.image.strides.values()) == [1, 16, 80]
     check_model(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*checked")
+def test_a_region_is_placed_outside_the_loop_over_its_channels():
+    """LLVM would not vectorise a loop that reads the boxes between its stores."""
+    model = parse_model("""g (float[1,24,5,5] x, float[R,4] boxes, int64[R] images) => (y) {
+        y = RoiAlign<sampling_ratio=2>(x, boxes, images) }""")
+    module = tilestep.apply(model).lower()
+    loops = [op for op in every_op(module) if op.name == "scf.for"]
+    bodies = [{inner.name for inner in every_op(loop)[:-1]} for loop in loops]
+    assert {"scf.for" in body for body in bodies if "math.floor" in body} == {True}
+
+
+def test_a_negative_real_bin_has_the_phase_that_pytorch_gives_it():
+    """Its export tells +π from -π by `imaginary > 0`. With -π, Kokoro is far too loud."""
+    model = parse_model("g (float[40,20,1] x) => (y) { y = DFT<onesided=1>(x) }")
+    (x,) = random_feeds(model).values()
+    x[0] = 1  # its last bin is 0, and 0 / 0 would make the whole sound NaN
+    imaginary = check_model(model)(x)[:, [0, 10], 1]
+    assert ((imaginary > 0) & (imaginary < 1e-30)).all()
