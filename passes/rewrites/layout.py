@@ -223,7 +223,12 @@ class Layout:
             known = [weights[axis] for axis in dims[position].terms if axis in weights]
             return min(known) if known else float("inf")
 
-        return sorted(range(len(dims)), key=depth, reverse=True)
+        # A repeated axis stays inside those before it, unless that would make it the innermost.
+        depths = list(map(depth, range(len(dims))))
+        for position in (i for i, own in enumerate(depths) if own == float("inf")):
+            outer = (each for each in depths[:position] if each > min(depths))
+            depths[position] = min(outer, default=depths[position])
+        return sorted(range(len(dims)), key=depths.__getitem__, reverse=True)
 
     def _laid_out(self, node: Node) -> Node:
         """Lay each constant out as the result is, and keep only the part that is read."""

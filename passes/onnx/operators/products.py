@@ -9,6 +9,7 @@ from tilestep.passes.onnx.language.broadcasting import (
     broadcast_to,
     pointwise,
 )
+from tilestep.passes.onnx.language.constant_products import folded_product
 from tilestep.passes.onnx.language.elements import F64, Refusal, is_float
 from tilestep.passes.onnx.language.loops import compute, reduce
 from tilestep.passes.onnx.language.scalars import Scalar, Size, cast, product
@@ -48,7 +49,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         *group, i, j, k = at
         return left[(*group[: left.rank - 2], i, k)] * right[(*group[: right.rank - 2], k, j)]
 
-    sums = reduce("add", [*groups, rows, columns], [depth], term)
+    shape = [*groups, rows, columns]
+    sums = folded_product(left, right, shape) or reduce("add", shape, [depth], term)
     return reshape(sums, [*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)])
 
 

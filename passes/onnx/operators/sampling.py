@@ -187,14 +187,20 @@ def region_align(node: OnnxNode) -> Tensor:
             own[c] = where(
                 (counts[0] > 0) & (counts[1] > 0), lift(0 if averages else -inf, kind), 0
             )
-        with each_position(counts) as sample, each(channels) as c:
+        with each_position(counts) as sample:
             pairs = (taps(*lines[a], (cell[a], sample[a]), x.shape[2 + a]) for a in range(2))
-            terms = [
-                where(equal(u, inf) | equal(v, inf), 0, pixels[image, i, j, c] * cast(u * v, kind))
+            corners = [
+                [Variable(n).value for n in (i, j, equal(u, inf) | equal(v, inf), u * v)]
                 for (i, u), (j, v) in combinations(*pairs)
             ]
-            share = 1 / cast(counts[0] * counts[1], kind)
-            own[c] = own[c] + total(terms) * share if averages else fold(maximum, [own[c], *terms])
+            share = Variable(1 / cast(counts[0] * counts[1], kind)).value
+            with each(channels) as c:
+                terms = [
+                    where(is_out, 0, pixels[image, i, j, c] * cast(weight, kind))
+                    for i, j, is_out, weight in corners
+                ]
+                old = own[c]
+                own[c] = old + total(terms) * share if averages else fold(maximum, [old, *terms])
     return move_axis(pooled.finished(), 3, 1)
 
 

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
+from tilestep.passes.onnx.language.broadcasting import added
 from tilestep.passes.onnx.language.elements import F64, arithmetic_type
 from tilestep.passes.onnx.language.folding import evaluate
 from tilestep.passes.onnx.language.fourier import Complex, transform
@@ -62,9 +65,16 @@ def _by_matrix(x: Tensor, length: Size, results: Sequence[Size], *, is_inverse: 
 
     sizes = [known_integer(size, "size") for size in (*x.shape[1:], *results)]
     axes = list(map(new_axis, sizes))
-    matrix = constant(evaluate(entry(*axes), axes, sizes), arithmetic_type(x.dtype))
-    depth = product(x.shape[1:])
-    return matmul(reshape(x, [x.shape[0], depth]), reshape(matrix, [depth, product(results)]))
+    entries = evaluate(entry(*axes), axes, sizes).astype(arithmetic_type(x.dtype))
+    whole, depth, lean = known_integer(length, "length"), product(x.shape[1:]), None
+    if sizes[1] == 1 and not is_inverse and whole.bit_count() > 1:
+        # PyTorch gives a negative real bin the phase +π. Its exports do so only if the imaginary
+        # part is above 0. At such lengths ONNX Runtime's is noise, so ours may be a tiny constant.
+        is_zero = np.outer(2 * np.arange(sizes[2]) % whole == 0, [False, True])
+        entries[..., is_zero] = 0
+        lean = constant(is_zero.ravel() * np.finfo(entries.dtype).tiny ** 0.8, entries.dtype)
+    matrix = reshape(constant(entries), [depth, product(results)])
+    return added(matmul(reshape(x, [x.shape[0], depth]), matrix), lean)
 
 
 def _by_passes(x: Tensor, length: Size, results: Sequence[Size], *, is_inverse: bool) -> Tensor:

@@ -10,6 +10,7 @@ from tilestep.passes.graph.access import Access, Linear, Unsupported, constant_a
 from tilestep.passes.graph.nodes import Convolution
 from tilestep.passes.graph.ops import Loops, Term, known
 from tilestep.passes.graph.reductions import added_step
+from tilestep.passes.rewrites.fusion.channels import channel_axis
 from tilestep.passes.rewrites.fusion.consumers import Arithmetic
 from tilestep.passes.rewrites.fusion.integers import bytes_behind, narrowed, without_zero_point
 from tilestep.passes.rewrites.fusion.packed import with_packed_weights
@@ -55,7 +56,8 @@ def recognise(op: Loops, tracer: Tracer) -> Convolution:
     if any(typical(extent) < 1 for extent in op.extents.values()):
         raise Unsupported("it has an empty dimension")
     repeated = set() if weights_at is None else _repeated_axes(op, weights_at, tracer)
-    roles, windows = _assign_axes(op, image_at, weights_at, repeated)
+    along = channel_axis(op.access(image_at), op.extents, tracer) if weights_at is None else None
+    roles, windows = _assign_axes(op, image_at, weights_at, repeated, along)
     extents = dict.fromkeys(OUTPUT_AXES + "cqrs", 1)
     extents |= {role: op.extents[axis] for axis, role in roles.items()}
     loops = {axis: Linear.of(role) for axis, role in roles.items() if extents[role] != 1}
@@ -161,9 +163,12 @@ def _repeated_axes(op: Loops, weights: int, tracer: Tracer) -> set[str]:
 
 
 def _assign_axes(
-    op: Loops, image: int, weights: int | None, repeated: set[str]
+    op: Loops, image: int, weights: int | None, repeated: set[str], along: str | None
 ) -> tuple[dict[str, str], dict[str, Window]]:
-    """The role of each loop that has one, and the window of each spatial role."""
+    """The role of each loop that has one, and the window of each spatial role.
+
+    A pooling's groups run `along` its image's channels, if those are known.
+    """
     extents, in_output = op.extents, op.axes_of(-1)
     in_weights = set() if weights is None else op.axes_of(weights) - repeated
     for operand in (-1, *([] if weights is None else [weights])):
@@ -195,10 +200,10 @@ def _assign_axes(
         return entry[0].axis is not None and entry[3] is None
 
     roles = {}
-    if spatial and is_plain(spatial[0]) and spatial[1:]:
+    if spatial and is_plain(spatial[0]) and spatial[1:] and spatial[0][2] != along:
         roles[str(spatial.pop(0)[2])] = "n"
     if weights is None and (plain := [entry for entry in spatial if is_plain(entry)]):
-        lanes = max(reversed(plain), key=lambda entry: typical(extents[str(entry[2])]))
+        lanes = max(reversed(plain), key=lambda e: (e[2] == along, typical(extents[str(e[2])])))
         spatial.remove(lanes)
         groups.append(str(lanes[2]))
     if channels:

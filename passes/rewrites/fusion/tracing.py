@@ -109,6 +109,9 @@ class Tracer:
         """Its producer, unless a kernel has taken that."""
         return None if (op := self.flow.producer(value)) in self.owned else op
 
+    def node_of(self, value: GraphTensor) -> Node | None:
+        return next((node for node in self._nodes if node.result.reaches(value)), None)
+
     def trace(self, access: Access, extents: Mapping[str, int]) -> Access:
         """Back to the value that really holds the data, or to constants."""
         while not access.is_constant and not access.tables:
