@@ -48,13 +48,18 @@ INPUTS = {
     "labels": RNG.integers(0, 32000, 8),
     "token": noise(1, 32, 1, 96),
     "lengths": RNG.integers(1, 33, 1),
+    "long": noise(1, 500_000),
+    "ends": np.int32([50, *RNG.integers(25, 51, 15)]),
+    **{f"steps{n}x{width}": noise(50, n, width) for n in (1, 16) for width in (64, 256, 512)},
 }
+WEIGHTS = {}
 CONSTANTS = """int64[8] pads = {0, 0, 1, 2, 0, 0, 1, 2}, float[4] twice = {1, 1, 2, 2},
     int64 two = {2}, int64 three = {3}, int64[4] repeats = {1, 1, 2, 2}, int64[1] five = {5},
     int64[1] last = {-1}, int64[1] before = {-1000}, int64[1] one = {1}, int64[1] many = {96},
     int64[1] second = {2}, float half = {0.5}, float power = {1.7}, uint8 zero = {128},
     float[2] flags = {0, 1}, int64[4] batch = {4, 32, 96, 96}, int64[2] sides = {96, 96},
-    int64[2] taps = {3, 3}, float[4] less = {1, 1, 0.4, 0.4}, int64[4] wide = {1, 1, 384, 384}"""
+    int64[2] taps = {3, 3}, float[4] less = {1, 1, 0.4, 0.4}, int64[4] wide = {1, 1, 384, 384},
+    int64 ten = {10}"""
 POOL = "kernel_shape = [2, 2], strides = [2, 2]"
 
 
@@ -62,6 +67,25 @@ def each(names, node):
     """The name of a case starts with its operator's, which `{}` stands for."""
     words, _, node = node.rpartition(": ")
     return {f"{name} {words}".strip(): node.format(name) for name in names.split()}
+
+
+def recurrent(kind, batch, hidden, ways=1, options=""):
+    """Over 50 steps. The sequences of a batch differ in length."""
+    rows = {"RNN": 1, "GRU": 3}.get(kind, 4) * hidden
+    own, more, domain = f"{kind}{hidden}x{ways}", "", ""
+    weights = {name: noise(ways, rows, hidden) / hidden**0.5 for name in "wr"}
+    if kind == "DynamicQuantizeLSTM":
+        weights = {name: RNG.integers(-60, 60, (ways, hidden, rows), np.int8) for name in "wr"}
+        weights |= {"s": np.full(ways, 0.03 / hidden**0.5, "f"), "z": np.zeros(ways, np.int8)}
+        more, domain = ', "", "", ""' + f", s{own}, z{own}" * 2, "com.microsoft."
+    weights["b"] = noise(ways, 2 * rows) / 10
+    WEIGHTS.update({name + own: array for name, array in weights.items()})
+    direction, lengths = "forward" if ways == 1 else "bidirectional", "ends" * (batch > 1) or '""'
+    attributes = f'hidden_size = {hidden}, direction = "{direction}"{options}'
+    inputs = f"steps{batch}x{hidden}, w{own}, r{own}, b{own}, {lengths}{more}"
+    return {
+        f"{kind} {batch} × {hidden}, {direction}": f"y = {domain}{kind}<{attributes}>({inputs})"
+    }
 
 
 CASES = {
@@ -97,6 +121,7 @@ CASES = {
     **each("TopK", "of rows: y, _ = {}(x, five)"),
     **each("TopK", "of channels: y, _ = {}<axis = 1>(x, five)"),
     **each("TopK", "of logits: y, _ = {}(logits, many)"),
+    **each("TopK", "of one row: y, _ = {}(long, five)"),
     **each("TopK", "that sorts: y, _ = {}(x, many)"),
     **each("CumSum", "of rows: y = {}(x, three)"),
     **each("CumSum", "of columns: y = {}(x, two)"),
@@ -154,11 +179,24 @@ CASES = {
     **each("SoftmaxCrossEntropyLoss", "y = {}(logits, labels)"),
     **each("Attention", "y = {}<is_causal = 1>(x, z, p)"),
     **each("Attention", 'of one token: y, _, __ = {}(token, token, token, "", x, z)'),
+    "Loop with a softmax": """y = Loop<body = trip (int64 n, bool on, float[1, 32, 96, 96] old)
+        => (bool more, new) { soft = Softmax(old)  new = Add(soft, z)  more = Identity(on) }>
+        (ten, "", x)""",
+    **recurrent("LSTM", 1, 64),
+    **recurrent("LSTM", 1, 256, ways=2),
+    **recurrent("LSTM", 1, 512),
+    **recurrent("LSTM", 16, 256),
+    **recurrent("GRU", 1, 256, options=", linear_before_reset = 1"),
+    **recurrent("GRU", 16, 64, ways=2),
+    **recurrent("RNN", 1, 256),
+    **recurrent("DynamicQuantizeLSTM", 1, 256, ways=2),
+    **recurrent("DynamicQuantizeLSTM", 16, 64),
 }
 
 
 def model_of(node, is_dynamic):
-    feeds = {name: array for name, array in INPUTS.items() if name in re.findall(r"\w+", node)}
+    words = re.findall(r"\w+", node)
+    feeds = {name: array for name, array in INPUTS.items() if name in words}
 
     def declared(name):
         *others, last = (array := feeds[name]).shape
@@ -170,8 +208,11 @@ def model_of(node, is_dynamic):
     opset = (
         23 if re.search("RMS|Rotary|Attention", node) else 21
     )  # ONNX Runtime lacks some newer versions
-    header = f'<ir_version: 10, opset_import: ["" : {opset}]>'
-    return onnx.parser.parse_model(f"{header} main {text} {{ {node} }}"), feeds
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>'
+    model = onnx.parser.parse_model(f"{header} main {text} {{ {node} }}")
+    weights = (onnx.numpy_helper.from_array(WEIGHTS[x], x) for x in WEIGHTS if x in words)
+    model.graph.initializer.extend(weights)
+    return model, feeds
 
 
 def main():

@@ -1,4 +1,4 @@
-"""The exponential, the logarithm and tanh in f64, to within a few of its last bits."""
+"""The exponential, the logarithm and their kin in f64, to within a few of its last bits."""
 
 import math
 from decimal import Decimal
@@ -19,7 +19,7 @@ from tilestep.passes.mlir.kernels.arithmetic import (
     subtract,
 )
 from tilestep.passes.mlir.kernels.builder import Value, op, type_of
-from tilestep.passes.mlir.kernels.functions import VectorFunction, tanh
+from tilestep.passes.mlir.kernels.functions import WAVES, VectorFunction, tanh
 
 _FRACTION, _BIAS = 52, 1023
 _ROUNDER, _ROUNDER_BITS, _ROOT_OF_HALF_BITS = 1.5 * 2**52, 0x4338 << 48, 0x3FE6A09E667F3BCD
@@ -73,4 +73,4 @@ def _tanh(x: Value) -> Value:
     return tanh(x, _exp, tuple(series))
 
 
-IN_F64: dict[str, VectorFunction] = {"math.exp": _exp, "math.log": _log, "math.tanh": _tanh}
+IN_F64: dict[str, VectorFunction] = {"math.exp": _exp, "math.log": _log, "math.tanh": _tanh} | WAVES

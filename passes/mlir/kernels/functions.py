@@ -48,9 +48,11 @@ _POWER_SERIES = 1, 0.6931513, 0.24016444, 0.05579991, 0.009017029, 0.0018671305
 _TANH_SERIES = 1, -1 / 3, 2 / 15, -17 / 315
 _DOWNWARDS = 9  # how `vreduceps` is to round, with no exception
 _PIECES, _ERF_WIDTH, _ERF_DEGREE = 16, 17 / 64, 5
-# The first three are so short that their products with the turns of such an angle are exact.
-_LARGEST_ANGLE, _PARTS_OF_PI = 6000, [201 / 2**6, 2029 / 2**21, 1297 / 2**33]
-_PARTS_OF_PI.append(math.pi - sum(_PARTS_OF_PI))
+# The first three are so short that their products with the turns of the largest angle are exact.
+_PARTS_OF_PI = {
+    32: (201 / 2**6, 2029 / 2**21, 1297 / 2**33, 5.126565838509123e-12),
+    64: (105414357 / 2**25, 17871969 / 2**53, 27665971 / 2**81, 3.2892513872648515e-26),
+}
 
 
 def _exp_parts(x: Value, bias: int, series: Sequence[float] = _EXP_SERIES) -> Values:
@@ -200,23 +202,29 @@ def erf(x: Value, decay: VectorFunction = decay) -> Value:
     return _odd_function(x, series, far)
 
 
-def _wave(name: str, turn: float, x: Value) -> Value:
+def _wave(name: str, x: Value) -> Value:
     """`sin(x + turn × π)`, which is ±sin r for an r within π / 2. The C library takes a large x."""
+    turn, width = 0.5 * (name == "math.cos"), x.type.element_type.width
+    rounder, largest, terms = (ROUNDER, 6000, 7) if width == 32 else (1.5 * 2**52, 5e7, 11)
+
+    def bits(value: Value) -> Value:
+        return op("arith.bitcast", type_of(f"i{width}", lanes_of(x)), value)
 
     def reduced() -> Values:
-        shifted = add(fma(x, like(x, 1 / math.pi), like(x, turn)), like(x, ROUNDER))
-        n, r = subtract(subtract(shifted, like(x, ROUNDER)), like(x, turn)), x
-        for part in _PARTS_OF_PI:
+        shifted = add(fma(x, like(x, 1 / math.pi), like(x, turn)), like(x, rounder))
+        n, r = subtract(subtract(shifted, like(x, rounder)), like(x, turn)), x
+        for part in _PARTS_OF_PI[width]:
             r = fma(n, like(x, -part), r)
-        series = ((-1) ** i / math.factorial(2 * i + 1) for i in range(7))
-        size, bits = multiply(r, polynomial(multiply(r, r), *series)), _bits(shifted)
-        sign = op("arith.shli", bits.type, bits, like(bits, 31))
-        return [op("arith.bitcast", x.type, op("arith.xori", bits.type, _bits(size), sign))]
+        series = ((-1) ** i / math.factorial(2 * i + 1) for i in range(terms))
+        size = bits(multiply(r, polynomial(multiply(r, r), *series)))
+        sign = op("arith.shli", size.type, bits(shifted), like(size, width - 1))
+        return [op("arith.bitcast", x.type, op("arith.xori", size.type, size, sign))]
 
-    is_small = are_at_most(op("math.absf", x.type, x), _LARGEST_ANGLE)
+    is_small = are_at_most(op("math.absf", x.type, x), largest)
     return branch_of(is_small, [x.type], reduced, lambda: [op(name, x.type, x)])[0]
 
 
+WAVES: dict[str, VectorFunction] = {name: partial(_wave, name) for name in ("math.sin", "math.cos")}
 EXPANDED: dict[str, VectorFunction] = {
     DECAY: decay,
     EXP_OF_SIGMOID: _exp_of_sigmoid,
@@ -225,6 +233,5 @@ EXPANDED: dict[str, VectorFunction] = {
     "math.log": _log,
     "math.tanh": _tanh,
     "math.erf": erf,
-    "math.sin": partial(_wave, "math.sin", 0),
-    "math.cos": partial(_wave, "math.cos", 0.5),
+    **WAVES,
 }
