@@ -37,7 +37,8 @@ Note = Callable[[Scalar, Scalar], None]  # takes a rank, and the position that h
 
 BLOCK = 32  # elements that vector instructions test at once, before any is looked at alone
 _MARKS = np.dtype("u4")  # a bit for each of them
-_STRETCHES, _SCATTER = 16, 7
+_STRETCHES, _SCATTER, _SHORTEST_STRETCH = 16, 7, 32
+_SPARSE = 2048  # elements for each one that is wanted, from which few blocks hold any
 # From this count and this share of a row on, sorting all of it is quicker than a heap.
 _MANY, _SHARE = 64, 16
 
@@ -123,34 +124,48 @@ def rank_least(
     is_many = (lift(count) >= _MANY) & (count * _SHARE >= length)
     heaps = Heap([parts[0], where(is_many, 0, count)], dtype)
     sorter = _Sorter(where(is_many, parts[0], 0), length, dtype)
+    # Threads can share even one row to find the least key of each block. Most are then skipped.
+    is_long = lift(count) * _SPARSE <= length
+    listed = [rows, where(is_long, ceil_divide(length - count, BLOCK), 0)]
+    floors = Buffer(listed, kind := _key_type(dtype))
+    with each_position(listed) as (row, block):
+        first, floor = count + block * BLOCK, Variable(lift(extremes(kind)[1], kind))
+        with each(minimum(length - first, BLOCK)) as i:
+            floor.set(minimum(floor.value, key(row, first + i)))
+        floors[row, block] = floor.value
 
     @contextmanager
-    def each_row(applies: Scalar) -> Iterator[tuple[list[Scalar], Key]]:
+    def each_row(applies: Scalar) -> Iterator[tuple[list[Scalar], Scalar]]:
         with when(applies), each_position(parts) as at, when(lift(flat_position(at, parts)) < rows):
-            yield at, partial(key, lift(flat_position(at, parts)))
+            yield at, lift(flat_position(at, parts))
 
-    with each_row(is_many) as (place, own):
-        sorter.rank(place[0], count, length, own, partial(note, place))
-    with each_row(~is_many & (count > 0)) as (place, own):
-        _keep_least(heap := heaps.of(place[0]), count, length, own)
+    with each_row(is_many) as (place, row):
+        sorter.rank(place[0], count, length, partial(key, row), partial(note, place))
+    with each_row(~is_many & (count > 0)) as (place, row):
+        heap = heaps.of(place[0])
+        with each(count) as i:
+            heap[i] = key(row, i), i
+        heap.arrange(count)
+        with _each_scattered(ceil_divide(length - count, BLOCK)) as block:
+            first, may_hold = count + block * BLOCK, Variable(True)
+            with when(is_long):
+                may_hold.set(_is_less((floors[row, block], first), heap[0]))
+            with when(may_hold.value):
+                _offer(heap, count, first, minimum(length - first, BLOCK), partial(key, row))
         with each(count) as taken:
             note(place, count - 1 - taken, heap.pop(count - taken)[1])
 
 
-def _keep_least(heap: Heap, count: Size, length: Size, key: Key) -> None:
-    """The heap gets that many positions, with the worst of them first."""
-    with each(count) as i:
-        heap[i] = key(i), i
-    heap.arrange(count)
-    with _each_block(count, length) as (first, size):
-        worst, hopefuls = heap[0], Variable(lift(0, _MARKS))
-        with each(size) as i:
-            hopefuls.set(hopefuls.value | _mark(_is_less((key(first + i), first), worst), i))
-        with as_long_as(lambda: hopefuls.value > 0):
-            i = binary_digits(cast(hopefuls.value, I64)) - 1
-            hopefuls.set(hopefuls.value & ~_mark(lift(True), i))
-            with when(_is_less(entry := (key(first + i), first + i), heap[0])):
-                heap.sink(entry, count)
+def _offer(heap: Heap, count: Size, first: Scalar, size: Scalar, key: Key) -> None:
+    """Each position of a block takes the place of the heap's worst, if it is better."""
+    worst, hopefuls = heap[0], Variable(lift(0, _MARKS))
+    with each(size) as i:
+        hopefuls.set(hopefuls.value | _mark(_is_less((key(first + i), first), worst), i))
+    with as_long_as(lambda: hopefuls.value > 0):
+        i = binary_digits(cast(hopefuls.value, I64)) - 1
+        hopefuls.set(hopefuls.value & ~_mark(lift(True), i))
+        with when(_is_less(entry := (key(first + i), first + i), heap[0])):
+            heap.sink(entry, count)
 
 
 def _mark(is_set: Scalar, place: Scalar) -> Scalar:
@@ -158,14 +173,13 @@ def _mark(is_set: Scalar, place: Scalar) -> Scalar:
 
 
 @contextmanager
-def _each_block(start: Size, end: Size) -> Iterator[tuple[Scalar, Scalar]]:
-    """The start and the length of each. Stretches are scattered, since data may be sorted."""
-    blocks = ceil_divide(maximum(end - start, 0), BLOCK * _STRETCHES)
+def _each_scattered(count: Size) -> Iterator[Scalar]:
+    """By scattered stretches, since data may be sorted. Short ones would defeat prefetching."""
+    length = maximum(ceil_divide(count, _STRETCHES), _SHORTEST_STRETCH)
     with each(_STRETCHES) as number:
-        origin = start + (number * _SCATTER & _STRETCHES - 1) * blocks * BLOCK
-        with each(blocks) as block:
-            first = origin + block * BLOCK
-            yield first, minimum(end - first, BLOCK)
+        first = (number * _SCATTER & _STRETCHES - 1) * length
+        with each(minimum(count - first, length)) as i:
+            yield first + i
 
 
 class _Sorter:
