@@ -57,3 +57,27 @@ def test_memrefs_may_overlap_so_their_loops_stay_in_order():
     chain[0] = 5
     compiled(chain[:-1], chain[1:])
     assert (chain == 5).all()
+
+
+def test_columns_and_slices_are_shared(tmp_path):
+    """Of the updates that name one slice, the last wins. Long columns are summed in f64."""
+    model = parse_model("""g (float[A,B,C] x, int64[N,2] at, float[N,C] new) => (sums, a, b, c)
+        <int64 zero = {0}> { sums = CumSum<reverse=1, exclusive=1>(x, zero)  c = GatherND(x, at)
+        a = ScatterND(x, at, new)  b = ScatterND<reduction="add">(x, at, new) }""")
+
+    def draw(shape, count):
+        x, new = (RNG.integers(0, 99, each).astype("f") for each in (shape, (count, shape[2])))
+        return {"x": x, "at": RNG.integers(-2, 2, (count, 2)), "new": new}
+
+    compiled = tilestep.apply(model, inputs=[draw((2, 2, 2), 2)], threads=3).compile()
+    for shape, count in (((2, 3, 0), 2), ((2, 2, 1), 0), ((3, 2, 9001), 9), ((5000, 2, 3), 9)):
+        x, at, new = draw(shape, count).values()
+        x[-1] += 2**24 * (len(x) > 3)
+        sums, replaced, added = np.cumsum(x[::-1], 0, "d")[::-1] - x, x.copy(), x.copy()
+        for place, row in zip(map(tuple, at), new, strict=True):
+            replaced[place], added[place] = row, added[place] + np.float64(row)
+        results = compiled(x, at, new)
+        np.testing.assert_array_equal(results[0], np.float32(sums))
+        assert_same(results[1:], [replaced, added, x[tuple(at.T)]], 1e-6)
+    with pytest.raises(tilestep.InputError, match="out of range"):
+        compiled(x, at * 0 + [0, 2], new)

@@ -142,8 +142,14 @@ def _copied(value: ir.Value, kind: ir.Type) -> ir.Value:
 
 
 def _before_reshapes(value: ir.Value) -> ir.Value:
-    while (op := producer(value)) is not None and op.name in _RESHAPES:
+    """And before the loops that update it in place."""
+    while (op := producer(value)) is not None and op.name in (*_RESHAPES, "memref.reshape"):
         value = op.operands[0]
+    if op is not None and op.name == "scf.for":
+        body, number = op.regions[0].blocks[0], ir.OpResult(value).result_number
+        yielded = body.operations[len(body.operations) - 1].operands[number]
+        if _before_reshapes(yielded) == body.arguments[1 + number]:
+            return _before_reshapes(op.operands[3 + number])
     return value
 
 

@@ -11,6 +11,8 @@ from tilestep.passes.onnx.language.scalars import (
     cast,
     checked,
     equal,
+    flat_position,
+    product,
     settled,
     spelled,
     where,
@@ -76,17 +78,20 @@ def element_places(x: Tensor, indices: Tensor, axis: int) -> Places:
     return lambda *at: replaced(at, axis, position(indices[at], x.shape[axis]))
 
 
-def slice_places(x: Tensor, indices: Tensor, batch: int = 0) -> tuple[list[Size], Places]:
-    """Each row of the indices names a slice. Also returns the shape of all those slices."""
+def named_slices(x: Tensor, indices: Tensor, batch: int = 0) -> tuple[Tensor, Tensor, list[Size]]:
+    """`x` with a slice in each row, the rows that the indices name, and the shape of all those."""
     *outer, last = indices.shape
-    depth = known_integer(last, "number of coordinates")
+    end = batch + known_integer(last, "number of coordinates")
+    if end > x.rank:
+        raise Refusal("its indices have more coordinates than its data has axes")
 
-    def place(*at: Scalar) -> list[Size]:
-        row, rest = at[: len(outer)], at[len(outer) :]
-        named = (position(indices[(*row, i)], x.shape[batch + i]) for i in range(depth))
-        return [*row[:batch], *named, *rest]
+    def row(*at: Scalar) -> Size:
+        named = (position(indices[(*at, i)], n) for i, n in enumerate(x.shape[batch:end]))
+        return flat_position([*at[:batch], *named], x.shape[:end])
 
-    return [*outer, *x.shape[batch + depth :]], place
+    rows = reshape(compute(outer, row, I64), [product(outer)])
+    slices = reshape(x, [product(x.shape[:end]), product(x.shape[end:])])
+    return slices, rows, [*outer, *x.shape[end:]]
 
 
 @operator("GatherElements")
@@ -100,8 +105,9 @@ def gather_elements(node: OnnxNode) -> Tensor:
 def gather_slices(node: OnnxNode) -> Tensor:
     x, indices, batch = node[0], node[1], node.get("batch_dims", 0)
     x = conform(x, [*indices.shape[:-1][:batch], *x.shape[batch:]], "its batch sizes differ")
-    shape, place = slice_places(x, indices, batch)
-    return compute(shape, lambda *at: x[place(*at)], x.dtype)
+    slices, rows, shape = named_slices(x, indices, batch)
+    found = compute([rows.size, slices.shape[1]], lambda i, j: slices[rows[i], j], x.dtype)
+    return reshape(found, shape)
 
 
 @operator("OneHot")

@@ -9,7 +9,7 @@ from tilestep.passes.onnx.language.control import repeat
 from tilestep.passes.onnx.language.elements import I64, Refusal, arithmetic_type
 from tilestep.passes.onnx.language.loops import compute, full
 from tilestep.passes.onnx.language.scalars import Scalar, Size, apply, cast, clamp, lift, where
-from tilestep.passes.onnx.language.tensors import Tensor, conform
+from tilestep.passes.onnx.language.tensors import Tensor, conform, empty
 from tilestep.passes.onnx.language.views import cut, insert, reshape, stack, take, transpose
 from tilestep.passes.onnx.node import MICROSOFT, OnnxNode, operator
 from tilestep.passes.onnx.operators.activations import ACTIVATIONS, Activation
@@ -227,14 +227,14 @@ def _run(
         if lengths and own.weights.scale:  # a sequence that has ended adds nothing to the range
             fed[0] = compute(h.shape, lambda n, j: where(lasts(n, time - 1), h[n, j], 0))
         new = cell(own, lambda n, gate, j: now[n, gate * own.hidden + j], fed)
-        output = compute([1, *new[0].shape], lambda _, n, j: where(lasts(n, time), new[0][n, j], 0))
+        output = compute(h.shape, lambda n, j: where(lasts(n, time), new[0][n, j], 0))
         kept = (
             compute(a.shape, lambda n, j, a=a, b=b: where(lasts(n, time), a[n, j], b[n, j]))
             for a, b in zip(new, old, strict=True)
         )
-        return [insert(output, outputs, [time, 0, 0]), *kept]
+        return [insert(reshape(output, [1, *h.shape]), outputs, [time, 0, 0]), *kept]
 
-    blank = full([steps, batch, own.hidden], 0, inputs.dtype)
+    blank = empty([steps, batch, own.hidden], inputs.dtype)
     outputs, *last = repeat(steps, [blank, *start], step)
     return [
         outputs,

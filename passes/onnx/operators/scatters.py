@@ -21,7 +21,7 @@ from tilestep.passes.onnx.language.scalars import (
 from tilestep.passes.onnx.language.tensors import Tensor, conform
 from tilestep.passes.onnx.language.views import replaced, reshape, window
 from tilestep.passes.onnx.node import OnnxNode, known_integer, operator, sizes_in
-from tilestep.passes.onnx.operators.gathers import Places, element_places, position, slice_places
+from tilestep.passes.onnx.operators.gathers import Places, element_places, named_slices, position
 from tilestep.passes.onnx.operators.windows import axes_of
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM
 
@@ -50,9 +50,9 @@ def _scatter(x: Tensor, updates: Tensor, place: Places, reduction: str = "none")
     return update(x, updates.shape, step)
 
 
-def _reducing(node: OnnxNode, updates: Tensor, place: Places, rivals: Size) -> Tensor:
+def _reducing(node: OnnxNode, x: Tensor, updates: Tensor, place: Places, rivals: Size) -> Tensor:
     """As many as `rivals` updates may meet in one element."""
-    x, reduction = node[0], node.choice("reduction", "none", "mean", *_REDUCTIONS)
+    reduction = node.choice("reduction", "none", "mean", *_REDUCTIONS)
     is_long = reduction in ("add", "mean") and lift(rivals).bounds[1] > LONGEST_PLAIN_SUM
     wide = astype(x, F64) if is_long and is_float(x.dtype) else x
     return astype(_scatter(wide, updates, place, reduction), x.dtype)
@@ -63,13 +63,15 @@ def scatter_elements(node: OnnxNode) -> Tensor:
     x, indices = node[0], node[1]
     axis = node.axis(x.rank, 0)
     place = element_places(x, indices, axis)
-    return _reducing(node, conform(node[2], indices.shape, _MISFIT), place, indices.shape[axis])
+    return _reducing(node, x, conform(node[2], indices.shape, _MISFIT), place, indices.shape[axis])
 
 
 @operator("ScatterND")
 def scatter_slices(node: OnnxNode) -> Tensor:
-    shape, place = slice_places(node[0], node[1])
-    return _reducing(node, conform(node[2], shape, _MISFIT), place, product(node[1].shape[:-1]))
+    slices, rows, shape = named_slices(node[0], node[1])
+    updates = reshape(conform(node[2], shape, _MISFIT), [rows.size, slices.shape[1]])
+    y = _reducing(node, slices, updates, lambda i, j: [rows[i], j], rows.size)
+    return reshape(y, node[0].shape)
 
 
 @operator("TensorScatter")
