@@ -102,3 +102,68 @@ def test_the_rows_of_top_k_are_shared_among_threads(tmp_path):
         feeds = {"x": RNG.integers(0, 99, (rows, 300)).astype("f"), "k": np.array([k])}
         assert_same(compiled(**feeds), session.run(None, feeds), 0)
         assert len(set(os.listdir("/proc/self/task")) - before) == 2
+
+
+def test_one_long_row_of_top_k_is_shared_and_keeps_the_first_of_equals(tmp_path):
+    model = parse_model("g (float[R,N] x, int64[1] k) => (y, i) { y, i = TopK(x, k) }")
+    feeds = {"x": np.ones((2, 2), "f"), "k": np.array([1])}
+    tilestep.apply(model, inputs=[feeds]).save(tmp_path / "a.so")
+    compiled, before = tilestep.load(tmp_path / "a.so", threads=3), os.listdir("/proc/self/task")
+    for rows, length, k in ((1, 70001, 7), (1, 70001, 0), (3, 9000, 4), (2, 2048, 1), (2, 0, 0)):
+        noise = RNG.integers(0, 5000, (rows, length)).astype("f")
+        for x in (noise, np.sort(noise), noise * 0 - np.inf, np.where(noise == 7, np.nan, noise)):
+            order = np.argsort(-np.nan_to_num(x, nan=np.inf), kind="stable")[:, :k]
+            values, indices = compiled(x, np.array([k]))
+            np.testing.assert_array_equal(indices, order)
+            np.testing.assert_array_equal(values, np.take_along_axis(x, order, 1))
+            assert len(set(os.listdir("/proc/self/task")) - set(before)) == 2
+
+
+@np.errstate(all="ignore")
+def test_waves_of_doubles_keep_their_digits_near_their_zeros():
+    compiled = tilestep.apply(parse_model("g (double[N] x) => (s, c) { s = Sin(x)  c = Cos(x) }"))
+    zeros = np.pi / 2 * np.r_[1:2000, np.sort(RNG.integers(0, 4e7, 4000))]
+    x = np.r_[zeros, -zeros, np.geomspace(1e-320, 1e308, 4000), np.linspace(-9, 9, 4001), ODD]
+    for result, function in zip(compiled.compile()(x), (np.sin, np.cos), strict=True):
+        assert_digits(result, function(x), 1e-15)
+
+
+@pytest.mark.filterwarnings("ignore:.*checked")
+@np.errstate(all="ignore")
+def test_doubles_are_reduced_by_kernels():
+    model = parse_model("""g (double[A,B] x) => (sums, most, all) <int64[1] last = {1}>
+        { sums = ReduceSum(x, last)  most = ReduceMax(x, last)  all = ReduceSum(x) }""")
+    compiled = tilestep.apply(model, threads=3).compile()
+    for shape in ((2, 0), (0, 2), (1, 1), (5, 37), (3, 20001)):
+        x = RNG.uniform(-2, -1, shape)
+        for x.flat[x.size // 2 :: max(1, x.size)] in (-1, np.inf, np.nan):
+            wanted = x.sum(1), x.max(1, initial=-np.inf), x.sum()
+            for result, exact in zip(compiled(x), wanted, strict=True):
+                np.testing.assert_allclose(result.ravel(), exact, 1e-14)
+    assert kernels_of(compiled, x) == ["sum", "max", "sum"]
+
+
+def test_booleans_are_not_copied_at_the_ends_of_a_model():
+    model = parse_model("""g (bool[N] a, bool[N] b, bool[3,70] c) => (both, same, other, again)
+        { both = And(a, b)  same = Identity(a)  other = Not(c)  again = Identity(other) }""")
+    compiled = tilestep.apply(model).compile()
+    for count in (0, 1, 63, 64, 201):
+        a, b, c = (RNG.random(shape) < 0.5 for shape in (count, count, (3, 70)))
+        for result, wanted in zip(compiled(a, b, c), (a & b, a, ~c, ~c), strict=True):
+            np.testing.assert_array_equal(result.view("u1"), wanted)
+
+
+def test_the_body_of_a_loop_gets_the_kernels_that_it_would_get_outside():
+    """Its values are swapped, read after their successors exist, and still needed afterwards."""
+    model = parse_model("""g (float[N,40] x, float[40] w, int64 trips) => (p, q, tops, kept) {
+        first = Exp(x)  p, q, tops = Loop<body = b (int64 i, bool c, float[N,40] u, float[N,40] v)
+            => (bool more, s, t, top) { soft = Softmax(v)  sum = Add(soft, first)
+            s = LayerNormalization(sum, w)  t = Identity(u)  both = Mul(u, s)
+            top = ReduceMax(both)  more = Identity(c) }>(trips, "", first, x)
+        kept = Add(first, p) }""")
+    feeds = {"x": RNG.standard_normal((3, 40), "f"), "w": RNG.standard_normal(40, "f")}
+    compiled = tilestep.apply(model, inputs=[feeds | {"trips": np.array(2)}]).compile()
+    for trips in (1, 2, 5):
+        feeds["trips"] = np.array(trips)
+        assert_same(results_of(compiled, feeds), session_of(model).run(None, feeds), 1e-5)
+    assert {"softmax", "max"} <= set(kernels_of(compiled, *feeds.values()))

@@ -6,9 +6,29 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import arith
 
-from tilestep.passes.mlir.reader.access import operations_in
+from tilestep.passes.mlir.reader.access import operations_in, producer
+from tilestep.passes.mlir.reader.shapes import public_functions
 
 _BOOLEAN_BUFFER = re.compile(r"(memref<(?:[0-9?*]+x)*)i1\b")
+
+
+def pass_booleans_as_bytes(module: ir.Operation) -> None:
+    """The ONNX importer converts them at both ends, which would be copies that change nothing."""
+    called = {x.attributes["callee"].value for x in operations_in(module) if x.name == "func.call"}
+    for function in (f for f in public_functions(module) if f.name.value not in called):
+        *_, end = function.entry_block.operations
+        for argument in function.arguments:
+            users = [use.owner.operation for use in argument.uses]
+            if [op.name for op in users] == ["arith.extui"]:
+                argument.set_type(users[0].result.type)
+                users[0].result.replace_all_uses_with(argument)
+                users[0].erase()
+        for place, value in enumerate(end.operands):
+            if (op := producer(value)) is not None and op.name == "arith.trunci":
+                end.operands[place] = op.operands[0]
+                op.erase()
+        kinds = ([value.type for value in each] for each in (function.arguments, end.operands))
+        function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*kinds))
 
 
 def widen_booleans(module: ir.Operation) -> None:
