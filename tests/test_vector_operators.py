@@ -143,7 +143,7 @@ def test_doubles_are_reduced_by_kernels():
     assert kernels_of(compiled, x) == ["sum", "max", "sum"]
 
 
-def test_booleans_are_not_copied_at_the_ends_of_a_model():
+def test_booleans_of_any_length_pass_in_and_out():
     model = parse_model("""g (bool[N] a, bool[N] b, bool[3,70] c) => (both, same, other, again)
         { both = And(a, b)  same = Identity(a)  other = Not(c)  again = Identity(other) }""")
     compiled = tilestep.apply(model).compile()
