@@ -7,6 +7,7 @@ from tilestep.passes.launch.plan import FusedKernel, LayerKernel, MapKernel, Roo
 from tilestep.passes.mlir.kernels.by_size import convolve_by_size, scratch_for_any_size
 from tilestep.passes.mlir.kernels.elementwise import Lookup, Table, elementwise
 from tilestep.passes.mlir.kernels.fused import CpuFusion
+from tilestep.passes.mlir.kernels.totals import Totals
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.opening import opened
 from tilestep.schedules.conv.plan import Plan
@@ -31,7 +32,8 @@ def scratch_of(
         return Room(kernel.problem.compute, count)
     if isinstance(kernel, FusedKernel):
         fusion = cast(CpuFusion, kernel.fusion)
-        return Room("f32", fusion.scratch(dict(kernel.extents), views, isa, threads))
+        element = views[0].type if isinstance(fusion, Totals) else "f32"
+        return Room(element, fusion.scratch(dict(kernel.extents), views, isa, threads))
     return None
 
 

@@ -138,8 +138,11 @@ def _elementwise(
     is_backwards: bool,
 ) -> None:
     isa, widest = current_frame().isa, max(size_of(step.type) for step in formula)
-    lanes = isa.vector_bytes // max(widest, 4)
-    inner = list(extents)[-1]
+    inner, views = list(extents)[-1], [result, *(x.view for x in sources.values())]
+    has_gaps = any(x.stride(inner) not in (0, 1) for x in views)
+    is_plain = not (has_gaps or any(x.tables for x in sources.values()))
+    fills_bytes = widest == 1 and is_plain and (isa.has_masks or not is_open(extents[inner]))
+    lanes = isa.vector_bytes // (1 if fills_bytes else max(widest, 4))
     across = _axis_across(extents, inner, result, list(sources.values()))
     sides = extents[inner], extents.get(across, 1)
     if not is_open(*sides):

@@ -260,7 +260,8 @@ class _Sweep:
     ) -> None:
         self._loops, self._pass, self._slots, self._known = loops, own, slots, known
         self._kinds = [kind for _ in slots for kind, _ in own.reductions.values()]
-        self._neutrals = [constant(NEUTRALS[kind], "f32", loops.lanes) for kind in self._kinds]
+        element = slots[0].views[STORED].type if loops.stores_once else "f32"
+        self._neutrals = [constant(NEUTRALS[kind], element, loops.lanes) for kind in self._kinds]
 
     def totals(self) -> Values:
         return self._along(list(self._loops.reduced), {}, self._neutrals)

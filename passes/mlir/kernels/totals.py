@@ -44,7 +44,7 @@ class Totals:
             parts, others = scratch.laid_out({axis: 1}), [a for a in reduced if a != axis]
             reduce_rows(self._formula(term), extents, others, parts, sources, threads)
             term, reduced, extents, sources = (
-                identity("f32"),
+                identity(result.type),
                 (axis,),
                 {axis: extents[axis]},
                 [parts],
@@ -52,7 +52,7 @@ class Totals:
         reduce_rows(self._formula(term), extents, reduced, result, sources, threads)
 
     def _formula(self, term: Formula) -> Formula:
-        return *term, Step(self.kind, "f32", (len(term) - 1,))
+        return *term, Step(self.kind, term[-1].type, (len(term) - 1,))
 
     def _axis_of_parts(self, extents: Mapping[str, int], sources: Sequence[View]) -> str:
         """One total is first found in parts, which threads share and whose latencies overlap."""

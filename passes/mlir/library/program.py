@@ -25,7 +25,7 @@ from tilestep.passes.mlir import llvm, objects
 from tilestep.passes.mlir.kernels.recipe import RECIPE
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.library import memory, runtime
-from tilestep.passes.mlir.library.booleans import widen_booleans
+from tilestep.passes.mlir.library.booleans import pass_booleans_as_bytes, widen_booleans
 from tilestep.passes.mlir.library.entry import (
     body_name,
     entry_names,
@@ -193,6 +193,8 @@ def _compile_bodies(
 ) -> _Part:
     with module.context, ir.Location.unknown():
         shares_loops = stock_passes is None and keeps_buffers_apart(source)
+        if source.is_onnx:
+            pass_booleans_as_bytes(module)
         widen_long_sums(module)
         _name_bodies(module)
         use_runtime_generator(module)

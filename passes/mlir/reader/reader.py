@@ -48,9 +48,6 @@ from tilestep.passes.mlir.source import Source
 from tilestep.schedules.elements import Array
 from tilestep.schedules.sizes import is_open
 
-# In a recurrent layer, LLVM would call the C library for each element of a gate with these.
-_COSTLY = "math.exp", "math.tanh", "math.roundeven"
-
 
 @dataclass(frozen=True)
 class Skipped:
@@ -114,9 +111,8 @@ class Reader:
 
     def _read(self, number: int, op: ir.Operation) -> Op:
         if (place := self._places.get(op.block)) is None:
-            place = self._places[op.block] = _place_of(op, len(self._places))
+            place = self._places[op.block] = _place_of(op, len(self._places), self.source)
         inner = every_op(op)[:-1] if op.name.startswith(("linalg.", "tensor.")) else []
-        is_gate = self.source.is_onnx and any(each.name in _COSTLY for each in inner)
         results = tuple(map(self.tensor_of, op.results))
         plain = Op(
             number,
@@ -131,7 +127,7 @@ class Reader:
             tuple(map(self.tensor_of, _captured(op, inner))),
             results,
             is_pure(op),
-            is_free=not place.is_in_loop or (is_gate and all(x.shape for x in results)),
+            is_free=not place.is_in_loop,
         )
         if is_structured(op):
             return unpacking_of(op, plain, self._known) or self._loops(op, plain)
@@ -218,12 +214,13 @@ class Reader:
         return access.with_values(self.tensor_of)
 
 
-def _place_of(op: ir.Operation, block: int) -> Origin:
+def _place_of(op: ir.Operation, block: int, source: Source) -> Origin:
     """What all the ops of its block share."""
     function = enclosing_function(op.parent)
     name = function.attributes["sym_name"].value if function.name == "func.func" else ""
     is_repeated = FURTHER_COPY in function.attributes
-    return Origin(function=name, block=block, is_repeated=is_repeated, is_in_loop=is_in_loop(op))
+    is_bound = is_in_loop(op) and not source.is_onnx  # whose loops yield new tensors anyway
+    return Origin(function=name, block=block, is_repeated=is_repeated, is_in_loop=is_bound)
 
 
 def _captured(op: ir.Operation, inner: list[ir.Operation]) -> list[ir.Value]:

@@ -149,7 +149,7 @@ class Rewriter:
         shaped = reinterpret(buffer, kind, list(group.result.shape))
         # Bufferisation cannot see that later kernels read this buffer too.
         result = bufferization.ToTensorOp(value.type, shaped, restrict=True, writable=not is_read)
-        if is_in_loop(ops[0]):  # which yields the buffers that it got
+        if is_in_loop(ops[0]) and not self._reader.source.is_onnx:  # it yields what it got
             destination = ops[0].operands[len(ops[0].operands) - 1]
             result = bufferization.MaterializeInDestinationOp(value.type, result, destination)
         self._replacements.append((value, result.result))

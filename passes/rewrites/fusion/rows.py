@@ -192,18 +192,19 @@ class _Run:
         return self._reads[key]
 
 
-def reduction_of(op: Loops, tracer: Tracer) -> tuple[str, Formula, list[Access]]:
-    """Its kind, its term and what that reads, if it is in f32 and starts from nothing.
+def reduction_of(op: Loops, tracer: Tracer, of: str = "f32") -> tuple[str, Formula, list[Access]]:
+    """Its kind, its term and what that reads, if it is `of` that type and starts from nothing.
 
     A maximum may also start from the lowest finite number, as TOSA's does.
     """
     formula, sources = known(op.reduction)
     last, added = formula[-1], added_step(formula)
-    if last.op not in _REDUCTIONS or last.type != "f32" or added is None:
+    if last.op not in _REDUCTIONS or last.type != of or added is None:
         raise Unsupported("it is no sum or extreme in f32")
     kind, term = _REDUCTIONS[last.op], part_of(formula, added, {})
     start = tracer.scalar(op.operands[-1])
-    starts = {MAX: (-inf, _LOWEST), _MAX_OF_NUMBERS: (-inf, nan)}.get(kind) or (NEUTRALS[kind],)
+    lowest = _LOWEST if of == "f32" else -inf
+    starts = {MAX: (-inf, lowest), _MAX_OF_NUMBERS: (-inf, nan)}.get(kind) or (NEUTRALS[kind],)
     if (
         0 in inputs_of(term)
         or start is None

@@ -73,10 +73,11 @@ def totals_node(kernels: FusedKernels, op: Loops, tracer: Tracer) -> Claim | Non
     extents = {axis: n for axis, n in op.extents.items() if n != 1}
     result = replace(op.access(-1), value=op.result)
     reduced = tuple(axis for axis in extents if axis not in result.axes)
-    is_plain = all(dim.axis or not dim.terms for dim in result.dims) and result.type == "f32"
+    is_plain = all(dim.axis or not dim.terms for dim in result.dims)
+    is_plain = is_plain and result.type in ("f32", "f64")
     if not (is_plain and reduced) or min(map(typical, extents.values())) < 1:
         return None
-    kind, term, read = reduction_of(op, tracer)
+    kind, term, read = reduction_of(op, tracer, result.type)
     used = inputs_of(term)
     if kind not in NEUTRALS:  # a maximum that skips NaNs
         return None
