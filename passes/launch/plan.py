@@ -1,7 +1,7 @@
 """The launch plan: a graph under one arrangement, as kernels on flat memory."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import TypeVar
 
@@ -32,7 +32,13 @@ class Argument:
 
 
 @dataclass(frozen=True)
-class LayerKernel:
+class _Kernel:
+    # Then it has a last argument of two zeros, which it raises to how far its result reaches.
+    notes_range: bool = field(default=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class LayerKernel(_Kernel):
     """Its arguments are the image, the weights, the output and the extras.
 
     A pooling has the image in place of weights. Constant weights lie on their six logical axes,
@@ -42,6 +48,9 @@ class LayerKernel:
     problem: Problem  # whose sizes may be open, where the task's are typical
     task: Task
     schedule: Schedule
+    # If it must first make its image by this, the inputs follow the extras. The first lies as the
+    # image does, and the others are single numbers.
+    rounding: Formula = ()
 
     @property
     def plan(self) -> FamilyPlan:
@@ -49,7 +58,7 @@ class LayerKernel:
 
 
 @dataclass(frozen=True)
-class MapKernel:
+class MapKernel(_Kernel):
     """Its arguments are the result, and then each source followed by its tables."""
 
     extents: AxisNumbers
@@ -70,7 +79,7 @@ class MapKernel:
 
 
 @dataclass(frozen=True)
-class FusedKernel:
+class FusedKernel(_Kernel):
     """Its arguments are the result and the sources."""
 
     extents: AxisNumbers

@@ -7,7 +7,9 @@ from tilestep.passes.launch.plan import FusedKernel, LayerKernel, MapKernel, Roo
 from tilestep.passes.mlir.kernels.by_size import convolve_by_size, scratch_for_any_size
 from tilestep.passes.mlir.kernels.elementwise import Lookup, Table, elementwise
 from tilestep.passes.mlir.kernels.fused import CpuFusion
+from tilestep.passes.mlir.kernels.unrounded import Unrounded
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.passes.mlir.kernels.watched import Watched
 from tilestep.schedules.conv.opening import opened
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.cpu.target import InstructionSet
@@ -31,7 +33,8 @@ def scratch_of(
         return Room(kernel.problem.compute, count)
     if isinstance(kernel, FusedKernel):
         fusion = cast(CpuFusion, kernel.fusion)
-        return Room("f32", fusion.scratch(dict(kernel.extents), views, isa, threads))
+        own = views[: len(views) - kernel.notes_range]
+        return Room("f32", fusion.scratch(dict(kernel.extents), own, isa, threads))
     return None
 
 
@@ -39,8 +42,17 @@ def emit(
     kernel: LayerKernel | MapKernel | FusedKernel, views: Sequence[View], threads: int
 ) -> None:
     """One view for each argument, with constant weights packed, and then any scratch."""
+    views = list(views)
+    if kernel.notes_range:
+        ends = views.pop(-1 if isinstance(kernel, MapKernel) else -2)
+        at = 2 if isinstance(kernel, LayerKernel) else 0
+        views[at] = Watched(*views[at].parts, ends=ends)
     if isinstance(kernel, LayerKernel):
-        convolve_by_size(kernel.plan, plan_of(kernel, threads), [x.laid_out({}) for x in views])
+        image, *others, scratch = (view.laid_out({}) for view in views)
+        own = 2 + len(kernel.problem.extras)
+        if formula := kernel.rounding:
+            image = Unrounded(*image.parts, formula=formula, sources=others[own:], target=image)
+        convolve_by_size(kernel.plan, plan_of(kernel, threads), [image, *others[:own], scratch])
     elif isinstance(kernel, FusedKernel):
         result, *sources, scratch = views
         cast(CpuFusion, kernel.fusion).emit(dict(kernel.extents), result, sources, scratch, threads)

@@ -1,18 +1,30 @@
 """The direct kernel on words of narrow numbers, and the packing of such words."""
 
+from dataclasses import replace
 from functools import cached_property, reduce
 from math import prod
 
 import numpy as np
 from mlir.dialects import memref
 
-from tilestep.passes.mlir.kernels.builder import Index, current_frame, run_time, value_of
+from tilestep.passes.mlir.kernels.builder import (
+    Condition,
+    Index,
+    choose,
+    current_frame,
+    is_less,
+    run_time,
+    value_of,
+    when,
+)
 from tilestep.passes.mlir.kernels.direct import DirectEmitter
 from tilestep.passes.mlir.kernels.elementwise import elementwise
 from tilestep.passes.mlir.kernels.emitter import Emitter
 from tilestep.passes.mlir.kernels.image_copy import fill_border
 from tilestep.passes.mlir.kernels.loops import copying
 from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.team import team_of
+from tilestep.passes.mlir.kernels.unrounded import Unrounded
 from tilestep.passes.mlir.kernels.view import View, buffer_type
 from tilestep.schedules.conv.dot import WordNest
 from tilestep.schedules.conv.plan import Plan
@@ -64,12 +76,15 @@ class _WordEmitter(DirectEmitter):
     def pack_image(self, source: View, extras: list[View], packed: View) -> None:
         plan, nest = self.plan, self.nest
         extents, inside = fill_border(plan, [source, *extras], packed)
+        widen = nest.source.widen_image
+        if isinstance(source, Unrounded):
+            widen, (source, *extras) = _after(source.formula, widen), source.sources
         if nest.word_strides is not None and source.type == "i8":
             formula = _flipped(identity("i32"), nest.flip)
             elementwise(extents, inside, formula, [self.image(source)], plan.workers)
             return
         source = source.laid_out(nest.source.image.strides)
-        self._join(nest.source.widen_image, extents, source, extras, inside)
+        self._join(widen, extents, source, extras, inside)
 
     def weights(self, source: View, extras: list[View], temporaries: dict[str, View]) -> View:
         if self.plan.problem.constant_weights:
@@ -118,7 +133,43 @@ class _WordEmitter(DirectEmitter):
             excess = weights + super().packed_weight_count()
             strides = {"g": self.plan.problem.filters, "k": 1}
             epilogue = epilogue.after(("arith.subi", excess.laid_out(strides)))
+        if isinstance(image, Unrounded):
+            strides, is_early = self.nest.source.image.strides, self.shares_rows()
+            target, floats = (view.laid_out(strides) for view in (image.target, image.sources[0]))
+            for _ in when(is_early):
+                extents, sources = self.nest.source.image_extents, [floats, *image.sources[1:]]
+                elementwise(extents, target, image.formula, sources, self.plan.workers)
+            image = replace(image, is_done=choose(is_early, 1, 0))
         super().multiply(image, weights, sums, epilogue, temporaries)
+
+    def shares_rows(self) -> Condition:
+        """Whether threads divide the filters, so that several may need a row at once."""
+        cut = self.cut(team := team_of(self.plan))
+        return is_less(1, team.parts.get("k", 1) * (cut.pieces if cut.axis == "k" else 1))
+
+
+def gains_by_rounding(tuned: Plan, plan: Plan, *, is_only_reader: bool) -> bool:
+    """Whether it can round its image in passing: into its packed copy, or between its products.
+
+    `plan` is `tuned`, opened.
+    """
+    if type(nest := plan.nest) is not WordNest or nest.source.image.type != "i8":
+        return False
+    if plan.packs_image:
+        return is_only_reader
+    is_pointwise = all(
+        w.kernel == w.stride == w.spread == 1 and w.size == w.out and not w.is_padded
+        for w in nest.source.windows
+    )
+    has_whole_vectors = nest.source.channels % nest.task.target.lanes("f32") == 0
+    is_fit = is_pointwise and has_whole_vectors and plan.channel_blocks == 1
+    return is_fit and not _WordEmitter(tuned).shares_rows()
+
+
+def _after(rounding: Formula, widen: Formula) -> Formula:
+    steps = FormulaBuilder()
+    steps.steps = list(rounding)
+    return steps.finish(steps.inline(widen, [len(rounding) - 1]))
 
 
 def _as_words(view: View) -> View:
@@ -127,9 +178,8 @@ def _as_words(view: View) -> View:
     if not pipeline.links_apart:
         length = Index(memref.DimOp(view.buffer, value_of(0)).result)
         sizes = [value_of(run_time(length - view.offset) // 4)]
-    return View(
-        memref.ViewOp(buffer_type("i32", pipeline), view.buffer, start, sizes).result, "i32"
-    )
+    words = memref.ViewOp(buffer_type("i32", pipeline), view.buffer, start, sizes).result
+    return replace(view, buffer=words, type="i32", offset=0)
 
 
 def _joined(widen: Formula, count: int, bits: int) -> Formula:

@@ -107,6 +107,12 @@ def _split(view: View, block: Block, outer: str) -> View:
     return view.laid_out({**view.strides, outer: block.size * view.stride(block.axis)})
 
 
+def single_numbers(views: Mapping[int, View], lanes: int) -> dict[int, Value]:
+    """Of those that never move. After each store, LLVM would load and convert them again."""
+    fixed = {i: view for i, view in views.items() if not any(view.strides.values())}
+    return {i: view.load("", lanes, lanes) for i, view in fixed.items()}
+
+
 def workers_for(elements: int, threads: int) -> Ix:
     return choose(is_less(elements, _PARALLEL_ELEMENTS), 1, threads)
 
@@ -156,6 +162,7 @@ def _elementwise(
         counts = {axis: ceil_div(extents[axis], steps.get(axis, 1)) for axis in order}
         ample = (axis for axis in order if typical(counts[axis]) >= 4 * expected_workers)
         shared = next(ample, max(order, key=lambda axis: typical(counts[axis])))
+        numbers = single_numbers({i: x.view for i, x in sources.items() if not x.tables}, lanes)
 
         def positions(axis: str) -> Iterator[Ix]:
             step, count = steps.get(axis, 1), counts[axis]
@@ -179,7 +186,7 @@ def _elementwise(
                 readers = {i: _reader(s, inner, lanes, valid) for i, s in sources.items()}
                 for row in loop(0, least(_ROWS_OF_TABLE, extents[rows]) if rows else 1):
                     views = {i: _move(s, rows, row, False).view for i, s in sources.items()}
-                    value = emit_formula(formula, partial(_read, readers, views), lanes)
+                    value = emit_formula(formula, partial(_read, numbers, readers, views), lanes)
                     result.at({rows: row}).store(value, inner, valid)
 
         walk(order, result, sources)
@@ -216,8 +223,13 @@ def _move(source: Lookup, axis: str, index: Ix, is_vector_axis: bool) -> Lookup:
     return Lookup(view, tuple(tables))
 
 
-def _read(readers: dict[int, Callable[[View], Value]], views: dict[int, View], i: int) -> Value:
-    return readers[i](views[i])
+def _read(
+    numbers: dict[int, Value],
+    readers: dict[int, Callable[[View], Value]],
+    views: dict[int, View],
+    i: int,
+) -> Value:
+    return numbers[i] if i in numbers else readers[i](views[i])
 
 
 def _reader(source: Lookup, axis: str, lanes: int, valid: Ix) -> Callable[[View], Value]:

@@ -1,8 +1,4 @@
-"""How far a tensor reaches above and below zero, in one pass of two instructions a vector.
-
-As a signed integer, the greatest float is the largest positive one. As an unsigned integer, it is
-the largest negative one. A NaN outranks both.
-"""
+"""How far a tensor reaches above and below zero: in a pass, unless its maker has noted that."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +8,6 @@ from math import inf, prod
 from tilestep.passes.mlir.kernels import arithmetic
 from tilestep.passes.mlir.kernels.builder import (
     Ix,
-    Value,
     Values,
     are_positive,
     constant,
@@ -28,19 +23,20 @@ from tilestep.passes.mlir.kernels.elementwise import merge_axes, workers_for
 from tilestep.passes.mlir.kernels.routine import in_parallel, routine
 from tilestep.passes.mlir.kernels.shares import share_of, unravelled
 from tilestep.passes.mlir.kernels.view import View, shuffle
+from tilestep.passes.mlir.kernels.watched import distances, no_ends, wider
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.cpu.target import InstructionSet
 
 _STRETCH, _CHAINS, _LINE = 4096, 4, 16
-_KINDS = {"arith.maxsi": 0, "arith.maxui": -(2**31)}  # each with the bits of its zero
 
 
 @dataclass(frozen=True)
 class Reach:
     side: str  # the axis of the two results
+    is_noted: bool = False  # then its source is the `ends` of a `Watched` view
 
     def describe(self, extents: Mapping[str, int]) -> str:
-        return f"range of {prod(extents.values()) // 2}"
+        return "noted range" if self.is_noted else f"range of {prod(extents.values()) // 2}"
 
     def operations(self, extents: Mapping[str, int]) -> float:
         return prod(extents.values())
@@ -60,13 +56,12 @@ class Reach:
     ) -> None:
         (source,), parts = sources, scratch.laid_out({"worker": _LINE, self.side: 1})
         sizes = merge_axes({a: n for a, n in extents.items() if a != self.side}, source, [])
+        if self.is_noted:
+            _finish(1, sizes, source, result, self.side)
+            return
         workers = workers_for(prod(sizes.values()), threads)
         in_parallel(workers, _search, workers, sizes, source, parts, self.side)
         _finish(workers, sizes, parts, result, self.side)
-
-
-def _greater(kind: str, a: Value, b: Value) -> Value:
-    return op(kind, a.type, a, b)
 
 
 def _search(
@@ -79,8 +74,7 @@ def _search(
     )
 
     def widened(view: View, valid: Ix, ends: Values) -> Values:
-        bits = op("arith.bitcast", type_of("i32", lanes), view.load(inner, lanes, valid))
-        return [_greater(kind, end, bits) for kind, end in zip(_KINDS, ends, strict=True)]
+        return wider(ends, view.load(inner, lanes, valid))
 
     def stretch(number: Ix, ends: Values) -> Values:
         position = unravelled(number, counts)
@@ -98,19 +92,19 @@ def _search(
         rest = count // step * step
         return fold(rest, count, lanes, fold(0, rest, step, ends, whole), short)
 
-    zeros = [constant(zero, "i32", lanes) for zero in _KINDS.values()]
-    ends = fold(*share_of(worker, workers, prod(counts.values())), 1, zeros * _CHAINS, stretch)
-    for i, kind in enumerate(_KINDS):
-        combine = partial(_greater, kind)
-        end = arithmetic.in_every_lane(reduce(combine, ends[i::2]), combine)
-        size = op("math.absf", floats := type_of("f32", lanes), op("arith.bitcast", floats, end))
+    share = share_of(worker, workers, prod(counts.values()))
+    chains = fold(*share, 1, no_ends(lanes) * _CHAINS, stretch)
+    for i, bits in enumerate(distances(reduce(wider, chains[2:], chains[:2]))):
+        size = arithmetic.in_every_lane(bits, partial(op, "arith.maxsi", bits.type))
+        size = op("arith.bitcast", type_of("f32", lanes), size)
         parts.at({"worker": worker, side: i}).store(size, side, 1)
 
 
 @routine
 def _finish(workers: Ix, sizes: dict[str, int], parts: View, result: View, side: str) -> None:
     def widened(worker: Ix, ends: Values) -> Values:
-        return [arithmetic.extreme("max", parts.at(worker=worker).load(side, 2, 2), *ends)]
+        own = op("arith.bitcast", ends[0].type, parts.at(worker=worker).load(side, 2, 2))
+        return [arithmetic.extreme("max", own, *ends)]
 
     ends = [constant(-inf, "f32", 2)]
     (both,) = either(

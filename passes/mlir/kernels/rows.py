@@ -302,7 +302,9 @@ class _Sweep:
                 terms.append(term if left is None else arithmetic.first(term, left, NEUTRALS[kind]))
             if self._pass.stores:
                 value = emit_formula(self._pass.stores, read, lanes)
-                stores.append((slot.views[STORED].at(position), value, valid))
+                target = slot.views[STORED].at(position)
+                # A watcher must not see what only waits in the result for a later pass.
+                stores.append((View(*target.parts) if terms else target, value, valid))
         for view, value, valid in stores:
             view.store(value, vector, valid)
         return self._combined(terms, totals)
