@@ -9,6 +9,7 @@ from tilestep.passes.launch.plan import FusedKernel, LaunchPlan, LayerKernel
 from tilestep.passes.mlir.kernels.paired_scores import has_spare_adders
 from tilestep.passes.mlir.kernels.pipelines import OURS, UPSTREAM
 from tilestep.passes.mlir.library.program import Kernels, Program, compile_program, signatures
+from tilestep.passes.mlir.quantising import with_fused_quantising
 from tilestep.passes.mlir.reader.marks import mark_ops
 from tilestep.passes.mlir.reader.reading import Reading
 from tilestep.passes.mlir.reader.rewrite import Rewriter
@@ -48,6 +49,7 @@ class CpuDevice:
 
     def build(self, plan: LaunchPlan, reading: Reading, arena: str | None) -> Program:
         module, source = reading.reader.module, reading.reader.source
+        plan = with_fused_quantising(plan)
         with reading.reader.reading():
             functions, ops = signatures(module, source), mark_ops(reading, plan)
         rewriter = self.rewriter(plan, reading, self.target, self.threads, OURS)

@@ -33,7 +33,7 @@ EXPAND_BF16 = (
 )
 _TO_LLVM = "convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts"
 # The kernels arrive scheduled: they need tidying, not optimising.
-TIDY = "function(early-cse,loop-mssa(loop-rotate,licm),simplifycfg)"
+TIDY = "function(mem2reg,early-cse,loop-mssa(loop-rotate,licm),simplifycfg)"
 
 
 def new_context() -> ir.Context:

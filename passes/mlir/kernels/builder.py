@@ -30,6 +30,7 @@ class Frame:
     callees: dict[str, Any] = field(default_factory=dict)
     named: dict[str, Value] = field(default_factory=dict)  # the unknowns that it has worked out
     constants: dict[tuple[str, str, int], Value] = field(default_factory=dict)
+    endings: list[Callable[[], None]] = field(default_factory=list)  # emit what a routine does last
 
     def value_named(self, name: str) -> Value:
         return self.named[name] if name in self.named else self.unknown(name)

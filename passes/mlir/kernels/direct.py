@@ -45,7 +45,9 @@ from tilestep.passes.mlir.kernels.team import (
     pieces_a_worker,
     team_of,
 )
+from tilestep.passes.mlir.kernels.unrounded import Unrounded
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.passes.mlir.kernels.watched import Watched
 from tilestep.schedules.conv.blocks import axis_of
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF
@@ -86,10 +88,13 @@ class DirectEmitter(Emitter):
         if table := temporaries.get("boxes"):
             in_phases(plan.workers, table, direct_boxes, plan, image, weights, sums, epilogue)
             return
-        loops = [(tile.axis, plan.tile_step(tile)) for tile in plan.tiles]
-        cut = cut_along(plan, team, loops + [(axis, 1) for axis in plan.order])
+        cut = self.cut(team)
         arguments = plan, team, cut, image, weights, sums, epilogue
         in_pieces(team.workers, pieces_a_worker(team, cut), direct_piece, *arguments)
+
+    def cut(self, team: Team) -> Cut:
+        loops = [(tile.axis, self.plan.tile_step(tile)) for tile in self.plan.tiles]
+        return cut_along(self.plan, team, loops + [(axis, 1) for axis in self.plan.order])
 
 
 EMITTER = DirectEmitter
@@ -228,7 +233,9 @@ def _run_tile(
         _most_terms(plan),
         emitter.channel_sum,
     )
-    finishes = choose(is_less(chunk, chunks - 1), 0, 1) if len(epilogue.formula) > 1 else 1
+    has_finish = len(epilogue.formula) > 1 or isinstance(output, Watched)
+    finishes = choose(is_less(chunk, chunks - 1), 0, 1) if has_finish else 1
+    counts |= {"k": chosen["k"][0]} if isinstance(image, Unrounded) else {}
     resumes = 1 if problem.accumulate else chunk
     output = _along(output.at(position), moving)
     register_tile(shape, operands, counts, output, epilogue, resumes, finishes)

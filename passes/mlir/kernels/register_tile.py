@@ -21,6 +21,7 @@ from tilestep.passes.mlir.kernels.builder import (
 )
 from tilestep.passes.mlir.kernels.dot_products import dot
 from tilestep.passes.mlir.kernels.edges import Edges, VectorLoader, output_places
+from tilestep.passes.mlir.kernels.elementwise import single_numbers
 from tilestep.passes.mlir.kernels.formulas import emit_formula
 from tilestep.passes.mlir.kernels.long_sums import in_stretches, stretches_for
 from tilestep.passes.mlir.kernels.product_order import (
@@ -32,7 +33,9 @@ from tilestep.passes.mlir.kernels.product_order import (
     in_order,
 )
 from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.unrounded import Unrounded
 from tilestep.passes.mlir.kernels.view import View
+from tilestep.passes.mlir.kernels.watched import Watched
 from tilestep.schedules.conv.blocks import block_of, offset_of, without_block
 from tilestep.schedules.conv.plan import vectors_in
 from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF
@@ -132,11 +135,15 @@ class Epilogue(NamedTuple):
             inputs[number] = steps.input(view.type, number)
         return Epilogue(steps.finish(steps.inline(self.formula, inputs)), extras)
 
-    def apply(self, total: Value, axis: str, valid: Ix) -> Value:
-        lanes = total.type.shape[0]
-        return emit_formula(
-            self.formula, lambda i: self.extras[i].load(axis, lanes, valid) if i else total, lanes
-        )
+    def apply(
+        self, total: Value, axis: str, valid: Ix, loaded: Mapping[int, Value] | None = None
+    ) -> Value:
+        lanes, known = total.type.shape[0], {0: total, **(loaded or {})}
+
+        def read(i: int) -> Value:
+            return known[i] if i in known else self.extras[i].load(axis, lanes, valid)
+
+        return emit_formula(self.formula, read, lanes)
 
 
 _Taps = list[tuple[int, tuple[tuple[int, int], ...]]]  # each with the pixels that it meets
@@ -185,14 +192,22 @@ def register_tile(
     if shape.most_terms:
         sums = either(is_less(0, resumes), lambda: list(map(arithmetic.add, own, so_far())), own)
 
+    numbers = single_numbers(epilogue.extras, shape.lanes)
+
     def finish(slot: int) -> Value:
-        return epilogue.at(positions[slot]).apply(sums[slot], shape.vector, valid[slot])
+        return epilogue.at(positions[slot]).apply(sums[slot], shape.vector, valid[slot], numbers)
 
     if not isinstance(finishes, int):
         sums = either(is_less(0, finishes), lambda: [finish(s) for s in slots.values()], sums)
+    # Partial sums and what lies past an edge are overwritten, and so must not be noted.
+    target = output if finishes == 1 and not operands.edges else View(*output.parts)
     for slot, (position, lanes) in list(enumerate(places))[:: -1 if operands.edges else 1]:
         value = finish(slot) if finishes == 1 else sums[slot]
-        output.at(position).store(value, shape.vector, lanes)
+        target.at(position).store(value, shape.vector, lanes)
+    if target is not output and isinstance(output, Watched):
+        for _ in when(is_less(0, finishes)):
+            for value, lanes in zip(so_far(), valid, strict=True):
+                output.note(value, lanes)
 
 
 @routine
@@ -246,6 +261,10 @@ def _reduce(
         def some_channels(first: Ix, count: Ix, sums: Values) -> Values:
             return _over_channels(shape, slots, jam, operands.at("c", first, first), count, sums)
 
+        if isinstance(image := operands.image, Unrounded):
+            places = output_places(operands.edges, "k", shape.lanes, _slots(shape)[1])
+            rows = [at for at, _ in places if at["k"] == 0]
+            return image.summed(rows, counts, sums, some_channels)
         block = block_of(operands.image.strides)
         unit = block.size if block and block.axis == "c" else shape.unroll.get("c", 1)
         return in_stretches(counts["c"], _stretches(shape, "c", jam, unit), sums, some_channels)

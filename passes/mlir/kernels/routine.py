@@ -46,6 +46,14 @@ class _Parameter:
 
 
 @dataclass(frozen=True)
+class _RichParameter(_Parameter):
+    """Stands for a subclass of `View`, with its further fields."""
+
+    kind: Callable[..., View] = View
+    further: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Routine:
     name: str
     parameters: tuple[str, ...]  # the element type of each buffer, "" for each index
@@ -87,6 +95,8 @@ class Routine:
         frame = Frame(block, isa, pipeline, unknowns.__getitem__)
         with emitting(frame, before=end):
             self.body(*_bind(self.arguments, iter(values)))
+            for ending in frame.endings:
+                ending()
         return list(frame.callees.values())
 
 
@@ -194,6 +204,9 @@ def _abstract(argument: Any, passed: list[View | Index]) -> Any:
     if isinstance(argument, View):
         passed.append(argument)
         strides = sorted(pair for pair in argument.strides.items() if pair[1])
+        if further := dict(list(vars(argument).items())[len(argument.parts) :]):
+            own = type(argument), _abstract(further, passed)
+            return _RichParameter(argument.type, tuple(strides), *own)
         return _Parameter(argument.type, tuple(strides))
     if isinstance(argument, Index):
         passed.append(argument)
@@ -206,7 +219,10 @@ def _bind(argument: Any, values: Iterator[Value]) -> Any:
         return _map_over(argument, lambda item: _bind(item, values))
     if not argument.type:
         return Index(next(values))
-    return View(next(values), argument.type, Index(next(values)), dict(argument.strides))
+    parts = next(values), argument.type, Index(next(values)), dict(argument.strides)
+    if isinstance(argument, _RichParameter):
+        return argument.kind(*parts, **_bind(argument.further, values))
+    return View(*parts)
 
 
 def _map_over(container: Any, function: Callable[[object], object]) -> Any:

@@ -68,10 +68,20 @@ class View:
             if block and axis == block.axis:
                 offset, index = offset + index // block.size * block.stride, index % block.size
             offset = offset + index * self.stride(axis)
-        return View(self.buffer, self.type, offset, self.strides)
+        return self._from(offset)
 
     def __add__(self, elements: Ix) -> "View":
-        return View(self.buffer, self.type, self.offset + elements, self.strides)
+        return self._from(self.offset + elements)
+
+    def _from(self, offset: Ix) -> "View":
+        """A subclass keeps its further fields, also on the way into a routine."""
+        if type(self) is View:
+            return View(self.buffer, self.type, offset, self.strides)
+        return replace(self, offset=offset)
+
+    @property
+    def parts(self) -> tuple[Value, str, Ix, Mapping[str, int]]:
+        return self.buffer, self.type, self.offset, self.strides
 
     def laid_out(self, strides: Mapping[str, int]) -> "View":
         return replace(self, strides=strides)

@@ -223,6 +223,8 @@ class Rewriter:
         if isinstance(memory, LateTensor):
             return self._flat(self._as_it_is(memory.late), element, memory.late.size)
         if room := self._plan.rooms.get(memory):
+            if memory not in self._buffers:  # no node's result
+                self._buffers[memory] = allocate(room.element, room.count)
             return self._flat(self._buffers[memory], element, room.count)
         value = self._reader.values[memory.number]
         if isinstance(value.type, ir.MemRefType):
