@@ -23,6 +23,8 @@ _TRANSFORMED_TILES, _TRANSFORMED_VECTORS = 4, 2
 _Pairs = tuple[tuple[str, int], ...]
 _Pooling = Literal["sum", "max", "min"] | None
 
+_resolved = lru_cache(maxsize=1)(resolve)  # a recorded piece is named, and then modelled
+
 
 class TransformsAlone(Plan):
     """Its kernel leaves the products out."""
@@ -55,7 +57,7 @@ def pieces_of(plan: FamilyPlan) -> tuple[Piece, ...]:
 
 def piece_named(task: Task, schedule: Schedule) -> Piece:
     """Raises IllegalDecision."""
-    is_transform = resolve(task, schedule).nest.transforms
+    is_transform = _resolved(task, schedule).nest.transforms
     return Piece(task, schedule, "transforms" if is_transform else "products")
 
 
@@ -67,12 +69,13 @@ def standard_piece(target: Target) -> Piece:
 
 
 def plan_of_piece(piece: Piece) -> Plan:
-    plan: Plan = resolve(piece.task, piece.schedule)
+    plan: Plan = _resolved(piece.task, piece.schedule)
     if piece.term == "products":
         return plan
     return TransformsAlone(*(getattr(plan, field.name) for field in fields(plan)))
 
 
+@lru_cache(maxsize=1 << 14)
 def modelled_seconds(piece: Piece) -> float:
     plan = plan_of_piece(piece)
     cost = plan.family.estimate(plan)
