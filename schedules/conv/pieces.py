@@ -1,27 +1,24 @@
 """The code inside a plan's registers, as small problems that many layers have in common."""
 
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import lru_cache
-from typing import Literal
 
 from tilestep.schedules.conv import decisions as d
-from tilestep.schedules.conv.plan import PACKED_ORDER, Plan
-from tilestep.schedules.conv.problem import SPATIAL_AXES, Operand, Problem, Task, Window, round_up
+from tilestep.schedules.conv.plan import Plan
+from tilestep.schedules.conv.probe import DEEP, Pooling, plain
+from tilestep.schedules.conv.problem import SPATIAL_AXES, Task, Window, round_up
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.elements import is_float, size_of
-from tilestep.schedules.formula import identity
 from tilestep.schedules.protocols import FamilyPlan, Piece
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 
-_DEEP = 16  # channels from which the taps no longer matter to a register tile
 _LONGEST_SUM = 128
 _MOST_TAPS = 128
 _SHARING_FILTERS = 16  # vectors of filters, among which the packing of a tile's rows is lost
 _TRANSFORMED_TILES, _TRANSFORMED_VECTORS = 4, 2
 
 _Pairs = tuple[tuple[str, int], ...]
-_Pooling = Literal["sum", "max", "min"] | None
 
 _resolved = lru_cache(maxsize=1)(resolve)  # a recorded piece is named, and then modelled
 
@@ -37,7 +34,7 @@ def pieces_of(plan: FamilyPlan) -> tuple[Piece, ...]:
     if not isinstance(plan, Plan) or plan.nest.instruction or not is_float(plan.problem.compute):
         return ()
     problem, nest, target = plan.problem, plan.nest, plan.nest.task.target
-    has_taps = nest.reduction_axes != "c" and problem.channels < _DEEP
+    has_taps = nest.reduction_axes != "c" and problem.channels < DEEP
     has_taps &= 1 < problem.taps <= _MOST_TAPS
     tile = _register_tile(
         target,
@@ -86,7 +83,7 @@ def modelled_seconds(piece: Piece) -> float:
 def _register_tile(
     target: Target,
     compute: str,
-    pooling: _Pooling,
+    pooling: Pooling,
     vector: d.Vectorize,
     tile: _Pairs,
     unroll: _Pairs,
@@ -98,7 +95,7 @@ def _register_tile(
     sizes = dict(tile)
     sizes[vector.axis] = round_up(sizes[vector.axis], vector.lanes)
     step = (sizes["k"] + sizes["w"]) * sizes.get("g", 1) * size_of(compute)
-    resident = min(_LONGEST_SUM, max(_DEEP, target.l1 * 3 // 4 // step // _DEEP * _DEEP))
+    resident = min(_LONGEST_SUM, max(DEEP, target.l1 * 3 // 4 // step // DEEP * DEEP))
     channels, *windows = shallow or (resident, Window(), Window(), Window())
     decisions: list[d.Decision] = [vector, *(d.Unroll(*each) for each in sorted(unroll))]
     if algorithm:
@@ -108,7 +105,7 @@ def _register_tile(
         decisions += [d.RegisterTile(**{axis: n for axis, n in sizes.items() if n > 1})]
     depth, rows, columns = map(_unpadded, windows, (sizes.get(axis, 1) for axis in SPATIAL_AXES))
     counts = sizes.get("n", 1), sizes.get("g", 1), channels, sizes["k"]
-    small = _plain(compute, counts, (depth, rows, columns), vector.axis, pooling)
+    small = plain(compute, counts, (depth, rows, columns), vector.axis, pooling)
     return Piece(Task(small, target), Schedule(tuple(decisions)), "products")
 
 
@@ -119,7 +116,7 @@ def _transforms(
     """Of a few tiles, each with the outputs of these windows."""
     lanes = target.lanes(compute)
     width, across = _TRANSFORMED_VECTORS * lanes, _TRANSFORMED_TILES * columns.out
-    small = _plain(compute, (1, 1, width, width), (Window(), rows, _unpadded(columns, across)), "k")
+    small = plain(compute, (1, 1, width, width), (Window(), rows, _unpadded(columns, across)), "k")
     tile = d.RegisterTile(k=width, t=_TRANSFORMED_TILES)
     decisions = algorithm, d.Vectorize("k", lanes), tile
     return Piece(Task(small, target), Schedule(decisions), "transforms")
@@ -128,24 +125,3 @@ def _transforms(
 def _unpadded(window: Window, outputs: int) -> Window:
     reach = (outputs - 1) * window.stride + window.kernel
     return Window(reach, outputs, window.kernel, window.stride)
-
-
-def _plain(
-    compute: str,
-    counts: tuple[int, int, int, int],
-    windows: tuple[Window, Window, Window],
-    vector: str,
-    pooling: _Pooling = None,
-) -> Problem:
-    """Without an epilogue, and in the layouts that a kernel with this vector axis reads."""
-    unset, same, order = Operand(compute, ()), identity(compute), PACKED_ORDER[vector]
-    sized = Problem(*counts, windows, unset, None, unset, not pooling, pooling or "sum")
-    return replace(
-        sized,
-        image=Operand.dense(compute, sized.image_extents, order.format("c")),
-        weights=None if pooling else Operand.dense(compute, sized.weight_extents, "gkcqrs"),
-        output=Operand.dense(compute, sized.output_extents, order.format("k")),
-        widen_image=same,
-        widen_weights=same,
-        epilogue=same,
-    )

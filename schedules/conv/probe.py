@@ -1,23 +1,19 @@
 """A plan's register tile, as a small problem of its own."""
 
 from dataclasses import replace
+from typing import Literal
 
 from tilestep.schedules.conv import decisions as d
-from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import (
-    SPATIAL_AXES,
-    Operand,
-    Problem,
-    Task,
-    Window,
-    ceil_div,
-)
+from tilestep.schedules.conv.plan import PACKED_ORDER, Plan
+from tilestep.schedules.conv.problem import SPATIAL_AXES, Operand, Problem, Task, Window, ceil_div
 from tilestep.schedules.elements import size_of
 from tilestep.schedules.formula import identity
 from tilestep.schedules.protocols import Part
 from tilestep.schedules.schedule import Schedule
 
-_DEEP = 16  # channels from which the taps no longer matter to a register tile
+DEEP = 16  # channels from which the taps no longer matter to a register tile
+
+Pooling = Literal["sum", "max", "min"] | None
 
 
 def register_tile(plan: Plan) -> Part:
@@ -25,14 +21,17 @@ def register_tile(plan: Plan) -> Part:
     problem, nest = plan.problem, plan.nest
     sizes = {axis.replace("t", "w"): cover.size for axis, cover in plan.covers.items()}
     windows, unroll = problem.windows, plan.unroll
-    channels = min(problem.channels, _DEEP)
+    channels = min(problem.channels, DEEP)
     has_taps = nest.reduction_axes != "c"
-    if not has_taps or problem.channels >= _DEEP:
+    if not has_taps or problem.channels >= DEEP:
         step = (sizes["k"] + sizes["w"]) * sizes.get("g", 1) * size_of(problem.compute)
-        resident = max(_DEEP, nest.task.target.l1 * 3 // 4 // step // _DEEP * _DEEP)
+        resident = max(DEEP, nest.task.target.l1 * 3 // 4 // step // DEEP * DEEP)
         channels = min(resident, nest.depth if has_taps else nest.channels)
         windows, unroll = (Window(),) * 3, {"c": min(channels, unroll.get("c", 1))}
-    part = _shrunk(plan, sizes | {"c": channels}, windows)
+    depth, rows, columns = map(_unpadded, windows, (sizes.get(axis, 1) for axis in SPATIAL_AXES))
+    counts = sizes.get("n", 1), sizes.get("g", 1), channels, sizes["k"]
+    pooling = None if problem.weights else problem.combine
+    part = plain(problem.compute, counts, (depth, rows, columns), plan.vector, pooling)
     decisions = Schedule().then(
         d.Vectorize(plan.vector, plan.lanes),
         d.RegisterTile(**{axis: size for axis, size in sizes.items() if size > 1}),
@@ -46,33 +45,27 @@ def register_tile(plan: Plan) -> Part:
     return Part(Task(part, nest.task.target), decisions, scale)
 
 
-def _shrunk(plan: Plan, sizes: dict[str, int], windows: tuple[Window, ...]) -> Problem:
-    """Without padding or epilogue, and already in the layouts that the kernel reads."""
-    problem, compute = plan.problem, plan.problem.compute
-    unpadded = (
-        replace(window, out=sizes.get(axis, 1), pad=0, spread=1)
-        for axis, window in zip(SPATIAL_AXES, windows, strict=True)
-    )
-    depth, rows, columns = (replace(window, size=window.reach) for window in unpadded)
-    unset, same = Operand(compute, ()), identity(compute)
-    sized = Problem(
-        batch=sizes.get("n", 1),
-        groups=sizes.get("g", 1),
-        channels=sizes["c"],
-        filters=sizes["k"],
-        windows=(depth, rows, columns),
-        image=unset,
-        weights=None,
-        output=unset,
-        constant_weights=problem.weights is not None,
-        combine=problem.combine,
+def _unpadded(window: Window, outputs: int) -> Window:
+    window = replace(window, out=outputs, pad=0, spread=1)
+    return replace(window, size=window.reach)
+
+
+def plain(
+    compute: str,
+    counts: tuple[int, int, int, int],
+    windows: tuple[Window, Window, Window],
+    vector: str,
+    pooling: Pooling = None,
+) -> Problem:
+    """Without an epilogue, and in the layouts that a kernel with this vector axis reads."""
+    unset, same, order = Operand(compute, ()), identity(compute), PACKED_ORDER[vector]
+    sized = Problem(*counts, windows, unset, None, unset, not pooling, pooling or "sum")
+    return replace(
+        sized,
+        image=Operand.dense(compute, sized.image_extents, order.format("c")),
+        weights=None if pooling else Operand.dense(compute, sized.weight_extents, "gkcqrs"),
+        output=Operand.dense(compute, sized.output_extents, order.format("k")),
         widen_image=same,
         widen_weights=same,
         epilogue=same,
-    )
-    return replace(
-        sized,
-        image=Operand.dense(compute, sized.image_extents, plan.packed_order("image")),
-        weights=problem.weights and Operand.dense(compute, sized.weight_extents, "gkcqrs"),
-        output=Operand.dense(compute, sized.output_extents, plan.packed_order("output")),
     )
