@@ -113,6 +113,16 @@ class Nest(ABC):
         return self.problem.taps
 
     @property
+    def packed_products(self) -> int:
+        """Those that its weights were packed for, which may be a larger tile's."""
+        return self.products
+
+    @property
+    def unread(self) -> tuple[int, int, int] | None:
+        """Of such a packing: the points that end a row, their channels, and those of whole rows."""
+        return None
+
+    @property
     def depth(self) -> int:
         return self.products * self.channels
 

@@ -32,6 +32,17 @@ class WithinNest(WinogradNest):
         rows, columns = (PartFiltering(own.window, own.outputs, x) for own, x in pairs)
         return rows, columns
 
+    @property
+    def packed_products(self) -> int:
+        return self.whole.products
+
+    @property
+    def unread(self) -> tuple[int, int, int]:
+        whole = self.whole
+        down, across = whole.points[0] - self.points[0], whole.points[1] - self.points[1]
+        row = sum(whole.phases(0, at) for at in range(whole.points[1])) * self.channels
+        return across, across * whole.phases(0, 0) * self.channels, down * row
+
 
 def halved(plan: Plan, task: Task) -> Plan:
     """Tiles with half the sides of the plan's, on its packing."""

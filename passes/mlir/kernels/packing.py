@@ -12,7 +12,6 @@ from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.cover import Cover
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, dense_strides, round_up
-from tilestep.schedules.conv.within import WithinNest
 from tilestep.schedules.elements import Array, dtype_of, size_of
 
 
@@ -100,8 +99,7 @@ def packed_for_kernel(plan: Plan, weights: Array) -> Array:
 
 def blocked_weight_count(plan: Plan) -> int:
     extents, _ = weight_blocks(plan)
-    packed = plan.nest.whole if isinstance(plan.nest, WithinNest) else plan.nest
-    return prod(extents.values()) // plan.problem.taps * packed.products
+    return prod(extents.values()) // plan.problem.taps * plan.nest.packed_products
 
 
 def unread_channels(plan: Plan, i: Ix, j: Ix, depth: Ix) -> tuple[Ix, Ix]:
@@ -109,16 +107,14 @@ def unread_channels(plan: Plan, i: Ix, j: Ix, depth: Ix) -> tuple[Ix, Ix]:
 
     `depth` is that of the first point in its row.
     """
-    if not isinstance(nest := plan.nest, WithinNest):
+    if plan.nest.unread is None:
         return 0, 0
-    (rows, columns), whole = nest.points, nest.whole
-    down, across = whole.points[0] - rows, whole.points[1] - columns
-    row = sum(whole.phases(0, at) for at in range(whole.points[1])) * nest.channels
+    (rows, columns), (across, of_a_row, of_whole_rows) = plan.nest.points, plan.nest.unread
     is_last = is_equal(j, columns - 1)
-    before = i * (across * whole.phases(0, 0) * nest.channels) + choose(is_last, across * depth, 0)
-    below = choose(both(is_last, is_equal(i, rows - 2)), down * row, 0)
+    before = i * of_a_row + choose(is_last, across * depth, 0)
+    below = choose(both(is_last, is_equal(i, rows - 2)), of_whole_rows, 0)
     after = choose(is_equal(j, columns - 2), across * depth, below)
-    return before + choose(is_equal(i, rows - 1), down * row, 0), after
+    return before + choose(is_equal(i, rows - 1), of_whole_rows, 0), after
 
 
 def in_blocks(plan: Plan, weights: Array) -> Array:
