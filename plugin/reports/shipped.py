@@ -13,6 +13,7 @@ from tilestep.plugin.importers import SourceLike, read_input
 from tilestep.plugin.options import Options
 from tilestep.plugin.tolerance import recorded_precisions
 from tilestep.plugin.tuning import network_of
+from tilestep.schedules.arrangement import layouts_of
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.measurement import Timed
 from tilestep.schedules.protocols import Candidate
@@ -103,7 +104,7 @@ def _shipped(
     first, choice, nodes = sites[0], build.choice_of(sites), {site.node for site in sites}
     if choice.timed is None:
         return None
-    task = network.tasks(build.layouts)[first.node] or first.task
+    task = network.tasks(layouts_of(build.ways))[first.node] or first.task
     committed = (move for move in build.moves if move.ending == "commit")
     return Shipped(
         backend,
@@ -112,7 +113,7 @@ def _shipped(
         choice.timed,
         first.location,
         sum(site.count for site in sites),
-        is_arranged=bool(build.layouts),
+        is_arranged=bool(build.ways),
         layout=build.layout_of(first),
         moves=tuple(dict.fromkeys(move.text for move in committed if nodes & set(move.nodes))),
     )
