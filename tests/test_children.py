@@ -11,7 +11,7 @@ import pytest
 
 from tilestep import TilestepError
 from tilestep.passes.measure import worker as worker_module
-from tilestep.passes.measure.children import run_child
+from tilestep.passes.measure.children import Child, run_child
 from tilestep.passes.measure.worker import Worker
 from tilestep.plugin.pipelines.mlir_opt import child
 from tilestep.schedules.measurement import Failed
@@ -74,10 +74,17 @@ def test_a_tool_that_cannot_start_is_named():
         run_child(["/absent"], 60)
 
 
-def test_past_its_limit_a_tool_is_stopped_with_its_children(tmp_path):
-    with pytest.raises(TilestepError, match="sh did not finish in 1 s"):
-        run_child(["sh", "-c", "sleep 600 & echo $! > pid; wait"], 1, folder=tmp_path)
-    assert has_ended(int((tmp_path / "pid").read_text()))
+def test_past_its_limit_a_tool_is_stopped_with_its_children(tool, fifo, monkeypatch):
+    pids = []
+
+    def once_its_child_runs(process, *arguments):
+        pids.append(int(fifo.read_text()))
+        return subprocess.Popen.communicate(process, *arguments)
+
+    monkeypatch.setattr(Child, "communicate", once_its_child_runs)
+    with pytest.raises(TilestepError, match=r"tool did not finish in 0\.1 s"):
+        run_child([tool], 0.1)
+    assert has_ended(*pids)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +148,7 @@ def test_a_worker_that_takes_no_call_is_a_hang_and_starts_again(monkeypatch):
         worker.send(len, bytes(1 << 24))
         assert worker.has_answered
         assert worker.receive(0) == Failed("hang", "it took no call in 1 s")
+        monkeypatch.undo()  # a new one may take longer than that to start
         assert worker.call(60, len, bytes(1 << 24)) == 1 << 24
 
 
