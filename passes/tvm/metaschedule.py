@@ -22,6 +22,8 @@ from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import TilestepError
 
 _BATCH, _POPULATION = 64, 512  # MetaSchedule's own defaults
+# Seconds to build or run a candidate. They include a process's start, which a busy machine drags.
+_PATIENCE = 300
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,9 @@ def tune(task: Task, trials: int, seed: int) -> Tuned:
             trials,
             num_trials_per_iter=min(_BATCH, trials),
             builder=meta_schedule.builder.LocalBuilder(
-                max_workers=cores, timeout_sec=120, f_build=_build
+                max_workers=cores, timeout_sec=_PATIENCE, f_build=_build
             ),
+            runner=meta_schedule.runner.LocalRunner(timeout_sec=_PATIENCE),
             # A whole population takes half a minute to breed, too long for a handful of trials.
             strategy=meta_schedule.search_strategy.EvolutionarySearch(
                 population_size=min(_POPULATION, 8 * trials), init_min_unmeasured=min(50, trials)
