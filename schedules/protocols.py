@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 from zlib import crc32
 
 from tilestep.schedules.conv.decisions import Algorithm, Decision
@@ -125,63 +126,54 @@ class Features:
     of_tile: tuple[str, ...]  # those that a register tile alone settles
 
 
-class Family(Protocol):
+class Family(ABC):
     """An algorithm, in all its variants. The families of one task have stages of equal names."""
 
-    @property
-    def name(self) -> str:
-        """As `--algorithms` spells it."""
+    name: str  # as `--algorithms` spells it
+    workload: type[Workload]  # what it computes. A workload's first family must apply to every one
+    is_default: bool  # whether it is searched unless `--algorithms` says otherwise
+    words: Mapping[str, Syntax]  # the decisions that choose it
+    stages: Sequence[Stage]
+    features: Features
+    register_stage: int  # it shapes the register tile. Sizes mean nothing across earlier stages
 
-    @property
-    def workload(self) -> type[Workload]:
-        """What it computes. The first family of a workload must apply to every one."""
-
-    @property
-    def is_default(self) -> bool:
-        """Whether it is searched unless `--algorithms` says otherwise."""
-
-    @property
-    def words(self) -> Mapping[str, Syntax]:
-        """The decisions that choose it."""
-
-    @property
-    def stages(self) -> Sequence[Stage]: ...
-
-    @property
-    def features(self) -> Features: ...
-
-    @property
-    def register_stage(self) -> int:
-        """The stage that shapes the register tile. Sizes mean nothing across earlier ones."""
-
-    def __hash__(self) -> int: ...
-
-    def stages_for(self, depth: Depth) -> int:
-        """How many stages a run at this depth depends on."""
-
+    @abstractmethod
     def offers(self, task: AnyTask, is_forced: bool) -> list[Algorithm]:
         """Its variants that are worth trying. If it is forced, at least one that applies."""
 
+    @abstractmethod
     def resolve(self, task: AnyTask, schedule: Schedule) -> FamilyPlan:
         """Check a prefix and fill in the rest. Raises IllegalDecision with the reason."""
 
+    @abstractmethod
     def spell_out(self, plan: FamilyPlan) -> Schedule:
         """The canonical schedule: equal plans give equal text."""
 
+    @abstractmethod
+    def estimate(self, plan: FamilyPlan) -> Cost: ...
+
+    def stages_for(self, depth: Depth) -> int:
+        """How many stages a run at this depth depends on."""
+        return len(self.stages)
+
     def carried_over(self, candidate: Candidate, stage: int) -> list[Decision]:
         """The later decisions that are worth keeping when this stage changes."""
+        return [decision for part in candidate.parts[stage + 1 :] for decision in part]
 
     def transferable(self, schedule: Schedule) -> Schedule:
         """Without the decisions that suit only the layouts that it was made for."""
+        return schedule
 
-    def suits_layouts(self, plan: FamilyPlan) -> bool: ...
+    def suits_layouts(self, plan: FamilyPlan) -> bool:
+        return True
 
     def work(self, task: AnyTask, algorithm: Algorithm) -> int:
         """The operations that its register tiles do."""
+        return int(task.problem.flops)
 
-    def estimate(self, plan: FamilyPlan) -> Cost: ...
-
-    def misses(self, plan: FamilyPlan) -> Misses | None: ...
+    def misses(self, plan: FamilyPlan) -> Misses | None:
+        return None
 
     def part(self, plan: FamilyPlan, depth: Depth) -> Part:
         """What to run at this depth, as a small task of its own."""
+        return Part(plan.nest.task, self.spell_out(plan), 1)

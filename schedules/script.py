@@ -8,10 +8,16 @@ from typing import ClassVar, Self
 
 import msgspec
 
-from tilestep.schedules.conv.decisions import Algorithm, Decision, DeviceDecision
+from tilestep.schedules.conv.decisions import Algorithm, DeviceDecision
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.errors import IllegalDecision
-from tilestep.schedules.protocols import Candidate, Cost, Depth, Features, Option, Part, Stage
+from tilestep.schedules.protocols import (
+    Cost,
+    Family,
+    Features,
+    Option,
+    Stage,
+)
 from tilestep.schedules.schedule import Schedule, Syntax
 
 FIRST_STAGE = "algorithm"
@@ -109,8 +115,8 @@ def _options(knob: Knob, plan: Selection) -> list[Option]:
     return [(Pick(knob.name, option),) for option in knob.options if is_reached]
 
 
-class ScriptFamily:
-    """See `Family` for what each member means. Each script has its own, for its stages."""
+class ScriptFamily(Family):
+    """Each script has its own, for its stages."""
 
     name, workload, is_default, register_stage = "script", ScriptedModule, False, 0
     words: Mapping[str, Syntax] = {
@@ -125,9 +131,6 @@ class ScriptFamily:
         self.features = Features(
             names, lambda c: [c.plan.place(x) / len(x.options) for x in knobs], names, ()
         )
-
-    def stages_for(self, depth: Depth) -> int:
-        return len(self.stages)
 
     def offers(self, task: Task[ScriptedModule], is_forced: bool) -> list[Algorithm]:
         return [Script()]
@@ -149,27 +152,9 @@ class ScriptFamily:
     def spell_out(self, plan: Selection) -> Schedule:
         return Schedule((Script(), *plan.picks))
 
-    def carried_over(self, candidate: Candidate, stage: int) -> list[Decision]:
-        return [decision for part in candidate.parts[stage + 1 :] for decision in part]
-
-    def transferable(self, schedule: Schedule) -> Schedule:
-        return schedule
-
-    def suits_layouts(self, plan: Selection) -> bool:
-        return True
-
-    def work(self, task: Task[ScriptedModule], algorithm: Algorithm) -> int:
-        return task.problem.flops
-
     def estimate(self, plan: Selection) -> Cost:
         """Nothing is known of what a choice does, so all are alike until they run."""
         return Cost(1e-3, 0, 0, 0, 0, 0)
-
-    def misses(self, plan: Selection) -> None:
-        return None
-
-    def part(self, plan: Selection, depth: Depth) -> Part:
-        return Part(plan.task, self.spell_out(plan), 1)
 
 
 _family_of = cache(ScriptFamily)

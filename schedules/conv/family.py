@@ -14,14 +14,12 @@ from tilestep.schedules.cpu.stages import REGISTER_STAGE, STAGES, UNROLL_STAGE
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.families import families
 from tilestep.schedules.measurement import Misses
-from tilestep.schedules.protocols import Candidate, Cost, Depth, Features, Part, Stage
+from tilestep.schedules.protocols import Candidate, Cost, Depth, Family, Features, Part, Stage
 from tilestep.schedules.schedule import Schedule, Syntax
 
 
 @dataclass(frozen=True, eq=False)
-class ConvFamily:
-    """See `Family` for what each member means."""
-
+class ConvFamily(Family):
     name: str
     nest: Callable[[Task, d.Algorithm], Nest]
     words: Mapping[str, Syntax]
@@ -53,7 +51,7 @@ class ConvFamily:
         return defaults.spell_out(plan)
 
     def carried_over(self, candidate: Candidate, stage: int) -> list[d.Decision]:
-        later = [decision for part in candidate.parts[stage + 1 :] for decision in part]
+        later = super().carried_over(candidate, stage)
         if stage == self.register_stage:
             return [x for x in later if not isinstance(x, d.Unroll)]
         if stage > self.register_stage:
@@ -80,11 +78,8 @@ class ConvFamily:
         return cost.predicted_misses(plan)
 
     def part(self, plan: Plan, depth: Depth) -> Part:
-        return probe.register_tile(plan) if depth == "tile" else self._whole(plan)
-
-    def _whole(self, plan: Plan) -> Part:
         """A band is no task of its own: a compiler steers the op's kernel through it."""
-        return Part(plan.nest.task, self.spell_out(plan), 1)
+        return probe.register_tile(plan) if depth == "tile" else super().part(plan, depth)
 
 
 class WordFamily(ConvFamily):
@@ -92,7 +87,7 @@ class WordFamily(ConvFamily):
 
     def part(self, plan: Plan, depth: Depth) -> Part:
         """A register tile by itself would be one of plain products."""
-        return self._whole(plan)
+        return super().part(plan, "band")
 
 
 @lru_cache(maxsize=1024)

@@ -13,7 +13,7 @@ from tilestep.schedules.gpu.features import ON_A_GPU
 from tilestep.schedules.gpu.legality import problem_refusal
 from tilestep.schedules.gpu.plan import GpuNest, GpuPlan
 from tilestep.schedules.gpu.stages import REGISTER_STAGE, STAGES
-from tilestep.schedules.protocols import Candidate, Cost, Depth, Features, Part, Stage
+from tilestep.schedules.protocols import Candidate, Cost, Depth, Family, Features, Part, Stage
 from tilestep.schedules.schedule import Schedule, Syntax
 
 # A partial run fills the device at least so many times, and lasts at least about so long.
@@ -27,9 +27,7 @@ _DEPENDENT: dict[type, tuple[type, ...]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class GpuFamily:
-    """See `Family` for what each member means."""
-
+class GpuFamily(Family):
     name: str
     nests: Mapping[type, type[GpuNest]]  # by the type of the algorithm's decision
     words: Mapping[str, Syntax]
@@ -39,9 +37,6 @@ class GpuFamily:
     features: Features = ON_A_GPU
     register_stage: int = REGISTER_STAGE
     workload: type[Problem] = Problem
-
-    def stages_for(self, depth: Depth) -> int:
-        return len(self.stages)
 
     def offers(self, task: Task, is_forced: bool) -> list[Algorithm]:
         return self.variants(task, is_forced)
@@ -58,23 +53,14 @@ class GpuFamily:
         (kind,) = self.stages[stage].kinds
         # The best split follows from the count of workgroups, which the early stages set.
         dropped = _DEPENDENT.get(kind, (Split,) if stage <= self.register_stage + 1 else ())
-        later = [decision for part in candidate.parts[stage + 1 :] for decision in part]
+        later = super().carried_over(candidate, stage)
         return [decision for decision in later if not isinstance(decision, dropped)]
-
-    def transferable(self, schedule: Schedule) -> Schedule:
-        return schedule
-
-    def suits_layouts(self, plan: GpuPlan) -> bool:
-        return True
 
     def work(self, task: Task, algorithm: Algorithm) -> int:
         return self.nests[type(algorithm)](task, algorithm).flops
 
     def estimate(self, plan: GpuPlan) -> Cost:
         return cost.estimate(plan)
-
-    def misses(self, plan: GpuPlan) -> None:
-        return None
 
     def part(self, plan: GpuPlan, depth: Depth) -> Part:
         """A band is the first few workgroups of the same code. A register tile cannot run alone."""
