@@ -9,12 +9,8 @@ from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.guide import Ending
 from tilestep.schedules.measurement import Failed, Measurement, Timed
 from tilestep.schedules.protocols import Candidate, Depth, Option
-from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
-
-# A register tile below this share of the peak, or of the best tile if none gets there, is dropped.
-_WORTHY = 0.85
 
 TrialKind = Literal["probe", "measure", "race"]
 
@@ -56,7 +52,6 @@ def _tested(candidate: Candidate, depth: Depth) -> tuple[Option, ...]:
 class History:
     def __init__(self, space: Space) -> None:
         self.space = space
-        self.peak = 0.0  # operations a second of all threads
         self.trials: list[Trial] = []
         self.count = 0  # of the runs that were whole, or needed a kernel of their own
         self.measured: dict[Candidate, Measurement] = {}
@@ -70,7 +65,6 @@ class History:
         self.parts_before_whole = 0  # the partial runs that came before the last whole one
         self._band_codes: set[str] = set()
         self._tested: set[tuple[Depth, tuple[Option, ...]]] = set()
-        self._rates: dict[Schedule, float] = {}
 
     def add(self, trial: Trial) -> Candidate | None:
         """The trial's candidate, or None if it is no part of this space and was left out."""
@@ -92,10 +86,7 @@ class History:
             self.partial_runs.append(run)
             self.since_gain += is_new
             self._tested.add((run.depth, run.prefix))
-            return candidate
         if trial.kind == "probe":
-            plan = resolve(self.space.task, trial.schedule)
-            self._rates[trial.schedule] = plan.nest.flops / trial.outcome.seconds
             return candidate
         outcome, earlier = trial.outcome, self.measured.get(candidate)
         if starts_race and isinstance(outcome, Timed) and isinstance(earlier, Timed):
@@ -153,22 +144,7 @@ class History:
     def needs_race(self) -> bool:
         return self.best is not None and self.trials[-1].kind != "race"
 
-    def tile_rate(self, candidate: Candidate) -> float | None:
-        """Operations a second of its register tile, if that was probed."""
-        return self._rates.get(candidate.prefix(self.space.register_stage + 1))
-
-    def is_pruned(self, candidate: Candidate) -> bool:
-        rate = self.tile_rate(candidate)
-        if rate is None:
-            return False
-        # Tiles of another algorithm do other work, so they set no standard for this one.
-        family = candidate.parts[0]
-        best = max(r for prefix, r in self._rates.items() if prefix.decisions[:1] == family)
-        bar = self.peak if best >= _WORTHY * self.peak > 0 else best
-        return rate == 0 or rate < _WORTHY * bar
-
     def is_open(self, candidate: Candidate) -> bool:
         if candidate in self.measured or candidate in self.pending:
             return False
-        is_own = self.parts == 1 or crc32(candidate.text.encode()) % self.parts == self.part
-        return is_own and not (self._rates and self.is_pruned(candidate))
+        return self.parts == 1 or crc32(candidate.text.encode()) % self.parts == self.part

@@ -11,11 +11,9 @@ from support import dense_task
 from tilestep.passes.measure.backend import LocalBackend
 from tilestep.passes.mlir.build import MLIR
 from tilestep.plugin.options import Options
-from tilestep.schedules.cpu.stages import REGISTER_STAGE
 from tilestep.schedules.cpu.target import INSTRUCTION_SETS, Target
 from tilestep.schedules.installed import default_families
 from tilestep.schedules.measurement import Failed, Timed
-from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
 from tilestep.schedules.space import Space
 from tilestep.search.budget import Budget, spend
@@ -53,10 +51,6 @@ class Simulated:
 
     def peak(self, task):
         return 1e11
-
-    def probe(self, task, schedule):
-        plan = resolve(task, schedule)
-        return Timed(plan.nest.flops / 1e11 * (1.6 if self.has_slow_tile(plan) else 1))
 
     def measure(self, task, schedule, rival=None):
         return Timed(self.true_time(task, schedule), 0.0)
@@ -118,33 +112,6 @@ def test_an_algorithm_that_the_prior_overrates_is_given_up(name):
     (tuner,) = search({task: 1}, WithoutAdders(), Budget(trials=4), strategy_named(name))
     assert tuner.history.trials[0].schedule.family == "paired"
     assert tuner.history.best[0].schedule.family == "direct"
-
-
-def test_a_slow_register_tile_is_probed_and_not_built_upon():
-    class SlowOnOddRows(Simulated):
-        def has_slow_tile(self, plan):
-            return plan.registers["w"] % 2 == 1
-
-    (tuner,) = search(
-        {dense_task(64, 96, 28, 1, target=TARGET): 1},
-        SlowOnOddRows(),
-        Budget(trials=60),
-        strategy_named("sequential"),
-        families=["direct"],
-    )
-    trials, space = tuner.history.trials, tuner.history.space
-    slow = [
-        i
-        for i, t in enumerate(trials)
-        if t.kind == "probe" and tuner.history.is_pruned(space.complete(t.schedule))
-    ]
-    fast = next(i for i, t in enumerate(trials) if t.kind == "probe" and i not in slow)
-    assert slow
-    for position in slow:
-        later = (t for t in trials[max(position, fast) :] if t.kind == "measure")
-        assert trials[position].schedule not in {
-            space.complete(t.schedule).prefix(REGISTER_STAGE + 1) for t in later
-        }
 
 
 @pytest.mark.parametrize("name", [Options.strategy, "genetic"])

@@ -211,10 +211,6 @@ def _tree(history: History) -> Markup:
     for run in sorted(history.partial_runs, key=lambda run: run.ratio)[: _MOST_ROWS // 3]:
         if not any(path[: len(run.prefix)] == run.prefix for path in ends):
             ends[run.prefix] = f"{run.depth}, {run.ratio - 1:+.0%}", plots.DROPPED
-    probed = (history.space.complete(t.schedule) for t in history.trials if t.kind == "probe")
-    for candidate in [candidate for candidate in probed if history.is_pruned(candidate)][:5]:
-        tile = candidate.parts[: history.space.register_stage + 1]
-        ends[tile] = "pruned by its probe", plots.DROPPED
     stages = [i for i in range(len(winner.parts)) if any(any(path[i : i + 1]) for path in ends)]
     # The winner's row comes first, and each subtree stays together.
     order: dict[object, int] = {}

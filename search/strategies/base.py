@@ -105,9 +105,6 @@ class StepStrategy(_Searcher, ABC):
 class Strategy(_Searcher, ABC):
     """Thinks in whole schedules, which are applied for it."""
 
-    # Whether a new register tile is probed, and perhaps pruned, before it is built upon.
-    probes = False
-
     @abstractmethod
     def ask(self, budget_left: float) -> Candidate | None:
         """An open candidate, or None when there is none. `budget_left` falls from 1 to 0.

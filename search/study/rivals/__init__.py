@@ -29,8 +29,8 @@ def gaussian_process(context: Context) -> Surrogate:
 
 
 RIVALS: dict[str, StrategyMaker] = {
-    "sequential-gp": partial(Sequential, model=gaussian_process, probes=False),
-    "sequential": partial(Sequential, model=forest, probes=True),
+    "sequential-gp": partial(Sequential, model=gaussian_process),
+    "sequential": partial(Sequential, model=forest),
     "mcts": partial(TreeSearch, model=gaussian_process),
     "thompson": Thompson,
     "walk-gp": partial(GuidedWalk, model=gaussian_process),

@@ -4,27 +4,21 @@ from collections.abc import Iterator
 
 from tilestep.schedules.protocols import Candidate
 from tilestep.search.prior.guesses import OPENING, opening
-from tilestep.search.strategies.base import Context, Guided, ModelMaker
+from tilestep.search.strategies.base import Guided
 
 _ANCHORS = 3
 _HOPEFULS = 60
 
 
 class Sequential(Guided):
-    def __init__(
-        self, context: Context, model: ModelMaker, *, probes: bool, is_curious: bool = True
-    ) -> None:
-        super().__init__(context, model, is_curious=is_curious)
-        self._may_probe = probes
-        self._opening: Iterator[Candidate] | None = None
-        self._gain = 0.1
+    _opening: Iterator[Candidate] | None = None
+    _gain = 0.1
 
     def ask(self, budget_left: float) -> Candidate | None:
         if len(self.history.measured) + len(self.history.pending) < OPENING:
             self._opening = self._opening or opening(self.space, self.guesses, self.prior)
             if guess := self.first_open(self._opening):
                 return guess
-        self.probes = self._may_probe
         boldness = self.boldness(budget_left)
         backed_up = self._back_up(boldness)
         if backed_up is None:
