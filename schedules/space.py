@@ -1,7 +1,8 @@
 """The search space: the whole schedules that the families offer for one task."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from random import Random
+from typing import TypeVar
 
 from tilestep.schedules.backend import Rules
 from tilestep.schedules.conv.decisions import Algorithm
@@ -15,6 +16,7 @@ from tilestep.schedules.schedule import Schedule
 
 # Candidates that a cache may hold before it is emptied: a long search must not grow.
 MOST_REMEMBERED = 4000
+_Item = TypeVar("_Item")
 
 
 class Space:
@@ -57,20 +59,7 @@ class Space:
     def next_options(self, schedule: Schedule, passed: frozenset[str]) -> tuple[int, list[Option]]:
         """The first open stage that has anything to decide, and its options that are legal here."""
         if (schedule, passed) not in self._next:
-            plan = self.rules(self.task, schedule)
-            legal = (
-                (
-                    i,
-                    [
-                        o
-                        for o in dict.fromkeys(self.options(plan, i))
-                        if self._is_legal(schedule, o)
-                    ],
-                )
-                for i, stage in enumerate(self.stages)
-                if stage.name not in passed and not stage.part_of(schedule)
-            )
-            self._next[schedule, passed] = next((each for each in legal if any(each[1])), (0, []))
+            self._next[schedule, passed] = self._next_options(schedule, passed)
         return self._next[schedule, passed]
 
     def alternatives(self, candidate: Candidate, stage: int) -> list[Candidate]:
@@ -106,10 +95,10 @@ class Space:
 
         starts = self.alternatives(self.complete(Schedule((self.algorithms[0],))), 0)
         starts = sorted(starts, key=lambda c: c.estimate)
-        leaders = {c.schedule.family: c for c in reversed(starts)}.values()
-        hopefuls = dict.fromkeys([*starts[:2], *leaders])
+        of_families = {c.schedule.family: c for c in reversed(starts)}.values()
+        hopefuls = dict.fromkeys([*starts[:2], *of_families])
         refined = sorted(map(refine, hopefuls), key=lambda c: c.estimate)
-        return sorted({c.schedule.family: c for c in reversed(refined)}.values(), key=refined.index)
+        return firsts(refined, lambda c: c.schedule.family)
 
     def adopt(self, schedule: Schedule) -> Candidate | None:
         """A schedule that was made for other layouts, if it suits these too."""
@@ -134,6 +123,15 @@ class Space:
         if (key := (candidate, stage, option)) not in self._substitutes:
             self._substitutes[key] = self._substitute(*key)
         return self._substitutes[key]
+
+    def _next_options(self, schedule: Schedule, passed: frozenset[str]) -> tuple[int, list[Option]]:
+        plan = self.rules(self.task, schedule)
+        for number, stage in enumerate(self.stages):
+            if stage.name not in passed and not stage.part_of(schedule):
+                options = dict.fromkeys(self.options(plan, number))
+                if any(legal := [x for x in options if self._is_legal(schedule, x)]):
+                    return number, legal
+        return 0, []
 
     def _is_legal(self, schedule: Schedule, option: Option) -> bool:
         try:
@@ -175,6 +173,19 @@ class Space:
         if not kept:
             raise refusals[0]
         return kept
+
+
+def firsts(items: Iterable[_Item], kind: Callable[[_Item], object]) -> list[_Item]:
+    """Of each kind, in order."""
+    found: dict[object, _Item] = {}
+    for item in items:
+        found.setdefault(kind(item), item)
+    return list(found.values())
+
+
+def leaders(ranked: Iterable[Candidate]) -> list[Candidate]:
+    """The first of each algorithm."""
+    return firsts(ranked, lambda candidate: candidate.parts[0])
 
 
 def _algorithms(task: AnyTask, families: Sequence[str]) -> list[Algorithm]:

@@ -10,6 +10,7 @@ from tilestep.schedules.families import families_for
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import leaders
 from tilestep.schedules.transaction import Savepoint, Transaction
 from tilestep.search.descent import commit_all, follow
 from tilestep.search.journal import Journal
@@ -105,8 +106,7 @@ class Tuner:
         """The fastest few, and the fastest of other algorithms, which a colder cache may favour."""
         ranked = self.history.ranked()
         close = [c for c, timed in ranked if timed.seconds <= _WITHIN_REACH * ranked[0][1].seconds]
-        leaders = sorted({c.parts[0]: c for c in reversed(close)}.values(), key=close.index)
-        return list(dict.fromkeys([*close[:3], *leaders, *close]))[:_FINALISTS]
+        return list(dict.fromkeys([*close[:3], *leaders(close), *close]))[:_FINALISTS]
 
     def settle(self, finalists: Sequence[Candidate], times: Sequence[float] | Failed) -> None:
         """Record a race. Its winner is the fastest finalist that proves right."""

@@ -23,7 +23,7 @@ from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.limits import MOST_COMPILE_SECONDS
 from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Space
+from tilestep.schedules.space import Space, leaders
 from tilestep.search.prior.guesses import ranked_pool
 
 # The simulator is as sure as the prior that it builds on, so further trials would find its flaws.
@@ -123,10 +123,9 @@ class Retuner:
                 Schedule().then(*(x for x in s if not isinstance(x, Parallel))) for s in earlier
             ]
         known = [_carried_over(schedule, space) for schedule in earlier if space.allows(schedule)]
-        pool = ranked_pool(space, self._prior.scores, known)
-        leaders = sorted({c.parts[0]: c for c in reversed(pool)}.values(), key=pool.index)
-        self._leaders[key] = task.threads, [each.schedule for each in leaders]
-        return leaders[:_TRIALS]
+        best = leaders(ranked_pool(space, self._prior.scores, known))
+        self._leaders[key] = task.threads, [each.schedule for each in best]
+        return best[:_TRIALS]
 
 
 def _carried_over(schedule: Schedule, space: Space) -> Candidate:

@@ -17,6 +17,7 @@ import numpy as np
 
 from tilestep.schedules.elements import Array
 from tilestep.schedules.protocols import Candidate, Depth
+from tilestep.schedules.space import firsts
 from tilestep.search.models.distances import weighted
 from tilestep.search.prior.prior import Prior
 from tilestep.search.trial import History, PartialRun
@@ -231,8 +232,7 @@ class Forecaster:
     def _partial_runs(self) -> list[_Observation]:
         runs = self._history.partial_runs
         fastest = sorted(runs, key=lambda run: run.seconds)
-        of_kernels = {run.candidate.band_code: run for run in reversed(fastest)}.values()
-        leaders = sorted(of_kernels, key=lambda run: run.seconds)[:_KERNELS]
+        leaders = firsts(fastest, lambda run: run.candidate.band_code)[:_KERNELS]
         kept = {id(r): r for r in (*fastest[:_FASTEST_BANDS], *leaders, *runs[-_LATEST_BANDS:])}
         return [
             _Observation(r.candidate, r.depth, r.rival, self._error_of(r), max(0, _log_ratio(r)))

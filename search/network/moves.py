@@ -9,6 +9,7 @@ from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv.problem import SPATIAL_AXES
 from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import firsts
 from tilestep.search.network.position import Position
 from tilestep.search.network.traffic import relief
 
@@ -51,10 +52,8 @@ def finalists(position: Position) -> Iterator[Move]:
         close = [(c, t.seconds / ranked[0][1].seconds) for c, t in ranked]
         close = [pair for pair in close if pair[1] <= _WITHIN_REACH]
         # The caches and the neighbours favour another algorithm or division more than a detail.
-        leaders: dict[object, tuple[Candidate, float]] = {}
-        for pair in close:
-            leaders.setdefault((pair[0].parts[0], tuple(pair[0].plan.shares)), pair)
-        for candidate, ratio in dict([*close[:2], *list(leaders.values())[:_FINALISTS]]).items():
+        leaders = firsts(close, lambda pair: (pair[0].parts[0], tuple(pair[0].plan.shares)))
+        for candidate, ratio in dict([*close[:2], *leaders[:_FINALISTS]]).items():
             schedule = position.fitted(position.tasks[group[0]], candidate)
             own, space = position.candidate(group[0]), position.space(group[0])
             stage = _stage(own, d.Parallel)
@@ -202,11 +201,9 @@ def _stage(candidate: Candidate, kind: type) -> int:
 def _divided(position: Position, node: int, axes: str) -> Schedule:
     """One share for each thread, along the first of these axes that allows it."""
     candidate, threads = position.candidate(node), position.tasks[node].threads
-    covers = candidate.plan.covers
+    covers, stage = candidate.plan.covers, _stage(candidate, d.Parallel)
     for axis in (a for a in axes if a in covers and covers[a].count >= threads):
         option = (d.Parallel(**{axis: threads}),)
-        if other := position.space(node).substitute(
-            candidate, _stage(candidate, d.Parallel), option
-        ):
+        if other := position.space(node).substitute(candidate, stage, option):
             return other.schedule
     return candidate.schedule

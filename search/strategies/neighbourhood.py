@@ -1,12 +1,11 @@
 """The candidates that are worth weighing: those one decision away from the fastest so far."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from tilestep.schedules.protocols import Candidate
+from tilestep.schedules.space import firsts, leaders
 from tilestep.search.trial import History
 
-_Item = TypeVar("_Item")
 _ANCHORS = 3
 # Each candidate, with the one that it varies. One that varies none has itself.
 Pool = dict[Candidate, Candidate]
@@ -17,8 +16,7 @@ def neighbourhood(history: History, hopefuls: Sequence[Candidate], *, has_bands:
     ranked, space = history.ranked_by_any_depth(), history.space
     # The runners-up are the best of other algorithms and kernels, not near copies.
     kernels = firsts(ranked, lambda c: c.band_code if has_bands else c)
-    leaders = firsts(kernels, lambda c: c.parts[0])
-    anchors = sorted({*leaders[:2], *kernels[:2]}, key=kernels.index)[:_ANCHORS]
+    anchors = sorted({*leaders(kernels)[:2], *kernels[:2]}, key=kernels.index)[:_ANCHORS]
     anchors += [c for c in ranked[1:2] if c not in anchors and has_bands]
     known = [*hopefuls, *ranked[: 4 * _ANCHORS], *kernels[:4]]
     for group in (anchors, kernels[: 4 * _ANCHORS]):
@@ -37,11 +35,3 @@ def departure(candidate: Candidate, origin: Candidate) -> int:
     """The first stage that they decide differently, or else the count of stages."""
     pairs = enumerate(zip(candidate.parts, origin.parts, strict=True))
     return next((stage for stage, (own, old) in pairs if own != old), len(candidate.parts))
-
-
-def firsts(items: Iterable[_Item], kind: Callable[[_Item], object]) -> list[_Item]:
-    """Of each kind, in order."""
-    found: dict[object, _Item] = {}
-    for item in items:
-        found.setdefault(kind(item), item)
-    return list(found.values())

@@ -10,6 +10,7 @@ from math import exp
 from tilestep.schedules.backend import RunsParts
 from tilestep.schedules.guide import NextDecision
 from tilestep.schedules.protocols import Candidate
+from tilestep.schedules.space import firsts
 from tilestep.schedules.transaction import Transaction
 from tilestep.search.descent import follow, reopen
 from tilestep.search.models.forecast import Forecaster, RunDepth
@@ -17,7 +18,7 @@ from tilestep.search.prices import Prices, prices, whole_price
 from tilestep.search.prior.guesses import OPENING, hedges, opening
 from tilestep.search.strategies.base import BudgetLeft, Context, StepStrategy
 from tilestep.search.strategies.kernels import Kernels, kernel_of
-from tilestep.search.strategies.neighbourhood import Pool, departure, firsts, neighbourhood
+from tilestep.search.strategies.neighbourhood import Pool, departure, neighbourhood
 from tilestep.search.strategies.weighing import Run, Weigher
 from tilestep.search.trial import History
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tilestep.schedules.protocols import Candidate
+from tilestep.schedules.space import leaders
 from tilestep.search.strategies.base import Strategy
 
 _ALGORITHMS = 5
@@ -13,8 +14,7 @@ _TEMPERATURE = 0.1
 
 class Survey(Strategy):
     def ask(self, budget_left: float) -> Candidate | None:
-        leaders = {c.parts[0]: c for c in reversed(self.guesses)}.values()
-        openings = sorted(leaders, key=self.guesses.index)[:_ALGORITHMS]
+        openings = leaders(self.guesses)[:_ALGORITHMS]
         steps = (self._step() for _ in range(_ATTEMPTS))
         return self.first_open(openings) or self.first_open(steps) or self.any_open()
 
@@ -27,7 +27,6 @@ class Survey(Strategy):
         for stage in random.choices(range(len(attention)), attention, k=random.choice([1, 1, 2])):
             if others := [c for c in self.space.alternatives(candidate, stage) if c != candidate]:
                 scores = self.prior.scores(others)
-                (candidate,) = random.choices(
-                    others, np.exp((scores.min() - scores) / _TEMPERATURE).tolist()
-                )
+                chances = np.exp((scores.min() - scores) / _TEMPERATURE).tolist()
+                (candidate,) = random.choices(others, chances)
         return candidate

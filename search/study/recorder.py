@@ -15,12 +15,11 @@ from tilestep.schedules.errors import IllegalDecision, TilestepError
 from tilestep.schedules.measurement import Failed, Misses, Timed
 from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.space import Space
+from tilestep.schedules.space import Space, firsts
 from tilestep.search.prior.guesses import ranked_pool
 from tilestep.search.prior.prior import one_shot_scores
 from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.base import Context, Strategy
-from tilestep.search.strategies.neighbourhood import firsts
 from tilestep.search.study.parts import RecordedBand, recorded_bands, recorded_pieces, whole_costs
 from tilestep.search.study.recording import FORMAT_VERSION, Provenance, RecordedSchedule, Recording
 from tilestep.search.trial import History, Trial
