@@ -17,7 +17,8 @@ from tilestep.search.prior.prior import shipped_prior
 from tilestep.search.store import Store
 from tilestep.search.strategies import all_strategies, strategy_named
 from tilestep.search.strategies.base import Context
-from tilestep.search.study.rivals import boosting, forest, gaussian_process
+from tilestep.search.study.rivals import gaussian_process
+from tilestep.search.study.surrogates.forest import Boosting, Forest
 from tilestep.search.trial import History
 
 TASK = dense_task(128, 128, 28, 3, target=TARGET)
@@ -47,7 +48,7 @@ def test_it_finds_what_the_prior_cannot_know(name):
     assert tuner.history.best[1].seconds < 0.97 * tuner.history.trials[0].outcome.seconds
 
 
-@pytest.mark.parametrize("make", [forest, boosting, gaussian_process])
+@pytest.mark.parametrize("make", [Forest, Boosting, gaussian_process])
 def test_a_model_learns_an_effect_and_grows_sure_of_it(make):
     space, random, prior = Space(TASK), Random(0), shipped_prior()
     model = make(Context(History(space), random, {}))

@@ -69,7 +69,7 @@ def _cross_validated(
             for candidate, entry in space.entries.items():
                 model.learn(candidate, entry.seconds)
         for space in unseen:
-            truth = np.log([entry.seconds for entry in space.entries.values()])
+            truth = space.log_seconds
             predicted, _ = model.predict(space.members)
             curves.append(metrics.precision_and_recall(predicted, truth))
             # The copy shares the samples' candidates, which are many and never change.
@@ -79,11 +79,7 @@ def _cross_validated(
             for i in order[:count]:
                 tuned.learn(space.members[i], float(np.exp(truth[i])))
             after, rest = tuned.predict(space.members)[0], order[count:]
-            figures.append(
-                [
-                    metrics.percentage_error(predicted, truth),
-                    metrics.pairwise_ordering(predicted, truth),
-                    metrics.percentage_error(after[rest], truth[rest]),
-                ]
-            )
+            error = metrics.percentage_error(predicted, truth)
+            tuned_error = metrics.percentage_error(after[rest], truth[rest])
+            figures.append([error, metrics.pairwise_ordering(predicted, truth), tuned_error])
     return np.mean(figures, 0), np.mean(curves, 0)

@@ -12,13 +12,14 @@ from tilestep.search.strategies.base import Context, ModelMaker
 from tilestep.search.study import metrics
 from tilestep.search.study.findings import Chart, Finding, Findings, FindingsTable, Series
 from tilestep.search.study.replay import RecordedSpace, ReplayBackend
-from tilestep.search.study.rivals import boosting, forest, gaussian_process
+from tilestep.search.study.rivals import gaussian_process
+from tilestep.search.study.surrogates.forest import Boosting, Forest
 from tilestep.search.study.surrogates.roofline import Roofline
 from tilestep.search.trial import History
 
 _LEARNERS: dict[str, ModelMaker] = {
-    "random forest": forest,
-    "XGBoost": boosting,
+    "random forest": Forest,
+    "XGBoost": Boosting,
     "Gaussian process": gaussian_process,
 }
 _LEARNED_FROM = 20
@@ -30,7 +31,7 @@ _SHOWN = metrics.TARGETS.index(0.9), metrics.TARGETS.index(0.95)
 def judge_models(spaces: Sequence[RecordedSpace], prior: Prior, seeds: int) -> Findings:
     results: dict[str, list[tuple[list[float], Array]]] = {}
     for space in spaces:
-        truth = _log_seconds(space)
+        truth = space.log_seconds
         fixed: dict[str, Scorer] = {
             "roofline": Roofline(ReplayBackend(space, Random())).scores,
             "one-shot": one_shot_scores,
@@ -65,9 +66,8 @@ def judge_models(spaces: Sequence[RecordedSpace], prior: Prior, seeds: int) -> F
         "the fixed ones take only their scale from them. Precision and recall are of the schedules "
         "within a targeted share of the best."
     )
-    return Findings(
-        "Models", method, [FindingsTable("Models", headings, rows)], precision_charts(curves)
-    )
+    table = FindingsTable("Models", headings, rows)
+    return Findings("Models", method, [table], precision_charts(curves))
 
 
 PRECISION_HEADINGS = [
@@ -103,12 +103,11 @@ def judge_distances(spaces: Sequence[RecordedSpace], prior: Prior) -> Findings:
         correlations = []
         for space in spaces:
             chosen = _thinned(len(space.members))
-            members, times = [space.members[i] for i in chosen], _log_seconds(space)[chosen]
+            members, times = [space.members[i] for i in chosen], space.log_seconds[chosen]
             pairs = np.triu_indices(len(members), 1)
             differences = np.abs(times[:, None] - times)[pairs]
-            correlations.append(
-                metrics.rank_correlation(measure(members, members)[pairs], differences)
-            )
+            apart = measure(members, members)[pairs]
+            correlations.append(metrics.rank_correlation(apart, differences))
         rows.append([name, float(np.mean(correlations)), *correlations])
     headings = ["distance", "mean", *(space.recording.name for space in spaces)]
     method = "The rank correlation of a pair's distance with the difference of its log times."
@@ -120,18 +119,14 @@ def judge_classical(spaces: Sequence[RecordedSpace]) -> Findings:
     rows: list[list[Finding]] = []
     for space in spaces:
         roofline, name = Roofline(ReplayBackend(space, Random())), space.recording.name
-        measured, shown = np.exp(_log_seconds(space)), _thinned(len(space.members))
+        measured, shown = np.exp(space.log_seconds), _thinned(len(space.members))
         rows.append([name])
         models = roofline.throughput_seconds, roofline.intensity_seconds
         for each, model in zip(series.values(), models, strict=True):
             predicted = np.array(list(map(model, space.members)))
-            each.append(
-                Series(name, (measured[shown] * 1e6).tolist(), (predicted[shown] * 1e6).tolist())
-            )
-            rows[-1] += [
-                float(np.median(predicted / measured)),
-                metrics.rank_correlation(predicted, measured),
-            ]
+            each.append(Series(name, *((x[shown] * 1e6).tolist() for x in (measured, predicted))))
+            ratio = float(np.median(predicted / measured))
+            rows[-1] += [ratio, metrics.rank_correlation(predicted, measured)]
     headings = ["layer", "throughput ÷ measured", "its rank correlation"]
     headings += ["intensity ÷ measured", "its rank correlation"]
     method = (
@@ -141,9 +136,8 @@ def judge_classical(spaces: Sequence[RecordedSpace]) -> Findings:
     charts = [
         Chart(t, "measured µs", "predicted µs", each, "agreement") for t, each in series.items()
     ]
-    return Findings(
-        "The classical models", method, [FindingsTable("Classical models", headings, rows)], charts
-    )
+    table = FindingsTable("Classical models", headings, rows)
+    return Findings("The classical models", method, [table], charts)
 
 
 def describe_spaces(spaces: Sequence[RecordedSpace]) -> Findings:
@@ -175,10 +169,6 @@ def describe_spaces(spaces: Sequence[RecordedSpace]) -> Findings:
 def _judged(predicted: Array, truth: Array, held: float) -> tuple[list[float], Array]:
     figures = metrics.percentage_error(predicted, truth), metrics.rank_correlation(predicted, truth)
     return [*figures, held], metrics.precision_and_recall(predicted, truth)
-
-
-def _log_seconds(space: RecordedSpace) -> Array:
-    return np.log([entry.seconds for entry in space.entries.values()])
 
 
 def _thinned(count: int) -> Array:

@@ -60,10 +60,10 @@ def recorded_pieces(
     task: Task, backend: Backend, candidates: Sequence[Candidate]
 ) -> dict[str, tuple[float, float]]:
     """Each on the scale of the standard piece."""
+    if not isinstance(backend, TimesPieces):
+        return {}
     standard, found = standard_piece(task.target), dict[str, tuple[float, float]]()
-    pieces = dict.fromkeys([standard, *(x for each in candidates for x in pieces_in(each))])
-    for piece in pieces if isinstance(backend, TimesPieces) else ():
-        assert isinstance(backend, TimesPieces)
+    for piece in dict.fromkeys([standard, *(x for each in candidates for x in pieces_in(each))]):
         started = perf_counter()
         if isinstance(times := backend.time_pieces([standard, piece]), list) and times:
             seconds = times[1] * found.get(str(standard), times)[0] / times[0]

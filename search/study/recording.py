@@ -18,6 +18,7 @@ from tilestep.search.formats import decode_stored
 FORMAT_VERSION = 2  # which adds bands, pieces and the costs of kernels
 SUFFIX = ".space.gz"
 _MOST_BYTES = 256 << 20
+_DAMAGE = OSError, EOFError, zlib.error, msgspec.DecodeError, UnicodeError, RecursionError
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 # Drawn as pure random draws, met by a search, other loops around the kernel of such a one, or
@@ -71,14 +72,7 @@ def read_recording(path: Path) -> Recording:
         recording = decode_stored(data, Recording, FORMAT_VERSION, f"{path}: it")
     except FileNotFoundError:
         raise InputError(f"{path}: no such file") from None
-    except (
-        OSError,
-        EOFError,
-        zlib.error,
-        msgspec.DecodeError,
-        UnicodeError,
-        RecursionError,
-    ) as error:
+    except _DAMAGE as error:
         raise InputError(f"{path}: this is no recorded space, or a damaged one ({error})") from None
     is_whole = all(0 <= entry.loop < len(recording.loops) for entry in recording.entries)
     if recording.problem.fault or not (is_whole and Target.from_key(recording.cpu)):

@@ -38,6 +38,7 @@ class RecordedSpace(Space):
         if not self.members:
             raise InputError(f"{recording.name}: this recorded space is empty")
         self.best_seconds = min(entry.seconds for entry in self.entries.values())
+        self.log_seconds = np.log([entry.seconds for entry in self.entries.values()])
         self._options = coordinates(self.members)[:, -len(self.stages) :]
         self._undrawn: list[Candidate] = []
 

@@ -1,7 +1,6 @@
 """Replays strategies over many seeds: what each finds, and in how many seconds."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from multiprocessing import TimeoutError as JobTimeout
 from random import Random
 
@@ -10,7 +9,6 @@ from joblib import Parallel, delayed, effective_n_jobs
 
 from tilestep.schedules.elements import Array
 from tilestep.schedules.errors import TilestepError
-from tilestep.schedules.protocols import Candidate
 from tilestep.search.prior.prior import Prior
 from tilestep.search.strategies import strategy_named
 from tilestep.search.strategies.base import StrategyMaker
@@ -49,10 +47,7 @@ def _roofline(prior: Prior, space: RecordedSpace) -> Prior:
 
 
 def _nothing(prior: Prior, _: RecordedSpace) -> Prior:
-    def flat(candidates: Sequence[Candidate]) -> Array:
-        return np.zeros(len(candidates))
-
-    return prior.without_trees(flat)
+    return prior.without_trees(lambda candidates: np.zeros(len(candidates)))
 
 
 _WAYS: dict[str, StrategyMaker] = {
@@ -126,8 +121,7 @@ def replayed(
     runs_parts: bool = True,
 ) -> dict[str, list[list[Run]]]:
     """The spaces are replayed in as many processes as the caller's `parallel_config` says."""
-    play = partial(replay, runs_parts=runs_parts)
-    jobs = (delayed(_replays)(play, each, variants, prior, trials, seeds) for each in recordings)
+    jobs = (delayed(_replays)(x, variants, prior, trials, seeds, runs_parts) for x in recordings)
     limit = _PATIENCE + _PATIENCE_A_TRIAL * len(variants) * trials * seeds
     parallel = Parallel(timeout=limit if effective_n_jobs(None) > 1 else None)  # else no child
     try:
@@ -138,17 +132,19 @@ def replayed(
 
 
 def _replays(
-    play: Callable[[RecordedSpace, StrategyMaker, Prior, int, int], Run],
     recording: Recording,
     variants: Mapping[str, Variant],
     prior: Prior,
     trials: int,
     seeds: int,
+    runs_parts: bool,
 ) -> dict[str, list[Run]]:
     space, runs = RecordedSpace(recording), {}
     for name, (strategy, knowledge) in variants.items():
         own, count = knowledge(prior, space), trials * (_BASELINE_TRIALS if name == BASELINE else 1)
-        runs[name] = [play(space, strategy, own, count, seed) for seed in range(seeds)]
+        runs[name] = [
+            replay(space, strategy, own, count, seed, runs_parts) for seed in range(seeds)
+        ]
     return runs
 
 

@@ -14,29 +14,19 @@ from tilestep.search.study.rivals.walks import GuidedWalk, RandomWalk
 from tilestep.search.study.surrogates.forest import Boosting, Forest
 
 
-def forest(context: Context) -> Surrogate:
-    samples = context.shared.setdefault("samples", [])
-    return Forest(context.prior, context.random.getrandbits(31), samples)
-
-
-def boosting(context: Context) -> Surrogate:
-    samples = context.shared.setdefault("samples", [])
-    return Boosting(context.prior, context.random.getrandbits(31), samples)
-
-
 def gaussian_process(context: Context) -> Surrogate:
     return GaussianProcess(context.prior)
 
 
 RIVALS: dict[str, StrategyMaker] = {
     "sequential-gp": partial(Sequential, model=gaussian_process),
-    "sequential": partial(Sequential, model=forest),
+    "sequential": partial(Sequential, model=Forest),
     "mcts": partial(TreeSearch, model=gaussian_process),
     "thompson": Thompson,
     "walk-gp": partial(GuidedWalk, model=gaussian_process),
-    "walk-forest-ucb": partial(GuidedWalk, model=forest),
-    "walk-forest": partial(GuidedWalk, model=forest, is_curious=False),
-    "walk-xgboost": partial(GuidedWalk, model=boosting, is_curious=False),
+    "walk-forest-ucb": partial(GuidedWalk, model=Forest),
+    "walk-forest": partial(GuidedWalk, model=Forest, is_curious=False),
+    "walk-xgboost": partial(GuidedWalk, model=Boosting, is_curious=False),
     "walk": RandomWalk,
     "genetic": Genetic,
     "roofline": ByRoofline,

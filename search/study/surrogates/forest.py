@@ -12,7 +12,7 @@ from tilestep.schedules.elements import Array
 from tilestep.schedules.protocols import Candidate
 from tilestep.search.models.base import Surrogate
 from tilestep.search.models.coordinates import features
-from tilestep.search.prior.prior import Prior
+from tilestep.search.strategies.base import Context
 
 _TREES = 16
 _LEAST_SAMPLES = 4
@@ -23,10 +23,11 @@ TimedRow = tuple[Array, float]
 
 
 class _Ensemble(Surrogate):
-    """One task's model. `shared` holds the samples of all tasks of the run, which it learns too."""
+    """One task's model. It also learns the samples of the run's other tasks."""
 
-    def __init__(self, prior: Prior, seed: int, shared: list[tuple[Surrogate, TimedRow]]) -> None:
-        self._prior, self._seed, self._shared = prior, seed, shared
+    def __init__(self, context: Context) -> None:
+        self._prior, self._seed = context.prior, context.random.getrandbits(31)
+        self._shared: list[tuple[Surrogate, TimedRow]] = context.shared.setdefault("samples", [])
         self._own: deque[TimedRow] = deque(maxlen=_OWN_SAMPLES)
         self._seen: Counter[object] = Counter()
         self._count = self._fitted_on = 0
@@ -78,12 +79,10 @@ class Forest(_Ensemble):
         from sklearn.ensemble import RandomForestRegressor
 
         forest = RandomForestRegressor(_TREES, max_features=0.5, random_state=self._seed)
-        return forest.fit(rows, errors, weights)
+        return forest.fit(rows, errors, weights).estimators_
 
     def _votes(self, rows: Array) -> Array:
-        return np.array(
-            [tree.predict(rows, check_input=False) for tree in self._fitted.estimators_]
-        )
+        return np.array([tree.predict(rows, check_input=False) for tree in self._fitted])
 
 
 class Boosting(_Ensemble):

@@ -5,9 +5,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from math import log
-from typing import Any
 
 import numpy as np
+from scipy.optimize import nnls
 
 from tilestep.schedules.backend import InnerLoop
 from tilestep.schedules.elements import Array
@@ -94,17 +94,13 @@ class CodeModel(Surrogate):
 class InstructionCounts(CodeModel):
     """A cost for each kind of instruction, and for each miss if it sees them."""
 
-    _regression: Any
-
     def _fit(self, loops: list[InnerLoop], sides: Array, slowdowns: Array, fresh: int) -> None:
-        from sklearn.linear_model import LinearRegression
-
-        times = np.exp(slowdowns)
-        self._regression = LinearRegression(positive=True, fit_intercept=False)
-        self._regression.fit(_counts(loops, sides), times, times**-2)
+        # Divided by the times, so that least squares weighs relative errors.
+        relative = _counts(loops, sides) / np.exp(slowdowns)[:, None]
+        self._costs, _ = nnls(relative, np.ones(len(loops)))
 
     def _slowdowns(self, loops: list[InnerLoop], sides: Array) -> Array:
-        return np.asarray(np.log(self._regression.predict(_counts(loops, sides)).clip(0.1)))
+        return np.asarray(np.log((_counts(loops, sides) @ self._costs).clip(0.1)))
 
 
 def _counts(loops: list[InnerLoop], sides: Array) -> Array:

@@ -27,21 +27,16 @@ class Roofline:
         plan, task = candidate.plan, candidate.plan.nest.task
         lanes = plan.lanes / task.target.lanes(plan.problem.compute)
         pace = self._inspector.inner_loop(task, candidate.schedule).share_of_peak * lanes
-        return float(
-            plan.issued_flops / (self.backend.peak(task) * pace * plan.workers)
-            + candidate.cost.transforms
-        )
+        products = plan.issued_flops / (self.backend.peak(task) * pace * plan.workers)
+        return float(products + candidate.cost.transforms)
 
     def intensity_seconds(self, candidate: Candidate) -> float:
         """If only the slowest way between two cache levels set the pace."""
         bandwidths = self._inspector.bandwidths(candidate.plan.nest.task)
-        return max(
-            b / rate for b, rate in zip(bytes_moved(candidate.plan), bandwidths, strict=True)
-        )
+        return float(np.divide(bytes_moved(candidate.plan), bandwidths).max())
 
     def scores(self, candidates: Sequence[Candidate]) -> Array:
-        times = [max(self.throughput_seconds(c), self.intensity_seconds(c)) for c in candidates]
+        throughput = np.array([*map(self.throughput_seconds, candidates)])
+        intensity = np.array([*map(self.intensity_seconds, candidates)])
         # The roof is flat for most schedules. Of those, the one that moves least is the safest.
-        return np.asarray(
-            np.log(times + 0.01 * np.array([*map(self.intensity_seconds, candidates)]))
-        )
+        return np.asarray(np.log(np.maximum(throughput, intensity) + 0.01 * intensity))
