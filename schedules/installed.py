@@ -14,8 +14,6 @@ _OWN = {
     "gpu": ("gpu.direct", "gpu.winograd"),
 }
 KINDS = tuple(_OWN)
-# Each is its workload's only family, and so no choice of `--algorithms`.
-_SOLE = {"cpu": ("attention.family",)}
 
 
 @cache

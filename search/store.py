@@ -14,10 +14,10 @@ import msgspec
 from tilestep.schedules.conv.problem import AnyTask, Problem, Task
 from tilestep.schedules.cpu.target import Target
 from tilestep.schedules.errors import InputError, TilestepError
+from tilestep.schedules.gpu.target import Gpu
 from tilestep.schedules.guide import Ending
 from tilestep.schedules.measurement import Failed, FailureKind, Measurement, Misses, Timed
 from tilestep.schedules.schedule import Schedule
-from tilestep.schedules.targets import target_of
 from tilestep.schedules.workload import Workload
 from tilestep.search.patient_sqlite import PatientConnection
 from tilestep.search.record import Beside, Record, stored_workload
@@ -114,15 +114,14 @@ class Store:
             return [
                 Task(problem, target, threads, bool(cold))
                 for key, cpu, threads, cold in rows
-                if (target := target_of(cpu))
+                if (target := _target_of(cpu))
                 and isinstance(problem := stored_workload(key), Problem)
             ]
 
     def backends(self) -> list[str]:
         with self._guarded():
-            return [
-                name for (name,) in self._database.execute("SELECT DISTINCT backend FROM tasks")
-            ]
+            rows = self._database.execute("SELECT DISTINCT backend FROM tasks")
+            return [name for (name,) in rows]
 
     def targets(self) -> list[Target]:
         """The recorded targets, those with the most tasks first."""
@@ -130,7 +129,7 @@ class Store:
             rows = self._database.execute(
                 "SELECT cpu FROM tasks GROUP BY cpu ORDER BY -count(*), cpu"
             )
-            return [target for (cpu,) in rows if (target := target_of(cpu))]
+            return [target for (cpu,) in rows if (target := _target_of(cpu))]
 
     def add(
         self, task: Task[Workload], backend: str, generator: int, trials: Iterable[Trial]
@@ -329,6 +328,10 @@ def import_records(path: Path, records: Iterable[Record]) -> int:
             store.merge(records)
         with closing(Store(path)) as store:
             return store._adopt(staged)
+
+
+def _target_of(key: str) -> Target | None:
+    return Target.from_key(key) or Gpu.from_key(key)
 
 
 def _columns(
