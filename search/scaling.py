@@ -6,7 +6,7 @@ from itertools import product
 from math import inf, log2, prod
 
 import numpy as np
-from sklearn.linear_model import LinearRegression
+from scipy.optimize import nnls
 
 from tilestep.schedules.elements import Array
 
@@ -15,17 +15,8 @@ SizePoint = tuple[int, ...]
 Factor = tuple[float, int]
 Term = tuple[Factor, ...]
 
-_GROWING: list[Factor] = [
-    (0, 0),
-    (1, 0),
-    (2, 0),
-    (3, 0),
-    (0.5, 0),
-    (1.5, 0),
-    (0, 1),
-    (1, 1),
-    (2, 1),
-]
+_POWERS: list[Factor] = [(power, 0) for power in (0, 1, 2, 3, 0.5, 1.5)]
+_GROWING = [*_POWERS, (0, 1), (1, 1), (2, 1)]
 _SHRINKING: list[Factor] = [(0, 0), (-1, 0), (-0.5, 0), (-1, 1), (0, 1)]
 _MOST_TERMS, _SCREENED = 3, 24
 # Noise can always be fitted by something odd, which then extrapolates badly. So each further
@@ -46,20 +37,16 @@ class ScalingLaw:
         return float(_columns(self.terms, np.array([point], float))[0] @ self.coefficients)
 
     def __str__(self) -> str:
-        def factors(name: str, power: float, logs: int) -> list[str]:
-            raised = [] if not power else [name if power == 1 else f"{name}^{power:g}"]
-            return raised + [f"log2(2 {name})"] * logs
+        def spelt(term: Term, seconds: float) -> str:
+            factors = [f"{seconds * 1e6:.3g} us"]
+            for name, (power, logs) in zip(self.names, term, strict=True):
+                if power:
+                    factors.append(name if power == 1 else f"{name}^{power:g}")
+                factors += [f"log2(2 {name})"] * logs
+            return " × ".join(factors)
 
-        return " + ".join(
-            " × ".join(
-                [
-                    f"{c * 1e6:.3g} us",
-                    *(f for n, x in zip(self.names, term, strict=True) for f in factors(n, *x)),
-                ]
-            )
-            for term, c in zip(self.terms, self.coefficients, strict=True)
-            if c
-        )
+        pairs = zip(self.terms, self.coefficients, strict=True)
+        return " + ".join(spelt(term, seconds) for term, seconds in pairs if seconds)
 
 
 def fit(degrees: Mapping[str, int], samples: Mapping[SizePoint, float]) -> ScalingLaw:
@@ -98,15 +85,9 @@ def fit(degrees: Mapping[str, int], samples: Mapping[SizePoint, float]) -> Scali
         beam = sorted((longer for chosen in beam for longer in extensions(chosen)), key=badness)[:8]
         tried += beam
     best = sorted(min(tried, key=badness))
-    regression = LinearRegression(positive=True, fit_intercept=False)
-    regression.fit(columns[:, best], np.ones(len(times)))
-    coefficients = (regression.coef_ / lengths[best]).tolist()
-    return ScalingLaw(
-        tuple(degrees),
-        tuple(pool[i] for i in best),
-        tuple(coefficients),
-        _left_out_error(columns[:, best]),
-    )
+    coefficients = (nnls(columns[:, best], np.ones(len(times)))[0] / lengths[best]).tolist()
+    terms, error = tuple(pool[i] for i in best), _left_out_error(columns[:, best])
+    return ScalingLaw(tuple(degrees), terms, tuple(coefficients), error)
 
 
 def sample_until_satisfied(

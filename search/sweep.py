@@ -31,19 +31,15 @@ def next_machines(amounts: Array, known: Mapping[int, float], count: int) -> lis
     logs = np.log(amounts)
     points = (logs - logs.min(0)) / np.maximum(np.ptp(logs, axis=0), 1e-9)
     if not known:
-        return list(dict.fromkeys([int(points.sum(1).argmin()), int(points.sum(1).argmax())]))[
-            :count
-        ]
+        corners = int(points.sum(1).argmin()), int(points.sum(1).argmax())
+        return list(dict.fromkeys(corners))[:count]
     seen, times = list(known), np.log([*known.values()])
-    rivals = _fastest_within(amounts, amounts[seen], times)
+    rivals, centre = _fastest_within(amounts, amounts[seen], times), times.mean()
     kernel = kernels.ConstantKernel() * kernels.Matern([1.0] * points.shape[1], (0.3, 10), nu=2.5)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        model = GaussianProcessRegressor(kernel, alpha=1e-4).fit(points[seen], times - times.mean())
-    model, centre = (
-        GaussianProcessRegressor(model.kernel_, alpha=1e-4, optimizer=None),
-        times.mean(),
-    )
+        model = GaussianProcessRegressor(kernel, alpha=1e-4).fit(points[seen], times - centre)
+    model = GaussianProcessRegressor(model.kernel_, alpha=1e-4, optimizer=None)
     for _ in range(min(count, len(points) - len(seen))):
         mean, deviation = model.fit(points[seen], times - centre).predict(points, return_std=True)
         worth = deviation * (0.1 + norm.cdf(rivals - _TIE, mean + centre, deviation + 1e-9))
