@@ -74,4 +74,4 @@ class Adviser(Guide):
             deviation = hypot(_UNKNOWN_PACE, self._prior.kernel.spread)
             return self._prior.scores(candidates), np.full(len(candidates), deviation)
         forecast = model.predict(candidates)
-        return np.log(self._history.best[1].seconds) + forecast.mean, forecast.deviation
+        return np.log(self._history.best_seconds) + forecast.mean, forecast.deviation

@@ -114,7 +114,7 @@ class Purse:
 
     def _time_of(self, tuner: Tuner) -> float:
         """It also brings the total up to date."""
-        seconds = self.counts[tuner] * tuner.history.best[1].seconds if tuner.history.best else 0
+        seconds = self.counts[tuner] * tuner.history.best_seconds if tuner.history.best else 0
         self._total += seconds - self._times.get(tuner, 0)
         self._times[tuner] = seconds
         return seconds

@@ -28,8 +28,7 @@ def prices(history: History) -> Prices:
 
 def whole_price(history: History) -> float:
     """The first whole run is left out, as it also paid for the buffers and the reference."""
-    assert history.best is not None
-    guess = _PREPARATION + _CALLS * history.best[1].seconds
+    guess = _PREPARATION + _CALLS * history.best_seconds
     return _mean(guess, history.whole_costs[1:][-_REMEMBERED:])
 
 

@@ -136,6 +136,17 @@ class History:
         return (depth, _tested(candidate, depth)) in self._tested
 
     @property
+    def winner(self) -> Candidate:
+        """Once there is a best run."""
+        assert self.best is not None
+        return self.best[0]
+
+    @property
+    def best_seconds(self) -> float:
+        assert self.best is not None
+        return self.best[1].seconds
+
+    @property
     def rival(self) -> Rival | None:
         """What the next candidate is timed beside."""
         return Rival(self.best[0].schedule, self.best[1].seconds) if self.best else None

@@ -96,10 +96,8 @@ class Tuner:
 
     def expected_gain(self) -> float:
         """The strategy's hope for one more trial, less where the best is close to the peak."""
-        history = self.history
-        assert history.best is not None
         peak = self._backend.peak(self.task) * self.task.threads
-        headroom = 1 - self._least_work / peak / history.best[1].seconds
+        headroom = 1 - self._least_work / peak / self.history.best_seconds
         return self.strategy.expected_gain() * min(0.5, max(0.03, headroom - 0.04))
 
     def finalists(self) -> list[Candidate]:
@@ -131,7 +129,7 @@ class Tuner:
     def commit(self) -> Schedule:
         """The winner. One that came from the records or another machine is committed now."""
         if self.history.best:
-            self._commit(self.history.best[0])
+            self._commit(self.history.winner)
         return self.committed
 
     def _new_root(self) -> Savepoint:
@@ -148,7 +146,7 @@ class Tuner:
         history, self.is_exhausted = self.history, not self._journal.has_trials
         own, *inner = self._root.nested
         if not inner:
-            is_best = history.best and history.best[0] == history.space.complete(own.schedule)
+            is_best = history.best and history.winner == history.space.complete(own.schedule)
             self._end(own, is_kept=bool(is_best and own.schedule))
         if ran := self._journal.take_trials():
             trials = [trial for trial, _ in ran]
@@ -182,7 +180,7 @@ class Tuner:
         if not history.trials:
             found = borrow(history.space, self._backend, self._store)
         elif len(history.trials) == 1 and history.best:
-            found = adapt(history.best[0], history.space, self._backend, self._store)
+            found = adapt(history.winner, history.space, self._backend, self._store)
         return found if found and history.is_open(found) else None
 
     def keep(self, trials: list[Trial]) -> None:

@@ -88,11 +88,6 @@ def write_report(inputs: Sequence[str], options: Options, path: Path) -> None:
     )
 
 
-def _winner(history: History) -> tuple[Candidate, Timed]:
-    assert history.best is not None
-    return history.best
-
-
 def _roofline(layers: list[Shipped]) -> list[Markup]:
     """The roof is measured now, so only this machine's layers stand under it."""
     points: dict[int, dict[int, tuple[float, float]]] = {}  # by the products in a lane
@@ -114,15 +109,15 @@ def _roofline(layers: list[Shipped]) -> list[Markup]:
 def _layer(shipped: Shipped, prior: Prior) -> _Layer:
     """The search that is drawn is that of the layer alone. All else is of the shipped code."""
     history, backend = shipped.history, shipped.backend
-    (winner, timed), task = _winner(history), history.space.task
+    winner, seconds, task = history.winner, history.best_seconds, history.space.task
     trials = [trial for trial in history.trials if trial.kind != "race"]
     whole = {
         number: (history.space.complete(trial.schedule), trial.outcome.seconds)
         for number, trial in enumerate(trials, 1)
         if trial.kind == "measure" and isinstance(trial.outcome, Timed)
-    } or {1: (winner, timed.seconds)}
+    } or {1: (winner, seconds)}
     # The final race sets another pace than the trials had.
-    pace = timed.seconds / dict(whole.values()).get(winner, timed.seconds)
+    pace = seconds / dict(whole.values()).get(winner, seconds)
     candidates, times = [c for c, _ in whole.values()], [pace * s for _, s in whole.values()]
     parts: dict[str, dict[int, float]] = {}
     for number, trial in list(enumerate(trials, 1))[:: 1 + len(trials) // _MOST_DOTS]:
@@ -130,7 +125,7 @@ def _layer(shipped: Shipped, prior: Prior) -> _Layer:
             parts.setdefault(trial.depth, {})[number] = pace * trial.outcome.seconds
     drawings = [plots.convergence(list(whole), times, parts), *_foresight(candidates, times, prior)]
     nest, assembly = listings(backend, shipped.candidate)
-    first = history.measured.get(candidates[0], timed).seconds
+    first = history.measured.get(candidates[0], Timed(seconds)).seconds
     return _Layer(
         name=shipped.name,
         problem=f"{task.problem}"
@@ -139,7 +134,7 @@ def _layer(shipped: Shipped, prior: Prior) -> _Layer:
         count=shipped.count,
         seconds=shipped.timed.seconds,
         gflops=task.problem.flops / shipped.timed.seconds / 1e9,
-        gain=timed.seconds / first,
+        gain=seconds / first,
         trials=history.count,
         error=shipped.timed.error or 0,
         schedule=shipped.candidate.text,
@@ -161,7 +156,7 @@ def _placing(shipped: Shipped) -> str:
     words += f", and writes the layout {shipped.layout}." if shipped.layout else "."
     if shipped.moves:
         return f"{words} These moves were committed: {'; '.join(shipped.moves)}."
-    if shipped.candidate.text != _winner(shipped.history)[0].text:
+    if shipped.candidate.text != shipped.history.winner.text:
         return f"{words} The network began with this schedule, and no move has replaced it."
     return words
 
@@ -196,7 +191,7 @@ def _foresight(
 
 
 def _tree(history: History) -> Markup:
-    winner, _ = _winner(history)
+    winner = history.winner
     fastest = [candidate for candidate, _ in history.ranked()[: _MOST_ROWS // 3]]
     shown = list(dict.fromkeys([*fastest, *history.measured]))[:_MOST_ROWS]
     ends: dict[tuple[Option, ...], tuple[str, str]] = {}

@@ -69,9 +69,8 @@ class Forecaster:
         self, history: History, prior: Prior, pending: Sequence[tuple[Candidate, RunDepth]] = ()
     ) -> None:
         """`pending` runs are under way, and leave less to learn near them."""
-        assert history.best is not None
         self._history, self._prior = history, prior
-        self._best, self._seconds = history.best[0], history.best[1].seconds
+        self._best, self._seconds = history.winner, history.best_seconds
         of_tile = self._best.family.features.of_tile
         self._tile_weights = {n: w for n, w in prior.kernel.weights.items() if n in of_tile}
         seen = [*self._whole_runs(), *self._partial_runs()]

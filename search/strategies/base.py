@@ -128,7 +128,7 @@ class Guided(Strategy):
         if isinstance(outcome, Timed):
             self.model.learn(candidate, outcome.seconds)
         elif self.history.best:
-            self.model.learn(candidate, 2 * self.history.best[1].seconds)
+            self.model.learn(candidate, 2 * self.history.best_seconds)
 
     def boldness(self, budget_left: float) -> float:
         """Deviations in a candidate's favour: exploring pays only while there is time to use it."""
@@ -149,5 +149,5 @@ class Guided(Strategy):
         if self.history.best is None:
             return 1.0
         (mean,), (deviation,) = self.model.predict([candidate])
-        z = (log(self.history.best[1].seconds) - mean) / deviation
+        z = (log(self.history.best_seconds) - mean) / deviation
         return float(deviation * (z * NormalDist().cdf(z) + NormalDist().pdf(z)))

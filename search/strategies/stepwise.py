@@ -83,7 +83,6 @@ class Stepwise(StepStrategy):
     def _choose_anew(self, step: Transaction, allowance: BudgetLeft) -> None:
         """Among the decisions of all stages, of the fastest schedules so far."""
         history, kernels = self.history, self._kernels
-        assert history.best is not None
         room = min(kernels.room(), allowance.trials - 2)
         weigher = self._weigher(self._forecaster(), allowance)
         pool, is_opening = self._pool(allowance)
@@ -103,10 +102,10 @@ class Stepwise(StepStrategy):
             follow(step, run.candidate)
             self.measure(step)
             return
-        origin = pool.get(run.candidate, history.best[0])
-        like = history.best[0] if origin == run.candidate else origin
+        origin = pool.get(run.candidate, history.winner)
+        like = history.winner if origin == run.candidate else origin
         stage = departure(run.candidate, like)
-        kernels.use([run.candidate, history.best[0]], "band")
+        kernels.use([run.candidate, history.winner], "band")
         others = [*self.space.alternatives(like, stage), *self.space.finer(run.candidate, stage)]
         others += [c for c in kernels.built.values() if departure(c, run.candidate) >= stage]
         batch = firsts([run, *self._batch(others, stage, weigher)], _option_at(stage))
@@ -116,10 +115,9 @@ class Stepwise(StepStrategy):
         """A register tile or a transform alone costs a part of its kernel, and only once."""
         if self._pieces is None or allowance.trials < _ROOM or allowance.seconds < 1:
             return False
-        assert self.history.best is not None
         unseen = (r.candidate for r in runs if self._forecaster().is_unseen_kernel(r.candidate))
         hopefuls = firsts(unseen, lambda candidate: candidate.band_code)[:_PIECES_AHEAD]
-        if has_run := self._pieces.time([self.history.best[0], *hopefuls]):
+        if has_run := self._pieces.time([self.history.winner, *hopefuls]):
             self._model = None
         return has_run
 
@@ -139,12 +137,11 @@ class Stepwise(StepStrategy):
     ) -> None:
         """Run them all, and commit the best of them and of the schedule that they vary."""
         history, rival, candidate = self.history, self.history.rival, batch[0].candidate
-        assert history.best is not None
-        self._kernels.use([history.best[0], *(run.candidate for run in batch)], "band")
+        self._kernels.use([history.winner, *(run.candidate for run in batch)], "band")
         here = reopen(step, candidate, stage)
         here.probe_each([r.candidate.schedule for r in batch], "band", rival)
 
-        name, best = self.space.stages[stage].name, history.best[1].seconds
+        name, best = self.space.stages[stage].name, history.best_seconds
         options = {
             r.candidate: NextDecision(
                 name, r.candidate.parts[stage], best * exp(r.mean), r.deviation
@@ -177,8 +174,7 @@ class Stepwise(StepStrategy):
         self, known: Prices, allowance: BudgetLeft, candidate: Candidate, depth: RunDepth
     ) -> float | None:
         history, kernels = self.history, self._kernels
-        assert history.best is not None
-        price, best = kernels.price(known, candidate, depth), history.best[0]
+        price, best = kernels.price(known, candidate, depth), history.winner
         if depth == "whole":
             return None if self._awaits_band(candidate, allowance, known) else price
         # Only a whole run can win, so the last of a budget is kept for one.
@@ -261,8 +257,7 @@ class Stepwise(StepStrategy):
     ) -> None:
         """While the worker makes this run, idle cores compile the likeliest next kernels."""
         kernels, own = self._kernels, kernel_of(run.candidate, run.depth)
-        assert self.history.best is not None
-        best, pending = self.history.best[0], [(run.candidate, run.depth)]
+        best, pending = self.history.winner, [(run.candidate, run.depth)]
         if run.depth == "band" and best.band_code != own and not kernels.is_begun(best, "band"):
             kernels.build_ahead(best, "band")
             room -= 1

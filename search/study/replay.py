@@ -214,7 +214,7 @@ def replay(
             shares.append(max([share, *shares[-1:]]))
             seconds.append(time.process_time() - started + backend.spent)
             if share and history.best:
-                kept = space.entries[history.best[0]].seconds / space.best_seconds
+                kept = space.entries[history.winner].seconds / space.best_seconds
                 served.append(Served(tuner.strategy.rounds_waited - waited, 1 / share, kept))
     store.close()
     return Run(shares, seconds, time.process_time() - started, served)

@@ -17,7 +17,7 @@ class Thompson(Guided):
         """A draw that the best so far wins teaches nothing new, and so it draws again."""
         if self.history.best is None:
             return self.first_open(self.guesses) or self.any_open()
-        best = self.history.best[0]
+        best = self.history.winner
         near = dict.fromkeys([*self.guesses[:_HOPEFULS], *self.neighbours(best)])
         if not (untried := list(filter(self.history.is_open, near))):
             return self.any_open()

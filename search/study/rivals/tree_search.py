@@ -25,7 +25,7 @@ class TreeSearch(Guided):
     def ask(self, budget_left: float) -> Candidate | None:
         if self.history.best is None:
             return self.first_open(self.guesses) or self.any_open()
-        leaves = (self._descend(self.history.best[0], budget_left) for _ in range(_DESCENTS))
+        leaves = (self._descend(self.history.winner, budget_left) for _ in range(_DESCENTS))
         return self.first_open(leaves) or self.any_open()
 
     def tell(self, candidate: Candidate, outcome: Measurement) -> None:

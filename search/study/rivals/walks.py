@@ -26,7 +26,7 @@ def _steps(walk: Strategy, budget_left: float) -> list[Candidate]:
     """Open candidates within two decisions of the best, drawn the sooner the nearer they are."""
     if walk.history.best is None:
         return [*filter(None, [walk.first_open(walk.guesses) or walk.any_open()])]
-    best = walk.history.best[0]
+    best = walk.history.winner
     near = walk.neighbours(best)
     for waypoint in walk.random.sample(near, min(len(near), _SECOND_STEPS)):
         near += walk.neighbours(waypoint)
