@@ -81,10 +81,9 @@ def tune_networks(search: Search, networks: Sequence[Tunable]) -> None:
     decided = {task: own for network in networks for task, own in network.decided.items()}
     wholes = list({n.outline.key: n for n in networks if _is_arranged(n, search.options)}.values())
     if isinstance(search.backend, LocalBackend):
+        tune_layers = partial(search.run, sequences, decided=decided)
         try:
-            _tune_here(
-                search, search.backend, wholes, partial(search.run, sequences, decided=decided)
-            )
+            _tune_here(search, search.backend, wholes, tune_layers)
         except KeyboardInterrupt:
             search.was_interrupted = True
     elif decided:
@@ -101,10 +100,8 @@ def _tune_here(
     tune_layers: Callable[[Budget], None],
 ) -> None:
     options, started = search.options, time.perf_counter()
-    budget, needs = (
-        Budget(options.time, options.trials),
-        [least_seconds(n.outline) for n in networks],
-    )
+    budget = Budget(options.time, options.trials)
+    needs = [least_seconds(network.outline) for network in networks]
     for_layers, allowances = divide(budget, needs, options.threads)
     # Before the layers' records change what `apply` would build.
     starts = [_incumbent(network, options) for network in networks if allowances]
@@ -177,15 +174,10 @@ def _misfit(entry: Entry, network: Network) -> str | None:
         return "it names an unknown way to place buffers"
     if not all(Schedule.has_known_words(node.schedule or "") for node in entry.nodes):
         return "it names an algorithm that is not installed"
-    arrangement = entry.arrangement
-    if any(
-        name and Way(name) not in own
-        for name, own in zip(arrangement.layouts, offered, strict=True)
-    ):
+    layouts, schedules = entry.arrangement.layouts, entry.arrangement.schedules
+    if any(name and Way(name) not in own for name, own in zip(layouts, offered, strict=True)):
         return "it names a layout that does not suit its layer"
-    for task, schedule in zip(
-        network.tasks(arrangement.layouts), arrangement.schedules, strict=True
-    ):
+    for task, schedule in zip(network.tasks(layouts), schedules, strict=True):
         if (task is None) != (schedule is None):
             return "its schedules are for other nodes"
         if task and schedule is not None:

@@ -14,7 +14,7 @@ from tilestep.search.store import Store
 
 def gpu_for(options: Options) -> Gpu:
     """The device that is here; or else a recorded one, or a typical one, that fits the target."""
-    api, name = options.api, _target_name(options)
+    api, name = options.api, (options.target or "native").lower()
     assert api is not None
     here = _candidates(options)
     if exact := Gpu.from_key(options.target or ""):
@@ -24,10 +24,12 @@ def gpu_for(options: Options) -> Gpu:
     with closing(Store(options.store_path, create=False)) as store:
         recorded = [each for each in store.targets() if isinstance(each, Gpu) and each.api == api]
     for gpu in (*here, *recorded):
-        if name in (None, gpu.cpu, gpu.model.lower()):
+        if name in ("native", gpu.cpu, gpu.model.lower()):
             return gpu
-    if name is None or (api == "cuda" and name in CUDA_CHIPS):
-        return CUDA_CHIPS[name] if name else PORTABLE[api]
+    if name == "native":
+        return PORTABLE[api]
+    if api == "cuda" and name in CUDA_CHIPS:
+        return CUDA_CHIPS[name]
     chips = f", or choose from {', '.join(CUDA_CHIPS)}" * (api == "cuda")
     raise InputError(
         f"there is no {api} target {options.target!r}; name one as `tilestep db list` does{chips}"
@@ -56,11 +58,6 @@ def gpu_prior() -> Prior:
     """It has no trees, so it ranks by the one-shot model."""
     kernel = Covariance(features.SPREAD, features.NOISE, features.WEIGHTS)
     return Prior(Trained(FORMAT_VERSION, {}, [], kernel, []))
-
-
-def _target_name(options: Options) -> str | None:
-    name = (options.target or "native").lower()
-    return None if name == "native" else name
 
 
 def _candidates(options: Options) -> list[Gpu]:

@@ -41,9 +41,8 @@ def existing_store(options: Options) -> NetworkStore:
 def print_summary(options: Options, as_json: bool) -> None:
     """The usual store need not exist yet. One that `--db` names must."""
     path, summaries, pieces = options.store_path, [], 0
-    with closing(
-        existing_store(options) if options.db else NetworkStore(path, create=False)
-    ) as store:
+    store = existing_store(options) if options.db else NetworkStore(path, create=False)
+    with closing(store):
         latest = {entry.subject.key: entry for entry in store.entries()}
         for _, group in groupby(store.records(), key=lambda record: record.task_key):
             if (records := list(group))[0].backend.endswith(OF_PIECES):

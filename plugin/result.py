@@ -5,7 +5,7 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -263,7 +263,9 @@ class NetworkResult(Result):
 
     def _layer(self, sites: list[Site], peak: float | None) -> Layer:
         task, choice = sites[0].task, self._build.choice_of(sites)
-        layer = Layer(
+        timed = choice.timed
+        rate = task.problem.flops / timed.seconds if timed else None
+        return Layer(
             name=sites[0].location,
             problem=str(task.problem),
             count=sum(site.count for site in sites),
@@ -272,20 +274,9 @@ class NetworkResult(Result):
             schedule=str(choice.schedule),
             origin=choice.origin,
             trials=choice.trials,
-            seconds=None,
-            gflops=None,
-            share_of_peak=None,
-            error=None,
+            seconds=timed.seconds if timed else None,
+            gflops=rate / 1e9 if rate else None,
+            share_of_peak=rate / peak if rate and peak else None,
+            error=timed.error if timed else None,
             layout=self._build.layout_of(sites[0]),
-        )
-        if choice.timed is None:
-            return layer
-        rate = task.problem.flops / choice.timed.seconds
-        share = rate / peak if peak else None
-        return replace(
-            layer,
-            seconds=choice.timed.seconds,
-            gflops=rate / 1e9,
-            share_of_peak=share,
-            error=choice.timed.error,
         )

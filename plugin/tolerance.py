@@ -140,12 +140,8 @@ def _searched(source: Source, options: Options, tolerance: float) -> Precisions:
     layers, switched = _with_every_precision(source, options)
     if switched is None:
         return Precisions(FORMAT_VERSION, tolerance, (), (Attempt("all in f32", 0, 0, "commit"),))
-    offered = np.array(
-        [
-            [any(name in (F32, *precisions_for(x)) for x in nodes) for name in _NAMES]
-            for nodes in layers.values()
-        ]
-    )
+    choices = ({F32}.union(*map(precisions_for, nodes)) for nodes in layers.values())
+    offered = np.array([[name in own for name in _NAMES] for own in choices])
 
     def search() -> tuple[Found, float]:
         held_out = calls[_HELD_OUT - 1 :: _HELD_OUT]
@@ -160,11 +156,10 @@ def _searched(source: Source, options: Options, tolerance: float) -> Precisions:
             f"{source.name}: on a sample that the search never saw, its choice of precisions is "
             f"off by {error:.2g}, over the tolerance; give more samples. Nothing was written"
         )
+    chosen = zip(layers.items(), found.precisions, found.reasons, strict=True)
     rows = (
         LayerPrecision(key, node.origin.locations[0], str(node), _NAMES[number], reason)
-        for (key, (*_, node)), number, reason in zip(
-            layers.items(), found.precisions, found.reasons, strict=True
-        )
+        for (key, (*_, node)), number, reason in chosen
     )
     return Precisions(FORMAT_VERSION, tolerance, tuple(rows), tuple(found.attempts), error)
 

@@ -20,7 +20,7 @@ from tilestep.plugin.importers.applicable import applicable
 from tilestep.plugin.options import Options
 from tilestep.plugin.samples import with_samples
 from tilestep.plugin.tolerance import within_tolerance
-from tilestep.plugin.tuning import Search, network_of, recorded_choices
+from tilestep.plugin.tuning import Search, network_of
 from tilestep.schedules.errors import InputError, TilestepError
 from tilestep.schedules.schedule import Schedule
 
@@ -92,8 +92,7 @@ class ApplyPass(ModulePass):
     inputs: object = None
 
     def _lower(self, network: Tunable, options: Options) -> None:
-        choices = recorded_choices([s.task for s in network.sites], options, network.decided)
-        build = recorded_build(network, choices, options)
+        build = recorded_build(network, {}, options)
         network.lower(build.schedule_of, build.ways)
 
 
