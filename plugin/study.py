@@ -38,18 +38,9 @@ from tilestep.search.study.replay import RecordedSpace
 from tilestep.search.study.serving import judge_serving
 from tilestep.search.study.strategies import ABLATIONS, judge_strategies, with_prior
 
-PARTS = (
-    "spaces",
-    "strategies",
-    "serving",
-    "ablations",
-    "models",
-    "distances",
-    "classical",
-    "costs",
-)
-_NOT_JUDGED = "survey", "stepwise-whole", "stepwise-sure"  # it gathers data, or is an ablation
 _REPLAYS = "strategies", "serving", "ablations"
+PARTS = "spaces", *_REPLAYS, "models", "distances", "classical", "costs"
+_NOT_JUDGED = "survey", "stepwise-whole", "stepwise-sure"  # it gathers data, or is an ablation
 PARTS_USING = {
     "strategies": ("strategies", "serving"),
     "trials": _REPLAYS,
@@ -68,11 +59,8 @@ def record_spaces(given: str, options: Options, samples: int, folder: Path) -> I
     with closing(backend_for(options)) as backend, TemporaryDirectory() as cache:
         backend.worker.environment["XDG_CACHE_HOME"] = cache  # so that compiling costs what it does
         for task in tasks:
-            name = re.sub(
-                r"\W+",
-                "_",
-                re.sub(r"at (\d+)x\1\b", r"at\1", str(task.problem)).replace("->", "to"),
-            )
+            short = re.sub(r"at (\d+)x\1\b", r"at\1", str(task.problem)).replace("->", "to")
+            name = re.sub(r"\W+", "_", short)
             name += f"_{len(used)}" * (name in used)
             used.add(name)
             files.check_output(path := folder / f"{name}{SUFFIX}", suffixes=(), inputs=[given])
@@ -96,24 +84,18 @@ def study(
     """With no paths, on the spaces that ship with tilestep."""
     if unknown := [part for part in parts if part not in PARTS]:
         raise InputError(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
-    strategies = {
-        n: with_prior(strategy_named(n))
-        for n in names or [n for n in all_strategies() if n not in _NOT_JUDGED]
-    }
+    names = names or [name for name in all_strategies() if name not in _NOT_JUDGED]
+    strategies = {name: with_prior(strategy_named(name)) for name in names}
     found = space_files(paths)
     if paths and not found:
         raise InputError(f"{paths[0]}: it holds no {SUFFIX} file; make some with `study record`")
     recordings, prior = list(map(read_recording, found or shipped_recordings())), prior_for(options)
-    spaces = list(map(RecordedSpace, recordings))
+    spaces, conditions = list(map(RecordedSpace, recordings)), (prior, trials, seeds)
     judges: dict[str, Callable[[], Findings]] = {
         "spaces": lambda: models.describe_spaces(spaces),
-        "strategies": lambda: judge_strategies(
-            "Strategies", recordings, strategies, prior, trials, seeds
-        ),
-        "serving": lambda: judge_serving(recordings, strategies, prior, trials, seeds),
-        "ablations": lambda: judge_strategies(
-            "Ablations", recordings, ABLATIONS, prior, trials, seeds
-        ),
+        "strategies": lambda: judge_strategies("Strategies", recordings, strategies, *conditions),
+        "serving": lambda: judge_serving(recordings, strategies, *conditions),
+        "ablations": lambda: judge_strategies("Ablations", recordings, ABLATIONS, *conditions),
         "models": lambda: models.judge_models(spaces, prior, min(seeds, 10)),
         "distances": lambda: models.judge_distances(spaces, prior),
         "classical": lambda: models.judge_classical(spaces),
@@ -146,14 +128,10 @@ def check_misses(given: str, options: Options, samples: int) -> Findings:
         pairs = [(predicted_misses(c.plan), simulated_misses(task, c.schedule)) for c in drawn]
         rows.append([str(task.problem)])
         for level, each in zip(("l1", "l2"), series, strict=True):
-            predicted, simulated = (
-                1 + np.array([[getattr(m, level) for m in pair] for pair in pairs]).T
-            )
+            counts = np.array([[getattr(misses, level) for misses in pair] for pair in pairs])
+            predicted, simulated = 1 + counts.T
             each.append(Series(str(task.problem), simulated.tolist(), predicted.tolist()))
-            rows[-1] += [
-                float(np.median(predicted / simulated)),
-                metrics.rank_correlation(predicted, simulated),
-            ]
+            rows[-1] += metrics.agreement(predicted, simulated)
     headings = ["layer", "L1: predicted ÷ simulated", "rank correlation"]
     headings += ["L2: predicted ÷ simulated", "rank correlation"]
     charts = [
@@ -172,11 +150,8 @@ def show(
     parts = []
     for part in findings:
         parts.append(part)
-        for table in (
-            []
-            if as_json
-            else part.tables or [FindingsTable(f"{part.title}: {part.method}", [], [])]
-        ):
+        tables = part.tables or [FindingsTable(f"{part.title}: {part.method}", [], [])]
+        for table in () if as_json else tables:
             print(f"{table.title}:")
             rows = [list(map(cell_text, row)) for row in table.rows]
             print_table(table.headings, rows, left=tuple(table.headings[:1]))

@@ -97,10 +97,8 @@ class _Stock:
     def __call__(self, task: Task, image: Array, weights: Array) -> Entrant:
         model = self.program.load()
         results: list[Array] = []
-        planes = [
-            a.reshape(s)
-            for a, s in zip((image, weights), self.layer.shapes("nchw")[:2], strict=True)
-        ]
+        image_shape, weights_shape, _ = self.layer.shapes("nchw")
+        planes = image.reshape(image_shape), weights.reshape(weights_shape)
         inputs = [np.moveaxis(a, 1, -1).copy() if self.layout == "nhwc" else a for a in planes]
 
         def run() -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from math import exp
 from pathlib import Path
+from types import SimpleNamespace
 
 from markupsafe import Markup
 
@@ -19,10 +19,10 @@ from tilestep.plugin.progress import duration
 from tilestep.plugin.records import existing_store
 from tilestep.plugin.reports.listings import listings
 from tilestep.plugin.reports.pages import plots, write_page
-from tilestep.plugin.reports.path import SearchPath, path_of
+from tilestep.plugin.reports.path import path_of
 from tilestep.plugin.reports.precisions import tolerance_sections
 from tilestep.plugin.reports.shipped import Shipped, of_inputs, of_the_store
-from tilestep.plugin.reports.steps import DepthRow, LogRow, depth_rows, log_rows
+from tilestep.plugin.reports.steps import depth_rows, log_rows
 from tilestep.plugin.tuning import prior_for
 from tilestep.schedules.cpu.cost import bytes_moved
 from tilestep.schedules.cpu.dots import products_a_lane
@@ -36,29 +36,6 @@ from tilestep.search.trial import History
 _MOST_DOTS = 400
 _MOST_ROWS = 30  # of a tree: the first trials, and the fastest
 _MOST_PREDICTIONS = 150
-
-
-@dataclass(frozen=True)
-class _Layer:
-    name: str
-    problem: str
-    count: int
-    seconds: float
-    gflops: float
-    gain: float
-    trials: int
-    error: float
-    schedule: str  # that is shipped
-    placing: str
-    winner: str  # of the layer alone
-    verdict: str
-    drawings: list[Markup]
-    tree: Markup
-    depths: list[DepthRow]
-    path: SearchPath
-    log: list[LogRow]
-    nest: str
-    assembly: str
 
 
 def write_report(inputs: Sequence[str], options: Options, path: Path) -> None:
@@ -106,8 +83,8 @@ def _roofline(layers: list[Shipped]) -> list[Markup]:
     return [plots.roofline(peak * times, bandwidths, each) for times, each in points.items()]
 
 
-def _layer(shipped: Shipped, prior: Prior) -> _Layer:
-    """The search that is drawn is that of the layer alone. All else is of the shipped code."""
+def _layer(shipped: Shipped, prior: Prior) -> SimpleNamespace:
+    """For the template. The search is that of the layer alone, and all else of the shipped code."""
     history, backend = shipped.history, shipped.backend
     winner, seconds, task = history.winner, history.best_seconds, history.space.task
     trials = [trial for trial in history.trials if trial.kind != "race"]
@@ -126,7 +103,7 @@ def _layer(shipped: Shipped, prior: Prior) -> _Layer:
     drawings = [plots.convergence(list(whole), times, parts), *_foresight(candidates, times, prior)]
     nest, assembly = listings(backend, shipped.candidate)
     first = history.measured.get(candidates[0], Timed(seconds)).seconds
-    return _Layer(
+    return SimpleNamespace(
         name=shipped.name,
         problem=f"{task.problem}"
         + f", {task.threads} threads" * (task.threads > 1)
@@ -197,12 +174,11 @@ def _tree(history: History) -> Markup:
     ends: dict[tuple[Option, ...], tuple[str, str]] = {}
     for candidate in shown:
         outcome = history.measured[candidate]
-        colour = plots.KEPT if candidate == winner else plots.DROPPED
-        ends[candidate.parts] = (
-            (duration(outcome.seconds), colour)
-            if isinstance(outcome, Timed)
-            else (outcome.kind, plots.FAILED)
-        )
+        if isinstance(outcome, Timed):
+            colour = plots.KEPT if candidate == winner else plots.DROPPED
+            ends[candidate.parts] = duration(outcome.seconds), colour
+        else:
+            ends[candidate.parts] = outcome.kind, plots.FAILED
     for run in sorted(history.partial_runs, key=lambda run: run.ratio)[: _MOST_ROWS // 3]:
         if not any(path[: len(run.prefix)] == run.prefix for path in ends):
             ends[run.prefix] = f"{run.depth}, {run.ratio - 1:+.0%}", plots.DROPPED

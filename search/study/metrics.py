@@ -17,6 +17,11 @@ def rank_correlation(predicted: Array, measured: Array) -> float:
     return 0.0 if is_flat else float(spearmanr(predicted, measured).statistic)
 
 
+def agreement(predicted: Array, measured: Array) -> tuple[float, float]:
+    """Of plain values, and no logarithms: their median ratio, and their rank correlation."""
+    return float(np.median(predicted / measured)), rank_correlation(predicted, measured)
+
+
 def pairwise_ordering(predicted: Array, measured: Array) -> float:
     """The share of pairs that are put in the right order. A tie is half right."""
     truth, guess = (np.sign(x[:, None] - x) for x in (measured, predicted))

@@ -125,8 +125,7 @@ def judge_classical(spaces: Sequence[RecordedSpace]) -> Findings:
         for each, model in zip(series.values(), models, strict=True):
             predicted = np.array(list(map(model, space.members)))
             each.append(Series(name, *((x[shown] * 1e6).tolist() for x in (measured, predicted))))
-            ratio = float(np.median(predicted / measured))
-            rows[-1] += [ratio, metrics.rank_correlation(predicted, measured)]
+            rows[-1] += metrics.agreement(predicted, measured)
     headings = ["layer", "throughput ÷ measured", "its rank correlation"]
     headings += ["intensity ÷ measured", "its rank correlation"]
     method = (

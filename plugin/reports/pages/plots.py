@@ -69,14 +69,8 @@ def chart(content: Chart) -> Markup:
                 continue
             (line,) = axes.plot(series.x, series.y, label=series.name, linewidth=1.3)
             if series.low:
-                axes.fill_between(
-                    series.x,
-                    series.low,
-                    series.high,
-                    color=line.get_color(),
-                    alpha=0.15,
-                    linewidth=0,
-                )
+                shade = line.get_color()
+                axes.fill_between(series.x, series.low, series.high, color=shade, alpha=0.15, lw=0)
         if content.kind == "agreement":
             values = [
                 value for series in content.series for value in (*series.x, *series.y) if value > 0
