@@ -33,6 +33,9 @@ class Failed:
     kind: FailureKind
     detail: str
 
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}"
+
     @property
     def seconds(self) -> float:
         """Infinite, so that a failure loses any comparison."""

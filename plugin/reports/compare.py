@@ -167,7 +167,7 @@ def _best_of_each(raced: Iterable[tuple[Standing, Measurement]]) -> list[Standin
     for entered, outcome in raced:
         name = entered.contestant
         if isinstance(outcome, Failed):
-            best.setdefault(name, replace(entered, note=f"{outcome.kind}: {outcome.detail}"))
+            best.setdefault(name, replace(entered, note=str(outcome)))
         elif outcome.seconds < (best.get(name, entered).seconds or inf):
             best[name] = replace(entered, seconds=outcome.seconds, error=outcome.error)
     return list(best.values())
@@ -181,7 +181,7 @@ def _race(task: Task, options: Options, trials: int) -> Iterator[tuple[Standing,
         if not isinstance(waited := worker.call(_PATIENCE, busy.waited_share), Failed):
             busy.warn_if_busy(waited)
     if isinstance(raced, Failed):
-        raise TilestepError(f"{task.problem}: the race failed ({raced.kind}: {raced.detail})")
+        raise TilestepError(f"{task.problem}: the race failed ({raced})")
     for number, (entered, contestant) in enumerate(entrants):
         yield entered, contestant if isinstance(contestant, Failed) else raced[str(number)]
 
@@ -194,7 +194,7 @@ def _race_on_a_gpu(task: Task, options: Options) -> Iterator[tuple[Standing, Mea
     with closing(backend_for(options)) as backend:
         times = backend.time_beside([(task, schedule) for _, schedule in entrants], _RACE_SECONDS)
         if isinstance(times, Failed):
-            raise TilestepError(f"{task.problem}: the race failed ({times.kind}: {times.detail})")
+            raise TilestepError(f"{task.problem}: the race failed ({times})")
         for (entered, schedule), seconds in zip(entrants, times, strict=True):
             error = backend.verify(task, schedule)
             yield entered, error if isinstance(error, Failed) else Timed(seconds, error)

@@ -194,9 +194,7 @@ class _Stopwatch:
             self._anchor = self._anchor or kernel
             times = self._backend.time_beside([self._anchor, kernel], each_seconds)
             if isinstance(times, Failed):
-                raise TilestepError(
-                    f"{task.problem}: it cannot be timed ({times.kind}: {times.detail})"
-                )
+                raise TilestepError(f"{task.problem}: it cannot be timed ({times})")
             self._pace = self._pace or times[0]
             total += count * times[1] * self._pace / times[0]
         self.most_waited = max(self.most_waited, self._backend.waited_share())

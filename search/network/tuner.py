@@ -109,7 +109,7 @@ class NetworkTuner:
         if wrong or self._seconds is None:
             times = self._runner.race([self.position.arrangement], _SCREENING.rounds, 0)
             if isinstance(times, Failed):
-                raise CannotRun(f"{times.kind}: {times.detail}")
+                raise CannotRun(str(times))
             self._seconds = np.median(times[:, 0], axis=0)
         return records
 
@@ -117,7 +117,7 @@ class NetworkTuner:
         self._tried.update(map(_identity, moves))
         times = self._race(self._after(moves), _SCREENING)
         if isinstance(times, Failed):
-            return [self._end(move, None, f"{times.kind}: {times.detail}") for move in moves]
+            return [self._end(move, None, str(times)) for move in moves]
         records, hopeful = [], []
         for move in moves:
             seen = Comparison.of(times, self._reach(move))
@@ -132,7 +132,7 @@ class NetworkTuner:
         rival = self._after(moves)
         times = self._race(rival, race)
         if isinstance(times, Failed):
-            return [self._end(move, None, f"{times.kind}: {times.detail}") for move in moves]
+            return [self._end(move, None, str(times)) for move in moves]
         near = Comparison.of(times, {node for move in moves for node in self._reach(move)})
         whole = Comparison.of(times, range(times.shape[2]))
         if not near.shows_gain(race.risk):
@@ -196,7 +196,7 @@ class NetworkTuner:
             if kernel not in self._errors:
                 self._errors[kernel] = self._runner.verify(*kernel)
             if isinstance(outcome := self._errors[kernel], Failed):
-                return f"{outcome.kind}: {outcome.detail}"
+                return str(outcome)
         return ""
 
     def _end(self, move: Move, seen: Comparison | None, reason: str) -> MoveRecord:
