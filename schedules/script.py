@@ -28,9 +28,6 @@ _WORD = "[a-z0-9_]{1,80}"
 class Script(Algorithm):
     family = "script"
 
-    def __str__(self) -> str:
-        return "script"
-
 
 @dataclass(frozen=True)
 class Pick(DeviceDecision):

@@ -11,6 +11,10 @@ class Algorithm:
     # If it compiles slowly: the share of the time that it must promise to save, to be guessed.
     least_gain: ClassVar[float] = 0
 
+    def __str__(self) -> str:
+        """Its word in a schedule."""
+        return type(self).__name__.lower()
+
 
 class DeviceDecision:
     """A decision that only another kind of device has. Its families give its words."""

@@ -31,18 +31,12 @@ class Direct(Algorithm):
 
     family = "direct"
 
-    def __str__(self) -> str:
-        return "direct"
-
 
 @dataclass(frozen=True)
 class Matmul(Algorithm):
     """The plain sum of products of a 1×1 convolution, with all its pixels along `w`."""
 
     family = "direct"
-
-    def __str__(self) -> str:
-        return "matmul"
 
 
 class DirectNest(Nest):

@@ -29,9 +29,6 @@ class Strassen(Algorithm):
 
     family = "strassen"
 
-    def __str__(self) -> str:
-        return "strassen"
-
 
 def _matrix(rows: str) -> Matrix:
     signs = {"+": 1, "-": -1, ".": 0}

@@ -22,9 +22,6 @@ class Depthwise(Algorithm):
 
     family = "direct"
 
-    def __str__(self) -> str:
-        return "depthwise"
-
 
 class DepthwiseNest(GpuNest):
     may_stage: ClassVar[bool] = False

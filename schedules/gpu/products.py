@@ -31,9 +31,6 @@ class Pointwise(Algorithm):
 
     family = "direct"
 
-    def __str__(self) -> str:
-        return "pointwise"
-
 
 class ProductNest(GpuNest):
     @cached_property
