@@ -97,22 +97,18 @@ def _verdict(
         fault = f"is {ours.dtype}{list(ours.shape)}, and not {right.dtype}{list(right.shape)}"
     elif found.other_specials > allowed.other_specials:
         fault = f"differs in {found.other_specials:.0f} NaNs or infinities"
+    most_drift = least + bound * size.typical + allowed.drift + by_chance
     for how, own, most in (
         ("", found.worst, floor + allowed.worst),
         (" on average", found.typical, floor + allowed.typical),
-        (
-            " in gain or offset",
-            found.drift,
-            least + bound * size.typical + allowed.drift + by_chance,
-        ),
+        (" in gain or offset", found.drift, most_drift),
     ):
         if own > most and not fault:
             fault = f"is off by {own / scale:.2g} of its largest value{how}"
             fault += f", where rounding explains {most / scale:.2g}"
     error = found.other_shape or found.worst / scale
-    return Verdict(
-        error, fault, spread is not None, min(error, found.typical / (size.typical or 1))
-    )
+    loss = min(error, found.typical / (size.typical or 1))
+    return Verdict(error, fault, spread is not None, loss)
 
 
 def _distance(ours: Array, right: Array) -> _Distance:

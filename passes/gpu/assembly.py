@@ -36,12 +36,8 @@ def assemble(
         written = {storage for call, _ in steps for storage in call.written}
         uploads = {i: storage for i, storage in inputs.items() if storage in used}
         downloads = {i: storage for i, storage in inputs.items() if storage in written} | results
-        moments = [
-            [*uploads.values()],
-            *(call.storages for call, _ in steps),
-            [*downloads.values()],
-        ]
-        numbers = memory.place(moments)
+        running = (call.storages for call, _ in steps)
+        numbers = memory.place([[*uploads.values()], *running, [*downloads.values()]])
         launches = [
             GridLaunch(
                 distinct.setdefault(call.text, (len(distinct), call))[0],

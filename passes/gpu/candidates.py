@@ -58,10 +58,8 @@ def _program(calls: KernelCalls, operands: Sequence[Storage]) -> GpuProgram:
         for number, call in enumerate(calls)
     ]
     crossings = [Crossing(i, i, 4 * storage.count) for i, storage in enumerate(operands)]
-    body = FunctionLaunches(
-        [each for each in crossings if each.size], launches, crossings[_OUTPUT:][:1]
-    )
+    uploads = [each for each in crossings if each.size]
+    body = FunctionLaunches(uploads, launches, crossings[_OUTPUT:][:1])
     kernels = [code_of(call, calls.gpu) for call in calls]
-    return GpuProgram(
-        calls.gpu.key, [], [body], kernels, [GpuBuffer(4 * s.count) for s in storages]
-    )
+    buffers = [GpuBuffer(4 * storage.count) for storage in storages]
+    return GpuProgram(calls.gpu.key, [], [body], kernels, buffers)

@@ -22,17 +22,14 @@ def resized(problem: Problem, batch: float, size: float, channels: float, is_ste
         return replace(old, size=new, out=max(0, room) // old.stride + 1)
 
     is_grouped = problem.groups > 1
+    depth, rows, columns = map(window, problem.windows)
     new = replace(
         problem,
         batch=scaled(problem.batch, batch),
         groups=scaled(problem.groups, channels if is_grouped else 1),
         channels=scaled(problem.channels, 1 if is_grouped or is_stem else channels),
         filters=scaled(problem.filters, 1 if is_grouped else channels),
-        windows=(
-            window(problem.windows[0]),
-            window(problem.windows[1]),
-            window(problem.windows[2]),
-        ),
+        windows=(depth, rows, columns),
     )
     return replace(
         new,

@@ -1,7 +1,7 @@
 """The stages of a convolution's schedule on a CPU, and the decisions worth trying at each."""
 
-from collections.abc import Iterable, Iterator
-from itertools import permutations, product
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress, permutations, product
 from math import prod
 
 from tilestep.schedules.conv import decisions as d
@@ -28,6 +28,12 @@ def ladder(plan: Plan, axis: str, most: int) -> list[d.Tile]:
     return list(dict.fromkeys(tile for limit in limits for tile in even_tile(plan, axis, limit)))
 
 
+def _any_of(decisions: Sequence[d.Decision]) -> Iterator[Option]:
+    """Each subset, the empty one first."""
+    for chosen in product((False, True), repeat=len(decisions)):
+        yield tuple(compress(decisions, chosen))
+
+
 def _vectors(plan: Plan) -> list[Option]:
     return [(vector,) for vector in registers.vector_options(plan.nest)]
 
@@ -46,10 +52,9 @@ def _unrolls(plan: Plan) -> Iterator[Option]:
         options += [{"c": factor} for factor in factors if extents["c"] % factor == 0]
     elif "s" in plan.nest.reduction_axes and extents["s"] <= 7:
         row = {"c": extents["c"], "s": extents["s"]}
-        options += [
-            row,
-            *([row | {"r": extents["r"]}] if prod(row.values()) * extents["r"] <= 49 else []),
-        ]
+        options.append(row)
+        if prod(row.values()) * extents["r"] <= 49:
+            options.append(row | {"r": extents["r"]})
     for option in options:
         yield tuple(d.Unroll(axis, factor) for axis, factor in option.items())
 
@@ -62,8 +67,7 @@ def _packs(plan: Plan) -> Iterator[Option]:
         optional += ["image"] * plan.nest.may_read_padding_in_place()
     if problem.weights and not problem.constant_weights:
         optional.append("weights")
-    for chosen in product((False, True), repeat=len(optional)):
-        yield tuple(d.Pack(name) for name, is_on in zip(optional, chosen, strict=True) if is_on)
+    return _any_of([d.Pack(name) for name in optional])
 
 
 def _shares(plan: Plan) -> Iterator[Option]:
@@ -104,9 +108,7 @@ def worth_fetching(plan: Plan) -> list[str]:
 
 
 def _prefetches(plan: Plan) -> Iterator[Option]:
-    operands = worth_fetching(plan)
-    for chosen in product((False, True), repeat=len(operands)):
-        yield tuple(d.Prefetch(name) for name, on in zip(operands, chosen, strict=True) if on)
+    return _any_of([d.Prefetch(name) for name in worth_fetching(plan)])
 
 
 def _nothing(plan: Plan) -> None:

@@ -39,12 +39,9 @@ class Subject(msgspec.Struct, frozen=True):
     @property
     def spellings(self) -> list["Subject"]:
         """Itself, and as the same options were recorded before dot and paired products came."""
-        return [
-            msgspec.structs.replace(
-                self, algorithms=tuple(n for n in self.algorithms if not n.startswith(later))
-            )
-            for later in ((), ("dot",), ("dot", "paired"))
-        ]
+        newer = (), ("dot",), ("dot", "paired")
+        known = (tuple(n for n in self.algorithms if not n.startswith(later)) for later in newer)
+        return [msgspec.structs.replace(self, algorithms=names) for names in known]
 
 
 class NodeRecord(msgspec.Struct, frozen=True, omit_defaults=True):

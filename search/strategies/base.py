@@ -74,11 +74,8 @@ class _Searcher:
 
     def neighbours(self, candidate: Candidate) -> list[Candidate]:
         """Those that differ from it by the decision of one stage."""
-        found = (
-            c
-            for stage in range(len(self.space.stages))
-            for c in self.space.alternatives(candidate, stage)
-        )
+        stages = range(len(self.space.stages))
+        found = (c for stage in stages for c in self.space.alternatives(candidate, stage))
         return [c for c in dict.fromkeys(found) if c != candidate]
 
 

@@ -45,13 +45,10 @@ def judge_serving(
         name: float(np.mean([x.shares[:trials][-1] for x in own])) for name, own in runs.items()
     }
     losses = {name: [least_lost(name, rounds) for rounds in horizons] for name in runs}
-    rows: list[list[Finding]] = [
-        [
-            *(name, found[name], f"{lost(name, trials, trials):.1%}"),
-            *(f"{loss:.1%} ({stop})" for loss, stop in losses[name]),
-        ]
-        for name in runs
-    ]
+    rows: list[list[Finding]] = []
+    for name in runs:
+        stopping = (f"{loss:.1%} ({stop})" for loss, stop in losses[name])
+        rows.append([name, found[name], f"{lost(name, trials, trials):.1%}", *stopping])
     headings = ["strategy", f"best after {trials}", f"lost in {trials} rounds, never stopping"]
     headings += [f"lost in {rounds} (trials)" for rounds in horizons]
     usual = max(found, key=found.__getitem__)

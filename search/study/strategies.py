@@ -98,11 +98,10 @@ def judge_strategies(
         "are 90% bootstrap intervals of the mean. A strategy is on the Pareto front if at "
         "some moment no other is ahead of it."
     )
+    layers = [recording.name for recording in recordings]
     tables = [
         FindingsTable(title, [*headings, "Pareto front"], rows),
-        FindingsTable(
-            "Seconds to 95% / 97%", ["strategy", *(r.name for r in recordings)], by_layer
-        ),
+        FindingsTable("Seconds to 95% / 97%", ["strategy", *layers], by_layer),
     ]
     charts = [
         _chart("Best found against seconds", "seconds", moments, by_seconds, relative=False),
