@@ -4,7 +4,8 @@ from math import gcd, prod
 
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv import legality
-from tilestep.schedules.conv.plan import Nest, Plan, vectors_in
+from tilestep.schedules.conv.nest import Nest
+from tilestep.schedules.conv.plan import Plan, vectors_in
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.cpu import registers
 from tilestep.schedules.elements import size_of

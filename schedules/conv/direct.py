@@ -10,7 +10,8 @@ from tilestep.schedules.conv.blocks import Block
 from tilestep.schedules.conv.decisions import Algorithm, Parallel, RegisterTile, Reorder, Tile
 from tilestep.schedules.conv.family import ConvFamily
 from tilestep.schedules.conv.loop_nest import cache_loop, inside, register_tile, tile_loop
-from tilestep.schedules.conv.plan import Nest, Plan, Work
+from tilestep.schedules.conv.nest import Nest, Work
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import OUTPUT_AXES, SPATIAL_AXES, Problem, Task, ceil_div
 from tilestep.schedules.cpu.cost import traffic
 from tilestep.schedules.cpu.stages import even_tile, ladder

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 from tilestep.schedules.conv import decisions as d
 from tilestep.schedules.conv import defaults, probe
-from tilestep.schedules.conv.plan import Nest, Plan
+from tilestep.schedules.conv.nest import Nest
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.cpu import cost, registers
 from tilestep.schedules.cpu.features import ON_A_CPU

@@ -3,13 +3,8 @@
 from math import prod
 
 from tilestep.schedules.conv import decisions as d
-from tilestep.schedules.conv.plan import (
-    MAX_SHUFFLED_STRIDE,
-    Nest,
-    Plan,
-    registers_needed,
-    vectors_in,
-)
+from tilestep.schedules.conv.nest import Nest
+from tilestep.schedules.conv.plan import MAX_SHUFFLED_STRIDE, Plan, registers_needed, vectors_in
 from tilestep.schedules.errors import IllegalDecision
 from tilestep.schedules.schedule import Schedule
 

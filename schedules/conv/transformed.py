@@ -11,7 +11,8 @@ from math import inf, prod
 
 from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.loop_nest import cache_loop, inside, register_tile, tile_loop
-from tilestep.schedules.conv.plan import Nest, Plan, Work
+from tilestep.schedules.conv.nest import Nest, Work
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.cpu.stages import even_tile, ladder
 from tilestep.schedules.elements import LONGEST_PLAIN_SUM, size_of

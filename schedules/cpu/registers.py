@@ -7,7 +7,8 @@ from math import prod
 from tilestep.schedules.conv.cover import Cover
 from tilestep.schedules.conv.decisions import Vectorize
 from tilestep.schedules.conv.legality import vector_objection
-from tilestep.schedules.conv.plan import Nest, registers_needed, vectors_in
+from tilestep.schedules.conv.nest import Nest
+from tilestep.schedules.conv.plan import registers_needed, vectors_in
 
 # In issue slots of one vector FMA. Current cores need about this many sums in flight.
 _LATENCY = 8

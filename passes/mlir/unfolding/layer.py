@@ -24,7 +24,8 @@ from tilestep.passes.mlir.unfolding.loops import loops_of, tile
 from tilestep.passes.mlir.unfolding.nest import LabelledOp
 from tilestep.passes.mlir.unfolding.operands import flattened, packed
 from tilestep.schedules.conv import decisions as d
-from tilestep.schedules.conv.plan import Nest, Plan
+from tilestep.schedules.conv.nest import Nest
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task
 from tilestep.schedules.rules import resolve
 from tilestep.schedules.schedule import Schedule
