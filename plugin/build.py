@@ -39,7 +39,6 @@ class Build:
         self._choices, self._prompts = choices, prompts
         self._nodes = arranged.latest.nodes if arranged else ()
         self.ways = tuple(node.way for node in self._nodes)
-        self.layouts = tuple(node.layout for node in self._nodes)
         self.arena = arranged.latest.arena if arranged else None
         self.moves = arranged.moves if arranged else []
 
@@ -47,7 +46,7 @@ class Build:
         return self.choice_of([site]).schedule
 
     def layout_of(self, site: Site) -> str | None:
-        return self.layouts[site.node] if self.layouts else None
+        return self.ways[site.node].layout if self.ways else None
 
     def choice_of(self, sites: Sequence[Site]) -> Choice:
         """Of sites that run the same code. In an arrangement, the time is that in their places."""

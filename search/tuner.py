@@ -10,6 +10,7 @@ from tilestep.schedules.families import families_for
 from tilestep.schedules.measurement import Failed, Timed
 from tilestep.schedules.protocols import Candidate
 from tilestep.schedules.schedule import Schedule
+from tilestep.schedules.space import leaders
 from tilestep.schedules.transaction import Savepoint, Transaction
 from tilestep.search.descent import commit_all, follow
 from tilestep.search.journal import Journal
@@ -95,18 +96,15 @@ class Tuner:
 
     def expected_gain(self) -> float:
         """The strategy's hope for one more trial, less where the best is close to the peak."""
-        history = self.history
-        assert history.best is not None
         peak = self._backend.peak(self.task) * self.task.threads
-        headroom = 1 - self._least_work / peak / history.best[1].seconds
+        headroom = 1 - self._least_work / peak / self.history.best_seconds
         return self.strategy.expected_gain() * min(0.5, max(0.03, headroom - 0.04))
 
     def finalists(self) -> list[Candidate]:
         """The fastest few, and the fastest of other algorithms, which a colder cache may favour."""
         ranked = self.history.ranked()
         close = [c for c, timed in ranked if timed.seconds <= _WITHIN_REACH * ranked[0][1].seconds]
-        leaders = sorted({c.parts[0]: c for c in reversed(close)}.values(), key=close.index)
-        return list(dict.fromkeys([*close[:3], *leaders, *close]))[:_FINALISTS]
+        return list(dict.fromkeys([*close[:3], *leaders(close), *close]))[:_FINALISTS]
 
     def settle(self, finalists: Sequence[Candidate], times: Sequence[float] | Failed) -> None:
         """Record a race. Its winner is the fastest finalist that proves right."""
@@ -131,7 +129,7 @@ class Tuner:
     def commit(self) -> Schedule:
         """The winner. One that came from the records or another machine is committed now."""
         if self.history.best:
-            self._commit(self.history.best[0])
+            self._commit(self.history.winner)
         return self.committed
 
     def _new_root(self) -> Savepoint:
@@ -148,7 +146,7 @@ class Tuner:
         history, self.is_exhausted = self.history, not self._journal.has_trials
         own, *inner = self._root.nested
         if not inner:
-            is_best = history.best and history.best[0] == history.space.complete(own.schedule)
+            is_best = history.best and history.winner == history.space.complete(own.schedule)
             self._end(own, is_kept=bool(is_best and own.schedule))
         if ran := self._journal.take_trials():
             trials = [trial for trial, _ in ran]
@@ -182,7 +180,7 @@ class Tuner:
         if not history.trials:
             found = borrow(history.space, self._backend, self._store)
         elif len(history.trials) == 1 and history.best:
-            found = adapt(history.best[0], history.space, self._backend, self._store)
+            found = adapt(history.winner, history.space, self._backend, self._store)
         return found if found and history.is_open(found) else None
 
     def keep(self, trials: list[Trial]) -> None:

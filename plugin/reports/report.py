@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from math import exp
 from pathlib import Path
+from types import SimpleNamespace
 
 from markupsafe import Markup
 
@@ -19,10 +19,10 @@ from tilestep.plugin.progress import duration
 from tilestep.plugin.records import existing_store
 from tilestep.plugin.reports.listings import listings
 from tilestep.plugin.reports.pages import plots, write_page
-from tilestep.plugin.reports.path import SearchPath, path_of
+from tilestep.plugin.reports.path import path_of
 from tilestep.plugin.reports.precisions import tolerance_sections
 from tilestep.plugin.reports.shipped import Shipped, of_inputs, of_the_store
-from tilestep.plugin.reports.steps import DepthRow, LogRow, depth_rows, log_rows
+from tilestep.plugin.reports.steps import depth_rows, log_rows
 from tilestep.plugin.tuning import prior_for
 from tilestep.schedules.cpu.cost import bytes_moved
 from tilestep.schedules.cpu.dots import products_a_lane
@@ -36,29 +36,6 @@ from tilestep.search.trial import History
 _MOST_DOTS = 400
 _MOST_ROWS = 30  # of a tree: the first trials, and the fastest
 _MOST_PREDICTIONS = 150
-
-
-@dataclass(frozen=True)
-class _Layer:
-    name: str
-    problem: str
-    count: int
-    seconds: float
-    gflops: float
-    gain: float
-    trials: int
-    error: float
-    schedule: str  # that is shipped
-    placing: str
-    winner: str  # of the layer alone
-    verdict: str
-    drawings: list[Markup]
-    tree: Markup
-    depths: list[DepthRow]
-    path: SearchPath
-    log: list[LogRow]
-    nest: str
-    assembly: str
 
 
 def write_report(inputs: Sequence[str], options: Options, path: Path) -> None:
@@ -88,11 +65,6 @@ def write_report(inputs: Sequence[str], options: Options, path: Path) -> None:
     )
 
 
-def _winner(history: History) -> tuple[Candidate, Timed]:
-    assert history.best is not None
-    return history.best
-
-
 def _roofline(layers: list[Shipped]) -> list[Markup]:
     """The roof is measured now, so only this machine's layers stand under it."""
     points: dict[int, dict[int, tuple[float, float]]] = {}  # by the products in a lane
@@ -111,18 +83,18 @@ def _roofline(layers: list[Shipped]) -> list[Markup]:
     return [plots.roofline(peak * times, bandwidths, each) for times, each in points.items()]
 
 
-def _layer(shipped: Shipped, prior: Prior) -> _Layer:
-    """The search that is drawn is that of the layer alone. All else is of the shipped code."""
+def _layer(shipped: Shipped, prior: Prior) -> SimpleNamespace:
+    """For the template. The search is that of the layer alone, and all else of the shipped code."""
     history, backend = shipped.history, shipped.backend
-    (winner, timed), task = _winner(history), history.space.task
+    winner, seconds, task = history.winner, history.best_seconds, history.space.task
     trials = [trial for trial in history.trials if trial.kind != "race"]
     whole = {
         number: (history.space.complete(trial.schedule), trial.outcome.seconds)
         for number, trial in enumerate(trials, 1)
         if trial.kind == "measure" and isinstance(trial.outcome, Timed)
-    } or {1: (winner, timed.seconds)}
+    } or {1: (winner, seconds)}
     # The final race sets another pace than the trials had.
-    pace = timed.seconds / dict(whole.values()).get(winner, timed.seconds)
+    pace = seconds / dict(whole.values()).get(winner, seconds)
     candidates, times = [c for c, _ in whole.values()], [pace * s for _, s in whole.values()]
     parts: dict[str, dict[int, float]] = {}
     for number, trial in list(enumerate(trials, 1))[:: 1 + len(trials) // _MOST_DOTS]:
@@ -130,8 +102,8 @@ def _layer(shipped: Shipped, prior: Prior) -> _Layer:
             parts.setdefault(trial.depth, {})[number] = pace * trial.outcome.seconds
     drawings = [plots.convergence(list(whole), times, parts), *_foresight(candidates, times, prior)]
     nest, assembly = listings(backend, shipped.candidate)
-    first = history.measured.get(candidates[0], timed).seconds
-    return _Layer(
+    first = history.measured.get(candidates[0], Timed(seconds)).seconds
+    return SimpleNamespace(
         name=shipped.name,
         problem=f"{task.problem}"
         + f", {task.threads} threads" * (task.threads > 1)
@@ -139,7 +111,7 @@ def _layer(shipped: Shipped, prior: Prior) -> _Layer:
         count=shipped.count,
         seconds=shipped.timed.seconds,
         gflops=task.problem.flops / shipped.timed.seconds / 1e9,
-        gain=timed.seconds / first,
+        gain=seconds / first,
         trials=history.count,
         error=shipped.timed.error or 0,
         schedule=shipped.candidate.text,
@@ -161,7 +133,7 @@ def _placing(shipped: Shipped) -> str:
     words += f", and writes the layout {shipped.layout}." if shipped.layout else "."
     if shipped.moves:
         return f"{words} These moves were committed: {'; '.join(shipped.moves)}."
-    if shipped.candidate.text != _winner(shipped.history)[0].text:
+    if shipped.candidate.text != shipped.history.winner.text:
         return f"{words} The network began with this schedule, and no move has replaced it."
     return words
 
@@ -196,25 +168,20 @@ def _foresight(
 
 
 def _tree(history: History) -> Markup:
-    winner, _ = _winner(history)
+    winner = history.winner
     fastest = [candidate for candidate, _ in history.ranked()[: _MOST_ROWS // 3]]
     shown = list(dict.fromkeys([*fastest, *history.measured]))[:_MOST_ROWS]
     ends: dict[tuple[Option, ...], tuple[str, str]] = {}
     for candidate in shown:
         outcome = history.measured[candidate]
-        colour = plots.KEPT if candidate == winner else plots.DROPPED
-        ends[candidate.parts] = (
-            (duration(outcome.seconds), colour)
-            if isinstance(outcome, Timed)
-            else (outcome.kind, plots.FAILED)
-        )
+        if isinstance(outcome, Timed):
+            colour = plots.KEPT if candidate == winner else plots.DROPPED
+            ends[candidate.parts] = duration(outcome.seconds), colour
+        else:
+            ends[candidate.parts] = outcome.kind, plots.FAILED
     for run in sorted(history.partial_runs, key=lambda run: run.ratio)[: _MOST_ROWS // 3]:
         if not any(path[: len(run.prefix)] == run.prefix for path in ends):
             ends[run.prefix] = f"{run.depth}, {run.ratio - 1:+.0%}", plots.DROPPED
-    probed = (history.space.complete(t.schedule) for t in history.trials if t.kind == "probe")
-    for candidate in [candidate for candidate in probed if history.is_pruned(candidate)][:5]:
-        tile = candidate.parts[: history.space.register_stage + 1]
-        ends[tile] = "pruned by its probe", plots.DROPPED
     stages = [i for i in range(len(winner.parts)) if any(any(path[i : i + 1]) for path in ends)]
     # The winner's row comes first, and each subtree stays together.
     order: dict[object, int] = {}

@@ -12,7 +12,8 @@ from math import prod
 from tilestep.schedules.conv.decisions import Algorithm, RegisterTile, Tile
 from tilestep.schedules.conv.family import ConvFamily
 from tilestep.schedules.conv.multiply import PAIR_AND_FMA
-from tilestep.schedules.conv.plan import Plan, Work
+from tilestep.schedules.conv.nest import Work
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Problem, Task
 from tilestep.schedules.conv.transformed import TransformedNest, shares_inputs
 from tilestep.schedules.elements import size_of

@@ -13,7 +13,8 @@ from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.direct import DirectNest
 from tilestep.schedules.conv.family import WordFamily
 from tilestep.schedules.conv.multiply import FMA, PAIR_AND_FMA, Multiply
-from tilestep.schedules.conv.plan import Nest, Plan
+from tilestep.schedules.conv.nest import Nest
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Operand, Problem, Task, Window
 from tilestep.schedules.conv.steps import SteppedProblem, Steps
 from tilestep.schedules.conv.winograd import Filtering, WinogradNest

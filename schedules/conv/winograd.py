@@ -17,7 +17,8 @@ from math import prod
 from tilestep.schedules.conv.blocks import Block
 from tilestep.schedules.conv.decisions import Algorithm
 from tilestep.schedules.conv.family import ConvFamily, nest_of
-from tilestep.schedules.conv.plan import Plan, Work
+from tilestep.schedules.conv.nest import Work
+from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import Task, Window, ceil_div
 from tilestep.schedules.conv.transformed import Matrix, TransformedNest
 from tilestep.schedules.schedule import Schedule, Syntax

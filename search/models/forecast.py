@@ -17,6 +17,7 @@ import numpy as np
 
 from tilestep.schedules.elements import Array
 from tilestep.schedules.protocols import Candidate, Depth
+from tilestep.schedules.space import firsts
 from tilestep.search.models.distances import weighted
 from tilestep.search.prior.prior import Prior
 from tilestep.search.trial import History, PartialRun
@@ -68,9 +69,8 @@ class Forecaster:
         self, history: History, prior: Prior, pending: Sequence[tuple[Candidate, RunDepth]] = ()
     ) -> None:
         """`pending` runs are under way, and leave less to learn near them."""
-        assert history.best is not None
         self._history, self._prior = history, prior
-        self._best, self._seconds = history.best[0], history.best[1].seconds
+        self._best, self._seconds = history.winner, history.best_seconds
         of_tile = self._best.family.features.of_tile
         self._tile_weights = {n: w for n, w in prior.kernel.weights.items() if n in of_tile}
         seen = [*self._whole_runs(), *self._partial_runs()]
@@ -231,8 +231,7 @@ class Forecaster:
     def _partial_runs(self) -> list[_Observation]:
         runs = self._history.partial_runs
         fastest = sorted(runs, key=lambda run: run.seconds)
-        of_kernels = {run.candidate.band_code: run for run in reversed(fastest)}.values()
-        leaders = sorted(of_kernels, key=lambda run: run.seconds)[:_KERNELS]
+        leaders = firsts(fastest, lambda run: run.candidate.band_code)[:_KERNELS]
         kept = {id(r): r for r in (*fastest[:_FASTEST_BANDS], *leaders, *runs[-_LATEST_BANDS:])}
         return [
             _Observation(r.candidate, r.depth, r.rival, self._error_of(r), max(0, _log_ratio(r)))

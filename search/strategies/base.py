@@ -74,11 +74,8 @@ class _Searcher:
 
     def neighbours(self, candidate: Candidate) -> list[Candidate]:
         """Those that differ from it by the decision of one stage."""
-        found = (
-            c
-            for stage in range(len(self.space.stages))
-            for c in self.space.alternatives(candidate, stage)
-        )
+        stages = range(len(self.space.stages))
+        found = (c for stage in stages for c in self.space.alternatives(candidate, stage))
         return [c for c in dict.fromkeys(found) if c != candidate]
 
 
@@ -105,9 +102,6 @@ class StepStrategy(_Searcher, ABC):
 class Strategy(_Searcher, ABC):
     """Thinks in whole schedules, which are applied for it."""
 
-    # Whether a new register tile is probed, and perhaps pruned, before it is built upon.
-    probes = False
-
     @abstractmethod
     def ask(self, budget_left: float) -> Candidate | None:
         """An open candidate, or None when there is none. `budget_left` falls from 1 to 0.
@@ -131,7 +125,7 @@ class Guided(Strategy):
         if isinstance(outcome, Timed):
             self.model.learn(candidate, outcome.seconds)
         elif self.history.best:
-            self.model.learn(candidate, 2 * self.history.best[1].seconds)
+            self.model.learn(candidate, 2 * self.history.best_seconds)
 
     def boldness(self, budget_left: float) -> float:
         """Deviations in a candidate's favour: exploring pays only while there is time to use it."""
@@ -152,5 +146,5 @@ class Guided(Strategy):
         if self.history.best is None:
             return 1.0
         (mean,), (deviation,) = self.model.predict([candidate])
-        z = (log(self.history.best[1].seconds) - mean) / deviation
+        z = (log(self.history.best_seconds) - mean) / deviation
         return float(deviation * (z * NormalDist().cdf(z) + NormalDist().pdf(z)))

@@ -38,6 +38,7 @@ class RecordedSpace(Space):
         if not self.members:
             raise InputError(f"{recording.name}: this recorded space is empty")
         self.best_seconds = min(entry.seconds for entry in self.entries.values())
+        self.log_seconds = np.log([entry.seconds for entry in self.entries.values()])
         self._options = coordinates(self.members)[:, -len(self.stages) :]
         self._undrawn: list[Candidate] = []
 
@@ -213,7 +214,7 @@ def replay(
             shares.append(max([share, *shares[-1:]]))
             seconds.append(time.process_time() - started + backend.spent)
             if share and history.best:
-                kept = space.entries[history.best[0]].seconds / space.best_seconds
+                kept = space.entries[history.winner].seconds / space.best_seconds
                 served.append(Served(tuner.strategy.rounds_waited - waited, 1 / share, kept))
     store.close()
     return Run(shares, seconds, time.process_time() - started, served)

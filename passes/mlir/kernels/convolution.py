@@ -7,7 +7,7 @@ from tilestep.passes.mlir.kernels.builder import are_positive, when
 from tilestep.passes.mlir.kernels.elementwise import copy, elementwise
 from tilestep.passes.mlir.kernels.emitter import emitter_of
 from tilestep.passes.mlir.kernels.loops import copying
-from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import round_up

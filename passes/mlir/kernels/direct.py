@@ -21,13 +21,7 @@ from tilestep.passes.mlir.kernels.long_sums import at_most
 from tilestep.passes.mlir.kernels.loops import Ranges, cache_tiles
 from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks
 from tilestep.passes.mlir.kernels.prefetch import direct_streams, next_rows
-from tilestep.passes.mlir.kernels.register_tile import (
-    ChannelSum,
-    Epilogue,
-    Operands,
-    TileShape,
-    register_tile,
-)
+from tilestep.passes.mlir.kernels.register_tile import register_tile
 from tilestep.passes.mlir.kernels.routes import Route
 from tilestep.passes.mlir.kernels.routine import in_pieces
 from tilestep.passes.mlir.kernels.stretches import (
@@ -45,6 +39,7 @@ from tilestep.passes.mlir.kernels.team import (
     pieces_a_worker,
     team_of,
 )
+from tilestep.passes.mlir.kernels.tile_shape import ChannelSum, Epilogue, Operands, TileShape
 from tilestep.passes.mlir.kernels.unrounded import Unrounded
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.kernels.watched import Watched

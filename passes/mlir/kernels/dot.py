@@ -22,8 +22,8 @@ from tilestep.passes.mlir.kernels.elementwise import elementwise
 from tilestep.passes.mlir.kernels.emitter import Emitter
 from tilestep.passes.mlir.kernels.image_copy import fill_border
 from tilestep.passes.mlir.kernels.loops import copying
-from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.team import team_of
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue
 from tilestep.passes.mlir.kernels.unrounded import Unrounded
 from tilestep.passes.mlir.kernels.view import View, buffer_type
 from tilestep.schedules.conv.dot import WordNest

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tilestep.passes.mlir.kernels.packing import in_blocks
-from tilestep.passes.mlir.kernels.register_tile import Epilogue
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.passes.mlir.kernels.winograd import BareWinogradEmitter
 from tilestep.schedules.conv.dot_winograd import DotWinogradNest

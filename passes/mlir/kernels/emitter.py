@@ -9,9 +9,9 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 
 from tilestep.passes.mlir.kernels.image_copy import pack_image
-from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routes import Route
 from tilestep.passes.mlir.kernels.subnormals import without_subnormals
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.elements import Array, dtype_of

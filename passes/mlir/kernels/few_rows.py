@@ -21,10 +21,11 @@ from tilestep.passes.mlir.kernels.builder import (
 from tilestep.passes.mlir.kernels.emitter import emitter_of
 from tilestep.passes.mlir.kernels.paired import PatchEmitter
 from tilestep.passes.mlir.kernels.panels import HEADER, SCALE, as_panel, panel_size
-from tilestep.passes.mlir.kernels.register_tile import Epilogue, unrolled
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.shares import share_of
 from tilestep.passes.mlir.kernels.team import team_of
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue
+from tilestep.passes.mlir.kernels.tile_sums import unrolled
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.other_sizes import TOKEN_ROWS
 from tilestep.schedules.conv.plan import Plan

@@ -36,8 +36,8 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
     value_of,
 )
-from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue
 from tilestep.passes.mlir.kernels.transforms import Filterings, nearest_input
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.outliers import LEAST_ENERGY, MOST_UNEVEN, core_patches, places_read

@@ -11,7 +11,6 @@ from tilestep.passes.mlir.kernels.paired_stages import PairedEmitter, PairedStag
 from tilestep.passes.mlir.kernels.panels import HEADER, as_panel, panel_size
 from tilestep.passes.mlir.kernels.patches import Extents, Patch, place_of
 from tilestep.passes.mlir.kernels.pixel_panels import finish_pixels, gather_pixels, start_pixels
-from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.sparse_pixels import (
     CHUNK,
@@ -24,6 +23,7 @@ from tilestep.passes.mlir.kernels.sparse_pixels import (
 )
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, Stages, Turn
 from tilestep.passes.mlir.kernels.streams import Stream, image_bounds, output_bounds, pace
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.problem import SPATIAL_AXES, ceil_div, round_up

@@ -24,8 +24,8 @@ from tilestep.passes.mlir.kernels.builder import (
     when,
 )
 from tilestep.passes.mlir.kernels.panels import CORRECTION, HEADER, SCALE, STEP, STRONG
-from tilestep.passes.mlir.kernels.register_tile import unrolled
 from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.tile_sums import unrolled
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.problem import ceil_div, round_up
 from tilestep.schedules.cpu.cost import CACHE_LINE

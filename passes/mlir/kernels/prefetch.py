@@ -10,8 +10,8 @@ from math import prod
 
 from tilestep.passes.mlir.kernels.builder import Ix
 from tilestep.passes.mlir.kernels.packing import blocked_weight_span
-from tilestep.passes.mlir.kernels.register_tile import Lines, Operands
 from tilestep.passes.mlir.kernels.streams import Bounds, Stream, image_bounds, kept_inside, pace
+from tilestep.passes.mlir.kernels.tile_shape import Lines, Operands
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.blocks import block_of, offset_of
 from tilestep.schedules.conv.plan import Plan

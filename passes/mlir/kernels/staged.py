@@ -13,7 +13,6 @@ from tilestep.passes.mlir.kernels.builder import Ix, both, choose, is_equal, is_
 from tilestep.passes.mlir.kernels.emitter import Emitter, emitter_of
 from tilestep.passes.mlir.kernels.loops import Ranges, cache_tiles, start_of, tiles_in
 from tilestep.passes.mlir.kernels.packing import weight_blocks
-from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routes import Route
 from tilestep.passes.mlir.kernels.routine import in_parallel, in_pieces
 from tilestep.passes.mlir.kernels.staged_route import StagedRoute
@@ -26,6 +25,7 @@ from tilestep.passes.mlir.kernels.team import (
     pieces_a_worker,
     team_of,
 )
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.decisions import Tile
 from tilestep.schedules.conv.plan import Plan

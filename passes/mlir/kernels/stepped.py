@@ -10,15 +10,11 @@ from tilestep.passes.mlir.kernels.builder import (
 from tilestep.passes.mlir.kernels.direct import DirectEmitter
 from tilestep.passes.mlir.kernels.emitter import Emitter
 from tilestep.passes.mlir.kernels.loops import copying
-from tilestep.passes.mlir.kernels.register_tile import (
-    ChannelSum,
-    Epilogue,
-    Operands,
-)
 from tilestep.passes.mlir.kernels.stepped_blocks import Blocks, Panels
 from tilestep.passes.mlir.kernels.stepped_image import round_image, staged_elements
 from tilestep.passes.mlir.kernels.stepped_winograd import SteppedWinogradEmitter
 from tilestep.passes.mlir.kernels.streams import Bounds, pace
+from tilestep.passes.mlir.kernels.tile_shape import ChannelSum, Epilogue, Operands
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import ceil_div, dense_strides

@@ -55,12 +55,12 @@ from tilestep.passes.mlir.kernels.elementwise import elementwise, workers_for
 from tilestep.passes.mlir.kernels.functions import decay, reciprocal
 from tilestep.passes.mlir.kernels.fused import CpuFusion, under_common_names
 from tilestep.passes.mlir.kernels.product_order import Product
-from tilestep.passes.mlir.kernels.register_tile import Operands, TileShape
 from tilestep.passes.mlir.kernels.rounding import ROUNDER
 from tilestep.passes.mlir.kernels.routine import in_parallel, routine
 from tilestep.passes.mlir.kernels.shares import share_of, unravelled
 from tilestep.passes.mlir.kernels.stepped_blocks import Block
 from tilestep.passes.mlir.kernels.stepped_image import as_bits, round_pixels
+from tilestep.passes.mlir.kernels.tile_shape import Operands, TileShape
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.attention.problem import DEPTH, FEATURE, GROUP, KEY, QUERY
 from tilestep.schedules.attention.tiling import lanes_of

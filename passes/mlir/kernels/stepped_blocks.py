@@ -26,12 +26,9 @@ from tilestep.passes.mlir.kernels.builder import (
 from tilestep.passes.mlir.kernels.dot_products import dot
 from tilestep.passes.mlir.kernels.edges import VectorLoader
 from tilestep.passes.mlir.kernels.product_order import STREAMING_WEIGHTS, Product, in_order
-from tilestep.passes.mlir.kernels.register_tile import (
-    Operands,
-    TileShape,
-    unrolled,
-)
 from tilestep.passes.mlir.kernels.stepped_image import add_bytes, as_bits, in_lanes
+from tilestep.passes.mlir.kernels.tile_shape import Operands, TileShape
+from tilestep.passes.mlir.kernels.tile_sums import unrolled
 from tilestep.schedules.conv.problem import ceil_div
 from tilestep.schedules.conv.stepped import MOST_PAIRED_ROWS, PairedDigits, Words
 from tilestep.schedules.conv.steps import SteppedProblem, in_blocks, rounded

@@ -12,18 +12,13 @@ import numpy as np
 from tilestep.passes.mlir.kernels.builder import loop
 from tilestep.passes.mlir.kernels.guarded_tiles import Guarded, GuardedTiles
 from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
-from tilestep.passes.mlir.kernels.register_tile import (
-    Epilogue,
-    Operands,
-    TapRun,
-    TileShape,
-    register_tile,
-)
+from tilestep.passes.mlir.kernels.register_tile import register_tile
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, Stages, Turn
 from tilestep.passes.mlir.kernels.stepped_blocks import Blocks, Panels
 from tilestep.passes.mlir.kernels.stepped_image import round_pixels
 from tilestep.passes.mlir.kernels.streams import Bounds, Stream, kept_inside, pace
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue, Operands, TapRun, TileShape
 from tilestep.passes.mlir.kernels.transformed import (
     TransformedStages,
     Transforms,

@@ -11,9 +11,9 @@ from tilestep.passes.mlir.kernels.arithmetic import multiply
 from tilestep.passes.mlir.kernels.balance import balance
 from tilestep.passes.mlir.kernels.builder import Ix, is_less, least, loop, most, when
 from tilestep.passes.mlir.kernels.packing import blocked_weight_count
-from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import routine
 from tilestep.passes.mlir.kernels.staged import Buffers
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue
 from tilestep.passes.mlir.kernels.transformed import TransformedEmitter, Transforms
 from tilestep.passes.mlir.kernels.transforms import apply
 from tilestep.passes.mlir.kernels.view import View

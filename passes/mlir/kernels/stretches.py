@@ -5,7 +5,7 @@ from itertools import groupby
 
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, least, most
 from tilestep.passes.mlir.kernels.loops import last_tiles
-from tilestep.passes.mlir.kernels.register_tile import TapRun
+from tilestep.passes.mlir.kernels.tile_shape import TapRun
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import SPATIAL_AXES, TAP_OF, Window, ceil_div
 from tilestep.schedules.sizes import is_open

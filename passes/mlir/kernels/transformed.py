@@ -12,14 +12,7 @@ import numpy as np
 from tilestep.passes.mlir.kernels.builder import Ix, choose, is_less, loop
 from tilestep.passes.mlir.kernels.loops import start_of, tiles_in
 from tilestep.passes.mlir.kernels.packing import blocked_weight_count, in_blocks, unread_channels
-from tilestep.passes.mlir.kernels.register_tile import (
-    Epilogue,
-    Operands,
-    TapRun,
-    TileShape,
-    register_tile,
-    register_tile_in_parts,
-)
+from tilestep.passes.mlir.kernels.register_tile import register_tile, register_tile_in_parts
 from tilestep.passes.mlir.kernels.staged import Buffers, Span, StagedEmitter, Stages, Turn
 from tilestep.passes.mlir.kernels.streams import (
     Bounds,
@@ -29,6 +22,7 @@ from tilestep.passes.mlir.kernels.streams import (
     output_bounds,
     pace,
 )
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue, Operands, TapRun, TileShape
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.plan import Plan
 from tilestep.schedules.conv.problem import round_up

@@ -28,8 +28,8 @@ from tilestep.passes.mlir.kernels.builder import (
     type_of,
     when,
 )
-from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import routine
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue
 from tilestep.passes.mlir.kernels.view import View
 from tilestep.schedules.conv.transformed import Matrix
 from tilestep.schedules.conv.winograd import Filtering, phases_at

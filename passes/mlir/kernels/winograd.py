@@ -6,10 +6,10 @@ from tilestep.passes.mlir.kernels.builder import Ix
 from tilestep.passes.mlir.kernels.guarded_tiles import Guarded, GuardedTiles
 from tilestep.passes.mlir.kernels.loops import copying, tiles_in
 from tilestep.passes.mlir.kernels.packing import weight_blocks
-from tilestep.passes.mlir.kernels.register_tile import Epilogue
 from tilestep.passes.mlir.kernels.routine import in_parallel
 from tilestep.passes.mlir.kernels.staged import Buffers, Stages
 from tilestep.passes.mlir.kernels.team import team_of
+from tilestep.passes.mlir.kernels.tile_shape import Epilogue
 from tilestep.passes.mlir.kernels.transformed import TransformedEmitter, Transforms
 from tilestep.passes.mlir.kernels.transforms import (
     transform_filters,
