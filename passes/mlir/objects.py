@@ -18,6 +18,7 @@ from tilestep.passes.measure.isolation import isolated
 from tilestep.passes.measure.sharing import IsFirstToAsk
 from tilestep.passes.mlir import llvm
 from tilestep.passes.mlir.cache import cached_code
+from tilestep.passes.mlir.kernels.frames import lower_forks
 from tilestep.passes.mlir.kernels.pipelines import OURS
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.library import runtime
@@ -105,6 +106,7 @@ def _emitted(routine: Routine, target: Target) -> tuple[ir.Module, list[Routine]
             callees = routine.define(target.isa, OURS)
             for callee in callees:
                 callee.declare(OURS)
+        lower_forks(module.operation)
     return module, callees
 
 

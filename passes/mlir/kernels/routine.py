@@ -61,33 +61,37 @@ class Routine:
     arguments: tuple[object, ...] = field(compare=False)
     unknowns: tuple[str, ...] = ()  # what the last parameters are
     # If our pool runs it, only so many parameters are passed as such. The others lie in a frame.
-    before_frame: int | None = None
+    before_frame: int = 0
 
     def types(self, pipeline: Pipeline) -> list[ir.Type]:
         return [buffer_type(p, pipeline) if p else type_of("index") for p in self.parameters]
 
-    def signature(self, pipeline: Pipeline) -> ir.FunctionType:
-        frame = [type_of(frames.POINTER)] * (self.before_frame is not None)
-        return ir.FunctionType.get(self.types(pipeline)[: self.before_frame] + frame, [])
-
     def declare(self, pipeline: Pipeline) -> func.FuncOp:
-        function = func.FuncOp(self.name, self.signature(pipeline), visibility="private")
+        function = self._function(ir.FunctionType.get(self.types(pipeline), []), pipeline)
+        if self.before_frame:
+            frames.mark_forked(function, self.before_frame)
+        return function
+
+    def _function(self, kind: ir.FunctionType, pipeline: Pipeline) -> func.FuncOp:
+        function = func.FuncOp(self.name, kind, visibility="private")
         if pipeline.links_apart:
             function.attributes["llvm.bareptr"] = ir.UnitAttr.get()
         return function
 
     def define(self, isa: InstructionSet, pipeline: Pipeline) -> list["Routine"]:
         """Emit the function at the insertion point. Returns the routines that it calls."""
-        function = self.declare(pipeline)
+        types, counts = self.types(pipeline), self.before_frame
+        kind = frames.framed(types, counts) if counts else ir.FunctionType.get(types, [])
+        function = self._function(kind, pipeline)
         if not pipeline.links_apart:
             function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
             keep_out_of_line(function)
         block = function.add_entry_block()
         values = list(block.arguments)
-        if self.before_frame is not None:
+        if counts:
             entry, block = block, block.create_after()
             with ir.InsertionPoint(entry):
-                values += frames.unframed(values.pop(), self.types(pipeline)[self.before_frame :])
+                values += frames.unframed(values.pop(), types[counts:])
                 cf.BranchOp([], block)
         with ir.InsertionPoint(block):
             end = func.ReturnOp([])
@@ -121,7 +125,7 @@ def in_parallel(
 ) -> None:
     """Run `body(worker, *arguments)` once for each worker."""
     if workers != 1 and current_frame().pipeline.has_pool:
-        _fork("tilestep_in_parallel", [workers], body, arguments)
+        _fork([workers], body, arguments)
         return
     for worker in _each_worker(workers):
         emit_call(*specialise(body, (worker, *arguments)))
@@ -139,22 +143,18 @@ def in_pieces(
     In our pool, a worker that has done its own takes over those that a slower one has not begun.
     """
     if workers != 1 and current_frame().pipeline.has_pool:
-        _fork("tilestep_in_pieces", [workers, pieces], body, arguments)
+        _fork([workers, pieces], body, arguments)
         return
     for worker in _each_worker(workers):
         for piece in loop(0, pieces):
             emit_call(*specialise(body, (worker, worker * pieces + piece, *arguments)))
 
 
-def _fork(
-    runner: str, counts: list[Ix], body: Callable[..., None], arguments: tuple[object, ...]
-) -> None:
+def _fork(counts: list[Ix], body: Callable[..., None], arguments: tuple[object, ...]) -> None:
     """The body gets one number for each of the counts, and then the arguments."""
-    frame, numbers = current_frame(), [Index(value_of(0))] * len(counts)
-    share, operands = specialise(body, (*numbers, *arguments))
+    share, operands = specialise(body, (*[Index(value_of(0))] * len(counts), *arguments))
     share = replace(share, name=f"{share.name}_forked", before_frame=len(counts))
-    frame.callees[share.name], kind = share, share.signature(frame.pipeline)
-    frames.fork(runner, share.name, kind, list(map(value_of, counts)), operands[len(counts) :])
+    emit_call(share, [*map(value_of, counts), *operands[len(counts) :]])
 
 
 def _each_worker(workers: Ix) -> Iterator[Ix]:

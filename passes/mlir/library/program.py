@@ -22,6 +22,7 @@ from tilestep.passes.measure.cores import usable_count
 from tilestep.passes.measure.isolation import Isolated, isolated
 from tilestep.passes.measure.sharing import first_come
 from tilestep.passes.mlir import llvm, objects
+from tilestep.passes.mlir.kernels.frames import lower_forks
 from tilestep.passes.mlir.kernels.recipe import RECIPE
 from tilestep.passes.mlir.kernels.routine import Routine
 from tilestep.passes.mlir.library import memory, runtime
@@ -231,6 +232,7 @@ def _compile_bodies(
         shared = SharedLoops(module, _defined_functions(module)[own:] if shares_loops else ())
         widen_booleans(module)
         failures.replace_assertions()
+        lower_forks(module)
         objects.run_passes(module, _TO_LLVM)
         shared.finish()
         text = llvm_dialect.translate_module_to_llvmir(module.operation)
