@@ -36,7 +36,7 @@ def test_coded_weights_must_be_constant_and_complete():
 
 def test_a_product_of_constants_is_computed_once():
     model = with_weights(
-        """g (float[2,3,40] x, float[2,40,50] a, float[50,60] b, uint8[30,90] p, int8[90,40] q)
+        """g (float[2,3,40] x, float[2,40,50] a, float[50,60] b, int8[30,90] p, uint8[90,40] q)
         => (y, z) { w = MatMul(a, b)  y = MatMul(x, w)  z = MatMulInteger(p, q) }""",
         *"abpq",
     )

@@ -104,6 +104,8 @@ class TransformedNest(Nest):
     def roomy_tiles(self, plan: Plan) -> tuple[Tile, ...]:
         row, width = (plan.covers[axis].size for axis in "tk")
         offered = {"t": 4 * max(row, default_tile_block(self, plan.registers)), "k": 4 * width}
+        for tile in self.with_default_tiles((), plan.registers):
+            offered[tile.axis] = max(offered[tile.axis], tile.size)
         own = {t.axis: plan.inner_trips(t.axis) * plan.covers[t.axis].size for t in plan.tiles}
         sizes = {axis: max(size, own.get(axis, 0)) for axis, size in offered.items()}
         return tuple(Tile(axis, min(size, self.extents[axis])) for axis, size in sizes.items())
