@@ -191,7 +191,8 @@ def random_quantised_task(random):
     if is_pooling:
         problem = replace(problem, windows=tuple(replace(w, spread=1) for w in problem.windows))
     target = task.target if random.random() < 0.7 else replace(task.target, extensions=())
-    return replace(task, problem=problem, target=target)
+    is_small = narrow == "i8" and not is_pooling and random.random() < 0.5
+    return replace(task, problem=replace(problem, has_small_weights=is_small), target=target)
 
 
 def random_stepped_task(random):

@@ -12,7 +12,7 @@ from tilestep.passes.measure.kernel import Kernel, SteeredKernel
 from tilestep.passes.measure.repeats import Repeats
 from tilestep.passes.measure.timing import timer_of
 from tilestep.passes.measure.uneven_scales import channel_scales, filter_scales, step_scale
-from tilestep.schedules.conv.problem import Extents, Operand, Task, round_up
+from tilestep.schedules.conv.problem import SMALL_WEIGHT, Extents, Operand, Task, round_up
 from tilestep.schedules.conv.reference import Expectation, Reference
 from tilestep.schedules.elements import Array, is_float, size_of
 from tilestep.schedules.measurement import Failed
@@ -222,6 +222,8 @@ class ConvBench:
         weights = self._random(problem.weights, problem.weight_extents)
         if is_float(problem.weights.type):
             weights.array *= weights.array.dtype.type(3 / sqrt(problem.taps * problem.channels))
+        if problem.has_small_weights:
+            weights.array.clip(-SMALL_WEIGHT, SMALL_WEIGHT, weights.array)
         view = logical_view(weights.array, problem.weights, problem.weight_extents)
         _scale(view[None], self._filter_scales)
         _scale(view.swapaxes(1, 2)[None], self._channel_scales)

@@ -14,7 +14,7 @@ from tilestep.passes.measure.buffers import Fenced, logical_view, random_values
 from tilestep.passes.measure.cores import pinned_cores
 from tilestep.passes.measure.kernel import Builder
 from tilestep.passes.measure.timing import Timer, alternate, timer_of
-from tilestep.schedules.conv.problem import Extents, Operand, Task
+from tilestep.schedules.conv.problem import SMALL_WEIGHT, Extents, Operand, Task
 from tilestep.schedules.conv.reference import Reference
 from tilestep.schedules.elements import Array, is_float
 from tilestep.schedules.measurement import Failed, Measurement, Timed
@@ -63,6 +63,8 @@ def contest(
     )
     if is_float(problem.compute):
         weights *= weights.dtype.type(3 / sqrt(problem.taps * problem.channels))
+    if problem.has_small_weights:
+        weights = weights.clip(-SMALL_WEIGHT, SMALL_WEIGHT)
     reference = Reference(problem, image, weights, [])
     outcomes: dict[str, Measurement] = {}
     entries, errors = {}, {}  # an entry holds its buffers

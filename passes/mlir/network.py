@@ -40,6 +40,7 @@ from tilestep.passes.rewrites.precision import multiply_in_bf16
 from tilestep.passes.rewrites.requantising import shorten_epilogues
 from tilestep.passes.rewrites.rounding import with_constant_bounds
 from tilestep.passes.rewrites.scales import fold_scales
+from tilestep.passes.rewrites.small_weights import with_small_weights_marked
 from tilestep.passes.rewrites.stepping import in_steps, weights_key, with_real_weights
 from tilestep.passes.rewrites.zero_points import with_byte_weights
 from tilestep.schedules.arrangement import Layouts, Outline, Way, Ways, layouts_of
@@ -157,6 +158,7 @@ class Network(Tunable):
         graph, self.refusals = self._checked(graph, self.reading)
         narrow = source.precisions.narrow if source.precisions else {}
         is_cpu, asks_bf16 = self.target.kind == "cpu", precision == "bf16"
+        of_small_bytes = dot_instruction(self.target, 4, is_small=True)
 
         def as_restored(node: Convolution) -> Convolution:
             decided = partial.decided(reader.ops[node.origin.ops[0]])
@@ -172,6 +174,7 @@ class Network(Tunable):
             (True, shorten_epilogues),
             (True, with_constant_bounds),
             (is_whole and dot_instruction(self.target, 4) is not None, with_byte_weights),
+            (bool(of_small_bytes and of_small_bytes.saturates), with_small_weights_marked),
             # A model of bf16 needs no asking: the importer holds its tensors in f32 by choice.
             (
                 asks_bf16 or (source.is_onnx and has_bf16(self.target)),

@@ -77,10 +77,11 @@ class WordNest(DotNest):
 
     @cached_property
     def instruction(self) -> Instruction | None:
-        weights = self.task.problem.weights
-        fits = weights is not None and size_of(weights.type) * self.step <= 4
-        is_float = self.task.problem.is_of_bf16
-        return dot_instruction(self.task.target, self.step, is_float=is_float) if fits else None
+        problem = self.task.problem
+        if problem.weights is None or size_of(problem.weights.type) * self.step > 4:
+            return None
+        is_float, is_small = problem.is_of_bf16, problem.has_small_weights
+        return dot_instruction(self.task.target, self.step, is_float=is_float, is_small=is_small)
 
     @cached_property
     def source(self) -> Problem:

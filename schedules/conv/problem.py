@@ -34,6 +34,7 @@ NEUTRAL = {"sum": "0", "max": "-inf", "min": "inf"}
 
 # Of one operand. The reference holds a few copies of it in f64.
 MOST_ELEMENTS = 1 << 29
+SMALL_WEIGHT = 64  # two of its products with bytes fit 16 bits
 
 Extents = Mapping[str, int]
 _PLAIN_F32 = identity("f32")
@@ -162,6 +163,8 @@ class Problem:
     widen_weights: Formula = _PLAIN_F32
     epilogue: Formula = _PLAIN_F32
     extras: tuple[Operand, ...] = ()
+    # Constant bytes within ±SMALL_WEIGHT. It only allows more schedules, so the key leaves it out.
+    has_small_weights: bool = False
 
     kind: ClassVar[str] = "convolution"
 

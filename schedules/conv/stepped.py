@@ -178,7 +178,8 @@ def words_for(steps: Steps, target: Target) -> Words:
     if steps.weight_bits == 4 and steps.image_bits == 32:  # faster than widening to floats
         return Words(steps, dot_instruction(target, 4))
     bits = max(steps.image_bits, steps.weight_bits)
-    usable = (dot_instruction(target, n) for n in (4, 2) if bits * n <= 32)
+    is_small = steps.weight_bits == 4
+    usable = (dot_instruction(target, n, is_small=is_small) for n in (4, 2) if bits * n <= 32)
     is_paired = _has_spare_adders(target) and (steps.weight_bits, steps.image_bits) == (16, 14)
     return Words(steps, next(filter(None, usable), None), is_paired and not steps.has_offsets)
 

@@ -1,4 +1,4 @@
-"""The instructions that sum products of narrow numbers into lanes of 32 bits. None saturates."""
+"""The instructions that sum products of narrow numbers into lanes of 32 bits."""
 
 from dataclasses import dataclass
 
@@ -14,27 +14,33 @@ class Instruction:
     extensions: tuple[str, ...] = ()  # which it also needs
     is_signed: bool = True  # the image's values; weights always are
     is_float: bool = False  # it multiplies bf16, and sums in f32
+    saturates: bool = False  # it first sums two products in 16 bits, so one factor must be small
 
 
-# The fastest first. AVX2's own `vpmaddubsw` is missing, as its sums saturate.
+PMADDWD = Instruction("pmaddwd", 2, ("avx512", "avx2", "sse2"))
+# The fastest first.
 _INSTRUCTIONS = (
     Instruction("vpdpbusd", 4, ("avx512",), ("avx512vnni",), is_signed=False),
     Instruction("vpdpbusd", 4, ("avx2",), ("avxvnni",), is_signed=False),
     Instruction("sdot", 4, ("neon",), ("dotprod",)),
+    Instruction("pmaddubsw", 4, ("avx512", "avx2"), is_signed=False, saturates=True),
     Instruction("vpdpwssd", 2, ("avx512",), ("avx512vnni",)),
     Instruction("vpdpwssd", 2, ("avx2",), ("avxvnni",)),
-    Instruction("pmaddwd", 2, ("avx512", "avx2", "sse2")),
+    PMADDWD,
     Instruction("vdpbf16ps", 2, ("avx512",), ("avx512bf16",), is_float=True),
     Instruction("bfdot", 2, ("neon",), ("bf16",), is_float=True),
     Instruction("two FMAs", 2, tuple(INSTRUCTION_SETS), is_float=True),
 )
 
 
-def dot_instruction(target: Target, channels: int, *, is_float: bool = False) -> Instruction | None:
+def dot_instruction(
+    target: Target, channels: int, *, is_float: bool = False, is_small: bool = False
+) -> Instruction | None:
     usable = (
         each
         for each in _INSTRUCTIONS
         if target.isa.name in each.sets and {*each.extensions} <= {*target.extensions}
+        if is_small or not each.saturates
     )
     return next(
         (each for each in usable if (each.channels, each.is_float) == (channels, is_float)), None

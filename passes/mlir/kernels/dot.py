@@ -28,7 +28,7 @@ from tilestep.passes.mlir.kernels.unrounded import Unrounded
 from tilestep.passes.mlir.kernels.view import View, buffer_type
 from tilestep.schedules.conv.dot import WordNest
 from tilestep.schedules.conv.plan import Plan
-from tilestep.schedules.conv.problem import round_up
+from tilestep.schedules.conv.problem import SMALL_WEIGHT, round_up
 from tilestep.schedules.elements import Array, dtype_of
 from tilestep.schedules.formula import Formula, FormulaBuilder, identity
 from tilestep.schedules.sizes import is_open
@@ -52,6 +52,8 @@ class _WordEmitter(DirectEmitter):
 
     def prepack(self, weights: Array) -> Array:
         step, channels = self.nest.step, weights.shape[2]
+        if self.nest.instruction and self.nest.instruction.saturates:
+            assert -SMALL_WEIGHT <= weights.min() <= weights.max() <= SMALL_WEIGHT
         padding = [(0, 0)] * 5 + [(0, round_up(channels, step) - channels)]
         element = "bf16" if self.nest.source.is_of_bf16 else f"i{32 // step}"
         narrow = np.pad(np.moveaxis(weights, 2, -1), padding).astype(dtype_of(element), order="C")

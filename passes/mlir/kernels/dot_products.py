@@ -3,13 +3,14 @@
 from mlir import ir
 from mlir.dialects import llvm
 
-from tilestep.passes.mlir.kernels.arithmetic import add, fma, intrinsic
+from tilestep.passes.mlir.kernels.arithmetic import add, fma, intrinsic, lanes_of, like
 from tilestep.passes.mlir.kernels.builder import Value, constant, current_frame, op, type_of
 from tilestep.passes.mlir.kernels.view import shuffle
-from tilestep.schedules.cpu.dots import Instruction
+from tilestep.schedules.cpu.dots import PMADDWD, Instruction
 
-_LEAST_LANES = 4
+LEAST_LANES = 4
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 # As an intrinsic for vectors of so many bits, and in assembly.
 _SPELLINGS = {
     "vpdpbusd": ("x86.avx512.vpdpbusd.{}", "vpdpbusd $2, $1, $0"),
@@ -24,13 +25,14 @@ _REGISTERS = {"avx512": ("", "v"), "avx2": ("{vex} ", "x"), "neon": ("", "w")}
 
 def dot(instruction: Instruction, pixels: Value, weights: Value, total: Value) -> Value:
     lanes = total.type.shape[0]
-    if lanes < _LEAST_LANES:
+    if lanes < LEAST_LANES:
         wide = (
-            shuffle(x, x, [i % lanes for i in range(_LEAST_LANES)])
-            for x in (pixels, weights, total)
+            shuffle(x, x, [i % lanes for i in range(LEAST_LANES)]) for x in (pixels, weights, total)
         )
         result = dot(instruction, *wide)
         return shuffle(result, result, list(range(lanes)))
+    if instruction.saturates:
+        return add_halves(in_halves(pixels, weights), total)
     if instruction.is_float and not instruction.extensions:
         return _in_f32(pixels, weights, total)
     if not current_frame().pipeline.has_intrinsics:
@@ -44,6 +46,25 @@ def dot(instruction: Instruction, pixels: Value, weights: Value, total: Value) -
     if instruction.name == "pmaddwd":
         return add(total, intrinsic(f"x86.{_PMADDWD[lanes]}", *factors, result=total.type))
     return intrinsic(_SPELLINGS[instruction.name][0].format(32 * lanes), total, *factors)
+
+
+def in_halves(unsigned: Value, signed: Value, total: Value | None = None) -> Value:
+    """Each half of a word sums two products of bytes, and that half of the total."""
+    lanes = lanes_of(signed)
+    halves, registers = type_of("i16", 2 * lanes), _REGISTERS[current_frame().isa.name][1]
+    if current_frame().pipeline.has_intrinsics:
+        factors = (op("vector.bitcast", type_of("i8", 4 * lanes), x) for x in (unsigned, signed))
+        sums = intrinsic(f"x86.{_PMADDUBSW[lanes]}", *factors, result=halves)
+    else:
+        constraints = f"={registers},{registers},{registers}"
+        sums = llvm.inline_asm(halves, [unsigned, signed], "vpmaddubsw $2, $1, $0", constraints)
+    if total is not None:
+        sums = add(sums, op("vector.bitcast", halves, total))
+    return op("vector.bitcast", signed.type, sums)
+
+
+def add_halves(words: Value, total: Value) -> Value:
+    return dot(PMADDWD, words, like(words, 0x10001), total)
 
 
 def _in_f32(pixels: Value, weights: Value, total: Value) -> Value:

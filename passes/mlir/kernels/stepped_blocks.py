@@ -23,7 +23,7 @@ from tilestep.passes.mlir.kernels.builder import (
     opaque,
     type_of,
 )
-from tilestep.passes.mlir.kernels.dot_products import dot
+from tilestep.passes.mlir.kernels.dot_products import LEAST_LANES, add_halves, dot, in_halves
 from tilestep.passes.mlir.kernels.edges import VectorLoader
 from tilestep.passes.mlir.kernels.product_order import STREAMING_WEIGHTS, Product, in_order
 from tilestep.passes.mlir.kernels.stepped_image import add_bytes, as_bits, in_lanes
@@ -35,6 +35,7 @@ from tilestep.schedules.conv.steps import SteppedProblem, in_blocks, rounded
 from tilestep.schedules.elements import Array
 
 _MOST_UNROLLED = 64  # products of a block that is not a loop
+_WORDS_IN_HALVES = 4  # of 4-bit weights: 16 bits hold the sum of 16 products of 15 and ±127
 _MOST_OCTAVES = 20  # by which a channel is balanced
 
 
@@ -182,9 +183,21 @@ class Block:
         return totals
 
     def _plainly(self, count: int, sums: Values) -> Values:
+        instruction, lanes = self.words.instruction, self.shape.lanes
+        if instruction and instruction.saturates and lanes >= LEAST_LANES:
+            return unrolled(count, _WORDS_IN_HALVES, sums, self._add_in_halves)
         is_short = count * self.words.parts * len(sums) <= _MOST_UNROLLED
         factor = count if is_short else ceil_div(self.shape.unroll.get("c", 1), self.words.parts)
-        return unrolled(count, factor, sums, self._add_words)
+        multiply_add = partial(dot, instruction) if instruction else fma
+        return unrolled(count, factor, sums, partial(self._add_words, multiply_add))
+
+    def _add_in_halves(self, first: Ix, count: int, sums: Values) -> Values:
+        def some(at: Ix, count: int, halves: Values) -> Values:
+            return self._add_words(in_halves, first + at, count, halves)
+
+        factor = count if count * self.words.parts * len(sums) <= _MOST_UNROLLED else 1
+        halves = unrolled(count, factor, [like(each, 0) for each in sums], some)
+        return list(map(add_halves, halves, sums))
 
     def _in_pairs(self, count: int, sums: Values) -> Values:
         words, pairs, instruction = self.words, self.words.pairs, self.words.instruction
@@ -211,9 +224,11 @@ class Block:
         whole = min(pairs, plain := count - 2 * pairs)
         return step(whole, fold(0, whole, 1, sums, step), pairs > whole, plain > whole)
 
-    def _add_words(self, first: Ix, count: int, sums: Values) -> Values:
-        words, instruction, sums = self.words, self.words.instruction, list(sums)
-        element, multiply_add = ("i32", partial(dot, instruction)) if instruction else ("f32", fma)
+    def _add_words(
+        self, multiply_add: Callable[..., Value], first: Ix, count: int, sums: Values
+    ) -> Values:
+        words, sums = self.words, list(sums)
+        element = "i32" if words.instruction else "f32"
         for word in (first + i for i in range(count)):
             packed = self._weights(word + len(words.weight_header))
             for part in range(words.parts):
