@@ -116,6 +116,6 @@ _EXPANDED: dict[str, Callable[..., Value]] = {
     "vector.fma": fma,
     "math.rsqrt": lambda x: reciprocal(square_root(x)),
     "math.tanh": partial(tanh, exp=_exp),
-    "math.erf": partial(erf, decay=_exp),
+    "math.erf": erf,
     "math.log": _log,
 }

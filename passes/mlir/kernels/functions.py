@@ -45,6 +45,11 @@ EXP_OF_SIGMOID = "tilestep.exp_of_sigmoid"  # the e⁻ˣ of 1 / (1 + e⁻ˣ)
 _EXP_SERIES = 1, 1, 0.49999231, 0.16667115, 0.04189027, 0.008312508
 # And to 2ᶠ over 0 ≤ f ≤ 1, to 8.3e-8.
 _POWER_SERIES = 1, 0.6931513, 0.24016444, 0.05579991, 0.009017029, 0.0018671305
+# And over |f| ≤ 1/2, to 9.1e-8.
+_CENTRED_POWER_SERIES = 1, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727
+# erf x / x as a ratio of polynomials in x², to 1.4e-8 up to the end. From there on it rounds to 1.
+_ERF_ABOVE = 1.1283791, 0.18789987, 0.052479982, 0.0036740203, 0.00028567627, 2.1082574e-6
+_ERF_BELOW, _ERF_END = (1, 0.4998548, 0.11312985, 0.014785074, 0.0011455215, 3.873176e-5), 3.85
 _TANH_SERIES = 1, -1 / 3, 2 / 15, -17 / 315
 _DOWNWARDS = 9  # how `vreduceps` is to round, with no exception
 _PIECES, _ERF_WIDTH, _ERF_DEGREE = 16, 17 / 64, 5
@@ -99,7 +104,10 @@ def _exp(x: Value) -> Value:
 def _exp_of_sigmoid(x: Value) -> Value:
     """In half the instructions. It is e⁻ʸ for a y that may differ from x in its last bit."""
     if not _is_avx512(x):
-        return _exp(op("arith.negf", x.type, x))
+        x, rate = at_most(at_least(x, -88.75), 88), like(x, -1 / math.log(2))  # infinite, and 0
+        shifted = fma(x, rate, rounder := like(x, ROUNDER + 127))
+        fraction = fma(x, rate, subtract(rounder, shifted))
+        return multiply(polynomial(fraction, *_CENTRED_POWER_SERIES), _as_exponent(_bits(shifted)))
     power = multiply(x, like(x, -1 / math.log(2)))
     fraction = _in_every_lane("reduce", power, constant(_DOWNWARDS, "i32"))  # 0 of an infinity
     return _in_every_lane("scalef", polynomial(fraction, *_POWER_SERIES), power)
@@ -132,18 +140,6 @@ def _is_avx512(x: Value) -> bool:
     return frame.pipeline.has_intrinsics and frame.isa.name == "avx512" and lanes_of(x) == _PIECES
 
 
-def _odd_function(x: Value, series: tuple[float, ...], far: VectorFunction) -> Value:
-    """A series near zero, where `far` of the magnitude would lose its relative accuracy."""
-    magnitude = op("math.absf", x.type, x)
-    near = multiply(x, polynomial(multiply(x, x), *series))
-    size = far(magnitude)
-    if lanes_of(x):
-        signed = op("math.copysign", x.type, size, x)
-    else:  # Vulkan has no such instruction
-        signed = select(compare(Test.LESS, x, like(x, 0)), op("arith.negf", x.type, size), size)
-    return select(compare(Test.LESS, magnitude, like(x, 0.25)), near, signed)
-
-
 def reciprocal(x: Value) -> Value:
     return divide(like(x, 1), x)
 
@@ -158,10 +154,15 @@ def _tanh(x: Value) -> Value:
 
 
 def tanh(x: Value, exp: VectorFunction, series: tuple[float, ...] = _TANH_SERIES) -> Value:
-    def far(a: Value) -> Value:
-        return polynomial(reciprocal(add(exp(add(a, a)), like(a, 1))), 1, -2)
-
-    return _odd_function(x, series, far)
+    """A series near zero, where the quotient would lose its relative accuracy."""
+    magnitude = op("math.absf", x.type, x)
+    near = multiply(x, polynomial(multiply(x, x), *series))
+    size = polynomial(reciprocal(add(exp(add(magnitude, magnitude)), like(x, 1))), 1, -2)
+    if lanes_of(x):
+        signed = op("math.copysign", x.type, size, x)
+    else:  # Vulkan has no such instruction
+        signed = select(compare(Test.LESS, x, like(x, 0)), op("arith.negf", x.type, size), size)
+    return select(compare(Test.LESS, magnitude, like(x, 0.25)), near, signed)
 
 
 @cache
@@ -186,20 +187,12 @@ def _erf_by_pieces(x: Value) -> Value:
     return op("math.copysign", x.type, reduce(lambda total, c: fma(total, offset, c), picked), x)
 
 
-def erf(x: Value, decay: VectorFunction = decay) -> Value:
+def erf(x: Value) -> Value:
     if _is_avx512(x):
         return _erf_by_pieces(x)
-
-    def far(a: Value) -> Value:
-        """Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7."""
-        t = reciprocal(polynomial(a, 1, 0.3275911))
-        terms = (0, -0.254829592, 0.284496736, -1.421413741, 1.453152027, -1.061405429)
-        return fma(
-            polynomial(t, *terms), decay(multiply(a, op("arith.negf", a.type, a))), like(a, 1)
-        )
-
-    series = tuple(term * 2 / math.sqrt(math.pi) for term in (1, -1 / 3, 1 / 10, -1 / 42))
-    return _odd_function(x, series, far)
+    square = at_most(multiply(x, x), _ERF_END**2)
+    above, below = (polynomial(square, *series) for series in (_ERF_ABOVE, _ERF_BELOW))
+    return at_most(at_least(divide(multiply(x, above), below), -1), 1)
 
 
 def _wave(name: str, x: Value) -> Value:
