@@ -71,8 +71,9 @@ def on_single_vectors(tuned: Plan, problem: Problem, threads: int) -> Plan:
     if tuned.nest.is_transformed:
         rest = [RegisterTile(k=tuned.lanes, t=tuned.lanes), Tile("t", count), Prefetch()]
     else:
-        rows = min(MOST_PAIRED_ROWS, task.target.isa.registers // 2 - 2)  # each has two sums
-        tile = RegisterTile(k=min(tuned.lanes, problem.filters), w=rows)
+        # With few registers, a block's totals wait in memory, and each pixel meets two vectors.
+        vectors, rows = (1, MOST_PAIRED_ROWS) if task.target.isa.registers > 16 else (2, 5)
+        tile = RegisterTile(k=min(vectors * tuned.lanes, problem.filters), w=rows)
         rest = [tile, Unroll("c", 4), Reorder("k", "w"), Tile("w", count)]
     return opened(resolve(task, start.then(*rest, Prefetch("output"))), problem, threads)
 
