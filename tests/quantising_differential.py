@@ -46,6 +46,7 @@ def model_of(maker, reader, shape):
     steps |= {"point": (24, channels, 1, 1), "window": (24, channels, 2, 3)}
     arrays = {name: rng.standard_normal(sizes, "f") for name, sizes in floats.items()}
     arrays |= {name: rng.integers(-64, 64, sizes, "i1") for name, sizes in steps.items()}
+    arrays["point"] *= 2  # so that it is widened where there is no VNNI
     model = parse_model(f"g (float[{','.join(map(str, shape))}] x) => (y, s, z) {{ {text} }}")
     return with_constants(model, **{k: v for k, v in arrays.items() if f" {k}" in text})
 

@@ -12,8 +12,8 @@ from tilestep.schedules.cpu.dots import dot_instruction
 from tilestep.schedules.schedule import Schedule
 
 RNG = np.random.default_rng(0)
-_BYTES = dot_instruction(host_target(), 4)
-needs_vnni = pytest.mark.skipif(
+_BYTES = dot_instruction(host_target(), 4, is_small=True)
+needs_unsigned_bytes = pytest.mark.skipif(
     not _BYTES or _BYTES.is_signed, reason="this CPU cannot multiply unsigned bytes where they lie"
 )
 
@@ -75,11 +75,11 @@ def test_results_are_those_of_the_separate_passes_at_any_size_and_on_any_threads
     assert sum("rounding" in kernel for kernel in kernels_of(fused, x)) == 1
 
 
-@needs_vnni
+@needs_unsigned_bytes
 @pytest.mark.parametrize(
     ("reader", "schedule", "count"),
     [
-        ("two products", "dot(4)", 1),
+        ("two products", "dot(4) parallel(w=2)", 1),
         ("two products", "dot(4) pack(image)", 0),
         ("product", "dot(4) pack(image) parallel(k=2)", 1),
         ("product", "dot(4) vectorize(k) registers(k=16,w=4) parallel(k=2)", 0),

@@ -5,6 +5,7 @@ from onnx_support import check_model, parse_model, random_feeds, with_constants
 
 import tilestep
 from tilestep.passes.mlir.reader.bounds import every_op
+from tilestep.schedules.space import Space
 
 
 def with_weights(text, *names):
@@ -83,3 +84,25 @@ def test_a_negative_real_bin_has_the_phase_that_pytorch_gives_it():
     x[0] = 1  # its last bin is 0, and 0 / 0 would make the whole sound NaN
     imaginary = check_model(model)(x)[:, [0, 10], 1]
     assert ((imaginary > 0) & (imaginary < 1e-30)).all()
+
+
+def test_a_number_for_each_sample_leaves_the_batch_outermost():
+    model = with_weights(
+        """g (float[4,6,8] x, float[4,1,1] s, float[8,5] w) => (y) {
+        e = Exp(s)  t = Tanh(e)  u = Mul(x, t)  v = Add(u, t)  y = MatMul(v, w) }""",
+        "w",
+    )
+    (problem,) = problems_of(model)
+    assert problem.image.stride("c") == 1
+    check_model(model)
+
+
+def test_planes_that_share_the_sets_of_the_cache_are_copied():
+    def schedule(side):
+        text = f"""g (float[1,64,{side},{side}] x, float[64,32,3,3] w) => (y) {{
+            y = ConvTranspose<strides = [2, 2]>(x, w) }}"""
+        task = tilestep.apply(with_weights(text, "w"), target="avx2").tasks[0]
+        return Space(task).first_guess().text
+
+    assert "pack(image)" in schedule(64)
+    assert "pack(image)" not in schedule(63)

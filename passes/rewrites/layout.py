@@ -203,6 +203,7 @@ class Layout:
     def _preferred_order(self, node: Node, form: _Form | None) -> list[int]:
         """The result's dimensions from outermost to innermost."""
         weights: Mapping[str, int] = {}
+        dims = node.result.dims
         if isinstance(node, Convolution):
             if form or typical(node.extents["g"] * node.extents["k"]) >= _FEWEST_CHANNELS:
                 axes = (form or FORMS["channels last"]).axes
@@ -210,6 +211,9 @@ class Layout:
         else:
             # Follow the largest input, so that the loop over both is one stream.
             placed = [a for a in node.reads if not a.is_constant and a.value in self.placements]
+            # One number for each sample would put the batch innermost.
+            samples = [{*dim.terms} for dim in dims[:1]]
+            placed = [a for a in placed if a.tables or a.axes not in samples]
             # The operands of a product say nothing of the axes that they lack.
             if placed and node.result.axes.issuperset(a for each in placed for a in each.axes):
                 leader = max(placed, key=lambda access: len(access.axes) + len(access.tables))
@@ -217,7 +221,6 @@ class Layout:
                 weights = {axis: strides[dim] for dim, (axis, _) in leader.tables.items()}
                 weights |= self.address(leader).terms
                 weights = {axis: typical(n) for axis, n in weights.items() if typical(n)}
-        dims = node.result.dims
 
         def depth(position: int) -> float:
             known = [weights[axis] for axis in dims[position].terms if axis in weights]

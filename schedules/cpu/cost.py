@@ -58,6 +58,7 @@ def estimate(plan: Plan) -> Cost:
     )
     exposed += (0.2 if "weights" in plan.prefetches else 0.6) * streamed
     exposed += _CROWDING * _crowding(plan) * image * element * pace.l2 / plan.workers
+    exposed += products * _evicts_its_planes(plan)
     return Cost(products, transforms, near, far, streamed, exposed)
 
 
@@ -69,6 +70,15 @@ def _crowding(plan: Plan) -> float:
     image = plan.packed_image if plan.packs_image else problem.image
     period = gcd(image.stride("w") * element, _WAY_BYTES)
     return max(0, period / (plan.covers["g"].size * element) - 1)
+
+
+def _evicts_its_planes(plan: Plan) -> bool:
+    """A tile reads a line of each channel's plane, and the next tile finds none of them in L1."""
+    problem, target = plan.problem, plan.nest.task.target
+    if plan.vector != "k" or plan.packs_image or plan.nest.is_transformed or problem.image.block:
+        return False
+    period = gcd(problem.image.stride("c") * size_of(problem.image.type), _WAY_BYTES)
+    return period > CACHE_LINE and plan.channel_block * period > 2 * target.l1
 
 
 def bytes_moved(plan: Plan) -> tuple[float, float, float]:

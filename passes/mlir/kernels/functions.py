@@ -47,9 +47,17 @@ _EXP_SERIES = 1, 1, 0.49999231, 0.16667115, 0.04189027, 0.008312508
 _POWER_SERIES = 1, 0.6931513, 0.24016444, 0.05579991, 0.009017029, 0.0018671305
 # And over |f| ≤ 1/2, to 9.1e-8.
 _CENTRED_POWER_SERIES = 1, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727
-# erf x / x as a ratio of polynomials in x², to 1.4e-8 up to the end. From there on it rounds to 1.
-_ERF_ABOVE = 1.1283791, 0.18789987, 0.052479982, 0.0036740203, 0.00028567627, 2.1082574e-6
-_ERF_BELOW, _ERF_END = (1, 0.4998548, 0.11312985, 0.014785074, 0.0011455215, 3.873176e-5), 3.85
+# f(x) / x as a ratio of two polynomials in x², to 1.4e-8, and the x from which f rounds to 1.
+_ERF_RATIO = (
+    (1.1283791, 0.18789987, 0.052479982, 0.0036740203, 0.00028567627, 2.1082574e-6),
+    (1, 0.4998548, 0.11312985, 0.014785074, 0.0011455215, 3.873176e-5),
+    3.85,
+)
+_TANH_RATIO = (
+    (1, 0.134132475, 0.00353402668, 2.12510422e-5, 1.42692276e-8),
+    (1, 0.467465699, 0.0260227509, 0.000334886456, 8.14512305e-7),
+    8.5,
+)
 _TANH_SERIES = 1, -1 / 3, 2 / 15, -17 / 315
 _DOWNWARDS = 9  # how `vreduceps` is to round, with no exception
 _PIECES, _ERF_WIDTH, _ERF_DEGREE = 16, 17 / 64, 5
@@ -60,14 +68,14 @@ _PARTS_OF_PI = {
 }
 
 
-def _exp_parts(x: Value, bias: int, series: Sequence[float] = _EXP_SERIES) -> Values:
+def _exp_parts(x: Value, bias: int) -> Values:
     """eʳ, n and a float with n + bias in its low bits, where eˣ = 2ⁿ·eʳ and |r| ≤ ln 2 / 2."""
     rounder = like(x, ROUNDER + bias)
     shifted = fma(x, like(x, 1 / math.log(2)), rounder)
     n = subtract(shifted, rounder)
     coarse = round(math.log(2) * 2**12) / 2**12
     r = fma(n, like(x, coarse - math.log(2)), fma(n, like(x, -coarse), x))
-    return [polynomial(r, *series), n, shifted]
+    return [polynomial(r, *_EXP_SERIES), n, shifted]
 
 
 def _as_exponent(bits: Value) -> Value:
@@ -144,13 +152,10 @@ def reciprocal(x: Value) -> Value:
     return divide(like(x, 1), x)
 
 
-def _tanh(x: Value) -> Value:
-    """-m / (2 + m), where m = e⁻²ᵃ - 1 of the magnitude a. That keeps its digits near zero."""
-    twice = at_least(multiply(op("math.absf", x.type, x), like(x, -2)), -20)
-    excess, _, shifted = _exp_parts(twice, 127, [0, *(1 / math.factorial(i) for i in range(1, 8))])
-    scale = _as_exponent(_bits(shifted))
-    m = fma(scale, excess, subtract(scale, like(x, 1)))
-    return op("math.copysign", x.type, divide(m, add(m, like(x, 2))), x)
+def _saturating(above: Sequence[float], below: Sequence[float], end: float, x: Value) -> Value:
+    square = at_most(multiply(x, x), end**2)
+    ratio = divide(multiply(x, polynomial(square, *above)), polynomial(square, *below))
+    return at_most(at_least(ratio, -1), 1)
 
 
 def tanh(x: Value, exp: VectorFunction, series: tuple[float, ...] = _TANH_SERIES) -> Value:
@@ -188,11 +193,7 @@ def _erf_by_pieces(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    if _is_avx512(x):
-        return _erf_by_pieces(x)
-    square = at_most(multiply(x, x), _ERF_END**2)
-    above, below = (polynomial(square, *series) for series in (_ERF_ABOVE, _ERF_BELOW))
-    return at_most(at_least(divide(multiply(x, above), below), -1), 1)
+    return _erf_by_pieces(x) if _is_avx512(x) else _saturating(*_ERF_RATIO, x)
 
 
 def _wave(name: str, x: Value) -> Value:
@@ -224,7 +225,7 @@ EXPANDED: dict[str, VectorFunction] = {
     ROUND_ODD: round_odd,
     "math.exp": _exp,
     "math.log": _log,
-    "math.tanh": _tanh,
+    "math.tanh": partial(_saturating, *_TANH_RATIO),
     "math.erf": erf,
     **WAVES,
 }

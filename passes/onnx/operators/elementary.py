@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
-from math import factorial, inf, log, nan, pi, tan
+from math import comb, factorial, inf, log, nan, pi, tan
 
 from tilestep.passes.onnx.language.elements import F32, F64, is_float
 from tilestep.passes.onnx.language.scalars import Operand, Scalar, apply, cast, equal, lift, where
@@ -61,22 +61,28 @@ def _odd_series(x: Scalar, terms: Iterable[float]) -> Scalar:
     return x + x * (x * x) * rest
 
 
-def _angle(rise: Scalar, run: Operand) -> Scalar:
-    """Neither is negative. The series takes its distance from a multiple of π / 4."""
-    is_steep, is_middling = rise > run * tan(3 * pi / 8), rise > run * tan(pi / 8)
-    over = where(is_steep, -run, where(is_middling, rise - run, rise))
-    under = where(is_steep, rise, where(is_middling, rise + run, run))
+def _atan(a: Scalar) -> Scalar:
+    """The series takes its distance from a multiple of π / 4."""
+    is_steep, is_middling = a > tan(3 * pi / 8), a > tan(pi / 8)
+    over = where(is_steep, -1, where(is_middling, a - 1, a))
+    under = where(is_steep, a, where(is_middling, a + 1, 1))
     near = _odd_series(over / under, ((-1) ** i / (2 * i + 1) for i in range(1, 9)))
     return near + where(is_steep, pi / 2, where(is_middling, lift(pi / 4), 0))
 
 
-def _other_leg(x: Scalar) -> Scalar:
-    return _sqrt((1 - x) * (1 + x))
+def _small_angle(x: Scalar) -> Scalar:
+    """asin x up to a half. Beyond that it is half of acos |x|."""
+    sine = where(_abs(x) > 0.5, _sqrt(0.5 - 0.5 * _abs(x)), x)
+    return _odd_series(sine, (comb(2 * i, i) / 4**i / (2 * i + 1) for i in range(1, 10)))
+
+
+def _asin(a: Scalar) -> Scalar:
+    return where(a > 0.5, pi / 2 - 2 * _small_angle(a), _small_angle(a))
 
 
 def _acos(x: Scalar) -> Scalar:
-    angle = _angle(_other_leg(x), _abs(x))
-    return where(x < 0, pi - angle, angle)
+    angle = _small_angle(x)
+    return where(x > 0.5, 2 * angle, where(x < -0.5, pi - 2 * angle, pi / 2 - angle))
 
 
 def _half_exponentials(a: Scalar, sign: int) -> Scalar:
@@ -104,8 +110,9 @@ def _odd(of_magnitude: Callable[[Scalar], Scalar]) -> Callable[[Scalar], Scalar]
 
 
 _IN_F32: dict[str, Callable[[Scalar], Scalar]] = {
-    "atan": _odd(lambda a: _angle(a, 1.0)),
-    "asin": _odd(lambda a: _angle(a, _other_leg(a))),
+    "tan": lambda x: apply("sin", x) / apply("cos", x),
+    "atan": _odd(_atan),
+    "asin": _odd(_asin),
     "acos": _acos,
     "sinh": _odd(_sinh),
     "cosh": lambda x: _half_exponentials(_abs(x), 1),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from tilestep.passes.onnx.language.broadcasting import pointwise
 from tilestep.passes.onnx.language.elements import I64, Refusal
 from tilestep.passes.onnx.language.loops import compute
 from tilestep.passes.onnx.language.scalars import (
@@ -125,11 +126,12 @@ def triangle(node: OnnxNode) -> Tensor:
     x, given, is_upper = node[0], node.optional(1), node.get("upper", 1)
     offset = 0 if given is None else given.only()
 
-    def element(*at: Scalar) -> Scalar:
-        above = at[-1] - at[-2]
-        return where(above >= offset if is_upper else above <= offset, x[at], 0)
+    def is_kept(row: Scalar, column: Scalar) -> Scalar:
+        return column - row >= offset if is_upper else column - row <= offset
 
-    return compute(x.shape, element, x.dtype)
+    if x.rank > 2:  # one mask serves all matrices, and a kernel applies it
+        return pointwise(lambda own, keeps: where(keeps, own, 0), x, compute(x.shape[-2:], is_kept))
+    return compute(x.shape, lambda *at: where(is_kept(*at), x[at], 0), x.dtype)
 
 
 @operator("ReverseSequence")
