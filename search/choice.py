@@ -22,7 +22,7 @@ from tilestep.search.store import Store
 from tilestep.search.trial import History
 from tilestep.search.warm_start import borrow
 
-# On 177 layers of six networks, no descent that fell this far behind ended as the first choice.
+# Giving up the descents that fall this far behind changed the first choice on 1 of 154 layers.
 _BEHIND = 0.08
 
 
