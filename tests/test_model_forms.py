@@ -106,3 +106,11 @@ def test_planes_that_share_the_sets_of_the_cache_are_copied():
 
     assert "pack(image)" in schedule(64)
     assert "pack(image)" not in schedule(63)
+
+
+@pytest.mark.parametrize("opset", [18, 19])
+def test_a_window_larger_than_its_input_is_averaged_as_in_onnx_runtime(opset):
+    model = parse_model("""g (float[2,3,2,2] x) => (y) {
+        y = AveragePool<kernel_shape = [3, 3], strides = [2, 2], count_include_pad = 1>(x) }""")
+    model.opset_import[0].version = opset
+    check_model(model)

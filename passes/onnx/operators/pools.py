@@ -98,6 +98,9 @@ def average(node: OnnxNode, x: Tensor) -> Tensor:
     def taps_counted(axis: Axis, position: Scalar) -> Size:
         if axis.overhang == 0 and (counts_padding or axis.before == axis.after == 0):
             return axis.kernel
+        # Of the window that only ONNX Runtime gives, which then counted all of its taps.
+        if counts_padding and axis.rounding == "to zero" and node.opset < 19:
+            return axis.kernel
         low = 0 if counts_padding else axis.before
         high = axis.before + axis.size + (axis.after if counts_padding else 0)
         first, end = (ceil_divide(n - position * axis.stride, axis.dilation) for n in (low, high))
