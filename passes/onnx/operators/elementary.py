@@ -110,7 +110,6 @@ def _odd(of_magnitude: Callable[[Scalar], Scalar]) -> Callable[[Scalar], Scalar]
 
 
 _IN_F32: dict[str, Callable[[Scalar], Scalar]] = {
-    "tan": lambda x: apply("sin", x) / apply("cos", x),
     "atan": _odd(_atan),
     "asin": _odd(_asin),
     "acos": _acos,
