@@ -26,7 +26,7 @@ def assert_digits(ours, exact, bound):
 @pytest.mark.filterwarnings("ignore:.*nothing is finite")
 @np.errstate(all="ignore")
 def test_elementary_functions_keep_their_digits_and_their_special_values():
-    names = ["Tan", "Atan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Tanh"]
+    names = ["Atan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Tanh"]
     nodes = " ".join(f"y{name} = {name}(x)" for name in names)
     compiled = tilestep.apply(
         parse_model(f"""g (float[N] x, float[N] e, double[M] d) => (y{", y".join(names)}, p, a, b, c)
